@@ -1,0 +1,1 @@
+"""A trainer of FSMN, recurrent and NCE language and speech models."""

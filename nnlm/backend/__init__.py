@@ -1,0 +1,1 @@
+"""The operations that layers are made of, and the devices that run them."""

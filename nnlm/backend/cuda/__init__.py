@@ -1,0 +1,1 @@
+"""cuBLAS and CUDA kernels, through CuPy."""

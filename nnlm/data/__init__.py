@@ -1,0 +1,1 @@
+"""Vocabularies, corpora, importers and the chunker."""

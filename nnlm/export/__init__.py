@@ -1,0 +1,1 @@
+"""Writing models in other programs' formats."""

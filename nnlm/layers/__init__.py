@@ -1,0 +1,1 @@
+"""The layer types, a file a family."""

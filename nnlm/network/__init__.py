@@ -1,0 +1,1 @@
+"""Graph compilation, parameters, backpropagation and the checkpoint format."""
