@@ -1,0 +1,57 @@
+"""Numbers that the host and the kernels of both devices agree on."""
+
+from enum import IntEnum
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    SIGMOID = 2
+    TANH = 3
+    GELU = 4  # the tanh form
+
+
+class Method(IntEnum):
+    SGD = 0
+    ADAMW = 1
+
+
+class Status(IntEnum):
+    """Entries of the optimizer's float64 status vector."""
+
+    LOSS = 0  # summed since the last update
+    COUNT = 1  # targets behind LOSS
+    TOTAL_LOSS = 2  # summed since the host last cleared it
+    TOTAL_COUNT = 3
+    UPDATES = 4  # updates made, for Adam's bias correction
+    ACTIVE = 5  # 1 if the current update is to be made
+    FAILED_AT = 6  # sticky: the step of the first non-finite loss or gradient, or 0
+
+
+class Rule(IntEnum):
+    """Columns of the float64 table with a row a parameter."""
+
+    RATE_SCALE = 0
+    MOMENTUM = 1  # Adam's first beta
+    DECAY = 2
+    MAX_VALUE = 3  # 0 for no limit
+    MAX_NORM = 4  # 0 for no limit
+    GROUP = 5  # parameters of a group are clipped by their joint norm; a row number
+    SQUARES = 6  # scratch: the squared norm of the group with this row's number
+    SCALE = 7  # set by plan_update: what to multiply the summed gradient by
+
+
+class Piece(IntEnum):
+    """Columns of the int64 table that cuts the flat gradient into runs, each within one parameter."""
+
+    START = 0
+    STOP = 1
+    PARAMETER = 2
+
+
+class Summary(IntEnum):
+    """Columns of what summarize_logits keeps of each frame's logits."""
+
+    MAXIMUM = 0
+    EXP_SUM = 1  # of logit - MAXIMUM
+    TARGET = 2  # the target's logit

@@ -1,0 +1,62 @@
+"""Matrix products, as one single-threaded BLAS call a part.
+
+BLAS's own threads are not used: a second pool would spin while the kernels run, and the reverse.
+"""
+
+import functools
+import math
+
+import numpy as np
+from numba.extending import get_cython_function_address
+from threadpoolctl import threadpool_limits
+
+from nnlm.backend.cpu.jit import Ints, Part, kernel, share
+from nnlm.backend.cpu.native import call
+from nnlm.backend.device import Array
+
+_MULTIPLY_ADDS_A_PART = 400_000
+_UNIT = 16
+
+
+@functools.cache
+def _routine(itemsize: int) -> int:
+    address = get_cython_function_address("scipy.linalg.cython_blas", "sgemm" if itemsize == 4 else "dgemm")
+    threadpool_limits(1, "blas")
+    return int(address)
+
+
+def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
+    """How many ways to cut the rows and the columns, so that each part packs little of the operands.
+
+    Rows are favoured, because the kernels before and after divide their work by rows.
+    """
+    grids = [(down, parts // down) for down in range(1, parts + 1) if parts % down == 0]
+    return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
+
+
+def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, threads: int) -> Ints:
+    """A row a part: the routine, its 13 pointer arguments, and the ten values that they point to."""
+    rows, columns = out.shape
+    inner, size = a.shape[0 if flip_a else 1], out.dtype.itemsize
+    parts = min(threads, max(1, math.prod((rows, columns, inner)) // _MULTIPLY_ADDS_A_PART))
+    down, across = _grid(rows, columns, parts)
+    plan = np.zeros((parts, 24), np.int64)
+    for part, row in enumerate(plan):
+        top, bottom = share(rows, (part // across, down), _UNIT if rows >= 8 * _UNIT else 1)
+        left, right = share(columns, (part % across, across), _UNIT if columns >= 8 * _UNIT else 1)
+        # BLAS is column-major, so it is asked for the transpose: out' = op(b)' op(a)'.
+        flips = ord("NT"[flip_b]), ord("NT"[flip_a])
+        row[14:22] = *flips, right - left, bottom - top, inner, b.shape[1], a.shape[1], columns
+        row[22:].view(out.dtype)[:: 8 // size] = 1, add
+        op_b, op_a, n, m, k, ldb, lda, ldc, alpha, beta = row.ctypes.data + 8 * np.arange(14, 24)
+        at_a = a.address + size * top * (1 if flip_a else inner)
+        at_b = b.address + size * left * (inner if flip_b else 1)
+        at_out = out.address + size * (top * columns + left)
+        row[:14] = _routine(size), op_b, op_a, n, m, k, alpha, at_b, ldb, at_a, lda, beta, at_out, ldc
+    return plan
+
+
+@kernel
+def gemm(part: Part, plan: Ints) -> None:
+    p = plan[part[0]]
+    call((p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11], p[12], p[13]))

@@ -1,0 +1,156 @@
+"""Kernels that treat each frame alone. `Ops` says what each computes."""
+
+import numpy as np
+
+from nnlm.backend.codes import Activation
+from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, dot, inline, kernel, share, sink, zero
+from nnlm.backend.cpu.scalar import like, mix32, random_bits, sigmoid, tanh
+
+_LINE = 16  # threads do not write to the same cache line
+_GELU_LINEAR, _GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # gelu(x) = x sigmoid(a x + b x^3)
+
+
+@inline
+def _mine(x: Floats, part: Part) -> Floats:
+    start, stop = share(len(x), part, _LINE)
+    return x[start:stop]
+
+
+@kernel
+def clear(part: Part, x: Ints) -> None:
+    zero(_mine(x, part))
+
+
+@kernel
+def total(part: Part, a: Floats, b: Floats | None, out: Floats, add: int) -> None:
+    x, y = _mine(a, part), _mine(out, part)
+    other = x if b is None else _mine(b, part)
+    for j in range(len(y)):
+        value = x[j] if b is None else x[j] + other[j]
+        y[j] = y[j] + value if add else value
+
+
+@kernel
+def product(part: Part, a: Floats, b: Floats, out: Floats, add: int) -> None:
+    x, other, y = _mine(a, part), _mine(b, part), _mine(out, part)
+    for j in range(len(y)):
+        y[j] = y[j] + x[j] * other[j] if add else x[j] * other[j]
+
+
+@kernel
+def column_sums(part: Part, x: Floats, out: Floats) -> None:
+    sums = _mine(out, part)
+    for i in range(len(x)):
+        add_scaled(sums, x.dtype.type(1), _mine(x[i], part))
+
+
+@inline
+def _gelu_gate(x: Real) -> Real:
+    return sigmoid(x * (like(x, _GELU_LINEAR) + like(x, _GELU_CUBIC) * x * x))
+
+
+@kernel
+def activate(part: Part, x: Floats, bias: Floats | None, kind: int, before: Floats | None) -> None:
+    nothing = x.dtype.type(0)
+    for i in range(*share(len(x), part)):
+        row = x[i]
+        if bias is not None:
+            add_scaled(row, x.dtype.type(1), bias)
+        if kind == Activation.RELU:
+            for j in range(len(row)):
+                row[j] = nothing if row[j] < nothing else row[j]
+        elif kind == Activation.SIGMOID:
+            for j in range(len(row)):
+                row[j] = sigmoid(row[j])
+        elif kind == Activation.TANH:
+            for j in range(len(row)):
+                row[j] = tanh(row[j])
+        elif before is not None:
+            for j in range(len(row)):
+                before[i, j] = row[j]
+                row[j] *= _gelu_gate(row[j])
+
+
+@kernel
+def activate_backward(part: Part, error: Floats, saved: Floats, kind: int) -> None:
+    e, y = _mine(error, part), _mine(saved, part)
+    nothing, one = e.dtype.type(0), e.dtype.type(1)
+    if kind == Activation.RELU:
+        for j in range(len(e)):
+            e[j] *= one if y[j] > nothing else nothing
+    elif kind == Activation.SIGMOID:
+        for j in range(len(e)):
+            e[j] *= y[j] * (one - y[j])
+    elif kind == Activation.TANH:
+        for j in range(len(e)):
+            e[j] *= one - y[j] * y[j]
+    elif kind == Activation.GELU:
+        for j in range(len(e)):
+            gate = _gelu_gate(y[j])
+            slope = like(one, _GELU_LINEAR) + like(one, 3 * _GELU_CUBIC) * y[j] * y[j]
+            e[j] *= gate * (one + y[j] * (one - gate) * slope)
+
+
+@kernel
+def dropout(
+    part: Part, x: Floats, out: Floats, add: int, rate: Real, random: Ints, salt: int, first_row: int
+) -> None:
+    threshold = np.uint32(np.float64(rate) * 4294967295.0)
+    scale, nothing = like(rate, 1) / (like(rate, 1) - rate), like(rate, 0)
+    for i in range(*share(len(x), part)):
+        key = np.uint32(random_bits(random, salt, first_row + i))
+        source, row = x[i], out[i]
+        for j in range(len(row)):
+            bits = mix32(np.uint32(key + np.uint32(j) * np.uint32(0x9E3779B9)))
+            value = source[j] * (scale if bits >= threshold else nothing)
+            row[j] = row[j] + value if add else value
+
+
+@inline
+def _mean(row: Floats) -> Real:
+    result = row.dtype.type(0)
+    for j in range(len(row)):
+        result += row[j]
+    return result / row.dtype.type(len(row))
+
+
+@kernel
+def normalize(
+    part: Part, x: Floats, gain: Floats, bias: Floats | None, out: Floats, moments: Floats, epsilon: Real
+) -> None:
+    for i in range(*share(len(x), part)):
+        source, row = x[i], out[i]
+        mean = like(epsilon, 0) if bias is None else _mean(source)
+        for j in range(len(row)):
+            row[j] = source[j] - mean
+        scale = like(epsilon, 1) / np.sqrt(dot(row, row) / like(epsilon, len(row)) + epsilon)
+        for j in range(len(row)):
+            value = row[j] * scale * gain[j]
+            row[j] = value if bias is None else value + bias[j]
+        moments[i, 0], moments[i, 1] = mean, scale
+
+
+@kernel
+def normalize_backward(
+    part: Part, error: Floats, x: Floats, gain: Floats, moments: Floats, centered: int, out: Floats, add: int
+) -> None:
+    width = x.dtype.type(len(gain))
+    for i in range(*share(len(x), part)):
+        e, source, mean, scale = error[i], x[i], moments[i, 0], moments[i, 1]
+        shift = dot(e, gain) / width if centered else like(mean, 0)
+        slope = like(mean, 0)
+        for j in range(len(e)):
+            slope += e[j] * gain[j] * (source[j] - mean)
+        slope *= scale * scale / width
+        row = sink(out, i, add)
+        for j in range(len(e)):
+            row[j] += scale * (e[j] * gain[j] - shift - slope * (source[j] - mean))
+
+
+@kernel
+def gain_gradient(part: Part, error: Floats, x: Floats, moments: Floats, gradient: Floats) -> None:
+    sums = _mine(gradient, part)
+    for i in range(len(x)):
+        e, source, mean, scale = _mine(error[i], part), _mine(x[i], part), moments[i, 0], moments[i, 1]
+        for j in range(len(sums)):
+            sums[j] += e[j] * (source[j] - mean) * scale

@@ -1,0 +1,112 @@
+"""How CPU kernels are declared, compiled to C entry points, and cached on disk."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeAlias, TypeVar
+
+import numba
+from numba import types
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from nnlm.backend.cpu.native import unpacker
+
+F = TypeVar("F", bound=Callable[..., Any])
+Floats: TypeAlias = NDArray[Any]
+Ints: TypeAlias = NDArray[Any]
+Real: TypeAlias = Any  # a float of the arrays' precision; a Python literal would widen it to float64
+Part: TypeAlias = tuple[int, int]  # which share of a kernel's work to do, and how many there are
+
+# Sums may be reordered so that they vectorize, but NaN and infinity keep their meaning.
+# Without the runtime, a kernel cannot allocate, and views cost no reference counts.
+OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy", "_nrt": False}
+
+KERNELS: dict[str, Callable[..., None]] = {}
+SERIAL: set[str] = set()
+
+
+def inline(function: F) -> F:
+    """A helper of kernels."""
+    register_jitable(forceinline=True, **OPTIONS)(function)
+    return function
+
+
+def kernel(function: F) -> F:
+    """An operation, whose first argument is its Part. Parts run at once and write disjoint memory."""
+    KERNELS[function.__name__] = inline(function)
+    return function
+
+
+def serial_kernel(function: F) -> F:
+    """An operation that is never divided."""
+    SERIAL.add(function.__name__)
+    return kernel(function)
+
+
+@inline
+def share(count: int, part: Part, unit: int = 1) -> tuple[int, int]:
+    """This part's start and stop in range(count), cut at multiples of `unit`."""
+    units = (count + unit - 1) // unit
+    return units * part[0] // part[1] * unit, min(count, units * (part[0] + 1) // part[1] * unit)
+
+
+@inline
+def zero(row: Floats) -> None:
+    for j in range(len(row)):
+        row[j] = 0
+
+
+@inline
+def sink(out: Floats, i: int, add: int) -> Floats:
+    """Row i, ready to be added to."""
+    row: Floats = out[i]
+    if not add:
+        zero(row)
+    return row
+
+
+@inline
+def add_scaled(out: Floats, scale: Real, x: Floats) -> None:
+    for j in range(len(out)):
+        out[j] += scale * x[j]
+
+
+@inline
+def dot(a: Floats, b: Floats) -> Real:
+    total = a.dtype.type(0)
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
+
+
+_body: Any = None
+_unpack: Any = None
+
+
+def _entry(words: Any, index: int, count: int) -> None:
+    _body((index, count), *_unpack(words))
+
+
+@functools.cache
+def _source_digest() -> str:
+    folder = Path(__file__).parent
+    files = [folder.parent / "codes.py", *sorted(folder.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@functools.cache
+def entry_point(name: str, kinds: tuple[Any, ...]) -> Any:
+    """The kernel for these argument types, as a C function of (packed arguments, part, parts).
+
+    Numba knows a cached function by its name and notices changes to one file only, so each entry point
+    gets a name of its own, made from its types and the source of all kernels.
+    """
+    scope = {**globals(), "_body": KERNELS[name], "_unpack": unpacker(kinds)}
+    function = FunctionType(_entry.__code__, scope)
+    digest = hashlib.sha256(f"{kinds}{_source_digest()}".encode()).hexdigest()[:16]
+    function.__name__ = function.__qualname__ = f"{name}_{digest}"
+    signature = types.void(types.CPointer(types.int64), types.int64, types.int64)
+    return numba.cfunc(signature, cache=True, **OPTIONS)(function)

@@ -1,0 +1,152 @@
+"""Losses with their gradients. `Ops` says what each computes."""
+
+import math
+
+import numpy as np
+
+from nnlm.backend.codes import Status, Summary
+from nnlm.backend.cpu.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    dot,
+    inline,
+    kernel,
+    serial_kernel,
+    share,
+    sink,
+    zero,
+)
+from nnlm.backend.cpu.native import larger
+from nnlm.backend.cpu.scalar import exp, like, log1p_unit, random_bits
+
+
+@inline
+def _add_bias(row: Floats, bias: Floats) -> Real:
+    """Returns the row's maximum."""
+    maximum = row[0] + bias[0]
+    for j in range(len(row)):
+        row[j] += bias[j]
+        maximum = larger((maximum, row[j]))
+    return maximum
+
+
+@inline
+def _exponentiate(row: Floats, shift: Real) -> Real:
+    """Returns the row's sum."""
+    total = like(shift, 0)
+    for j in range(len(row)):
+        row[j] = exp(row[j] - shift)
+        total += row[j]
+    return total
+
+
+@kernel
+def softmax_loss(
+    part: Part, logits: Floats, bias: Floats, targets: Ints, weight: Real, losses: Floats
+) -> None:
+    for i in range(*share(len(logits), part)):
+        row, target = logits[i], targets[i]
+        if target < 0:
+            zero(row)
+            losses[i] = 0
+            continue
+        maximum = _add_bias(row, bias)
+        margin = maximum - row[target]
+        total = _exponentiate(row, maximum)
+        losses[i] = weight * (margin + math.log(total))
+        scale = weight / total
+        for j in range(len(row)):
+            row[j] *= scale
+        row[target] -= weight
+
+
+@kernel
+def summarize_logits(
+    part: Part, logits: Floats, bias: Floats, first: int, targets: Ints, out: Floats
+) -> None:
+    for i in range(*share(len(logits), part)):
+        row, summary = logits[i], sink(out, i, first > 0)
+        maximum = _add_bias(row, bias)
+        if 0 <= targets[i] - first < len(row):
+            summary[Summary.TARGET.value] = row[targets[i] - first]
+        if first:
+            maximum = max(maximum, summary[Summary.MAXIMUM.value])
+            summary[Summary.EXP_SUM.value] *= math.exp(summary[Summary.MAXIMUM.value] - maximum)
+        summary[Summary.EXP_SUM.value] += _exponentiate(row, maximum)
+        summary[Summary.MAXIMUM.value] = maximum
+
+
+@kernel
+def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Ints) -> None:
+    for k in range(*share(len(ids), part)):
+        uniform = (random_bits(random, salt, k) >> np.uint64(11)) * 2.0**-53
+        low, high = 0, len(cumulative) - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if uniform < cumulative[middle] else (middle + 1, high)
+        ids[k] = low
+
+
+@serial_kernel
+def noise_offsets(part: Part, noise: Ints, bias: Floats, baseline: Floats, out: Floats) -> None:
+    for k in range(len(noise)):
+        out[k] = bias[noise[k]] - baseline[noise[k]]
+
+
+@inline
+def _softplus(x: Real) -> tuple[Real, Real]:
+    """softplus(x) and its slope, from one exponential."""
+    small = exp(-abs(x))
+    positive = x > like(x, 0)
+    slope = (like(x, 1) if positive else small) / (like(x, 1) + small)
+    return (x if positive else like(x, 0)) + log1p_unit(small), slope
+
+
+@kernel
+def nce_loss(
+    part: Part,
+    scores: Floats,
+    offsets: Floats,
+    hidden: Floats,
+    table: Floats,
+    bias: Floats,
+    baseline: Floats,
+    targets: Ints,
+    weight: Real,
+    target_errors: Floats,
+    losses: Floats,
+) -> None:
+    for i in range(*share(len(scores), part)):
+        row, target = scores[i], targets[i]
+        if target < 0:
+            zero(row)
+            target_errors[i] = losses[i] = 0
+            continue
+        total, slope = _softplus(baseline[target] - bias[target] - dot(hidden[i], table[target]))
+        target_errors[i] = -weight * slope
+        for k in range(len(row)):
+            loss, slope = _softplus(row[k] + offsets[k])
+            total += loss
+            row[k] = weight * slope
+        losses[i] = weight * total
+
+
+@kernel
+def nce_target_backward(
+    part: Part, target_errors: Floats, targets: Ints, hidden: Floats, table: Floats, out: Floats, rows: Floats
+) -> None:
+    for i in range(*share(len(targets), part)):
+        row = sink(rows, i, False)
+        if targets[i] >= 0:
+            add_scaled(out[i], target_errors[i], table[targets[i]])
+            add_scaled(row, target_errors[i], hidden[i])
+
+
+@serial_kernel
+def tally(part: Part, losses: Floats, targets: Ints, status: Floats) -> None:
+    for i in range(len(losses)):
+        status[Status.LOSS.value] += losses[i]
+        status[Status.COUNT.value] += targets[i] >= 0

@@ -1,0 +1,69 @@
+"""Replays a list of compiled kernels on several threads, without Python in between.
+
+Each call is cut into a fixed number of parts, so results do not depend on which thread ran which. A thread
+takes its own part first, to find its rows still in cache, and then any that nobody has started. No thread
+waits for another to arrive, only for work in progress, so a busy machine slows a run but never stalls it.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, final
+
+import numba
+import numpy as np
+
+from nnlm.backend.cpu.jit import Ints
+from nnlm.backend.cpu.native import atomic_increment, atomic_load, atomic_raise, call, swap_float_mode
+
+_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+_SPINS_BEFORE_YIELD = 20_000
+_FLUSH_DENORMALS = 0x9FC0  # decaying moments and tiny probabilities would otherwise slow x86 a hundredfold
+
+
+class Task(NamedTuple):
+    function: int  # the address of an entry point
+    arguments: Ints
+    parts: int
+
+
+def _work(tasks: Ints, counters: Ints, run: int, thread: int, yield_address: int) -> None:
+    """counters[i] holds task i's finished parts over all runs, then the last run that took each part."""
+    mode = swap_float_mode((_FLUSH_DENORMALS,))
+    for i in range(len(tasks)):
+        function, arguments, parts = tasks[i, 0], tasks[i, 1], tasks[i, 2]
+        finished = np.int64(counters.ctypes.data) + i * counters.strides[0]
+        if thread < parts:
+            for turn in range(parts):
+                part = (thread + turn) % parts
+                claim = finished + 8 * (1 + part)
+                if atomic_load((claim,)) < run and atomic_raise((claim, run)) < run:
+                    call((function, arguments, part, parts))
+                    atomic_increment((finished,))
+        spins = 0
+        while atomic_load((finished,)) < run * parts:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELD:
+                call((yield_address,))
+    swap_float_mode((mode,))
+
+
+_compiled_work = numba.njit(nogil=True, cache=True)(_work)
+
+
+@final
+class Replay:
+    def __init__(self, tasks: Sequence[Task], pool: ThreadPoolExecutor, owners: object) -> None:
+        rows = [(task.function, task.arguments.ctypes.data, task.parts) for task in tasks]
+        self._tasks = np.array(rows, np.int64).reshape(-1, 3)
+        self._threads = max((task.parts for task in tasks), default=1)
+        self._counters = np.zeros((len(tasks), 8 * (self._threads // 8 + 1)), np.int64)
+        self._pool = pool
+        self._owners = tasks, owners
+        self._runs = 0
+
+    def __call__(self) -> None:
+        self._runs += 1
+        for thread in range(1, self._threads):
+            self._pool.submit(_compiled_work, self._tasks, self._counters, self._runs, thread, _YIELD)
+        _compiled_work(self._tasks, self._counters, self._runs, 0, _YIELD)

@@ -1,0 +1,87 @@
+"""What a device must offer: memory, copies, and a way to run a recorded list of kernel calls."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostArray: TypeAlias = NDArray[Any]
+Program: TypeAlias = Callable[[], None]
+
+
+@final
+@dataclass(frozen=True)
+class Array:
+    """A contiguous, row-major array of one or two dimensions in a device's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object  # keeps the allocation alive
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, rows: slice) -> "Array":
+        """A view of some rows. Kernels check no bounds, so a slice that overhangs is an error."""
+        start = rows.start or 0
+        stop = len(self) if rows.stop is None else rows.stop
+        if rows.step or not 0 <= start <= stop <= len(self):
+            raise IndexError(f"{rows} is outside {self.shape}")
+        offset = start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, address=self.address + offset, shape=(stop - start, *self.shape[1:]))
+
+    def view(self, *shape: int) -> "Array":
+        """The array's first elements, under another shape."""
+        if math.prod(shape) > self.size:
+            raise IndexError(f"{shape} is larger than {self.shape}")
+        return replace(self, shape=shape)
+
+    @property
+    def flat(self) -> "Array":
+        return self.view(self.size)
+
+
+Argument: TypeAlias = Array | bool | int | float | None
+
+
+class Call(NamedTuple):
+    """One kernel launch. A float is passed at the precision of `real`, an int or bool as int64."""
+
+    kernel: str
+    arguments: tuple[Argument, ...]
+    real: np.dtype[Any]
+
+
+class Device(ABC):
+    """Work runs in the order it was given, but may still be running when a method returns."""
+
+    description: str
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        """Zeroed memory, aligned to 64 bytes or more: its address, and an object that owns it."""
+
+    @abstractmethod
+    def write(self, target: Array, source: HostArray) -> None:
+        """Copy from a contiguous host array of the same size and type, which may be reused at once."""
+
+    @abstractmethod
+    def read(self, source: Array) -> HostArray:
+        """Wait for all work given so far, and return a copy."""
+
+    @abstractmethod
+    def compile(self, calls: Sequence[Call]) -> Program:
+        """A function that runs the calls in order, any number of times, and keeps their arrays alive."""

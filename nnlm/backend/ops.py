@@ -1,0 +1,257 @@
+"""The operations that networks are made of. Each is a kernel of the same name on every device.
+
+Matrices have a row a frame, time-major: row `t * lanes + lane`. `position` (int32, one a row) counts
+frames since the last reset, and is -1 in holes. An id or target of -1 means none. With `add`, a result is
+added to `out`; without it, what `out` held does not matter. Parameter gradients are always added.
+"""
+
+import math
+from collections.abc import Callable
+from typing import final
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from nnlm.backend.codes import Activation, Method
+from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Program
+
+
+@final
+class Ops:
+    def __init__(self, device: Device, real: DTypeLike = np.float32) -> None:
+        self.device = device
+        self.real = np.dtype(real)
+        self._recording: list[Call] | None = None
+
+    def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        kind = self.real if dtype is None else np.dtype(dtype)
+        address, owner = self.device.allocate(math.prod(shape) * kind.itemsize)
+        return Array(address, shape, kind, owner)
+
+    def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        array = self.zeros(*np.shape(values), dtype=dtype)
+        self.write(array, values)
+        return array
+
+    def write(self, target: Array, values: ArrayLike) -> None:
+        self.device.write(target, np.ascontiguousarray(values, target.dtype).reshape(target.shape))
+
+    def read(self, source: Array) -> HostArray:
+        return self.device.read(source)
+
+    def record(self, *steps: Callable[[], None]) -> Program:
+        """Collect the operations that `steps` ask for, without running them, as a program to replay.
+
+        Numbers are frozen into the program, so whatever changes between runs must be in an array.
+        """
+        calls: list[Call] = []
+        self._recording = calls
+        try:
+            for step in steps:
+                step()
+        finally:
+            self._recording = None
+        return self.device.compile(calls)
+
+    def _call(self, kernel: str, *arguments: Argument) -> None:
+        call = Call(kernel, arguments, self.real)
+        if self._recording is None:
+            self.device.compile([call])()
+        else:
+            self._recording.append(call)
+
+    # Dense arithmetic
+
+    def gemm(
+        self, a: Array, b: Array, out: Array, add: bool, transpose_a: bool = False, transpose_b: bool = False
+    ) -> None:
+        """out = op(a) op(b)."""
+        rows, inner = a.shape[::-1] if transpose_a else a.shape
+        if (b.shape[::-1] if transpose_b else b.shape) != (inner, out.shape[1]) or rows != len(out):
+            raise ValueError(f"cannot multiply {a.shape} and {b.shape} into {out.shape}")
+        self._call("gemm", a, b, out, add, transpose_a, transpose_b)
+
+    def clear(self, x: Array) -> None:
+        """Zero an array of any type of four or eight bytes."""
+        self._call("clear", Array(x.address, (x.nbytes // 4,), np.dtype(np.int32), x.owner))
+
+    def total(self, a: Array, b: Array | None, out: Array, add: bool) -> None:
+        """out = a + b, or a alone."""
+        self._call("total", a.flat, None if b is None else b.flat, out.flat, add)
+
+    def product(self, a: Array, b: Array, out: Array, add: bool) -> None:
+        """out = a * b, element by element."""
+        self._call("product", a.flat, b.flat, out.flat, add)
+
+    def column_sums(self, x: Array, out: Array) -> None:
+        """out[j] += sum of x[:, j]."""
+        self._call("column_sums", x, out.flat)
+
+    def activate(self, x: Array, bias: Array | None, kind: Activation, before: Array | None) -> None:
+        """x = f(x + bias), in place. GELU needs `before`, and keeps x + bias there."""
+        self._call("activate", x, bias, kind, before)
+
+    def activate_backward(self, error: Array, saved: Array, kind: Activation) -> None:
+        """error *= f', from the activation's output or, for GELU, its input."""
+        self._call("activate_backward", error.flat, saved.flat, kind)
+
+    def dropout(
+        self, x: Array, out: Array, add: bool, rate: float, random: Array, salt: int, first_row: int
+    ) -> None:
+        """out = x * mask / (1 - rate). The mask depends on random = [seed, step], salt, row and column."""
+        self._call("dropout", x, out, add, float(rate), random, salt, first_row)
+
+    def normalize(
+        self, x: Array, gain: Array, bias: Array | None, out: Array, moments: Array, epsilon: float
+    ) -> None:
+        """Layer norm, or RMS norm if there is no bias. moments [rows, 2] gets mean and 1 / deviation."""
+        self._call("normalize", x, gain, bias, out, moments, float(epsilon))
+
+    def normalize_backward(
+        self, error: Array, x: Array, gain: Array, moments: Array, centered: bool, out: Array, add: bool
+    ) -> None:
+        self._call("normalize_backward", error, x, gain, moments, centered, out, add)
+
+    def gain_gradient(self, error: Array, x: Array, moments: Array, gradient: Array) -> None:
+        self._call("gain_gradient", error, x, moments, gradient)
+
+    # Across time
+
+    def tap(self, x: Array, position: Array, lag: int, out: Array, column: int) -> None:
+        """Copy x, already shifted by `lag` frames, into out from `column` on; zero where position < lag."""
+        self._call("tap", x, position, lag, out, column)
+
+    def tap_backward(
+        self, error: Array, column: int, position: Array, lag: int, out: Array, add: bool
+    ) -> None:
+        self._call("tap_backward", error, column, position, lag, out, add)
+
+    def carry(self, x: Array, history: int, advance: Array) -> None:
+        """Move each lane's frames back by advance[lane] (int32), into the first `history` frames of x."""
+        self._call("carry", x, history, advance)
+
+    def memory(
+        self, x: Array, taps: Array, position: Array, lanes: int, order: int, stride: int, out: Array
+    ) -> None:
+        """The FSMN filter. x has order * stride frames more than out, in front.
+
+        taps is [count] or [count, width]: first those for 0..order strides back, then 1.. strides ahead.
+        A tap joins two frames only if the later one's position is at least the distance between them.
+        """
+        self._call("memory", x, taps, position, lanes, order, stride, out)
+
+    def memory_backward(
+        self, error: Array, taps: Array, position: Array, lanes: int, order: int, stride: int, out: Array
+    ) -> None:
+        """Add the error of x to out, which ends where `error` ends and may start earlier."""
+        self._call("memory_backward", error, taps, position, lanes, order, stride, out)
+
+    def memory_gradient(
+        self, error: Array, x: Array, position: Array, lanes: int, order: int, stride: int, gradient: Array
+    ) -> None:
+        self._call("memory_gradient", error, x, position, lanes, order, stride, gradient)
+
+    def fofe(self, x: Array, alphas: Array, position: Array, z: Array) -> None:
+        """z(t) = alpha z(t-1) + x(t), the alphas side by side. z has one frame more than x, in front."""
+        self._call("fofe", x, alphas, position, z)
+
+    def fofe_backward(self, error: Array, alphas: Array, position: Array, out: Array, add: bool) -> None:
+        """Pass the error of z (shaped like it) back through time in place, and on to x."""
+        self._call("fofe_backward", error, alphas, position, out, add)
+
+    # Tables
+
+    def gather_rows(self, table: Array, ids: Array, scale: float, out: Array) -> None:
+        """out[i] = scale * table[ids[i]], or zero."""
+        self._call("gather_rows", table, ids, float(scale), out)
+
+    def claim_rows(self, ids: Array, slot_of: Array, claimed: Array, count: Array) -> None:
+        """Give each id a slot, unless it has one: slot_of[id] = count++ and claimed[slot] = id."""
+        self._call("claim_rows", ids, slot_of, claimed, count)
+
+    def scatter_rows(self, x: Array, ids: Array, slot_of: Array | None, scale: float, out: Array) -> None:
+        """out[slot_of[ids[i]]] += scale * x[i]; without slot_of, an id is its own slot."""
+        self._call("scatter_rows", x, ids, slot_of, float(scale), out)
+
+    # Losses. Each writes a loss a row, and overwrites its scores with `weight` times their gradient.
+
+    def softmax_loss(self, logits: Array, bias: Array, targets: Array, weight: float, losses: Array) -> None:
+        self._call("softmax_loss", logits, bias.flat, targets, float(weight), losses)
+
+    def summarize_logits(self, logits: Array, bias: Array, first: int, targets: Array, out: Array) -> None:
+        """Fold the logits of classes `first`.. into out [rows, Summary]; first = 0 starts anew."""
+        self._call("summarize_logits", logits, bias.flat, first, targets, out)
+
+    def draw_noise(self, cumulative: Array, random: Array, salt: int, ids: Array) -> None:
+        """Sample ids from a float64 distribution function, as a function of random = [seed, step]."""
+        self._call("draw_noise", cumulative, random, salt, ids)
+
+    def noise_offsets(self, noise: Array, bias: Array, baseline: Array, out: Array) -> None:
+        """out[k] = bias[noise[k]] - baseline[noise[k]]."""
+        self._call("noise_offsets", noise, bias.flat, baseline, out)
+
+    def nce_loss(
+        self,
+        scores: Array,
+        offsets: Array,
+        hidden: Array,
+        table: Array,
+        bias: Array,
+        baseline: Array,
+        targets: Array,
+        weight: float,
+        target_errors: Array,
+        losses: Array,
+    ) -> None:
+        """The noise words' logits are scores + offsets; a target's is hidden . table + bias - baseline."""
+        arrays = scores, offsets, hidden, table, bias.flat, baseline, targets
+        self._call("nce_loss", *arrays, float(weight), target_errors.flat, losses)
+
+    def nce_target_backward(
+        self, target_errors: Array, targets: Array, hidden: Array, table: Array, out: Array, rows: Array
+    ) -> None:
+        """out[i] += target_errors[i] * table[targets[i]], and rows[i] = target_errors[i] * hidden[i]."""
+        self._call("nce_target_backward", target_errors.flat, targets, hidden, table, out, rows)
+
+    def tally(self, losses: Array, targets: Array, status: Array) -> None:
+        """Add the losses, and the number of targets, to Status.LOSS and Status.COUNT."""
+        self._call("tally", losses, targets, status)
+
+    # Updates. `codes` gives the layouts of status, rules and pieces.
+
+    def square_sums(self, gradient: Array, pieces: Array, sums: Array) -> None:
+        """The float64 sum of squares of each piece."""
+        self._call("square_sums", gradient, pieces, sums)
+
+    def plan_update(self, sums: Array, pieces: Array, rules: Array, random: Array, status: Array) -> None:
+        """Decide whether to update, and set each parameter's scale: 1 / count, clipped by norm."""
+        self._call("plan_update", sums, pieces, rules, random, status)
+
+    def update_dense(
+        self,
+        method: Method,
+        state: tuple[Array, ...],
+        pieces: Array,
+        rules: Array,
+        control: Array,
+        status: Array,
+    ) -> None:
+        """Update the pieces and clear their gradient.
+
+        state is the flat values, gradient, first and second moment; a moment that is not used may be empty.
+        control is float64 [learning rate, Adam's second beta, epsilon].
+        """
+        self._call("update_dense", method, *state, pieces, rules, control, status)
+
+    def update_rows(
+        self,
+        method: Method,
+        state: tuple[Array, ...],
+        slots: tuple[Array, Array, Array],
+        rule: Array,
+        control: Array,
+        status: Array,
+    ) -> None:
+        """The same for a table's claimed rows, whose slots (slot_of, claimed, count) are then released."""
+        self._call("update_rows", method, *state, *slots, rule, control, status)
+        self.clear(slots[2])
