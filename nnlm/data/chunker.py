@@ -1,0 +1,95 @@
+"""Cutting examples into chunks of [frames, lanes]. Many chunks are built at once, as one slab."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.examples import Examples
+from nnlm.data.lanes import Plan, plan_streamed, plan_unordered
+
+MAX_POSITION = 1 << 30
+SLAB_BYTES = 1 << 24
+INDEX_BYTES = 128  # about what a frame's indices take while its slab is built
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """T frames of B lanes. In holes, signed integers are -1, booleans False and floats the hole value."""
+
+    position: NDArray[np.int32]  # [T, B]: frames since the last reset
+    sequence: NDArray[np.int64]  # [T, B]: the sequence's index in the corpus
+    advance: NDArray[np.int32]  # [B]: each lane's real frames, which come before its holes
+    streams: dict[str, NDArray[Any]]  # [T, B] or [T, B, width], C-contiguous
+
+    @property
+    def mask(self) -> NDArray[np.bool_]:
+        return self.position >= 0
+
+
+class Chunker:
+    """Gives every frame once an epoch. Without a seed, it keeps the corpus's order."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        *,
+        lanes: int,
+        frames: int,
+        mode: Literal["unordered", "streamed"],
+        seed: int | None,
+        reset: Literal["epoch", "never"] = "epoch",
+        random_offset: bool = False,
+        hole_value: float = 0.0,
+    ) -> None:
+        self.examples, self.lanes, self.frames, self.mode = examples, lanes, frames, mode
+        self._seed, self._reset, self._random_offset = seed, reset, random_offset
+        self._hole_value = hole_value
+        self._total = int(examples.offsets[-1])
+        # Exact when streamed. Unordered lanes end at different times, which may add chunks.
+        self.chunks_per_epoch = -(-self._total // (lanes * frames))
+        nothing = np.empty(0, np.int64)
+        frame_bytes = INDEX_BYTES + sum(
+            values.itemsize * int(np.prod(values.shape[1:]))
+            for values in examples.fetch(nothing, nothing).values()
+        )
+        self._slab_chunks = max(1, min(self.chunks_per_epoch, SLAB_BYTES // (frame_bytes * lanes * frames)))
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
+        """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
+        offsets, times, skip = self.examples.offsets, self._slab_chunks * self.frames, start * self.frames
+        if self.mode == "unordered":
+            plans = plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
+        else:
+            turn = number if self._reset == "never" else 0
+            # Lanes that never reset can't jump, so they keep the first epoch's rotation.
+            random = self._random(number - turn) if self._random_offset else None
+            rotation = int(random.integers(max(1, self._total))) if random else 0
+            plans = plan_streamed(offsets, self.lanes, times, skip=skip, turn=turn, rotation=rotation)
+        for plan in plans:
+            yield from self._chunks(plan)
+
+    def _random(self, epoch: int) -> np.random.Generator | None:
+        return None if self._seed is None else np.random.default_rng([self._seed, epoch])
+
+    def _chunks(self, plan: Plan) -> Iterator[Chunk]:
+        shape = (-1, self.frames, self.lanes)
+        sequence = np.ascontiguousarray(plan.sequence).reshape(shape)
+        position = np.minimum(plan.position, MAX_POSITION).astype(np.int32, order="C").reshape(shape)
+        real = sequence >= 0
+        advance = real.sum(axis=1, dtype=np.int32)
+        fetched = self.examples.fetch(sequence[real], plan.frame.reshape(shape)[real])
+        streams = {name: self._with_holes(values, real) for name, values in fetched.items()}
+        for index in range(np.count_nonzero(advance.any(axis=1))):
+            sliced = {name: slab[index] for name, slab in streams.items()}
+            yield Chunk(position[index], sequence[index], advance[index], sliced)
+
+    def _with_holes(self, values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
+        shape = real.shape + values.shape[1:]
+        if len(values) == real.size:
+            return np.ascontiguousarray(values).reshape(shape)
+        slab = np.full(shape, {"f": self._hole_value, "i": -1}.get(values.dtype.kind, 0), values.dtype)
+        slab[real] = values
+        return slab

@@ -1,0 +1,96 @@
+"""Which frame of which sequence each lane reads at each time, worked out from the offsets alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+# A shuffled window is up to 4M frames from 128 places, so reading it takes few seeks.
+BLOCK_FRAMES = 1 << 15
+WINDOW_BLOCKS = 128
+
+Indices = NDArray[np.int64]
+
+
+class Plan(NamedTuple):
+    """Each is [time, lanes]. In holes, `sequence` and `position` are -1."""
+
+    sequence: Indices
+    frame: Indices  # within the sequence
+    position: Indices  # since the last reset
+
+
+def plan_streamed(
+    offsets: Indices, lanes: int, times: int, *, skip: int, turn: int, rotation: int
+) -> Iterator[Plan]:
+    """Plans of `times` rows, from time `skip` on. The frames are cut into one even share a lane.
+
+    After `turn` epochs without a reset, each lane has moved on by that many shares.
+    """
+    total = int(offsets[-1])
+    origin = np.arange(lanes) * total // lanes
+    bounds = np.arange(turn, turn + lanes + 1) * total // lanes
+    starts, lengths = bounds[:-1, None], np.diff(bounds)[:, None]
+    for first in range(skip, int(lengths.max()), times):
+        time = np.arange(first, first + times)
+        # [lanes, time], because sorted keys are found faster.
+        index = (starts + rotation + time) % total
+        sequence = np.searchsorted(offsets, index, side="right") - 1
+        real = time < lengths
+        position = np.where(real, starts - origin[:, None] + time, -1)
+        yield Plan(np.where(real, sequence, -1).T, (index - offsets[sequence]).T, position.T)
+
+
+def plan_unordered(
+    offsets: Indices, lanes: int, times: int, *, skip: int, random: np.random.Generator | None
+) -> Iterator[Plan]:
+    """Plans of `times` rows, from time `skip` on. A lane that ends a sequence takes the next one."""
+    windows = _windows(offsets, random)
+    queue = np.empty(0, np.int64)
+    state = np.zeros((lanes, 3), np.int64)
+    while True:
+        rows = min(skip, times) or times
+        # Every frame may start a sequence, so the queue must be as long as the plan, or hold all the rest.
+        while len(queue) < rows * lanes and (window := next(windows, None)) is not None:
+            queue = np.append(queue, window)
+        sequence, frame = np.full((2, rows, lanes), -1, np.int64)
+        queue = queue[_fill_lanes(offsets, queue, state, sequence, frame) :]
+        if sequence[0].max() < 0:
+            return
+        if skip:
+            skip -= rows
+        else:
+            yield Plan(sequence, frame, frame)
+
+
+def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[Indices]:
+    """The sequences that have frames, in the order of use: shuffled by block, then within each window."""
+    firsts = np.searchsorted(offsets, np.arange(0, offsets[-1], BLOCK_FRAMES))
+    bounds = np.unique(np.append(firsts, len(offsets) - 1))
+    count = len(bounds) - 1
+    blocks = random.permutation(count) if random else np.arange(count)
+    for window in np.array_split(blocks, -(-count // WINDOW_BLOCKS)) if count else ():
+        sequences = np.concatenate([np.arange(bounds[block], bounds[block + 1]) for block in window])
+        sequences = sequences[offsets[sequences + 1] > offsets[sequences]]
+        yield random.permutation(sequences) if random else sequences
+
+
+@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+def _fill_lanes(offsets: Indices, queue: Indices, state: Indices, sequence: Indices, frame: Indices) -> int:
+    """Return how many sequences were taken. A row of `state` is a lane's sequence, next frame and length."""
+    taken = 0
+    for time in range(sequence.shape[0]):
+        for lane in range(sequence.shape[1]):
+            if state[lane, 1] == state[lane, 2]:
+                if taken == len(queue):
+                    continue
+                state[lane, 0] = queue[taken]
+                state[lane, 1] = 0
+                state[lane, 2] = offsets[queue[taken] + 1] - offsets[queue[taken]]
+                taken += 1
+            sequence[time, lane] = state[lane, 0]
+            frame[time, lane] = state[lane, 1]
+            state[lane, 1] += 1
+    return taken

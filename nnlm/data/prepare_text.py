@@ -1,0 +1,115 @@
+"""Text to corpus. The text is read once, so it may be a pipe; its ids wait in a temporary file."""
+
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN_ID, WordNumbering, display_name
+from nnlm.data.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
+from nnlm.data.writer import CorpusWriter
+from nnlm.errors import InputError
+
+SPOOL_BLOCK_BYTES = 1 << 20
+
+log = logging.getLogger("nnlm")
+
+
+@dataclass(frozen=True)
+class TextSummary:
+    sentences: int
+    words: int  # without the `</s>` of each sentence
+    vocabulary_size: int
+    oov: int  # the words that became `<unk>`
+
+    def __str__(self) -> str:
+        return (
+            f"{self.sentences:,} sentences, {self.words:,} words, {self.vocabulary_size:,} symbols, "
+            f"{self.oov:,} words ({self.oov / self.words:.2%}) replaced by <unk>"
+        )
+
+
+def prepare_text(
+    inputs: Sequence[Path],
+    output: Path,
+    rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
+    attributes: Mapping[str, str] = {},
+) -> TextSummary:
+    """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
+    _check_paths([*inputs, rule.file] if rule.file else inputs, output)
+    listed = read_vocabulary(rule.file) if rule.file else None
+    # The spool goes beside the output, because /tmp is often small or held in memory.
+    with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
+        words, counts = _spool_ids(inputs, spool)
+        sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
+        vocabulary = listed or rule.choose(words, counts)
+        final_ids = vocabulary.ids(words)
+        oov = int(counts[final_ids < 0].sum())
+        if listed and oov and oov == counts.sum() - counts[[END_ID, UNKNOWN_ID]].sum():
+            raise InputError(
+                f"{rule.file} lists none of the text's words (it starts with {listed.words[0]!r}); "
+                "give one word a line, spelled as in the text"
+            )
+        if markers := counts[START_ID] + counts[END_ID]:
+            log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
+        _write_streams(spool, writer, vocabulary, final_ids, mark_oov=oov > 0)
+    return TextSummary(sentences, int(counts.sum()), len(vocabulary), oov)
+
+
+def _check_paths(inputs: Sequence[Path], output: Path) -> None:
+    """Refuse now what would otherwise fail only after the earlier files have been read."""
+    if not inputs:
+        raise InputError("there is no text to prepare; give at least one file")
+    if str(output) == STDIN:
+        raise InputError("a corpus can't be written to standard output; give the name of a file")
+    for path in inputs:
+        if str(path) == STDIN:
+            continue
+        if not path.exists():
+            raise InputError(f"{path} does not exist; check the path")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name the text files in it, as in {path}/*.txt")
+        if output.exists() and output.samefile(path):
+            raise InputError(f"{output} is both an input and the output; give the output another name")
+
+
+def _spool_ids(inputs: Sequence[Path], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:
+    """Write provisional ids. Return the word and the count of each."""
+    numbering = WordNumbering()
+    counts = np.zeros(BREAK_ID + 1, np.int64)
+    for path in inputs:
+        sentences_before = counts[BREAK_ID]
+        for ids in numbering.read(path):
+            if ids.max(initial=0) >= len(counts):
+                counts = np.pad(counts, (0, int(ids.max())))
+            np.add.at(counts, ids, 1)
+            spool.write(ids.tobytes())
+        if counts[BREAK_ID] == sentences_before:
+            raise InputError(f"{display_name(path)} is empty: it has no words; give one sentence a line")
+    words = numbering.words()
+    return words, counts[: len(words)]
+
+
+def _write_streams(
+    spool: IO[bytes],
+    writer: CorpusWriter,
+    vocabulary: Vocabulary,
+    final_ids: NDArray[np.int32],
+    mark_oov: bool,
+) -> None:
+    tokens = writer.add_stream("tokens", np.int32, vocabulary=vocabulary.words)
+    oov = writer.add_stream("oov", np.uint8) if mark_oov else None
+    spool.seek(0)
+    while block := spool.read(SPOOL_BLOCK_BYTES):
+        provisional = np.frombuffer(block, np.int32)
+        breaks = np.flatnonzero(provisional == BREAK_ID)
+        ends = breaks - np.arange(len(breaks))
+        ids = final_ids[np.delete(provisional, breaks)]
+        tokens.append(np.where(ids < 0, vocabulary.unknown, ids), ends)
+        if oov:
+            oov.append((ids < 0).view(np.uint8), ends)

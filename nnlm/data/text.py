@@ -1,0 +1,117 @@
+"""Reading text a block at a time, however long its lines are."""
+
+import gzip
+import io
+import itertools
+import lzma
+import string
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.errors import InputError
+
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+BLOCK_CHARACTERS = 1 << 18
+MAX_WORD_CHARACTERS = 1 << 20
+STDIN = "-"
+
+# The ids that every WordNumbering starts with. Text has no NULs, so one can stand for a line's end.
+END_ID, UNKNOWN_ID, START_ID, BREAK_ID = range(4)
+_RESERVED = [END.encode(), UNKNOWN.encode(), START.encode(), b"\0"]
+
+
+def display_name(path: Path) -> str:
+    return "standard input" if str(path) == STDIN else str(path)
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
+    name, line, unfinished = display_name(path), 1, ""
+    with _open_text(path) as file:
+        while fresh := file.read(BLOCK_CHARACTERS):
+            text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
+            cut = max(map(text.rfind, string.whitespace)) + 1
+            block, unfinished = _encode(text[:cut], name, line), text[cut:]
+            line += block.count(b"\n")
+            if len(unfinished) > MAX_WORD_CHARACTERS:
+                raise InputError(
+                    f"{name}, line {line}: over {MAX_WORD_CHARACTERS:,} characters without a space; "
+                    "give text whose words are separated by spaces"
+                )
+            yield block
+    yield _encode(unfinished, name, line)
+
+
+class WordNumbering:
+    """Numbers words in order of appearance, across any number of files."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[bytes, int] = defaultdict(itertools.count(len(_RESERVED)).__next__)
+        self._ids.update(zip(_RESERVED, itertools.count()))
+
+    def words(self) -> list[str]:
+        return [word.decode() for word in self._ids]
+
+    def read(self, path: Path) -> Iterator[NDArray[np.int32]]:
+        """Blocks of ids, with BREAK_ID after each sentence. Blank lines and lines' own markers are gone."""
+        after_break = True
+        for ids in self._read_without_markers(path):
+            if len(ids):
+                is_break = ids == BREAK_ID
+                yield ids[~(is_break & np.append(after_break, is_break[:-1]))]
+                after_break = bool(is_break[-1])
+
+    def _read_without_markers(self, path: Path) -> Iterator[NDArray[np.int32]]:
+        ids = np.full(2, BREAK_ID, np.int32)
+        # An id is judged by its neighbours, so the last of a block waits for the next block.
+        for block in itertools.chain(read_blocks(path), [b"\n\n"]):
+            words = block.replace(b"\n", b" \0 ").split()
+            ids = np.append(ids[-2:], np.fromiter(map(self._ids.__getitem__, words), np.int32, len(words)))
+            before, middle, after = ids[:-2], ids[1:-1], ids[2:]
+            leading = (middle == START_ID) & (before == BREAK_ID)
+            trailing = (middle == END_ID) & (after == BREAK_ID)
+            yield middle[~(leading | trailing)]
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(Path(path).suffix.lower(), open)
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opener(path, "rb") as raw:
+            # Bad bytes pass as surrogates, so that _encode can say on which line they are.
+            file = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape")
+            try:
+                yield file
+            finally:
+                file.detach()  # or else it would close standard input
+    except (gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
+        raise InputError(
+            f"{path} is damaged, or not the archive that its name says ({error}); "
+            "copy it again or correct its suffix"
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"cannot read {display_name(path)}: {error.strerror or error}; give the path of a text file"
+        ) from None
+
+
+def _encode(text: str, name: str, first_line: int) -> bytes:
+    position = text.find("\0")
+    cause = "a NUL byte, so this is UTF-16 or not text; convert it, as in: iconv -f UTF-16 -t UTF-8"
+    if position < 0:
+        try:
+            return text.encode()
+        except UnicodeEncodeError as error:
+            position = error.start
+            byte = text[position].encode(errors="surrogateescape").hex()
+            cause = f"byte 0x{byte} is not UTF-8; convert the file, as in: iconv -f WINDOWS-1252 -t UTF-8"
+    line = first_line + text.count("\n", 0, position)
+    raise InputError(f"{name}, line {line}: {cause}")
