@@ -3,9 +3,12 @@
 import io
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, BinaryIO
 
 import h5py
@@ -49,7 +52,7 @@ def write_hdf5(path: Path) -> Iterator[h5py.File]:
     """An HDF5 file that replaces `path` if the block succeeds."""
     with atomic_path(path) as temporary, _ErrorKeepingFile(temporary, "w+") as raw:
         try:
-            with h5py.File(raw, "w") as file:
+            with _keeping_interrupts(raw), h5py.File(raw, "w") as file:
                 yield file
         finally:
             if raw.error:  # also the cause of whatever HDF5 raised on reading back the lost bytes
@@ -98,7 +101,7 @@ def _sync(path: Path) -> None:
 class _ErrorKeepingFile(io.FileIO):
     """Keeps the first failure to itself: h5py 3.16 segfaults after HDF5 has seen a write fail."""
 
-    error: OSError | None = None
+    error: BaseException | None = None
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
@@ -110,9 +113,32 @@ class _ErrorKeepingFile(io.FileIO):
             self.error = error.with_traceback(None)  # its frames would point into HDF5's freed buffer
         return size
 
+    def readinto(self, buffer: Any) -> int:
+        """HDF5 takes the whole buffer as read, so bytes that were never written must be zeros."""
+        view = memoryview(buffer).cast("B")
+        filled = super().readinto(view) or 0
+        view[filled:] = bytes(len(view) - filled)
+        return len(view)
+
     def truncate(self, size: int | None = None) -> int:
         try:
             return super().truncate(size)
         except OSError as error:
             self.error = self.error or error
             return 0
+
+
+@contextmanager
+def _keeping_interrupts(raw: _ErrorKeepingFile) -> Iterator[None]:
+    """A Ctrl-C that lands in one of `raw`'s methods would reach HDF5 as a failed write, so keep it too."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if frame is None or frame.f_locals.get("self") is not raw:
+            raise KeyboardInterrupt
+        raw.error = KeyboardInterrupt()
+
+    with ExitStack() as stack:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        yield
