@@ -70,7 +70,7 @@ class Stream:
         with _reading(self._where):
             for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1):
                 start, stop = run[0] * page_frames, min((run[-1] + 1) * page_frames, self.frames)
-                self._data.read_direct(buffer, np.s_[start:stop], np.s_[filled : filled + stop - start])
+                buffer[filled : filled + stop - start] = self._data[start:stop]
                 filled += stop - start
         return buffer
 
