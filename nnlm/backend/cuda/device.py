@@ -1,0 +1,104 @@
+"""A GPU as a device. All work goes in order into one stream, and only `read` waits for it."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, final
+
+import numpy as np
+
+from nnlm.backend.cuda.driver import Driver
+from nnlm.backend.cuda.launch import plan_gemm, plan_launch
+from nnlm.backend.cuda.source import source
+from nnlm.backend.device import Array, Call, Device, HostArray, Program
+from nnlm.errors import RunError
+
+_STAGE_BYTES = 4 << 20
+
+
+@final
+class _Staging:
+    """Two pinned buffers, filled in turn. The host waits only when it is a whole buffer ahead of the GPU."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._buffer, self._spare = (driver.allocate_pinned(_STAGE_BYTES) for _ in range(2))
+        self._used = 0
+        self._wait_for_spare = driver.mark()
+
+    def write(self, target: Array, address: int) -> None:
+        for start in range(0, target.nbytes, _STAGE_BYTES):
+            nbytes = min(_STAGE_BYTES, target.nbytes - start)
+            if self._used + nbytes > _STAGE_BYTES:
+                self._wait_for_spare()
+                self._wait_for_spare = self._driver.mark()
+                self._buffer, self._spare, self._used = self._spare, self._buffer, 0
+            staged = self._buffer[0] + self._used
+            ctypes.memmove(staged, address + start, nbytes)
+            part = Array(target.address + start, (nbytes,), np.dtype(np.uint8), target.owner)
+            self._driver.upload(part, staged)
+            self._used += nbytes + -nbytes % 64
+
+
+@final
+class _Replay:
+    """Launches its steps one by one the first time, which loads their code, and as one graph from then on."""
+
+    def __init__(self, steps: list[Program], capture: Callable[[Program], Program] | None, calls: object):
+        self._steps = steps
+        self._capture = capture
+        self._calls = calls  # a graph holds addresses, not the arrays behind them
+        self._warm = False
+        self._graph: Program | None = None
+
+    def _launch_steps(self) -> None:
+        for step in self._steps:
+            step()
+
+    def __call__(self) -> None:
+        if self._warm and self._capture and not self._graph:
+            self._graph = self._capture(self._launch_steps)  # records, but runs nothing
+        (self._graph or self._launch_steps)()
+        self._warm = True
+
+
+@final
+class CudaDevice(Device):
+    def __init__(self, driver: Driver, graphs: bool = True) -> None:
+        self.driver = driver
+        self.graphs = graphs
+        self.description = driver.description
+        self._staging = _Staging(driver)
+        self._modules: dict[np.dtype[Any], Callable[[str], int]] = {}
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        try:
+            return self.driver.allocate(max(1, nbytes))  # a null address would mean None to a kernel
+        except MemoryError:
+            raise RunError(
+                f"{self.description} is out of memory: {nbytes / 2**20:,.0f} MiB more were needed; "
+                "lower batch_size or chunk_size, or see in nvidia-smi what else is using it"
+            ) from None
+
+    def write(self, target: Array, source: HostArray) -> None:
+        self._staging.write(target, source.ctypes.data)
+
+    def read(self, source: Array) -> HostArray:
+        copy = np.empty(source.shape, source.dtype)
+        self.driver.download(copy.ctypes.data, source)
+        return copy
+
+    def compile(self, calls: Sequence[Call]) -> Program:
+        steps = [step for call in calls if (step := self._step(call))]
+        return _Replay(steps, self.driver.capture if self.graphs and steps else None, list(calls))
+
+    def _step(self, call: Call) -> Program | None:
+        """None if the call has no work to do."""
+        if call.kernel == "gemm":
+            return partial(self.driver.gemm, *plan_gemm(*call.arguments))  # type: ignore[arg-type]
+        launch = plan_launch(call)
+        if 0 in launch.shape.grid:
+            return None
+        if call.real not in self._modules:
+            self._modules[call.real] = self.driver.load(source(call.real))
+        return partial(self.driver.launch, self._modules[call.real](call.kernel), launch)

@@ -1,0 +1,119 @@
+"""All that touches CuPy or cuBLAS. The tests swap this one class for a twin that runs on the host."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, final
+
+from nnlm.backend.cuda.launch import Launch
+from nnlm.backend.cuda.source import OPTIONS
+from nnlm.backend.device import Array, Program
+from nnlm.errors import InputError, RunError
+
+_INSTALL = "in nnlm's folder, run: pip install '.[cuda13]' (or '.[cuda12]' for a driver older than 580)"
+_WORKSPACE_BYTES = 32 << 20  # what cuBLAS wants on Hopper
+
+_INT, _POINTER = ctypes.c_int, ctypes.c_void_p
+_MATRIX = _POINTER, _INT, _INT  # address, element type, leading dimension
+_CUBLAS_PARAMETERS = {
+    "cublasCreate_v2": (_POINTER,),
+    "cublasSetStream_v2": (_POINTER, _POINTER),
+    "cublasSetWorkspace_v2": (_POINTER, _POINTER, ctypes.c_size_t),
+    "cublasGemmEx": (_POINTER, *[_INT] * 5, _POINTER, *_MATRIX, *_MATRIX, _POINTER, *_MATRIX, _INT, _INT),
+}
+
+
+@contextmanager
+def needing(what: str, mend: str) -> Iterator[None]:
+    """CuPy reports a missing part by many kinds of exception; all become one message."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"--device cuda needs {what} ({cause}); {mend}, or use --device cpu") from error
+
+
+@final
+class Driver:
+    """One GPU and one stream. Use it from the thread that made it: CUDA's current device is per thread."""
+
+    def __init__(self, index: int) -> None:
+        with needing("CuPy", _INSTALL):
+            import cupy
+            from cuda.pathfinder import load_nvidia_dynamic_lib
+        self._cupy, self._runtime = cupy, cupy.cuda.runtime
+        with needing("an NVIDIA GPU and driver", "check nvidia-smi and CUDA_VISIBLE_DEVICES"):
+            count = self._runtime.getDeviceCount()
+        with needing(f"GPU {index}", "choose a free one with --device cuda:N"):
+            if index >= count:
+                raise IndexError(f"{count} visible, numbered from 0")
+            self._runtime.setDevice(index)
+            self.description = f"cuda:{index}, {self._runtime.getDeviceProperties(index)['name'].decode()}"
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._pool = cupy.cuda.MemoryPool()  # freed memory is reused in stream order, without a wait
+            self._workspace = self.allocate(_WORKSPACE_BYTES)
+        with needing("NVRTC", _INSTALL):
+            cupy.cuda.nvrtc.getVersion()
+        with needing("cuBLAS", _INSTALL):
+            # Not CuPy's binding, which refuses every call during graph capture.
+            self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+            for name, parameters in _CUBLAS_PARAMETERS.items():
+                getattr(self._library, name).argtypes = parameters
+            self._library.cublasGetStatusString.restype = ctypes.c_char_p
+            self._handle = ctypes.c_void_p()
+            self._cublas("cublasCreate_v2", ctypes.byref(self._handle))
+            self._cublas("cublasSetStream_v2", self._handle, self._stream.ptr)  # discards any workspace
+            self._cublas("cublasSetWorkspace_v2", self._handle, self._workspace[0], _WORKSPACE_BYTES)
+
+    def _cublas(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise RunError(f"{name} failed: {self._library.cublasGetStatusString(status).decode()}")
+
+    def allocate(self, nbytes: int) -> tuple[int, object]:
+        """Zeroed memory and its owner, or MemoryError."""
+        memory = self._pool.malloc(nbytes)
+        self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
+        return memory.ptr, memory
+
+    def allocate_pinned(self, nbytes: int) -> tuple[int, object]:
+        memory = self._cupy.cuda.PinnedMemory(nbytes)
+        return memory.ptr, memory
+
+    def upload(self, target: Array, pinned: int) -> None:
+        """Queue a copy. The pinned bytes must not change until a later mark is reached."""
+        direction = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(target.address, pinned, target.nbytes, direction, self._stream.ptr)
+
+    def download(self, host: int, source: Array) -> None:
+        """Copy after all queued work, and wait."""
+        direction = self._runtime.memcpyDeviceToHost
+        self._runtime.memcpyAsync(host, source.address, source.nbytes, direction, self._stream.ptr)
+        self._stream.synchronize()
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work queued up to now."""
+        wait: Callable[[], None] = self._stream.record(self._cupy.cuda.Event(disable_timing=True)).synchronize
+        return wait
+
+    def load(self, source: str) -> Callable[[str], int]:
+        """Compile, or fetch from CuPy's disk cache. The result finds kernels by name, and must be kept."""
+        module = self._cupy.RawModule(code=source, options=OPTIONS)
+        module.compile()
+        return lambda name: int(module.get_function(name).kernel.ptr)
+
+    def launch(self, kernel: int, launch: Launch) -> None:
+        (grid, block), pointers = launch.shape, ctypes.addressof(launch.pointers)
+        self._cupy.cuda.driver.launchKernel(kernel, *grid, *block, 0, self._stream.ptr, pointers, 0)
+
+    def gemm(self, *arguments: Any) -> None:
+        self._cublas("cublasGemmEx", self._handle, *arguments)
+
+    def capture(self, work: Program) -> Program:
+        """Record the launches and products of `work` as a graph, without running them."""
+        with self._stream:
+            self._stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = self._stream.end_capture()
+        return lambda: graph.launch(self._stream)

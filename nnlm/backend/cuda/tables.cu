@@ -1,0 +1,26 @@
+// Reading rows of a table, and collecting their gradients. `Ops` says what each computes.
+
+KERNEL(gather_rows, cells(ids.rows, out.columns))(Reals table, Ints ids, Real scale, Reals out) {
+    FOR_ROWS(i, ids.rows) FOR_COLUMNS(j, out.columns) out(i, j) = ids[i] < 0 ? 0 : scale * table(ids[i], j);
+}
+
+// Of the threads that hold an id, the first to mark it gives it a slot. The order of slots varies.
+KERNEL(claim_rows, each(ids.rows))(Ints ids, Ints slot_of, Ints claimed, Ints count) {
+    constexpr int FREE = -1, MARKED = -2;
+    FOR_EACH(i, ids.rows) {
+        if (ids[i] < 0 || atomicCAS(&slot_of[ids[i]], FREE, MARKED) != FREE) continue;
+        int slot = atomicAdd(&count[0], 1);
+        slot_of[ids[i]] = slot;
+        claimed[slot] = ids[i];
+    }
+}
+
+KERNEL(scatter_rows, cells(ids.rows, out.columns))(
+    Reals x, Ints ids, Optional<Ints> slot_of, Real scale, Reals out
+) {
+    FOR_ROWS(i, ids.rows) {
+        if (ids[i] < 0) continue;
+        Index slot = slot_of ? slot_of[ids[i]] : ids[i];
+        FOR_COLUMNS(j, out.columns) atomicAdd(&out(slot, j), scale * x(i, j));
+    }
+}
