@@ -1,0 +1,129 @@
+"""The methods of nnlm.backend.cuda.driver.Driver, over host memory, with the GPU's rules enforced."""
+
+import ctypes
+import math
+from collections import deque
+from functools import partial
+
+import numpy as np
+
+from cuda_twin.build import build
+
+CAPACITY = 8 << 30
+GRID_LIMITS, BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+SCALARS = {(0, 68): ctypes.c_float, (1, 70): ctypes.c_double}  # by cuBLAS element and compute type
+
+
+def column_major(address, scalar, rows, columns, leading, transposed):
+    """op(X), which is [rows, columns], of a matrix stored as BLAS expects."""
+    if transposed:
+        return column_major(address, scalar, columns, rows, leading, False).T
+    assert leading >= max(1, rows), "the leading dimension is too small"
+    memory = np.frombuffer((scalar * (leading * columns)).from_address(address), scalar)
+    return memory.reshape(columns, leading).T[:rows]
+
+
+class TwinDriver:
+    description = "cuda, host twin"
+
+    def __init__(self):
+        self.graph_launches = 0
+        self._kernels = {}
+        self._graph = None  # the nodes so far, during capture
+        self._uploads = deque()  # made as late as a GPU might, which shows a pinned buffer reused too soon
+        self._uploads_done = 0
+
+    def _finish_uploads(self, count=math.inf):
+        assert self._graph is None, "waiting during capture"
+        while self._uploads and self._uploads_done < count:
+            target, pinned = self._uploads.popleft()
+            ctypes.memmove(target.address, pinned, target.nbytes)
+            self._uploads_done += 1
+
+    def _submit(self, node):
+        if self._graph is None:
+            self._finish_uploads()
+            node()
+        else:
+            self._graph.append(node)
+
+    def allocate(self, nbytes):
+        assert self._graph is None, "allocating during capture"
+        if nbytes > CAPACITY:
+            raise MemoryError
+        memory = np.zeros(nbytes + 256, np.uint8)
+        return memory.ctypes.data + -memory.ctypes.data % 256, memory
+
+    def allocate_pinned(self, nbytes):
+        return self.allocate(nbytes)
+
+    def upload(self, target, pinned):
+        assert self._graph is None, "copying during capture"
+        self._uploads.append((target, pinned))
+
+    def download(self, host, source):
+        self._finish_uploads()
+        ctypes.memmove(host, source.address, source.nbytes)
+
+    def mark(self):
+        return partial(self._finish_uploads, self._uploads_done + len(self._uploads))
+
+    def load(self, source):
+        library = build(source)
+        library.launch.argtypes, library.launch.restype = [ctypes.c_void_p] * 3, ctypes.c_char_p
+
+        def find(name):
+            kernel = ctypes.cast(library[f"run_{name}"], ctypes.c_void_p).value
+            self._kernels[kernel] = name, library
+            return kernel
+
+        return find
+
+    def launch(self, kernel, launch):
+        (name, library), (grid, block) = self._kernels[kernel], launch.shape
+        within = all(
+            0 < n <= limit for n, limit in zip(grid + block, GRID_LIMITS + BLOCK_LIMITS, strict=True)
+        )
+        assert within and math.prod(block) <= 1024, f"{name}: no GPU launches {launch.shape}"
+        frozen = [
+            ctypes.create_string_buffer(ctypes.string_at(pointer, ctypes.sizeof(value)))
+            for pointer, value in zip(launch.pointers, launch.values, strict=True)
+        ]
+
+        def run():
+            pointers = (ctypes.c_void_p * len(frozen))(*map(ctypes.addressof, frozen))
+            failure = library.launch(kernel, (ctypes.c_uint * 6)(*grid, *block), pointers)
+            assert not failure, f"{name}: {failure.decode()}"
+
+        self._submit(run)
+
+    def gemm(self, *arguments):
+        op_a, op_b, m, n, k, alpha, a, type_a, lda, b, type_b, ldb, beta, c, type_c, ldc, compute, _ = (
+            arguments
+        )
+        assert type_a == type_b == type_c and {op_a, op_b} <= {0, 1}
+        scalar = SCALARS[type_c, compute]
+        alpha, beta = (ctypes.cast(x, ctypes.POINTER(scalar))[0] for x in (alpha, beta))
+        a, b = column_major(a, scalar, m, k, lda, op_a), column_major(b, scalar, k, n, ldb, op_b)
+        c = column_major(c, scalar, m, n, ldc, False)
+
+        def run():
+            with np.errstate(all="ignore"):
+                c[:] = alpha * (a @ b) + (beta * c if beta else 0)
+
+        self._submit(run)
+
+    def capture(self, work):
+        assert self._graph is None, "capturing during capture"
+        self._graph = nodes = []
+        try:
+            work()
+        finally:
+            self._graph = None
+
+        def replay():
+            self.graph_launches += 1
+            for node in nodes:
+                self._submit(node)
+
+        return replay
