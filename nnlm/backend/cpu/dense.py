@@ -3,14 +3,27 @@
 import numpy as np
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, dot, inline, kernel, share, sink, zero
+from nnlm.backend.cpu.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    dot,
+    inline,
+    kernel,
+    share,
+    sink,
+    view,
+    zero,
+)
 from nnlm.backend.cpu.scalar import like, mix32, random_bits, sigmoid, tanh
 
 _LINE = 16  # threads do not write to the same cache line
 _GELU_LINEAR, _GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # gelu(x) = x sigmoid(a x + b x^3)
 
 
-@inline
+@view
 def _mine(x: Floats, part: Part) -> Floats:
     start, stop = share(len(x), part, _LINE)
     return x[start:stop]

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 from numba import types
@@ -34,6 +34,11 @@ def inline(function: F) -> F:
     return function
 
 
+def view(function: F) -> F:
+    """A helper that returns part of an array. Numba allows that only if it inlines the helper itself."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
 def kernel(function: F) -> F:
     """An operation, whose first argument is its Part. Parts run at once and write disjoint memory."""
     KERNELS[function.__name__] = inline(function)
@@ -59,7 +64,7 @@ def zero(row: Floats) -> None:
         row[j] = 0
 
 
-@inline
+@view
 def sink(out: Floats, i: int, add: int) -> Floats:
     """Row i, ready to be added to."""
     row: Floats = out[i]
