@@ -1,4 +1,4 @@
-"""The two ways a command fails. Each is shown as one message, without a traceback."""
+"""The ways a command fails. Each is shown as one message, without a traceback."""
 
 import difflib
 import importlib
@@ -12,6 +12,14 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The input was fine, but the run failed: divergence, a full disk, too little memory."""
+
+
+class Interrupted(Exception):
+    """A signal ended the run, after it had saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

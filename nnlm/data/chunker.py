@@ -48,28 +48,35 @@ class Chunker:
         self._seed, self._reset, self._random_offset = seed, reset, random_offset
         self._hole_value = hole_value
         self._total = int(examples.offsets[-1])
-        # Exact when streamed. Unordered lanes end at different times, which may add chunks.
-        self.chunks_per_epoch = -(-self._total // (lanes * frames))
+        self._fewest_chunks = -(-self._total // (lanes * frames))
         nothing = np.empty(0, np.int64)
         frame_bytes = INDEX_BYTES + sum(
             values.itemsize * int(np.prod(values.shape[1:]))
             for values in examples.fetch(nothing, nothing).values()
         )
-        self._slab_chunks = max(1, min(self.chunks_per_epoch, SLAB_BYTES // (frame_bytes * lanes * frames)))
+        self._slab_chunks = max(1, min(self._fewest_chunks, SLAB_BYTES // (frame_bytes * lanes * frames)))
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
         """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
+        for plan in self._plans(number, start):
+            yield from self._chunks(plan)
+
+    def count(self, epoch: int) -> int:
+        """The chunks in an epoch. Unordered lanes end at different times, so it depends on the order."""
+        if self.mode == "streamed":
+            return self._fewest_chunks
+        times = sum(np.count_nonzero(plan.sequence.max(axis=1) >= 0) for plan in self._plans(epoch, 0))
+        return -(-int(times) // self.frames)
+
+    def _plans(self, number: int, start: int) -> Iterator[Plan]:
         offsets, times, skip = self.examples.offsets, self._slab_chunks * self.frames, start * self.frames
         if self.mode == "unordered":
-            plans = plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
-        else:
-            turn = number if self._reset == "never" else 0
-            # Lanes that never reset can't jump, so they keep the first epoch's rotation.
-            random = self._random(number - turn) if self._random_offset else None
-            rotation = int(random.integers(max(1, self._total))) if random else 0
-            plans = plan_streamed(offsets, self.lanes, times, skip=skip, turn=turn, rotation=rotation)
-        for plan in plans:
-            yield from self._chunks(plan)
+            return plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
+        turn = number if self._reset == "never" else 0
+        # Lanes that never reset can't jump, so they keep the first epoch's rotation.
+        random = self._random(number - turn) if self._random_offset else None
+        rotation = int(random.integers(max(1, self._total))) if random else 0
+        return plan_streamed(offsets, self.lanes, times, skip=skip, turn=turn, rotation=rotation)
 
     def _random(self, epoch: int) -> np.random.Generator | None:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])

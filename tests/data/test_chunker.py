@@ -56,7 +56,7 @@ def test_every_frame_comes_once_and_epochs_resume(case, options):
     chunker = Chunker(examples, **shape, **options, hole_value=7.5)
     chunks = list(chunker.epoch(3))
     assert sorted(itertools.chain(*by_lane(chunker, 3))) == list(range(examples.offsets[-1]))
-    assert len(chunks) == chunker.chunks_per_epoch or options["mode"] == "unordered"
+    assert len(chunks) == chunker.count(3)
     for chunk in chunks:
         index, real = chunk.streams["index"], np.arange(shape["frames"])[:, None] < chunk.advance
         assert real.any()

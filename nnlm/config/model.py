@@ -1,0 +1,40 @@
+"""The `model` section: lists of layers, and named blocks of them."""
+
+from typing import Annotated, Any, Literal, TypeAlias, final
+
+from pydantic import BeforeValidator, Field
+
+from nnlm.layers.base import Entry, Name
+from nnlm.layers.classes import Nce, Softmax
+from nnlm.layers.embedding import Embedding
+from nnlm.layers.fsmn import Fofe, Fsmn, Memory
+from nnlm.layers.glue import Add, Dropout, Multiply, Norm
+from nnlm.layers.linear import Linear
+from nnlm.settings import Count, Settings
+
+LayerType: TypeAlias = (
+    Add | Dropout | Embedding | Fofe | Fsmn | Linear | Memory | Multiply | Nce | Norm | Softmax
+)
+
+
+@final
+class BlockUse(Entry):
+    type: Literal["block"] = Field(default="block", exclude=True)
+    block: str
+    repeat: Count = 1
+
+
+def _mark_block(entry: Any) -> Any:
+    return {"type": "block"} | entry if isinstance(entry, dict) and "block" in entry else entry
+
+
+Entries: TypeAlias = Annotated[
+    list[Annotated[LayerType | BlockUse, Field(discriminator="type"), BeforeValidator(_mark_block)]],
+    Field(min_length=1),
+]
+
+
+@final
+class ModelSettings(Settings):
+    blocks: dict[Name, Entries] = {}
+    layers: Entries

@@ -1,0 +1,128 @@
+"""The whole config, and its `data` and `training` sections."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias, final
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from nnlm.config.model import ModelSettings
+from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
+
+
+def _default_type(name: str) -> BeforeValidator:
+    """`type` may be left out, or stand alone: `schedule: cosine`."""
+
+    def complete(value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": value}
+        return {"type": name} | value if isinstance(value, dict) else value
+
+    return BeforeValidator(complete)
+
+
+@final
+class Sgd(Settings):
+    type: Literal["sgd"] = "sgd"
+    learning_rate: NonNegative = 0.4
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+
+
+@final
+class AdamW(Settings):
+    type: Literal["adamw"] = "adamw"
+    learning_rate: NonNegative = 3e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    epsilon: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+
+    @property
+    def momentum(self) -> float:
+        return self.betas[0]
+
+
+@final
+class Constant(Settings):
+    type: Literal["constant"] = "constant"
+    warmup_steps: Natural = 0
+
+
+@final
+class Decay(Settings):
+    """Warm up, stay flat, and fall to `final_scale` of the rate over the last `decay_fraction` of the run."""
+
+    type: Literal["linear", "cosine"] = "linear"
+    warmup_steps: Natural = 100
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.6
+    final_scale: Fraction = 0.0
+
+
+@final
+class Newbob(Settings):
+    type: Literal["newbob"] = "newbob"
+    warmup_steps: Natural = 0
+    min_improvement: Fraction = 0.005  # of the validation figure, in one epoch
+    halvings: Count = 6
+
+
+OptimizerSettings: TypeAlias = Annotated[Sgd | AdamW, Field(discriminator="type"), _default_type("adamw")]
+ScheduleSettings: TypeAlias = Annotated[
+    Constant | Decay | Newbob, Field(discriminator="type"), _default_type("linear")
+]
+
+
+@final
+class TrainingSettings(Settings):
+    mode: Literal["unordered", "streamed"] = "unordered"
+    reset: Literal["epoch", "never"] = "epoch"
+    random_offset: bool = False
+    batch_size: Count = 32
+    chunk_size: Count = 32
+    hole_value: float = 0.0
+    epochs: Count = 10
+    max_steps: Count | None = None
+    patience: Count | None = None
+    checkpoint_every: Count | None = 1000
+    validate_every: Count | None = None
+    log_every: Count = 200
+    seed: Natural = 0
+    optimizer: OptimizerSettings = AdamW()
+    clip: Annotated[Clip | None, _default_type("norm")] = Clip()
+    schedule: ScheduleSettings = Decay()
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.mode != "streamed" and (self.reset == "never" or self.random_offset):
+            raise ValueError("'reset' and 'random_offset' apply only with mode: streamed")
+        return self
+
+
+@final
+class VocabularySettings(Settings):
+    """Which words of a training text are kept."""
+
+    size: Count | None = None
+    min_count: Count = 1
+    file: Path | None = None
+
+
+@final
+class DataSettings(Settings):
+    train: Path
+    valid: Path | None = None
+    test: Path | None = None
+    vocabulary: VocabularySettings = VocabularySettings()
+
+
+@final
+class Config(Settings):
+    model: ModelSettings
+    data: DataSettings
+    training: TrainingSettings = TrainingSettings()
+    output: Path
+
+    @model_validator(mode="after")
+    def _check_validation(self) -> Self:
+        if self.data.valid is None and (self.training.patience or self.training.schedule.type == "newbob"):
+            raise ValueError("'newbob' and 'patience' go by the validation figure; set data.valid")
+        return self

@@ -1,0 +1,139 @@
+"""What every layer type provides.
+
+A layer is its settings. It holds no arrays: its methods are handed a Wiring, and are called only while a
+step is being recorded, not at every step.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, final
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from nnlm.backend.device import HostArray
+from nnlm.data.schema import Schema
+from nnlm.layers.buffers import Span, Wiring
+from nnlm.settings import UpdateOverrides
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z_][\w-]*$")]
+TableUpdate: TypeAlias = Literal["rows", "dense"]
+Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
+
+
+def as_list(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def constant(value: float | HostArray) -> Initializer:
+    return lambda _, shape: np.broadcast_to(value, shape)
+
+
+def normal(deviation: float | HostArray) -> Initializer:
+    return lambda generator, shape: generator.standard_normal(shape, np.float32) * deviation
+
+
+def glorot(inputs: int, outputs: int, deviation: float | None) -> Initializer:
+    return normal(math.sqrt(2 / (inputs + outputs)) if deviation is None else deviation)
+
+
+@final
+@dataclass(frozen=True)
+class RowUse:
+    """A layer reads at most this many rows of a table."""
+
+    a_frame: int
+    a_chunk: int = 0
+
+
+@final
+@dataclass(frozen=True)
+class ParameterSpec:
+    shape: tuple[int, ...]
+    initialize: Initializer
+    decays: bool = True
+    rows: RowUse | None = None  # None if every element gets a gradient
+    tie: str | bool = False  # use this embedding's table instead; True for the only one
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@final
+@dataclass(frozen=True)
+class Site:
+    """What a layer needs to know to size itself."""
+
+    inputs: Sequence[int]  # widths; 0 for one that is on a loop and not yet known
+    schema: Schema
+
+
+class Reads(Enum):
+    """How a layer takes its sources."""
+
+    JOINED = auto()  # concatenated into one input
+    APART = auto()
+    EITHER = auto()  # apart where that saves a copy
+    SYMBOLS = auto()  # one stream of ids
+
+
+class Entry(UpdateOverrides):
+    """An item in a list of layers."""
+
+    type: str
+    name: Name | None = None
+    sources: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(as_list)] = Field(
+        default=None, alias="from"
+    )
+
+
+def reading(*sources: str) -> dict[str, Any]:
+    """The keyword argument for `from`, which Python cannot spell."""
+    return {"from": list(sources)}
+
+
+class Composite(Entry):
+    """A layer type that stands for a block of simpler ones."""
+
+    @abstractmethod
+    def expand(self) -> list[Entry]: ...
+
+
+class Layer(Entry):
+    """A layer type with passes of its own. A mistake in its place in the model is a ValueError."""
+
+    reads: ClassVar[Reads] = Reads.JOINED
+    own_history: ClassVar[int] = 0  # earlier frames of its output that it reads
+
+    def width(self, site: Site) -> int:
+        return site.inputs[0]
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        return {}
+
+    def multiply_adds(self, site: Site) -> int:
+        """For one frame, forward, in training."""
+        return 0
+
+    def history(self, source: int) -> int:
+        """Earlier frames of an input that it reads."""
+        return 0
+
+    def future(self) -> int:
+        """Later frames of its input that it reads."""
+        return 0
+
+    @abstractmethod
+    def forward(self, io: Wiring, span: Span) -> None:
+        """Write the output. The span is the whole chunk or, on a feedback loop, one frame."""
+
+    @abstractmethod
+    def backward(self, io: Wiring, span: Span) -> None:
+        """Pass the output's error, which may be overwritten, to the inputs that want it."""
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        """Add to the parameters' gradients, once backward has run for every frame of the chunk."""

@@ -1,0 +1,177 @@
+"""The device memory that a layer works on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, final
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnlm.backend.device import Array
+from nnlm.backend.ops import Ops
+from nnlm.data.schema import Schema
+
+
+class Purpose(Enum):
+    TRAIN = auto()
+    EVALUATE = auto()
+
+
+@final
+class Span(NamedTuple):
+    """Frames start..stop of the chunk. Negative frames are history."""
+
+    start: int
+    stop: int
+
+    def shifted(self, lag: int) -> "Span":
+        return Span(self.start - lag, self.stop - lag)
+
+    def with_history(self, frames: int) -> "Span":
+        return Span(self.start - frames, self.stop)
+
+    def frames(self) -> list["Span"]:
+        return [Span(frame, frame + 1) for frame in range(self.start, self.stop)]
+
+
+@final
+class Value:
+    """A signal over one chunk, behind the `history` frames carried from the last, and perhaps its error.
+
+    Most errors are overwritten by the first layer to pass one back. Where layers write different frames
+    (delays and loops), the error is `cleared` beforehand and all of them add.
+    """
+
+    def __init__(self, data: Array, error: Array | None, lanes: int, history: int, cleared: bool) -> None:
+        self.data = data  # [(history + frames) * lanes, ...]
+        self.errors = error
+        self.lanes = lanes
+        self.history = history
+        self.cleared = cleared or history > 0
+        self.written = False
+
+    @property
+    def width(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def wants_error(self) -> bool:
+        return self.errors is not None
+
+    def _rows(self, span: Span) -> slice:
+        return slice((self.history + span.start) * self.lanes, (self.history + span.stop) * self.lanes)
+
+    def __getitem__(self, span: Span) -> Array:
+        return self.data[self._rows(span)]
+
+    def error(self, span: Span) -> Array:
+        assert self.errors is not None
+        return self.errors[self._rows(span)]
+
+    def sink(self, span: Span) -> tuple[Array, bool]:
+        """Where to pass an error back, and whether to add it."""
+        add, self.written = self.written or self.cleared, True
+        return self.error(span), add
+
+
+@final
+@dataclass
+class Parameter:
+    """A view of the flat vector. With `slots`, the gradient has a row for each table row in use only."""
+
+    value: Array
+    gradient: Array
+    slots: tuple[Array, Array, Array] | None = None  # slot of each row, row of each slot, slots in use
+
+    def add_rows(self, ops: Ops, ids: Array, rows: Array, scale: float = 1.0) -> None:
+        if self.slots:
+            ops.claim_rows(ids, *self.slots)
+        ops.scatter_rows(rows, ids, self.slots[0] if self.slots else None, scale, self.gradient)
+
+
+@final
+class Workspace:
+    """What all layers of a network share. Buffers are made on first use, while a step is being recorded."""
+
+    def __init__(self, ops: Ops, schema: Schema, frames: int, lanes: int, purpose: Purpose) -> None:
+        self.ops = ops
+        self.schema = schema
+        self.frames = frames
+        self.lanes = lanes
+        self.purpose = purpose
+        self.values: dict[str, Value] = {}
+        self.streams: dict[str, Value] = {}  # filled from each chunk
+        self.position = self.new_value(dtype=np.int32)
+        self.random = ops.zeros(2, dtype=np.int64)  # seed, step
+
+    def new_value(
+        self,
+        *width: int,
+        history: int = 0,
+        error: bool = False,
+        cleared: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> Value:
+        shape = (history + self.frames) * self.lanes, *width
+        errors = self.ops.zeros(*shape) if error and self.purpose is Purpose.TRAIN else None
+        return Value(self.ops.zeros(*shape, dtype=dtype), errors, self.lanes, history, cleared)
+
+    def symbols(self, name: str) -> Value:
+        if name not in self.streams:
+            self.streams[name] = self.new_value(dtype=np.int32)
+        return self.streams[name]
+
+
+@final
+@dataclass
+class Wiring:
+    """One layer's place in one network."""
+
+    name: str
+    salt: int  # sets the layer's random numbers apart
+    space: Workspace
+    inputs: Sequence[Value]
+    parameters: Mapping[str, Parameter]
+    _arrays: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def ops(self) -> Ops:
+        return self.space.ops
+
+    @property
+    def training(self) -> bool:
+        return self.space.purpose is Purpose.TRAIN
+
+    @property
+    def input(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def output(self) -> Value:
+        return self.space.values[self.name]
+
+    def position(self, span: Span) -> Array:
+        return self.space.position[span]
+
+    def weights(self, role: str) -> Array:
+        return self.parameters[role].value
+
+    def gradient(self, role: str) -> Array:
+        return self.parameters[role].gradient
+
+    def signal(self, role: str, *width: int, history: int = 0, error: bool = False) -> Value:
+        """A buffer of the layer's own, with a row a frame. Its history is carried like an output's."""
+        name = f"{self.name}:{role}"
+        if name not in self.space.values:
+            self.space.values[name] = self.space.new_value(*width, history=history, error=error, cleared=True)
+        return self.space.values[name]
+
+    def array(self, role: str, make: Callable[[], Array]) -> Array:
+        """Any other buffer or constant of the layer's own."""
+        if role not in self._arrays:
+            self._arrays[role] = make()
+        return self._arrays[role]
+
+    def scratch(self, role: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        return self.array(role, lambda: self.ops.zeros(*shape, dtype=dtype))

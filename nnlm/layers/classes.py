@@ -1,0 +1,165 @@
+"""Outputs over a set of symbols. They differ in how they train; both are evaluated by the full softmax."""
+
+from typing import Literal, final
+
+import numpy as np
+
+from nnlm.backend.codes import Summary
+from nnlm.backend.device import Array, HostArray
+from nnlm.layers.base import ParameterSpec, RowUse, Site, TableUpdate, constant, normal
+from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.output import Output
+from nnlm.settings import Count, NonNegative
+
+_TILE_CLASSES = 1024  # evaluation holds the logits of this many classes at a time
+
+
+def _distribution(counts: HostArray | None, power: float = 1.0) -> HostArray:
+    assert counts is not None
+    weights = np.maximum(counts, 1).astype(np.float64) ** power
+    return weights / weights.sum()  # type: ignore[no-any-return]
+
+
+class Classes(Output):
+    """weight: [symbols, inputs], like an embedding table. bias: [symbols, 1]."""
+
+    tie: str | bool = False
+    init_std: NonNegative = 0.02
+
+    def assumed_ln_z(self) -> float:
+        return 0.0
+
+    def row_use(self) -> RowUse | None:
+        return None
+
+    def width(self, site: Site) -> int:
+        if not site.schema[self.target].symbolic:
+            raise ValueError(f"'{self.type}' predicts symbols, but '{self.target}' holds real numbers")
+        return site.schema[self.target].width
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        classes, rows = self.width(site), self.row_use()
+        unigram = np.log(_distribution(site.schema[self.target].counts))[:, None] + self.assumed_ln_z()
+        return {
+            "weight": ParameterSpec(
+                (classes, site.inputs[0]), normal(self.init_std), rows=rows, tie=self.tie
+            ),
+            "bias": ParameterSpec((classes, 1), constant(unigram), decays=False, rows=rows),
+        }
+
+    def targets(self, io: Wiring, span: Span) -> Array:
+        return io.space.symbols(self.target_key)[span]
+
+    def summarize(self, io: Wiring, span: Span) -> None:
+        table, bias, hidden = io.weights("weight"), io.weights("bias"), io.input[span]
+        tile = io.signal("tile", min(len(table), _TILE_CLASSES))[span]
+        summary = io.signal("summary", len(Summary))[span]
+        for first in range(0, len(table), _TILE_CLASSES):
+            rows = slice(first, min(len(table), first + _TILE_CLASSES))
+            logits = tile.view(len(hidden), rows.stop - first)
+            io.ops.gemm(hidden, table[rows], logits, add=False, transpose_b=True)
+            io.ops.summarize_logits(logits, bias[rows], first, self.targets(io, span), summary)
+
+    def tally(self, io: Wiring, span: Span, status: Array) -> None:
+        io.ops.tally(self.losses(io, span), self.targets(io, span), status)
+
+    def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+        summary = io.ops.read(io.signal("summary")[span]).astype(np.float64)
+        ln_z = summary[:, Summary.MAXIMUM] + np.log(summary[:, Summary.EXP_SUM])
+        return {"log_prob": summary[:, Summary.TARGET] - ln_z, "ln_z": ln_z - self.assumed_ln_z()}
+
+
+@final
+class Softmax(Classes):
+    type: Literal["softmax"] = "softmax"
+
+    def multiply_adds(self, site: Site) -> int:
+        return site.inputs[0] * self.width(site)
+
+    def _logits(self, io: Wiring, span: Span) -> Array:
+        return io.signal("logits", len(io.weights("weight")))[span]
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        if not io.training:
+            return self.summarize(io, span)
+        logits = self._logits(io, span)
+        io.ops.gemm(io.input[span], io.weights("weight"), logits, add=False, transpose_b=True)
+        io.ops.softmax_loss(
+            logits, io.weights("bias"), self.targets(io, span), self.weight, self.losses(io, span)
+        )
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        if io.input.wants_error:
+            io.ops.gemm(self._logits(io, span), io.weights("weight"), *io.input.sink(span))
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        io.ops.gemm(self._logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
+        io.ops.column_sums(self._logits(io, span), io.gradient("bias"))
+
+
+@final
+class Nce(Classes):
+    """Noise-contrastive estimation, with `noise` words shared by the whole chunk."""
+
+    type: Literal["nce"] = "nce"
+    noise: Count = 256
+    power: NonNegative = 0.75
+    ln_z: float = 0.0
+    update: TableUpdate = "rows"
+
+    def assumed_ln_z(self) -> float:
+        return self.ln_z
+
+    def row_use(self) -> RowUse | None:
+        return RowUse(a_frame=1, a_chunk=self.noise) if self.update == "rows" else None
+
+    def multiply_adds(self, site: Site) -> int:
+        return site.inputs[0] * (self.noise + 1)
+
+    def noise_words(self, io: Wiring) -> Array:
+        return io.scratch("noise", self.noise, dtype=np.int32)
+
+    def _buffers(self, io: Wiring, span: Span) -> tuple[Array, Array, Array]:
+        """The noise words' vectors; their scores, then errors; the targets' errors."""
+        vectors = io.scratch("vectors", self.noise, io.input.width)
+        return vectors, io.signal("scores", self.noise)[span], io.signal("target_errors", 1)[span]
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        if not io.training:
+            return self.summarize(io, span)
+        ops, table, bias, hidden = io.ops, io.weights("weight"), io.weights("bias"), io.input[span]
+        q = _distribution(io.space.schema[self.target].counts, self.power)
+        cumulative = io.array("cumulative", lambda: ops.array(np.cumsum(q), np.float64))
+        baseline = io.array("baseline", lambda: ops.array(self.ln_z + np.log(self.noise * q)))
+        noise, offsets = self.noise_words(io), io.scratch("offsets", self.noise)
+        vectors, scores, target_errors = self._buffers(io, span)
+
+        ops.draw_noise(cumulative, io.space.random, io.salt, noise)
+        ops.gather_rows(table, noise, 1.0, vectors)
+        ops.noise_offsets(noise, bias, baseline, offsets)
+        ops.gemm(hidden, vectors, scores, add=False, transpose_b=True)
+        target_side = hidden, table, bias, baseline, self.targets(io, span)
+        ops.nce_loss(scores, offsets, *target_side, self.weight, target_errors, self.losses(io, span))
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        vectors, scores, target_errors = self._buffers(io, span)
+        width = io.input.width
+        error, add = (
+            io.input.sink(span) if io.input.wants_error else (io.signal("unused", width)[span], False)
+        )
+        io.ops.gemm(scores, vectors, error, add)
+        target_side = self.targets(io, span), io.input[span], io.weights("weight")
+        io.ops.nce_target_backward(target_errors, *target_side, error, io.signal("target_rows", width)[span])
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        ops, table, bias = io.ops, io.parameters["weight"], io.parameters["bias"]
+        _, scores, target_errors = self._buffers(io, span)
+        noise_rows = io.scratch("noise_rows", self.noise, io.input.width)
+        noise_errors = io.scratch("noise_errors", self.noise, 1)
+        ops.gemm(scores, io.input[span], noise_rows, add=False, transpose_a=True)
+        ops.clear(noise_errors)
+        ops.column_sums(scores, noise_errors)
+        table.add_rows(ops, self.targets(io, span), io.signal("target_rows")[span])
+        table.add_rows(ops, self.noise_words(io), noise_rows)
+        bias.add_rows(ops, self.targets(io, span), target_errors)
+        bias.add_rows(ops, self.noise_words(io), noise_errors)

@@ -1,0 +1,48 @@
+"""Word vectors."""
+
+from typing import ClassVar, Literal, final
+
+from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Site, TableUpdate, normal
+from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.taps import join, split_error
+from nnlm.settings import Count, NonNegative, Positive
+
+
+@final
+class Embedding(Layer):
+    """The vectors of the last `context` symbols, oldest first. table: [symbols, size]."""
+
+    reads: ClassVar[Reads] = Reads.SYMBOLS
+    type: Literal["embedding"] = "embedding"
+    size: Count
+    context: Count = 1
+    scale: Positive = 1.0
+    init_std: NonNegative = 0.1
+    update: TableUpdate = "rows"
+
+    def width(self, site: Site) -> int:
+        return self.size * self.context
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        rows = RowUse(a_frame=1) if self.update == "rows" else None
+        return {"table": ParameterSpec((site.inputs[0], self.size), normal(self.init_std), rows=rows)}
+
+    def _vectors(self, io: Wiring) -> Value:
+        if self.context == 1:
+            return io.output
+        return io.signal("vectors", self.size, history=self.context - 1, error=True)
+
+    def _taps(self, io: Wiring) -> tuple[list[Value], range]:
+        return [self._vectors(io)] * self.context, range(self.context - 1, -1, -1)
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        io.ops.gather_rows(io.weights("table"), io.input[span], self.scale, self._vectors(io)[span])
+        if self.context > 1:
+            join(io, *self._taps(io), io.output, span)
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        if self.context > 1:
+            split_error(io, *self._taps(io), io.output, span)
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        io.parameters["table"].add_rows(io.ops, io.input[span], self._vectors(io).error(span), self.scale)

@@ -1,0 +1,110 @@
+"""Memory without recurrent weights: FSMN filters and FOFE codes."""
+
+from typing import Annotated, ClassVar, Literal, final
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from nnlm.backend.device import Array
+from nnlm.layers.base import Composite, Entry, Layer, ParameterSpec, Site, as_list, normal, reading
+from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.linear import ActivationName, Linear
+from nnlm.settings import Count, Fraction, Natural, NonNegative, Settings, UpdateOverrides
+
+
+class FilterShape(Settings):
+    order: Natural
+    lookahead: Natural = 0
+    stride: Count = 1
+    filter: Literal["scalar", "vector"] = "vector"
+
+    def memory(self, overrides: UpdateOverrides) -> "Memory":
+        shape = {name: getattr(self, name) for name in FilterShape.model_fields}
+        return Memory(name="memory", **shape, **overrides.overrides())
+
+
+@final
+class Memory(FilterShape, Layer):
+    """A learned filter over time. filter: [taps] or [taps, width]; 0..order back, then 1..lookahead ahead."""
+
+    type: Literal["memory"] = "memory"
+    init_std: NonNegative = 0.3
+    init_decay: NonNegative = 0.7  # a tap's initial deviation falls by this factor with each stride
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        distances = np.r_[0 : self.order + 1, 1 : self.lookahead + 1]
+        deviations = self.init_std * self.init_decay**distances
+        if self.filter == "scalar":
+            return {"filter": ParameterSpec((len(distances),), normal(deviations))}
+        return {"filter": ParameterSpec((len(distances), site.inputs[0]), normal(deviations[:, None]))}
+
+    def multiply_adds(self, site: Site) -> int:
+        return (self.order + 1 + self.lookahead) * site.inputs[0]
+
+    def history(self, source: int) -> int:
+        return self.order * self.stride
+
+    def future(self) -> int:
+        return self.lookahead * self.stride
+
+    def _layout(self, io: Wiring, span: Span) -> tuple[Array, int, int, int]:
+        return io.position(span), io.space.lanes, self.order, self.stride
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        x = io.input[span.with_history(self.history(0))]
+        io.ops.memory(x, io.weights("filter"), *self._layout(io, span), io.output[span])
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        if io.input.wants_error:
+            # Carried history is a constant, so no error is worked out for it.
+            error, add = io.input.sink(span.with_history(min(self.history(0), span.start)))
+            if not add:
+                io.ops.clear(error)
+            io.ops.memory_backward(
+                io.output.error(span), io.weights("filter"), *self._layout(io, span), error
+            )
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        x = io.input[span.with_history(self.history(0))]
+        io.ops.memory_gradient(io.output.error(span), x, *self._layout(io, span), io.gradient("filter"))
+
+
+@final
+class Fsmn(FilterShape, Composite):
+    """f(x W + memory(x) W' + b)."""
+
+    type: Literal["fsmn"] = "fsmn"
+    size: Count
+    activation: ActivationName = "relu"
+    bias: bool = True
+    filter_updates: UpdateOverrides = UpdateOverrides()
+
+    def expand(self) -> list[Entry]:
+        sources = reading("input", "memory")
+        linear = Linear(name="linear", size=self.size, activation=self.activation, bias=self.bias, **sources)
+        return [self.memory(self.filter_updates), linear]
+
+
+@final
+class Fofe(Layer):
+    """z(t) = alpha z(t-1) + x(t), for each alpha, side by side."""
+
+    own_history: ClassVar[int] = 1
+    type: Literal["fofe"] = "fofe"
+    alpha: Annotated[list[Fraction], Field(min_length=1), BeforeValidator(as_list)] = [0.7]
+
+    def width(self, site: Site) -> int:
+        return site.inputs[0] * len(self.alpha)
+
+    def multiply_adds(self, site: Site) -> int:
+        return self.width(site)
+
+    def _alphas(self, io: Wiring) -> Array:
+        return io.array("alphas", lambda: io.ops.array(self.alpha))
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        io.ops.fofe(io.input[span], self._alphas(io), io.position(span), io.output[span.with_history(1)])
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        error = io.output.error(span.with_history(1))
+        io.ops.fofe_backward(error, self._alphas(io), io.position(span), *io.input.sink(span))

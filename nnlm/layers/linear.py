@@ -1,0 +1,87 @@
+"""The fully connected layer."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal, TypeAlias, final
+
+from nnlm.backend.codes import Activation
+from nnlm.backend.device import Array
+from nnlm.layers.base import Layer, ParameterSpec, Reads, Site, constant, glorot
+from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.settings import Count, NonNegative
+
+ActivationName: TypeAlias = Literal["none", "relu", "sigmoid", "tanh", "gelu"]
+
+
+def _by_input(io: Wiring, matrix: Array) -> Iterator[tuple[Value, Array]]:
+    """Each input with its rows of the matrix, so that inputs need not be concatenated."""
+    row = 0
+    for source in io.inputs:
+        yield source, matrix[row : row + source.width]
+        row += source.width
+
+
+def project(io: Wiring, span: Span, out: Array) -> None:
+    """out = inputs @ weight."""
+    for index, (source, weight) in enumerate(_by_input(io, io.weights("weight"))):
+        io.ops.gemm(source[span], weight, out, add=index > 0)
+
+
+def project_backward(io: Wiring, span: Span, error: Array) -> None:
+    for source, weight in _by_input(io, io.weights("weight")):
+        if source.wants_error:
+            io.ops.gemm(error, weight, *source.sink(span), transpose_b=True)
+
+
+def project_gradients(io: Wiring, span: Span, error: Array) -> None:
+    for source, gradient in _by_input(io, io.gradient("weight")):
+        io.ops.gemm(source[span], error, gradient, add=True, transpose_a=True)
+    if "bias" in io.parameters:
+        io.ops.column_sums(error, io.gradient("bias"))
+
+
+@final
+class Linear(Layer):
+    """f(x W + b). weight: [inputs, size]."""
+
+    reads: ClassVar[Reads] = Reads.EITHER
+    type: Literal["linear"] = "linear"
+    size: Count
+    activation: ActivationName = "none"
+    bias: bool = True
+    init_std: NonNegative | None = None
+
+    @property
+    def _kind(self) -> Activation:
+        return Activation[self.activation.upper()]
+
+    def width(self, site: Site) -> int:
+        return self.size
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        inputs = sum(site.inputs)
+        specs = {"weight": ParameterSpec((inputs, self.size), glorot(inputs, self.size, self.init_std))}
+        if self.bias:
+            specs["bias"] = ParameterSpec((self.size,), constant(0), decays=False)
+        return specs
+
+    def multiply_adds(self, site: Site) -> int:
+        return sum(site.inputs) * self.size
+
+    def _before(self, io: Wiring, span: Span) -> Array | None:
+        return io.signal("before", self.size)[span] if self._kind is Activation.GELU else None
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        project(io, span, io.output[span])
+        if self.bias or self._kind:
+            bias = io.weights("bias") if self.bias else None
+            io.ops.activate(io.output[span], bias, self._kind, self._before(io, span))
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        if self._kind:
+            io.ops.activate_backward(
+                io.output.error(span), self._before(io, span) or io.output[span], self._kind
+            )
+        project_backward(io, span, io.output.error(span))
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        project_gradients(io, span, io.output.error(span))

@@ -1,0 +1,43 @@
+"""Delays and concatenation: what `from: [a, b@-1]` compiles to."""
+
+from collections.abc import Sequence
+from typing import ClassVar, final
+
+from nnlm.layers.base import Layer, Reads, Site
+from nnlm.layers.buffers import Span, Value, Wiring
+
+
+def join(io: Wiring, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
+    column = 0
+    for source, lag in zip(sources, lags, strict=True):
+        io.ops.tap(source[span.shifted(lag)], io.position(span), lag, out[span], column)
+        column += source.width
+
+
+def split_error(io: Wiring, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
+    column = 0
+    for source, lag in zip(sources, lags, strict=True):
+        if source.wants_error:
+            io.ops.tap_backward(
+                out.error(span), column, io.position(span), lag, *source.sink(span.shifted(lag))
+            )
+        column += source.width
+
+
+@final
+class Taps(Layer):
+    reads: ClassVar[Reads] = Reads.APART
+    type: str = "taps"
+    lags: list[int]
+
+    def width(self, site: Site) -> int:
+        return sum(site.inputs) if all(site.inputs) else 0
+
+    def history(self, source: int) -> int:
+        return self.lags[source]
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        join(io, io.inputs, self.lags, io.output, span)
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        split_error(io, io.inputs, self.lags, io.output, span)

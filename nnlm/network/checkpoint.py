@@ -1,0 +1,124 @@
+"""The checkpoint format, which docs/checkpoints.md describes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeAlias, final
+
+import h5py
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.backend.ops import Ops
+from nnlm.config.run import Config
+from nnlm.data.schema import Schema, StreamSpec
+from nnlm.errors import InputError
+from nnlm.files import read_hdf5, write_hdf5
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters
+
+FORMAT, VERSION = "nnlm checkpoint", 1
+
+Tree: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
+
+
+@final
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    graph: Graph
+    parameters: Mapping[str, HostArray]
+    progress: Mapping[str, Any] = field(default_factory=dict)  # JSON: how far training had come
+    training: Tree = field(default_factory=dict)  # the arrays that only resuming needs
+
+    def place(self, ops: Ops) -> Parameters:
+        parameters = Parameters(ops, self.graph)
+        parameters.write(self.parameters)
+        return parameters
+
+
+def checkpoint_path(path: Path) -> Path:
+    """A run folder means its best model."""
+    if not path.is_dir():
+        return path
+    if not (path / "best.h5").exists():
+        started = (path / "last.h5").exists()
+        mend = (
+            f"it has not validated yet; name {path / 'last.h5'}" if started else "name a run folder or a file"
+        )
+        raise InputError(f"{path} has no best.h5; {mend}")
+    return path / "best.h5"
+
+
+def is_checkpoint(path: Path) -> bool:
+    with read_hdf5(path, "file") as file, _reading(path):
+        return str(file.attrs.get("format")) == FORMAT
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    streams = {
+        name: {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
+        for name, spec in checkpoint.graph.schema.items()
+    }
+    with write_hdf5(path) as file:
+        file.attrs.update(format=FORMAT, version=VERSION)
+        file["config"] = json.dumps(checkpoint.config.plain())
+        file["progress"] = json.dumps(checkpoint.progress)
+        _write(
+            file, {"streams": streams, "parameters": checkpoint.parameters, "training": checkpoint.training}
+        )
+
+
+def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
+    path = checkpoint_path(path)
+    with read_hdf5(path, "checkpoint") as file, _reading(path):
+        if str(file.attrs.get("format")) != FORMAT:
+            raise InputError(
+                f"{path} is not an nnlm checkpoint; give a run folder, or its best.h5 or last.h5"
+            )
+        if (version := file.attrs["version"]) != VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this nnlm reads {VERSION}; upgrade nnlm"
+            )
+        config = Config.model_validate(json.loads(file["config"][()]))
+        schema: Schema = {name: StreamSpec(**parts) for name, parts in _read(file["streams"]).items()}
+        graph = Graph(config.model, schema)
+        parameters = _read(file["parameters"])
+        for name, spec in graph.parameters.items():
+            if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
+                raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
+        progress = json.loads(file["progress"][()])
+        return Checkpoint(config, graph, parameters, progress, _read(file["training"]) if training else {})
+
+
+def _write(group: h5py.Group, tree: Tree) -> None:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            _write(group.create_group(name), value)
+        elif isinstance(value, list):
+            group.create_dataset(name, data=value, dtype=h5py.string_dtype())
+        else:
+            group.create_dataset(name, data=value, fletcher32=np.ndim(value) > 0 and np.size(value) > 0)
+
+
+def _read(item: Any) -> Any:
+    if isinstance(item, h5py.Group):
+        return {name: _read(item[name]) for name in item}
+    if h5py.check_string_dtype(item.dtype):
+        return [word.decode() for word in item[()]]
+    return item[()] if item.ndim else item[()].item()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"the checkpoint {path} is damaged ({cause}); copy it again, or use another"
+        ) from None

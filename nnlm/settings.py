@@ -1,0 +1,55 @@
+"""The base of all settings, and those that both a layer and a whole run may have."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from nnlm.errors import suggest
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Natural = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        valid = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data if isinstance(data, dict) else ():
+            if key not in valid:
+                context = {"key": str(key), "hint": suggest(str(key), valid)}
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return data
+
+    def plain(self) -> dict[str, Any]:
+        """As YAML or JSON would hold it."""
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class Clip(Settings):
+    type: Literal["norm", "value", "none"] = "norm"
+    threshold: Positive = 1.0
+    scope: Literal["global", "tensor"] = "global"
+
+
+class UpdateOverrides(Settings):
+    """How a layer's parameters are updated, where that differs from the block or run around it."""
+
+    learning_rate_scale: NonNegative | None = None
+    momentum: Fraction | None = None
+    weight_decay: NonNegative | None = None
+    clip: Clip | None = None
+    frozen: bool | None = None
+
+    def overrides(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in UpdateOverrides.model_fields}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def within(self, outer: "UpdateOverrides") -> Self:
+        return self.model_copy(update=outer.overrides() | self.overrides())
