@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-PATH = click.Path(path_type=Path, allow_dash=True, readable=False)  # the readers give better messages
+from nnlm.cli.options import PATH
 
 
 @click.group()

@@ -1,0 +1,3 @@
+from nnlm.cli.main import main
+
+main()

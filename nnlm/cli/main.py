@@ -1,0 +1,66 @@
+"""The `nnlm` command: its verbs, its log and its exit codes.
+
+A verb imports what it needs only when it runs, so that --help is instant.
+"""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from nnlm.cli import evaluate, export, info, init, prepare, train
+from nnlm.errors import InputError, Interrupted, RunError
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        if not getattr(record, "file_only", False):
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), sys.stderr)  # above a progress bar, not through it
+
+
+def _fail(message: object, code: int) -> NoReturn:
+    click.echo(f"nnlm: {message}", err=True)
+    sys.exit(code)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        logger = logging.getLogger("nnlm")
+        logger.handlers, logger.level = [_StderrHandler()], logging.INFO
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except InputError as error:
+            _fail(f"error: {error}", 2)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains at exit
+            sys.exit(128 + signal.SIGPIPE)
+        except (RunError, OSError) as error:
+            _fail(f"error: {error}", 1)
+        except MemoryError:
+            _fail("error: out of memory; lower the batch size, the chunk size or the model's sizes", 1)
+        except Interrupted as error:
+            _fail(f"interrupted: {error}", 128 + error.signal)
+        except KeyboardInterrupt:
+            _fail("interrupted", 128 + signal.SIGINT)
+
+
+@click.group("nnlm", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="nnlm")
+def main() -> None:
+    """Train and use FSMN, recurrent and NCE language and speech models.
+
+    \b
+    Example:
+      nnlm init demo && nnlm train demo/config.yaml && nnlm eval demo/run
+    """
+
+
+for _command in (init.init, prepare.prepare, train.train, evaluate.evaluate, info.info, export.export):
+    main.add_command(_command)

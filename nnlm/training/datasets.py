@@ -1,0 +1,68 @@
+"""A run's corpora. Text is prepared into the run folder, and again only if it has changed."""
+
+import hashlib
+import logging
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import final
+
+from nnlm.config.run import DataSettings
+from nnlm.data.corpus import Corpus
+from nnlm.data.prepare_text import prepare_text
+from nnlm.data.source import is_corpus
+from nnlm.data.vocabulary import VocabularyRule
+from nnlm.errors import InputError
+from nnlm.files import TEMPORARY_SUFFIX
+
+log = logging.getLogger(__name__)
+
+
+def vocabulary_rule(data: DataSettings) -> VocabularyRule:
+    rule = VocabularyRule(**dict(data.vocabulary))
+    if rule != VocabularyRule() and is_corpus(data.train):
+        raise InputError(
+            f"data.vocabulary applies to text, but {data.train} is a corpus; prepare it with those words"
+        )
+    return rule
+
+
+def _fingerprint(text: Path, rule: VocabularyRule) -> str:
+    parts = [f"{rule.size} {rule.min_count}"]
+    for path in filter(None, (text, rule.file)):
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(parts)
+
+
+@final
+class Datasets:
+    """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
+
+    def __init__(self, data: DataSettings, folder: Path, stack: ExitStack) -> None:
+        named = {"train": data.train, "valid": data.valid, "test": data.test}
+        paths = {split: path for split, path in named.items() if path}
+        for key, path in (paths | {"vocabulary.file": data.vocabulary.file}).items():
+            if path and not path.is_file():
+                cause = "is not a regular file" if path.exists() else "does not exist"
+                raise InputError(f"data.{key}: {path} {cause}; a path in a config is relative to that config")
+        rules = {"train": vocabulary_rule(data)}
+        self._staged: dict[Path, Path] = {}
+        self.corpora: dict[str, Corpus] = {}
+        for split, path in reversed(paths.items()):  # the small ones first, to find their mistakes sooner
+            if not is_corpus(path):
+                path = self._prepared(path, folder / f"{split}.h5", rules.get(split, VocabularyRule()), stack)
+            self.corpora[split] = stack.enter_context(Corpus(path))
+
+    def _prepared(self, text: Path, target: Path, rule: VocabularyRule, stack: ExitStack) -> Path:
+        source = _fingerprint(text, rule)
+        with suppress(InputError), Corpus(target) as existing:
+            if existing.attributes.get("source") == source:
+                return target
+        staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
+        stack.callback(staged.unlink, missing_ok=True)
+        log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}))
+        return staged
+
+    def keep(self) -> None:
+        for target, staged in self._staged.items():
+            staged.replace(target)

@@ -1,0 +1,60 @@
+"""What `nnlm info` says about a config, a corpus or a checkpoint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nnlm.config.load import load_config
+from nnlm.config.run import Config
+from nnlm.data.corpus import Corpus
+from nnlm.data.schema import TOKENS, learn_schema
+from nnlm.data.source import is_corpus, open_data
+from nnlm.errors import InputError
+from nnlm.network.checkpoint import is_checkpoint, load_checkpoint
+from nnlm.network.graph import Graph
+from nnlm.training.datasets import vocabulary_rule
+
+
+def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
+    if not path.is_dir() and not is_corpus(path):
+        config = load_config(path, settings)
+        with open_data(config.data.train, vocabulary_rule(config.data)) as corpus:
+            return {"kind": "config"} | _model(config, Graph(config.model, learn_schema(corpus)))
+    if settings:
+        raise InputError(f"--set changes a config, which {path} is not")
+    if path.is_dir() or is_checkpoint(path):
+        checkpoint = load_checkpoint(path)
+        progress = {key: checkpoint.progress.get(key) for key in ("step", "epoch", "best")}
+        return {"kind": "checkpoint"} | progress | _model(checkpoint.config, checkpoint.graph)
+    with Corpus(path) as corpus:
+        return {"kind": "corpus"} | corpus.describe()
+
+
+def _model(config: Config, graph: Graph) -> dict[str, Any]:
+    loops = [stage.names for stage in graph.stages if stage.loop]
+    layers = [
+        {
+            "name": name,
+            "type": node.layer.type,
+            "from": [
+                str(tap)
+                for source in node.sources
+                for tap in (graph.nodes[source.name].sources if ":" in source.name else [source])
+            ],
+            "width": node.width,
+            "parameters": sum(
+                graph.parameters[p].size for p in node.parameters.values() if graph.owners[p] is node
+            ),
+            "multiply_adds_per_frame": node.layer.multiply_adds(graph.site(node)),
+            "loop": next((number for number, loop in enumerate(loops, 1) if name in loop), None),
+        }
+        for name, node in graph.nodes.items()
+        if ":" not in name
+    ]
+    return {
+        "mode": config.training.mode,
+        "vocabulary_size": graph.schema[TOKENS].width if TOKENS in graph.schema else None,
+        "parameters": graph.parameter_count,
+        "multiply_adds_per_frame": graph.multiply_adds,
+        "layers": layers,
+    }

@@ -1,0 +1,96 @@
+"""The run folder: its lock, its log, and its small files."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, final
+
+import yaml
+
+from nnlm.config.run import Config
+from nnlm.errors import InputError, RunError
+from nnlm.files import atomic_write, remove_leftovers
+
+
+@final
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.best, self.last, self.data = path / "best.h5", path / "last.h5", path / "data"
+        self._metrics = path / "metrics.jsonl"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. Folders made here are removed again if nothing was put in them."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"the output {self.path} is a file; give a folder")
+        with ExitStack() as stack:
+            for folder in reversed([self.data, self.path, *self.path.parents]):
+                if not folder.exists():
+                    stack.callback(_remove_if_empty, folder)
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(self.path, os.O_RDONLY)
+            except OSError as error:
+                raise RunError(f"cannot make the run folder {self.path}: {error.strerror}") from None
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another nnlm is training in {self.path}; wait, or give another --output"
+                ) from None
+            except OSError:
+                pass  # a file system without locks
+            remove_leftovers(self.path)
+            remove_leftovers(self.data)
+            yield
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        handler = logging.FileHandler(self.path / "train.log", encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler.handleError = lambda record: None  # type: ignore[method-assign]  # a save will report a full disk
+        logger = logging.getLogger("nnlm")
+        level = logger.level
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            with suppress(OSError):
+                handler.close()
+
+    def write_text(self, name: str, text: str) -> None:
+        with atomic_write(self.path / name) as file:
+            file.write(text.encode())
+
+    def write_config(self, config: Config, source: Path | None) -> None:
+        """The resolved config, unless that would replace the very file the user wrote."""
+        target = self.path / "config.yaml"
+        if not (source and target.exists() and target.samefile(source)):
+            plain = config.plain()
+            for layers in (plain["model"]["layers"], *plain["model"]["blocks"].values()):
+                layers[:] = map(_without_unset, layers)
+            self.write_text(target.name, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
+
+    def write_metrics(self, keep: int, *more: dict[str, Any]) -> None:
+        """Lines past `keep` are from steps that a killed run made after its last checkpoint."""
+        lines = self._metrics.read_text("utf-8").splitlines()[:keep] if self._metrics.exists() else []
+        self.write_text(self._metrics.name, "".join(f"{line}\n" for line in [*lines, *map(json.dumps, more)]))
+
+
+def _without_unset(layer: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: _without_unset(v) if isinstance(v, dict) else v for key, v in layer.items() if v is not None}
+    return {key: kept[key] for key in ("name", "type", "block") if key in kept} | kept
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,182 @@
+"""The training loop: steps, log lines, validation and checkpoints."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import final
+
+import numpy as np
+from tqdm import tqdm
+
+from nnlm.backend.codes import Status
+from nnlm.backend.device import HostArray
+from nnlm.config.run import Config
+from nnlm.data.chunker import Chunker
+from nnlm.data.examples import Examples
+from nnlm.errors import Interrupted, RunError
+from nnlm.inference.evaluate import Evaluator, headline, summary
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from nnlm.network.parameters import Parameters
+from nnlm.training.folder import RunFolder
+from nnlm.training.progress import Progress
+from nnlm.training.signals import deferred_signals
+from nnlm.training.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+
+def _due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+@final
+class Trainer:
+    def __init__(
+        self, config: Config, parameters: Parameters, examples: Mapping[str, Examples], progress: Progress
+    ) -> None:
+        self.config, self.parameters, self.progress = config, parameters, progress
+        self.settings = settings = config.training
+        self.folder = RunFolder(config.output)
+        self.stepper = Stepper(parameters, settings)
+        self.chunker = Chunker(
+            examples["train"],
+            lanes=settings.batch_size,
+            frames=settings.chunk_size,
+            mode=settings.mode,
+            seed=settings.seed,
+            reset=settings.reset,
+            random_offset=settings.random_offset,
+            hole_value=settings.hole_value,
+        )
+        self._valid = examples.get("valid")
+        self._evaluator = Evaluator(parameters, settings.mode) if self._valid else None
+        self._rate = 0.0
+        self._clock = 0.0
+        self._logged = np.zeros(3)  # loss, count and seconds since the last validation, at the last log line
+
+    def run(self) -> None:
+        self._clock = time.perf_counter()
+        with deferred_signals() as received:
+            while not self.progress.at_horizon(self.settings):
+                self._run_epoch(received)
+
+    def _run_epoch(self, received: Callable[[], int]) -> None:
+        progress, settings = self.progress, self.settings
+        chunks, label = self.chunker.count(progress.epoch), f"epoch {progress.epoch + 1}"
+        with tqdm(
+            desc=label, total=chunks, initial=progress.chunk, unit="chunk", disable=None, leave=False
+        ) as bar:
+            for chunk in self.chunker.epoch(progress.epoch, progress.chunk):
+                self._rate = progress.learning_rate(settings, chunks)
+                self.stepper.step(chunk, progress.step, self._rate)
+                progress.step += 1
+                progress.chunk += 1
+                bar.update()
+                if progress.chunk == chunks:
+                    progress.epoch, progress.chunk = progress.epoch + 1, 0
+                if _due(progress.step, settings.log_every):
+                    self._log_step()
+                validating = not progress.chunk or progress.at_horizon(settings)
+                validating |= _due(progress.step, settings.validate_every)
+                if validating:
+                    self._validate(
+                        progress.epoch + progress.chunk / chunks if progress.chunk else progress.epoch
+                    )
+                signal = received()
+                if validating or signal or _due(progress.step, settings.checkpoint_every):
+                    self._save_last()
+                if signal:
+                    raise Interrupted(signal, f"saved at step {progress.step}; the same command resumes")
+                if progress.at_horizon(settings):
+                    return
+
+    def _tick(self, training: bool) -> None:
+        now = time.perf_counter()
+        self.progress.seconds += now - self._clock
+        self.progress.seconds_since_validation += (now - self._clock) * training
+        self._clock = now
+
+    def _diverged(self, cause: str) -> RunError:
+        kept = (
+            f"{self.folder.last} is the last good checkpoint"
+            if self.folder.last.exists()
+            else "nothing was saved"
+        )
+        return RunError(
+            f"training diverged: {cause}; {kept}. Lower the learning rate or clip harder, in a new folder"
+        )
+
+    def _totals(self) -> HostArray:
+        """Wait for the device. Returns the loss, targets and seconds since the last validation."""
+        status = self.parameters.ops.read(self.stepper.optimizer.status)
+        self._tick(training=True)
+        if status[Status.FAILED_AT]:
+            raise self._diverged(
+                f"the loss or gradient was not finite at step {int(status[Status.FAILED_AT])}"
+            )
+        return np.array(
+            [status[Status.TOTAL_LOSS], status[Status.TOTAL_COUNT], self.progress.seconds_since_validation]
+        )
+
+    def _log_step(self) -> None:
+        totals = self._totals()
+        loss, count, seconds = totals - self._logged
+        self._logged = totals
+        line = f"loss {loss / max(count, 1):.4f}, rate {self._rate:.3g}, {count / seconds:,.0f} tokens/s"
+        log.info("step %d: %s", self.progress.step, line)
+
+    def _validate(self, epoch: float) -> None:
+        progress = self.progress
+        loss, count, seconds = self._totals()
+        figures, figure, line = {}, None, ""
+        if self._evaluator and self._valid:
+            report = self._evaluator.evaluate(self._valid)
+            figure, line = report[headline(report)], f"; valid {summary(report)}"
+            if not math.isfinite(figure):
+                raise self._diverged(f"the validation {headline(report)} is {figure} at step {progress.step}")
+            figures = {
+                f"valid_{name}": value for name, value in report.items() if isinstance(value, float | dict)
+            }
+        self._tick(training=False)
+        metrics = {
+            "epoch": round(epoch, 4),
+            "step": progress.step,
+            "seconds": round(progress.seconds, 3),
+            "learning_rate": self._rate,
+            "train_loss": loss / max(count, 1),
+            "tokens_per_second": round(count / seconds, 1),
+        }
+        log.info(
+            "epoch %g, step %d: train loss %.4f%s",
+            round(epoch, 2),
+            progress.step,
+            metrics["train_loss"],
+            line,
+        )
+        if figure is None or progress.best is None or figure < progress.best:
+            progress.best, progress.best_step = figure, progress.step
+            save_checkpoint(self._checkpoint(), self.folder.best)
+        self.folder.write_metrics(progress.validations, metrics | figures)
+        progress.validations += 1
+        progress.seconds_since_validation, self._logged = 0.0, np.zeros(3)
+        self.parameters.ops.clear(self.stepper.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
+        if figure is not None and not progress.chunk and progress.judge_epoch(self.settings, figure):
+            log.info("newbob: back to the weights of step %d, at half the rate", progress.best_step)
+            self.parameters.write(load_checkpoint(self.folder.best).parameters)
+            self.stepper.optimizer.reset()
+        self._tick(training=False)
+
+    def _checkpoint(self, training: bool = False) -> Checkpoint:
+        values = self.parameters.read()
+        for name, value in values.items():
+            if not np.isfinite(value).all():
+                raise self._diverged(f"'{name}' is not finite at step {self.progress.step}")
+        state = self.stepper.read_state() if training else {}
+        return Checkpoint(self.config, self.parameters.graph, values, asdict(self.progress), state)
+
+    def _save_last(self) -> None:
+        self._totals()
+        save_checkpoint(self._checkpoint(training=True), self.folder.last)
+        self._tick(training=False)

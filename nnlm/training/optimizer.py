@@ -1,0 +1,101 @@
+"""Clipping and the update, with all their state on the device."""
+
+from typing import Any, final
+
+import numpy as np
+
+from nnlm.backend.codes import Method, Rule, Status
+from nnlm.backend.device import Array
+from nnlm.config.run import AdamW, TrainingSettings
+from nnlm.network.checkpoint import Tree
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Gradients, Parameters
+
+_PIECE = 8192  # elements that one thread, or one CUDA block, takes at a time
+
+
+def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
+    rules = np.zeros((len(names), len(Rule)))
+    groups: dict[str, int] = {}
+    for index, (name, rule) in enumerate(zip(names, rules, strict=True)):
+        node = graph.owners[name]
+        own = node.layer.overrides()
+        rule[Rule.GROUP] = index
+        if own.get("frozen"):
+            continue
+        rule[Rule.RATE_SCALE] = own.get("learning_rate_scale", 1)
+        rule[Rule.MOMENTUM] = own.get("momentum", settings.optimizer.momentum)
+        if graph.parameters[name].decays:
+            rule[Rule.DECAY] = own.get("weight_decay", settings.optimizer.weight_decay)
+        clip = own.get("clip", settings.clip)
+        if clip and clip.type == "value":
+            rule[Rule.MAX_VALUE] = clip.threshold
+        elif clip and clip.type == "norm":
+            rule[Rule.MAX_NORM] = clip.threshold
+            if clip.scope == "global":
+                rule[Rule.GROUP] = groups.setdefault(node.clip_scope, index)
+    return rules
+
+
+@final
+class Optimizer:
+    def __init__(self, parameters: Parameters, gradients: Gradients, settings: TrainingSettings) -> None:
+        self.ops = ops = parameters.ops
+        self.parameters = parameters
+        self.gradients = gradients
+        self.status = ops.zeros(len(Status), dtype=np.float64)
+        self._names = list(gradients.of)
+        rules = _rules(parameters.graph, self._names, settings)
+        self._rules = ops.array(rules, np.float64)
+
+        chosen = settings.optimizer
+        self._method = Method[chosen.type.upper()]
+        self._constants = (chosen.betas[1], chosen.epsilon) if isinstance(chosen, AdamW) else (0, 0)
+        self._control = ops.zeros(3, dtype=np.float64)
+        moments = 2 if isinstance(chosen, AdamW) else int(rules[:, Rule.MOMENTUM].any())
+        self._moments = {name: ops.zeros(parameters.flat.size) for name in ("first", "second")[:moments]}
+
+        pieces = [
+            (start, min(start + _PIECE, place.stop), index)
+            for index, place in enumerate(gradients.places.values())
+            for start in range(place.start, place.stop, _PIECE)
+        ]
+        self._pieces = ops.array(pieces, np.int64)
+        self._dense_pieces = sum(not gradients.of[self._names[index]].slots for *_, index in pieces)
+        self._sums = ops.zeros(len(pieces), dtype=np.float64)
+
+    def set_rate(self, learning_rate: float) -> None:
+        self.ops.write(self._control, (learning_rate, *self._constants))
+
+    def update(self, random: Array) -> None:
+        """Ask for the operations of one update, which also clears the gradients."""
+        ops, shared = self.ops, (self._control, self.status)
+        ops.square_sums(self.gradients.flat, self._pieces, self._sums)
+        ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
+        moments = list(self._moments.values())
+        unused = 2 - len(moments)
+        if self._dense_pieces:
+            state = self.parameters.flat, self.gradients.flat, *moments, *[ops.zeros(0)] * unused
+            ops.update_dense(self._method, state, self._pieces[: self._dense_pieces], self._rules, *shared)
+        for index, (name, table) in enumerate(self.gradients.of.items()):
+            if table.slots:
+                views = [self.parameters.view(name, moment) for moment in moments]
+                state = table.value, table.gradient, *views, *[ops.zeros(0, 0)] * unused
+                ops.update_rows(
+                    self._method, state, table.slots, self._rules[index : index + 1].flat, *shared
+                )
+
+    def reset(self) -> None:
+        """Forget momentum and moments."""
+        for array in (*self._moments.values(), self.status[Status.UPDATES : Status.UPDATES + 1]):
+            self.ops.clear(array)
+
+    def read_state(self) -> Tree:
+        moments = {name: self.parameters.read(moment) for name, moment in self._moments.items()}
+        status = self.ops.read(self.status)
+        return moments | {"status": {entry.name.lower(): status[entry] for entry in Status}}
+
+    def write_state(self, state: Tree) -> None:
+        for name, moment in self._moments.items():
+            self.parameters.write(state[name], moment)
+        self.ops.write(self.status, [state["status"][entry.name.lower()] for entry in Status])

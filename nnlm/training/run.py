@@ -1,0 +1,124 @@
+"""A whole run: check everything, train or resume, and test."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from nnlm.backend.device import Device
+from nnlm.backend.ops import Ops
+from nnlm.config.run import Config
+from nnlm.data.examples import Examples
+from nnlm.data.schema import learn_schema, make_examples
+from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.inference.evaluate import Evaluator, summary
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters
+from nnlm.training.datasets import Datasets
+from nnlm.training.folder import RunFolder
+from nnlm.training.loop import Trainer
+from nnlm.training.progress import Progress
+from nnlm.training.resume import check_resumable
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, device: Device, source: Path | None = None) -> dict[str, Any] | None:
+    """Returns the test figures, if there is test data. `source` is the config's file, which is never replaced."""
+    folder = RunFolder(config.output)
+    with ExitStack() as stack:
+        stack.enter_context(folder.locked())
+        last = load_checkpoint(folder.last, training=True) if folder.last.exists() else None
+        datasets = Datasets(config.data, folder.data, stack)
+        digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
+        graph = Graph(config.model, learn_schema(datasets.corpora["train"]))
+        examples = {split: make_examples(corpus, graph.schema) for split, corpus in datasets.corpora.items()}
+        if last:
+            check_resumable(last, config, graph.schema, digests)
+        elif folder.best.exists():
+            _check_first_validation(folder, config, graph, digests)
+        datasets.keep()
+
+        progress = Progress(**last.progress) if last else Progress(digests)
+        parameters = Parameters(Ops(device), graph)
+        if progress.at_horizon(config.training):
+            mend = progress.stopped or "raise training.epochs or max_steps to go on"
+            log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
+        else:
+            trainer = Trainer(config, parameters, examples, progress)
+            _start(trainer, last)
+            del last
+            folder.write_config(config, source)
+            folder.write_metrics(keep=progress.validations)
+            stack.enter_context(folder.logging())
+            _run(trainer, examples["train"])
+            del trainer
+        return _test(config, parameters, examples["test"]) if "test" in examples else None
+
+
+def _check_first_validation(
+    folder: RunFolder, config: Config, graph: Graph, digests: Mapping[str, str]
+) -> None:
+    """A best.h5 without a last.h5 is replaced only if this very run was killed between writing the two."""
+    best = load_checkpoint(folder.best)
+    check_resumable(best, config, graph.schema, digests)
+    if best.progress["validations"]:
+        raise InputError(f"{folder.path} has a model but no last.h5 to resume from; give another --output")
+
+
+def _start(trainer: Trainer, last: Checkpoint | None) -> None:
+    if not last:
+        return trainer.parameters.initialize(trainer.settings.seed)
+    trainer.parameters.write(last.parameters)
+    try:
+        trainer.stepper.write_state(last.training)
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"{trainer.folder.last} lacks the state to resume from ({error}); restore it"
+        ) from None
+
+
+def _run(trainer: Trainer, examples: Examples) -> None:
+    progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
+    frames = int(examples.offsets[-1])
+    log.info(
+        "%s %s: %s parameters, %s frames an epoch, %s, on %s",
+        f"resuming at step {progress.step} in" if progress.step else "training in",
+        trainer.folder.path,
+        f"{parameters.graph.parameter_count:,}",
+        f"{frames:,}",
+        settings.mode,
+        parameters.ops.device.description,
+    )
+    chunks = trainer.chunker.count(0)
+    if chunks > 1 and 2 * frames < chunks * settings.batch_size * settings.chunk_size:
+        log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
+    try:
+        trainer.run()
+    except (RunError, Interrupted) as error:
+        log.error("%s", error, extra={"file_only": True})
+        raise
+    log.info("%s; the best model is from step %d", progress.stopped or "finished", progress.best_step)
+
+
+def _test(config: Config, parameters: Parameters, examples: Examples) -> dict[str, Any]:
+    """Evaluate the best model, unless test.json has its figures already."""
+    folder = RunFolder(config.output)
+    best = load_checkpoint(folder.best)
+    with suppress(OSError, ValueError, KeyError):
+        report: dict[str, Any] = json.loads((folder.path / "test.json").read_bytes())
+        if report["step"] == best.progress["step"] and report["digest"] == best.progress["digests"]["test"]:
+            return report
+    parameters.write(best.parameters)
+    report = {
+        "data": str(config.data.test),
+        "digest": best.progress["digests"]["test"],
+        "step": best.progress["step"],
+    }
+    report |= Evaluator(parameters, config.training.mode).evaluate(examples)
+    log.info("test %s", summary(report), extra={"file_only": True})
+    folder.write_text("test.json", json.dumps(report) + "\n")
+    return report
