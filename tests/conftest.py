@@ -1,8 +1,10 @@
 """The devices that tests run on."""
 
+import numpy as np
 import pytest
-
 from cuda_twin import TwinDriver
+from operation_bench import Bench
+
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice, open_cuda
 
@@ -24,3 +26,13 @@ def cuda(request):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(
+    params=[("cpu", np.float32), ("cuda", np.float32), ("cuda", np.float64)],
+    ids=lambda param: f"{param[0]}-{param[1].__name__}",
+)
+def bench(request):
+    """Not the CPU in float64, which would compile every kernel again; gradient checks run those."""
+    device, real = request.param
+    return Bench(request.getfixturevalue(device), real)

@@ -45,7 +45,8 @@ KERNEL(summarize_logits, rows(logits.rows, logits.columns))(
         if (threadIdx.x) continue;
         Reals summary = out.row(i);
         Index target = targets[i] - first;
-        if (0 <= target && target < logits.columns) summary[Summary::TARGET] = logits(i, target) + bias[target];
+        bool here = 0 <= target && target < logits.columns;
+        if (here) summary[Summary::TARGET] = logits(i, target) + bias[target];
         else if (first == 0) summary[Summary::TARGET] = 0;
         if (first) {
             Real earlier = summary[Summary::MAXIMUM], maximum = larger(earlier, row.maximum);
