@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# What every recipe starts with. It sets $root, $data, $out and $stage, and leaves any
+# further arguments in $train_options, for `nnlm train`.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+out=exp/$(basename "$(cd "$(dirname "$0")" && pwd)")
+stage=0
+data=
+train_options=()
+
+usage() {
+  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+  echo "Usage: $0 [--stage N] [--output DIR] DATA_FOLDER [-- OPTIONS FOR nnlm train]"
+}
+
+while [ $# -gt 0 ]; do
+  case $1 in
+    --stage) stage=${2:?--stage needs a number} && shift ;;
+    --output) out=${2:?--output needs a folder} && shift ;;
+    -h | --help) usage && exit 0 ;;
+    --) shift && train_options=("$@") && break ;;
+    *) if [ -n "$data" ] || [[ $1 == -* ]]; then usage >&2 && exit 2; fi && data=$1 ;;
+  esac
+  shift
+done
+if [ ! -d "$data" ] || [[ ! $stage =~ ^[0-9]+$ ]]; then
+  [ -z "$data" ] || [ -d "$data" ] || echo "$data is not a folder" >&2
+  usage >&2
+  exit 2
+fi
+
+# Use the nnlm on the PATH, or else install this checkout into its own environment.
+if ! command -v nnlm >/dev/null; then
+  "$root/scripts/setup.sh" >&2
+  PATH=$root/.venv/bin:$PATH
+fi
+
+train() {
+  nnlm train "$@" ${train_options[@]+"${train_options[@]}"}
+}

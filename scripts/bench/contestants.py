@@ -1,0 +1,133 @@
+"""The trainers that are timed. Each lives in a process of its own, with its own threads and memory."""
+
+import itertools
+import resource
+import sys
+import time
+
+import numpy as np
+
+from nnlm.backend.codes import Status
+from nnlm.backend.ops import Ops
+from nnlm.backend.select import open_device
+from nnlm.data.chunker import Chunker
+from nnlm.data.corpus import Corpus
+from nnlm.data.schema import learn_schema, make_examples
+from nnlm.layers.classes import Nce
+from nnlm.layers.glue import Dropout
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters, initial_values
+from nnlm.training.stepper import Stepper
+
+RATE_SCALE = 0.1  # there is no warm-up
+
+
+class Contestant:
+    def __init__(self, workload, corpus_path):
+        self.config = workload.load(corpus_path)
+        self.settings = settings = self.config.training
+        self.rate = settings.optimizer.learning_rate * RATE_SCALE
+        corpus = Corpus(corpus_path)
+        self.graph = Graph(self.config.model, learn_schema(corpus))
+        shape = {"lanes": settings.batch_size, "frames": settings.chunk_size}
+        chunker = Chunker(make_examples(corpus, self.graph.schema), **shape, mode=settings.mode, seed=0)
+        self.first_chunk = next(chunker.epoch(0))
+        self.chunks = itertools.chain.from_iterable(map(chunker.epoch, itertools.count()))
+
+    def time(self, seconds):
+        """Train for about this long, reading data as in a real run. Returns the frames a second."""
+        start, frames = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            chunk = next(self.chunks)
+            self.step(chunk)
+            frames += int(chunk.advance.sum())
+        if not np.isfinite(self.wait()):
+            raise RuntimeError("training diverged, so its speed means nothing")
+        return frames / (time.perf_counter() - start)
+
+    def peak_megabytes(self):
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            1e6 if sys.platform == "darwin" else 1e6 / 1024
+        )
+
+
+class Nnlm(Contestant):
+    def __init__(self, workload, corpus_path, device, threads):
+        super().__init__(workload, corpus_path)
+        self.parameters = Parameters(Ops(open_device(device, threads)), self.graph)
+        self.numbers = itertools.count()
+        self.stepper = None
+
+    def first_loss(self):
+        """The first chunk's loss without dropout, and the noise words that it was worked out with."""
+        graph = Graph(self.config.model, self.graph.schema)
+        for node in graph.nodes.values():
+            if isinstance(node.layer, Dropout):
+                node.layer = Dropout(rate=0)
+        self.parameters.graph = graph
+        self.start()
+        self.step(self.first_chunk)
+        output, io = graph.outputs["output"], self.stepper.network.wirings["output"]
+        noise = io.ops.read(output.noise_words(io)) if isinstance(output, Nce) else None
+        self.parameters.graph = self.graph
+        return self.wait(), noise
+
+    def start(self):
+        self.stepper = None
+        self.parameters.initialize(0)
+        self.stepper = Stepper(self.parameters, self.settings)
+
+    def step(self, chunk):
+        self.stepper.step(chunk, next(self.numbers), self.rate)
+
+    def wait(self):
+        status = self.parameters.ops.read(self.stepper.optimizer.status)
+        return status[Status.TOTAL_LOSS] / status[Status.TOTAL_COUNT]
+
+
+class Torch(Contestant):
+    def __init__(self, workload, corpus_path, device, threads):
+        import torch
+
+        from bench import rivals
+
+        super().__init__(workload, corpus_path)
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)
+        self.torch, self.device = torch, device
+        self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
+            device
+        )
+        self.state = self.model.initial_state(self.settings.batch_size)
+
+    def tensors(self, chunk):
+        streams = chunk.streams["tokens"], chunk.streams["next"]
+        return [
+            self.torch.from_numpy(np.maximum(ids.T, 0)).to(self.device, self.torch.int64) for ids in streams
+        ]
+
+    def first_loss(self, noise):
+        noise = self.torch.from_numpy(noise).to(self.device, self.torch.int64)
+        loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
+        return loss.item()
+
+    def start(self):
+        settings, everything = self.settings.optimizer, list(self.model.train().parameters())
+        matrices = [p for p in everything if p.ndim == 2 and p.shape[1] > 1]
+        others = [p for p in everything if not (p.ndim == 2 and p.shape[1] > 1)]
+        groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+        self.optimizer = self.torch.optim.AdamW(
+            groups, self.rate, settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+
+    def step(self, chunk):
+        self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
+        self.loss.backward()
+        self.torch.nn.utils.clip_grad_norm_(
+            self.model.parameters(), self.settings.clip.threshold, foreach=True
+        )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def wait(self):
+        return self.loss.item()

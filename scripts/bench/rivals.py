@@ -1,0 +1,94 @@
+"""The benchmark's models as a PyTorch user would write them for speed. They start from nnlm's weights."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+def parameter(values):
+    return nn.Parameter(torch.tensor(np.ascontiguousarray(values), dtype=torch.float32))
+
+
+def linear(weights, name):
+    layer = nn.Linear(*weights[f"{name}.weight"].shape)
+    layer.weight, layer.bias = parameter(weights[f"{name}.weight"].T), parameter(weights[f"{name}.bias"])
+    return layer
+
+
+class Memory(nn.Module):
+    """A depthwise convolution over [batch, time, width], which is channels-last as it stands."""
+
+    def __init__(self, taps):
+        super().__init__()
+        self.filter = parameter(taps[::-1].T[:, None, None, :])
+        self.order = len(taps) - 1
+
+    def forward(self, x, history):
+        padded = torch.cat([history, x], 1)
+        memory = F.conv2d(padded.transpose(1, 2)[:, :, None], self.filter, groups=x.shape[2])
+        return memory[:, :, 0].transpose(1, 2), padded[:, -self.order :].detach()
+
+
+class Nce(nn.Module):
+    def __init__(self, weights, settings, counts):
+        super().__init__()
+        self.bias = parameter(weights["output.bias"])
+        q = np.maximum(counts, 1) ** settings.power
+        q = torch.tensor(q / q.sum())
+        self.register_buffer("cumulative", q.cumsum(0))
+        self.register_buffer("baseline", (settings.ln_z + torch.log(settings.noise * q)).float())
+        self.noise, self.sparse = settings.noise, settings.update == "rows"
+
+    def draw(self):
+        uniform = torch.rand(self.noise, dtype=torch.float64, device=self.cumulative.device)
+        return torch.searchsorted(self.cumulative, uniform).clamp_(max=len(self.cumulative) - 1)
+
+    def forward(self, hidden, table, targets, noise):
+        ids, frames = torch.cat([targets, noise]), len(targets)
+        rows = F.embedding(ids, table, sparse=self.sparse)
+        offsets = F.embedding(ids, self.bias, sparse=self.sparse)[:, 0] - self.baseline[ids]
+        (target_rows, noise_rows), (target_offsets, noise_offsets) = (
+            part.split([frames, self.noise]) for part in (rows, offsets)
+        )
+        target_scores = (hidden * target_rows).sum(1) + target_offsets
+        noise_scores = F.linear(hidden, noise_rows, noise_offsets)
+        return (F.softplus(-target_scores).sum() + F.softplus(noise_scores).sum()) / frames
+
+
+class GatedBlock(nn.Module):
+    def __init__(self, weights, name, rate):
+        super().__init__()
+        self.gains = nn.ParameterList(parameter(weights[f"{name}.{norm}.gain"]) for norm in ("z", "rmsnorm1"))
+        self.memory = Memory(weights[f"{name}.memory.filter"])
+        self.gate, self.up, self.down = (linear(weights, f"{name}.{part}") for part in ("gate", "up", "down"))
+        self.dropout = nn.Dropout(rate)
+
+    def forward(self, x, history):
+        z = F.rms_norm(x, x.shape[2:], self.gains[0], 1e-5)
+        memory, history = self.memory(z, history)
+        x = x + self.dropout(memory * torch.sigmoid(self.gate(z)))
+        z = F.rms_norm(x, x.shape[2:], self.gains[1], 1e-5)
+        return x + self.dropout(self.down(F.relu(self.up(z)))), history
+
+
+class Gated(nn.Module):
+    def __init__(self, weights, graph):
+        super().__init__()
+        rate, self.scale = graph.nodes["dropout1"].layer.rate, graph.nodes["embedding1"].layer.scale
+        self.table, self.gain = parameter(weights["embedding1.table"]), parameter(weights["rmsnorm1.gain"])
+        names = [name.removesuffix(".gate.bias") for name in weights if name.endswith(".gate.bias")]
+        self.blocks = nn.ModuleList(GatedBlock(weights, name, rate) for name in names)
+        self.dropout = nn.Dropout(rate)
+        self.output = Nce(weights, graph.outputs["output"], graph.schema["tokens"].counts)
+
+    def initial_state(self, lanes):
+        return [self.table.new_zeros(lanes, block.memory.order, len(self.gain)) for block in self.blocks]
+
+    def forward(self, tokens, targets, state, noise):
+        x, carried = self.dropout(F.embedding(tokens, self.table) * self.scale), []
+        for block, history in zip(self.blocks, state, strict=True):
+            x, history = block(x, history)
+            carried.append(history)
+        hidden = self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)).flatten(0, 1)
+        return self.output(hidden, self.table, targets.flatten(), noise), carried

@@ -1,0 +1,80 @@
+#!/usr/bin/env python3
+"""Train the same models in nnlm and in PyTorch, taking turns, and compare their speed.
+
+\b
+Example:
+  python scripts/benchmark.py --text data/ptb/ptb.train.txt ptb-gated
+"""
+
+import math
+import multiprocessing
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import click
+from bench import contestants
+from bench.workloads import WORKLOADS
+
+from nnlm.backend.cpu.device import available_cores
+
+_contestant = None
+
+
+def _create(kind, *arguments):
+    global _contestant
+    _contestant = kind(*arguments)
+
+
+def _call(method, *arguments):
+    return getattr(_contestant, method)(*arguments)
+
+
+class Remote(ProcessPoolExecutor):
+    """A contestant in another process, which sleeps while it is not its turn."""
+
+    def __init__(self, *arguments):
+        super().__init__(1, multiprocessing.get_context("spawn"))
+        self.submit(_create, *arguments).result()
+
+    def __call__(self, method, *arguments):
+        return self.submit(_call, method, *arguments).result()
+
+
+def compare(name, corpus, device, threads, rounds, seconds):
+    arguments = WORKLOADS[name], corpus, device, threads
+    with Remote(contestants.Nnlm, *arguments) as nnlm, Remote(contestants.Torch, *arguments) as eager:
+        loss, noise = nnlm("first_loss")
+        rival_loss = eager("first_loss", noise)
+        if not math.isclose(loss, rival_loss, rel_tol=1e-4):
+            raise click.ClickException(f"{name}: the losses differ: nnlm {loss}, PyTorch {rival_loss}")
+        trainers = {"nnlm": nnlm, "PyTorch eager": eager}
+        for trainer in trainers.values():
+            trainer("start")
+            trainer("time", seconds)
+        turns = [[trainer("time", seconds) for trainer in trainers.values()] for _ in range(rounds)]
+        speeds = dict(zip(trainers, map(statistics.median, zip(*turns, strict=True)), strict=True))
+        click.echo(f"{name}: first loss {loss:.5f} in nnlm, {rival_loss:.5f} in PyTorch")
+        for label, trainer in trainers.items():
+            click.echo(f"  {label:18}{speeds[label]:>10,.0f} tokens/s {trainer('peak_megabytes'):>7,.0f} MB")
+        click.echo(f"  nnlm is {speeds['nnlm'] / speeds['PyTorch eager']:.2f} times as fast")
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--text", type=click.Path(exists=True, path_type=Path), help="By default, random words.")
+@click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
+@click.option("--threads", default=available_cores())
+@click.option("--rounds", default=7, help="The medians of this many turns are reported.")
+@click.option("--seconds", default=2.0, help="The length of a turn.")
+def main(names, text, device, threads, rounds, seconds):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names or WORKLOADS:
+            corpus = Path(folder, f"{name}.h5")
+            WORKLOADS[name].write_corpus(corpus, text)
+            compare(name, corpus, device, threads, rounds, seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Install this checkout, with the extras named as arguments, into .venv. It does nothing if they are there.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [ ! -x .venv/bin/pip ]; then
+  python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nnlm needs Python 3.11 or later; set PYTHON")'
+  "$python" -m venv .venv
+fi
+for extra in "" "$@"; do
+  stamp=.venv/installed-${extra:-nnlm}
+  if ! cmp -s pyproject.toml "$stamp"; then
+    echo "installing nnlm${extra:+[$extra]} into .venv" >&2
+    .venv/bin/pip install --quiet --editable ".${extra:+[$extra]}"
+    cp pyproject.toml "$stamp"
+  fi
+done

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scripts/setup.sh test
+.venv/bin/pytest --numprocesses auto --maxprocesses 4 "$@"
