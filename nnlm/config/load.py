@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ Keys = tuple[str | int, ...]
 _PATHS = ("model", "output", "data.train", "data.valid", "data.test", "data.vocabulary.file")
 
 
+def _absolute(path: Path) -> str:
+    """A link to a file keeps its own name, whose suffix says how to read it."""
+    return str(path.parent.resolve() / path.name) if path.is_file() else os.path.realpath(path)
+
+
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     for path in _PATHS:
         *parents, last = path.split(".")
@@ -25,34 +31,36 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         for key in parents:
             section = section.get(key) if isinstance(section, dict) else None
         if isinstance(section, dict) and type(section.get(last)) in (str, int) and section[last] != "":
-            section[last] = os.path.realpath(folder / Path(str(section[last])).expanduser())
+            section[last] = _absolute(folder / os.path.expanduser(str(section[last])))  # noqa: PTH111
 
 
-def _assign(data: Any, keys: Keys, value: Any, option: str) -> None:
-    for depth, key in enumerate(keys):
-        last = depth == len(keys) - 1
+def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
+    """Returns the keys, with list indices counted from the start."""
+    found: list[str | int] = []
+    for key in keys:
         if isinstance(data, list) and isinstance(key, int) and -len(data) <= key < len(data):
-            pass
+            key %= len(data)
         elif not isinstance(data, dict):
-            raise InputError(f"--set {option}: '{dotted(keys[:depth])}' has no '{key}'")
+            raise InputError(f"--set {option}: '{dotted(found)}' has no '{key}'")
         elif data.get(key) is None:
             data[key] = {}
         elif key in ("optimizer", "schedule", "clip") and isinstance(data[key], str):
             data[key] = {"type": data[key]}
-        if last:
-            data[key] = value  # type: ignore[index]
-        data = data[key]  # type: ignore[index]
+        found.append(key)
+        parent, data = data, data[key]
+    parent[found[-1]] = value
+    return tuple(found)
 
 
-def dotted(keys: Keys) -> str:
+def dotted(keys: Sequence[str | int]) -> str:
     return ".".join(map(str, keys))
 
 
 def _locate(error: ErrorDetails, data: Any) -> Keys:
     """The error's keys, without the names of union members that pydantic puts among them."""
     keys: list[str | int] = []
-    for key in error["loc"]:
-        if isinstance(data, dict) and key == data.get("type") and error["loc"][-1] != key:
+    for previous, key in pairwise(("", *error["loc"])):
+        if isinstance(previous, int) and key == "block":  # the one member's name that is also a key
             continue
         if (isinstance(data, dict) and key in data) or (isinstance(data, list) and isinstance(key, int)):
             keys.append(key)
@@ -100,20 +108,21 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
             model = read_yaml(Path(data["model"]).absolute())
             data["model"] = model.data
             files.append((("model",), model))
+            options.clear()  # any so far only named this file
 
     # A model file is read only once it is known to be the one meant, and before keys inside it are set.
     for option in sorted(settings, key=lambda option: not option.startswith("model=")):
         name, equals, text = option.partition("=")
-        if not equals or not name:
-            raise InputError(f"--set {option}: write KEY=VALUE, as in --set training.epochs=3")
-        if name != "model":
-            include_model()
         keys = tuple(
             int(key) if re.fullmatch(r"-?\d+", key) else key for key in re.findall(r"[^.\[\]]+", name)
         )
+        if not equals or not keys:
+            raise InputError(f"--set {option}: write KEY=VALUE, as in --set training.epochs=3")
+        if name != "model":
+            include_model()
         verbatim = name in _PATHS and text not in ("", "null") and not text.startswith("{")
-        _assign(data, keys, text if verbatim else parse_yaml(text, f"--set {option}").data, option)
-        options.append((keys, f"--set {option}"))
+        value = text if verbatim else parse_yaml(text, f"--set {option}").data
+        options.append((_assign(data, keys, value, option), f"--set {option}"))
     include_model()
     data["output"] = str(output) if output else data.get("output") or f"exp/{path.stem}"
     _anchor_paths(data, Path.cwd())
@@ -124,5 +133,7 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
         error = invalid.errors()[0]
         keys = _locate(error, data)
         places = [file.place(keys[len(at) :]) for at, file in files if keys[: len(at)] == at]
-        places += [text for at, text in options if keys[: len(at)] == at]
+        # An option is to blame for what is in its value, and for an unknown key on the way there.
+        depth = len(keys) if error["type"] == "unknown_key" else None
+        places += [text for at, text in options if keys[: len(at)] == at[:depth]]
         raise InputError(": ".join(filter(None, (places[-1], dotted(keys), _explain(error))))) from None

@@ -85,6 +85,7 @@ def parse_yaml(text: str, source: str) -> Document:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        hint += "; replace its no-break spaces with plain ones" if "\xa0" in text else ""
         context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{source}:{mark.line + 1 if mark else 1}: {error.problem}{context}{hint}") from None
     except RecursionError:
