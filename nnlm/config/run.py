@@ -52,7 +52,7 @@ class Decay(Settings):
     """Warm up, stay flat, and fall to `final_scale` of the rate over the last `decay_fraction` of the run."""
 
     type: Literal["linear", "cosine"] = "linear"
-    warmup_steps: Natural = 100
+    warmup_steps: Natural | None = None  # by default 100, or a tenth of a shorter run
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.6
     final_scale: Fraction = 0.0
 

@@ -35,9 +35,13 @@ class Progress:
     def learning_rate(self, settings: TrainingSettings, chunks_in_epoch: int) -> float:
         """The rate of the next step."""
         schedule, horizon = settings.schedule, settings.max_steps or math.inf
-        rate, warmup = settings.optimizer.learning_rate * 0.5**self.halvings, float(schedule.warmup_steps)
+        rate, warmup = (
+            settings.optimizer.learning_rate * 0.5**self.halvings,
+            float(schedule.warmup_steps or 0),
+        )
         if isinstance(schedule, Decay):
-            warmup = min(warmup, min(horizon, settings.epochs * chunks_in_epoch) / 10)
+            if schedule.warmup_steps is None:
+                warmup = min(100, horizon / 10, settings.epochs * chunks_in_epoch / 10)
             done = max(self.step / horizon, (self.epoch + self.chunk / chunks_in_epoch) / settings.epochs)
             left = min(1.0, (1 - done) / schedule.decay_fraction)
             height = left if schedule.type == "linear" else (1 - math.cos(math.pi * left)) / 2
