@@ -55,9 +55,13 @@ class Datasets:
 
     def _prepared(self, text: Path, target: Path, rule: VocabularyRule, stack: ExitStack) -> Path:
         source = _fingerprint(text, rule)
+        previous: str | None = ""  # a missing or damaged corpus is prepared again
         with suppress(InputError), Corpus(target) as existing:
-            if existing.attributes.get("source") == source:
-                return target
+            previous = existing.attributes.get("source")
+        if previous == source:
+            return target
+        if previous is None:
+            raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
         stack.callback(staged.unlink, missing_ok=True)
         log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}))

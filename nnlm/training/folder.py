@@ -15,13 +15,19 @@ from nnlm.config.run import Config
 from nnlm.errors import InputError, RunError
 from nnlm.files import atomic_write, remove_leftovers
 
+_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
+
 
 @final
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best, self.last, self.data = path / "best.h5", path / "last.h5", path / "data"
-        self._metrics = path / "metrics.jsonl"
+        self.test, self._config, self._metrics = (
+            path / "test.json",
+            path / "config.yaml",
+            path / "metrics.jsonl",
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -67,23 +73,36 @@ class RunFolder:
             with suppress(OSError):
                 handler.close()
 
-    def write_text(self, name: str, text: str) -> None:
-        with atomic_write(self.path / name) as file:
-            file.write(text.encode())
+    def check_unused(self, source: Path | None) -> None:
+        """A new run must not replace a config that the user wrote."""
+        written = self._config.exists() and not self._is_source(source)
+        if written and not self._config.read_bytes().startswith(_CONFIG_HEADER.encode()):
+            raise InputError(
+                f"{self._config} is not a run's own, and would be replaced; give another --output"
+            )
+
+    def _is_source(self, source: Path | None) -> bool:
+        return source is not None and self._config.exists() and self._config.samefile(source)
 
     def write_config(self, config: Config, source: Path | None) -> None:
         """The resolved config, unless that would replace the very file the user wrote."""
-        target = self.path / "config.yaml"
-        if not (source and target.exists() and target.samefile(source)):
+        if not self._is_source(source):
             plain = config.plain()
             for layers in (plain["model"]["layers"], *plain["model"]["blocks"].values()):
                 layers[:] = map(_without_unset, layers)
-            self.write_text(target.name, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
+            write_text(
+                self._config, _CONFIG_HEADER + yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+            )
 
     def write_metrics(self, keep: int, *more: dict[str, Any]) -> None:
         """Lines past `keep` are from steps that a killed run made after its last checkpoint."""
         lines = self._metrics.read_text("utf-8").splitlines()[:keep] if self._metrics.exists() else []
-        self.write_text(self._metrics.name, "".join(f"{line}\n" for line in [*lines, *map(json.dumps, more)]))
+        write_text(self._metrics, "".join(f"{line}\n" for line in [*lines, *map(json.dumps, more)]))
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
 
 
 def _without_unset(layer: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import Datasets
-from nnlm.training.folder import RunFolder
+from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
@@ -27,11 +27,13 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config, device: Device, source: Path | None = None) -> dict[str, Any] | None:
-    """Returns the test figures, if there is test data. `source` is the config's file, which is never replaced."""
+    """Returns the test figures, if any. `source` is the config's file, which is never replaced."""
     folder = RunFolder(config.output)
     with ExitStack() as stack:
         stack.enter_context(folder.locked())
         last = load_checkpoint(folder.last, training=True) if folder.last.exists() else None
+        if not last:
+            folder.check_unused(source)
         datasets = Datasets(config.data, folder.data, stack)
         digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
         graph = Graph(config.model, learn_schema(datasets.corpora["train"]))
@@ -51,6 +53,7 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             trainer = Trainer(config, parameters, examples, progress)
             _start(trainer, last)
             del last
+            folder.test.unlink(missing_ok=True)
             folder.write_config(config, source)
             folder.write_metrics(keep=progress.validations)
             stack.enter_context(folder.logging())
@@ -107,18 +110,12 @@ def _run(trainer: Trainer, examples: Examples) -> None:
 def _test(config: Config, parameters: Parameters, examples: Examples) -> dict[str, Any]:
     """Evaluate the best model, unless test.json has its figures already."""
     folder = RunFolder(config.output)
+    with suppress(OSError, ValueError):
+        return dict(json.loads(folder.test.read_bytes()))
     best = load_checkpoint(folder.best)
-    with suppress(OSError, ValueError, KeyError):
-        report: dict[str, Any] = json.loads((folder.path / "test.json").read_bytes())
-        if report["step"] == best.progress["step"] and report["digest"] == best.progress["digests"]["test"]:
-            return report
     parameters.write(best.parameters)
-    report = {
-        "data": str(config.data.test),
-        "digest": best.progress["digests"]["test"],
-        "step": best.progress["step"],
-    }
+    report = {"data": str(config.data.test), "step": best.progress["step"]}
     report |= Evaluator(parameters, config.training.mode).evaluate(examples)
     log.info("test %s", summary(report), extra={"file_only": True})
-    folder.write_text("test.json", json.dumps(report) + "\n")
+    write_text(folder.test, json.dumps(report) + "\n")
     return report
