@@ -13,7 +13,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
-from nnlm.data.schema import Schema, StreamSpec
+from nnlm.data.schema import TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError
 from nnlm.files import read_hdf5, write_hdf5
 from nnlm.network.graph import Graph
@@ -84,6 +84,9 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             )
         config = Config.model_validate(json.loads(file["config"][()]))
         schema: Schema = {name: StreamSpec(**parts) for name, parts in _read(file["streams"]).items()}
+        for name, stream in schema.items():
+            if (stream.vocabulary or name == TOKENS) and len(stream.vocabulary or ()) != stream.width:
+                raise ValueError(f"'{name}' lacks a vocabulary of {stream.width} symbols")
         graph = Graph(config.model, schema)
         parameters = _read(file["parameters"])
         for name, spec in graph.parameters.items():
