@@ -32,7 +32,8 @@ def _fail(message: object, code: int) -> NoReturn:
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("nnlm")
-        logger.handlers, logger.level = [_StderrHandler()], logging.INFO
+        logger.handlers = [_StderrHandler()]
+        logger.setLevel(logging.INFO)
         try:
             super().invoke(ctx)
             sys.stdout.flush()

@@ -12,7 +12,7 @@ _PARAGRAPHS_A_PASSAGE = 5
 
 
 def _paragraphs() -> list[list[str]]:
-    """The sentences of each paragraph of prose. Topics overlap, so repeats go, or they would leak into the test."""
+    """The sentences of each paragraph of prose, less repeats, which would leak into the test set."""
     seen, paragraphs = set[str](), []
     for paragraph in re.split(r"\n\s*\n", "\n\n".join(topics.values())):
         sentences = []

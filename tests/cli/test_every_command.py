@@ -1,0 +1,133 @@
+"""What holds for all commands. A new one is tested once GOOD has its required parameters."""
+
+import os
+import re
+from pathlib import Path
+
+import click
+import h5py
+import pytest
+from runs import nnlm, refusal, snapshot, start, train_arguments
+
+from nnlm.backend.cuda import open_cuda
+from nnlm.cli.main import main
+from nnlm.errors import InputError
+
+GOOD = {
+    "checkpoint": "run",
+    "path": "config.yaml",
+    "inputs": "train.txt",
+    "folder": "new",
+    "output": "new.safetensors",
+}
+WRITTEN = {"folder", "output"}
+
+
+def _leaves(group, words=()):
+    for name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from _leaves(command, (*words, name))
+        else:
+            yield " ".join((*words, name)), command
+
+
+COMMANDS = dict(_leaves(main))
+PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMMANDS[command].params]
+
+
+def each_parameter(condition):
+    chosen = [(command, parameter.name) for command, parameter in PARAMETERS if condition(parameter)]
+    return pytest.mark.parametrize(("command", "name"), chosen)
+
+
+def arguments(command, **given):
+    words = command.split()
+    for parameter in COMMANDS[command].params:
+        if parameter.required or parameter.name in given:
+            words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
+            words.append((GOOD | given)[parameter.name])
+    return words
+
+
+def _foreign_hdf5(path):
+    with h5py.File(path, "w") as file:
+        file["weights"] = [1.0]
+
+
+BAD_FILES = {
+    "missing": lambda path: None,
+    "empty": Path.touch,
+    "folder": Path.mkdir,
+    "latin1": lambda path: path.write_bytes("café\n".encode("latin-1")),
+    "utf16": lambda path: path.write_bytes("a b\n".encode("utf-16")),
+    "truncated": lambda path: path.write_bytes(Path("run/best.h5").read_bytes()[:5000]),
+    "foreign": _foreign_hdf5,
+}
+each_bad_file = pytest.mark.parametrize("fault", BAD_FILES)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_good_input_is_accepted(trained, command):
+    result = nnlm(*arguments(command))
+    assert "\r" not in result.output
+    assert "device:" not in result.stdout
+
+
+@each_bad_file
+@each_parameter(lambda parameter: isinstance(parameter.type, click.Path) and parameter.name not in WRITTEN)
+def test_a_bad_file_is_refused_by_name(trained, command, name, fault):
+    Path(GOOD["output"]).write_text("must survive")
+    BAD_FILES[fault](Path("bad_file"))
+    assert "bad_file" in refusal(*arguments(command, **{name: "bad_file"}))
+
+
+@each_bad_file
+@pytest.mark.parametrize("key", ["model", "data.train", "data.valid", "data.test", "data.vocabulary.file"])
+def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
+    BAD_FILES[fault](Path("bad_file"))
+    assert "bad_file" in refusal(*train_arguments(f"{key}=bad_file", "output=new/run"))
+
+
+@pytest.mark.parametrize("value", ["nonsense", "-1"])
+@each_parameter(lambda parameter: not isinstance(parameter.type, click.Path | click.types.BoolParamType))
+def test_a_bad_value_is_refused(trained, command, name, value):
+    before = snapshot()
+    result = nnlm(*arguments(command, **{name: value}), code=2)
+    assert value in result.stderr.splitlines()[-1]
+    assert (result.stdout, snapshot()) == ("", before)
+
+
+@each_parameter(lambda parameter: parameter.name == "device")
+def test_cuda_never_falls_back(trained, command, name):
+    with pytest.raises(InputError) as absent:
+        open_cuda(99)
+    assert str(absent.value) in refusal(*arguments(command, device="cuda:99"))
+
+
+@pytest.mark.parametrize(
+    "damage", ["config", "parameters/output.bias", "streams/tokens/vocabulary", "progress"]
+)
+@each_parameter(lambda parameter: parameter.name == "checkpoint")
+def test_an_incomplete_checkpoint_is_refused(trained, command, name, damage):
+    with h5py.File("run/best.h5", "r+") as file:
+        del file[damage]
+    assert "best.h5 is damaged" in refusal(*arguments(command))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command):
+    assert f"  nnlm {command} " in nnlm(*command.split(), "--help").stdout.partition("Example:")[2]
+
+
+def test_help_imports_nothing_heavy():
+    output, imports = start("--help", python=["-X", "importtime"]).communicate()
+    assert "Commands:" in output
+    assert not re.findall(r"\| +(numba|cupy|h5py|numpy|pydantic)\b", imports)
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with start("info", "config.yaml", stdout=writer) as process:
+        os.close(writer)
+        assert (process.stderr.read(), process.wait()) == ("", 141)

@@ -1,0 +1,110 @@
+"""Running the commands as a user would, on a tiny project."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+
+from nnlm.cli.main import main
+from nnlm.network.checkpoint import load_checkpoint
+
+ONE_CORE = ("--device", "cpu", "--threads", "1")
+
+# A Markov chain over </s> and five words. Each has the same successor probabilities, so the same entropy.
+WORDS = ["</s>", "a", "b", "c", "d", "é"]
+STEPS, PROBABILITIES = (1, 2, 3), (0.7, 0.2, 0.1)
+CHAIN_PERPLEXITY = float(np.exp(-np.dot(PROBABILITIES, np.log(PROBABILITIES))))
+
+CONFIG = """\
+model:
+  layers:
+    - {type: embedding, size: 8}
+    - {type: fsmn, size: 16, order: 3}
+    - {type: nce, noise: 16}
+data:
+  train: train.txt
+  valid: valid.txt
+  test: test.txt
+training:
+  batch_size: 8
+  chunk_size: 16
+  epochs: 2
+  optimizer: {learning_rate: 0.02}
+  schedule: constant
+output: run
+"""
+
+
+def chain_text(seed, tokens):
+    states = np.cumsum(np.random.default_rng(seed).choice(STEPS, tokens, p=PROBABILITIES)) % len(WORDS)
+    text = " ".join(WORDS[state] for state in states)
+    return "".join(f"{sentence.strip()}\n" for sentence in text.split("</s>")[:-1])
+
+
+def write_project(folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.yaml").write_text(CONFIG)
+    for seed, split in enumerate(("train", "valid", "test")):
+        (folder / f"{split}.txt").write_text(chain_text(seed, 2500), "utf-8")
+
+
+def nnlm(*arguments, code=0, stdin=None):
+    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def report(*arguments):
+    return json.loads(nnlm(*arguments, "--json").stdout)
+
+
+def evaluate(*arguments):
+    return report("eval", *arguments, *ONE_CORE)
+
+
+def train_arguments(*settings, config="config.yaml", **training):
+    settings = [*settings, *(f"training.{key}={value}" for key, value in training.items())]
+    return ["train", config, *ONE_CORE, *(f"--set={setting}" for setting in settings)]
+
+
+def train(*settings, code=0, **options):
+    return nnlm(*train_arguments(*settings, **options), code=code)
+
+
+def refusal(*arguments):
+    """The one message of a command that must refuse its input, and leave the working folder as it was."""
+    before = snapshot()
+    result = nnlm(*arguments, code=2)
+    (message,) = [line for line in result.stderr.splitlines() if not line.startswith("device: ")]
+    assert message.startswith("nnlm: error: ")
+    assert result.stdout == ""
+    assert snapshot() == before
+    return message
+
+
+def start(*arguments, python=(), stdout=subprocess.PIPE):
+    command = [sys.executable, *python, "-m", "nnlm", *arguments]
+    return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, text=True)
+
+
+def snapshot(folder="."):
+    """Every file's bytes and time of change, and every folder's name."""
+    return {
+        path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in Path(folder).rglob("*")
+    }
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def bits(path):
+    return {name: value.tobytes() for name, value in load_checkpoint(Path(path)).parameters.items()}
+
+
+def saved_step(path):
+    return load_checkpoint(Path(path)).progress["step"]
