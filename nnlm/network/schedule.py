@@ -33,8 +33,8 @@ def schedule(sources: Mapping[str, Sequence[Source]]) -> list[Stage]:
     try:
         order = list(graphlib.TopologicalSorter(immediate).static_order())
     except graphlib.CycleError as error:
-        cycle = [name for name in error.args[1] if ":" not in name]
-        cause = f"the loop {' -> '.join(cycle)} has no delay; read one of them as name@-1"
+        cycle = [name for name in error.args[1][:-1] if ":" not in name]
+        cause = f"the loop {' -> '.join([*cycle, cycle[0]])} has no delay; read one of them as name@-1"
         raise model_error(cycle[0], cause) from None
 
     upstream = {name: ancestors(sources, name) for name in order}
