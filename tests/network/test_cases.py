@@ -1,0 +1,35 @@
+"""The table of cases, and its data, must reach everything that the generic tests are meant to check."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+from cases import CASES, chunks, model
+
+from nnlm.config.model import LayerType
+from nnlm.layers.base import Entry
+
+USED = [entry for case in CASES.values() for entry in model(*case).layers]
+NOT_IN_THE_PASSES = {*Entry.model_fields, "init_std", "init_decay", "filter_updates"} - {"type"}
+NOT_FOR_TEXT = {"lookahead", "target"}
+
+
+@pytest.mark.parametrize("kind", get_args(LayerType), ids=lambda kind: kind.__name__)
+def test_every_type_and_option_has_a_case(kind):
+    entries = [entry for entry in USED if isinstance(entry, kind)]
+    assert entries, "add a case to tests/cases.py"
+    for option in kind.model_fields.keys() - NOT_IN_THE_PASSES - NOT_FOR_TEXT:
+        field, values = kind.model_fields[option], [getattr(entry, option) for entry in entries]
+        choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+        if option == "type" or (choices and kind.__name__ != "Fsmn"):  # which hands its choices on
+            assert set(values) == set(choices), option
+        else:
+            assert any(value != field.default for value in values), option
+
+
+def test_the_data_has_resets_carried_history_holes_and_an_idle_lane():
+    position = np.stack([chunk.position for chunk in chunks()])
+    assert (position[:, 1:] == 0).any()
+    assert (position[:, 0] > 6).any()
+    assert ((position[:, 0] >= 0) & (position[:, -1] < 0)).any()
+    assert (position[:, 0] < 0).any()
