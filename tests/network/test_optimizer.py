@@ -1,0 +1,221 @@
+"""Updates against torch.optim and torch's clipping, both fed with the network's gradients."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cases import CASES, chunks
+from network_rig import Rig, assert_close, make_stepper, random_parameters, train
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+RATE = 0.1
+OPTIMIZERS = {
+    "sgd": {"type": "sgd", "momentum": 0, "weight_decay": 0},
+    "momentum": {"type": "sgd", "momentum": 0.8, "weight_decay": 0},
+    "decay": {"type": "sgd", "momentum": 0, "weight_decay": 0.1},
+    "momentum-decay": {"type": "sgd", "momentum": 0.8, "weight_decay": 0.1},
+    "adam": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0},
+    "adamw": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0.1},
+}
+NORM = {"type": "norm", "threshold": 0.3}
+VALUE = {"type": "value", "threshold": 0.02}
+CLIPS = {
+    "value": VALUE,
+    "global": NORM,
+    "tensor": NORM | {"scope": "tensor"},
+    "never-reached": NORM | {"threshold": 1000},
+}
+
+
+def optimizers(*names):
+    return pytest.mark.parametrize("optimizer", [OPTIMIZERS[name] for name in names], ids=names)
+
+
+def layers(embedding="", fsmn="", block="", output="type: softmax"):
+    return (
+        f"name: e, type: embedding, size: 4, update: dense, {embedding}",
+        f"name: f, type: fsmn, size: 4, order: 2, activation: tanh, {fsmn}",
+        f"name: r, block: residual, {block}",
+        output,
+    )
+
+
+def torch_optimizer(weights, optimizer, special):
+    groups = []
+    for name, values in weights.items():
+        own = optimizer | special.get(name, {})
+        decay = 0 if name.endswith((".bias", ".gain")) else own["weight_decay"]
+        group = {"params": [values], "lr": RATE * own.get("scale", 1), "weight_decay": decay}
+        if own["type"] == "sgd":
+            groups.append(group | {"momentum": own["momentum"]})
+        else:
+            betas = own.get("momentum", own["betas"][0]), own["betas"][1]
+            groups.append(group | {"betas": betas, "eps": own["epsilon"]})
+    return (torch.optim.SGD if optimizer["type"] == "sgd" else torch.optim.AdamW)(groups)
+
+
+def torch_clip(tensors, clip):
+    if clip["type"] == "value":
+        clip_grad_value_(tensors, clip["threshold"])
+    elif clip["type"] == "norm":
+        for group in [[each] for each in tensors] if clip.get("scope") == "tensor" else [tensors]:
+            clip_grad_norm_(group, clip["threshold"])
+
+
+def torch_step(reference, tables):
+    """In `tables`, rows without a gradient keep their values and moments."""
+    before = [(t, t.clone(), {k: v.clone() for k, v in reference.state[t].items()}) for t in tables]
+    reference.step()
+    for table, values, state in before:
+        idle = ~table.grad.any(dim=1)
+        assert idle.any()
+        table[idle] = values[idle]
+        for key, moment in reference.state[table].items():
+            if key != "step":
+                moment[idle] = state[key][idle] if key in state else 0
+
+
+def check_against_torch(device, case, optimizer, clip=None, special=None, rows=()):
+    """`special` maps prefixes of parameter names to their own settings; a clip there joins all they match."""
+    parameters = random_parameters(device, case)
+    rig, weights = Rig(parameters), {name: torch.tensor(values) for name, values in parameters.read().items()}
+    own, clipped = {}, {"": (clip or {"type": "none"}, [])}
+    for name in weights:
+        own[name], scope = {}, ""
+        for prefix, settings in (special or {}).items():
+            if name.startswith(prefix):
+                own[name] |= settings
+                scope = prefix if "clip" in settings else scope
+        if not own[name].get("frozen"):
+            clipped.setdefault(scope, (own[name].get("clip"), []))[1].append(weights[name])
+    reference = torch_optimizer(weights, optimizer, own)
+    for step, chunk in enumerate(chunks()):
+        rig.run(chunk, step)
+        for name, gradient in rig.gradients.take().items():
+            weights[name].grad = (
+                None if own[name].get("frozen") else torch.tensor(gradient / chunk.mask.sum())
+            )
+        for rule, tensors in clipped.values():
+            torch_clip(tensors, rule)
+        torch_step(reference, [weights[name] for name in rows])
+        parameters.write({name: values.numpy() for name, values in weights.items()})
+
+    trained = random_parameters(device, case)
+    train(trained, chunks(), RATE, optimizer=optimizer, clip=clip)
+    assert_close(trained.read(), parameters.read(), 1e-5 if clip or special else 1e-9)  # torch pads norms
+
+
+@optimizers(*OPTIMIZERS)
+def test_updates(device, optimizer):
+    check_against_torch(device, layers(), optimizer)
+
+
+@optimizers("momentum-decay", "adamw")
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_clipping(device, optimizer, clip):
+    check_against_torch(device, layers(), optimizer, clip)
+
+
+OVERRIDES = {
+    "layer": (
+        layers(embedding="learning_rate_scale: 3, momentum: 0.5, weight_decay: 0.3"),
+        {"e.": {"scale": 3, "momentum": 0.5, "weight_decay": 0.3}},
+    ),
+    "block": (
+        layers(block="learning_rate_scale: 0.5, momentum: 0, weight_decay: 0"),
+        {"r.": {"scale": 0.5, "momentum": 0, "weight_decay": 0}},
+    ),
+    "frozen": (layers(embedding="frozen: true", block="frozen: true"), {("e.", "r."): {"frozen": True}}),
+    "clips": (
+        layers("clip: {type: none}", f"clip: {VALUE}", "clip: {threshold: 0.01}"),
+        {"e.": {"clip": {"type": "none"}}, "f.": {"clip": VALUE}, "r.": {"clip": NORM | {"threshold": 0.01}}},
+    ),
+    "filter": (
+        layers(fsmn="learning_rate_scale: 2, momentum: 0.3, filter_updates: {learning_rate_scale: 0.1}"),
+        {"f.": {"scale": 2, "momentum": 0.3}, "f.memory.": {"scale": 0.1}},
+    ),
+    "filter-alone": (
+        layers(fsmn="frozen: true, filter_updates: {frozen: false, clip: {threshold: 0.01}}"),
+        {"f.linear.": {"frozen": True}, "f.memory.": {"clip": NORM | {"threshold": 0.01}}},
+    ),
+}
+
+
+@optimizers("sgd", "momentum-decay", "adamw")
+@pytest.mark.parametrize(("case", "special"), OVERRIDES.values(), ids=OVERRIDES)
+def test_settings_of_a_layer_or_block(cpu, optimizer, case, special):
+    check_against_torch(cpu, case, optimizer, NORM, special)
+
+
+@optimizers("sgd", "momentum-decay", "adamw")
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("nce", ["e.table", "output.weight", "output.bias"]),
+        ("nce-tied", ["e.table", "output.bias"]),
+        ("nce-tied-dense", ["output.bias"]),
+        ("softmax-tied", []),
+    ],
+)
+def test_row_updates_merge_before_the_norm_and_leave_other_rows(device, optimizer, name, rows):
+    check_against_torch(device, CASES[name], optimizer, NORM, rows=rows)
+
+
+def test_rows_and_dense_are_the_same_for_plain_sgd(device):
+    def weights(update):
+        case = f"type: embedding, size: 4, {update}", f"type: nce, noise: 5, tie: true, {update}"
+        parameters = random_parameters(device, case)
+        train(parameters, chunks(), RATE, optimizer="sgd", clip=NORM)
+        return parameters.read()
+
+    assert_close(weights("update: rows"), weights("update: dense"))
+
+
+def weights_and_moments(stepper):
+    state = stepper.read_state()["optimizer"]
+    status = state.pop("status")
+    return {"weights": stepper.optimizer.parameters.read(), "updates": status["updates"], **state}
+
+
+@optimizers("momentum-decay", "adamw")
+def test_a_chunk_without_targets_skips_the_update(device, optimizer):
+    first, second, *_ = chunks()
+    stepper = train(random_parameters(device, CASES["nce-tied"]), [first], RATE, optimizer=optimizer)
+    before = weights_and_moments(stepper)
+    stepper.step(
+        replace(second, streams=second.streams | {"next": np.full_like(second.position, -1)}), 1, RATE
+    )
+    assert_close(weights_and_moments(stepper), before, 0)
+    stepper.step(second, 2, RATE)
+    assert weights_and_moments(stepper)["updates"] == 2
+
+
+@optimizers("momentum-decay", "adamw")
+@pytest.mark.parametrize("name", ["nce-tied", "linear-relu"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_loss_stops_updates_for_good(device, optimizer, name, poison):
+    parameters, data = random_parameters(device, CASES[name], np.float32), chunks()
+    stepper = train(parameters, data[:1], RATE, optimizer=optimizer)
+    before = weights_and_moments(stepper)
+    table = before["weights"]["e.table"].copy()
+    table[data[1].streams["tokens"][0, 0], 0] = poison
+    parameters.write(before["weights"] | {"e.table": table})
+    stepper.step(data[1], 1, RATE)
+    after = parameters.read()
+    np.testing.assert_array_equal(after["e.table"], table)
+    parameters.write(after | {"e.table": before["weights"]["e.table"]})
+    stepper.step(data[0], 2, RATE)
+    assert stepper.read_state()["optimizer"]["status"]["failed_at"] == 2  # counted from 1
+    assert_close(weights_and_moments(stepper), before, 0)
+
+
+@optimizers("momentum-decay", "adamw")
+def test_reset_forgets_the_moments(cpu, optimizer):
+    used = train(random_parameters(cpu, CASES["nce-tied"]), chunks(), RATE, optimizer=optimizer)
+    used.optimizer.reset()
+    fresh = make_stepper(random_parameters(cpu, CASES["nce-tied"]), optimizer=optimizer)
+    fresh.optimizer.parameters.write(used.optimizer.parameters.read())
+    for stepper in used, fresh:
+        stepper.step(chunks()[0], 0, RATE)
+    assert_close(weights_and_moments(used), weights_and_moments(fresh), 0)
