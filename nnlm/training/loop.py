@@ -17,7 +17,7 @@ from nnlm.data.chunker import Chunker
 from nnlm.data.examples import Examples
 from nnlm.errors import Interrupted, RunError
 from nnlm.inference.evaluate import Evaluator, headline, summary
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.training.folder import RunFolder
 from nnlm.training.progress import Progress
@@ -52,9 +52,15 @@ class Trainer:
         )
         self._valid = examples.get("valid")
         self._evaluator = Evaluator(parameters, settings.mode) if self._valid else None
+        self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
         self._logged = np.zeros(3)  # loss, count and seconds since the last validation, at the last log line
+
+    def resume(self, last: Checkpoint) -> None:
+        self.parameters.write(last.parameters)
+        self.stepper.write_state(last.training)
+        self._fallback = last.training["fallback"]
 
     def run(self) -> None:
         self._clock = time.perf_counter()
@@ -162,18 +168,25 @@ class Trainer:
         progress.validations += 1
         progress.seconds_since_validation, self._logged = 0.0, np.zeros(3)
         self.parameters.ops.clear(self.stepper.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
-        if figure is not None and not progress.chunk and progress.judge_epoch(self.settings, figure):
-            log.info("newbob: back to the weights of step %d, at half the rate", progress.best_step)
-            self.parameters.write(load_checkpoint(self.folder.best).parameters)
-            self.stepper.optimizer.reset()
+        if figure is not None and not progress.chunk:
+            self._judge_epoch(figure)
         self._tick(training=False)
+
+    def _judge_epoch(self, figure: float) -> None:
+        go_back = self.progress.judge_epoch(self.settings, figure)
+        if self.settings.schedule.type == "newbob" and not self.progress.stale_epochs:
+            self._fallback = self.parameters.read()
+        if go_back:
+            log.info("newbob: back to the weights of the best epoch, at half the rate")
+            self.parameters.write(self._fallback)
+            self.stepper.optimizer.reset()
 
     def _checkpoint(self, training: bool = False) -> Checkpoint:
         values = self.parameters.read()
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise self._diverged(f"'{name}' is not finite at step {self.progress.step}")
-        state = self.stepper.read_state() if training else {}
+        state = {**self.stepper.read_state(), "fallback": self._fallback} if training else {}
         return Checkpoint(self.config, self.parameters.graph, values, asdict(self.progress), state)
 
     def _save_last(self) -> None:

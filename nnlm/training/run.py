@@ -75,9 +75,8 @@ def _check_first_validation(
 def _start(trainer: Trainer, last: Checkpoint | None) -> None:
     if not last:
         return trainer.parameters.initialize(trainer.settings.seed)
-    trainer.parameters.write(last.parameters)
     try:
-        trainer.stepper.write_state(last.training)
+        trainer.resume(last)
     except (KeyError, ValueError) as error:
         raise InputError(
             f"{trainer.folder.last} lacks the state to resume from ({error}); restore it"
