@@ -2,16 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from nnlm.errors import suggest
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Natural = Annotated[int, Field(ge=0, lt=2**31)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number (found {str(value).lower()})")
+    return value
+
+
+_NUMBER = BeforeValidator(_refuse_booleans)
+Count = Annotated[int, Field(ge=1, lt=2**31), _NUMBER]
+Natural = Annotated[int, Field(ge=0, lt=2**31), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
 
 class Settings(BaseModel):
