@@ -137,7 +137,7 @@ class Graph:
             if output.target == TOKENS and ahead[name]:
                 upstream = self.upstream(name)
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
-                cause = "it looks ahead, so this language model would see the word it predicts; remove 'lookahead'"
+                cause = "it looks ahead, so this language model would see its own target; remove 'lookahead'"
                 raise model_error(culprit, cause)
         return max(ahead.values())
 

@@ -17,17 +17,20 @@ def linear(weights, name):
 
 
 class Memory(nn.Module):
-    """A depthwise convolution over [batch, time, width], which is channels-last as it stands."""
+    """A depthwise convolution over [batch, time, width], which is channels-last as it stands.
+
+    It is faster on the CPU than conv1d, unfold, a Toeplitz product, or conv2d with time as the width.
+    """
 
     def __init__(self, taps):
         super().__init__()
-        self.filter = parameter(taps[::-1].T[:, None, None, :])
+        self.filter = parameter(taps[::-1].T[:, None, :, None])
         self.order = len(taps) - 1
 
     def forward(self, x, history):
         padded = torch.cat([history, x], 1)
-        memory = F.conv2d(padded.transpose(1, 2)[:, :, None], self.filter, groups=x.shape[2])
-        return memory[:, :, 0].transpose(1, 2), padded[:, -self.order :].detach()
+        memory = F.conv2d(padded.transpose(1, 2)[..., None], self.filter, groups=x.shape[2])
+        return memory[..., 0].transpose(1, 2), padded[:, -self.order :].detach()
 
 
 class Nce(nn.Module):
