@@ -144,7 +144,7 @@ MISTAKES = {
         "type: add, from: [e, f]",
         f"{OUT}, tie: true",
     ),
-    "'memory1': it looks ahead, so this language model would see the word it predicts": (
+    "'memory1': it looks ahead, so this language model would see its own target": (
         E,
         "type: memory, order: 1, lookahead: 1",
         LINEAR,
