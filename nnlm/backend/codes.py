@@ -14,6 +14,7 @@ class Activation(IntEnum):
 class Method(IntEnum):
     SGD = 0
     ADAMW = 1
+    RPROP = 2
 
 
 class Status(IntEnum):

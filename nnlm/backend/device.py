@@ -75,6 +75,10 @@ class Device(ABC):
         """Zeroed memory, aligned to 64 bytes or more: its address, and an object that owns it."""
 
     @abstractmethod
+    def memory_bytes(self) -> int:
+        """The most memory that this process could have on the device."""
+
+    @abstractmethod
     def write(self, target: Array, source: HostArray) -> None:
         """Copy from a contiguous host array of the same size and type, which may be reused at once."""
 

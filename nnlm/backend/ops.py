@@ -83,6 +83,14 @@ class Ops:
         """out = a * b, element by element."""
         self._call("product", a.flat, b.flat, out.flat, add)
 
+    def clamp(self, x: Array, limit: float) -> None:
+        """Keep x within +-limit, in place. NaN stays NaN."""
+        self._call("clamp", x.flat, float(limit))
+
+    def weigh(self, x: Array, weights: Array) -> None:
+        """x *= weights, which has x's shape or one column."""
+        self._call("weigh", x.view(len(x), math.prod(x.shape[1:])), weights)
+
     def column_sums(self, x: Array, out: Array) -> None:
         """out[j] += sum of x[:, j]."""
         self._call("column_sums", x, out.flat)
@@ -126,6 +134,25 @@ class Ops:
     ) -> None:
         self._call("tap_backward", error, column, position, lag, out, add)
 
+    def tap_initial(
+        self, initial: Array, width: int, position: Array, lag: int, out: Array, column: int
+    ) -> None:
+        """After a tap, fill in the frames that reach back before the start.
+
+        initial has one row for all frames, or one for each. A row is the last frames before the start, oldest
+        first, each `width` wide; its oldest also stands for any before it.
+        """
+        self._call("tap_initial", initial, width, position, lag, out, column)
+
+    def teach(self, x: Array, truth: Array, position: Array, frames: int, out: Array) -> None:
+        """out = truth where it is not NaN and 0 <= position < frames, and x elsewhere."""
+        self._call("teach", x, truth, position, frames, out)
+
+    def teach_backward(
+        self, error: Array, truth: Array, position: Array, frames: int, out: Array, add: bool
+    ) -> None:
+        self._call("teach_backward", error, truth, position, frames, out, add)
+
     def carry(self, x: Array, history: int, advance: Array) -> None:
         """Move each lane's frames back by advance[lane] (int32), into the first `history` frames of x."""
         self._call("carry", x, history, advance)
@@ -159,6 +186,28 @@ class Ops:
         """Pass the error of z (shaped like it) back through time in place, and on to x."""
         self._call("fofe_backward", error, alphas, position, out, add)
 
+    # Cells, for one frame. `gates` comes in as sums, a block of columns a gate, and is left activated.
+
+    def lstm_cell(self, gates: Array, position: Array, cell: Array, out: Array) -> None:
+        """The gates are input, forget, candidate and output. cell holds the frame before, then this one."""
+        self._call("lstm_cell", gates, position, cell, out)
+
+    def lstm_cell_backward(
+        self, error: Array, gates: Array, position: Array, cell: Array, cell_error: Array, out: Array
+    ) -> None:
+        """Write the error of the gates' sums to out, and add to both frames of cell_error."""
+        self._call("lstm_cell_backward", error, gates, position, cell, cell_error, out)
+
+    def gru_cell(self, gates: Array, recurrent: Array, previous: Array, out: Array) -> None:
+        """The gates are reset, update and candidate; `recurrent` has the previous output's part of each sum."""
+        self._call("gru_cell", gates, recurrent, previous, out)
+
+    def gru_cell_backward(
+        self, error: Array, saved: tuple[Array, Array, Array], errors: tuple[Array, Array, Array]
+    ) -> None:
+        """Write the errors of gru_cell's three inputs."""
+        self._call("gru_cell_backward", error, *saved, *errors)
+
     # Tables
 
     def gather_rows(self, table: Array, ids: Array, scale: float, out: Array) -> None:
@@ -181,6 +230,19 @@ class Ops:
     def summarize_logits(self, logits: Array, bias: Array, first: int, targets: Array, out: Array) -> None:
         """Fold the logits of classes `first`.. into out [rows, Summary]; first = 0 starts anew."""
         self._call("summarize_logits", logits, bias.flat, first, targets, out)
+
+    def log_softmax(self, logits: Array, bias: Array) -> None:
+        """Add the bias and normalize, in place."""
+        self._call("log_softmax", logits, bias.flat)
+
+    def regression_loss(
+        self, y: Array, targets: Array, units: Array, squared: bool, weight: float, out: tuple[Array, ...]
+    ) -> None:
+        """For e = (y - target) * units[column], write weight * e^2 or weight * |e|; 0 for a NaN target.
+
+        out is three arrays shaped like y: the losses, their slopes, and int32 marks for `tally`.
+        """
+        self._call("regression_loss", y, targets, units, squared, float(weight), *out)
 
     def draw_noise(self, cumulative: Array, random: Array, salt: int, ids: Array) -> None:
         """Sample ids from a float64 distribution function, as a function of random = [seed, step]."""
@@ -215,7 +277,7 @@ class Ops:
 
     def tally(self, losses: Array, targets: Array, status: Array) -> None:
         """Add the losses, and the number of targets, to Status.LOSS and Status.COUNT."""
-        self._call("tally", losses, targets, status)
+        self._call("tally", losses.flat, targets.flat, status)
 
     # Updates. `codes` gives the layouts of status, rules and pieces.
 
@@ -239,7 +301,8 @@ class Ops:
         """Update the pieces and clear their gradient.
 
         state is the flat values, gradient, first and second moment; a moment that is not used may be empty.
-        control is float64 [learning rate, Adam's second beta, epsilon].
+        control is float64: the learning rate, then AdamW's second beta and epsilon, or Rprop's increase,
+        decrease, and least and most step. Rprop keeps its last sign, and its step in units of the rate.
         """
         self._call("update_dense", method, *state, pieces, rules, control, status)
 

@@ -54,6 +54,9 @@ class TwinDriver:
         memory = np.zeros(nbytes + 256, np.uint8)
         return memory.ctypes.data + -memory.ctypes.data % 256, memory
 
+    def memory_bytes(self):
+        return 8 << 30
+
     def allocate_pinned(self, nbytes):
         return self.allocate(nbytes)
 

@@ -51,6 +51,24 @@ def product(part: Part, a: Floats, b: Floats, out: Floats, add: int) -> None:
 
 
 @kernel
+def clamp(part: Part, x: Floats, limit: Real) -> None:
+    y = _mine(x, part)
+    for j in range(len(y)):
+        y[j] = limit if y[j] > limit else -limit if y[j] < -limit else y[j]
+
+
+@kernel
+def weigh(part: Part, x: Floats, weights: Floats) -> None:
+    for i in range(*share(len(x), part)):
+        if weights.shape[1] == 1:
+            for j in range(x.shape[1]):
+                x[i, j] *= weights[i, 0]
+        else:
+            for j in range(x.shape[1]):
+                x[i, j] *= weights[i, j]
+
+
+@kernel
 def column_sums(part: Part, x: Floats, out: Floats) -> None:
     sums = _mine(out, part)
     for i in range(len(x)):

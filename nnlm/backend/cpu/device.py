@@ -2,15 +2,18 @@
 
 import ctypes
 import os
+import resource
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, final
 
 import numba
 import numpy as np
 
-from nnlm.backend.cpu import dense, losses, tables, temporal, updates  # noqa: F401  (they declare kernels)
+from nnlm.backend.cpu import cells, dense, losses, tables, temporal, updates  # noqa: F401  (their kernels)
 from nnlm.backend.cpu.blas import plan_gemm
 from nnlm.backend.cpu.jit import SERIAL, entry_point
 from nnlm.backend.cpu.team import Replay, Task
@@ -49,6 +52,16 @@ class CpuDevice(Device):
     def allocate(self, nbytes: int) -> tuple[int, object]:
         memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
         return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
+
+    def memory_bytes(self) -> int:
+        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+        with suppress(OSError):  # a container's or a cluster job's share
+            group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+            for level in (group, *group.parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int(Path(f"/sys/fs/cgroup/{level}/memory.max").read_text()))
+        return min(limit for limit in limits if limit > 0)
 
     def write(self, target: Array, source: HostArray) -> None:
         ctypes.memmove(target.address, source.ctypes.data, target.nbytes)

@@ -80,6 +80,41 @@ def summarize_logits(
 
 
 @kernel
+def log_softmax(part: Part, logits: Floats, bias: Floats) -> None:
+    for i in range(*share(len(logits), part)):
+        row = logits[i]
+        maximum = _add_bias(row, bias)
+        total = like(maximum, 0)
+        for j in range(len(row)):
+            row[j] -= maximum
+            total += exp(row[j])
+        shift = math.log(total)
+        for j in range(len(row)):
+            row[j] -= shift
+
+
+@kernel
+def regression_loss(
+    part: Part,
+    y: Floats,
+    targets: Floats,
+    units: Floats,
+    squared: int,
+    weight: Real,
+    losses: Floats,
+    slopes: Floats,
+    marks: Ints,
+) -> None:
+    for i in range(*share(len(y), part)):
+        for j in range(len(units)):
+            missing = math.isnan(targets[i, j])
+            error = like(weight, 0) if missing else (y[i, j] - targets[i, j]) * units[j]
+            losses[i, j] = weight * (error * error if squared else abs(error))
+            slopes[i, j] = weight * units[j] * (error + error if squared else np.sign(error))
+            marks[i, j] = -1 if missing else 0
+
+
+@kernel
 def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Ints) -> None:
     for k in range(*share(len(ids), part)):
         uniform = (random_bits(random, salt, k) >> np.uint64(11)) * 2.0**-53

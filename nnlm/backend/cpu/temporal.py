@@ -1,5 +1,7 @@
 """Kernels that join frames of a lane. `Ops` says what each computes."""
 
+import math
+
 from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, dot, inline, kernel, share, sink, zero
 
 
@@ -20,6 +22,40 @@ def tap_backward(
         row = sink(out, i, add)
         if position[i] >= lag:
             add_scaled(row, out.dtype.type(1), error[i, column:])
+
+
+@kernel
+def tap_initial(
+    part: Part, initial: Floats, width: int, position: Ints, lag: int, out: Floats, column: int
+) -> None:
+    for i in range(*share(len(out), part)):
+        if 0 <= position[i] < lag:
+            first = max(0, initial.shape[1] - (lag - position[i]) * width)
+            for j in range(width):
+                out[i, column + j] = initial[i % len(initial), first + j]
+
+
+@inline
+def _taught(truth: Real, position: int, frames: int) -> bool:
+    return 0 <= position < frames and not math.isnan(truth)
+
+
+@kernel
+def teach(part: Part, x: Floats, truth: Floats, position: Ints, frames: int, out: Floats) -> None:
+    for i in range(*share(len(out), part)):
+        for j in range(out.shape[1]):
+            out[i, j] = truth[i, j] if _taught(truth[i, j], position[i], frames) else x[i, j]
+
+
+@kernel
+def teach_backward(
+    part: Part, error: Floats, truth: Floats, position: Ints, frames: int, out: Floats, add: int
+) -> None:
+    for i in range(*share(len(out), part)):
+        row = sink(out, i, add)
+        for j in range(len(row)):
+            if not _taught(truth[i, j], position[i], frames):
+                row[j] += error[i, j]
 
 
 @kernel

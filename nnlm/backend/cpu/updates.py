@@ -57,8 +57,25 @@ def _coefficients(real: Real, method: int, rule: Floats, control: Floats, status
 
 
 @inline
+def _rprop(values: Floats, gradient: Floats, last: Floats, steps: Floats, rate: Real, control: Floats) -> None:
+    """Without backtracking: a weight whose gradient changes sign shortens its step, and waits a turn."""
+    for j in range(len(values)):
+        agreement = np.sign(gradient[j]) * last[j]
+        factor = control[1] if agreement > 0 else control[2] if agreement < 0 else 1
+        steps[j] = min(max((steps[j] if steps[j] else 1) * factor, control[3]), control[4])
+        last[j] = 0 if agreement < 0 else np.sign(gradient[j])
+        values[j] -= rate * steps[j] * last[j]
+
+
+@inline
 def _step(
-    method: int, values: Floats, gradient: Floats, first: Floats, second: Floats, numbers: tuple[Real, ...]
+    method: int,
+    values: Floats,
+    gradient: Floats,
+    first: Floats,
+    second: Floats,
+    numbers: tuple[Real, ...],
+    control: Floats,
 ) -> None:
     scale, limit, rate, decay, epsilon, momentum, first_gain, beta, second_gain = numbers
     if method == Method.ADAMW:
@@ -67,6 +84,8 @@ def _step(
             mean = first[j] = momentum * first[j] + first_gain * g
             square = second[j] = beta * second[j] + second_gain * g * g
             values[j] -= decay * values[j] + rate * mean / (np.sqrt(square) + epsilon)
+    elif method == Method.RPROP:
+        _rprop(values, gradient, first, second, rate, control)
     elif momentum:
         for j in range(len(values)):
             g = min(max(gradient[j] * scale, -limit), limit)
@@ -94,7 +113,7 @@ def update_dense(
         run = slice(pieces[p, _START], pieces[p, _STOP])
         if status[_ACTIVE]:
             numbers = _coefficients(values.dtype.type, method, rules[pieces[p, _PARAMETER]], control, status)
-            _step(method, values[run], gradient[run], first[run], second[run], numbers)
+            _step(method, values[run], gradient[run], first[run], second[run], numbers, control)
         zero(gradient[run])
 
 
@@ -117,6 +136,6 @@ def update_rows(
     for slot in range(*share(count[0], part)):
         row = claimed[slot]
         if status[_ACTIVE]:
-            _step(method, values[row], gradient[slot], first[row], second[row], numbers)
+            _step(method, values[row], gradient[slot], first[row], second[row], numbers, control)
         zero(gradient[slot])
         slot_of[row] = -1

@@ -109,3 +109,11 @@ KERNEL(gain_gradient, strips(x.rows, x.columns))(Reals error, Reals x, Reals mom
         return error(i, j) * (x(i, j) - moments(i, 0)) * moments(i, 1);
     });
 }
+
+KERNEL(clamp, each(x.size))(Reals x, Real limit) {
+    FOR_EACH(i, x.size()) x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
+}
+
+KERNEL(weigh, cells(x.rows, x.columns))(Reals x, Reals weights) {
+    FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) x(i, j) *= weights(i, weights.columns == 1 ? 0 : j);
+}

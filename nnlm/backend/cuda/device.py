@@ -80,6 +80,9 @@ class CudaDevice(Device):
                 "lower batch_size or chunk_size, or see in nvidia-smi what else is using it"
             ) from None
 
+    def memory_bytes(self) -> int:
+        return self.driver.memory_bytes()
+
     def write(self, target: Array, source: HostArray) -> None:
         self._staging.write(target, source.ctypes.data)
 

@@ -75,6 +75,9 @@ class Driver:
         self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
         return memory.ptr, memory
 
+    def memory_bytes(self) -> int:
+        return int(self._runtime.memGetInfo()[0] + self._pool.total_bytes())
+
     def allocate_pinned(self, nbytes: int) -> tuple[int, object]:
         memory = self._cupy.cuda.PinnedMemory(nbytes)
         return memory.ptr, memory

@@ -58,6 +58,26 @@ KERNEL(summarize_logits, rows(logits.rows, logits.columns))(
     }
 }
 
+KERNEL(log_softmax, rows(logits.rows, logits.columns))(Reals logits, Reals bias) {
+    FOR_ROWS(i, logits.rows) {
+        Normalizer row = row_normalizer(logits.row(i), bias);
+        Real shift = log(row.exp_sum);
+        FOR_COLUMNS(j, logits.columns) logits(i, j) = logits(i, j) + bias[j] - row.maximum - shift;
+    }
+}
+
+KERNEL(regression_loss, cells(y.rows, y.columns))(
+    Reals y, Reals targets, Reals units, Index squared, Real weight, Reals losses, Reals slopes, Ints marks
+) {
+    FOR_ROWS(i, y.rows) FOR_COLUMNS(j, y.columns) {
+        bool missing = targets(i, j) != targets(i, j);
+        Real error = missing ? 0 : (y(i, j) - targets(i, j)) * units[j];
+        losses(i, j) = weight * (squared ? error * error : fabs(error));
+        slopes(i, j) = weight * units[j] * (squared ? 2 * error : Real((error > 0) - (error < 0)));
+        marks(i, j) = missing ? -1 : 0;
+    }
+}
+
 KERNEL(draw_noise, each(ids.rows))(Doubles cumulative, Longs random, Index salt, Ints ids) {
     FOR_EACH(k, ids.rows) {
         double uniform = double(random_bits(random, salt, k) >> 11) / double(1ull << 53);

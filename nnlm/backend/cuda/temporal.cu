@@ -11,6 +11,32 @@ KERNEL(tap_backward, cells(out.rows, out.columns))(
         store(out(i, j), position[i] >= lag ? error(i, column + j) : 0, add);
 }
 
+KERNEL(tap_initial, cells(out.rows, width))(
+    Reals initial, Index width, Ints position, Index lag, Reals out, Index column
+) {
+    FOR_ROWS(i, out.rows) FOR_COLUMNS(j, width) {
+        if (position[i] < 0 || position[i] >= lag) continue;
+        Index first = larger(Index(0), initial.columns - (lag - position[i]) * width);
+        out(i, column + j) = initial(i % initial.rows, first + j);
+    }
+}
+
+__device__ inline bool taught(Real truth, Index position, Index frames) {
+    return 0 <= position && position < frames && truth == truth;
+}
+
+KERNEL(teach, cells(out.rows, out.columns))(Reals x, Reals truth, Ints position, Index frames, Reals out) {
+    FOR_ROWS(i, out.rows) FOR_COLUMNS(j, out.columns)
+        out(i, j) = taught(truth(i, j), position[i], frames) ? truth(i, j) : x(i, j);
+}
+
+KERNEL(teach_backward, cells(out.rows, out.columns))(
+    Reals error, Reals truth, Ints position, Index frames, Reals out, Index add
+) {
+    FOR_ROWS(i, out.rows) FOR_COLUMNS(j, out.columns)
+        store(out(i, j), taught(truth(i, j), position[i], frames) ? 0 : error(i, j), add);
+}
+
 // One thread moves all frames of its cell, in order, because source and target may overlap.
 KERNEL(carry, cells(advance.rows, x.columns))(Reals x, Index history, Ints advance) {
     Index lanes = advance.rows;

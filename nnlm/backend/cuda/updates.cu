@@ -53,8 +53,9 @@ KERNEL(plan_update, rows(1, pieces.rows))(
 }
 
 struct Step {
-    bool active, adam;
+    bool active, adam, rprop;
     Real scale, limit, rate, decay, epsilon, momentum, first_gain, beta, second_gain;
+    Real increase, decrease, least, most;
 
     // Updates element i, and clears its gradient.
     __device__ void apply(Reals values, Reals first, Reals second, Index i, Real& gradient) const {
@@ -67,6 +68,12 @@ struct Step {
             Real mean = momentum * first[i] + first_gain * g, square = beta * second[i] + second_gain * g * g;
             first[i] = mean, second[i] = square;
             values[i] = value - (decay * value + rate * mean / (sqrt(square) + epsilon));
+        } else if (rprop) {
+            Real sign = (g > 0) - (g < 0), agreement = sign * first[i];
+            Real step = (second[i] ? second[i] : 1) * (agreement > 0 ? increase : agreement < 0 ? decrease : 1);
+            first[i] = agreement < 0 ? 0 : sign;
+            second[i] = smaller(larger(step, least), most);
+            values[i] = value - rate * second[i] * first[i];
         } else {
             g += decay * value;
             if (momentum) first[i] = g += momentum * first[i];
@@ -89,10 +96,14 @@ __device__ inline Step block_step(Index method, Doubles rule, Doubles control, D
             epsilon *= root;
         }
         shared = {
-            status[Status::ACTIVE] != 0, method == Method::ADAMW,
+            status[Status::ACTIVE] != 0, method == Method::ADAMW, method == Method::RPROP,
             Real(rule[Rule::SCALE]), Real(rule[Rule::MAX_VALUE]), Real(rate), Real(decay), Real(epsilon),
-            Real(momentum), Real(1 - momentum), Real(beta), Real(1 - beta),
+            Real(momentum), Real(1 - momentum), Real(beta), Real(1 - beta), 0, 0, 0, 0,
         };
+        if (shared.rprop) {
+            shared.increase = control[1], shared.decrease = control[2];
+            shared.least = control[3], shared.most = control[4];
+        }
     }
     __syncthreads();
     return shared;
