@@ -199,7 +199,7 @@ class Ops:
         self._call("lstm_cell_backward", error, gates, position, cell, cell_error, out)
 
     def gru_cell(self, gates: Array, recurrent: Array, previous: Array, out: Array) -> None:
-        """The gates are reset, update and candidate; `recurrent` has the previous output's part of each sum."""
+        """The gates are reset, update and candidate; `recurrent` has the last output's part of each."""
         self._call("gru_cell", gates, recurrent, previous, out)
 
     def gru_cell_backward(

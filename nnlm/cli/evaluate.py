@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
-from nnlm.cli.options import COUNT, PATH, checkpoint_argument, compute_options, json_option
+from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_option, pass_options
 
 
 @click.command("eval")
@@ -13,18 +14,10 @@ from nnlm.cli.options import COUNT, PATH, checkpoint_argument, compute_options, 
 @click.argument("data", type=PATH, required=False)
 @json_option
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
-@click.option("--batch-size", type=COUNT, metavar="N", help="Lanes; streamed data is always read on one.")
-@click.option("--chunk-size", type=COUNT, metavar="N", help="Frames a lane at a time.")
+@pass_options
 @compute_options
 def evaluate(
-    checkpoint: Path,
-    data: Path | None,
-    as_json: bool,
-    mode: str | None,
-    batch_size: int | None,
-    chunk_size: int | None,
-    device: str,
-    threads: int | None,
+    checkpoint: Path, data: Path | None, as_json: bool, device: str, threads: int | None, **options: Any
 ) -> None:
     """Measure a model on a corpus or text; without DATA, on the run's validation set.
 
@@ -35,9 +28,8 @@ def evaluate(
     Example:
       nnlm eval exp/ptb ptb.test.txt --json
     """
-    from nnlm.backend.select import open_device
-    from nnlm.inference.evaluate import summary
-    from nnlm.inference.model import Model
+    from nnlm.api import load
+    from nnlm.inference.figures import summary
 
-    report = Model(checkpoint, open_device(device, threads)).evaluate(data, mode, batch_size, chunk_size)
+    report = load(checkpoint, device=device, threads=threads).evaluate(data, **options)
     click.echo(json.dumps(report) if as_json else f"{report['data']}: {summary(report)}")

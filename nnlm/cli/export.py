@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from nnlm.cli.options import PATH, checkpoint_argument
-from nnlm.errors import InputError
+from nnlm.cli.options import PATH, check_output, checkpoint_argument, choose_format
 
 _FORMATS = {".safetensors": "safetensors"}
 
@@ -26,9 +25,7 @@ def export(checkpoint: Path, output: Path, kind: str | None) -> None:
     from nnlm.export.tensors import export_safetensors
     from nnlm.network.checkpoint import checkpoint_path, load_checkpoint
 
-    if not (kind or output.suffix.lower() in _FORMATS):
-        raise InputError(f"{output}: its suffix names no format; use {', '.join(_FORMATS)}, or give --format")
+    choose_format(output, kind, _FORMATS)
     loaded = load_checkpoint(checkpoint)
-    if output.exists() and output.samefile(checkpoint_path(checkpoint)):
-        raise InputError(f"{output} is the checkpoint itself; give the export another name")
+    check_output(output, checkpoint_path(checkpoint))
     export_safetensors(loaded, output)

@@ -11,15 +11,23 @@ from nnlm.cli.options import PATH, json_option
 
 
 def _table(layers: list[dict[str, Any]]) -> Iterator[str]:
-    rows = [["layer", "type", "from", "width", "parameters", "multiply-adds", "loop"]]
+    rows = [["layer", "type", "from", "width", "parameters", "multiply-adds", "loop", "shapes"]]
     for layer in layers:
         numbers = [f"{layer[key]:,}" for key in ("width", "parameters", "multiply_adds_per_frame")]
+        shapes = ", ".join(f"{role} {'x'.join(map(str, shape))}" for role, shape in layer["shapes"].items())
         rows.append(
-            [layer["name"], layer["type"], ", ".join(layer["from"]), *numbers, str(layer["loop"] or "")]
+            [
+                layer["name"],
+                layer["type"],
+                ", ".join(layer["from"]),
+                *numbers,
+                str(layer["loop"] or ""),
+                shapes,
+            ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = [cell.rjust(widths[i]) if i > 2 else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        cells = [cell.rjust(widths[i]) if 2 < i < 7 else cell.ljust(widths[i]) for i, cell in enumerate(row)]
         yield "  ".join(cells).rstrip()
 
 
@@ -27,6 +35,8 @@ def _lines(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in facts.items():
         if key == "layers" and isinstance(value, list):
             yield from ("", *_table(value))
+        elif key == "loops" and isinstance(value, list):
+            yield from (f"loop {number}: {', '.join(loop)}" for number, loop in enumerate(value, 1))
         elif isinstance(value, dict):
             yield from (f"{indent}{key}:", *_lines(value, indent + "  ")) if value else ()
         elif value is not None:

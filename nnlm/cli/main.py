@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from nnlm.cli import evaluate, export, info, init, prepare, train
+from nnlm.cli import evaluate, export, info, init, predict, prepare, train
 from nnlm.errors import InputError, Interrupted, RunError
 
 
@@ -63,5 +63,13 @@ def main() -> None:
     """
 
 
-for _command in (init.init, prepare.prepare, train.train, evaluate.evaluate, info.info, export.export):
+for _command in (
+    init.init,
+    prepare.prepare,
+    train.train,
+    evaluate.evaluate,
+    predict.predict,
+    info.info,
+    export.export,
+):
     main.add_command(_command)

@@ -1,10 +1,12 @@
 """Arguments and options that several verbs share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+
+from nnlm.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,3 +23,44 @@ def compute_options(command: F) -> F:
     )
     threads = click.option("--threads", type=COUNT, metavar="N", help="CPU threads; by default, one a core.")
     return device(threads(command))
+
+
+def pass_options(command: F) -> F:
+    """How a trained model is run over a corpus."""
+    options = [
+        click.option(
+            "--batch-size", type=COUNT, metavar="N", help="Lanes; streamed data is always read on one."
+        ),
+        click.option("--chunk-size", type=COUNT, metavar="N", help="Frames a lane at a time."),
+        click.option("--closed-loop", is_flag=True, help="Feed predictions back in place of past targets."),
+        click.option(
+            "--warmup",
+            type=click.IntRange(0, 2**30),
+            metavar="N",
+            help="Close the loop after N frames; by default, once the delay lines are full.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def choose_format(
+    output: Path, given: str | None, formats: Mapping[str, str], streamed: Sequence[str] = ()
+) -> str:
+    """--format, or the one for the suffix. Standard output takes those in `streamed`."""
+    if str(output) == "-":
+        if not streamed or (given and given not in streamed):
+            raise InputError("this format cannot be written to standard output; give the name of a file")
+        return given or streamed[0]
+    if not (given or output.suffix.lower() in formats):
+        raise InputError(f"{output}: its suffix names no format; use {', '.join(formats)}, or give --format")
+    return given or formats[output.suffix.lower()]
+
+
+def check_output(output: Path, *inputs: Path) -> None:
+    for path in inputs:
+        if output.exists() and path.exists() and output.samefile(path):
+            raise InputError(
+                f"{output} is also an input, and would be replaced; give the output another name"
+            )

@@ -26,7 +26,7 @@ def train(
     config = load_config(path, settings, output)
 
     from nnlm.backend.select import open_device
-    from nnlm.inference.evaluate import summary
+    from nnlm.inference.figures import summary
     from nnlm.training import run
 
     report = run.train(config, open_device(device, threads), path)

@@ -10,10 +10,26 @@ from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Fofe, Fsmn, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
-from nnlm.settings import Count, Settings
+from nnlm.layers.recurrent import Gru, Lstm, Rnn
+from nnlm.layers.regression import Regression
+from nnlm.settings import Count, Natural, Settings
 
 LayerType: TypeAlias = (
-    Add | Dropout | Embedding | Fofe | Fsmn | Linear | Memory | Multiply | Nce | Norm | Softmax
+    Add
+    | Dropout
+    | Embedding
+    | Fofe
+    | Fsmn
+    | Gru
+    | Linear
+    | Lstm
+    | Memory
+    | Multiply
+    | Nce
+    | Norm
+    | Regression
+    | Rnn
+    | Softmax
 )
 
 
@@ -34,7 +50,12 @@ Entries: TypeAlias = Annotated[
 ]
 
 
+Frame: TypeAlias = Annotated[list[float], Field(min_length=1)]
+
+
 @final
 class ModelSettings(Settings):
     blocks: dict[Name, Entries] = {}
     layers: Entries
+    initial: dict[str, float | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
+    warmup: Natural = 0

@@ -1,11 +1,12 @@
 """The whole config, and its `data` and `training` sections."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias, final
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from nnlm.config.model import ModelSettings
+from nnlm.data.schema import Normalization
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 
@@ -42,6 +43,20 @@ class AdamW(Settings):
 
 
 @final
+class Rprop(Settings):
+    """`learning_rate` is each weight's first step."""
+
+    type: Literal["rprop"] = "rprop"
+    learning_rate: Positive = 0.01
+    increase: Annotated[float, Field(gt=1)] = 1.2
+    decrease: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    min_step: Positive = 1e-6
+    max_step: Positive = 50.0
+    momentum: ClassVar[float] = 0.0
+    weight_decay: ClassVar[float] = 0.0
+
+
+@final
 class Constant(Settings):
     type: Literal["constant"] = "constant"
     warmup_steps: Natural = 0
@@ -65,7 +80,9 @@ class Newbob(Settings):
     halvings: Count = 6
 
 
-OptimizerSettings: TypeAlias = Annotated[Sgd | AdamW, Field(discriminator="type"), _default_type("adamw")]
+OptimizerSettings: TypeAlias = Annotated[
+    Sgd | AdamW | Rprop, Field(discriminator="type"), _default_type("adamw")
+]
 ScheduleSettings: TypeAlias = Annotated[
     Constant | Decay | Newbob, Field(discriminator="type"), _default_type("linear")
 ]
@@ -78,6 +95,9 @@ class TrainingSettings(Settings):
     random_offset: bool = False
     batch_size: Count = 32
     chunk_size: Count = 32
+    accumulate: Count | Literal["epoch"] = 1
+    gradient: Literal["bptt", "rtrl"] = "bptt"
+    error_clip: Positive | None = None
     hole_value: float = 0.0
     epochs: Count = 10
     max_steps: Count | None = None
@@ -90,10 +110,17 @@ class TrainingSettings(Settings):
     clip: Annotated[Clip | None, _default_type("norm")] = Clip()
     schedule: ScheduleSettings = Decay()
 
+    def chunks_a_step(self, chunks_in_epoch: int) -> int:
+        return chunks_in_epoch if self.accumulate == "epoch" else self.accumulate
+
     @model_validator(mode="after")
     def _check_mode(self) -> Self:
         if self.mode != "streamed" and (self.reset == "never" or self.random_offset):
             raise ValueError("'reset' and 'random_offset' apply only with mode: streamed")
+        if self.error_clip and self.gradient == "rtrl":
+            raise ValueError(
+                "'error_clip' bounds errors passed back through time, and rtrl passes none; use 'clip'"
+            )
         return self
 
 
@@ -112,6 +139,7 @@ class DataSettings(Settings):
     valid: Path | None = None
     test: Path | None = None
     vocabulary: VocabularySettings = VocabularySettings()
+    normalize: Normalization | dict[str, Normalization] = "none"
 
 
 @final
@@ -120,9 +148,3 @@ class Config(Settings):
     data: DataSettings
     training: TrainingSettings = TrainingSettings()
     output: Path
-
-    @model_validator(mode="after")
-    def _check_validation(self) -> Self:
-        if self.data.valid is None and (self.training.patience or self.training.schedule.type == "newbob"):
-            raise ValueError("'newbob' and 'patience' go by the validation figure; set data.valid")
-        return self

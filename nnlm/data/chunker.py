@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.examples import Examples
-from nnlm.data.lanes import Plan, plan_streamed, plan_unordered
+from nnlm.data.lanes import Plan, padded_length, plan_streamed, plan_unordered, plan_whole
 
 MAX_POSITION = 1 << 30
 SLAB_BYTES = 1 << 24
@@ -30,20 +30,25 @@ class Chunk:
 
 
 class Chunker:
-    """Gives every frame once an epoch. Without a seed, it keeps the corpus's order."""
+    """Gives every frame once an epoch. Without a seed, it keeps the corpus's order.
+
+    Without `frames`, a chunk has one whole sequence a lane, and is about as long as its longest.
+    """
 
     def __init__(
         self,
         examples: Examples,
         *,
         lanes: int,
-        frames: int,
+        frames: int | None,
         mode: Literal["unordered", "streamed"],
         seed: int | None,
         reset: Literal["epoch", "never"] = "epoch",
         random_offset: bool = False,
         hole_value: float = 0.0,
     ) -> None:
+        self.whole = frames is None
+        frames = frames or padded_length(int(np.diff(examples.offsets).max()))
         self.examples, self.lanes, self.frames, self.mode = examples, lanes, frames, mode
         self._seed, self._reset, self._random_offset = seed, reset, random_offset
         self._hole_value = hole_value
@@ -63,6 +68,8 @@ class Chunker:
 
     def count(self, epoch: int) -> int:
         """The chunks in an epoch. Unordered lanes end at different times, so it depends on the order."""
+        if self.whole:
+            return sum(1 for _ in self._plans(epoch, 0))
         if self.mode == "streamed":
             return self._fewest_chunks
         times = sum(np.count_nonzero(plan.sequence.max(axis=1) >= 0) for plan in self._plans(epoch, 0))
@@ -70,6 +77,8 @@ class Chunker:
 
     def _plans(self, number: int, start: int) -> Iterator[Plan]:
         offsets, times, skip = self.examples.offsets, self._slab_chunks * self.frames, start * self.frames
+        if self.whole:
+            return plan_whole(offsets, self.lanes, skip=start, random=self._random(number))
         if self.mode == "unordered":
             return plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
         turn = number if self._reset == "never" else 0
@@ -82,7 +91,7 @@ class Chunker:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
     def _chunks(self, plan: Plan) -> Iterator[Chunk]:
-        shape = (-1, self.frames, self.lanes)
+        shape = (-1, len(plan.sequence) if self.whole else self.frames, self.lanes)
         sequence = np.ascontiguousarray(plan.sequence).reshape(shape)
         position = np.minimum(plan.position, MAX_POSITION).astype(np.int32, order="C").reshape(shape)
         real = sequence >= 0

@@ -36,6 +36,9 @@ class Stream:
         self.dtype = np.dtype(np.int64) if self.width is None else np.result_type(stored, np.float32)
         self.offsets = self._read_offsets(group)
         self.vocabulary = self._read_vocabulary(group) if "vocabulary" in group else None
+        self.columns = _strings(group["columns"], f"{self._where}: 'columns'") if "columns" in group else None
+        if self.columns is not None and len(self.columns) != (self.width or 1):
+            raise self._error(f"'columns' has {len(self.columns)} names; give one for each column of 'data'")
         self._lowest_id = 0 if name == "tokens" else -1  # a target of -1 means "don't care"
 
     def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
@@ -124,9 +127,9 @@ class Stream:
 class Corpus:
     """A context manager. Only offsets and vocabularies are held in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: h5py.File | None = None) -> None:
         self.path = Path(path)
-        self._file = read_hdf5(path, "corpus")
+        self._file = file or read_hdf5(path, "corpus")
         try:
             with _reading(str(path)):
                 self.attributes = self._read_attributes()
@@ -154,6 +157,11 @@ class Corpus:
         with _reading(str(self.path)):
             return _strings(self._file["keys"], f"{self.path}: 'keys'") if "keys" in self._file else None
 
+    def name_of(self, sequence: int) -> str:
+        """For messages."""
+        keys = self.keys()
+        return f"sequence '{keys[sequence]}'" if keys else f"sequence {sequence}"
+
     def digest(self) -> str:
         """A hash of the streams' values, whatever their storage. Reading them all also checks every id."""
         digest = hashlib.sha256()
@@ -172,6 +180,7 @@ class Corpus:
                 "frames": stream.frames,
                 "longest_sequence": int(np.diff(stream.offsets).max(initial=0)),
                 "width": stream.width,
+                "columns": stream.columns,
                 "vocabulary_size": None if stream.vocabulary is None else len(stream.vocabulary),
             }
             for name, stream in self.streams.items()

@@ -65,6 +65,27 @@ def plan_unordered(
             yield Plan(sequence, frame, frame)
 
 
+def padded_length(frames: int) -> int:
+    """Round up, by at most a sixteenth. A step is recorded once for each length, so there should be few."""
+    unit = 1 << max(0, frames.bit_length() - 5)
+    return -(-frames // unit) * unit
+
+
+def plan_whole(
+    offsets: Indices, lanes: int, *, skip: int, random: np.random.Generator | None
+) -> Iterator[Plan]:
+    """A plan for each batch of whole sequences of about one length, less the first `skip`."""
+    for window in _windows(offsets, random):
+        window = window[np.argsort(offsets[window + 1] - offsets[window], kind="stable")]
+        batches = np.append(np.full(-len(window) % lanes, -1), window).reshape(-1, lanes)  # pad the shortest
+        for batch in (random.permutation(batches) if random else batches)[skip:]:
+            lengths = np.where(batch < 0, 0, offsets[batch + 1] - offsets[batch])
+            time = np.arange(padded_length(int(lengths.max())))[:, None]
+            frame = np.where(time < lengths, time, -1)
+            yield Plan(np.where(frame < 0, -1, batch), frame, frame)
+        skip = max(0, skip - len(batches))
+
+
 def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[Indices]:
     """The sequences that have frames, in the order of use: shuffled by block, then within each window."""
     firsts = np.searchsorted(offsets, np.arange(0, offsets[-1], BLOCK_FRAMES))

@@ -1,17 +1,24 @@
 """What a model knows about the streams it was trained on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, final
+from typing import Any, Literal, TypeAlias, final
 
+import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus import Corpus
-from nnlm.data.examples import Examples, TextExamples
+from nnlm.data.corpus import Corpus, Stream
+from nnlm.data.examples import TextExamples
 from nnlm.data.vocabulary import Vocabulary
+from nnlm.errors import InputError, suggest
 
-TOKENS = "tokens"
+TOKENS, FEATURES, TARGETS, WEIGHTS = "tokens", "features", "targets", "weights"
 NEXT = "next"  # a chunk's name for `tokens` as a target
+MASKS = ("train", "valid", "test")
+
+_MAX_CLASSES = 1 << 24  # integers beyond this, and without a vocabulary, are taken for numbers
+
+Normalization: TypeAlias = Literal["none", "min-max", "mean-variance"]
 
 
 @final
@@ -19,23 +26,109 @@ NEXT = "next"  # a chunk's name for `tokens` as a target
 class StreamSpec:
     width: int  # columns, or the number of symbols
     vocabulary: list[str] | None = None
-    counts: NDArray[Any] | None = None  # of each symbol, as a target in training
+    counts: NDArray[Any] | None = None  # of each symbol, in training
+    columns: list[str] | None = None  # their names
+    shift: NDArray[Any] | None = None  # the network sees (x - shift) / scale
+    scale: NDArray[Any] | None = None
+    span: NDArray[Any] | None = None  # maximum less minimum in training; 1 for a constant column
+    missing: bool = False  # whether training had a NaN here
 
     @property
     def symbolic(self) -> bool:
         return self.counts is not None
 
+    def normalized(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.shift is None or self.scale is None:
+            return values
+        return np.asarray((values - self.shift) / self.scale, values.dtype)
+
+    def in_user_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if self.shift is None or self.scale is None else values * self.scale + self.shift
+
 
 Schema: TypeAlias = Mapping[str, StreamSpec]
 
 
-def learn_schema(corpus: Corpus) -> Schema:
+def training_mask(masks: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_] | None:
+    """The frames that make gradient: those of `train` or, without it, those in neither other mask."""
+    if "train" in masks:
+        return masks["train"].astype(bool)
+    others = [masks[name].astype(bool) for name in MASKS if name in masks]
+    return ~np.logical_or.reduce(others) if others else None
+
+
+def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Each block of a stream, whole, and its training frames."""
+    masks = {name: corpus.streams[name] for name in MASKS if name in corpus.streams}
+    start = 0
+    for block in stream.blocks():
+        frames, found = np.arange(start, start + len(block)), {}
+        for name, mask in masks.items():
+            if np.array_equal(mask.offsets, stream.offsets):
+                found[name] = mask.take(frames).reshape(len(block), -1)[:, 0]
+            elif (np.diff(mask.offsets) == 1).all():
+                sequences = np.searchsorted(stream.offsets, frames, side="right") - 1
+                found[name] = mask.take(sequences).reshape(len(block), -1)[:, 0]
+        keep = training_mask(found)
+        yield block, block if keep is None else block[keep]
+        start += len(block)
+
+
+def _symbols(corpus: Corpus, stream: Stream) -> StreamSpec | None:
+    counts = np.zeros(len(stream.vocabulary or [0]), np.int64)
+    for block, training in _training_blocks(corpus, stream):
+        if block.min() < -1 or block.max() >= max(_MAX_CLASSES, len(counts)):
+            return None
+        counts = np.pad(counts, (0, max(0, int(block.max()) + 1 - len(counts))))
+        np.add.at(counts, training[training >= 0], 1)
+    return StreamSpec(len(counts), stream.vocabulary, counts)
+
+
+def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> StreamSpec:
+    width, missing = stream.width or 1, False
+    count, mean, squares = np.zeros((3, width))
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    for block, training in _training_blocks(corpus, stream):
+        missing |= bool(np.isnan(block).any())
+        values = training.reshape(-1, width).astype(np.float64)
+        known = np.isfinite(values)
+        low = np.minimum(low, values.min(0, initial=np.inf, where=known))
+        high = np.maximum(high, values.max(0, initial=-np.inf, where=known))
+        # Each block's own mean is taken off first, so that a large offset costs no precision.
+        more = known.sum(0)
+        own_mean = values.sum(0, where=known) / np.maximum(more, 1)
+        step, share = own_mean - mean, more / np.maximum(count + more, 1)
+        squares += np.square(values - own_mean).sum(0, where=known) + step * step * count * share
+        count, mean = count + more, mean + step * share
+    low, high = np.where(count > 0, [low, high], 0)
+    span = np.where(high > low, high - low, 1)
+    shift, scale = {
+        "none": (None, None),
+        "min-max": ((low + high) / 2, np.where(high > low, span / 2, 1)),
+        "mean-variance": (mean, np.where(high > low, np.sqrt(squares / np.maximum(count, 1)), 1)),
+    }[normalization]
+    return StreamSpec(width, columns=stream.columns, shift=shift, scale=scale, span=span, missing=missing)
+
+
+def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normalization] = "none") -> Schema:
     """Describe a training corpus, in one pass over it."""
-    tokens = corpus.streams.get(TOKENS)
-    vocabulary = Vocabulary(tokens.vocabulary or () if tokens else ())
-    counts = TextExamples(corpus, vocabulary).counts()
-    return {TOKENS: StreamSpec(len(vocabulary), vocabulary.words, counts)}
-
-
-def make_examples(corpus: Corpus, schema: Schema) -> Examples:
-    return TextExamples(corpus, Vocabulary(schema[TOKENS].vocabulary or ()))
+    schema: dict[str, StreamSpec] = {}
+    for name, stream in corpus.streams.items():
+        if name == TOKENS:
+            vocabulary = Vocabulary(stream.vocabulary or ())
+            schema[name] = StreamSpec(
+                len(vocabulary), vocabulary.words, TextExamples(corpus, vocabulary).counts()
+            )
+        elif name == NEXT and TOKENS in corpus.streams:
+            raise InputError(f"{corpus.path}: beside 'tokens', no stream may be called '{NEXT}'; rename it")
+        elif name not in (*MASKS, "oov"):
+            chosen = normalize if isinstance(normalize, str) else normalize.get(name, "none")
+            symbols = _symbols(corpus, stream) if stream.width is None else None
+            schema[name] = symbols or _numbers(corpus, stream, chosen)
+    real = [name for name, spec in schema.items() if not spec.symbolic]
+    for name in () if isinstance(normalize, str) else normalize:
+        if name not in real:
+            raise InputError(
+                f"data.normalize: there is no real-valued stream '{name}'; {suggest(name, real)}"
+            )
+    return schema

@@ -48,11 +48,17 @@ class CorpusWriter:
         self._stack.__exit__(*exception)
 
     def add_stream(
-        self, name: str, dtype: DTypeLike, width: int | None = None, vocabulary: Sequence[str] | None = None
+        self,
+        name: str,
+        dtype: DTypeLike,
+        width: int | None = None,
+        vocabulary: Sequence[str] | None = None,
+        columns: Sequence[str] | None = None,
     ) -> StreamWriter:
         group = self._file.create_group(name)
-        if vocabulary is not None:
-            group.create_dataset("vocabulary", data=vocabulary, dtype=h5py.string_dtype())
+        for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
+            if names is not None:
+                group.create_dataset(key, data=names, dtype=h5py.string_dtype())
         return StreamWriter(group, dtype, width)
 
     def append_keys(self, keys: Sequence[str]) -> None:

@@ -1,56 +1,135 @@
-"""A trained model on a device."""
+"""A model on a device. This is the Python API, and what the commands that use a model call."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
-from nnlm.backend.device import Device
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import make_examples
-from nnlm.data.source import open_data
+from nnlm.data.source import Arrays, open_data
 from nnlm.errors import InputError
 from nnlm.inference.evaluate import Evaluator
-from nnlm.network.checkpoint import checkpoint_path, load_checkpoint
+from nnlm.inference.gradient import Gradient, loss_and_gradient
+from nnlm.inference.predict import Piece, Predictor
+from nnlm.inference.runner import Mode
+from nnlm.network.checkpoint import Checkpoint, save_checkpoint
+
+Data: TypeAlias = str | PathLike[str] | Arrays
 
 
 @final
 class Model:
-    def __init__(self, path: Path, device: Device) -> None:
-        self.path = checkpoint_path(path)
-        checkpoint = load_checkpoint(self.path)
-        self.config, self.graph = checkpoint.config, checkpoint.graph
-        self._digests = checkpoint.progress.get("digests", {})
-        self._parameters = checkpoint.place(Ops(device))
+    """Data is the path of a corpus or text, or each stream's name with an array or a list of arrays."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path) -> None:
+        self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
+        self._progress = checkpoint.progress
+        self._parameters = checkpoint.place(ops)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each parameter's name and shape, in the order of the flat vector."""
+        return {name: spec.shape for name, spec in self.graph.parameters.items()}
+
+    @property
+    def parameters(self) -> HostArray:
+        """A copy of all parameters as one flat vector. Assign to change them."""
+        return np.concatenate([values.ravel() for values in self._parameters.read().values()])
+
+    @parameters.setter
+    def parameters(self, values: ArrayLike) -> None:
+        flat, specs = np.asarray(values), self.graph.parameters
+        if flat.shape != (self.graph.parameter_count,):
+            raise InputError(f"the model has {self.graph.parameter_count} parameters, not {flat.shape}")
+        parts = np.split(flat, np.cumsum([spec.size for spec in specs.values()])[:-1])
+        self._parameters.write(dict(zip(specs, parts, strict=True)))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a checkpoint with the current parameters."""
+        values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
+        save_checkpoint(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
+
+    def loss_and_gradient(self, data: Data) -> Gradient:
+        """The training loss without dropout, and its gradients by untruncated BPTT."""
+        with open_data(data) as corpus:
+            return loss_and_gradient(self._parameters, corpus)
 
     def evaluate(
         self,
-        data: Path | None = None,
-        mode: str | None = None,
+        data: Data | None = None,
+        *,
+        mode: Mode | None = None,
         batch_size: int | None = None,
         chunk_size: int | None = None,
+        closed_loop: bool = False,
+        warmup: int | None = None,
     ) -> dict[str, Any]:
-        """The figures that `nnlm eval --json` prints."""
+        """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
+        known = self._known(closed_loop, warmup)
+        with self._validation_data() if data is None else open_data(data) as corpus:
+            lanes = min(batch_size or 16, corpus.sequences)
+            evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
+            report = evaluator.evaluate(evaluator.graph.examples(corpus))
+        name = self.config.data.valid or self.config.data.train if data is None else data
+        return {"data": None if isinstance(name, Mapping) else str(name)} | report
+
+    def predict(
+        self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
+    ) -> list[HostArray]:
+        """For each sequence, [frames, width] of the first output, or of the one named."""
+        name = output or next(iter(self.graph.outputs))
+        with open_data(data) as corpus:
+            sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
+            for piece in self.pieces(corpus, closed_loop=closed_loop, warmup=warmup):
+                sequences[piece.sequence].append(piece.outputs[name])
+        return [np.concatenate(pieces) for pieces in sequences]
+
+    def pieces(
+        self,
+        corpus: Corpus,
+        *,
+        batch_size: int | None = None,
+        chunk_size: int | None = None,
+        closed_loop: bool = False,
+        warmup: int | None = None,
+    ) -> Iterator[Piece]:
+        """The predictions a piece at a time, in bounded memory."""
+        lanes, known = min(batch_size or 16, corpus.sequences), self._known(closed_loop, warmup)
+        predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
+        return predictor.pieces(predictor.graph.examples(corpus, scoring=False))
+
+    def _mode(self, mode: Mode | None) -> Mode:
         if mode not in (None, "unordered", "streamed"):
             raise InputError(f"mode '{mode}': choose from unordered, streamed")
-        path = data or self._validation_data()
-        with open_data(path) as corpus:
-            if not data and corpus.digest() != self._digests.get("valid"):
-                raise InputError(
-                    f"{path} has changed since it was this model's validation set; name it as DATA"
-                )
-            examples = make_examples(corpus, self.graph.schema)
-            evaluator = Evaluator(self._parameters, mode or self.config.training.mode, batch_size, chunk_size)  # type: ignore[arg-type]
-            return {"data": str(data or self.config.data.valid)} | evaluator.evaluate(examples)
+        return mode or self.config.training.mode
 
-    def _validation_data(self) -> Path:
+    def _known(self, closed_loop: bool, warmup: int | None) -> int | None:
+        if warmup is not None and not closed_loop:
+            raise InputError("--warmup says when a closed loop closes; give --closed-loop too")
+        if not closed_loop:
+            return None
+        return max(self.graph.warmup, self.graph.target_lag) if warmup is None else warmup
+
+    @contextmanager
+    def _validation_data(self) -> Iterator[Corpus]:
         """The run folder's own copy, if it has one: the original may be on another machine."""
-        original, prepared = self.config.data.valid, self.path.parent / "data" / "valid.h5"
-        if original is None:
+        split = "valid" if self.config.data.valid else "train"
+        original, digest = getattr(self.config.data, split), self._progress.get("digests", {}).get(split)
+        if split == "train" and self._progress.get("best") is None:
             raise InputError(f"{self.path} was trained without validation data; give DATA")
-        if prepared.exists():
-            with Corpus(prepared) as corpus:
-                if corpus.digest() == self._digests.get("valid"):
-                    return prepared
-        if not original.exists():
-            raise InputError(f"the run's validation set, {original}, is no longer there; give DATA")
-        return original
+        for path in filter(Path.exists, (self.path.parent / "data" / f"{split}.h5", original)):
+            with open_data(path) as corpus:
+                if corpus.digest() == digest:
+                    yield corpus
+                    return
+        if original.exists():
+            raise InputError(
+                f"{original} has changed since it was this model's validation set; name it as DATA"
+            )
+        raise InputError(f"the run's validation set, {original}, is no longer there; give DATA")

@@ -16,6 +16,7 @@ from nnlm.data.schema import Schema
 class Purpose(Enum):
     TRAIN = auto()
     EVALUATE = auto()
+    PREDICT = auto()
 
 
 @final
@@ -94,14 +95,27 @@ class Parameter:
 class Workspace:
     """What all layers of a network share. Buffers are made on first use, while a step is being recorded."""
 
-    def __init__(self, ops: Ops, schema: Schema, frames: int, lanes: int, purpose: Purpose) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        schema: Schema,
+        frames: int,
+        lanes: int,
+        purpose: Purpose,
+        error_clip: float | None,
+        history_errors: bool,
+    ) -> None:
         self.ops = ops
         self.schema = schema
         self.frames = frames
         self.lanes = lanes
         self.purpose = purpose
+        self.error_clip = error_clip
+        self.history_errors = history_errors
+        self.constants: dict[str, Array] = {}
         self.values: dict[str, Value] = {}
         self.streams: dict[str, Value] = {}  # filled from each chunk
+        self.targets: dict[str, Value] = {}  # likewise, but blank at the frames that do not count
         self.position = self.new_value(dtype=np.int32)
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
 
@@ -117,10 +131,17 @@ class Workspace:
         errors = self.ops.zeros(*shape) if error and self.purpose is Purpose.TRAIN else None
         return Value(self.ops.zeros(*shape, dtype=dtype), errors, self.lanes, history, cleared)
 
-    def symbols(self, name: str) -> Value:
-        if name not in self.streams:
-            self.streams[name] = self.new_value(dtype=np.int32)
-        return self.streams[name]
+    def _loaded(self, values: dict[str, Value], name: str, width: int | None, error: bool) -> Value:
+        if name not in values:
+            values[name] = self.new_value(width, error=error) if width else self.new_value(dtype=np.int32)
+        return values[name]
+
+    def stream(self, name: str, width: int | None = None, error: bool = False) -> Value:
+        """One of the chunk's streams; without a width, of symbols."""
+        return self._loaded(self.streams, name, width, error)
+
+    def target(self, name: str, width: int | None = None) -> Value:
+        return self._loaded(self.targets, name, width, error=False)
 
 
 @final
@@ -154,17 +175,25 @@ class Wiring:
     def position(self, span: Span) -> Array:
         return self.space.position[span]
 
+    def clip_error(self, value: Value, span: Span) -> None:
+        if self.space.error_clip:
+            self.ops.clamp(value.error(span), self.space.error_clip)
+
     def weights(self, role: str) -> Array:
         return self.parameters[role].value
 
     def gradient(self, role: str) -> Array:
         return self.parameters[role].gradient
 
-    def signal(self, role: str, *width: int, history: int = 0, error: bool = False) -> Value:
+    def signal(
+        self, role: str, *width: int, history: int = 0, error: bool = False, dtype: DTypeLike | None = None
+    ) -> Value:
         """A buffer of the layer's own, with a row a frame. Its history is carried like an output's."""
         name = f"{self.name}:{role}"
         if name not in self.space.values:
-            self.space.values[name] = self.space.new_value(*width, history=history, error=error, cleared=True)
+            self.space.values[name] = self.space.new_value(
+                *width, history=history, error=error, cleared=True, dtype=dtype
+            )
         return self.space.values[name]
 
     def array(self, role: str, make: Callable[[], Array]) -> Array:

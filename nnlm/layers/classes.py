@@ -6,8 +6,9 @@ import numpy as np
 
 from nnlm.backend.codes import Summary
 from nnlm.backend.device import Array, HostArray
+from nnlm.data.schema import TOKENS
 from nnlm.layers.base import ParameterSpec, RowUse, Site, TableUpdate, constant, normal
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.buffers import Purpose, Span, Wiring
 from nnlm.layers.output import Output
 from nnlm.settings import Count, NonNegative
 
@@ -33,13 +34,13 @@ class Classes(Output):
         return None
 
     def width(self, site: Site) -> int:
-        if not site.schema[self.target].symbolic:
-            raise ValueError(f"'{self.type}' predicts symbols, but '{self.target}' holds real numbers")
-        return site.schema[self.target].width
+        if not site.schema[self.stream].symbolic:
+            raise ValueError(f"'{self.type}' predicts symbols, but '{self.stream}' holds real numbers")
+        return site.schema[self.stream].width
 
     def parameters(self, site: Site) -> dict[str, ParameterSpec]:
         classes, rows = self.width(site), self.row_use()
-        unigram = np.log(_distribution(site.schema[self.target].counts))[:, None] + self.assumed_ln_z()
+        unigram = np.log(_distribution(site.schema[self.stream].counts))[:, None] + self.assumed_ln_z()
         return {
             "weight": ParameterSpec(
                 (classes, site.inputs[0]), normal(self.init_std), rows=rows, tie=self.tie
@@ -48,9 +49,24 @@ class Classes(Output):
         }
 
     def targets(self, io: Wiring, span: Span) -> Array:
-        return io.space.symbols(self.target_key)[span]
+        return io.space.target(self.target_key)[span]
 
-    def summarize(self, io: Wiring, span: Span) -> None:
+    def losses(self, io: Wiring, span: Span) -> Array:
+        return io.signal("losses")[span]
+
+    def logits(self, io: Wiring, span: Span) -> Array:
+        return io.signal("logits", len(io.weights("weight")))[span]
+
+    def _summarizes(self, io: Wiring) -> bool:
+        return io.space.purpose is Purpose.EVALUATE and self.stream == TOKENS
+
+    def infer(self, io: Wiring, span: Span) -> None:
+        if self._summarizes(io):
+            return self._summarize(io, span)
+        io.ops.gemm(io.input[span], io.weights("weight"), self.logits(io, span), add=False, transpose_b=True)
+        io.ops.log_softmax(self.logits(io, span), io.weights("bias"))
+
+    def _summarize(self, io: Wiring, span: Span) -> None:
         table, bias, hidden = io.weights("weight"), io.weights("bias"), io.input[span]
         tile = io.signal("tile", min(len(table), _TILE_CLASSES))[span]
         summary = io.signal("summary", len(Summary))[span]
@@ -64,6 +80,8 @@ class Classes(Output):
         io.ops.tally(self.losses(io, span), self.targets(io, span), status)
 
     def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+        if not self._summarizes(io):
+            return {"log_probs": io.ops.read(self.logits(io, span))}
         summary = io.ops.read(io.signal("summary")[span]).astype(np.float64)
         ln_z = summary[:, Summary.MAXIMUM] + np.log(summary[:, Summary.EXP_SUM])
         return {"log_prob": summary[:, Summary.TARGET] - ln_z, "ln_z": ln_z - self.assumed_ln_z()}
@@ -76,25 +94,23 @@ class Softmax(Classes):
     def multiply_adds(self, site: Site) -> int:
         return site.inputs[0] * self.width(site)
 
-    def _logits(self, io: Wiring, span: Span) -> Array:
-        return io.signal("logits", len(io.weights("weight")))[span]
-
     def forward(self, io: Wiring, span: Span) -> None:
         if not io.training:
-            return self.summarize(io, span)
-        logits = self._logits(io, span)
+            return self.infer(io, span)
+        logits = self.logits(io, span)
         io.ops.gemm(io.input[span], io.weights("weight"), logits, add=False, transpose_b=True)
         io.ops.softmax_loss(
             logits, io.weights("bias"), self.targets(io, span), self.weight, self.losses(io, span)
         )
+        self.weigh(io, span, logits, self.losses(io, span))
 
     def backward(self, io: Wiring, span: Span) -> None:
         if io.input.wants_error:
-            io.ops.gemm(self._logits(io, span), io.weights("weight"), *io.input.sink(span))
+            io.ops.gemm(self.logits(io, span), io.weights("weight"), *io.input.sink(span))
 
     def gradients(self, io: Wiring, span: Span) -> None:
-        io.ops.gemm(self._logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
-        io.ops.column_sums(self._logits(io, span), io.gradient("bias"))
+        io.ops.gemm(self.logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
+        io.ops.column_sums(self.logits(io, span), io.gradient("bias"))
 
 
 @final
@@ -126,9 +142,9 @@ class Nce(Classes):
 
     def forward(self, io: Wiring, span: Span) -> None:
         if not io.training:
-            return self.summarize(io, span)
+            return self.infer(io, span)
         ops, table, bias, hidden = io.ops, io.weights("weight"), io.weights("bias"), io.input[span]
-        q = _distribution(io.space.schema[self.target].counts, self.power)
+        q = _distribution(io.space.schema[self.stream].counts, self.power)
         cumulative = io.array("cumulative", lambda: ops.array(np.cumsum(q), np.float64))
         baseline = io.array("baseline", lambda: ops.array(self.ln_z + np.log(self.noise * q)))
         noise, offsets = self.noise_words(io), io.scratch("offsets", self.noise)
@@ -140,6 +156,7 @@ class Nce(Classes):
         ops.gemm(hidden, vectors, scores, add=False, transpose_b=True)
         target_side = hidden, table, bias, baseline, self.targets(io, span)
         ops.nce_loss(scores, offsets, *target_side, self.weight, target_errors, self.losses(io, span))
+        self.weigh(io, span, scores, target_errors, self.losses(io, span))
 
     def backward(self, io: Wiring, span: Span) -> None:
         vectors, scores, target_errors = self._buffers(io, span)

@@ -56,8 +56,8 @@ class Memory(FilterShape, Layer):
 
     def backward(self, io: Wiring, span: Span) -> None:
         if io.input.wants_error:
-            # Carried history is a constant, so no error is worked out for it.
-            error, add = io.input.sink(span.with_history(min(self.history(0), span.start)))
+            reach = self.history(0) if io.space.history_errors else min(self.history(0), span.start)
+            error, add = io.input.sink(span.with_history(reach))
             if not add:
                 io.ops.clear(error)
             io.ops.memory_backward(
@@ -106,5 +106,8 @@ class Fofe(Layer):
         io.ops.fofe(io.input[span], self._alphas(io), io.position(span), io.output[span.with_history(1)])
 
     def backward(self, io: Wiring, span: Span) -> None:
-        error = io.output.error(span.with_history(1))
-        io.ops.fofe_backward(error, self._alphas(io), io.position(span), *io.input.sink(span))
+        _, add = io.input.sink(span)
+        for part in reversed(span.frames()) if io.space.error_clip else [span]:
+            io.clip_error(io.output, part)
+            error = io.output.error(part.with_history(1))
+            io.ops.fofe_backward(error, self._alphas(io), io.position(part), io.input.error(part), add)

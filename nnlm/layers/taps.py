@@ -29,6 +29,7 @@ class Taps(Layer):
     reads: ClassVar[Reads] = Reads.APART
     type: str = "taps"
     lags: list[int]
+    initial: list[str | None]  # where each source's initial state is: among the constants, or the streams
 
     def width(self, site: Site) -> int:
         return sum(site.inputs) if all(site.inputs) else 0
@@ -38,6 +39,12 @@ class Taps(Layer):
 
     def forward(self, io: Wiring, span: Span) -> None:
         join(io, io.inputs, self.lags, io.output, span)
+        column = 0
+        for source, lag, key in zip(io.inputs, self.lags, self.initial, strict=True):
+            if key:
+                initial = io.space.constants.get(key) or io.space.streams[key][span]
+                io.ops.tap_initial(initial, source.width, io.position(span), lag, io.output[span], column)
+            column += source.width
 
     def backward(self, io: Wiring, span: Span) -> None:
         split_error(io, io.inputs, self.lags, io.output, span)

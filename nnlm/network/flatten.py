@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
 from nnlm.config.model import BlockUse, ModelSettings
+from nnlm.data.schema import FEATURES, TOKENS, Schema
 from nnlm.errors import InputError, suggest
 from nnlm.layers.base import Composite, Entry, Layer
 from nnlm.layers.output import Output
@@ -47,10 +48,10 @@ def model_error(layer: str, cause: object) -> InputError:
 
 @final
 class _Flattener:
-    def __init__(self, model: ModelSettings, streams: Collection[str], default_input: str) -> None:
+    def __init__(self, model: ModelSettings, schema: Schema) -> None:
         self.blocks = model.blocks
-        self.streams = streams
-        self.default_input = default_input
+        self.streams = schema
+        self.default_input = TOKENS if TOKENS in schema and FEATURES not in schema else FEATURES
         self.layers: dict[str, tuple[Layer, list[_Reference], str]] = {}
         self.aliases: dict[str, list[_Reference]] = {}  # what a block's name, or its `input`, stands for
 
@@ -92,7 +93,8 @@ class _Flattener:
     def _place(self, entry: Entry, name: str, references: list[_Reference], clip_scope: str) -> None:
         self._claim(name)
         if isinstance(entry, Layer):
-            self.layers[name] = entry, references, clip_scope
+            layer = entry.with_defaults(self.streams) if isinstance(entry, Output) else entry
+            self.layers[name] = layer, references, clip_scope
             return
         if name.count(".") >= _MAX_DEPTH:
             cause = f"blocks are nested more than {_MAX_DEPTH} deep; does one contain itself?"
@@ -137,8 +139,8 @@ class _Flattener:
         return [Source(stream, lag, stream=True)]
 
 
-def flatten(model: ModelSettings, streams: Collection[str], default_input: str) -> list[Placed]:
-    flattener = _Flattener(model, streams, default_input)
+def flatten(model: ModelSettings, schema: Schema) -> list[Placed]:
+    flattener = _Flattener(model, schema)
     flattener.add(model.layers, "", UpdateOverrides(), "")
     return [
         Placed(name, layer, [source for text in references for source in flattener.resolve(text)], clip_scope)

@@ -2,29 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import final
 
+import numpy as np
+
+from nnlm.backend.device import HostArray
 from nnlm.config.model import ModelSettings
-from nnlm.data.schema import TOKENS, Schema
+from nnlm.data.aligned import AlignedExamples, InitialStream, Needs
+from nnlm.data.corpus import Corpus
+from nnlm.data.schema import TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError, suggest
-from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Site
+from nnlm.layers.base import ParameterSpec, RowUse, Site
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.output import Output
-from nnlm.layers.taps import Taps
-from nnlm.network.flatten import Placed, Source, flatten, model_error
+from nnlm.network.flatten import model_error
 from nnlm.network.schedule import ancestors, schedule
-
-
-@final
-@dataclass
-class Node:
-    name: str  # nodes that the user did not write have a colon in theirs
-    layer: Layer
-    sources: list[Source]
-    clip_scope: str = ""
-    width: int = 0
-    parameters: dict[str, str] = field(default_factory=dict)  # the layer's word for each, and its full name
+from nnlm.network.wire import Node, Wirer
 
 
 @contextmanager
@@ -37,22 +31,30 @@ def _blame(node: Node) -> Iterator[None]:
 
 @final
 class Graph:
-    def __init__(self, model: ModelSettings, schema: Schema) -> None:
-        self.schema = schema
-        self.nodes: dict[str, Node] = {}
-        for placed in flatten(model, schema, TOKENS):
-            self._add(placed)
+    """`known` is as for Wirer. With `dense`, no table has row updates."""
+
+    def __init__(
+        self, model: ModelSettings, schema: Schema, known: int | None = None, dense: bool = False
+    ) -> None:
+        self.model, self.schema = model, schema
+        wirer = Wirer(model, schema, known)
+        self.nodes, self.warmup = wirer.nodes, wirer.warmup
+        self.target_lag = max((wirer.lags.get(stream, 0) for stream in wirer.predictors), default=0)
         self.outputs = {
             name: node.layer for name, node in self.nodes.items() if isinstance(node.layer, Output)
         }
         self._sources = {name: node.sources for name, node in self.nodes.items()}
-        self._check_outputs()
+        self._check_all_used()
         self.stages = schedule(self._sources)
         self._infer_widths()
         self.lookahead = self._find_lookahead()
         self.parameters: dict[str, ParameterSpec] = {}
         self.owners: dict[str, Node] = {}
-        self._collect_parameters()
+        self._collect_parameters(dense)
+        self.needs = self._find_needs()
+        self.initial_states: dict[str, HostArray] = {}  # the constant ones, [1, frames * width]
+        for name in model.initial:
+            self._add_initial_state(name, wirer.lags[name])
 
     def site(self, node: Node) -> Site:
         widths = [
@@ -63,6 +65,9 @@ class Graph:
     def upstream(self, name: str) -> set[str]:
         return ancestors(self._sources, name)
 
+    def examples(self, corpus: Corpus, scoring: bool = True) -> AlignedExamples:
+        return AlignedExamples(corpus, self.schema, self.needs, scoring)
+
     @property
     def parameter_count(self) -> int:
         return sum(spec.size for spec in self.parameters.values())
@@ -71,43 +76,11 @@ class Graph:
     def multiply_adds(self) -> int:
         return sum(node.layer.multiply_adds(self.site(node)) for node in self.nodes.values())
 
-    def _add(self, placed: Placed) -> None:
-        """Add a layer, behind the nodes that delay and concatenate its sources."""
-        name, reads, sources = placed.name, placed.layer.reads, placed.sources
-        symbols = [source for source in sources if source.stream and self.schema[source.name].symbolic]
-        delayed = any(source.lag for source in sources)
-        if reads is Reads.SYMBOLS:
-            if len(sources) != 1 or not symbols or delayed:
-                cause = "it reads one stream of symbols, such as 'tokens'; for earlier words, set 'context'"
-                raise model_error(name, cause)
-        elif symbols:
-            raise model_error(name, f"'{symbols[0].name}' holds symbols; read it through an embedding")
-        elif reads is Reads.APART:
-            sources = [self._tap(f"{name}:in{at}", [s]) if s.lag else s for at, s in enumerate(sources, 1)]
-        elif delayed or (reads is Reads.JOINED and len(sources) > 1):
-            sources = [self._tap(f"{name}:in", sources)]
-        self.nodes[name] = Node(name, placed.layer, sources, placed.clip_scope)
-
-    def _tap(self, name: str, sources: list[Source]) -> Source:
-        self.nodes[name] = Node(name, Taps(lags=[source.lag for source in sources]), sources)
-        return Source(name)
-
-    def _check_outputs(self) -> None:
-        if not self.outputs:
-            raise InputError("model: it has no output; end it with a layer such as {type: softmax}")
-        for name, output in self.outputs.items():
-            if output.target not in self.schema:
-                raise model_error(
-                    name, f"there is no stream '{output.target}'; {suggest(output.target, self.schema)}"
-                )
+    def _check_all_used(self) -> None:
         used = set(self.outputs).union(*map(self.upstream, self.outputs))
-        for name, node in self.nodes.items():
-            written = name.partition(":")[0]
-            for source in node.sources:
-                if source.name in self.outputs and not source.stream:
-                    raise model_error(written, f"it cannot read the output '{source.name}'; set its 'from'")
-            if name not in used:
-                raise model_error(written, "no output depends on it; read it in a 'from', or remove it")
+        for name in self.nodes:
+            if name not in used and ":" not in name:
+                raise model_error(name, "no output depends on it; read it in a 'from', or remove it")
 
     def _infer_widths(self) -> None:
         for stage in self.stages:
@@ -134,14 +107,14 @@ class Graph:
                     raise model_error(node.name, "a layer on a feedback loop cannot look ahead")
                 ahead[node.name] = inherited + node.layer.future()
         for name, output in self.outputs.items():
-            if output.target == TOKENS and ahead[name]:
+            if output.stream == TOKENS and ahead[name]:
                 upstream = self.upstream(name)
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
                 cause = "it looks ahead, so this language model would see its own target; remove 'lookahead'"
                 raise model_error(culprit, cause)
         return max(ahead.values())
 
-    def _collect_parameters(self) -> None:
+    def _collect_parameters(self, dense: bool) -> None:
         tied = []
         for node in self.nodes.values():
             for role, spec in node.layer.parameters(self.site(node)).items():
@@ -149,7 +122,10 @@ class Graph:
                     tied.append((node, role, spec))
                 else:
                     name = node.parameters[role] = f"{node.name}.{role}"
-                    self.parameters[name], self.owners[name] = spec, node
+                    self.parameters[name], self.owners[name] = (
+                        replace(spec, rows=None) if dense else spec,
+                        node,
+                    )
         for node, role, spec in tied:
             with _blame(node):
                 node.parameters[role] = self._tie(spec)
@@ -181,3 +157,39 @@ class Graph:
         )
         self.parameters[name] = replace(table, rows=rows)
         return name
+
+    def _find_needs(self) -> Needs:
+        inputs = {source.name: 0 for node in self.nodes.values() for source in node.sources if source.stream}
+        for name, output in self.outputs.items():
+            weights = self.schema.get(output.error_weights or "")
+            allowed = {1, self.nodes[name].width if output.readable else 1}
+            if weights and not weights.symbolic and weights.width not in allowed:
+                cause = (
+                    f"its error weights have {weights.width} columns; give {' or '.join(map(str, allowed))}"
+                )
+                raise model_error(name, f"{cause}, or set error_weights: none")
+        targets = {output.stream: 0 for output in self.outputs.values()}
+        weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
+        return Needs([*inputs], [*targets], [*weights_used])
+
+    def _add_initial_state(self, name: str, lag: int) -> None:
+        given, key = self.model.initial[name], f"{name}:initial"
+        if name in self.outputs or name not in self.nodes:
+            units = self.schema[self.outputs[name].stream if name in self.outputs else name]
+        else:
+            units = StreamSpec(self.nodes[name].width)
+        if isinstance(given, str):
+            if given not in self.schema:
+                raise InputError(
+                    f"model.initial.{name}: there is no stream '{given}'; {suggest(given, self.schema)}"
+                )
+            self.needs.initial[key] = InitialStream(given, lag, units)
+            return
+        rows = given if isinstance(given, list) and isinstance(given[0], list) else [given]
+        if any(np.size(row) not in (1, units.width) for row in rows):
+            cause = (
+                f"give one number, a list of {units.width}, or a list of such lists, the oldest frame first"
+            )
+            raise InputError(f"model.initial.{name}: {cause}")
+        frames = np.array([np.broadcast_to(row, units.width) for row in rows], np.float64)
+        self.initial_states[key] = units.normalized(frames).reshape(1, -1)

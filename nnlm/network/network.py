@@ -1,22 +1,28 @@
-"""A graph with buffers for one chunk shape, and the passes over it."""
+"""A graph with buffers for chunks up to one shape, and the passes over it."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import final
 
 import numpy as np
 
-from nnlm.backend.device import Array, HostArray
+from nnlm.backend.device import Array, HostArray, Program
 from nnlm.data.chunker import Chunk
+from nnlm.data.schema import training_mask
 from nnlm.layers.base import Layer
 from nnlm.layers.buffers import Parameter, Purpose, Span, Value, Wiring, Workspace
+from nnlm.network.flatten import Source
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.schedule import Stage
 
 
 @final
 class Network:
-    """forward, tally, backward and carry only ask for operations: record them once, with Ops.record."""
+    """forward, tally, backward and carry only ask for operations: record them once, with `program`.
+
+    `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
+    carried in.
+    """
 
     def __init__(
         self,
@@ -25,13 +31,24 @@ class Network:
         lanes: int,
         purpose: Purpose,
         gradients: Gradients | None = None,
+        *,
+        error_clip: float | None = None,
+        input_errors: bool = False,
+        history_errors: bool = False,
     ) -> None:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
-        self.space = Workspace(self.ops, graph.schema, frames, lanes, purpose)
+        self.space = space = Workspace(
+            self.ops, graph.schema, frames, lanes, purpose, error_clip, history_errors
+        )
         self.span = Span(0, frames)
         self._advance = self.ops.zeros(lanes, dtype=np.int32)
+        self._input_errors = input_errors
         self._plan_values()
+        for key, constant in graph.initial_states.items():
+            space.constants[key] = self.ops.array(constant)
+        for key, initial in graph.needs.initial.items():
+            space.stream(key, initial.frames * initial.units.width)
         nothing = self.ops.zeros(0)
         views = (
             gradients.of
@@ -42,17 +59,17 @@ class Network:
             name: Wiring(
                 name,
                 zlib.crc32(name.encode()),
-                self.space,
-                [self.space.symbols(s.name) if s.stream else self.space.values[s.name] for s in node.sources],
+                space,
+                list(map(self._value, node.sources)),
                 {role: views[full_name] for role, full_name in node.parameters.items()},
             )
             for name, node in graph.nodes.items()
         }
 
     def _plan_values(self) -> None:
-        nodes = self.graph.nodes
+        graph, nodes = self.graph, self.graph.nodes
         history = {name: node.layer.own_history for name, node in nodes.items()}
-        piecewise = {name for stage in self.graph.stages if stage.loop for name in stage.names}
+        piecewise = {name for stage in graph.stages if stage.loop for name in stage.names}
         for node in [nodes[name] for name in piecewise]:
             piecewise.update(source.name for source in node.sources)
         for node in nodes.values():
@@ -60,11 +77,18 @@ class Network:
                 if not source.stream:
                     history[source.name] = max(history[source.name], node.layer.history(index))
         for name, node in nodes.items():
-            if name not in self.graph.outputs:
-                learns = any(nodes[other].parameters for other in self.graph.upstream(name) | {name})
+            if name not in graph.outputs or graph.outputs[name].readable:
+                learns = self._input_errors or any(nodes[n].parameters for n in graph.upstream(name) | {name})
+                cleared = name in piecewise or self.space.history_errors
                 self.space.values[name] = self.space.new_value(
-                    node.width, history=history[name], error=learns, cleared=name in piecewise
+                    node.width, history=history[name], error=learns, cleared=cleared
                 )
+
+    def _value(self, source: Source) -> Value:
+        if not source.stream:
+            return self.space.values[source.name]
+        spec = self.graph.schema[source.name]
+        return self.space.stream(source.name, None if spec.symbolic else spec.width, self._input_errors)
 
     def _layers(self, stage: Stage) -> list[tuple[Layer, Wiring]]:
         return [(self.graph.nodes[name].layer, self.wirings[name]) for name in stage.names]
@@ -72,11 +96,34 @@ class Network:
     def _spans(self, stage: Stage) -> list[Span]:
         return self.span.frames() if stage.loop else [self.span]
 
+    def program(self, *steps: Callable[[], None]) -> Program:
+        """Runs the steps on the chunk last loaded. They are recorded once for each length of chunk."""
+        recorded = {self.span: self.ops.record(*steps)}
+
+        def run() -> None:
+            if self.span not in recorded:
+                recorded[self.span] = self.ops.record(*steps)
+            recorded[self.span]()
+
+        return run
+
     def load(self, chunk: Chunk) -> None:
-        self.ops.write(self.space.position.data, chunk.position)
+        self.span = span = Span(0, len(chunk.position))
+        self.ops.write(self.space.position[span], chunk.position)
         self.ops.write(self._advance, chunk.advance)
         for name, value in self.space.streams.items():
-            self.ops.write(value.data, chunk.streams[name])
+            self.ops.write(value[span], chunk.streams[name])
+        scored = chunk.position >= self.graph.warmup
+        if self.space.purpose is Purpose.TRAIN and (mask := training_mask(chunk.streams)) is not None:
+            scored &= mask
+        for name, value in self.space.targets.items():
+            targets = chunk.streams[name]
+            masked = (
+                np.where(scored, targets, -1)
+                if targets.ndim == 2
+                else np.where(scored[..., None], targets, np.nan)
+            )
+            self.ops.write(value[span], masked)
 
     def forward(self) -> None:
         for stage in self.graph.stages:
@@ -88,36 +135,49 @@ class Network:
         for name, output in self.graph.outputs.items():
             output.tally(self.wirings[name], self.span, status)
 
-    def backward(self) -> None:
-        """Truncated BPTT: add the gradient of the summed loss, with the carried history as a constant."""
-        for value in self.space.values.values():
+    def backward(self, seed: Callable[[], None] | None = None) -> None:
+        """Truncated BPTT: add the gradient of the summed loss, with the carried history as a constant.
+
+        With `seed`, the errors that it adds are passed back in place of the losses'.
+        """
+        for value in (*self.space.values.values(), *self.space.streams.values()):
             value.written = False
             if value.errors and value.cleared:
-                self.ops.clear(value.errors)
+                self.ops.clear(value.error(self.span.with_history(value.history)))
+        if seed:
+            seed()
+        else:
+            for name, output in self.graph.outputs.items():
+                output.inject(self.wirings[name], self.span)
+        values = self.space.values
         for stage in reversed(self.graph.stages):
             layers = [
                 (layer, io)
                 for layer, io in reversed(self._layers(stage))
-                if io.name in self.graph.outputs or io.output.wants_error
+                if (io.output.wants_error if io.name in values else not seed)
             ]
             for span in reversed(self._spans(stage)):
                 for layer, io in layers:
+                    if io.name in values and not layer.own_history:  # the others clip frame by frame
+                        io.clip_error(io.output, span)
                     layer.backward(io, span)
             for layer, io in layers:
                 layer.gradients(io, self.span)
 
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
-        for _, value in self._stateful():
+        for value in self.stateful().values():
             self.ops.carry(value.data, value.history, self._advance)
 
-    def _stateful(self) -> Iterator[tuple[str, Value]]:
-        return ((name, value) for name, value in self.space.values.items() if value.history)
+    def stateful(self) -> dict[str, Value]:
+        return {name: value for name, value in self.space.values.items() if value.history}
 
     def read_state(self) -> dict[str, HostArray]:
         """The carried history of each signal that has one: [frames * lanes, width]."""
-        return {name: self.ops.read(value[Span(-value.history, 0)]) for name, value in self._stateful()}
+        return {
+            name: self.ops.read(value[Span(-value.history, 0)]) for name, value in self.stateful().items()
+        }
 
     def write_state(self, state: Mapping[str, HostArray]) -> None:
-        for name, value in self._stateful():
+        for name, value in self.stateful().items():
             self.ops.write(value[Span(-value.history, 0)], state[name])

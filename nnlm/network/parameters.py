@@ -1,5 +1,6 @@
 """All parameters as one flat vector, and their gradients as another."""
 
+import copy
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import final
@@ -38,6 +39,12 @@ class Parameters:
         specs = sorted(graph.parameters.items(), key=lambda item: item[1].rows is not None)
         self.places, size = _lay_out({name: spec.size for name, spec in specs})
         self.flat = ops.zeros(size)
+
+    def shared_with(self, graph: Graph) -> "Parameters":
+        """The same memory, for another wiring of the same model."""
+        other = copy.copy(self)
+        other.graph = graph
+        return other
 
     def view(self, name: str, flat: Array | None = None) -> Array:
         """A parameter, or its part of another vector with the same layout."""

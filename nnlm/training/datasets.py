@@ -6,13 +6,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import final
 
-from nnlm.config.run import DataSettings
+from nnlm.config.run import Config, DataSettings
 from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
-from nnlm.data.source import is_corpus
+from nnlm.data.schema import learn_schema
+from nnlm.data.source import is_corpus, open_data
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX
+from nnlm.network.graph import Graph
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,17 @@ def vocabulary_rule(data: DataSettings) -> VocabularyRule:
             f"data.vocabulary applies to text, but {data.train} is a corpus; prepare it with those words"
         )
     return rule
+
+
+def training_graph(config: Config, corpus: Corpus) -> Graph:
+    schema = learn_schema(corpus, config.data.normalize)
+    return Graph(config.model, schema, dense=config.training.gradient == "rtrl")
+
+
+def config_graph(config: Config) -> Graph:
+    """The model that a config would train, without a run folder."""
+    with open_data(config.data.train, vocabulary_rule(config.data)) as corpus:
+        return training_graph(config, corpus)
 
 
 def _fingerprint(text: Path, rule: VocabularyRule) -> str:

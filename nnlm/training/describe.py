@@ -7,19 +7,18 @@ from typing import Any
 from nnlm.config.load import load_config
 from nnlm.config.run import Config
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import TOKENS, learn_schema
-from nnlm.data.source import is_corpus, open_data
+from nnlm.data.schema import TOKENS
+from nnlm.data.source import is_corpus
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import is_checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
-from nnlm.training.datasets import vocabulary_rule
+from nnlm.training.datasets import config_graph
 
 
 def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
     if not path.is_dir() and not is_corpus(path):
         config = load_config(path, settings)
-        with open_data(config.data.train, vocabulary_rule(config.data)) as corpus:
-            return {"kind": "config"} | _model(config, Graph(config.model, learn_schema(corpus)))
+        return {"kind": "config"} | _model(config, config_graph(config))
     if settings:
         raise InputError(f"--set changes a config, which {path} is not")
     if path.is_dir() or is_checkpoint(path):
@@ -36,15 +35,12 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
         {
             "name": name,
             "type": node.layer.type,
-            "from": [
-                str(tap)
-                for source in node.sources
-                for tap in (graph.nodes[source.name].sources if ":" in source.name else [source])
-            ],
+            "from": list(map(str, node.written)),
             "width": node.width,
             "parameters": sum(
                 graph.parameters[p].size for p in node.parameters.values() if graph.owners[p] is node
             ),
+            "shapes": {role: list(graph.parameters[p].shape) for role, p in node.parameters.items()},
             "multiply_adds_per_frame": node.layer.multiply_adds(graph.site(node)),
             "loop": next((number for number, loop in enumerate(loops, 1) if name in loop), None),
         }
@@ -56,5 +52,6 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
         "vocabulary_size": graph.schema[TOKENS].width if TOKENS in graph.schema else None,
         "parameters": graph.parameter_count,
         "multiply_adds_per_frame": graph.multiply_adds,
+        "loops": [[name for name in loop if ":" not in name] for loop in loops],
         "layers": layers,
     }

@@ -13,10 +13,11 @@ from tqdm import tqdm
 from nnlm.backend.codes import Status
 from nnlm.backend.device import HostArray
 from nnlm.config.run import Config
+from nnlm.data.aligned import AlignedExamples
 from nnlm.data.chunker import Chunker
-from nnlm.data.examples import Examples
-from nnlm.errors import Interrupted, RunError
-from nnlm.inference.evaluate import Evaluator, headline, summary
+from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.inference.evaluate import Evaluator
+from nnlm.inference.figures import headline, summary
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.training.folder import RunFolder
@@ -34,7 +35,11 @@ def _due(step: int, interval: int | None) -> bool:
 @final
 class Trainer:
     def __init__(
-        self, config: Config, parameters: Parameters, examples: Mapping[str, Examples], progress: Progress
+        self,
+        config: Config,
+        parameters: Parameters,
+        examples: Mapping[str, AlignedExamples],
+        progress: Progress,
     ) -> None:
         self.config, self.parameters, self.progress = config, parameters, progress
         self.settings = settings = config.training
@@ -51,7 +56,11 @@ class Trainer:
             hole_value=settings.hole_value,
         )
         self._valid = examples.get("valid")
-        self._evaluator = Evaluator(parameters, settings.mode) if self._valid else None
+        self._evaluator = (
+            Evaluator(parameters, settings.mode, min(16, self._valid.corpus.sequences))
+            if self._valid
+            else None
+        )
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
@@ -71,15 +80,20 @@ class Trainer:
     def _run_epoch(self, received: Callable[[], int]) -> None:
         progress, settings = self.progress, self.settings
         chunks, label = self.chunker.count(progress.epoch), f"epoch {progress.epoch + 1}"
+        chunks_a_step = settings.chunks_a_step(chunks)
         with tqdm(
             desc=label, total=chunks, initial=progress.chunk, unit="chunk", disable=None, leave=False
         ) as bar:
             for chunk in self.chunker.epoch(progress.epoch, progress.chunk):
-                self._rate = progress.learning_rate(settings, chunks)
-                self.stepper.step(chunk, progress.step, self._rate)
-                progress.step += 1
+                if progress.chunk % chunks_a_step == 0:
+                    self._rate = progress.learning_rate(settings, chunks)
                 progress.chunk += 1
                 bar.update()
+                if progress.chunk % chunks_a_step and progress.chunk < chunks:
+                    self.stepper.accumulate(chunk, progress.step)
+                    continue
+                self.stepper.step(chunk, progress.step, self._rate)
+                progress.step += 1
                 if progress.chunk == chunks:
                     progress.epoch, progress.chunk = progress.epoch + 1, 0
                 if _due(progress.step, settings.log_every):
@@ -130,7 +144,7 @@ class Trainer:
         totals = self._totals()
         loss, count, seconds = totals - self._logged
         self._logged = totals
-        line = f"loss {loss / max(count, 1):.4f}, rate {self._rate:.3g}, {count / seconds:,.0f} tokens/s"
+        line = f"loss {loss / max(count, 1):.5g}, rate {self._rate:.3g}, {count / seconds:,.0f} tokens/s"
         log.info("step %d: %s", self.progress.step, line)
 
     def _validate(self, epoch: float) -> None:
@@ -139,7 +153,10 @@ class Trainer:
         figures, figure, line = {}, None, ""
         if self._evaluator and self._valid:
             report = self._evaluator.evaluate(self._valid)
+            report = report.get("valid", report)
             figure, line = report[headline(report)], f"; valid {summary(report)}"
+            if figure is None:
+                raise InputError("the validation data has no target that counts; check its masks and targets")
             if not math.isfinite(figure):
                 raise self._diverged(f"the validation {headline(report)} is {figure} at step {progress.step}")
             figures = {
@@ -155,7 +172,7 @@ class Trainer:
             "tokens_per_second": round(count / seconds, 1),
         }
         log.info(
-            "epoch %g, step %d: train loss %.4f%s",
+            "epoch %g, step %d: train loss %.5g%s",
             round(epoch, 2),
             progress.step,
             metrics["train_loss"],

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnlm.backend.codes import Method, Rule, Status
 from nnlm.backend.device import Array
-from nnlm.config.run import AdamW, TrainingSettings
+from nnlm.config.run import AdamW, OptimizerSettings, Rprop, TrainingSettings
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
@@ -37,6 +37,13 @@ def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
     return rules
 
 
+def _constants(chosen: OptimizerSettings) -> tuple[float, ...]:
+    if isinstance(chosen, Rprop):
+        first = chosen.learning_rate
+        return chosen.increase, chosen.decrease, chosen.min_step / first, chosen.max_step / first
+    return (chosen.betas[1], chosen.epsilon) if isinstance(chosen, AdamW) else (0, 0)
+
+
 @final
 class Optimizer:
     def __init__(self, parameters: Parameters, gradients: Gradients, settings: TrainingSettings) -> None:
@@ -50,9 +57,9 @@ class Optimizer:
 
         chosen = settings.optimizer
         self._method = Method[chosen.type.upper()]
-        self._constants = (chosen.betas[1], chosen.epsilon) if isinstance(chosen, AdamW) else (0, 0)
-        self._control = ops.zeros(3, dtype=np.float64)
-        moments = 2 if isinstance(chosen, AdamW) else int(rules[:, Rule.MOMENTUM].any())
+        self._constants = _constants(chosen)
+        self._control = ops.zeros(1 + len(self._constants), dtype=np.float64)
+        moments = int(rules[:, Rule.MOMENTUM].any()) if chosen.type == "sgd" else 2
         self._moments = {name: ops.zeros(parameters.flat.size) for name in ("first", "second")[:moments]}
 
         pieces = [

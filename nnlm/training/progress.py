@@ -41,7 +41,8 @@ class Progress:
         )
         if isinstance(schedule, Decay):
             if schedule.warmup_steps is None:
-                warmup = min(100, horizon / 10, settings.epochs * chunks_in_epoch / 10)
+                per_step = settings.chunks_a_step(chunks_in_epoch)
+                warmup = min(100, horizon / 10, settings.epochs * math.ceil(chunks_in_epoch / per_step) / 10)
             done = max(self.step / horizon, (self.epoch + self.chunk / chunks_in_epoch) / settings.epochs)
             left = min(1.0, (1 - done) / schedule.decay_fraction)
             height = left if schedule.type == "linear" else (1 - math.cos(math.pi * left)) / 2

@@ -47,6 +47,7 @@ def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: M
     training = [{k: v for k, v in c.training.plain().items() if k not in _MAY_CHANGE} for c in (old, new)]
     differences = [
         *_differences("model", old.model.plain(), new.model.plain()),
+        *_differences("data.normalize", old.data.normalize, new.data.normalize),
         *_differences("training", *training),
         *_vocabulary_differences(last.graph.schema, schema),
     ]

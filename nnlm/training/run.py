@@ -10,14 +10,16 @@ from typing import Any
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
+from nnlm.data.aligned import AlignedExamples
+from nnlm.data.corpus import Corpus
 from nnlm.data.examples import Examples
-from nnlm.data.schema import learn_schema, make_examples
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.inference.evaluate import Evaluator, summary
+from nnlm.inference.evaluate import Evaluator
+from nnlm.inference.figures import summary
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
-from nnlm.training.datasets import Datasets
+from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
@@ -36,13 +38,12 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             folder.check_unused(source)
         datasets = Datasets(config.data, folder.data, stack)
         digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
-        graph = Graph(config.model, learn_schema(datasets.corpora["train"]))
-        examples = {split: make_examples(corpus, graph.schema) for split, corpus in datasets.corpora.items()}
+        graph = training_graph(config, datasets.corpora["train"])
+        examples = _examples(config, graph, datasets.corpora)
         if last:
             check_resumable(last, config, graph.schema, digests)
         elif folder.best.exists():
             _check_first_validation(folder, config, graph, digests)
-        datasets.keep()
 
         progress = Progress(**last.progress) if last else Progress(digests)
         parameters = Parameters(Ops(device), graph)
@@ -52,6 +53,7 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
         else:
             trainer = Trainer(config, parameters, examples, progress)
             _start(trainer, last)
+            datasets.keep()
             del last
             folder.test.unlink(missing_ok=True)
             folder.write_config(config, source)
@@ -60,6 +62,15 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             _run(trainer, examples["train"])
             del trainer
         return _test(config, parameters, examples["test"]) if "test" in examples else None
+
+
+def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
+    """A mask of the training corpus stands in for validation or test data that was not given."""
+    examples = {split: graph.examples(corpus) for split, corpus in corpora.items()}
+    examples = dict.fromkeys(examples["train"].masks, examples["train"]) | examples
+    if "valid" not in examples and (config.training.patience or config.training.schedule.type == "newbob"):
+        raise InputError("training: 'newbob' and 'patience' go by the validation figure; set data.valid")
+    return examples
 
 
 def _check_first_validation(
@@ -98,6 +109,8 @@ def _run(trainer: Trainer, examples: Examples) -> None:
     chunks = trainer.chunker.count(0)
     if chunks > 1 and 2 * frames < chunks * settings.batch_size * settings.chunk_size:
         log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
+    if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
+        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
     try:
         trainer.run()
     except (RunError, Interrupted) as error:
@@ -113,8 +126,9 @@ def _test(config: Config, parameters: Parameters, examples: Examples) -> dict[st
         return dict(json.loads(folder.test.read_bytes()))
     best = load_checkpoint(folder.best)
     parameters.write(best.parameters)
-    report = {"data": str(config.data.test), "step": best.progress["step"]}
-    report |= Evaluator(parameters, config.training.mode).evaluate(examples)
+    figures = Evaluator(parameters, config.training.mode).evaluate(examples)
+    report = {"data": str(config.data.test or config.data.train), "step": best.progress["step"]}
+    report |= figures.get("test", figures)
     log.info("test %s", summary(report), extra={"file_only": True})
     write_text(folder.test, json.dumps(report) + "\n")
     return report

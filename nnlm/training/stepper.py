@@ -5,39 +5,52 @@ from typing import final
 from nnlm.config.run import TrainingSettings
 from nnlm.data.chunker import Chunk
 from nnlm.layers.buffers import Purpose
+from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
+from nnlm.network.rtrl import Rtrl
 from nnlm.training.optimizer import Optimizer
+
+_EPOCH_CHUNKS = 1 << 40  # more than any table has rows
 
 
 @final
 class Stepper:
-    def __init__(self, parameters: Parameters, settings: TrainingSettings) -> None:
-        self._seed = settings.seed
-        gradients = Gradients(parameters, settings.chunk_size * settings.batch_size)
-        self.network = network = Network(
-            parameters, settings.chunk_size, settings.batch_size, Purpose.TRAIN, gradients
-        )
+    """Steps count from 0. They neither allocate on the device nor wait for it."""
+
+    def __init__(self, parameters: Parameters, settings: TrainingSettings, frames: int | None = None) -> None:
+        frames, lanes = frames or settings.chunk_size, settings.batch_size
+        chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
+        gradients = Gradients(parameters, frames * lanes, chunks)
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
-        self._program = parameters.ops.record(
-            network.forward,
-            lambda: network.tally(optimizer.status),
-            network.backward,
-            network.carry,
-            lambda: optimizer.update(network.space.random),
-        )
+        self.engine: Bptt | Rtrl
+        if settings.gradient == "rtrl":
+            self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, optimizer.update)
+        else:
+            self.network = Network(
+                parameters, frames, lanes, Purpose.TRAIN, gradients, error_clip=settings.error_clip
+            )
+            self.engine = Bptt(self.network, optimizer.status, optimizer.update)
+        self._seed = settings.seed
+        self._accumulated = 0
+
+    def _random(self, number: int) -> tuple[int, int]:
+        return self._seed + (self._accumulated << 32), number
+
+    def accumulate(self, chunk: Chunk, number: int) -> None:
+        """Add a chunk's gradient to that of the step to come."""
+        self.engine.run(chunk, self._random(number), update=False)
+        self._accumulated += 1
 
     def step(self, chunk: Chunk, number: int, learning_rate: float) -> None:
-        """Steps count from 0. This neither allocates on the device nor waits for it."""
-        self.network.load(chunk)
-        self.network.ops.write(self.network.space.random, (self._seed, number))
         self.optimizer.set_rate(learning_rate)
-        self._program()
+        self.engine.run(chunk, self._random(number), update=True)
+        self._accumulated = 0
 
     def read_state(self) -> Tree:
-        return {"optimizer": self.optimizer.read_state(), "carried": self.network.read_state()}
+        return {"optimizer": self.optimizer.read_state(), "carried": self.engine.read_state()}
 
     def write_state(self, state: Tree) -> None:
         self.optimizer.write_state(state["optimizer"])
-        self.network.write_state(state["carried"])
+        self.engine.write_state(state["carried"])

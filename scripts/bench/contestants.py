@@ -12,7 +12,7 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import learn_schema, make_examples
+from nnlm.data.schema import learn_schema
 from nnlm.layers.classes import Nce
 from nnlm.layers.glue import Dropout
 from nnlm.network.graph import Graph
@@ -30,7 +30,7 @@ class Contestant:
         corpus = Corpus(corpus_path)
         self.graph = Graph(self.config.model, learn_schema(corpus))
         shape = {"lanes": settings.batch_size, "frames": settings.chunk_size}
-        chunker = Chunker(make_examples(corpus, self.graph.schema), **shape, mode=settings.mode, seed=0)
+        chunker = Chunker(self.graph.examples(corpus), **shape, mode=settings.mode, seed=0)
         self.first_chunk = next(chunker.epoch(0))
         self.chunks = itertools.chain.from_iterable(map(chunker.epoch, itertools.count()))
 

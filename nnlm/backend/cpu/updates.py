@@ -57,7 +57,9 @@ def _coefficients(real: Real, method: int, rule: Floats, control: Floats, status
 
 
 @inline
-def _rprop(values: Floats, gradient: Floats, last: Floats, steps: Floats, rate: Real, control: Floats) -> None:
+def _rprop(
+    values: Floats, gradient: Floats, last: Floats, steps: Floats, rate: Real, control: Floats
+) -> None:
     """Without backtracking: a weight whose gradient changes sign shortens its step, and waits a turn."""
     for j in range(len(values)):
         agreement = np.sign(gradient[j]) * last[j]

@@ -1,0 +1,19 @@
+# NARX: the next output from past inputs and true past outputs. `--closed-loop` then forecasts with it.
+model:
+  warmup: 3
+  layers:
+    - type: linear
+      size: 10
+      activation: tanh
+      from: [features, features@-1, features@-2, targets@-1, targets@-2, targets@-3]
+    - {type: mse}
+data:
+  train: ../data/series/train.h5
+  normalize: mean-variance
+training:
+  batch_size: 1
+  chunk_size: 1024
+  accumulate: epoch
+  epochs: 300
+  optimizer: rprop
+  schedule: constant

@@ -1,0 +1,70 @@
+"""Writing predictions."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from nnlm.data.writer import CorpusWriter
+from nnlm.files import atomic_write
+from nnlm.inference.predict import Piece
+from nnlm.network.graph import Graph
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    if str(path) == "-":
+        yield sys.stdout.buffer
+    else:
+        with atomic_write(path) as file:
+            yield file
+
+
+def _columns(graph: Graph, name: str) -> list[str]:
+    stream = graph.outputs[name].stream
+    spec = graph.schema[stream]
+    numbered = [stream] if spec.width == 1 else [f"{stream}{index}" for index in range(spec.width)]
+    return spec.columns or spec.vocabulary or numbered
+
+
+def write_hdf5(pieces: Iterable[Piece], graph: Graph, keys: list[str] | None, path: Path) -> None:
+    """A corpus with a stream for each output."""
+    with CorpusWriter(path) as writer:
+        streams = {
+            name: writer.add_stream(name, np.float32, graph.nodes[name].width, columns=_columns(graph, name))
+            for name in graph.outputs
+        }
+        for piece in pieces:
+            for name, frames in piece.outputs.items():
+                streams[name].append(frames, [len(frames)] * piece.last)
+        if keys:
+            writer.append_keys(keys)
+
+
+def write_table(
+    pieces: Iterable[Piece], graph: Graph, keys: list[str] | None, path: Path, separator: str
+) -> None:
+    """A row a frame. Columns are named as the targets' were, with their output's name if several."""
+    prefix = "{}." if len(graph.outputs) > 1 else ""
+    names = [prefix.format(name) + column for name in graph.outputs for column in _columns(graph, name)]
+    with open_output(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        try:
+            table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0
+            table.writerow(["sequence", "frame", *names])
+            for piece in pieces:
+                key, rows = (
+                    keys[piece.sequence] if keys else piece.sequence,
+                    np.hstack([*piece.outputs.values()]),
+                )
+                table.writerows(
+                    [key, frame + at, *(f"{x:.9g}" for x in row)] for at, row in enumerate(rows.tolist())
+                )
+                frame = 0 if piece.last else frame + len(rows)
+        finally:
+            text.detach()

@@ -1,0 +1,203 @@
+"""Recurrent cells. Their input products and all weight gradients are done once a chunk."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar, Literal, final
+
+import numpy as np
+
+from nnlm.backend.codes import Activation
+from nnlm.backend.device import Array
+from nnlm.layers.base import Layer, ParameterSpec, Reads, Site, constant, normal
+from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.linear import project, project_backward, project_gradients
+from nnlm.settings import Count, NonNegative
+
+
+class Cell(Layer):
+    """weight: [inputs, gates * size]. recurrent: [outputs, gates * size]."""
+
+    reads: ClassVar[Reads] = Reads.EITHER
+    own_history: ClassVar[int] = 1
+    gates: ClassVar[int]
+    size: Count
+    bias: bool = True
+    init_std: NonNegative | None = None
+
+    def width(self, site: Site) -> int:
+        return self.size
+
+    def matrix(self, rows: int, columns: int) -> ParameterSpec:
+        deviation = 1 / math.sqrt(3 * self.size) if self.init_std is None else self.init_std
+        return ParameterSpec((rows, columns), normal(deviation))
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        sums = self.gates * self.size
+        specs = {
+            "weight": self.matrix(sum(site.inputs), sums),
+            "recurrent": self.matrix(self.width(site), sums),
+        }
+        return specs | {"bias": ParameterSpec((sums,), constant(0), decays=False)} if self.bias else specs
+
+    def multiply_adds(self, site: Site) -> int:
+        return sum(spec.size for spec in self.parameters(site).values() if len(spec.shape) == 2)
+
+    def signal(self, io: Wiring, role: str, span: Span) -> Array:
+        """A buffer with a column for each gate's sum."""
+        return io.signal(role, self.gates * self.size)[span]
+
+    def sums(self, io: Wiring, span: Span) -> Array:
+        return self.signal(io, "sums", span)
+
+    def sum_errors(self, io: Wiring, span: Span) -> Array:
+        return self.signal(io, "sum_errors", span)
+
+    def recurrent_errors(self, io: Wiring, span: Span) -> Array:
+        """The error of previous @ recurrent."""
+        return self.sum_errors(io, span)
+
+    def previous(self, io: Wiring, span: Span) -> Array:
+        """The output one frame earlier, or zero after a reset."""
+        return io.signal("previous", io.output.width)[span]
+
+    @abstractmethod
+    def step(self, io: Wiring, frame: Span) -> None:
+        """From the input's part of the sums, and `previous`, to the output."""
+
+    @abstractmethod
+    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+        """From the output's error to the sums'. Returns whether it also wrote to previous_error."""
+
+    def forward(self, io: Wiring, span: Span) -> None:
+        project(io, span, self.sums(io, span))
+        if self.bias:
+            io.ops.activate(self.sums(io, span), io.weights("bias"), Activation.NONE, None)
+        for frame in span.frames():
+            io.ops.tap(io.output[frame.shifted(1)], io.position(frame), 1, self.previous(io, frame), 0)
+            self.step(io, frame)
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        error = io.scratch("previous_error", io.space.lanes, io.output.width)
+        for frame in reversed(span.frames()):
+            io.clip_error(io.output, frame)
+            add = self.step_back(io, frame, error)
+            if frame.start or io.space.history_errors:
+                io.ops.gemm(
+                    self.recurrent_errors(io, frame), io.weights("recurrent"), error, add, transpose_b=True
+                )
+                io.ops.tap_backward(error, 0, io.position(frame), 1, *io.output.sink(frame.shifted(1)))
+        project_backward(io, span, self.sum_errors(io, span))
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        project_gradients(io, span, self.sum_errors(io, span))
+        errors = self.recurrent_errors(io, span)
+        io.ops.gemm(self.previous(io, span), errors, io.gradient("recurrent"), add=True, transpose_a=True)
+
+
+@final
+class Rnn(Cell):
+    gates: ClassVar[int] = 1
+    type: Literal["rnn"] = "rnn"
+    activation: Literal["tanh", "relu", "sigmoid", "none"] = "tanh"
+
+    def sums(self, io: Wiring, span: Span) -> Array:
+        return io.output[span]
+
+    def sum_errors(self, io: Wiring, span: Span) -> Array:
+        return io.output.error(span)
+
+    def step(self, io: Wiring, frame: Span) -> None:
+        io.ops.gemm(self.previous(io, frame), io.weights("recurrent"), io.output[frame], add=True)
+        io.ops.activate(io.output[frame], None, Activation[self.activation.upper()], None)
+
+    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+        io.ops.activate_backward(
+            io.output.error(frame), io.output[frame], Activation[self.activation.upper()]
+        )
+        return False
+
+
+@final
+class Gru(Cell):
+    """As in cuDNN and PyTorch, the reset gate acts after the recurrent product and its own bias."""
+
+    gates: ClassVar[int] = 3
+    type: Literal["gru"] = "gru"
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        specs = super().parameters(site)
+        return specs | {"recurrent_bias": specs["bias"]} if self.bias else specs
+
+    def recurrent_errors(self, io: Wiring, span: Span) -> Array:
+        return self.signal(io, "recurrent_errors", span)
+
+    def _saved(self, io: Wiring, frame: Span) -> tuple[Array, Array, Array]:
+        return self.sums(io, frame), self.signal(io, "recurrent", frame), self.previous(io, frame)
+
+    def step(self, io: Wiring, frame: Span) -> None:
+        sums, recurrent, previous = self._saved(io, frame)
+        io.ops.gemm(previous, io.weights("recurrent"), recurrent, add=False)
+        if self.bias:
+            io.ops.activate(recurrent, io.weights("recurrent_bias"), Activation.NONE, None)
+        io.ops.gru_cell(sums, recurrent, previous, io.output[frame])
+
+    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+        errors = self.sum_errors(io, frame), self.recurrent_errors(io, frame), previous_error
+        io.ops.gru_cell_backward(io.output.error(frame), self._saved(io, frame), errors)
+        return True
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        super().gradients(io, span)
+        if self.bias:
+            io.ops.column_sums(self.recurrent_errors(io, span), io.gradient("recurrent_bias"))
+
+
+@final
+class Lstm(Cell):
+    """projection: [size, outputs]."""
+
+    gates: ClassVar[int] = 4
+    type: Literal["lstm"] = "lstm"
+    projection: Count | None = None
+    forget_bias: float = 0.0
+
+    def width(self, site: Site) -> int:
+        return self.projection or self.size
+
+    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+        specs = super().parameters(site)
+        if self.bias:
+            initial = np.repeat([0, self.forget_bias, 0, 0], self.size)
+            specs["bias"] = ParameterSpec(initial.shape, constant(initial), decays=False)
+        if self.projection:
+            specs["projection"] = self.matrix(self.size, self.projection)
+        return specs
+
+    def _cell(self, io: Wiring) -> Value:
+        return io.signal("cell", self.size, history=1, error=True)
+
+    def _hidden(self, io: Wiring) -> Value:
+        return io.signal("hidden", self.size) if self.projection else io.output
+
+    def step(self, io: Wiring, frame: Span) -> None:
+        sums, hidden = self.sums(io, frame), self._hidden(io)[frame]
+        io.ops.gemm(self.previous(io, frame), io.weights("recurrent"), sums, add=True)
+        io.ops.lstm_cell(sums, io.position(frame), self._cell(io)[frame.with_history(1)], hidden)
+        if self.projection:
+            io.ops.gemm(hidden, io.weights("projection"), io.output[frame], add=False)
+
+    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+        error, cell, both = io.output.error(frame), self._cell(io), frame.with_history(1)
+        if self.projection:
+            error = io.scratch("hidden_error", io.space.lanes, self.size)
+            io.ops.gemm(io.output.error(frame), io.weights("projection"), error, add=False, transpose_b=True)
+        io.clip_error(cell, frame)
+        saved = self.sums(io, frame), io.position(frame), cell[both]
+        io.ops.lstm_cell_backward(error, *saved, cell.error(both), self.sum_errors(io, frame))
+        return False
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        super().gradients(io, span)
+        if self.projection:
+            hidden, error = self._hidden(io)[span], io.output.error(span)
+            io.ops.gemm(hidden, error, io.gradient("projection"), add=True, transpose_a=True)
