@@ -5,6 +5,9 @@ from pathlib import Path
 import click
 
 from nnlm.cli.options import PATH
+from nnlm.errors import InputError
+
+SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 @click.group()
@@ -37,3 +40,65 @@ def text(
 
     summary = prepare_text(inputs, output, VocabularyRule(vocab_size, min_count, vocab))
     click.echo(f"{output}: {summary}")
+
+
+@prepare.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=PATH)
+@click.option("-o", "--output", metavar="OUT.h5", required=True, type=PATH, help="The corpus to write.")
+@click.option("--features", metavar="COLS", help="The inputs; by default, all columns not otherwise named.")
+@click.option("--targets", metavar="COLS", help='What to predict; an empty cell means "don\'t care".')
+@click.option("--weights", metavar="COLS", help="What the targets' errors are multiplied by.")
+@click.option("--stream", "others", metavar="NAME=COLS", multiple=True, help="A further stream; repeatable.")
+@click.option("--sequence", metavar="COL", help="Start a sequence where COL changes, not at each file.")
+@click.option("--split", metavar="COL", help="Make masks from a column of train, valid and test.")
+@click.option("--labels", is_flag=True, help="Read the one target column as class names.")
+@click.option("--separator", metavar="CHAR|tab|space", help="What is between cells; by default, detected.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark; by default, detected.")
+def table(
+    inputs: tuple[Path, ...],
+    output: Path,
+    others: tuple[str, ...],
+    sequence: str | None,
+    split: str | None,
+    labels: bool,
+    separator: str | None,
+    decimal: str | None,
+    **standard: str | None,
+) -> None:
+    """Build a corpus from CSV or TSV tables with one frame a row.
+
+    INPUT may be plain, .gz or .xz, or - for standard input. COLS is a comma-separated list of
+    header names, or of column numbers and ranges such as 1,3-5.
+
+    \b
+    Example:
+      nnlm prepare table plant.csv --features valve,pump --targets level -o train.h5
+    """
+    from nnlm.data.prepare_table import Selection, prepare_table
+    from nnlm.data.table_layout import Dialect
+
+    given = [f"{name}={columns}" for name, columns in sorted(standard.items()) if columns is not None]
+    selection = Selection(_streams([*given, *others]), sequence, split, labels)
+    summary = prepare_table(inputs, output, selection, Dialect(_separator(separator), decimal))
+    click.echo(f"{output}: {summary}")
+
+
+def _streams(assignments: list[str]) -> dict[str, list[str]]:
+    streams: dict[str, list[str]] = {}
+    for assignment in assignments:
+        name, _, columns = map(str.strip, assignment.partition("="))
+        if name in streams:
+            raise InputError(f"the stream '{name}' is given twice; list all its columns in one option")
+        streams[name] = [item.strip() for item in columns.split(",") if item.strip()]
+        if not streams[name]:
+            raise InputError(f"the stream '{name}' has no columns; list some, as in --stream extra=a,b")
+    return streams
+
+
+def _separator(given: str | None) -> str | None:
+    if given is None:
+        return None
+    separator = SEPARATOR_NAMES.get(given.lower(), given)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise InputError(f"--separator {given!r} can't separate cells; give one character, tab or space")
+    return separator

@@ -41,7 +41,7 @@ def prepare_text(
     attributes: Mapping[str, str] = {},
 ) -> TextSummary:
     """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
-    _check_paths([*inputs, rule.file] if rule.file else inputs, output)
+    check_paths([*inputs, rule.file] if rule.file else inputs, output)
     listed = read_vocabulary(rule.file) if rule.file else None
     # The spool goes beside the output, because /tmp is often small or held in memory.
     with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
@@ -61,7 +61,7 @@ def prepare_text(
     return TextSummary(sentences, int(counts.sum()), len(vocabulary), oov)
 
 
-def _check_paths(inputs: Sequence[Path], output: Path) -> None:
+def check_paths(inputs: Sequence[Path], output: Path) -> None:
     """Refuse now what would otherwise fail only after the earlier files have been read."""
     if not inputs:
         raise InputError("there is no text to prepare; give at least one file")
