@@ -146,7 +146,7 @@ class Table:
                     continue
                 if len(cells) != width:
                     cells = self._fitted(cells, line)
-                if units_left and _holds_units([cells[column] for column in numeric]):
+                if units_left and _holds_units(cells, numeric):
                     log.warning("%s, line %d: skipped as units: %.60s", self.name, line, " ".join(cells))
                     repeats.add(tuple(map(plain, trimmed(cells))))
                     openings.add(plain(opening))
@@ -187,8 +187,10 @@ class Table:
         return InputError(f"{self.name} has no rows of data; give a table with one frame a row")
 
 
-def _holds_units(cells: Sequence[str]) -> bool:
-    return not any(map(is_number, cells)) and not all(map(is_missing, cells))
+def _holds_units(cells: Sequence[str], numeric: Sequence[int]) -> bool:
+    """Words where numbers belong, but no number anywhere and no spreadsheet error such as #DIV/0!."""
+    words = [cells[column].strip() for column in numeric if not is_missing(cells[column])]
+    return bool(words) and not any(map(is_number, cells)) and not any(re.match("#.", word) for word in words)
 
 
 def _read_lines(path: Path) -> Iterator[str]:
