@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# What every recipe starts with. It sets $root, $data, $out and $stage, and leaves any
-# further arguments in $train_options, for `nnlm train`.
+# What every recipe starts with. It sets $root, $data, $out, $stage and $python, and defines `train`.
+# A recipe that needs extras names them in the array $extras first.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 out=exp/$(basename "$(cd "$(dirname "$0")" && pwd)")
@@ -31,9 +31,11 @@ fi
 
 # Use the nnlm on the PATH, or else install this checkout into its own environment.
 if ! command -v nnlm >/dev/null; then
-  "$root/scripts/setup.sh" >&2
+  "$root/scripts/setup.sh" ${extras[@]+"${extras[@]}"} >&2
   PATH=$root/.venv/bin:$PATH
 fi
+python=$(dirname "$(command -v nnlm)")/python
+[ -x "$python" ] || python=python3
 
 train() {
   nnlm train "$@" ${train_options[@]+"${train_options[@]}"}

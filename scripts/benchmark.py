@@ -18,6 +18,7 @@ from bench import contestants
 from bench.workloads import WORKLOADS
 
 from nnlm.backend.cpu.device import available_cores
+from nnlm.data.prepare_text import prepare_text
 
 _contestant = None
 
@@ -61,19 +62,39 @@ def compare(name, corpus, device, threads, rounds, seconds):
         click.echo(f"  nnlm is {speeds['nnlm'] / speeds['PyTorch eager']:.2f} times as fast")
 
 
+def follow(name, corpus, valid, device, threads):
+    curves = []
+    for kind in (contestants.Nnlm, contestants.Torch):
+        with Remote(kind, WORKLOADS[name], corpus, device, threads) as trainer:
+            curves.append(trainer("follow", valid, 4))
+    click.echo(f"{name}: validation perplexity over one epoch")
+    for (step, own), (_, rival) in zip(*curves, strict=True):
+        click.echo(f"  step {step:5}: nnlm {own:7.2f}, PyTorch {rival:7.2f}")
+
+
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--text", type=click.Path(exists=True, path_type=Path), help="By default, random words.")
+@click.option(
+    "--curve",
+    type=click.Path(exists=True, path_type=Path),
+    metavar="VALID_TEXT",
+    help="Instead of timing, compare validation curves over an epoch (softmax models).",
+)
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
 @click.option("--threads", default=available_cores())
 @click.option("--rounds", default=7, help="The medians of this many turns are reported.")
 @click.option("--seconds", default=2.0, help="The length of a turn.")
-def main(names, text, device, threads, rounds, seconds):
+def main(names, text, curve, device, threads, rounds, seconds):
     with tempfile.TemporaryDirectory() as folder:
         for name in names or WORKLOADS:
             corpus = Path(folder, f"{name}.h5")
             WORKLOADS[name].write_corpus(corpus, text)
-            compare(name, corpus, device, threads, rounds, seconds)
+            if curve:
+                prepare_text([curve], Path(folder, "valid.h5"))
+                follow(name, corpus, Path(folder, "valid.h5"), device, threads)
+            else:
+                compare(name, corpus, device, threads, rounds, seconds)
 
 
 if __name__ == "__main__":

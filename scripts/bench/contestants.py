@@ -13,6 +13,7 @@ from nnlm.backend.select import open_device
 from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
 from nnlm.data.schema import learn_schema
+from nnlm.inference.evaluate import Evaluator
 from nnlm.layers.classes import Nce
 from nnlm.layers.glue import Dropout
 from nnlm.network.graph import Graph
@@ -31,6 +32,7 @@ class Contestant:
         self.graph = Graph(self.config.model, learn_schema(corpus))
         shape = {"lanes": settings.batch_size, "frames": settings.chunk_size}
         chunker = Chunker(self.graph.examples(corpus), **shape, mode=settings.mode, seed=0)
+        self.epoch_steps = chunker.count(0)
         self.first_chunk = next(chunker.epoch(0))
         self.chunks = itertools.chain.from_iterable(map(chunker.epoch, itertools.count()))
 
@@ -44,6 +46,17 @@ class Contestant:
         if not np.isfinite(self.wait()):
             raise RuntimeError("training diverged, so its speed means nothing")
         return frames / (time.perf_counter() - start)
+
+    def follow(self, valid_path, points):
+        """Train for an epoch at the config's rate. Returns the validation perplexity at even intervals."""
+        self.valid, self.rate = self.graph.examples(Corpus(valid_path)), self.settings.optimizer.learning_rate
+        self.start()
+        curve = []
+        for steps in np.array_split(range(self.epoch_steps), points):
+            for _ in steps:
+                self.step(next(self.chunks))
+            curve.append((int(steps[-1]) + 1, self.perplexity()))
+        return curve
 
     def peak_megabytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
@@ -80,6 +93,9 @@ class Nnlm(Contestant):
     def step(self, chunk):
         self.stepper.step(chunk, next(self.numbers), self.rate)
 
+    def perplexity(self):
+        return Evaluator(self.parameters, self.settings.mode).evaluate(self.valid)["perplexity"]
+
     def wait(self):
         status = self.parameters.ops.read(self.stepper.optimizer.status)
         return status[Status.TOTAL_LOSS] / status[Status.TOTAL_COUNT]
@@ -101,33 +117,54 @@ class Torch(Contestant):
         self.state = self.model.initial_state(self.settings.batch_size)
 
     def tensors(self, chunk):
-        streams = chunk.streams["tokens"], chunk.streams["next"]
-        return [
-            self.torch.from_numpy(np.maximum(ids.T, 0)).to(self.device, self.torch.int64) for ids in streams
-        ]
+        streams = np.maximum(chunk.streams["tokens"], 0), chunk.streams["next"]
+        return [self.torch.from_numpy(ids.T).to(self.device, self.torch.int64) for ids in streams]
 
     def first_loss(self, noise):
-        noise = self.torch.from_numpy(noise).to(self.device, self.torch.int64)
+        noise = None if noise is None else self.torch.from_numpy(noise).to(self.device, self.torch.int64)
         loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
         return loss.item()
 
     def start(self):
-        settings, everything = self.settings.optimizer, list(self.model.train().parameters())
-        matrices = [p for p in everything if p.ndim == 2 and p.shape[1] > 1]
-        others = [p for p in everything if not (p.ndim == 2 and p.shape[1] > 1)]
-        groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
-        self.optimizer = self.torch.optim.AdamW(
-            groups, self.rate, settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
+        settings, optim = self.settings.optimizer, self.torch.optim
+        self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
+        matrices = [p for p in self.trained if p.ndim == 2 and p.shape[1] > 1]
+        others = [p for p in self.trained if not (p.ndim == 2 and p.shape[1] > 1)]
+        groups = [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": others, "weight_decay": 0},
+        ]
+        if settings.type == "adamw":
+            self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True)
+        else:
+            self.optimizer = optim.SGD(groups, self.rate, settings.momentum)
+
+    def clip(self):
+        """As clip_grad_norm_, which refuses sparse gradients."""
+        for parameter in self.trained:
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in self.trained]
+        norm = self.torch.nn.utils.get_total_norm(gradients, foreach=True)
+        self.torch._foreach_mul_(gradients, (self.settings.clip.threshold / norm).clamp(max=1))
 
     def step(self, chunk):
         self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
         self.loss.backward()
-        self.torch.nn.utils.clip_grad_norm_(
-            self.model.parameters(), self.settings.clip.threshold, foreach=True
-        )
+        if self.settings.clip:
+            self.clip()
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def perplexity(self):
+        total, count = 0.0, 0
+        state = self.model.eval().initial_state(1)
+        with self.torch.no_grad():
+            for chunk in Chunker(self.valid, lanes=1, frames=512, mode="streamed", seed=None).epoch(0):
+                loss, state = self.model(*self.tensors(chunk), state, None)
+                total, count = total + loss.item() * chunk.advance[0], count + chunk.advance[0]
+        self.model.train()
+        return float(np.exp(total / count))
 
     def wait(self):
         return self.loss.item()

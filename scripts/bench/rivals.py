@@ -33,6 +33,18 @@ class Memory(nn.Module):
         return memory[..., 0].transpose(1, 2), padded[:, -self.order :].detach()
 
 
+class Softmax(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weight, self.bias = parameter(weights["output.weight"]), parameter(weights["output.bias"][:, 0])
+
+    def draw(self):
+        return None
+
+    def forward(self, hidden, targets):
+        return F.cross_entropy(F.linear(hidden, self.weight, self.bias), targets, ignore_index=-1)
+
+
 class Nce(nn.Module):
     def __init__(self, weights, settings, counts):
         super().__init__()
@@ -48,7 +60,7 @@ class Nce(nn.Module):
         return torch.searchsorted(self.cumulative, uniform).clamp_(max=len(self.cumulative) - 1)
 
     def forward(self, hidden, table, targets, noise):
-        ids, frames = torch.cat([targets, noise]), len(targets)
+        ids, frames = torch.cat([targets.clamp(min=0), noise]), len(targets)  # holes count as word 0
         rows = F.embedding(ids, table, sparse=self.sparse)
         offsets = F.embedding(ids, self.bias, sparse=self.sparse)[:, 0] - self.baseline[ids]
         (target_rows, noise_rows), (target_offsets, noise_offsets) = (
@@ -95,3 +107,30 @@ class Gated(nn.Module):
             carried.append(history)
         hidden = self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)).flatten(0, 1)
         return self.output(hidden, self.table, targets.flatten(), noise), carried
+
+
+class Lstm(nn.Module):
+    def __init__(self, weights, graph):
+        super().__init__()
+        self.table = parameter(weights["embedding1.table"])
+        width = self.table.shape[1]
+        self.lstm = nn.LSTM(width, width, sum(name.endswith(".recurrent") for name in weights))
+        for layer in range(self.lstm.num_layers):
+            own = {role: weights[f"lstm{layer + 1}.{role}"].T for role in ("weight", "recurrent", "bias")}
+            names = {
+                "weight_ih": own["weight"],
+                "weight_hh": own["recurrent"],
+                "bias_ih": own["bias"],
+                "bias_hh": 0,
+            }
+            for name, values in names.items():
+                getattr(self.lstm, f"{name}_l{layer}").data[:] = torch.tensor(values)
+            getattr(self.lstm, f"bias_hh_l{layer}").requires_grad_(False)  # it would double the bias's rate
+        self.output = Softmax(weights)
+
+    def initial_state(self, lanes):
+        return [self.table.new_zeros(self.lstm.num_layers, lanes, self.lstm.hidden_size) for _ in "hc"]
+
+    def forward(self, tokens, targets, state, noise):
+        hidden, state = self.lstm(F.embedding(tokens.T, self.table, sparse=True), state)
+        return self.output(hidden.flatten(0, 1), targets.T.flatten()), [part.detach() for part in state]

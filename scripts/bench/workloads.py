@@ -39,4 +39,4 @@ class Workload:
             )
 
 
-WORKLOADS = {"ptb-gated": Workload("ptb-fast.yaml", "Gated")}
+WORKLOADS = {"ptb-gated": Workload("ptb-fast.yaml", "Gated"), "ptb-lstm": Workload("ptb-lstm.yaml", "Lstm")}
