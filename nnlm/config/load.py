@@ -80,7 +80,7 @@ def _explain(error: ErrorDetails) -> str:
         return "this key is required"
     if kind in ("union_tag_invalid", "literal_error"):
         given = str(context.get("tag", error["input"]))
-        valid = re.findall(r"'(\w+)'", context.get("expected_tags") or context["expected"])
+        valid = re.findall(r"'([\w-]+)'", context.get("expected_tags") or context["expected"])
         return f"'{given}' is not a choice here; {suggest(given, valid)}"
     if kind == "value_error":
         return str(context["error"])
@@ -93,6 +93,19 @@ def _explain(error: ErrorDetails) -> str:
         "string_pattern_mismatch": "should be letters, digits, '_' and '-', and start with a letter",
     }.get(kind, error["msg"].removeprefix("Input "))
     return f"{expected} (found {error['input']!r:.60})"
+
+
+def _first_mistake(errors: Sequence[ErrorDetails], data: Any) -> tuple[ErrorDetails, Keys, str]:
+    """A key with several forms has an error for each; the one meant is where the value got furthest."""
+    first = _locate(errors[0], data)
+    located = [(error, keys) for error in errors if (keys := _locate(error, data))[: len(first)] == first]
+    error, keys = max(located, key=lambda pair: (len(pair[1]), not pair[0]["type"].endswith("_type")))
+    if error["type"].endswith(("_type", "_parsing")):
+        messages = [each["msg"].removeprefix("Input should be ") for each, at in located if at == keys]
+        forms = dict.fromkeys(message.partition(", unable")[0] for message in messages)
+        if len(forms) > 1:
+            return error, keys, f"should be {' or '.join(forms)} (found {error['input']!r:.60})"
+    return error, keys, _explain(error)
 
 
 def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = None) -> Config:
@@ -130,10 +143,9 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
     try:
         return Config.model_validate(data)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        keys = _locate(error, data)
+        error, keys, cause = _first_mistake(invalid.errors(), data)
         places = [file.place(keys[len(at) :]) for at, file in files if keys[: len(at)] == at]
         # An option is to blame for what is in its value, and for an unknown key on the way there.
         depth = len(keys) if error["type"] == "unknown_key" else None
         places += [text for at, text in options if keys[: len(at)] == at[:depth]]
-        raise InputError(": ".join(filter(None, (places[-1], dotted(keys), _explain(error))))) from None
+        raise InputError(": ".join(filter(None, (places[-1], dotted(keys), cause)))) from None

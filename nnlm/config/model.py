@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias, final
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StrictFloat
 
 from nnlm.layers.base import Entry, Name
 from nnlm.layers.classes import Nce, Softmax
@@ -50,12 +50,12 @@ Entries: TypeAlias = Annotated[
 ]
 
 
-Frame: TypeAlias = Annotated[list[float], Field(min_length=1)]
+Frame: TypeAlias = Annotated[list[StrictFloat], Field(min_length=1)]
 
 
 @final
 class ModelSettings(Settings):
     blocks: dict[Name, Entries] = {}
     layers: Entries
-    initial: dict[str, float | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
+    initial: dict[str, StrictFloat | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
     warmup: Natural = 0
