@@ -70,6 +70,9 @@ class AlignedExamples:
         for name in needs.weights if scoring else ():
             self._readers[name] = self._weights(name)
         for key, initial in needs.initial.items():
+            if initial.name in self._rows and np.diff(self._stream(initial.name).offsets).max() > 1:
+                cause = "as an initial state it would give away the sequence's end; use model.warmup instead"
+                raise self._error(initial.name, cause)
             self._readers[key] = self._initial(*initial)
 
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:

@@ -57,9 +57,16 @@ def training_mask(masks: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_] | None
     return ~np.logical_or.reduce(others) if others else None
 
 
-def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Each block of a stream, whole, and its training frames."""
+def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[Any], NDArray[np.intp]]]:
+    """Each block of a stream, and the indices of its training frames."""
     masks = {name: corpus.streams[name] for name in MASKS if name in corpus.streams}
+    finest = max([stream, *masks.values()], key=lambda each: each.frames)
+    trained = None
+    if finest is not stream and (np.diff(stream.offsets) == 1).all():  # its entry counts if any frame does
+        trained, start = np.zeros(corpus.sequences, bool), 0
+        for block, kept in _training_blocks(corpus, finest):
+            trained[np.searchsorted(finest.offsets, start + kept, side="right") - 1] = True
+            start += len(block)
     start = 0
     for block in stream.blocks():
         frames, found = np.arange(start, start + len(block)), {}
@@ -69,8 +76,8 @@ def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[A
             elif (np.diff(mask.offsets) == 1).all():
                 sequences = np.searchsorted(stream.offsets, frames, side="right") - 1
                 found[name] = mask.take(sequences).reshape(len(block), -1)[:, 0]
-        keep = training_mask(found)
-        yield block, block if keep is None else block[keep]
+        keep = training_mask(found) if trained is None else trained[frames]
+        yield block, np.arange(len(block)) if keep is None else np.flatnonzero(keep)
         start += len(block)
 
 
@@ -80,7 +87,8 @@ def _symbols(corpus: Corpus, stream: Stream) -> StreamSpec | None:
         if block.min() < -1 or block.max() >= max(_MAX_CLASSES, len(counts)):
             return None
         counts = np.pad(counts, (0, max(0, int(block.max()) + 1 - len(counts))))
-        np.add.at(counts, training[training >= 0], 1)
+        ids = block[training]
+        np.add.at(counts, ids[ids >= 0], 1)
     return StreamSpec(len(counts), stream.vocabulary, counts)
 
 
@@ -90,7 +98,7 @@ def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> St
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
     for block, training in _training_blocks(corpus, stream):
         missing |= bool(np.isnan(block).any())
-        values = training.reshape(-1, width).astype(np.float64)
+        values = block[training].reshape(-1, width).astype(np.float64)
         known = np.isfinite(values)
         low = np.minimum(low, values.min(0, initial=np.inf, where=known))
         high = np.maximum(high, values.max(0, initial=-np.inf, where=known))
