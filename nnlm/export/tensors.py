@@ -1,4 +1,4 @@
-"""safetensors: the parameters under their names, with the config and vocabulary as metadata."""
+"""safetensors: the parameters under their names, with the config and what is known of streams as metadata."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,8 @@ def export_safetensors(checkpoint: Checkpoint, path: Path) -> None:
     safetensors = import_extra("safetensors.numpy", "export")
     metadata = {"config": json.dumps(checkpoint.config.plain())}
     for name, stream in checkpoint.graph.schema.items():
-        if stream.vocabulary:
-            metadata["vocabulary" if name == TOKENS else f"{name}.vocabulary"] = json.dumps(stream.vocabulary)
+        for fact in ("vocabulary", "columns", "shift", "scale"):
+            if (value := getattr(stream, fact)) is not None:
+                metadata[fact if name == TOKENS else f"{name}.{fact}"] = json.dumps(list(value))
     with atomic_write(path) as file:
         file.write(safetensors.save(dict(checkpoint.parameters), metadata))

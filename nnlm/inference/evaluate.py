@@ -9,6 +9,17 @@ from nnlm.data.examples import Examples
 from nnlm.data.schema import MASKS
 from nnlm.inference.figures import Figures, TextFigures, figures_for
 from nnlm.inference.runner import Runner
+from nnlm.network.flatten import model_error
+from nnlm.network.graph import Graph
+
+
+def check_output_names(graph: Graph) -> None:
+    """Further outputs' figures nest under their names, beside those of the first."""
+    first, *others = graph.outputs
+    figures = figures_for(graph.outputs[first], graph.schema[graph.outputs[first].stream]).report()
+    for name in others:
+        if name in ("data", "step", "mode", "sequences", "loss", "tokens", "perplexity", *MASKS, *figures):
+            raise model_error(name, "reports use this name for something else; choose another")
 
 
 def _report(figures: dict[str, Figures]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus import Corpus
 from nnlm.data.source import Arrays, open_data
-from nnlm.errors import InputError
+from nnlm.errors import InputError, suggest
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.gradient import Gradient, loss_and_gradient
 from nnlm.inference.predict import Piece, Predictor
@@ -84,6 +84,8 @@ class Model:
     ) -> list[HostArray]:
         """For each sequence, [frames, width] of the first output, or of the one named."""
         name = output or next(iter(self.graph.outputs))
+        if name not in self.graph.outputs:
+            raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
         with open_data(data) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
             for piece in self.pieces(corpus, closed_loop=closed_loop, warmup=warmup):
@@ -121,11 +123,12 @@ class Model:
         """The run folder's own copy, if it has one: the original may be on another machine."""
         split = "valid" if self.config.data.valid else "train"
         original, digest = getattr(self.config.data, split), self._progress.get("digests", {}).get(split)
-        if split == "train" and self._progress.get("best") is None:
-            raise InputError(f"{self.path} was trained without validation data; give DATA")
-        for path in filter(Path.exists, (self.path.parent / "data" / f"{split}.h5", original)):
+        copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
+        for path in filter(Path.exists, (*copies, original)):
             with open_data(path) as corpus:
-                if corpus.digest() == digest:
+                if split == "train" and "valid" not in corpus.streams:
+                    raise InputError(f"{self.path} has no validation data; give DATA")
+                if digest is None or corpus.digest() == digest:  # an untrained model has no digests
                     yield corpus
                     return
         if original.exists():

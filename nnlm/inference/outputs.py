@@ -35,10 +35,11 @@ def _columns(graph: Graph, name: str) -> list[str]:
 def write_hdf5(pieces: Iterable[Piece], graph: Graph, keys: list[str] | None, path: Path) -> None:
     """A corpus with a stream for each output."""
     with CorpusWriter(path) as writer:
-        streams = {
-            name: writer.add_stream(name, np.float32, graph.nodes[name].width, columns=_columns(graph, name))
-            for name in graph.outputs
-        }
+        streams = {}
+        for name, output in graph.outputs.items():
+            spec = graph.schema[output.stream]
+            real = np.float32 if spec.shift is None else np.float64  # a large shift needs the digits
+            streams[name] = writer.add_stream(name, real, spec.width, columns=_columns(graph, name))
         for piece in pieces:
             for name, frames in piece.outputs.items():
                 streams[name].append(frames, [len(frames)] * piece.last)
@@ -58,13 +59,9 @@ def write_table(
             table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0
             table.writerow(["sequence", "frame", *names])
             for piece in pieces:
-                key, rows = (
-                    keys[piece.sequence] if keys else piece.sequence,
-                    np.hstack([*piece.outputs.values()]),
-                )
-                table.writerows(
-                    [key, frame + at, *(f"{x:.9g}" for x in row)] for at, row in enumerate(rows.tolist())
-                )
+                key = keys[piece.sequence] if keys else piece.sequence
+                rows = np.hstack([values.astype(str) for values in piece.outputs.values()]).tolist()
+                table.writerows([key, frame + at, *row] for at, row in enumerate(rows))
                 frame = 0 if piece.last else frame + len(rows)
         finally:
             text.detach()

@@ -29,7 +29,9 @@ class Predictor(Runner):
         graph, left = self.graph, np.diff(examples.offsets)
         waiting: dict[int, list[dict[str, HostArray]]] = defaultdict(list)
         for sequence in np.flatnonzero(left == 0).tolist():
-            waiting[sequence].append({name: np.empty((0, graph.nodes[name].width)) for name in graph.outputs})
+            waiting[sequence].append(
+                {name: np.empty((0, graph.nodes[name].width), np.float32) for name in graph.outputs}
+            )
         turn = 0
         for chunk, found in self.chunks(examples):
             outputs = {

@@ -20,12 +20,18 @@ Findings: TypeAlias = dict[str, dict[str, HostArray]]  # by output; each has a r
 _LANES, _FRAMES = 16, 32
 
 
-class Runner:
-    """Streamed data is read on one lane, so that nothing depends on where lanes would start.
+def wired_for_inference(graph: Graph, known: int | None = None) -> Graph:
+    """A model that reads past targets gets the true ones, or only the first `known` of each sequence.
 
-    A model that reads past targets gets the true ones, or only the first `known` of each sequence; where it
-    has none, it reads its own predictions.
+    Where it has none, it reads its own predictions.
     """
+    if graph.target_lag or known is not None:
+        return Graph(graph.model, graph.schema, ALL_FRAMES if known is None else known)
+    return graph
+
+
+class Runner:
+    """Streamed data is read on one lane, so that nothing depends on where lanes would start."""
 
     purpose = Purpose.EVALUATE
 
@@ -37,9 +43,7 @@ class Runner:
         frames: int | None = None,
         known: int | None = None,
     ) -> None:
-        graph = parameters.graph
-        if graph.target_lag or known is not None:
-            graph = Graph(graph.model, graph.schema, ALL_FRAMES if known is None else known)
+        graph = wired_for_inference(parameters.graph, known)
         self.graph, self.mode = graph, mode
         lanes = 1 if mode == "streamed" else lanes or _LANES
         frames = frames or max(_FRAMES, _LANES * _FRAMES // lanes)

@@ -1,4 +1,4 @@
-"""The checkpoint format, which docs/checkpoints.md describes."""
+"""The checkpoint format, which docs/runs.md describes."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -14,6 +14,7 @@ from nnlm.data.source import is_corpus, open_data
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX
+from nnlm.inference.evaluate import check_output_names
 from nnlm.network.graph import Graph
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,9 @@ def vocabulary_rule(data: DataSettings) -> VocabularyRule:
 
 def training_graph(config: Config, corpus: Corpus) -> Graph:
     schema = learn_schema(corpus, config.data.normalize)
-    return Graph(config.model, schema, dense=config.training.gradient == "rtrl")
+    graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
+    check_output_names(graph)
+    return graph
 
 
 def config_graph(config: Config) -> Graph:

@@ -16,6 +16,7 @@ from nnlm.data.examples import Examples
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.figures import summary
+from nnlm.inference.runner import wired_for_inference
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
@@ -66,8 +67,9 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
     """A mask of the training corpus stands in for validation or test data that was not given."""
-    examples = {split: graph.examples(corpus) for split, corpus in corpora.items()}
-    examples = dict.fromkeys(examples["train"].masks, examples["train"]) | examples
+    training, inference = graph.examples(corpora["train"]), wired_for_inference(graph)
+    examples = dict.fromkeys(["train", *training.masks], training)
+    examples |= {split: inference.examples(corpus) for split, corpus in corpora.items() if split != "train"}
     if "valid" not in examples and (config.training.patience or config.training.schedule.type == "newbob"):
         raise InputError("training: 'newbob' and 'patience' go by the validation figure; set data.valid")
     return examples
