@@ -132,4 +132,4 @@ def test_export_holds_the_whole_model(trained):
 
 def test_export_checks_its_output(trained):
     assert "--format" in refusal("export", trained, "model.bin")
-    assert "checkpoint itself" in refusal("export", trained, "run/best.h5", "--format", "safetensors")
+    assert "also an input" in refusal("export", trained, "run/best.h5", "--format", "safetensors")

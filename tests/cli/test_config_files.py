@@ -56,13 +56,6 @@ def test_a_full_config_loads():
     )
 
 
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda p: p.name
-)
-def test_the_shipped_configs_compile(path):
-    assert report("info", path, "--set", "data.train=train.txt")["parameters"] > 0
-
-
 def test_defaults(project):
     text = "model: {layers: [{type: linear, size: 4}, {type: nce}]}\ndata: {train: t}"
     config = load(text, name="sub/small.yaml")

@@ -18,8 +18,10 @@ GOOD = {
     "path": "config.yaml",
     "inputs": "train.txt",
     "folder": "new",
+    "data": "test.txt",
     "output": "new.safetensors",
 }
+GOOD_FOR = {"predict": {"output": "new.csv"}, "prepare table": {"inputs": "table.csv"}}
 WRITTEN = {"folder", "output"}
 
 
@@ -40,12 +42,16 @@ def each_parameter(condition):
     return pytest.mark.parametrize(("command", "name"), chosen)
 
 
+def good(command, **given):
+    return GOOD | GOOD_FOR.get(command, {}) | given
+
+
 def arguments(command, **given):
     words = command.split()
     for parameter in COMMANDS[command].params:
         if parameter.required or parameter.name in given:
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
-            words.append((GOOD | given)[parameter.name])
+            words.append(good(command, **given)[parameter.name])
     return words
 
 
@@ -68,6 +74,7 @@ each_bad_file = pytest.mark.parametrize("fault", BAD_FILES)
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_good_input_is_accepted(trained, command):
+    Path("table.csv").write_text("x,y\n1,2\n3,4\n")
     result = nnlm(*arguments(command))
     assert "\r" not in result.output
     assert "device:" not in result.stdout
@@ -76,7 +83,7 @@ def test_good_input_is_accepted(trained, command):
 @each_bad_file
 @each_parameter(lambda parameter: isinstance(parameter.type, click.Path) and parameter.name not in WRITTEN)
 def test_a_bad_file_is_refused_by_name(trained, command, name, fault):
-    Path(GOOD["output"]).write_text("must survive")
+    Path(good(command)["output"]).write_text("must survive")
     BAD_FILES[fault](Path("bad_file"))
     assert "bad_file" in refusal(*arguments(command, **{name: "bad_file"}))
 
