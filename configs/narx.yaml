@@ -15,5 +15,6 @@ training:
   chunk_size: 1024
   accumulate: epoch
   epochs: 300
+  validate_epochs: 20
   optimizer: rprop
   schedule: constant

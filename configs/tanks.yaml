@@ -10,4 +10,5 @@ training:
   batch_size: 1
   chunk_size: 1024            # the whole record, so the gradient is not truncated
   epochs: 800
+  validate_epochs: 100
   optimizer: {learning_rate: 0.02, weight_decay: 0.5}

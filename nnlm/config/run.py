@@ -104,6 +104,7 @@ class TrainingSettings(Settings):
     patience: Count | None = None
     checkpoint_every: Count | None = 1000
     validate_every: Count | None = None
+    validate_epochs: Count = 1
     log_every: Count = 200
     seed: Natural = 0
     optimizer: OptimizerSettings = AdamW()

@@ -98,7 +98,7 @@ class Trainer:
                     progress.epoch, progress.chunk = progress.epoch + 1, 0
                 if _due(progress.step, settings.log_every):
                     self._log_step()
-                validating = not progress.chunk or progress.at_horizon(settings)
+                validating = self._ends_round() or progress.at_horizon(settings)
                 validating |= _due(progress.step, settings.validate_every)
                 if validating:
                     self._validate(
@@ -111,6 +111,10 @@ class Trainer:
                     raise Interrupted(signal, f"saved at step {progress.step}; the same command resumes")
                 if progress.at_horizon(settings):
                     return
+
+    def _ends_round(self) -> bool:
+        """Whether this is a validation that newbob and patience go by."""
+        return not self.progress.chunk and _due(self.progress.epoch, self.settings.validate_epochs)
 
     def _tick(self, training: bool) -> None:
         now = time.perf_counter()
@@ -185,7 +189,7 @@ class Trainer:
         progress.validations += 1
         progress.seconds_since_validation, self._logged = 0.0, np.zeros(3)
         self.parameters.ops.clear(self.stepper.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
-        if figure is not None and not progress.chunk:
+        if figure is not None and self._ends_round():
             self._judge_epoch(figure)
         self._tick(training=False)
 
