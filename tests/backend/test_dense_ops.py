@@ -129,3 +129,22 @@ def test_normalize_and_its_gradients(bench, centered, shape, add):
     before, gradient = bench.normal(width)
     ops.gain_gradient(on_error, on_x, moments, gradient)
     bench.check(gradient, before + (error * standardize(x)).sum(0))
+
+
+@SHAPES
+def test_clamp_keeps_nan(bench, shape):
+    x, _ = bench.normal(*shape)
+    x[:3, 0] = np.nan, np.inf, -np.inf
+    on_x = bench.ops.array(x)
+    bench.ops.clamp(on_x, 0.5)
+    np.testing.assert_array_equal(bench.ops.read(on_x), x.clip(-0.5, 0.5))
+
+
+@SHAPES
+def test_weigh_by_element_and_by_row(bench, shape):
+    x, on_x = bench.normal(*shape)
+    for columns in shape[1], 1:
+        weights, on_weights = bench.normal(shape[0], columns)
+        bench.ops.weigh(on_x, on_weights)
+        x *= weights
+        bench.check(on_x, x)

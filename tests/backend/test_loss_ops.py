@@ -99,3 +99,25 @@ def test_tally(bench, rows):
     bench.ops.tally(on_losses, on_targets, status)
     expected[[Status.LOSS, Status.COUNT]] += losses.sum(), (targets >= 0).sum()
     np.testing.assert_allclose(bench.ops.read(status), expected, 1e-11)
+
+
+@SHAPES
+@pytest.mark.parametrize("spread", [1, 100])
+def test_log_softmax(bench, spread, rows, classes):
+    (logits, on_logits), (bias, on_bias) = bench.normal(rows, classes, scale=spread), bench.normal(classes)
+    bench.ops.log_softmax(on_logits, on_bias)
+    bench.check(on_logits, log_softmax(logits + bias, 1))
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (71, 301)], ids=str)
+@pytest.mark.parametrize("squared", [False, True])
+def test_regression_loss(bench, squared, shape):
+    (y, on_y), (targets, _), units = bench.normal(*shape), bench.normal(*shape), 0.5 + np.arange(shape[1]) % 3
+    targets[bench.rng.random(shape) < 0.2] = np.nan
+    targets[:2, 0] = np.nan, y[1, 0]
+    out = losses, slopes, marks = bench.garbage(*shape), bench.garbage(*shape), bench.ints(np.full(shape, 7))
+    bench.ops.regression_loss(on_y, bench.ops.array(targets), bench.ops.array(units), squared, 0.5, out)
+    error = np.nan_to_num(y - targets) * units
+    bench.check(losses, 0.5 * (error**2 if squared else abs(error)))
+    bench.check(slopes, 0.5 * units * (2 * error if squared else np.sign(error)))
+    np.testing.assert_array_equal(bench.ops.read(marks) < 0, np.isnan(targets))

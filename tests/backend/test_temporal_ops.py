@@ -101,3 +101,34 @@ def test_fofe_and_its_backward(bench, frames, lanes, width, add):
     errors = [solve.T @ part for solve, part in zip(solvers, np.hsplit(error, 2), strict=True)]
     bench.check(on_error, np.hstack(errors))
     bench.check(out, before + sum(errors)[lanes:])
+
+
+@SHAPES
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("lag, given", [(1, 3), (8, 2)])
+def test_tap_initial(bench, lag, given, shared, frames, lanes, width):
+    rows, (position, on_position) = frames * lanes, positions(bench, frames, lanes)
+    initial, on_initial = bench.normal(1 if shared else rows, given * width)
+    wide, on_wide = bench.normal(rows, width + 5)
+    bench.ops.tap_initial(on_initial, width, on_position, lag, on_wide, 3)
+    for row in np.flatnonzero((position >= 0) & (position < lag)):
+        before = initial[0 if shared else row].reshape(given, width)
+        wide[row, 3:-2] = before[max(position[row] - lag, -given)]
+    bench.check(on_wide, wide)
+
+
+@ADD
+@SHAPES
+@pytest.mark.parametrize("known", [3, 2**31 - 1])
+def test_teach_and_its_backward(bench, known, frames, lanes, width, add):
+    rows, (position, on_position) = frames * lanes, positions(bench, frames, lanes)
+    (x, on_x), (truth, _) = bench.normal(rows, width), bench.normal(rows, width)
+    truth[bench.rng.random(truth.shape) < 0.3] = np.nan
+    taught = ((position >= 0) & (position < known))[:, None] & ~np.isnan(truth)
+    on_truth, out = bench.ops.array(truth), bench.garbage(rows, width)
+    bench.ops.teach(on_x, on_truth, on_position, known, out)
+    bench.check(out, np.where(taught, truth, x))
+
+    before, out = bench.output(add, rows, width)
+    bench.ops.teach_backward(on_x, on_truth, on_position, known, out, add)
+    bench.check(out, before + x * ~taught)

@@ -139,3 +139,24 @@ def test_update_rows(bench, width, method, momentum, active):
     gradient[:count] = 0
     bench.check(on_gradient, gradient)
     assert set(ops.read(slots[0])) == {-1} and ops.read(slots[2]) == 0
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_rprop(bench, by_rows):
+    """A first step, growth, its limit, a change of sign, its limit, the turn after one, and no gradient."""
+    ops, shape = bench.ops, (1, -1) if by_rows else -1
+    before = np.ones(7), [3, -2, 1e-30, -1, 1, 5, 0], [0, -1, 1, 1, -1, 0, 1], [0, 1, 1.9, 1, 0.3, 0.5, 1.5]
+    state = values, gradient, last, steps = [ops.array(np.reshape(each, shape)) for each in before]
+    rule = coded(Rule, RATE_SCALE=0.5, SCALE=0.25)
+    shared = ops.array([RATE, 1.2, 0.5, 0.25, 2], np.float64), ops.array(coded(Status, ACTIVE=1), np.float64)
+    if by_rows:
+        slots = bench.ints([0]), bench.ints([0]), bench.ints([1])
+        ops.update_rows(Method.RPROP, state, slots, ops.array(rule, np.float64), *shared)
+    else:
+        tables = ops.array([[0, 7, 0]], np.int64), ops.array([rule], np.float64)
+        ops.update_dense(Method.RPROP, state, *tables, *shared)
+    signs, lengths = np.array([1, -1, 1, 0, 0, 1, 0]), np.array([1, 1.2, 2, 0.5, 0.25, 0.5, 1.5])
+    bench.check(values.flat, 1 - 0.5 * RATE * signs * lengths)
+    bench.check(last.flat, signs)
+    bench.check(steps.flat, lengths)
+    assert not ops.read(gradient).any()
