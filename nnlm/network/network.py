@@ -158,7 +158,8 @@ class Network:
             ]
             for span in reversed(self._spans(stage)):
                 for layer, io in layers:
-                    if io.name in values and not layer.own_history:  # the others clip frame by frame
+                    # Implied nodes only pass errors on, and layers with a history clip frame by frame.
+                    if io.name in values and ":" not in io.name and not layer.own_history:
                         io.clip_error(io.output, span)
                     layer.backward(io, span)
             for layer, io in layers:
