@@ -92,6 +92,7 @@ class Rtrl:
             raise InputError(
                 "training.gradient: rtrl needs a causal model, and this one looks ahead; use bptt"
             )
+        assert not any(spec.rows for spec in parameters.graph.parameters.values()), "needs a dense Graph"
         self._ops = ops = parameters.ops
         scratch = Gradients(parameters, 1)
         first = _Lane(parameters, scratch)
@@ -140,7 +141,7 @@ def _check_memory(parameters: Parameters, lane: _Lane, lanes: int) -> None:
     needed, available = 2 * arrays + programs, ops.device.memory_bytes()  # saving takes a copy
     if needed > available:
         raise InputError(
-            f"training.gradient: rtrl needs {needed / 1e9:,.1f} GB for {lanes} lanes x "
+            f"training.gradient: rtrl needs {needed / 1e9:,.1f} GB for {lanes:,} lanes x "
             f"{lane.rows:,} state values x {parameters.graph.parameter_count:,} weights, "
             f"and {ops.device.description} has {available / 1e9:,.1f}; "
             "lower batch_size or the model's size, or use bptt"
