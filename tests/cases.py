@@ -1,18 +1,13 @@
-"""Small models that between them use every layer type and option, and the data to run them on."""
+"""Small models that between them use every layer type and option."""
 
 import functools
 
-import numpy as np
 import pytest
 import yaml
+from case_data import REAL_SCHEMA, recordings, schema, sentences
+from random_graphs import random_graph
 
 from nnlm.config.model import ModelSettings
-from nnlm.data.chunker import Chunker
-from nnlm.data.schema import StreamSpec
-
-WORDS = 40
-FRAMES, LANES = 4, 3
-LENGTHS = (14, 2, 1, 7, 3, 9, 2, 6, 13)
 
 _BLOCKS = """
 blocks:
@@ -25,14 +20,32 @@ blocks:
     - {name: gated, block: gate, repeat: 2}
     - {name: dropped, type: dropout}
     - {type: add, from: [input, dropped]}
+  elman:
+    - {name: h, type: linear, size: 3, activation: tanh, from: [input, input@-1, h@-1]}
+  fed-back:
+    - {block: elman, repeat: 2, from: [input, top@-2]}
 """
 
 
 @functools.cache
-def model(*layers):
-    """Each layer is the inside of a YAML mapping."""
-    text = _BLOCKS + "layers:\n" + "".join(f"  - {{{layer}}}\n" for layer in layers)
-    return ModelSettings.model_validate(yaml.safe_load(text))
+def model(*lines):
+    """Each line is the inside of a layer's YAML mapping, or else the model's `initial` or `warmup`."""
+    lines = [line if line.startswith(("initial", "warmup")) else f"  - {{{line}}}" for line in lines]
+    ordered = "\n".join(sorted(lines, key=lambda line: not line.startswith(" ")))
+    return ModelSettings.model_validate(yaml.safe_load(f"{_BLOCKS}layers:\n{ordered}"))
+
+
+def is_text(case):
+    """Cases for text start with their embedding."""
+    return "embedding" in case[0]
+
+
+def schema_of(case):
+    return schema() if is_text(case) else REAL_SCHEMA
+
+
+def data_of(case, *lengths):
+    return (sentences if is_text(case) else recordings)(*lengths)
 
 
 _E = "name: e, type: embedding, size: 4"
@@ -43,39 +56,32 @@ def _around(*layers):
     return _E, *layers, "type: softmax"
 
 
-# The last layer of each reads the one before it, so that a test can put another between them.
-CASES = {
+TEXT_CASES = {
     "embedding-context": (f"{_E}, context: 3, scale: 1.5", "type: softmax"),
     "embedding-long-context": (f"{_E}, context: 6, update: dense", "type: softmax"),
     "embedding-two": _around(
         "name: f, type: embedding, size: 3, from: tokens, scale: 2", "type: linear, size: 4, from: [e, f]"
     ),
-    "fofe": _around("type: fofe"),
-    "fofe-alphas": _around("type: fofe, alpha: [0, 0.5, 0.9]"),
-    **{
-        f"linear-{name}": _around(f"type: linear, size: 5, activation: {name}")
-        for name in ("none", "relu", "sigmoid", "tanh", "gelu")
-    },
+    "fofe": _around("type: fofe", "type: fofe, alpha: [0, 0.5, 0.9]"),
+    "linear-relu": _around("type: linear, size: 5, activation: relu"),
+    "linear-smooth": _around(
+        *(f"type: linear, size: 5, activation: {name}" for name in ("none", "gelu", "tanh", "sigmoid"))
+    ),
     "linear-no-bias": _around(
         "type: linear, size: 5, bias: false", "type: linear, size: 3, bias: false, activation: gelu"
     ),
-    **{
-        f"{kind}-{taps}-{shape}": _around(f"type: {kind}, filter: {taps}, {options}{size}")
-        for kind, size in (("memory", ""), ("fsmn", ", size: 5"))
-        for taps in ("scalar", "vector")
-        for shape, options in (("long", "order: 6"), ("strided", "order: 2, stride: 3"))
-    },
-    "memory-order-0": _around("type: memory, order: 0"),
+    "memory-long": _around("type: memory, filter: scalar, order: 6", "type: memory, order: 0"),
+    "memory-strided": _around("type: memory, filter: vector, order: 2, stride: 3"),
+    "fsmn-long": _around("type: fsmn, size: 5, order: 6"),
+    "fsmn-strided": _around("type: fsmn, size: 5, filter: scalar, order: 2, stride: 3"),
     "fsmn-stack": _around(
         "type: fsmn, size: 5, order: 1, activation: tanh, bias: false", "type: fsmn, size: 3, order: 3"
     ),
-    "rmsnorm": _around("type: rmsnorm, epsilon: 0.1"),
-    "layernorm": _around("type: layernorm"),
+    "norms": _around("type: rmsnorm, epsilon: 0.1", "type: layernorm"),
     "dropout": _around("type: dropout, rate: 0.4", "type: memory, order: 3", "type: dropout, rate: 0"),
     **{
-        f"{kind}-{label}": _around(_A, "name: b, type: linear, size: 4", f"type: {kind}, from: {sources}")
+        kind: _around(_A, f"name: b, type: {kind}, from: [e, a]", f"type: {kind}, from: [b, a, e, b]")
         for kind in ("add", "multiply")
-        for label, sources in (("three", "[e, a, b]"), ("repeated", "[b, a, b, b]"))
     },
     "fan-out": _around(
         _A,
@@ -95,42 +101,100 @@ CASES = {
         _A, "name: s, type: add, from: [a@-1, e]", "type: linear, size: 4, from: [s, e@-2, a@-5]"
     ),
     "blocks": _around("block: residual, repeat: 2"),
-    "softmax-tied": (_E, _A, "type: softmax, tie: true, weight: 0.5"),
-    "nce": (_E, "type: nce, noise: 5"),
+    "softmax-tied": (_E, _A, "type: softmax, tie: true, weight: 0.5, error_weights: by_frame"),
+    "nce": (_E, "type: nce, noise: 5, error_weights: by_frame"),
     "nce-dense": (_E, "type: nce, noise: 60, update: dense, power: 0, weight: 2"),
     "nce-ln-z": (_E, "type: nce, noise: 1, ln_z: 3, power: 1"),
     "nce-tied": (_E, _A, "type: nce, noise: 5, tie: true"),
     "nce-tied-dense": (f"{_E}, update: dense", _A, "type: nce, noise: 5, tie: e"),
     "two-outputs": (_E, "type: nce, noise: 5, tie: true, weight: 0.3", f"{_A}, from: e", "type: softmax"),
+    "lstm-words": _around("type: lstm, size: 3, forget_bias: 1", "type: dropout", "type: gru, size: 3"),
+    "loop-across-blocks": _around("block: fed-back", "name: top, type: linear, size: 2"),
 }
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+_H, _Y = "name: h, type: linear, size: 3, activation: tanh", "name: y, type: mse"
+
+REAL_CASES = {
+    "rnn": ("type: rnn, size: 3, activation: tanh", "type: rnn, size: 2, activation: relu", _Y),
+    "rnn-no-bias": (
+        "name: a, type: rnn, size: 2, activation: sigmoid, bias: false",
+        "type: rnn, size: 1, activation: none, from: [a, features]",
+        "type: mae, bias: false",
+    ),
+    "gru": ("name: a, type: gru, size: 2", "type: gru, size: 3, bias: false, from: [features, a]", _Y),
+    "lstm": (
+        "name: a, type: lstm, size: 4, projection: 2",
+        "type: lstm, size: 2, bias: false, from: [a, features]",
+        "type: softmax, target: labels",
+    ),
+    "time-delay": (
+        "initial: {features: [[1, 2, 3], [-1, 0, 4]], h: 0.5}",
+        f"{_H}, from: [input, input@-1, input@-5]",
+        "type: mae, error_scale: range, error_weights: by_element, from: [h, h@-2]",
+    ),
+    "filtered-inputs": (
+        "name: m, type: memory, order: 2",
+        "name: z, type: fofe, from: features",
+        "name: n, type: rmsnorm, from: features",
+        "name: p, type: multiply, from: [features, n, z@-1]",
+        "type: mse, target: levels, error_scale: none, from: [features, m, z, p]",
+    ),
+    "initial-stream": (
+        "initial: {features: before, h: [0.1, -0.2, 0.3]}",
+        f"{_H}, from: [features@-1, h@-3, features@-2]",
+        f"{_Y}, error_weights: by_frame",
+    ),
+    "cells-on-a-loop": (
+        "name: a, type: lstm, size: 3, projection: 2, from: [features, c@-1]",
+        "name: b, type: gru, size: 2",
+        "name: c, type: rnn, size: 2, from: [b, a, a@-2]",
+        f"{_Y}, from: [b, c]",
+    ),
+    "filters-on-a-loop": (
+        f"{_H}, from: [features, z@-1]",
+        "type: memory, order: 2, stride: 2",
+        "type: layernorm, epsilon: 0.5",
+        "name: z, type: fofe, alpha: [0.3, 0.8]",
+        _Y,
+    ),
+    "glue-on-a-loop": (
+        "name: s, type: add, from: [features, p@-1, p@-2]",
+        "name: d, type: dropout, rate: 0.3",
+        "name: g, type: linear, size: 3, activation: gelu",
+        _H,
+        "name: p, type: multiply, from: [h, h, features]",
+        _Y,
+    ),
+    "loop-without-weights": ("name: s, type: add, from: [features, s@-3]", _Y),
+    "narx": (
+        "initial: {levels: 1}",
+        f"{_H}, from: [features, levels@-1, levels@-2]",
+        f"{_Y}, target: levels",
+    ),
+    "narx-with-gaps": (
+        "warmup: 1",
+        "initial: {targets: [2, -3]}",
+        f"{_H}, from: [features, targets@-1, targets@-3]",
+        _Y,
+    ),
+    "output-fed-back": ("initial: {y: [[1, 2], [3, 4]]}", f"{_H}, from: [features, y@-1, y@-3]", _Y),
+    "warmup": ("warmup: 2", f"{_H}, from: [features, y@-1, y@-2]", f"{_Y}, error_scale: range"),
+    "several-inputs-and-outputs": (
+        "name: h, type: gru, size: 3, from: [features, e, levels]",
+        f"{_Y}, weight: 0.5, error_weights: by_element",
+        "name: z, type: mae, weight: 2, from: [h, y]",
+        "type: softmax, target: labels, weight: 0.3, error_weights: by_frame, from: [z@-1, h]",
+        "name: e, type: embedding, size: 2, context: 2, from: symbols",
+    ),
+    "nce-labels": (_H, "type: nce, target: labels, noise: 2"),
+    **{f"random-{seed}": random_graph(seed) for seed in range(8, 16)},
+}
+CASES = TEXT_CASES | REAL_CASES
+
+
+def for_cases(cases):
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+every_case = for_cases(CASES)
 every_mode = pytest.mark.parametrize("mode", ["unordered", "streamed"])
-
-
-def schema(words=WORDS):
-    """Counts that follow Zipf's law, and a last word that was never seen."""
-    return {"tokens": StreamSpec(words, counts=np.append(300 // np.arange(1, words), 0))}
-
-
-def sentences(lengths=LENGTHS, words=WORDS):
-    """Each sentence's streams. Word 0 stands for `</s>`; low ids are the commonest, so that rows repeat."""
-    rng = np.random.default_rng(0)
-    texts = [np.int32([0, *(1 + (words - 1) * rng.random(length - 1) ** 2), 0]) for length in lengths]
-    return [{"tokens": text[:-1], "next": text[1:], "oov": text[1:] == 1} for text in texts]
-
-
-class InMemory:
-    """Sequences as the chunker's Examples."""
-
-    def __init__(self, sequences):
-        self.streams = {name: np.concatenate([each[name] for each in sequences]) for name in sequences[0]}
-        self.offsets = np.cumsum([0, *(len(next(iter(each.values()))) for each in sequences)])
-
-    def fetch(self, sequence, frame):
-        return {name: values[self.offsets[sequence] + frame] for name, values in self.streams.items()}
-
-
-def chunks(mode="unordered", sequences=None, frames=FRAMES, lanes=LANES):
-    examples = InMemory(sequences or sentences())
-    return list(Chunker(examples, lanes=lanes, frames=frames, mode=mode, seed=None).epoch(0))

@@ -4,6 +4,8 @@ It shares with nnlm only the settings, the unfolding of blocks and the widths. A
 its name, which returns the output at frame t and asks for whatever that depends on.
 """
 
+import itertools
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -24,56 +26,107 @@ _ACTIVATIONS = {
 
 
 class Oracle:
-    def __init__(self, model, graph, weights):
-        self.schema = graph.schema
-        self.widths = {name: node.width for name, node in graph.nodes.items()}
-        self.layers = {placed.name: placed for placed in flatten(model, self.schema, "tokens")}
+    """After the first `known` frames, if that is given, a model reads its predictions in place of targets."""
+
+    def __init__(self, graph, weights, known=None, error_clip=None):
+        self.model, self.schema, self.outputs = graph.model, graph.schema, list(graph.outputs)
+        self.known, self.error_clip = known, error_clip
+        self.widths = {name: each.width for name, each in (self.schema | graph.nodes).items()}
+        self.layers = {placed.name: placed for placed in flatten(self.model, self.schema)}
         self.weights = {
             name: torch.tensor(values, dtype=torch.float64, requires_grad=True)
             for name, values in weights.items()
         }
 
-    def run(self, streams, output, training):
-        """An output layer's figures, each with a value a frame. `streams` have a row a frame too.
+    def run(self, streams, training):
+        """Each (output, figure) with a row a frame, and the streams, which have one too, as tensors.
 
-        Training needs more of them: `chunk`, across whose changes no gradient flows, and under a random
+        Training needs more streams: `chunk`, across whose changes no gradient flows, and under a random
         layer's name what it drew (the elements that dropout kept, or NCE's noise words).
         """
-        sequence = _Sequence(self, streams, training)
-        frames = [sequence.output(output, t) for t in range(len(streams["tokens"]))]
-        return {figure: torch.stack([frame[figure] for frame in frames]) for figure in frames[0]}
+        sequence, figures = _Sequence(self, streams, training), defaultdict(list)
+        for t, name in itertools.product(range(sequence.length), self.outputs):
+            for figure, value in sequence.figures(name, t).items():
+                figures[name, figure].append(value)
+        return {key: torch.stack(values) for key, values in figures.items()}, sequence.streams
 
 
 class _Sequence:
     def __init__(self, oracle, streams, training):
-        self.schema, self.layers, self.weights = oracle.schema, oracle.layers, oracle.weights
-        self.streams = {name: torch.tensor(values) for name, values in streams.items()}
-        self.widths, self.training = oracle.widths, training
+        vars(self).update(vars(oracle))
+        self.streams = {
+            name: torch.tensor(values, requires_grad=values.dtype.kind == "f")
+            for name, values in streams.items()
+        }
+        self.length, self.training = len(next(iter(streams.values()))), training
+        self.regressions = {
+            name: placed.layer.target
+            for name, placed in self.layers.items()
+            if placed.layer.type in ("mse", "mae")
+        }
         self._outputs = {}
 
     def output(self, name, t):
         if (name, t) not in self._outputs:
             layer = self.layers[name].layer
-            self._outputs[name, t] = getattr(self, layer.type)(name, layer, t)
+            value = getattr(self, layer.type)(name, layer, t)
+            self._outputs[name, t] = value if layer.type in ("softmax", "nce") else self._clipped(value)
         return self._outputs[name, t]
 
-    def _earlier(self, signal, t, lag):
+    def _clipped(self, value):
+        if limit := value.requires_grad and self.error_clip:
+            value.register_hook(lambda error: error.clamp(-limit, limit))
+        return value
+
+    def _earlier(self, signal, t, lag, width=None):
         """signal(t - lag) as frame t sees it: zero before the start, a constant if from another chunk."""
-        if lag > t:
-            return torch.zeros_like(signal(t))
+        if lag > t:  # on a loop, frame t is not yet there to give the width
+            return torch.zeros(width or len(signal(t)), dtype=torch.float64)
         carried = lag and self.training and self.streams["chunk"][t - lag] != self.streams["chunk"][t]
         return signal(t - lag).detach() if carried else signal(t - lag)
 
-    def _delayed(self, name, t, lag):
-        if lag > t:  # on a loop, frame t is not yet there to give the shape
-            return torch.zeros(self.widths[name], dtype=torch.float64)
-        return self._earlier(partial(self.output, name), t, lag)
+    def _previous(self, name, t):
+        return self._earlier(partial(self.output, name), t, 1, self.widths[name])
+
+    def _initial(self, name, t, frames_back):
+        given, width = self.model.initial[name], self.widths[name]
+        if isinstance(given, str):
+            frames = self.streams[f"{name}:initial"][t].view(-1, width)
+        else:
+            frames, spec = (
+                np.atleast_2d(given) * np.ones(width),
+                self.schema.get(self.regressions.get(name, name)),
+            )
+            frames = torch.tensor(
+                frames if not spec or spec.scale is None else (frames - spec.shift) / spec.scale
+            )
+        return frames[-min(frames_back, len(frames))]
+
+    def _taught(self, output, frames, t):
+        truth = self.streams[self.regressions[output]][t]
+        known = ~truth.isnan() & (t < (frames if self.known is None else self.known))
+        return torch.where(known, truth, self.output(output, t))
+
+    def _source(self, source, t):
+        name, lag, predictors = source.name, source.lag, {v: k for k, v in reversed(self.regressions.items())}
+        if lag > t and name in self.model.initial:
+            return self._initial(name, t, lag - t)
+        if lag and name in predictors:
+            signal = partial(self._taught, predictors[name], self.length)
+        elif lag and name in self.regressions:
+            signal = partial(self._taught, name, self.model.warmup)
+        else:
+            signal = self.streams[name].__getitem__ if source.stream else partial(self.output, name)
+        return self._earlier(signal, t, lag, self.widths[name])
 
     def _sources(self, name, t):
-        return [self._delayed(source.name, t, source.lag) for source in self.layers[name].sources]
+        return [self._source(source, t) for source in self.layers[name].sources]
 
     def _input(self, name, t):
         return torch.cat(self._sources(name, t))
+
+    def _affine(self, name, x, matrix="weight", bias="bias"):
+        return x @ self.weights[f"{name}.{matrix}"] + self.weights.get(f"{name}.{bias}", 0)
 
     def embedding(self, name, layer, t):
         table, words = self.weights[f"{name}.table"], self.streams[self.layers[name].sources[0].name]
@@ -81,16 +134,39 @@ class _Sequence:
         return layer.scale * torch.cat([self._earlier(lambda at: table[words[at]], t, lag) for lag in lags])
 
     def fofe(self, name, layer, t):
-        x, before = self._input(name, t), self._delayed(name, t, 1).chunk(len(layer.alpha))
+        x, before = self._input(name, t), self._previous(name, t).chunk(len(layer.alpha))
         return torch.cat([alpha * z + x for alpha, z in zip(layer.alpha, before, strict=True)])
 
     def linear(self, name, layer, t):
-        bias = self.weights[f"{name}.bias"] if layer.bias else 0
-        return _ACTIVATIONS[layer.activation](self._input(name, t) @ self.weights[f"{name}.weight"] + bias)
+        return _ACTIVATIONS[layer.activation](self._affine(name, self._input(name, t)))
 
     def memory(self, name, layer, t):
         taps, x = self.weights[f"{name}.filter"], partial(self._input, name)
-        return sum(taps[i] * self._earlier(x, t, i * layer.stride) for i in range(layer.order + 1))
+        past = [self._earlier(x, t, i * layer.stride) for i in range(layer.order + 1)]
+        future = map(x, range(t + layer.stride, self.length, layer.stride)[: layer.lookahead])
+        return sum(tap * frame for tap, frame in zip(taps, [*past, *future], strict=False))
+
+    def _cell_sums(self, name, t):
+        recalled = self._affine(name, self._previous(name, t), "recurrent", "recurrent_bias")
+        return self._affine(name, self._input(name, t)), recalled
+
+    def rnn(self, name, layer, t):
+        return _ACTIVATIONS[layer.activation](sum(self._cell_sums(name, t)))
+
+    def gru(self, name, layer, t):
+        x, h = (sums.chunk(3) for sums in self._cell_sums(name, t))
+        reset, update = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+        return (1 - update) * (x[2] + reset * h[2]).tanh() + update * self._previous(name, t)
+
+    def lstm(self, name, layer, t):
+        i, f, g, o = sum(self._cell_sums(name, t)).chunk(4)
+        before = self._earlier(lambda at: self._outputs[f"{name}:cell", at], t, 1, layer.size)
+        cell = f.sigmoid() * before + i.sigmoid() * g.tanh()
+        self._outputs[f"{name}:cell", t] = self._clipped(
+            cell.clone()
+        )  # only the next frame's error is clipped
+        hidden = o.sigmoid() * cell.tanh()
+        return hidden @ self.weights[f"{name}.projection"] if layer.projection else hidden
 
     def dropout(self, name, layer, t):
         return self._input(name, t) * (
@@ -111,25 +187,47 @@ class _Sequence:
     def multiply(self, name, layer, t):
         return torch.stack(self._sources(name, t)).prod(0)
 
-    def _scores(self, name, layer, t):
+    def softmax(self, name, layer, t):
         if layer.tie is True:
             [table] = (values for key, values in self.weights.items() if key.endswith(".table"))
         else:
             table = self.weights[f"{layer.tie}.table" if layer.tie else f"{name}.weight"]
         return table @ self._input(name, t) + self.weights[f"{name}.bias"][:, 0]
 
-    def _normalized(self, scores, t):
-        return {"log_prob": scores.log_softmax(0)[self.streams["next"][t]], "ln_z": scores.logsumexp(0)}
-
-    def softmax(self, name, layer, t):
-        figures = self._normalized(self._scores(name, layer, t), t)
-        return {"loss": -layer.weight * figures["log_prob"]} if self.training else figures
-
     def nce(self, name, layer, t):
-        scores = self._scores(name, layer, t) - layer.ln_z
-        if not self.training:
-            return self._normalized(scores, t)
-        q = torch.tensor(np.maximum(self.schema[layer.target].counts, 1.0) ** layer.power)
-        d = scores - torch.log(layer.noise * q / q.sum())
-        target, noise = d[self.streams["next"][t]], d[self.streams[name][t]]
-        return {"loss": -layer.weight * (functional.logsigmoid(target) + functional.logsigmoid(-noise).sum())}
+        return self.softmax(name, layer, t) - layer.ln_z
+
+    def mse(self, name, layer, t):
+        return self._affine(name, self._input(name, t))
+
+    mae = mse
+
+    def figures(self, name, t):
+        layer, output = self.layers[name].layer, self.output(name, t)
+        target = self.streams["next" if layer.target == "tokens" else layer.target][t].detach()
+        if self.training:
+            counts = t >= self.model.warmup and ("train" not in self.streams or self.streams["train"][t])
+            weight = self.streams[layer.error_weights][t] if layer.error_weights else 1
+            return {
+                "loss": (counts * weight * self._loss(name, layer, t, output, target)).sum() * layer.weight
+            }
+        if name in self.regressions:
+            return {"outputs": output}
+        if layer.target == "tokens":
+            return {"log_prob": output.log_softmax(0)[target], "ln_z": output.logsumexp(0)}
+        return {"log_probs": output.log_softmax(0)}
+
+    def _loss(self, name, layer, t, output, target):
+        spec = self.schema[layer.target]
+        if name in self.regressions:
+            units = (1 if spec.scale is None else spec.scale) / (
+                spec.span if layer.error_scale == "range" else 1
+            )
+            error = torch.where(target.isnan(), 0, output - target) * torch.tensor(units)
+            return error.square() if layer.type == "mse" else error.abs()
+        if layer.type == "softmax":
+            return -output.log_softmax(0)[target] * (target >= 0)
+        q = torch.tensor(np.maximum(spec.counts, 1.0) ** layer.power)
+        d = output - torch.log(layer.noise * q / q.sum())
+        noise = d[self.streams[name][t]]
+        return -(functional.logsigmoid(d[target]) + functional.logsigmoid(-noise).sum()) * (target >= 0)

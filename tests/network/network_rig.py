@@ -1,7 +1,9 @@
 """A model on a device with random weights, and its passes as functions of a chunk."""
 
 import numpy as np
-from cases import FRAMES, LANES, WORDS, model, schema
+from case_data import FRAMES, LANES, schema
+from cases import model, schema_of
+from oracle import Oracle
 
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
@@ -12,11 +14,12 @@ from nnlm.network.parameters import Gradients, Parameters
 from nnlm.training.stepper import Stepper
 
 
-def random_parameters(device, case, real=np.float64, words=WORDS):
+def random_parameters(device, case, real=np.float64, words=None, dense=False):
     """Not the initial values, whose zero biases and unit gains would hide mistakes."""
-    parameters = Parameters(Ops(device, real), Graph(model(*case), schema(words)))
+    graph = Graph(model(*case), schema(words) if words else schema_of(case), dense=dense)
+    parameters = Parameters(Ops(device, real), graph)
     rng = np.random.default_rng(1)
-    parameters.write({name: rng.normal(0, 0.6, s.shape) for name, s in parameters.graph.parameters.items()})
+    parameters.write({name: rng.normal(0, 0.6, s.shape) for name, s in graph.parameters.items()})
     return parameters
 
 
@@ -48,12 +51,12 @@ def assert_close(found, expected, tolerance=1e-9):
 class Rig:
     """Training passes without updates. Gradients add up over `chunks` of them, until they are taken."""
 
-    def __init__(self, parameters, chunks=1, frames=FRAMES, lanes=LANES):
-        self.ops = ops = parameters.ops
+    def __init__(self, parameters, chunks=1, frames=FRAMES, lanes=LANES, **options):
+        self.ops = parameters.ops
         self.gradients = Gradients(parameters, frames * lanes, chunks)
-        self.network = network = Network(parameters, frames, lanes, Purpose.TRAIN, self.gradients)
+        self.network = network = Network(parameters, frames, lanes, Purpose.TRAIN, self.gradients, **options)
         self.forward, self.backward, self.carry = map(
-            ops.record, (network.forward, network.backward, network.carry)
+            network.program, (network.forward, network.backward, network.carry)
         )
 
     def load(self, chunk, step, seed=0):
@@ -64,13 +67,11 @@ class Rig:
         """Run forward. Each output's loss at each row."""
         self.forward()
         network = self.network
-        return {
-            name: self.ops.read(output.losses(network.wirings[name], network.span))
-            for name, output in network.graph.outputs.items()
-        }
+        found = {name: network.wirings[name].signal("losses")[network.span] for name in network.graph.outputs}
+        return {name: self.ops.read(rows).reshape(len(rows), -1).sum(1) for name, rows in found.items()}
 
-    def run(self, chunk, step):
-        self.load(chunk, step)
+    def run(self, chunk, step, seed=0):
+        self.load(chunk, step, seed)
         losses = self.losses()
         self.backward()
         self.carry()
@@ -91,16 +92,41 @@ class Rig:
         return drawn
 
 
+def check_against_oracle(parameters, data, error_clip=None, input_errors=False):
+    """Losses, the weights' gradients and perhaps the inputs'. Returns the weights'."""
+    graph, shape = parameters.graph, max(chunk.mask.shape for chunk in data)
+    rig = Rig(parameters, len(data), *shape, error_clip=error_clip, input_errors=input_errors)
+    inputs = [name for name in graph.needs.inputs if input_errors and not graph.schema[name].symbolic]
+    oracle, network, found = Oracle(graph, parameters.read(), error_clip=error_clip), rig.network, []
+    for step, chunk in enumerate(data):
+        rows = {f"{name} loss": losses for name, losses in rig.run(chunk, step).items()}
+        rows |= {
+            f"{name} error": rig.ops.read(network.space.streams[name].error(network.span)) for name in inputs
+        }
+        assert not any(each[~chunk.mask.ravel()].any() for each in rows.values())
+        found.append(rows | rig.draws())
+    for sequence in unpack(data, found):
+        expected, streams = oracle.run(sequence, training=True)
+        for (name, _), losses in expected.items():
+            assert_close(sequence[f"{name} loss"], losses.detach().numpy())
+        if (total := sum(expected.values()).sum()).requires_grad:
+            total.backward()
+        for name in inputs:
+            assert_close(sequence[f"{name} error"], 0 if streams[name].grad is None else streams[name].grad)
+    gradients = rig.gradients.take()
+    assert_close(gradients, {name: values.grad.numpy() for name, values in oracle.weights.items()})
+    return gradients
+
+
 def unpack(chunks, found):
     """The real frames as plain sequences, each from a reset to the next.
 
     `found` holds, for each chunk, more streams with a row a frame. `chunk` tells which a frame came from.
     """
-    frames, lanes = chunks[0].position.shape
     extended = [
         chunk.streams
-        | {"chunk": np.full((frames, lanes), number), "position": chunk.position, "sequence": chunk.sequence}
-        | {name: rows.reshape(frames, lanes, *rows.shape[1:]) for name, rows in more.items()}
+        | {"chunk": np.full(chunk.mask.shape, number), "position": chunk.position, "sequence": chunk.sequence}
+        | {name: rows.reshape(*chunk.mask.shape, *rows.shape[1:]) for name, rows in more.items()}
         for number, (chunk, more) in enumerate(zip(chunks, found, strict=True))
     ]
     by_lane = {name: np.concatenate([each[name] for each in extended]).swapaxes(0, 1) for name in extended[0]}

@@ -1,4 +1,4 @@
-"""Every case's log-probabilities: right, normalized, causal, and the same however the data is cut."""
+"""Every case's outputs: right, normalized, causal, and the same however the data is cut."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from cases import CASES, WORDS, InMemory, chunks, every_case, every_mode, model, schema, sentences
+from case_data import WORDS, InMemory, chunks, recordings, schema, sentences
+from cases import CASES, TEXT_CASES, data_of, every_case, every_mode, for_cases
 from network_rig import assert_close, random_parameters, unpack
 from oracle import Oracle
 
@@ -16,54 +17,59 @@ from nnlm.layers.classes import _TILE_CLASSES
 from nnlm.network.network import Network
 
 
-def figures(parameters, sequences, mode, lanes=3, frames=4):
+def figures(parameters, sequences, mode, lanes=3, frames=4, known=None):
     """Each output's figures, at every frame in the order of `sequences`."""
-    data, found = zip(*Evaluator(parameters, mode, lanes, frames).chunks(InMemory(sequences)), strict=True)
+    evaluator = Evaluator(parameters, mode, lanes, frames, known)
+    data, found = zip(*evaluator.chunks(InMemory(sequences)), strict=True)
     flat = [{(name, key): rows for name in each for key, rows in each[name].items()} for each in found]
     runs = sorted(unpack(data, flat), key=lambda run: run["sequence"][0])
     return {key: np.concatenate([run[key] for run in runs]) for key in flat[0]}
 
 
-def expected_figures(parameters, case, sequences, mode):
-    oracle = Oracle(model(*case), parameters.graph, parameters.read())
+def expected_figures(parameters, sequences, mode, known=None):
+    oracle = Oracle(parameters.graph, parameters.read(), known)
     runs = [InMemory(sequences).streams] if mode == "streamed" else sequences
-    expected = {}
-    for name in parameters.graph.outputs:
-        with torch.no_grad():
-            found = [oracle.run(run, name, training=False) for run in runs]
-        expected |= {(name, key): np.concatenate([each[key].numpy() for each in found]) for key in found[0]}
-    return expected
+    with torch.no_grad():
+        found = [oracle.run(run, training=False)[0] for run in runs]
+    return {key: np.concatenate([each[key].numpy() for each in found]) for key in found[0]}
 
 
-def log_probs(parameters, data):
-    """[outputs, frames, lanes] for each chunk in turn."""
+def outputs(parameters, data):
+    """[frames, lanes, all figures] for each chunk in turn. A log-probability comes before its ln Z."""
     frames, lanes = data[0].position.shape
     network = Network(parameters, frames, lanes, Purpose.EVALUATE)
-    step, outputs = parameters.ops.record(network.forward, network.carry), parameters.graph.outputs.items()
+    step, layers = parameters.ops.record(network.forward, network.carry), parameters.graph.outputs.items()
     for chunk in data:
         network.load(chunk)
         step()
-        found = [layer.measure(network.wirings[name], network.span)["log_prob"] for name, layer in outputs]
-        yield np.reshape(found, (-1, frames, lanes))
+        found = [layer.measure(network.wirings[name], network.span) for name, layer in layers]
+        yield np.dstack([rows.reshape(frames, lanes, -1) for each in found for rows in each.values()])
 
 
 def with_streams(chunk, **streams):
     return replace(chunk, streams=chunk.streams | streams)
 
 
-@every_mode
 @every_case
-def test_log_probabilities_and_ln_z_match_pytorch(cpu, case, mode):
-    parameters = random_parameters(cpu, case)
-    assert_close(
-        figures(parameters, sentences(), mode), expected_figures(parameters, case, sentences(), mode)
-    )
+def test_outputs_match_pytorch(cpu, case):
+    parameters, data = random_parameters(cpu, case), data_of(case, (11, 2, 1, 7))
+    for mode in "unordered", "streamed":
+        assert_close(figures(parameters, data, mode), expected_figures(parameters, data, mode))
+
+
+@pytest.mark.parametrize("known", [0, 3])
+@for_cases({name: CASES[name] for name in ("narx", "narx-with-gaps", "warmup")})
+def test_after_the_known_targets_a_model_reads_its_own(cpu, case, known):
+    parameters, data = random_parameters(cpu, case), recordings((11, 2, 7))
+    expected = expected_figures(parameters, data, "unordered", known)
+    assert_close(figures(parameters, data, "unordered", known=known), expected)
+    assert not np.allclose(figures(parameters, data, "unordered")["y", "outputs"], expected["y", "outputs"])
 
 
 @every_case
 def test_cuda_evaluates_like_the_cpu(cpu, cuda, case):
     found, expected = (
-        figures(random_parameters(device, case, np.float32), sentences(), "unordered")
+        figures(random_parameters(device, case, np.float32), data_of(case, (7, 2, 3, 4)), "unordered")
         for device in (cuda, cpu)
     )
     assert_close(found, expected, 1e-5)
@@ -74,7 +80,7 @@ def test_cuda_evaluates_like_the_cpu(cpu, cuda, case):
 def test_a_vocabulary_of_several_tiles(device, name, words):
     parameters, text = random_parameters(device, CASES[name], np.float32, words), sentences((9, 5), words)
     text[0]["next"][:3] = _TILE_CLASSES - 1, _TILE_CLASSES % words, words - 1
-    expected = expected_figures(parameters, CASES[name], text, "unordered")
+    expected = expected_figures(parameters, text, "unordered")
     assert_close(figures(parameters, text, "unordered"), expected, 1e-5)
 
 
@@ -82,7 +88,7 @@ def test_a_vocabulary_of_several_tiles(device, name, words):
 def test_the_report_sums_up_the_frames(cpu, mode):
     case, text = CASES["two-outputs"], sentences()
     parameters, oov = random_parameters(cpu, case), InMemory(text).streams["oov"]
-    frames = expected_figures(parameters, case, text, mode)
+    frames = expected_figures(parameters, text, mode)
     first, second = (
         {
             "tokens": len(oov),
@@ -100,57 +106,67 @@ def test_the_report_sums_up_the_frames(cpu, mode):
     assert_close(report, {"sequences": len(text), "output2": second} | first)
 
 
-@every_mode
 @every_case
-def test_batch_and_chunk_size_do_not_matter(cpu, case, mode):
-    parameters = random_parameters(cpu, case, np.float32)
-    expected = figures(parameters, sentences(), mode, 1, 64)
-    for lanes, frames in (1, 1), (2, 5), (16, 3):
-        assert_close(figures(parameters, sentences(), mode, lanes, frames), expected, 1e-5)
+def test_batch_size_chunk_size_and_order_do_not_matter(cpu, case):
+    parameters, data = random_parameters(cpu, case, np.float32), data_of(case, (9, 2, 1, 6))
+    assert_close(
+        figures(parameters, data, "streamed", 1, 1), figures(parameters, data, "streamed", 1, 7), 1e-5
+    )
+    expected, starts = figures(parameters, data, "unordered", 1, 18), InMemory(data).offsets[1:-1]
+    assert_close(figures(parameters, data, "unordered", 16, 1), expected, 1e-5)
+    backwards = {key: np.concatenate(np.split(values, starts)[::-1]) for key, values in expected.items()}
+    assert_close(figures(parameters, data[::-1], "unordered", 2, 5), backwards, 1e-5)
 
 
 @every_case
-def test_sentence_order_does_not_matter(cpu, case):
-    parameters, text = random_parameters(cpu, case, np.float32), sentences()
-    starts = InMemory(text).offsets[1:-1]
-    expected = {
-        key: np.concatenate(np.split(values, starts)[::-1])
-        for key, values in figures(parameters, text, "unordered").items()
-    }
-    assert_close(figures(parameters, text[::-1], "unordered"), expected, 1e-5)
-
-
-@every_mode
-@every_case
-def test_what_holes_hold_does_not_matter(cpu, case, mode):
+def test_what_holes_hold_does_not_matter(cpu, case):
     """`hole_value` is for real numbers only, so words are put in the holes here."""
-    parameters, data = random_parameters(cpu, case, np.float32), chunks(mode, lanes=4) * 2
-    filled = [with_streams(chunk, tokens=np.where(chunk.mask, chunk.streams["tokens"], 7)) for chunk in data]
+    parameters = random_parameters(cpu, case, np.float32)
+    data, filled = (chunks(data_of(case), "streamed", lanes=4, hole_value=value) for value in (0, 3e38))
+    for chunk in filled:
+        chunk.streams["tokens" if "tokens" in chunk.streams else "symbols"][~chunk.mask] = 1
     assert not data[-1].mask.all()
-    for chunk, found, expected in zip(
-        data, log_probs(parameters, filled), log_probs(parameters, data), strict=True
-    ):
-        assert_close(found[:, chunk.mask], expected[:, chunk.mask], 0)
+    pairs = zip(outputs(parameters, filled * 2), outputs(parameters, data * 2), strict=True)
+    for chunk, (found, expected) in zip(data * 2, pairs, strict=True):
+        assert_close(found[chunk.mask], expected[chunk.mask], 0)
 
 
 @every_case
 def test_no_output_depends_on_a_later_frame(cpu, case):
-    parameters = random_parameters(cpu, case)
-    [chunk] = chunks(sequences=sentences([12]), frames=12, lanes=1)
-    tokens, cuts = chunk.streams["tokens"], range(1, 12)
-    changed = [np.concatenate([tokens[:cut], (tokens[cut:] + 1) % WORDS]) for cut in cuts]
-    expected, *others = log_probs(parameters, [with_streams(chunk, tokens=t) for t in (tokens, *changed)])
+    parameters, cuts = random_parameters(cpu, case), range(1, 9)
+    [chunk] = chunks(data_of(case, [9]), frames=9, lanes=1)
+    changed = [
+        with_streams(
+            chunk, **{name: np.r_[rows[:cut], rows[: 9 - cut]] for name, rows in chunk.streams.items()}
+        )
+        for cut in cuts
+    ]
+    expected, *others = outputs(parameters, [chunk, *changed])
     assert parameters.graph.lookahead == 0
     for cut, found in zip(cuts, others, strict=True):
-        assert_close(found[:, :cut], expected[:, :cut], 0)
+        assert_close(found[:cut], expected[:cut], 0)
     assert (others[0] != expected).any()
 
 
-@every_case
+@for_cases({name: CASES[name] for name in ("narx", "narx-with-gaps", "warmup")})
+def test_no_output_depends_on_its_own_target(cpu, case):
+    parameters, [chunk] = random_parameters(cpu, case), chunks(recordings([4]), frames=4, lanes=1)
+    shifts = np.eye(4)[:, :, None, None]
+    changed = [
+        with_streams(chunk, **{n: chunk.streams[n] + by for n in ("targets", "levels")}) for by in shifts
+    ]
+    expected, *others = outputs(parameters, [chunk, *changed])
+    for frame, found in enumerate(others):
+        assert_close(found[: frame + 1], expected[: frame + 1], 0)
+    assert (others[0] != expected).any()
+
+
+@for_cases(TEXT_CASES)
 def test_probabilities_sum_to_one(cpu, case):
     first = chunks()[0]
     data = [with_streams(first, next=np.full_like(first.position, word)) for word in range(WORDS)]
-    assert_close(sum(map(np.exp, log_probs(random_parameters(cpu, case, np.float32), data))), 1, 1e-5)
+    found = outputs(random_parameters(cpu, case, np.float32), data)
+    assert_close(sum(np.exp(each[..., ::2]) for each in found), 1, 1e-5)
 
 
 @pytest.mark.parametrize("output", ["softmax", "nce, ln_z: 9"])

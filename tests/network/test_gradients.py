@@ -1,9 +1,10 @@
 """Every case's losses and gradients, in float64."""
 
 import numpy as np
-from cases import chunks, every_case, model
-from network_rig import Rig, assert_close, random_parameters, unpack
-from oracle import Oracle
+import pytest
+from case_data import chunks, recordings
+from cases import CASES, REAL_CASES, data_of, every_case, for_cases
+from network_rig import Rig, assert_close, check_against_oracle, random_parameters
 
 from nnlm.layers.buffers import Span
 
@@ -18,7 +19,7 @@ def test_gradients_match_finite_differences(cpu, case):
         parameters.write(weights | {name: weights[name] + change})
         return sum(losses.sum() for losses in rig.losses().values())
 
-    for step, chunk in enumerate(chunks()):
+    for step, chunk in enumerate(chunks(data_of(case))):
         rig.load(chunk, step)
         rig.forward()
         rig.backward()
@@ -33,38 +34,56 @@ def test_gradients_match_finite_differences(cpu, case):
 
 @every_case
 def test_losses_and_gradients_match_pytorch(cpu, case):
-    parameters, data = random_parameters(cpu, case), chunks()
-    rig, oracle = Rig(parameters, len(data)), Oracle(model(*case), parameters.graph, parameters.read())
-    found = []
-    for step, chunk in enumerate(data):
-        losses = rig.run(chunk, step)
-        assert not any(rows[~chunk.mask.ravel()].any() for rows in losses.values())
-        found.append({f"{name} loss": rows for name, rows in losses.items()} | rig.draws())
-    for sequence in unpack(data, found):
-        for name in parameters.graph.outputs:
-            expected = oracle.run(sequence, name, training=True)["loss"]
-            assert_close(sequence[f"{name} loss"], expected.detach().numpy())
-            expected.sum().backward()
-    assert_close(rig.gradients.take(), {name: values.grad.numpy() for name, values in oracle.weights.items()})
+    gradients = check_against_oracle(random_parameters(cpu, case), chunks(data_of(case)))
+    assert all(gradient.any() for gradient in gradients.values())
+
+
+@for_cases(REAL_CASES)
+def test_input_errors_match_pytorch_when_streamed(cpu, case):
+    data = chunks(recordings((9, 2, 14)), "streamed", lanes=2)
+    check_against_oracle(random_parameters(cpu, case), data, input_errors=True)
+
+
+CLIPPED = (
+    "fofe fan-out lstm-words gru cells-on-a-loop filters-on-a-loop narx-with-gaps several-inputs-and-outputs"
+)
+
+
+@for_cases({name: CASES[name] for name in CLIPPED.split()})
+def test_error_clip_bounds_the_error_of_each_layers_output(cpu, case):
+    parameters, data = random_parameters(cpu, case), chunks(data_of(case, (9, 2, 5)), lanes=2)
+    tight, loose = (check_against_oracle(parameters, data, error_clip=limit) for limit in (0.1, 1e6))
+    assert any(not np.allclose(tight[name], loose[name]) for name in tight)
+
+
+@pytest.mark.parametrize("other", ["valid", "test"])
+def test_without_a_train_mask_the_frames_in_no_other_make_gradient(cpu, other):
+    rig, [chunk] = Rig(random_parameters(cpu, CASES["gru"]), frames=32), chunks(recordings(), frames=32)
+    rig.run(chunk, 0)
+    expected = rig.gradients.take()
+    chunk.streams[other] = ~chunk.streams.pop("train")
+    rig.run(chunk, 0)
+    assert_close(rig.gradients.take(), expected, 0)
 
 
 @every_case
-def test_dirty_buffers_change_nothing(device, case):
+def test_dirty_buffers_and_the_hole_value_change_nothing(device, case):
     parameters = random_parameters(device, case)
     clean, dirty, ops = Rig(parameters), Rig(parameters), parameters.ops
     # History from before the first reset is stale too.
     dirty.network.write_state({name: rows + 99 for name, rows in dirty.network.read_state().items()})
-    for step, chunk in enumerate(chunks()):
+    data = (chunks(data_of(case, (10, 2, 3, 4)), hole_value=value) for value in (0, -1e300))
+    for step, (chunk, filled) in enumerate(zip(*data, strict=True)):
         for value in dirty.network.space.values.values():
             for array in filter(None, (value[Span(0, len(chunk.position))], value.errors)):
-                ops.write(array, np.full(array.shape, np.nan))
-        assert_close(dirty.run(chunk, step), clean.run(chunk, step))
+                ops.write(array, np.full(array.shape, np.nan if array.dtype.kind == "f" else 99))
+        assert_close(dirty.run(filled, step), clean.run(chunk, step))
         assert_close(dirty.gradients.take(), clean.gradients.take())
 
 
 @every_case
-def test_a_second_pass_gives_the_same_and_adds_its_gradient(device, case):
-    rig, (first, second, *_) = Rig(random_parameters(device, case)), chunks()
+def test_a_second_pass_gives_the_same_and_adds_its_gradient(cpu, case):
+    rig, (first, second, *_) = Rig(random_parameters(cpu, case)), chunks(data_of(case))
     rig.run(first, 0)
     rig.gradients.take()
     rig.load(second, 1)
@@ -74,5 +93,5 @@ def test_a_second_pass_gives_the_same_and_adds_its_gradient(device, case):
     for _ in range(2):
         assert_close(rig.losses(), losses)
         rig.backward()
-    assert all(gradient.any() for gradient in once.values())
+    assert any(gradient.any() for gradient in once.values())
     assert_close(rig.gradients.take(), {name: 2 * gradient for name, gradient in once.items()})

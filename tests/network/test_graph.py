@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from cases import model, schema
+from case_data import schema
+from cases import model
 
 from nnlm.config.load import load_config
 from nnlm.config.model import ModelSettings

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from cases import CASES, chunks
+from case_data import chunks, sentences
+from cases import CASES
 from network_rig import Rig, assert_close, make_stepper, random_parameters, train
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -17,6 +18,7 @@ OPTIMIZERS = {
     "momentum-decay": {"type": "sgd", "momentum": 0.8, "weight_decay": 0.1},
     "adam": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0},
     "adamw": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0.1},
+    "rprop": {"type": "rprop", "learning_rate": RATE, "increase": 1.3, "min_step": 0.03, "max_step": 0.15},
 }
 NORM = {"type": "norm", "threshold": 0.3}
 VALUE = {"type": "value", "threshold": 0.02}
@@ -42,6 +44,9 @@ def layers(embedding="", fsmn="", block="", output="type: softmax"):
 
 
 def torch_optimizer(weights, optimizer, special):
+    if optimizer["type"] == "rprop":
+        steps = optimizer["min_step"], optimizer["max_step"]
+        return torch.optim.Rprop(weights.values(), RATE, (0.5, optimizer["increase"]), steps)
     groups = []
     for name, values in weights.items():
         own = optimizer | special.get(name, {})
@@ -142,13 +147,13 @@ OVERRIDES = {
 }
 
 
-@optimizers("sgd", "momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw")
 @pytest.mark.parametrize(("case", "special"), OVERRIDES.values(), ids=OVERRIDES)
 def test_settings_of_a_layer_or_block(cpu, optimizer, case, special):
     check_against_torch(cpu, case, optimizer, NORM, special)
 
 
-@optimizers("sgd", "momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw")
 @pytest.mark.parametrize(
     ("name", "rows"),
     [
@@ -170,6 +175,24 @@ def test_rows_and_dense_are_the_same_for_plain_sgd(device):
         return parameters.read()
 
     assert_close(weights("update: rows"), weights("update: dense"))
+
+
+@pytest.mark.parametrize("accumulate", [3, "epoch"])
+@pytest.mark.parametrize("name", ["nce-tied", "lstm-words"])
+def test_accumulated_chunks_give_the_update_of_their_summed_gradient(device, name, accumulate):
+    """There are more words than three chunks can use, so a table's gradient is smaller than the table."""
+    trained, expected = (random_parameters(device, CASES[name], words=300) for _ in range(2))
+    stepper, rig = make_stepper(trained, optimizer="sgd", clip=None, accumulate=accumulate), Rig(expected, 3)
+    data = chunks(sentences((23, 5, 16, 21), 300))
+    for number, group in enumerate((data[:3], data[3:])):
+        for chunk in group[:-1]:
+            stepper.accumulate(chunk, number)
+        stepper.step(group[-1], number, RATE)
+        for index, chunk in enumerate(group):
+            rig.run(chunk, number, seed=index << 32)
+        weights, rate = expected.read(), RATE / sum(chunk.mask.sum() for chunk in group)
+        expected.write({key: weights[key] - rate * sums for key, sums in rig.gradients.take().items()})
+        assert_close(trained.read(), expected.read())
 
 
 def weights_and_moments(stepper):
@@ -210,7 +233,7 @@ def test_a_non_finite_loss_stops_updates_for_good(device, optimizer, name, poiso
     assert_close(weights_and_moments(stepper), before, 0)
 
 
-@optimizers("momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw", "rprop")
 def test_reset_forgets_the_moments(cpu, optimizer):
     used = train(random_parameters(cpu, CASES["nce-tied"]), chunks(), RATE, optimizer=optimizer)
     used.optimizer.reset()

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import WORDS, chunks, schema, sentences
+from case_data import WORDS, chunks, schema, sentences
 from network_rig import Rig, random_parameters
 from scipy.stats import chisquare
 
@@ -32,7 +32,7 @@ def test_dropout_keeps_its_share_and_is_uncorrelated(device, rate):
         "type: nce, noise: 1, from: [a, b]",
     )
     rig = Rig(random_parameters(device, case, np.float32), frames=16, lanes=16)
-    [chunk] = chunks(sequences=sentences([16] * 16), frames=16, lanes=16)
+    [chunk] = chunks(sentences([16] * 16), frames=16, lanes=16)
 
     def mask(name, step, seed):
         rig.load(chunk, step, seed)
