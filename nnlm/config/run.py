@@ -98,7 +98,7 @@ class TrainingSettings(Settings):
     accumulate: Count | Literal["epoch"] = 1
     gradient: Literal["bptt", "rtrl"] = "bptt"
     error_clip: Positive | None = None
-    hole_value: float = 0.0
+    hole_value: Annotated[float, Field(ge=-1e38, le=1e38)] = 0.0
     epochs: Count = 10
     max_steps: Count | None = None
     patience: Count | None = None
