@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 
 from nnlm.cli.options import PATH
+from nnlm.cli.prepare_speech import audio, kaldi
 from nnlm.errors import InputError
 
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
-@click.group()
+@click.group(commands=[audio, kaldi])
 def prepare() -> None:
     """Build an HDF5 corpus, in bounded memory."""
 

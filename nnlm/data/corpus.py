@@ -39,6 +39,8 @@ class Stream:
         self.columns = _strings(group["columns"], f"{self._where}: 'columns'") if "columns" in group else None
         if self.columns is not None and len(self.columns) != (self.width or 1):
             raise self._error(f"'columns' has {len(self.columns)} names; give one for each column of 'data'")
+        frontend = group.attrs.get("frontend")  # JSON: how the features were made from audio
+        self.frontend: str | None = None if frontend is None else _text(frontend)
         self._lowest_id = 0 if name == "tokens" else -1  # a target of -1 means "don't care"
 
     def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
@@ -188,10 +190,7 @@ class Corpus:
         return {"sequences": self.sequences, "streams": streams, "attributes": self.attributes}
 
     def _read_attributes(self) -> dict[str, str]:
-        attributes = {
-            name: value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-            for name, value in self._file.attrs.items()
-        }
+        attributes = {name: _text(value) for name, value in self._file.attrs.items()}
         version = attributes.pop("version", "1")
         if version.removesuffix(".0") != str(VERSION):
             raise InputError(
@@ -210,6 +209,10 @@ class Corpus:
             listing = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
             raise InputError(f"{self.path}: all must have the same number of sequences, but {listing}")
         return max(counts.values())
+
+
+def _text(attribute: Any) -> str:
+    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
 
 
 def _strings(dataset: Any, where: str) -> list[str]:

@@ -54,8 +54,11 @@ class CorpusWriter:
         width: int | None = None,
         vocabulary: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
+        frontend: str | None = None,
     ) -> StreamWriter:
         group = self._file.create_group(name)
+        if frontend is not None:
+            group.attrs["frontend"] = frontend
         for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
             if names is not None:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())

@@ -1,0 +1,1 @@
+"""Importing speech: recordings, Kaldi archives and other toolkits' HDF5 files."""

@@ -1,0 +1,116 @@
+"""What both importers do with an utterance: check it, match it with its target and write it."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.schema import FEATURES
+from nnlm.data.speech.problems import BadUtterance, Problems
+from nnlm.data.speech.tables import split_specifier
+from nnlm.data.speech.targets import Targets, TargetTable
+from nnlm.data.text import STDIN
+from nnlm.data.writer import CorpusWriter, StreamWriter
+from nnlm.errors import InputError
+
+
+@dataclass(frozen=True)
+class SpeechSummary:
+    sequences: int
+    frames: int
+    width: int
+    targets: str | None  # a few words on them
+    skipped: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.sequences:,} utterance{'s' * (self.sequences != 1)}, "
+            f"{self.frames:,} frames of {self.width} features"
+            + f"; {self.targets}" * bool(self.targets)
+            + f"; {self.skipped:,} left out" * bool(self.skipped)
+        )
+
+
+class Builder:
+    """Each utterance is first admitted by its key, and later added."""
+
+    def __init__(self, writer: CorpusWriter, problems: Problems, table: TargetTable | None) -> None:
+        self.writer, self.problems, self._table = writer, problems, table
+        self.frontend: str | None = None
+        self._features: StreamWriter | None = None
+        self._seen: set[str] = set()
+        self._kept: list[str] = []
+        self._frames = self._width = 0
+
+    def admit(self, key: str, where: str) -> bool:
+        with self.problems.noting(key, where):
+            if key in self._seen:
+                raise BadUtterance("the key is repeated")
+            self._seen.add(key)
+            return self._table is None or self._table.has(key)
+        return False
+
+    def mention(self, key: str) -> None:
+        """For an utterance that is already among the problems, so that its target is not reported too."""
+        self._seen.add(key)
+
+    def end_admission(self) -> None:
+        if self._table:
+            self._table.note_unmatched(self._seen)
+
+    def check_length(self, key: str, frames: int) -> None:
+        if self._table:
+            self._table.check_length(key, frames)
+
+    def add(self, key: str, frames: int, width: int, blocks: Iterable[NDArray[Any]]) -> None:
+        if not frames * width:
+            raise BadUtterance("it is empty")
+        if self._width not in (0, width):
+            raise BadUtterance(f"{width} features a frame, but {self._kept[0]!r} has {self._width}")
+        self.check_length(key, frames)
+        if self._features is None:
+            self._features = self.writer.add_stream(FEATURES, np.float32, width, frontend=self.frontend)
+        self._kept.append(key)
+        self._width, self._frames = width, self._frames + frames
+        for block in () if self.problems.fatal else blocks:
+            frames -= len(block)
+            self._features.append(block, [] if frames else None)
+
+    def finish(self, own_targets: str | None = None) -> SpeechSummary:
+        self.end_admission()
+        self.problems.finish(len(self._kept))
+        self.writer.append_keys(self._kept)
+        targets = self._table.write(self.writer, self._kept) if self._table else own_targets
+        return SpeechSummary(len(self._kept), self._frames, self._width, targets, self.problems.count)
+
+
+@contextmanager
+def build_corpus(
+    inputs: Sequence[Path], output: Path, targets: Targets | None, skip_bad: bool, allow_pipes: bool
+) -> Iterator[Builder]:
+    _check_paths([*inputs, targets.path] if targets else inputs, output)
+    problems = Problems(skip_bad)
+    # The spool goes beside the output, because /tmp is often small or held in memory.
+    with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
+        table = TargetTable(targets, spool, problems, allow_pipes, output.parent) if targets else None
+        yield Builder(writer, problems, table)
+
+
+def _check_paths(inputs: Sequence[Path], output: Path) -> None:
+    if str(output) == STDIN:
+        raise InputError("a corpus can't be written to standard output; give the name of a file")
+    locations = [split_specifier(path)[1] for path in inputs]
+    if locations.count(STDIN) > 1:
+        raise InputError("standard input can be read only once; give files for the others")
+    for location in locations:
+        if location == STDIN or location.endswith("|"):
+            continue
+        if not Path(location).exists():
+            raise InputError(f"{location} does not exist; check the path")
+        if output.exists() and output.samefile(location):
+            raise InputError(f"{output} is both an input and the output; give the output another name")

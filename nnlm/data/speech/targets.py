@@ -1,0 +1,140 @@
+"""Labels, transcripts and alignments by key. They come in any order, so they wait in a temporary file."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.schema import TARGETS
+from nnlm.data.speech.ark import read_archive, read_entry, read_integers
+from nnlm.data.speech.problems import BadUtterance, Problems
+from nnlm.data.speech.tables import read_script, read_table, split_specifier
+from nnlm.data.text import display_name
+from nnlm.data.writer import CorpusWriter
+from nnlm.errors import InputError
+
+SPACE = "<space>"
+BATCH = 256  # sequences in one write
+
+
+@dataclass(frozen=True)
+class Targets:
+    """One of the three files."""
+
+    labels: Path | None = None
+    transcripts: Path | None = None
+    alignments: Path | None = None
+    units: Literal["words", "chars"] | None = None  # of transcripts; words by default
+    classes: int | None = None
+    subsampled: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.units and not self.transcripts:
+            raise InputError("--units says how to split transcripts; give --transcripts, or leave it out")
+        if (self.classes or self.subsampled) and not self.alignments:
+            raise InputError("--classes and --subsampled describe alignments; give --alignments too")
+        if sum(path is not None for path in (self.labels, self.transcripts, self.alignments)) != 1:
+            raise InputError("give only one of --labels, --transcripts and --alignments")
+
+    @property
+    def path(self) -> Path:
+        return next(path for path in (self.labels, self.transcripts, self.alignments) if path)
+
+
+class TargetTable:
+    def __init__(
+        self, targets: Targets, spool: IO[bytes], problems: Problems, allow_pipes: bool, scratch: Path
+    ) -> None:
+        self._targets, self._spool, self._problems = targets, spool, problems
+        self._name = display_name(targets.path)
+        self._symbols: dict[str, int] = {}
+        self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
+        entries = self._alignments(allow_pipes, scratch) if targets.alignments else self._texts()
+        for key, where, ids in entries:
+            repeated, self._places[key] = key in self._places, None
+            if ids is not None:
+                with problems.noting(key, where):
+                    self._check(ids, repeated)
+                    self._places[key] = (spool.tell(), len(ids))
+                    spool.write(ids.tobytes())
+
+    def has(self, key: str) -> bool:
+        """False if the key's entry is already among the problems."""
+        if key not in self._places:
+            raise BadUtterance(f"it is not in {self._name}")
+        return self._places[key] is not None
+
+    def check_length(self, key: str, frames: int) -> None:
+        place, step = self._places[key], self._targets.subsampled or 1
+        if self._targets.alignments and place and place[1] not in (frames, fewer := -(-frames // step)):
+            subsampled = f" ({fewer:,} subsampled)" * (step > 1)
+            raise BadUtterance(f"{frames:,} frames{subsampled}, but its alignment has {place[1]:,}")
+
+    def note_unmatched(self, keys: set[str]) -> None:
+        for key, place in self._places.items():
+            if place and key not in keys:
+                self._problems.add(key, self._name, "it is not among the inputs")
+                self._places[key] = None
+
+    def write(self, writer: CorpusWriter, keys: Sequence[str]) -> str:
+        """Returns a few words for the summary. The vocabulary holds only what these keys use."""
+        vocabulary, final_ids = None, None
+        if self._targets.classes:
+            vocabulary = list(map(str, range(self._targets.classes)))
+        elif not self._targets.alignments:
+            used = np.zeros(len(self._symbols), bool)
+            for key in keys:
+                used[self._ids(key)] = True
+            vocabulary = sorted(symbol for symbol, index in self._symbols.items() if used[index])
+            if not vocabulary:
+                raise InputError(f"{self._name} has keys, but no words; write lines of 'key words...'")
+            final_ids = np.zeros(len(used), np.int32)
+            final_ids[[self._symbols[symbol] for symbol in vocabulary]] = range(len(vocabulary))
+        stream = writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary)
+        for first in range(0, len(keys), BATCH):
+            sequences = [self._ids(key) for key in keys[first : first + BATCH]]
+            ids = np.concatenate(sequences)
+            stream.append(ids if final_ids is None else final_ids[ids], np.cumsum([*map(len, sequences)]))
+        kind = "labels" if self._targets.labels else "transcripts"
+        kind = "alignments" if self._targets.alignments else kind
+        return f"{kind} of {len(vocabulary):,} symbols" if vocabulary else kind
+
+    def _ids(self, key: str) -> NDArray[np.int32]:
+        place = self._places[key]
+        assert place
+        self._spool.seek(place[0])
+        return np.frombuffer(self._spool.read(4 * place[1]), np.int32)
+
+    def _check(self, ids: NDArray[np.int32], repeated: bool) -> None:
+        if repeated:
+            raise BadUtterance("the key is repeated")
+        if self._targets.labels and len(ids) != 1:
+            raise BadUtterance(f"{len(ids)} labels; write lines of 'key label', or use --transcripts")
+        if (lowest := ids.min(initial=0)) < -1:
+            raise BadUtterance(f"class {lowest} is negative")
+        if self._targets.classes and (highest := ids.max(initial=0)) >= self._targets.classes:
+            raise BadUtterance(f"class {highest} is beyond --classes {self._targets.classes}")
+
+    def _texts(self) -> Iterator[tuple[str, str, NDArray[np.int32] | None]]:
+        for entry in read_table(self._targets.path):
+            symbols = entry.words()
+            if self._targets.units == "chars":
+                symbols = [SPACE if character == " " else character for character in " ".join(symbols)]
+            ids = [self._symbols.setdefault(symbol, len(self._symbols)) for symbol in symbols]
+            yield entry.key, entry.where, np.array(ids, np.int32)
+
+    def _alignments(
+        self, allow_pipes: bool, scratch: Path
+    ) -> Iterator[tuple[str, str, NDArray[np.int32] | None]]:
+        kind, location = split_specifier(self._targets.path)
+        if kind != "scp":
+            yield from read_archive(location, read_integers, self._problems, allow_pipes, scratch)
+            return
+        for entry in read_script(location, allow_pipes):
+            ids = None
+            with self._problems.noting(entry.key, entry.where):
+                ids = read_entry(entry, read_integers, allow_pipes, scratch)
+            yield entry.key, entry.where, ids
