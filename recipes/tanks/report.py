@@ -36,6 +36,6 @@ axes.set(
     ylabel="level of the lower tank (V)",
     title="Cascaded tanks: free run on the test record",
 )
-axes.legend()
+figure.legend(loc="outside lower center", ncols=3)
 figure.savefig(folder / "forecast.png", dpi=120)
 print(f"plot: {folder / 'forecast.png'}")
