@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -14,7 +14,7 @@ Program: TypeAlias = Callable[[], None]
 
 
 @final
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Array:
     """A contiguous, row-major array of one or two dimensions in a device's memory."""
 
@@ -41,13 +41,13 @@ class Array:
         if rows.step or not 0 <= start <= stop <= len(self):
             raise IndexError(f"{rows} is outside {self.shape}")
         offset = start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        return replace(self, address=self.address + offset, shape=(stop - start, *self.shape[1:]))
+        return Array(self.address + offset, (stop - start, *self.shape[1:]), self.dtype, self.owner)
 
     def view(self, *shape: int) -> "Array":
         """The array's first elements, under another shape."""
         if math.prod(shape) > self.size:
             raise IndexError(f"{shape} is larger than {self.shape}")
-        return replace(self, shape=shape)
+        return Array(self.address, shape, self.dtype, self.owner)
 
     @property
     def flat(self) -> "Array":

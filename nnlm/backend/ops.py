@@ -208,6 +208,36 @@ class Ops:
         """Write the errors of gru_cell's three inputs."""
         self._call("gru_cell_backward", error, *saved, *errors)
 
+    # Utterances. A lane holds one, of lengths[lane] frames (int32).
+
+    def reverse(self, x: Array, lengths: Array, out: Array, add: bool) -> None:
+        """Each utterance backwards, and zero after its end."""
+        self._call("reverse", x, lengths, out, add)
+
+    def mask_bands(self, x: Array, lengths: Array, first_frame: int, shape: Array, random: Array, salt: int) -> None:
+        """Zero random runs of frames and bands of columns, chosen anew for each lane.
+
+        shape is int64: the number of runs, their greatest length, and that as a percentage of the utterance;
+        the number of bands, their greatest width, and the number of columns after which they repeat.
+        """
+        self._call("mask_bands", x, lengths, first_frame, shape, random, salt)
+
+    def ctc_forward(
+        self, log_probs: Array, targets: Array, lengths: Array, weight: float, alphas: Array, losses: Array, marks: Array
+    ) -> None:
+        """Spread weight times each utterance's loss over its frames, and mark them for `tally`.
+
+        A lane's targets are its labels and then zeros; class 0 is the blank. An utterance with a -1, or too
+        short for its labels, does not count. alphas is float64 [rows, 2 * most labels + 1].
+        """
+        self._call("ctc_forward", log_probs, targets, lengths, float(weight), alphas, losses, marks)
+
+    def ctc_backward(
+        self, log_probs: Array, targets: Array, lengths: Array, weight: float, alphas: Array, marks: Array, betas: Array
+    ) -> None:
+        """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames of alphas."""
+        self._call("ctc_backward", log_probs, targets, lengths, float(weight), alphas, marks, betas)
+
     # Tables
 
     def gather_rows(self, table: Array, ids: Array, scale: float, out: Array) -> None:

@@ -6,17 +6,19 @@ from pydantic import BeforeValidator, Field, StrictFloat
 
 from nnlm.layers.base import Entry, Name
 from nnlm.layers.classes import Nce, Softmax
+from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
-from nnlm.layers.fsmn import Fofe, Fsmn, Memory
+from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression
+from nnlm.layers.utterance import SpecAugment
 from nnlm.settings import Count, Natural, Settings
 
 LayerType: TypeAlias = (
     Add
-    | Dropout
+    | Ctc | Dfsmn | Dropout
     | Embedding
     | Fofe
     | Fsmn
@@ -29,7 +31,7 @@ LayerType: TypeAlias = (
     | Norm
     | Regression
     | Rnn
-    | Softmax
+    | Softmax | SpecAugment
 )
 
 

@@ -94,7 +94,7 @@ class TrainingSettings(Settings):
     reset: Literal["epoch", "never"] = "epoch"
     random_offset: bool = False
     batch_size: Count = 32
-    chunk_size: Count = 32
+    chunk_size: Count | None = 32  # None for whole sequences
     accumulate: Count | Literal["epoch"] = 1
     gradient: Literal["bptt", "rtrl"] = "bptt"
     error_clip: Positive | None = None
@@ -135,11 +135,19 @@ class VocabularySettings(Settings):
 
 
 @final
+class Splice(Settings):
+    left: Annotated[Natural, Field(le=1000)] = 0
+    right: Annotated[Natural, Field(le=1000)] = 0
+
+
+@final
 class DataSettings(Settings):
     train: Path
     valid: Path | None = None
     test: Path | None = None
     vocabulary: VocabularySettings = VocabularySettings()
+    splice: Splice = Splice()
+    subsample: Count = 1
     normalize: Normalization | dict[str, Normalization] = "none"
 
 

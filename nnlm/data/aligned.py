@@ -1,5 +1,6 @@
 """A corpus as one model sees it: the streams that it needs, frame by frame, in its own ids and units."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus import Corpus, Stream
-from nnlm.data.examples import TextExamples
-from nnlm.data.schema import MASKS, TOKENS, Schema, StreamSpec
+from nnlm.data.examples import Examples, TextExamples
+from nnlm.data.schema import FEATURES, MASKS, TOKENS, Schema, StreamSpec
+from nnlm.data.transcripts import Transcripts
 from nnlm.data.vocabulary import UNKNOWN, Vocabulary
 from nnlm.errors import InputError
 
@@ -32,6 +34,7 @@ class Needs:
     inputs: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)
+    transcripts: list[str] = field(default_factory=list)  # the targets of CTC outputs
     initial: dict[str, InitialStream] = field(default_factory=dict)  # by their names in a chunk
 
 
@@ -44,7 +47,7 @@ class AlignedExamples:
 
     def __init__(self, corpus: Corpus, schema: Schema, needs: Needs, scoring: bool = True) -> None:
         self.corpus, self._schema = corpus, schema
-        present = [name for name in needs.targets if name in corpus.streams]
+        present = [name for name in needs.targets if name in corpus.streams and name not in needs.transcripts]
         for name in needs.inputs + (needs.targets if scoring else []):
             self._stream(name)
         self._text = None
@@ -54,14 +57,22 @@ class AlignedExamples:
         else:
             streams = map(self._stream, needs.inputs + present or needs.targets)
             self.offsets = max(streams, key=lambda stream: stream.frames).offsets
+        self._lengths = np.diff(self.offsets)  # before subsampling
+        self._subsample = schema[FEATURES].subsample if FEATURES in needs.inputs else 1
+        if self._subsample > 1:
+            self.offsets = np.append(0, np.cumsum(-(-self._lengths // self._subsample)))
         if not self.offsets[-1]:
             raise InputError(f"{corpus.path} has no frames; give a corpus with at least one")
 
+        self.transcripts: dict[str, Transcripts] = {}
         self._rows: dict[str, Reader] = {}
         self._readers: dict[str, Reader] = {}
         for name in dict.fromkeys(needs.inputs + needs.targets):
-            if name not in corpus.streams:
+            if name not in corpus.streams or (schema[name].symbolic and not scoring and name not in needs.inputs):
                 self._readers[name] = partial(_repeated, _nothing(schema[name]))
+            elif name in needs.transcripts:
+                self.transcripts[name] = self._transcripts(name)
+                self._readers[name] = self.transcripts[name].read
             elif not (self._text and name == TOKENS):
                 self._readers[name] = self._values(name, is_input=name in needs.inputs)
         self.masks = [name for name in MASKS if name in corpus.streams and scoring]
@@ -80,8 +91,8 @@ class AlignedExamples:
         return streams | {key: read(sequence, frame) for key, read in self._readers.items()}
 
     def rows(self, name: str, sequence: Indices, frame: Indices) -> Indices:
-        """Where in a stream's data these frames' entries are; -1 for a frame without one."""
-        return self._rows[name](sequence, frame)
+        """Where in a stream's data these frames' entries are: [n, spliced frames]; -1 for none."""
+        return self._rows[name](sequence, frame).reshape(len(frame), -1)
 
     def _error(self, name: str, cause: str) -> InputError:
         return InputError(f"{self.corpus.path}, stream '{name}': {cause}")
@@ -110,11 +121,19 @@ class AlignedExamples:
         """With an entry a word, frame t gets word t - lag; if there is none, -1 or else the nearest."""
         offsets = self._stream(name).offsets
         lengths, frames = np.diff(offsets), np.diff(self.offsets)
+        spec = self._schema.get(name, StreamSpec(0))
+        if np.array_equal(lengths, self._lengths) and spec.input_width > spec.width:
+            around = np.arange(-spec.splice_left, spec.splice_right + 1)  # the edge frames repeat, as in Kaldi
+            return lambda sequence, frame: (
+                offsets[sequence, None] + np.clip(frame[:, None] * self._subsample + around, 0, lengths[sequence, None] - 1)
+            ).ravel()
+        if np.array_equal(lengths, self._lengths):
+            return lambda sequence, frame: offsets[sequence] + frame * self._subsample
         if np.array_equal(lengths, frames):
             return lambda sequence, frame: offsets[sequence] + frame
         if (lengths == 1).all():
             return lambda sequence, frame: sequence
-        expected = np.maximum(frames - 1, 0) if self._text else frames
+        expected = np.maximum(frames - 1, 0) if self._text else self._lengths
         if not np.array_equal(lengths, expected):
             at = int((lengths != expected).argmax())
             found = f"{self.corpus.name_of(at)} has {lengths[at]} entries, for {expected[at]} frames"
@@ -140,6 +159,8 @@ class AlignedExamples:
     def _values(self, name: str, is_input: bool) -> Reader:
         spec, stream = self._schema[name], self._stream(name)
         if spec.symbolic:
+            if spec.per_sequence and not is_input and (np.diff(stream.offsets) != 1).any():
+                raise self._error(name, "the model was trained on one label a sequence; give that here too")
             read, ids = self._aligned(name, is_input, -1), self._model_ids(name)
             return lambda sequence, frame: ids[read(sequence, frame)]
         self._check_columns(name, spec)
@@ -153,13 +174,18 @@ class AlignedExamples:
         )
         return lambda sequence, frame: spec.normalized(
             read(sequence, frame).reshape(-1, spec.width).astype(real, copy=False)
-        )
+        ).reshape(-1, spec.input_width)
 
     def _check_columns(self, name: str, spec: StreamSpec) -> None:
         stream = self._stream(name)
         if (stream.width or 1) != spec.width or stream.vocabulary:
             found = "symbols" if stream.vocabulary else f"{stream.width or 1} columns"
             raise self._error(name, f"it has {found}, but the model takes {spec.width} columns of numbers")
+        if stream.frontend and spec.frontend:
+            made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
+            for key in (key for key in made.keys() & wanted.keys() if made[key] != wanted[key]):
+                cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
+                raise self._error(name, f"{cause}; prepare it alike, or give the recordings themselves")
         given, trained = stream.columns or [], spec.columns or []
         if given != trained and sorted(given) == sorted(trained):
             raise self._error(name, f"its columns are in another order; the model takes {', '.join(trained)}")
@@ -170,17 +196,29 @@ class AlignedExamples:
         if stream.width is not None:
             raise self._error(name, "it holds real numbers, but the model takes integers [frames] here")
         if spec.vocabulary is None and stream.vocabulary is None:
-            cause = f"the training data had ids from 0 to {spec.width - 1}"
+            cause = f"the training data had ids from 0 to {spec.width - 1}; for more, prepare it with --classes"
             self._check(name, lambda block: (block < -1) | (block >= spec.width), cause)
             return np.append(np.arange(spec.width), -1).astype(np.int32)
+        ids = self._ids_by_spelling(name)
+        self._check(name, lambda block: ids[block] == -2, "the training data had no such symbol")
+        return ids
+
+    def _transcripts(self, name: str) -> Transcripts:
+        spec, stream = self._schema[name], self._stream(name)
+        if stream.width is not None:
+            raise self._error(name, "it holds real numbers, but a transcript is integers")
+        ids = self._ids_by_spelling(name) if spec.vocabulary or stream.vocabulary else None
+        return Transcripts(stream, ids, spec.width, np.diff(self.offsets))
+
+    def _ids_by_spelling(self, name: str) -> NDArray[np.int32]:
+        """-2 for a symbol that the model lacks."""
+        spec, stream = self._schema[name], self._stream(name)
         if stream.vocabulary is None:
             raise self._error(name, "it has no vocabulary, and symbols are matched by spelling; add one")
         known = {word: index for index, word in enumerate(spec.vocabulary or map(str, range(spec.width)))}
-        ids = np.array(
+        return np.array(
             [*(known.get(word, known.get(UNKNOWN, -2)) for word in stream.vocabulary), -1], np.int32
         )
-        self._check(name, lambda block: ids[block] == -2, "the training data had no such symbol")
-        return ids
 
     def _mask(self, name: str) -> Reader:
         if (self._stream(name).width or 1) != 1:
@@ -218,6 +256,11 @@ class AlignedExamples:
             return units.normalized(values).reshape(-1, frames * units.width)
 
         return read
+
+
+def longest_transcript(examples: Examples) -> int:
+    transcripts = examples.transcripts.values() if isinstance(examples, AlignedExamples) else ()
+    return max((each.longest for each in transcripts), default=0)
 
 
 def _nothing(spec: StreamSpec) -> NDArray[Any]:

@@ -46,6 +46,7 @@ class Chunker:
         reset: Literal["epoch", "never"] = "epoch",
         random_offset: bool = False,
         hole_value: float = 0.0,
+        slab_bytes: int | None = None,
     ) -> None:
         self.whole = frames is None
         frames = frames or padded_length(int(np.diff(examples.offsets).max()))
@@ -59,12 +60,17 @@ class Chunker:
             values.itemsize * int(np.prod(values.shape[1:]))
             for values in examples.fetch(nothing, nothing).values()
         )
-        self._slab_chunks = max(1, min(self._fewest_chunks, SLAB_BYTES // (frame_bytes * lanes * frames)))
+        self._slab_chunks = max(1, min(self._fewest_chunks, (slab_bytes or SLAB_BYTES) // (frame_bytes * lanes * frames)))
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
         """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
+        slab: list[Plan] = []
         for plan in self._plans(number, start):
-            yield from self._chunks(plan)
+            slab.append(plan)
+            if sum(len(each.sequence) for each in slab) >= self._slab_chunks * self.frames:
+                yield from self._chunks(slab)
+                slab = []
+        yield from self._chunks(slab) if slab else ()
 
     def count(self, epoch: int) -> int:
         """The chunks in an epoch. Unordered lanes end at different times, so it depends on the order."""
@@ -90,17 +96,19 @@ class Chunker:
     def _random(self, epoch: int) -> np.random.Generator | None:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
-    def _chunks(self, plan: Plan) -> Iterator[Chunk]:
-        shape = (-1, len(plan.sequence) if self.whole else self.frames, self.lanes)
-        sequence = np.ascontiguousarray(plan.sequence).reshape(shape)
-        position = np.minimum(plan.position, MAX_POSITION).astype(np.int32, order="C").reshape(shape)
+    def _chunks(self, plans: list[Plan]) -> Iterator[Chunk]:
+        sequence, frame, position = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*plans, strict=True))
+        position = np.minimum(position, MAX_POSITION).astype(np.int32)
         real = sequence >= 0
-        advance = real.sum(axis=1, dtype=np.int32)
-        fetched = self.examples.fetch(sequence[real], plan.frame.reshape(shape)[real])
+        fetched = self.examples.fetch(sequence[real], frame[real])
         streams = {name: self._with_holes(values, real) for name, values in fetched.items()}
-        for index in range(np.count_nonzero(advance.any(axis=1))):
-            sliced = {name: slab[index] for name, slab in streams.items()}
-            yield Chunk(position[index], sequence[index], advance[index], sliced)
+        lengths = [len(plan.sequence) for plan in plans] if self.whole else [self.frames] * (len(real) // self.frames)
+        starts = np.cumsum([0, *lengths[:-1]])
+        advances = np.add.reduceat(real, starts, dtype=np.int32)
+        for start, length, advance in zip(starts.tolist(), lengths, advances, strict=True):
+            if advance.any():
+                rows = slice(start, start + length)
+                yield Chunk(position[rows], sequence[rows], advance, {name: slab[rows] for name, slab in streams.items()})
 
     def _with_holes(self, values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
         shape = real.shape + values.shape[1:]

@@ -76,7 +76,8 @@ def plan_whole(
 ) -> Iterator[Plan]:
     """A plan for each batch of whole sequences of about one length, less the first `skip`."""
     for window in _windows(offsets, random):
-        window = window[np.argsort(offsets[window + 1] - offsets[window], kind="stable")]
+        if lanes > 1:
+            window = window[np.argsort(offsets[window + 1] - offsets[window], kind="stable")]
         batches = np.append(np.full(-len(window) % lanes, -1), window).reshape(-1, lanes)  # pad the shortest
         for batch in (random.permutation(batches) if random else batches)[skip:]:
             lengths = np.where(batch < 0, 0, offsets[batch + 1] - offsets[batch])

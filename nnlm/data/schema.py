@@ -1,7 +1,7 @@
 """What a model knows about the streams it was trained on."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
@@ -32,6 +32,15 @@ class StreamSpec:
     scale: NDArray[Any] | None = None
     span: NDArray[Any] | None = None  # maximum less minimum in training; 1 for a constant column
     missing: bool = False  # whether training had a NaN here
+    per_sequence: bool = False  # whether it had one entry a sequence, beside longer streams
+    frontend: str | None = None  # JSON: how recordings become these features
+    splice_left: int = 0  # neighbouring frames that the network sees beside each
+    splice_right: int = 0
+    subsample: int = 1  # the network sees every so many frames
+
+    @property
+    def input_width(self) -> int:
+        return self.width * (self.splice_left + 1 + self.splice_right)
 
     @property
     def symbolic(self) -> bool:
@@ -121,6 +130,7 @@ def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> St
 def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normalization] = "none") -> Schema:
     """Describe a training corpus, in one pass over it."""
     schema: dict[str, StreamSpec] = {}
+    longest = max(stream.frames for stream in corpus.streams.values())
     for name, stream in corpus.streams.items():
         if name == TOKENS:
             vocabulary = Vocabulary(stream.vocabulary or ())
@@ -132,7 +142,9 @@ def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normali
         elif name not in (*MASKS, "oov"):
             chosen = normalize if isinstance(normalize, str) else normalize.get(name, "none")
             symbols = _symbols(corpus, stream) if stream.width is None else None
-            schema[name] = symbols or _numbers(corpus, stream, chosen)
+            per_sequence = bool((np.diff(stream.offsets) == 1).all()) and longest > corpus.sequences
+            spec = symbols or _numbers(corpus, stream, chosen)
+            schema[name] = replace(spec, per_sequence=per_sequence, frontend=stream.frontend)
     real = [name for name, spec in schema.items() if not spec.symbolic]
     for name in () if isinstance(normalize, str) else normalize:
         if name not in real:

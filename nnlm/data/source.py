@@ -16,7 +16,7 @@ from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
-from nnlm.files import is_hdf5
+from nnlm.files import is_hdf5, read_hdf5
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one sequence, or a list of them
 
@@ -49,4 +49,23 @@ def open_data(data: str | PathLike[str] | Arrays, rule: VocabularyRule | None = 
     with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
         prepare_text([Path(data)], Path(folder, "text.h5"), rule or VocabularyRule())
         with Corpus(Path(folder, "text.h5")) as corpus:
+            yield corpus
+
+
+@contextmanager
+def open_speech(path: Path, frontend: str | None, allow_pipes: bool) -> Iterator[Corpus]:
+    """Recordings or Kaldi features, prepared into a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
+        prepared = Path(folder, "features.h5")
+        if is_kaldi(path):
+            prepare_kaldi([path], prepared, allow_pipes=allow_pipes)
+        elif not path.exists():
+            raise InputError(f"{path} does not exist; check the path")
+        elif not is_audio(path):
+            raise InputError(f"{path}: this model reads features; make a corpus with `nnlm prepare`")
+        elif frontend is None:
+            raise InputError(f"{path}: the model's features were not made by `nnlm prepare audio`; give features")
+        else:
+            prepare_audio([path], prepared, Frontend.model_validate_json(frontend), allow_pipes=allow_pipes)
+        with Corpus(path, read_hdf5(prepared, "corpus")) as corpus:
             yield corpus

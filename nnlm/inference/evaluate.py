@@ -5,6 +5,7 @@ from typing import Any, final
 
 import numpy as np
 
+from nnlm.data.aligned import AlignedExamples
 from nnlm.data.examples import Examples
 from nnlm.data.schema import MASKS
 from nnlm.inference.figures import Figures, TextFigures, figures_for
@@ -37,19 +38,23 @@ class Evaluator(Runner):
     def evaluate(self, examples: Examples) -> dict[str, Any]:
         """The figures over all frames, with those of each mask nested under its name."""
         outputs, schema = self.graph.outputs, self.graph.schema
+        references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
+        left = np.diff(examples.offsets)
         figures: dict[str, dict[str, Figures]] = defaultdict(
-            lambda: {name: figures_for(output, schema[output.stream]) for name, output in outputs.items()}
+            lambda: {name: figures_for(output, schema[output.stream], references.get(output.stream)) for name, output in outputs.items()}
         )
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports
             for chunk, found in self.chunks(examples):
                 streams = {name: rows.reshape(-1, *rows.shape[2:]) for name, rows in chunk.streams.items()}
                 scored = chunk.position.ravel() >= self.graph.warmup
                 masks = {"": scored} | {name: scored & streams[name] for name in MASKS if name in streams}
+                sequences, counts = np.unique(chunk.sequence[chunk.mask], return_counts=True)
+                left[sequences] -= counts
                 for name, output in outputs.items():
-                    frames = found[name] | {"target": streams[output.target_key]}
+                    frames = found[name] | {"target": streams[output.target_key], "sequence": chunk.sequence.ravel()}
                     frames |= {key: streams[key] for key in ("oov", output.error_weights) if key in streams}
                     for mask, rows in masks.items():
                         figures[mask][name].add({key: values[rows] for key, values in frames.items()})
-        sequences = int(np.count_nonzero(np.diff(examples.offsets)))
-        overall = {"mode": self.mode, "sequences": sequences} | _report(figures.pop(""))
+                        figures[mask][name].finish(sequences[left[sequences] == 0].tolist())
+        overall = {"mode": self.mode, "sequences": int(np.count_nonzero(np.diff(examples.offsets)))} | _report(figures.pop(""))
         return overall | {mask: _report(each) for mask, each in figures.items()}

@@ -3,13 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.schema import TOKENS, StreamSpec
+from nnlm.data.transcripts import Transcripts
+from nnlm.inference.decode import SPACE, collapse, spell, symbol_names
+from nnlm.layers.ctc import Ctc
 from nnlm.layers.output import Output
 from nnlm.layers.regression import Regression
 
@@ -42,6 +45,9 @@ class Figures(ABC):
         self.loss += self.output.weight * float((losses * weights).sum(where=counted))
         self.count += int(counted.sum())
 
+    def finish(self, sequences: Iterable[int]) -> None:  # noqa: B027  (most figures need nothing here)
+        """These sequences have no more frames."""
+
     @abstractmethod
     def add(self, frames: Frames) -> None: ...
 
@@ -70,18 +76,79 @@ class TextFigures(Figures):
         }
 
 
-@final
 class LabelFigures(Figures):
     def add(self, frames: Frames) -> None:
         log_probs, targets = frames["log_probs"], frames["target"]
         losses = -np.take_along_axis(log_probs, targets[:, None], 1).astype(np.float64)
         self.add_losses(frames, losses, targets[:, None] >= 0)
-        self.add_sums(correct=log_probs.argmax(axis=1) == targets)
+        self.judge(frames)
+
+    def judge(self, frames: Frames) -> None:
+        self.add_sums(correct=frames["log_probs"].argmax(axis=1) == frames["target"], judged=frames["target"] >= 0)
 
     def report(self) -> dict[str, Any]:
-        correct, count = self.sums["correct"], self.count
+        correct, count = self.sums["correct"], self.sums["judged"]
         errors = _ratio(100 * (count - correct), count)
         return {"targets": count, "accuracy": _ratio(100 * correct, count), "error_rate": errors}
+
+
+@final
+class UtteranceFigures(LabelFigures):
+    """An utterance's class is the one with the highest mean log-posterior."""
+
+    def __init__(self, output: Output, target: StreamSpec) -> None:
+        super().__init__(output, target)
+        self._open: dict[int, tuple[int, HostArray]] = {}  # by sequence: its label and summed log-posteriors
+
+    def judge(self, frames: Frames) -> None:
+        for sequence in np.unique(frames["sequence"][frames["target"] >= 0]).tolist():
+            rows = frames["sequence"] == sequence
+            label, total = self._open.get(sequence, (frames["target"][rows][0], 0))
+            self._open[sequence] = label, total + frames["log_probs"][rows].sum(axis=0, dtype=np.float64)
+
+    def finish(self, sequences: Iterable[int]) -> None:
+        for label, total in filter(None, (self._open.pop(sequence, None) for sequence in sequences)):
+            self.add_sums(correct=total.argmax() == label, judged=np.True_)
+
+
+@final
+class TranscriptFigures(Figures):
+    """Each chunk holds whole utterances."""
+
+    def __init__(self, output: Output, target: StreamSpec, references: Transcripts | None) -> None:
+        super().__init__(output, target)
+        self._references, self._names = references, symbol_names(target)
+        self._characters = SPACE in self._names
+
+    def add(self, frames: Frames) -> None:
+        from kaldialign import edit_distance
+
+        assert self._references
+        self.add_losses(frames, frames["loss"][:, None].astype(np.float64), frames["counts"][:, None])
+        best = frames["log_probs"].argmax(axis=1)
+        for sequence in np.unique(frames["sequence"]).tolist():
+            if (reference := self._references.symbols(sequence)) is None:
+                continue
+            rows = frames["sequence"] == sequence
+            found = [self._names[index] for index in collapse(best[rows])]
+            pairs = {"symbol": (reference, found), "word": (spell(reference, True), spell(found, True))}
+            for unit in ("symbol", "word") if self._characters else ("symbol",):
+                truth, guess = pairs[unit]
+                self.sums[f"{unit}s"] += len(truth)
+                self.sums[f"{unit}_errors"] += edit_distance(truth, guess)["total"] if truth else len(guess)
+            self.add_sums(judged=np.True_, wrong=np.bool_(found != reference), without_loss=~frames["counts"][rows][:1])
+
+    def report(self) -> dict[str, Any]:
+        sums = self.sums
+        words = {"word_error_rate": _ratio(100 * sums["word_errors"], sums["words"])} if self._characters else {}
+        return {
+            "targets": sums["symbols"],
+            "errors": sums["symbol_errors"],
+            "error_rate": _ratio(100 * sums["symbol_errors"], sums["symbols"]),
+            **words,
+            "accuracy": _ratio(100 * (sums["judged"] - sums["wrong"]), sums["judged"]),
+            "without_loss": sums["without_loss"],
+        }
 
 
 @final
@@ -100,10 +167,14 @@ class RegressionFigures(Figures):
         return {"targets": self.count, "rmse": rmse, "mae": _ratio(self.sums["absolute"], self.count)}
 
 
-def figures_for(output: Output, target: StreamSpec) -> Figures:
+def figures_for(output: Output, target: StreamSpec, references: Transcripts | None = None) -> Figures:
     if isinstance(output, Regression):
         return RegressionFigures(output, target)
-    return (TextFigures if output.stream == TOKENS else LabelFigures)(output, target)
+    if isinstance(output, Ctc):
+        return TranscriptFigures(output, target, references)
+    if output.stream == TOKENS:
+        return TextFigures(output, target)
+    return (UtteranceFigures if target.per_sequence else LabelFigures)(output, target)
 
 
 def headline(report: Mapping[str, Any]) -> str:
@@ -124,6 +195,11 @@ def summary(report: Mapping[str, Any]) -> str:
                 f"{report['perplexity_without_oov']:.2f} over the {known:,} without {report['oov']:,} OOVs; "
             )
         line += f"ln Z {report['ln_z_mean']:.3f} +- {report['ln_z_std']:.3f}"
+    elif "errors" in report:
+        line = f"error rate {report['error_rate']:.2f}% over {report['targets']:,} symbols; "
+        if report.get("word_error_rate") is not None:
+            line += f"word error rate {report['word_error_rate']:.2f}%; "
+        line += f"{report['accuracy']:.2f}% of utterances right"
     elif "rmse" in report:
         line = f"RMSE {report['rmse']:.5g}, MAE {report['mae']:.5g} over {report['targets']:,} targets"
     else:

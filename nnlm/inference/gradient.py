@@ -7,11 +7,13 @@ import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import HostArray
+from nnlm.data.aligned import longest_transcript
 from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
 from nnlm.errors import InputError
 from nnlm.layers.buffers import Purpose
 from nnlm.layers.glue import Dropout
+from nnlm.layers.utterance import SpecAugment
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
@@ -35,7 +37,7 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
     ops, model, schema = parameters.ops, parameters.graph.model, parameters.graph.schema
     graph = Graph(model, schema, ALL_FRAMES if parameters.graph.target_lag else None, dense=True)
     for node in graph.nodes.values():
-        if isinstance(node.layer, Dropout):
+        if isinstance(node.layer, Dropout | SpecAugment):
             node.layer = Dropout(rate=0)
     parameters = parameters.shared_with(graph)
     examples = graph.examples(corpus)
@@ -45,7 +47,7 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
         Gradients(parameters, chunker.frames * lanes),
         ops.zeros(len(Status), dtype=np.float64),
     )
-    network = Network(parameters, chunker.frames, lanes, Purpose.TRAIN, gradients, input_errors=True)
+    network = Network(parameters, chunker.frames, lanes, Purpose.TRAIN, gradients, labels=longest_transcript(examples), input_errors=True)
     step = network.program(network.forward, lambda: network.tally(status), network.backward)
 
     real = [name for name in graph.needs.inputs if not schema[name].symbolic]
@@ -57,7 +59,7 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
         for name, total in inputs.items():
             errors = ops.read(network.space.streams[name].error(network.span))[chunk.mask.ravel()]
             rows = examples.rows(name, sequence, frame)
-            np.add.at(total, rows[rows >= 0], errors[rows >= 0])
+            np.add.at(total, rows[rows >= 0], errors.reshape(*rows.shape, -1)[rows >= 0])
     loss, count = ops.read(status)[[Status.LOSS, Status.COUNT]]
     if not count:
         raise InputError(f"{corpus.path} has no target that counts, so there is no loss")

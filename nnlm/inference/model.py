@@ -1,7 +1,7 @@
 """A model on a device. This is the Python API, and what the commands that use a model call."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, final
@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus import Corpus
-from nnlm.data.source import Arrays, open_data
+from nnlm.data.schema import FEATURES
+from nnlm.data.source import Arrays, is_corpus, open_data, open_speech
 from nnlm.errors import InputError, suggest
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.gradient import Gradient, loss_and_gradient
@@ -55,9 +56,21 @@ class Model:
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
         save_checkpoint(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
 
+    def output_name(self, name: str | None) -> str:
+        """The output of this name, or the first."""
+        if name and name not in self.graph.outputs:
+            raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
+        return name or next(iter(self.graph.outputs))
+
+    def open(self, data: Data, allow_pipes: bool = False) -> AbstractContextManager[Corpus]:
+        """Recordings become features as the model's own did."""
+        if FEATURES in self.graph.needs.inputs and not isinstance(data, Mapping) and not is_corpus(Path(data)):
+            return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes)
+        return open_data(data)
+
     def loss_and_gradient(self, data: Data) -> Gradient:
         """The training loss without dropout, and its gradients by untruncated BPTT."""
-        with open_data(data) as corpus:
+        with self.open(data) as corpus:
             return loss_and_gradient(self._parameters, corpus)
 
     def evaluate(
@@ -72,7 +85,7 @@ class Model:
     ) -> dict[str, Any]:
         """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
         known = self._known(closed_loop, warmup)
-        with self._validation_data() if data is None else open_data(data) as corpus:
+        with self._validation_data() if data is None else self.open(data) as corpus:
             lanes = min(batch_size or 16, corpus.sequences)
             evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
             report = evaluator.evaluate(evaluator.graph.examples(corpus))
@@ -83,10 +96,8 @@ class Model:
         self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
     ) -> list[HostArray]:
         """For each sequence, [frames, width] of the first output, or of the one named."""
-        name = output or next(iter(self.graph.outputs))
-        if name not in self.graph.outputs:
-            raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
-        with open_data(data) as corpus:
+        name = self.output_name(output)
+        with self.open(data) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
             for piece in self.pieces(corpus, closed_loop=closed_loop, warmup=warmup):
                 sequences[piece.sequence].append(piece.outputs[name])
@@ -102,7 +113,11 @@ class Model:
         warmup: int | None = None,
     ) -> Iterator[Piece]:
         """The predictions a piece at a time, in bounded memory."""
-        lanes, known = min(batch_size or 16, corpus.sequences), self._known(closed_loop, warmup)
+        # Lanes finish out of turn, and pay only where frames must run one at a time.
+        recurrent = any(node.layer.own_history for node in self.graph.nodes.values())
+        recurrent |= any(stage.loop for stage in self.graph.stages)
+        lanes = min(batch_size or (16 if recurrent and self.graph.latency is not None else 1), corpus.sequences)
+        known = self._known(closed_loop, warmup)
         predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
         return predictor.pieces(predictor.graph.examples(corpus, scoring=False))
 

@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     sequence: int
     outputs: dict[str, HostArray]  # [frames, width]
     last: bool
+    length: int  # of the whole sequence
 
 
 @final
@@ -26,7 +27,8 @@ class Predictor(Runner):
 
     def pieces(self, examples: Examples) -> Iterator[Piece]:
         """Every sequence, an empty one too. Only frames that lanes finish out of turn are held back."""
-        graph, left = self.graph, np.diff(examples.offsets)
+        graph, lengths = self.graph, np.diff(examples.offsets)
+        left = lengths.copy()
         waiting: dict[int, list[dict[str, HostArray]]] = defaultdict(list)
         for sequence in np.flatnonzero(left == 0).tolist():
             waiting[sequence].append(
@@ -46,7 +48,7 @@ class Predictor(Runner):
             while turn in waiting:
                 for frames in waiting.pop(turn):
                     left[turn] -= len(next(iter(frames.values())))
-                    yield Piece(turn, frames, not left[turn])
+                    yield Piece(turn, frames, not left[turn], int(lengths[turn]))
                 if left[turn]:
                     break
                 turn += 1

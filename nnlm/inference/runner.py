@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
+import numpy as np
 from tqdm import tqdm
 
 from nnlm.backend.device import HostArray
+from nnlm.data.aligned import longest_transcript
 from nnlm.data.chunker import Chunk, Chunker
 from nnlm.data.examples import Examples
-from nnlm.layers.buffers import Purpose
+from nnlm.errors import InputError
+from nnlm.inference.overlap import with_lookahead
+from nnlm.layers.base import UNBOUNDED
+from nnlm.layers.buffers import Purpose, Span
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
@@ -18,6 +23,7 @@ Mode: TypeAlias = Literal["unordered", "streamed"]
 Findings: TypeAlias = dict[str, dict[str, HostArray]]  # by output; each has a row a frame, time-major
 
 _LANES, _FRAMES = 16, 32
+_SLAB_BYTES = 1 << 20
 
 
 def wired_for_inference(graph: Graph, known: int | None = None) -> Graph:
@@ -31,7 +37,10 @@ def wired_for_inference(graph: Graph, known: int | None = None) -> Graph:
 
 
 class Runner:
-    """Streamed data is read on one lane, so that nothing depends on where lanes would start."""
+    """Streamed data is read on one lane, so that nothing depends on where lanes would start.
+
+    Only a bidirectional model, and CTC's loss, need whole sequences. All else runs in chunks.
+    """
 
     purpose = Purpose.EVALUATE
 
@@ -43,23 +52,32 @@ class Runner:
         frames: int | None = None,
         known: int | None = None,
     ) -> None:
-        graph = wired_for_inference(parameters.graph, known)
-        self.graph, self.mode = graph, mode
-        lanes = 1 if mode == "streamed" else lanes or _LANES
-        frames = frames or max(_FRAMES, _LANES * _FRAMES // lanes)
-        self.network = Network(parameters.shared_with(graph), frames, lanes, self.purpose)
-        self._step = self.network.program(self.network.forward, self.network.carry)
+        self.graph = graph = wired_for_inference(parameters.graph, known)
+        self.mode, self._parameters = mode, parameters.shared_with(graph)
+        self._lanes = 1 if mode == "streamed" else lanes or _LANES
+        self._frames: int | None = frames or max(_FRAMES, _LANES * _FRAMES // self._lanes, 4 * graph.lookahead)
+        self._planned: tuple[int, int] | None = None
+        if graph.lookahead >= UNBOUNDED or (graph.needs.transcripts and self.purpose is Purpose.EVALUATE):
+            if mode == "streamed":
+                raise InputError("this model needs whole sequences, so it cannot run in mode 'streamed'")
+            self._frames = None
+
+    def _plan(self, frames: int, labels: int) -> None:
+        if self._planned != (frames, labels):
+            self._planned = frames, labels
+            self.network = Network(self._parameters, frames, self._lanes, self.purpose, labels=labels)
+            self._step = self.network.program(self.network.forward, self.network.carry)
 
     def chunks(self, examples: Examples) -> Iterator[tuple[Chunk, Findings]]:
-        network, space, total = self.network, self.network.space, int(examples.offsets[-1])
-        chunker = Chunker(examples, lanes=space.lanes, frames=space.frames, mode=self.mode, seed=None)
-        outputs = self.graph.outputs.items()
-        with tqdm(total=total, unit="frame", unit_scale=True, disable=None, leave=False) as bar:
-            for chunk in chunker.epoch(0):
-                network.load(chunk)
+        frames = self._frames and min(self._frames, max(_FRAMES, int(examples.offsets[-1])))
+        chunker = Chunker(examples, lanes=self._lanes, frames=frames, mode=self.mode, seed=None, slab_bytes=_SLAB_BYTES)
+        lookahead = self.graph.lookahead if frames else 0
+        self._plan(chunker.frames + lookahead, longest_transcript(examples))
+        wirings, outputs = self.network.wirings, self.graph.outputs.items()
+        with tqdm(total=int(examples.offsets[-1]), unit="frame", unit_scale=True, disable=None, leave=False) as bar:
+            for chunk, longer in with_lookahead(chunker.epoch(0), lookahead):
+                self.network.load(longer)
                 self._step()
-                yield (
-                    chunk,
-                    {name: layer.measure(network.wirings[name], network.span) for name, layer in outputs},
-                )
-                bar.update(int(chunk.advance.sum()))
+                span = Span(0, len(chunk.position))
+                yield chunk, {name: layer.measure(wirings[name], span) for name, layer in outputs}
+                bar.update(int(np.sum(chunk.advance)))

@@ -19,6 +19,8 @@ from nnlm.data.schema import Schema
 from nnlm.layers.buffers import Span, Wiring
 from nnlm.settings import UpdateOverrides
 
+UNBOUNDED = 1 << 30  # the lookahead of a layer that may read any later frame
+
 Name = Annotated[str, Field(pattern=r"^[A-Za-z_][\w-]*$")]
 TableUpdate: TypeAlias = Literal["rows", "dense"]
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
@@ -90,17 +92,14 @@ class Entry(UpdateOverrides):
         default=None, alias="from"
     )
 
+    def expand(self) -> list["Entry"]:
+        """The block of simpler layers that this one stands for, if it does."""
+        return []
+
 
 def reading(*sources: str) -> dict[str, Any]:
     """The keyword argument for `from`, which Python cannot spell."""
     return {"from": list(sources)}
-
-
-class Composite(Entry):
-    """A layer type that stands for a block of simpler ones."""
-
-    @abstractmethod
-    def expand(self) -> list[Entry]: ...
 
 
 class Layer(Entry):

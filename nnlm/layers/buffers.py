@@ -117,6 +117,8 @@ class Workspace:
         self.streams: dict[str, Value] = {}  # filled from each chunk
         self.targets: dict[str, Value] = {}  # likewise, but blank at the frames that do not count
         self.position = self.new_value(dtype=np.int32)
+        self.advance = ops.zeros(lanes, dtype=np.int32)  # each lane's real frames
+        self.labels = frames  # the most in a transcript
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
 
     def new_value(

@@ -87,12 +87,24 @@ class Classes(Output):
         return {"log_prob": summary[:, Summary.TARGET] - ln_z, "ln_z": ln_z - self.assumed_ln_z()}
 
 
-@final
-class Softmax(Classes):
-    type: Literal["softmax"] = "softmax"
+class FullOutput(Classes):
+    """Its forward pass in training leaves the error of every logit in `logits`."""
 
     def multiply_adds(self, site: Site) -> int:
         return site.inputs[0] * self.width(site)
+
+    def backward(self, io: Wiring, span: Span) -> None:
+        if io.input.wants_error:
+            io.ops.gemm(self.logits(io, span), io.weights("weight"), *io.input.sink(span))
+
+    def gradients(self, io: Wiring, span: Span) -> None:
+        io.ops.gemm(self.logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
+        io.ops.column_sums(self.logits(io, span), io.gradient("bias"))
+
+
+@final
+class Softmax(FullOutput):
+    type: Literal["softmax"] = "softmax"
 
     def forward(self, io: Wiring, span: Span) -> None:
         if not io.training:
@@ -103,14 +115,6 @@ class Softmax(Classes):
             logits, io.weights("bias"), self.targets(io, span), self.weight, self.losses(io, span)
         )
         self.weigh(io, span, logits, self.losses(io, span))
-
-    def backward(self, io: Wiring, span: Span) -> None:
-        if io.input.wants_error:
-            io.ops.gemm(self.logits(io, span), io.weights("weight"), *io.input.sink(span))
-
-    def gradients(self, io: Wiring, span: Span) -> None:
-        io.ops.gemm(self.logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
-        io.ops.column_sums(self.logits(io, span), io.gradient("bias"))
 
 
 @final

@@ -6,8 +6,9 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from nnlm.backend.device import Array
-from nnlm.layers.base import Composite, Entry, Layer, ParameterSpec, Site, as_list, normal, reading
+from nnlm.layers.base import Entry, Layer, ParameterSpec, Site, as_list, normal, reading
 from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.glue import Add, Dropout
 from nnlm.layers.linear import ActivationName, Linear
 from nnlm.settings import Count, Fraction, Natural, NonNegative, Settings, UpdateOverrides
 
@@ -70,7 +71,7 @@ class Memory(FilterShape, Layer):
 
 
 @final
-class Fsmn(FilterShape, Composite):
+class Fsmn(FilterShape, Entry):
     """f(x W + memory(x) W' + b)."""
 
     type: Literal["fsmn"] = "fsmn"
@@ -83,6 +84,37 @@ class Fsmn(FilterShape, Composite):
         sources = reading("input", "memory")
         linear = Linear(name="linear", size=self.size, activation=self.activation, bias=self.bias, **sources)
         return [self.memory(self.filter_updates), linear]
+
+
+@final
+class BlockSum(Add):
+    """The end of a DFSMN block. With `chained`, its last source stays only if it is such a block's output."""
+
+    chained: bool
+    size: int
+
+
+@final
+class Dfsmn(FilterShape, Entry):
+    """p + memory(p), for a projection p of a ReLU layer; `dfsmn` adds the previous block's output."""
+
+    type: Literal["cfsmn", "dfsmn"]
+    size: Count
+    projection: Count
+    skip: bool | None = None  # whether to add the input; by default, if it comes from a block like this
+    dropout: Fraction = 0.0  # after the ReLU layer
+    filter_updates: UpdateOverrides = UpdateOverrides()
+
+    def expand(self) -> list[Entry]:
+        skip = self.type == "dfsmn" if self.skip is None else self.skip
+        terms = reading("projection", "memory", *["input"] * skip)
+        return [
+            Linear(name="hidden", size=self.size, activation="relu"),
+            *[Dropout(name="dropout", rate=self.dropout)] * (self.dropout > 0),
+            Linear(name="projection", size=self.projection),
+            self.memory(self.filter_updates),
+            BlockSum(name="sum", chained=skip and self.skip is None, size=self.projection, **terms),
+        ]
 
 
 @final

@@ -69,7 +69,6 @@ class Elementwise(Layer):
         return max(site.inputs)
 
 
-@final
 class Add(Elementwise):
     type: Literal["add"] = "add"
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Site, constant, normal
+from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Site, constant, normal, reading
 from nnlm.layers.buffers import Span, Value, Wiring
 from nnlm.layers.linear import project, project_backward, project_gradients
+from nnlm.layers.taps import Taps
+from nnlm.layers.utterance import Reverse
 from nnlm.settings import Count, NonNegative
 
 
@@ -23,6 +25,19 @@ class Cell(Layer):
     size: Count
     bias: bool = True
     init_std: NonNegative | None = None
+    bidirectional: bool = False
+
+    def expand(self) -> list[Entry]:
+        if not self.bidirectional:
+            return []
+        one_way = {"bidirectional": False, "sources": None, "clip": None}  # the block around them has the clip
+        return [
+            self.model_copy(update=one_way | {"name": "forward"}),
+            Reverse(name="reversed", **reading("input")),
+            self.model_copy(update=one_way | {"name": "backward"}),
+            Reverse(name="restored"),
+            Taps(name="both", lags=[0, 0], initial=[None, None], **reading("forward", "restored")),
+        ]
 
     def width(self, site: Site) -> int:
         return self.size

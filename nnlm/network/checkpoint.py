@@ -100,7 +100,7 @@ def _write(group: h5py.Group, tree: Tree) -> None:
     for name, value in tree.items():
         if isinstance(value, Mapping):
             _write(group.create_group(name), value)
-        elif isinstance(value, list):
+        elif isinstance(value, list | str):
             group.create_dataset(name, data=value, dtype=h5py.string_dtype())
         else:
             group.create_dataset(name, data=value, fletcher32=np.ndim(value) > 0 and np.size(value) > 0)
@@ -110,7 +110,7 @@ def _read(item: Any) -> Any:
     if isinstance(item, h5py.Group):
         return {name: _read(item[name]) for name in item}
     if h5py.check_string_dtype(item.dtype):
-        return [word.decode() for word in item[()]]
+        return [word.decode() for word in item[()]] if item.ndim else item[()].decode()
     return item[()] if item.ndim else item[()].item()
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple, final
 from nnlm.config.model import BlockUse, ModelSettings
 from nnlm.data.schema import FEATURES, TOKENS, Schema
 from nnlm.errors import InputError, suggest
-from nnlm.layers.base import Composite, Entry, Layer
+from nnlm.layers.base import Entry, Layer
+from nnlm.layers.fsmn import BlockSum
+from nnlm.layers.glue import Dropout, Norm
 from nnlm.layers.output import Output
 from nnlm.settings import UpdateOverrides
 
@@ -92,18 +94,15 @@ class _Flattener:
 
     def _place(self, entry: Entry, name: str, references: list[_Reference], clip_scope: str) -> None:
         self._claim(name)
-        if isinstance(entry, Layer):
+        inner: Sequence[Entry] = entry.expand()
+        if isinstance(entry, Layer) and not inner:
             layer = entry.with_defaults(self.streams) if isinstance(entry, Output) else entry
             self.layers[name] = layer, references, clip_scope
             return
         if name.count(".") >= _MAX_DEPTH:
             cause = f"blocks are nested more than {_MAX_DEPTH} deep; does one contain itself?"
             raise model_error(name.partition(".")[0], cause)
-        inner: Sequence[Entry]
-        if isinstance(entry, Composite):
-            inner = entry.expand()
-        else:
-            assert isinstance(entry, BlockUse)
+        if isinstance(entry, BlockUse):
             if entry.block not in self.blocks:
                 hint = suggest(entry.block, self.blocks) if self.blocks else "define it under 'blocks'"
                 raise model_error(name, f"there is no block '{entry.block}'; {hint}")
@@ -139,10 +138,28 @@ class _Flattener:
         return [Source(stream, lag, stream=True)]
 
 
+def _drop_unchained_skip(block: Placed, placed: dict[str, Placed]) -> None:
+    """A DFSMN block adds its input only if that is a like block's output, perhaps after dropout or a norm."""
+    assert isinstance(block.layer, BlockSum)
+    sources = block.sources[2:]
+    for _ in placed:
+        if len(sources) != 1 or sources[0].stream or sources[0].lag:
+            break
+        before = placed[sources[0].name]
+        if isinstance(before.layer, BlockSum) and before.layer.size == block.layer.size:
+            return
+        sources = before.sources if isinstance(before.layer, Dropout | Norm) else []
+    del block.sources[2:]
+
+
 def flatten(model: ModelSettings, schema: Schema) -> list[Placed]:
     flattener = _Flattener(model, schema)
     flattener.add(model.layers, "", UpdateOverrides(), "")
-    return [
-        Placed(name, layer, [source for text in references for source in flattener.resolve(text)], clip_scope)
-        for name, (layer, references, clip_scope) in flattener.layers.items()
-    ]
+    placed = {
+        name: Placed(name, layer, [source for text in texts for source in flattener.resolve(text)], clip_scope)
+        for name, (layer, texts, clip_scope) in flattener.layers.items()
+    }
+    for each in placed.values():
+        if isinstance(each.layer, BlockSum) and each.layer.chained:
+            _drop_unchained_skip(each, placed)
+    return list(placed.values())

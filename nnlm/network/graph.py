@@ -11,9 +11,10 @@ from nnlm.backend.device import HostArray
 from nnlm.config.model import ModelSettings
 from nnlm.data.aligned import AlignedExamples, InitialStream, Needs
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError, suggest
-from nnlm.layers.base import ParameterSpec, RowUse, Site
+from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Site
+from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.output import Output
 from nnlm.network.flatten import model_error
@@ -57,9 +58,7 @@ class Graph:
             self._add_initial_state(name, wirer.lags[name])
 
     def site(self, node: Node) -> Site:
-        widths = [
-            (self.schema if source.stream else self.nodes)[source.name].width for source in node.sources
-        ]
+        widths = [self.schema[s.name].input_width if s.stream else self.nodes[s.name].width for s in node.sources]
         return Site(widths, self.schema)
 
     def upstream(self, name: str) -> set[str]:
@@ -67,6 +66,16 @@ class Graph:
 
     def examples(self, corpus: Corpus, scoring: bool = True) -> AlignedExamples:
         return AlignedExamples(corpus, self.schema, self.needs, scoring)
+
+    @property
+    def latency(self) -> int | None:
+        """How many input frames after its own an output waits for; None if for the whole sequence."""
+        features = self.schema[FEATURES] if FEATURES in self.needs.inputs else StreamSpec(0)
+        return None if self.lookahead == UNBOUNDED else self.lookahead * features.subsample + features.splice_right
+
+    @property
+    def trains_on_whole_sequences(self) -> bool:
+        return bool(self.lookahead or self.needs.transcripts)
 
     @property
     def parameter_count(self) -> int:
@@ -110,9 +119,9 @@ class Graph:
             if output.stream == TOKENS and ahead[name]:
                 upstream = self.upstream(name)
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
-                cause = "it looks ahead, so this language model would see its own target; remove 'lookahead'"
+                cause = "it looks ahead, so this language model would see its own target; remove 'lookahead' or 'bidirectional'"
                 raise model_error(culprit, cause)
-        return max(ahead.values())
+        return min(UNBOUNDED, max(ahead.values()))
 
     def _collect_parameters(self, dense: bool) -> None:
         tied = []
@@ -170,7 +179,13 @@ class Graph:
                 raise model_error(name, f"{cause}, or set error_weights: none")
         targets = {output.stream: 0 for output in self.outputs.values()}
         weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
-        return Needs([*inputs], [*targets], [*weights_used])
+        transcripts = [output.stream for output in self.outputs.values() if isinstance(output, Ctc)]
+        for name, output in self.outputs.items():
+            if output.stream in transcripts and (self.warmup or output.stream in inputs or not isinstance(output, Ctc)):
+                raise model_error(name, "a 'ctc' target can have no other use, and the model no 'warmup'")
+            if self.schema[output.stream].input_width != self.schema[output.stream].width:
+                raise model_error(name, "its target is spliced; remove data.splice")
+        return Needs([*inputs], [*targets], [*weights_used], transcripts)
 
     def _add_initial_state(self, name: str, lag: int) -> None:
         given, key = self.model.initial[name], f"{name}:initial"
@@ -178,6 +193,8 @@ class Graph:
             units = self.schema[self.outputs[name].stream if name in self.outputs else name]
         else:
             units = StreamSpec(self.nodes[name].width)
+        if units.input_width != units.width:
+            raise InputError(f"model.initial.{name}: a spliced stream takes no initial state")
         if isinstance(given, str):
             if given not in self.schema:
                 raise InputError(

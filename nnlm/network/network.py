@@ -21,7 +21,7 @@ class Network:
     """forward, tally, backward and carry only ask for operations: record them once, with `program`.
 
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
-    carried in.
+    carried in. `labels` is the most in a CTC transcript.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Network:
         purpose: Purpose,
         gradients: Gradients | None = None,
         *,
+        labels: int | None = None,
         error_clip: float | None = None,
         input_errors: bool = False,
         history_errors: bool = False,
@@ -42,7 +43,7 @@ class Network:
             self.ops, graph.schema, frames, lanes, purpose, error_clip, history_errors
         )
         self.span = Span(0, frames)
-        self._advance = self.ops.zeros(lanes, dtype=np.int32)
+        space.labels = frames if labels is None else labels
         self._input_errors = input_errors
         self._plan_values()
         for key, constant in graph.initial_states.items():
@@ -88,7 +89,7 @@ class Network:
         if not source.stream:
             return self.space.values[source.name]
         spec = self.graph.schema[source.name]
-        return self.space.stream(source.name, None if spec.symbolic else spec.width, self._input_errors)
+        return self.space.stream(source.name, None if spec.symbolic else spec.input_width, self._input_errors)
 
     def _layers(self, stage: Stage) -> list[tuple[Layer, Wiring]]:
         return [(self.graph.nodes[name].layer, self.wirings[name]) for name in stage.names]
@@ -110,7 +111,7 @@ class Network:
     def load(self, chunk: Chunk) -> None:
         self.span = span = Span(0, len(chunk.position))
         self.ops.write(self.space.position[span], chunk.position)
-        self.ops.write(self._advance, chunk.advance)
+        self.ops.write(self.space.advance, chunk.advance)
         for name, value in self.space.streams.items():
             self.ops.write(value[span], chunk.streams[name])
         scored = chunk.position >= self.graph.warmup
@@ -168,7 +169,7 @@ class Network:
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
         for value in self.stateful().values():
-            self.ops.carry(value.data, value.history, self._advance)
+            self.ops.carry(value.data, value.history, self.space.advance)
 
     def stateful(self) -> dict[str, Value]:
         return {name: value for name, value in self.space.values.items() if value.history}

@@ -88,9 +88,9 @@ class Rtrl:
         status: Array,
         update: Callable[[Array], None],
     ) -> None:
-        if parameters.graph.lookahead:
+        if parameters.graph.trains_on_whole_sequences:
             raise InputError(
-                "training.gradient: rtrl needs a causal model, and this one looks ahead; use bptt"
+                "training.gradient: rtrl needs a causal model, and this one looks ahead or uses ctc; use bptt"
             )
         assert not any(spec.rows for spec in parameters.graph.parameters.values()), "needs a dense Graph"
         self._ops = ops = parameters.ops

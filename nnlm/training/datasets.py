@@ -3,13 +3,14 @@
 import hashlib
 import logging
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import final
 
-from nnlm.config.run import Config, DataSettings
+from nnlm.config.run import Config, DataSettings, Splice
 from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
-from nnlm.data.schema import learn_schema
+from nnlm.data.schema import FEATURES, TOKENS, learn_schema
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
@@ -30,7 +31,12 @@ def vocabulary_rule(data: DataSettings) -> VocabularyRule:
 
 
 def training_graph(config: Config, corpus: Corpus) -> Graph:
-    schema = learn_schema(corpus, config.data.normalize)
+    data, schema = config.data, dict(learn_schema(corpus, config.data.normalize))
+    if data.subsample > 1 or data.splice != Splice():
+        if FEATURES not in schema or schema[FEATURES].symbolic or schema[FEATURES].per_sequence or TOKENS in schema:
+            raise InputError("data.splice and data.subsample apply to a corpus of real-valued 'features', one a frame")
+        framing = {"splice_left": data.splice.left, "splice_right": data.splice.right, "subsample": data.subsample}
+        schema[FEATURES] = replace(schema[FEATURES], **framing)  # type: ignore[arg-type]
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)
     return graph

@@ -52,6 +52,7 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
         "vocabulary_size": graph.schema[TOKENS].width if TOKENS in graph.schema else None,
         "parameters": graph.parameter_count,
         "multiply_adds_per_frame": graph.multiply_adds,
+        "latency_frames": "whole sequence" if graph.latency is None else graph.latency,
         "loops": [[name for name in loop if ":" not in name] for loop in loops],
         "layers": layers,
     }

@@ -14,6 +14,7 @@ from nnlm.network.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 _MAY_CHANGE = {"epochs", "max_steps", "checkpoint_every", "validate_every", "log_every"}
+_DATA_SETTINGS = ("normalize", "splice", "subsample")  # the rest is known by its content
 
 
 def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
@@ -47,7 +48,7 @@ def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: M
     training = [{k: v for k, v in c.training.plain().items() if k not in _MAY_CHANGE} for c in (old, new)]
     differences = [
         *_differences("model", old.model.plain(), new.model.plain()),
-        *_differences("data.normalize", old.data.normalize, new.data.normalize),
+        *_differences("data", *({key: c.data.plain()[key] for key in _DATA_SETTINGS} for c in (old, new))),
         *_differences("training", *training),
         *_vocabulary_differences(last.graph.schema, schema),
     ]

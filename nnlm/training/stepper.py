@@ -19,8 +19,9 @@ _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
 class Stepper:
     """Steps count from 0. They neither allocate on the device nor wait for it."""
 
-    def __init__(self, parameters: Parameters, settings: TrainingSettings, frames: int | None = None) -> None:
+    def __init__(self, parameters: Parameters, settings: TrainingSettings, frames: int | None = None, labels: int | None = None) -> None:
         frames, lanes = frames or settings.chunk_size, settings.batch_size
+        assert frames, "whole sequences need their greatest length"
         chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
         gradients = Gradients(parameters, frames * lanes, chunks)
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
@@ -29,7 +30,7 @@ class Stepper:
             self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, optimizer.update)
         else:
             self.network = Network(
-                parameters, frames, lanes, Purpose.TRAIN, gradients, error_clip=settings.error_clip
+                parameters, frames, lanes, Purpose.TRAIN, gradients, labels=labels, error_clip=settings.error_clip
             )
             self.engine = Bptt(self.network, optimizer.status, optimizer.update)
         self._seed = settings.seed

@@ -1,6 +1,7 @@
 """The CPU as a device: NumPy memory, and recorded calls packed for the thread team."""
 
 import ctypes
+import functools
 import os
 import resource
 import struct
@@ -13,7 +14,7 @@ from typing import Any, final
 import numba
 import numpy as np
 
-from nnlm.backend.cpu import cells, dense, losses, tables, temporal, updates  # noqa: F401  (their kernels)
+from nnlm.backend.cpu import cells, dense, losses, tables, temporal, updates, utterances  # noqa: F401  (their kernels)
 from nnlm.backend.cpu.blas import plan_gemm
 from nnlm.backend.cpu.jit import SERIAL, entry_point
 from nnlm.backend.cpu.team import Replay, Task
@@ -30,13 +31,17 @@ def available_cores() -> int:
     return max(1, min(cores, int(limit))) if limit.isdecimal() else cores
 
 
+@functools.cache
+def _array_type(dtype: np.dtype[Any], dimensions: int) -> Any:
+    return numba.types.Array(numba.from_dtype(dtype), dimensions, "C")
+
+
 def _pack(argument: Argument, real: np.dtype[Any]) -> tuple[Any, Sequence[int]]:
     """An argument's Numba type, and its words as native.unpacker reads them."""
     if argument is None:
         return numba.types.none, ()
     if isinstance(argument, Array):
-        kind = numba.types.Array(numba.from_dtype(argument.dtype), len(argument.shape), "C")
-        return kind, (argument.address, *argument.shape)
+        return _array_type(argument.dtype, len(argument.shape)), (argument.address, *argument.shape)
     if isinstance(argument, float):
         return numba.from_dtype(real), struct.unpack("q", struct.pack("d", argument))
     return numba.types.int64, (int(argument),)

@@ -1,0 +1,72 @@
+"""Writing predictions for speech tools: `key words` lines, and Kaldi archives."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import BinaryIO
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.errors import InputError
+from nnlm.inference.decode import SPACE, collapse, spell, symbol_names
+from nnlm.inference.predict import Piece
+from nnlm.layers.ctc import Ctc
+from nnlm.network.graph import Graph
+
+SUPPRESSED = -1e10  # the log-likelihood of a class that training hardly saw
+
+
+def _key(keys: Sequence[str] | None, sequence: int) -> str:
+    key = keys[sequence] if keys else str(sequence)
+    if len(key.encode().split()) != 1:
+        raise InputError(f"the key {key!r} is empty or has a space, which this format cannot hold; rename it")
+    return key
+
+
+def write_text(pieces: Iterable[Piece], graph: Graph, name: str, keys: Sequence[str] | None, file: BinaryIO) -> None:
+    """A line a sequence: CTC's greedy transcript, the utterance's label, or each frame's best class."""
+    output = graph.outputs[name]
+    spec = graph.schema[output.stream]
+    if not spec.symbolic:
+        raise InputError(f"the output '{name}' is real numbers, not symbols; write .h5, .csv or .ark")
+    names = symbol_names(spec)
+    for sequence, group in groupby(pieces, lambda piece: piece.sequence):
+        ids: list[int] = []
+        before, total = 0, np.zeros(graph.nodes[name].width)
+        for piece in group:
+            log_probs = piece.outputs[name]
+            best = log_probs.argmax(axis=1)
+            if isinstance(output, Ctc):
+                ids += collapse(best, before).tolist()
+                before = best[-1] if len(best) else before
+            elif spec.per_sequence and len(best):
+                total += log_probs.sum(axis=0, dtype=np.float64)
+                ids = [int(total.argmax())]
+            else:
+                ids += best.tolist()
+        words = spell((names[index] for index in ids), SPACE in names)
+        file.write(" ".join([_key(keys, sequence), *words]).encode() + b"\n")
+
+
+def prior_offsets(graph: Graph, name: str, scale: float, floor: float) -> HostArray:
+    """What turns log-posteriors into log-likelihoods. A CTC or regression output has no priors."""
+    counts = graph.schema[graph.outputs[name].stream].counts
+    if counts is None or isinstance(graph.outputs[name], Ctc) or not scale:
+        return np.zeros(graph.nodes[name].width)
+    priors = counts / max(counts.sum(), 1)
+    seen = (priors >= floor) & (counts > 0)
+    return np.where(seen, -scale * np.log(np.where(seen, priors, 1)), SUPPRESSED)
+
+
+def write_ark(
+    pieces: Iterable[Piece], name: str, offsets: HostArray, keys: Sequence[str] | None, file: BinaryIO
+) -> None:
+    """Binary float matrices. Written here, not by a library, so that no utterance need be held whole."""
+    for sequence, group in groupby(pieces, lambda piece: piece.sequence):
+        for index, piece in enumerate(group):
+            if not index:
+                shape = struct.pack("<bibi", 4, piece.length, 4, len(offsets) if piece.length else 0)
+                file.write(_key(keys, sequence).encode() + b" \0BFM " + shape)
+            file.write((piece.outputs[name] + offsets).astype("<f4").tobytes())
+        file.flush()  # a decoder at the other end of a pipe can start
