@@ -53,10 +53,12 @@ def compare(name, corpus, device, threads, rounds, seconds):
         trainers = {"nnlm": nnlm, "PyTorch eager": eager}
         for trainer in trainers.values():
             trainer("start")
-            trainer("time", seconds)
+            trainer("warm_up", seconds)
         turns = [[trainer("time", seconds) for trainer in trainers.values()] for _ in range(rounds)]
         speeds = dict(zip(trainers, map(statistics.median, zip(*turns, strict=True)), strict=True))
-        click.echo(f"{name}: first loss {loss:.5f} in nnlm, {rival_loss:.5f} in PyTorch")
+        click.echo(
+            f"{name}: first loss {loss:.5f}, in PyTorch {rival_loss:.5f}; {nnlm('padding'):.1%} padding"
+        )
         for label, trainer in trainers.items():
             click.echo(f"  {label:18}{speeds[label]:>10,.0f} tokens/s {trainer('peak_megabytes'):>7,.0f} MB")
         click.echo(f"  nnlm is {speeds['nnlm'] / speeds['PyTorch eager']:.2f} times as fast")
@@ -74,7 +76,16 @@ def follow(name, corpus, valid, device, threads):
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--text", type=click.Path(exists=True, path_type=Path), help="By default, random words.")
+@click.option(
+    "--text",
+    type=click.Path(exists=True, path_type=Path),
+    help="Penn Treebank's training text; by default, random words.",
+)
+@click.option(
+    "--speech",
+    type=click.Path(exists=True, path_type=Path),
+    help="A corpus of labelled utterances; by default, random ones.",
+)
 @click.option(
     "--curve",
     type=click.Path(exists=True, path_type=Path),
@@ -85,11 +96,10 @@ def follow(name, corpus, valid, device, threads):
 @click.option("--threads", default=available_cores())
 @click.option("--rounds", default=7, help="The medians of this many turns are reported.")
 @click.option("--seconds", default=2.0, help="The length of a turn.")
-def main(names, text, curve, device, threads, rounds, seconds):
+def main(names, text, speech, curve, device, threads, rounds, seconds):
     with tempfile.TemporaryDirectory() as folder:
         for name in names or WORKLOADS:
-            corpus = Path(folder, f"{name}.h5")
-            WORKLOADS[name].write_corpus(corpus, text)
+            corpus = WORKLOADS[name].corpus(folder, text, speech)
             if curve:
                 prepare_text([curve], Path(folder, "valid.h5"))
                 follow(name, corpus, Path(folder, "valid.h5"), device, threads)

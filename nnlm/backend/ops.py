@@ -214,7 +214,9 @@ class Ops:
         """Each utterance backwards, and zero after its end."""
         self._call("reverse", x, lengths, out, add)
 
-    def mask_bands(self, x: Array, lengths: Array, first_frame: int, shape: Array, random: Array, salt: int) -> None:
+    def mask_bands(
+        self, x: Array, lengths: Array, first_frame: int, shape: Array, random: Array, salt: int
+    ) -> None:
         """Zero random runs of frames and bands of columns, chosen anew for each lane.
 
         shape is int64: the number of runs, their greatest length, and that as a percentage of the utterance;
@@ -223,7 +225,14 @@ class Ops:
         self._call("mask_bands", x, lengths, first_frame, shape, random, salt)
 
     def ctc_forward(
-        self, log_probs: Array, targets: Array, lengths: Array, weight: float, alphas: Array, losses: Array, marks: Array
+        self,
+        log_probs: Array,
+        targets: Array,
+        lengths: Array,
+        weight: float,
+        alphas: Array,
+        losses: Array,
+        marks: Array,
     ) -> None:
         """Spread weight times each utterance's loss over its frames, and mark them for `tally`.
 
@@ -233,9 +242,16 @@ class Ops:
         self._call("ctc_forward", log_probs, targets, lengths, float(weight), alphas, losses, marks)
 
     def ctc_backward(
-        self, log_probs: Array, targets: Array, lengths: Array, weight: float, alphas: Array, marks: Array, betas: Array
+        self,
+        log_probs: Array,
+        targets: Array,
+        lengths: Array,
+        weight: float,
+        alphas: Array,
+        marks: Array,
+        betas: Array,
     ) -> None:
-        """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames of alphas."""
+        """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames."""
         self._call("ctc_backward", log_probs, targets, lengths, float(weight), alphas, marks, betas)
 
     # Tables

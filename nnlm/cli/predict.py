@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from nnlm.cli.options import PATH, check_output, checkpoint_argument, choose_format, compute_options, pass_options
+from nnlm.cli.options import (
+    PATH,
+    check_output,
+    checkpoint_argument,
+    choose_format,
+    compute_options,
+    pass_options,
+)
 
 _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt": "text", ".ark": "ark"}
 
@@ -13,11 +20,17 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 @click.command()
 @checkpoint_argument
 @click.argument("data", type=PATH)
-@click.option("-o", "--output", metavar="OUT", type=PATH, required=True, help="A file, or - for standard output.")
-@click.option("--format", "kind", type=click.Choice(sorted({*_FORMATS.values()})), help="By default, OUT's suffix.")
+@click.option(
+    "-o", "--output", metavar="OUT", type=PATH, required=True, help="A file, or - for standard output."
+)
+@click.option(
+    "--format", "kind", type=click.Choice(sorted({*_FORMATS.values()})), help="By default, OUT's suffix."
+)
 @click.option("--layer", metavar="NAME", help="For text and ark: which output, if not the first.")
 @click.option("--probabilities", is_flag=True, help="Write posteriors, not their logs (hdf5, csv, tsv).")
-@click.option("--prior-scale", type=click.FloatRange(min=0), default=1.0, help="For ark; 0 gives log-posteriors.")
+@click.option(
+    "--prior-scale", type=click.FloatRange(min=0), default=1.0, help="For ark; 0 gives log-posteriors."
+)
 @click.option(
     "--prior-floor", type=click.FloatRange(0, 1), default=1e-6, help="For ark: rarer classes are suppressed."
 )
@@ -49,7 +62,7 @@ def predict(
     Examples:
       nnlm predict exp/narx test.h5 --closed-loop -o forecast.csv
       nnlm predict exp/ctc recordings/ -o - --format text
-      nnlm predict exp/dfsmn feats.scp -o - --format ark | latgen-faster-mapped final.mdl HCLG.fst ark:- ark:lat
+      nnlm predict exp/dfsmn feats.scp -o - --format ark | latgen-faster-mapped MDL FST ark:- ark:lat
     """
     from nnlm.api import load
     from nnlm.inference import outputs, speech_outputs

@@ -18,7 +18,9 @@ from nnlm.settings import Count, Natural, Settings
 
 LayerType: TypeAlias = (
     Add
-    | Ctc | Dfsmn | Dropout
+    | Ctc
+    | Dfsmn
+    | Dropout
     | Embedding
     | Fofe
     | Fsmn
@@ -31,7 +33,8 @@ LayerType: TypeAlias = (
     | Norm
     | Regression
     | Rnn
-    | Softmax | SpecAugment
+    | Softmax
+    | SpecAugment
 )
 
 

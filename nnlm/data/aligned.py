@@ -68,7 +68,9 @@ class AlignedExamples:
         self._rows: dict[str, Reader] = {}
         self._readers: dict[str, Reader] = {}
         for name in dict.fromkeys(needs.inputs + needs.targets):
-            if name not in corpus.streams or (schema[name].symbolic and not scoring and name not in needs.inputs):
+            if name not in corpus.streams or (
+                schema[name].symbolic and not scoring and name not in needs.inputs
+            ):
                 self._readers[name] = partial(_repeated, _nothing(schema[name]))
             elif name in needs.transcripts:
                 self.transcripts[name] = self._transcripts(name)
@@ -123,9 +125,12 @@ class AlignedExamples:
         lengths, frames = np.diff(offsets), np.diff(self.offsets)
         spec = self._schema.get(name, StreamSpec(0))
         if np.array_equal(lengths, self._lengths) and spec.input_width > spec.width:
-            around = np.arange(-spec.splice_left, spec.splice_right + 1)  # the edge frames repeat, as in Kaldi
+            around = np.arange(
+                -spec.splice_left, spec.splice_right + 1
+            )  # the edge frames repeat, as in Kaldi
             return lambda sequence, frame: (
-                offsets[sequence, None] + np.clip(frame[:, None] * self._subsample + around, 0, lengths[sequence, None] - 1)
+                offsets[sequence, None]
+                + np.clip(frame[:, None] * self._subsample + around, 0, lengths[sequence, None] - 1)
             ).ravel()
         if np.array_equal(lengths, self._lengths):
             return lambda sequence, frame: offsets[sequence] + frame * self._subsample
@@ -196,7 +201,9 @@ class AlignedExamples:
         if stream.width is not None:
             raise self._error(name, "it holds real numbers, but the model takes integers [frames] here")
         if spec.vocabulary is None and stream.vocabulary is None:
-            cause = f"the training data had ids from 0 to {spec.width - 1}; for more, prepare it with --classes"
+            cause = (
+                f"the training data had ids from 0 to {spec.width - 1}; for more, prepare it with --classes"
+            )
             self._check(name, lambda block: (block < -1) | (block >= spec.width), cause)
             return np.append(np.arange(spec.width), -1).astype(np.int32)
         ids = self._ids_by_spelling(name)

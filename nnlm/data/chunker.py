@@ -60,7 +60,9 @@ class Chunker:
             values.itemsize * int(np.prod(values.shape[1:]))
             for values in examples.fetch(nothing, nothing).values()
         )
-        self._slab_chunks = max(1, min(self._fewest_chunks, (slab_bytes or SLAB_BYTES) // (frame_bytes * lanes * frames)))
+        self._slab_chunks = max(
+            1, min(self._fewest_chunks, (slab_bytes or SLAB_BYTES) // (frame_bytes * lanes * frames))
+        )
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
         """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
@@ -97,18 +99,29 @@ class Chunker:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
     def _chunks(self, plans: list[Plan]) -> Iterator[Chunk]:
-        sequence, frame, position = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*plans, strict=True))
+        sequence, frame, position = (
+            np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*plans, strict=True)
+        )
         position = np.minimum(position, MAX_POSITION).astype(np.int32)
         real = sequence >= 0
         fetched = self.examples.fetch(sequence[real], frame[real])
         streams = {name: self._with_holes(values, real) for name, values in fetched.items()}
-        lengths = [len(plan.sequence) for plan in plans] if self.whole else [self.frames] * (len(real) // self.frames)
+        lengths = (
+            [len(plan.sequence) for plan in plans]
+            if self.whole
+            else [self.frames] * (len(real) // self.frames)
+        )
         starts = np.cumsum([0, *lengths[:-1]])
         advances = np.add.reduceat(real, starts, dtype=np.int32)
         for start, length, advance in zip(starts.tolist(), lengths, advances, strict=True):
             if advance.any():
                 rows = slice(start, start + length)
-                yield Chunk(position[rows], sequence[rows], advance, {name: slab[rows] for name, slab in streams.items()})
+                yield Chunk(
+                    position[rows],
+                    sequence[rows],
+                    advance,
+                    {name: slab[rows] for name, slab in streams.items()},
+                )
 
     def _with_holes(self, values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
         shape = real.shape + values.shape[1:]

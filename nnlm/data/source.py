@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
+from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
+from nnlm.data.speech.kaldi import is_kaldi, prepare_kaldi
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import is_hdf5, read_hdf5
@@ -64,7 +66,9 @@ def open_speech(path: Path, frontend: str | None, allow_pipes: bool) -> Iterator
         elif not is_audio(path):
             raise InputError(f"{path}: this model reads features; make a corpus with `nnlm prepare`")
         elif frontend is None:
-            raise InputError(f"{path}: the model's features were not made by `nnlm prepare audio`; give features")
+            raise InputError(
+                f"{path}: the model's features were not made by `nnlm prepare audio`; give features"
+            )
         else:
             prepare_audio([path], prepared, Frontend.model_validate_json(frontend), allow_pipes=allow_pipes)
         with Corpus(path, read_hdf5(prepared, "corpus")) as corpus:

@@ -15,7 +15,9 @@ class Transcripts:
     An utterance holds -1, and has no loss, if it has more labels than frames or a symbol without a class.
     """
 
-    def __init__(self, stream: Stream, ids: NDArray[np.int32] | None, classes: int, frames: NDArray[Any]) -> None:
+    def __init__(
+        self, stream: Stream, ids: NDArray[np.int32] | None, classes: int, frames: NDArray[Any]
+    ) -> None:
         self._stream, self._ids, self._classes = stream, ids, classes
         self._lengths = np.diff(stream.offsets)
         self.longest = int(np.minimum(self._lengths, frames).max())

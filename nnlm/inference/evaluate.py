@@ -41,7 +41,10 @@ class Evaluator(Runner):
         references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         left = np.diff(examples.offsets)
         figures: dict[str, dict[str, Figures]] = defaultdict(
-            lambda: {name: figures_for(output, schema[output.stream], references.get(output.stream)) for name, output in outputs.items()}
+            lambda: {
+                name: figures_for(output, schema[output.stream], references.get(output.stream))
+                for name, output in outputs.items()
+            }
         )
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports
             for chunk, found in self.chunks(examples):
@@ -51,10 +54,16 @@ class Evaluator(Runner):
                 sequences, counts = np.unique(chunk.sequence[chunk.mask], return_counts=True)
                 left[sequences] -= counts
                 for name, output in outputs.items():
-                    frames = found[name] | {"target": streams[output.target_key], "sequence": chunk.sequence.ravel()}
+                    frames = found[name] | {
+                        "target": streams[output.target_key],
+                        "sequence": chunk.sequence.ravel(),
+                    }
                     frames |= {key: streams[key] for key in ("oov", output.error_weights) if key in streams}
                     for mask, rows in masks.items():
                         figures[mask][name].add({key: values[rows] for key, values in frames.items()})
                         figures[mask][name].finish(sequences[left[sequences] == 0].tolist())
-        overall = {"mode": self.mode, "sequences": int(np.count_nonzero(np.diff(examples.offsets)))} | _report(figures.pop(""))
+        overall = {
+            "mode": self.mode,
+            "sequences": int(np.count_nonzero(np.diff(examples.offsets))),
+        } | _report(figures.pop(""))
         return overall | {mask: _report(each) for mask, each in figures.items()}

@@ -36,7 +36,7 @@ class Figures(ABC):
         self.loss = 0.0  # weighted, as in training
         self.count = 0
 
-    def add_sums(self, **terms: HostArray) -> None:
+    def add_sums(self, **terms: HostArray | np.bool_) -> None:
         for name, values in terms.items():
             self.sums[name] += values.sum().item()
 
@@ -84,7 +84,9 @@ class LabelFigures(Figures):
         self.judge(frames)
 
     def judge(self, frames: Frames) -> None:
-        self.add_sums(correct=frames["log_probs"].argmax(axis=1) == frames["target"], judged=frames["target"] >= 0)
+        self.add_sums(
+            correct=frames["log_probs"].argmax(axis=1) == frames["target"], judged=frames["target"] >= 0
+        )
 
     def report(self) -> dict[str, Any]:
         correct, count = self.sums["correct"], self.sums["judged"]
@@ -136,11 +138,15 @@ class TranscriptFigures(Figures):
                 truth, guess = pairs[unit]
                 self.sums[f"{unit}s"] += len(truth)
                 self.sums[f"{unit}_errors"] += edit_distance(truth, guess)["total"] if truth else len(guess)
-            self.add_sums(judged=np.True_, wrong=np.bool_(found != reference), without_loss=~frames["counts"][rows][:1])
+            self.add_sums(
+                judged=np.True_, wrong=np.bool_(found != reference), without_loss=~frames["counts"][rows][:1]
+            )
 
     def report(self) -> dict[str, Any]:
         sums = self.sums
-        words = {"word_error_rate": _ratio(100 * sums["word_errors"], sums["words"])} if self._characters else {}
+        words = (
+            {"word_error_rate": _ratio(100 * sums["word_errors"], sums["words"])} if self._characters else {}
+        )
         return {
             "targets": sums["symbols"],
             "errors": sums["symbol_errors"],

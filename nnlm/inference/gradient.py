@@ -12,8 +12,6 @@ from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
 from nnlm.errors import InputError
 from nnlm.layers.buffers import Purpose
-from nnlm.layers.glue import Dropout
-from nnlm.layers.utterance import SpecAugment
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
@@ -36,9 +34,7 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
     """The training loss without dropout, differentiated through whole sequences, each taken alone."""
     ops, model, schema = parameters.ops, parameters.graph.model, parameters.graph.schema
     graph = Graph(model, schema, ALL_FRAMES if parameters.graph.target_lag else None, dense=True)
-    for node in graph.nodes.values():
-        if isinstance(node.layer, Dropout | SpecAugment):
-            node.layer = Dropout(rate=0)
+    graph.switch_off_regularizers()
     parameters = parameters.shared_with(graph)
     examples = graph.examples(corpus)
     lanes = min(corpus.sequences, max(1, _FRAMES_AT_ONCE // int(np.diff(examples.offsets).max())))
@@ -47,7 +43,15 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
         Gradients(parameters, chunker.frames * lanes),
         ops.zeros(len(Status), dtype=np.float64),
     )
-    network = Network(parameters, chunker.frames, lanes, Purpose.TRAIN, gradients, labels=longest_transcript(examples), input_errors=True)
+    network = Network(
+        parameters,
+        chunker.frames,
+        lanes,
+        Purpose.TRAIN,
+        gradients,
+        labels=longest_transcript(examples),
+        input_errors=True,
+    )
     step = network.program(network.forward, lambda: network.tally(status), network.backward)
 
     real = [name for name in graph.needs.inputs if not schema[name].symbolic]

@@ -64,7 +64,11 @@ class Model:
 
     def open(self, data: Data, allow_pipes: bool = False) -> AbstractContextManager[Corpus]:
         """Recordings become features as the model's own did."""
-        if FEATURES in self.graph.needs.inputs and not isinstance(data, Mapping) and not is_corpus(Path(data)):
+        if (
+            FEATURES in self.graph.needs.inputs
+            and not isinstance(data, Mapping)
+            and not is_corpus(Path(data))
+        ):
             return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes)
         return open_data(data)
 
@@ -116,7 +120,9 @@ class Model:
         # Lanes finish out of turn, and pay only where frames must run one at a time.
         recurrent = any(node.layer.own_history for node in self.graph.nodes.values())
         recurrent |= any(stage.loop for stage in self.graph.stages)
-        lanes = min(batch_size or (16 if recurrent and self.graph.latency is not None else 1), corpus.sequences)
+        lanes = min(
+            batch_size or (16 if recurrent and self.graph.latency is not None else 1), corpus.sequences
+        )
         known = self._known(closed_loop, warmup)
         predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
         return predictor.pieces(predictor.graph.examples(corpus, scoring=False))

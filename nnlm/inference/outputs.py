@@ -48,7 +48,9 @@ def write_hdf5(pieces: Iterable[Piece], graph: Graph, keys: list[str] | None, pa
         for name, output in graph.outputs.items():
             spec = graph.schema[output.stream]
             real = np.float32 if spec.shift is None else np.float64  # a large shift needs the digits
-            streams[name] = writer.add_stream(name, real, graph.nodes[name].width, columns=_columns(graph, name))
+            streams[name] = writer.add_stream(
+                name, real, graph.nodes[name].width, columns=_columns(graph, name)
+            )
         for piece in pieces:
             for name, frames in piece.outputs.items():
                 streams[name].append(frames, [len(frames)] * piece.last)

@@ -31,7 +31,11 @@ def with_lookahead(chunks: Iterable[Chunk], lookahead: int) -> Iterator[tuple[Ch
         first = longer = queue[0]
         if lookahead:
             frames = len(first.position) + lookahead
-            streams = {name: _joined([chunk.streams[name] for chunk in queue], frames) for name in first.streams}
+            streams = {
+                name: _joined([chunk.streams[name] for chunk in queue], frames) for name in first.streams
+            }
             position = _joined([chunk.position for chunk in queue], frames)
-            longer = Chunk(position, _joined([chunk.sequence for chunk in queue], frames), first.advance, streams)
+            longer = Chunk(
+                position, _joined([chunk.sequence for chunk in queue], frames), first.advance, streams
+            )
         yield queue.pop(0), longer

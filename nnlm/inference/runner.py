@@ -55,7 +55,9 @@ class Runner:
         self.graph = graph = wired_for_inference(parameters.graph, known)
         self.mode, self._parameters = mode, parameters.shared_with(graph)
         self._lanes = 1 if mode == "streamed" else lanes or _LANES
-        self._frames: int | None = frames or max(_FRAMES, _LANES * _FRAMES // self._lanes, 4 * graph.lookahead)
+        self._frames: int | None = frames or max(
+            _FRAMES, _LANES * _FRAMES // self._lanes, 4 * graph.lookahead
+        )
         self._planned: tuple[int, int] | None = None
         if graph.lookahead >= UNBOUNDED or (graph.needs.transcripts and self.purpose is Purpose.EVALUATE):
             if mode == "streamed":
@@ -70,11 +72,15 @@ class Runner:
 
     def chunks(self, examples: Examples) -> Iterator[tuple[Chunk, Findings]]:
         frames = self._frames and min(self._frames, max(_FRAMES, int(examples.offsets[-1])))
-        chunker = Chunker(examples, lanes=self._lanes, frames=frames, mode=self.mode, seed=None, slab_bytes=_SLAB_BYTES)
+        chunker = Chunker(
+            examples, lanes=self._lanes, frames=frames, mode=self.mode, seed=None, slab_bytes=_SLAB_BYTES
+        )
         lookahead = self.graph.lookahead if frames else 0
         self._plan(chunker.frames + lookahead, longest_transcript(examples))
         wirings, outputs = self.network.wirings, self.graph.outputs.items()
-        with tqdm(total=int(examples.offsets[-1]), unit="frame", unit_scale=True, disable=None, leave=False) as bar:
+        with tqdm(
+            total=int(examples.offsets[-1]), unit="frame", unit_scale=True, disable=None, leave=False
+        ) as bar:
             for chunk, longer in with_lookahead(chunker.epoch(0), lookahead):
                 self.network.load(longer)
                 self._step()

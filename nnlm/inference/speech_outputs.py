@@ -24,7 +24,9 @@ def _key(keys: Sequence[str] | None, sequence: int) -> str:
     return key
 
 
-def write_text(pieces: Iterable[Piece], graph: Graph, name: str, keys: Sequence[str] | None, file: BinaryIO) -> None:
+def write_text(
+    pieces: Iterable[Piece], graph: Graph, name: str, keys: Sequence[str] | None, file: BinaryIO
+) -> None:
     """A line a sequence: CTC's greedy transcript, the utterance's label, or each frame's best class."""
     output = graph.outputs[name]
     spec = graph.schema[output.stream]

@@ -15,7 +15,7 @@ BLANK = "<blank>"
 
 @final
 class Ctc(FullOutput):
-    """Class 0 is the blank, and the target's symbols follow. An utterance's loss is spread over its frames."""
+    """Class 0 is the blank, and the target's symbols follow. A loss is spread over its frames."""
 
     type: Literal["ctc"] = "ctc"
 
@@ -40,10 +40,18 @@ class Ctc(FullOutput):
             return
         states, log_probs, marks = 2 * io.space.labels + 1, self.logits(io, span), self._marks(io, span)
         alphas = io.signal("alphas", states, dtype=np.float64)[span]
-        shared = log_probs, self.targets(io, span), io.space.advance, self.weight if io.training else 1.0, alphas
+        shared = (
+            log_probs,
+            self.targets(io, span),
+            io.space.advance,
+            self.weight if io.training else 1.0,
+            alphas,
+        )
         io.ops.ctc_forward(*shared, self.losses(io, span), marks)
         if io.training:
-            io.ops.ctc_backward(*shared, marks, io.scratch("betas", 2 * io.space.lanes, states, dtype=np.float64))
+            io.ops.ctc_backward(
+                *shared, marks, io.scratch("betas", 2 * io.space.lanes, states, dtype=np.float64)
+            )
             self.weigh(io, span, log_probs, self.losses(io, span))
 
     def tally(self, io: Wiring, span: Span, status: Array) -> None:
@@ -52,5 +60,8 @@ class Ctc(FullOutput):
     def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
         found = super().measure(io, span)
         if io.space.purpose is Purpose.EVALUATE:
-            found |= {"loss": io.ops.read(self.losses(io, span)), "counts": io.ops.read(self._marks(io, span)) == 0}
+            found |= {
+                "loss": io.ops.read(self.losses(io, span)),
+                "counts": io.ops.read(self._marks(io, span)) == 0,
+            }
         return found

@@ -30,7 +30,7 @@ class Reverse(Layer):
 
 @final
 class SpecAugment(Layer):
-    """In training, zeroes a few runs of frames and bands of columns, each of a random width up to its limit."""
+    """In training, zeroes a few runs of frames and bands of columns, of random widths up to a limit."""
 
     type: Literal["specaugment"] = "specaugment"
     time_masks: Masks = 2
@@ -44,7 +44,10 @@ class SpecAugment(Layer):
         if features and features.input_width == bins:
             bins = features.width  # the same band in each of the spliced frames
         times = self.time_masks, self.time_width, round(100 * self.time_share)
-        shape = io.array("shape", lambda: io.ops.array((*times, self.frequency_masks, self.frequency_width, bins), np.int64))
+        shape = io.array(
+            "shape",
+            lambda: io.ops.array((*times, self.frequency_masks, self.frequency_width, bins), np.int64),
+        )
         io.ops.mask_bands(x, io.space.advance, span.start, shape, io.space.random, io.salt)
 
     def forward(self, io: Wiring, span: Span) -> None:

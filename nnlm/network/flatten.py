@@ -156,7 +156,9 @@ def flatten(model: ModelSettings, schema: Schema) -> list[Placed]:
     flattener = _Flattener(model, schema)
     flattener.add(model.layers, "", UpdateOverrides(), "")
     placed = {
-        name: Placed(name, layer, [source for text in texts for source in flattener.resolve(text)], clip_scope)
+        name: Placed(
+            name, layer, [source for text in texts for source in flattener.resolve(text)], clip_scope
+        )
         for name, (layer, texts, clip_scope) in flattener.layers.items()
     }
     for each in placed.values():

@@ -16,7 +16,9 @@ from nnlm.errors import InputError, suggest
 from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Site
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
+from nnlm.layers.glue import Dropout
 from nnlm.layers.output import Output
+from nnlm.layers.utterance import SpecAugment
 from nnlm.network.flatten import model_error
 from nnlm.network.schedule import ancestors, schedule
 from nnlm.network.wire import Node, Wirer
@@ -58,11 +60,19 @@ class Graph:
             self._add_initial_state(name, wirer.lags[name])
 
     def site(self, node: Node) -> Site:
-        widths = [self.schema[s.name].input_width if s.stream else self.nodes[s.name].width for s in node.sources]
+        widths = [
+            self.schema[s.name].input_width if s.stream else self.nodes[s.name].width for s in node.sources
+        ]
         return Site(widths, self.schema)
 
     def upstream(self, name: str) -> set[str]:
         return ancestors(self._sources, name)
+
+    def switch_off_regularizers(self) -> None:
+        """Make dropout and SpecAugment pass their input on, also in training."""
+        for node in self.nodes.values():
+            if isinstance(node.layer, Dropout | SpecAugment):
+                node.layer = Dropout(rate=0)
 
     def examples(self, corpus: Corpus, scoring: bool = True) -> AlignedExamples:
         return AlignedExamples(corpus, self.schema, self.needs, scoring)
@@ -71,7 +81,11 @@ class Graph:
     def latency(self) -> int | None:
         """How many input frames after its own an output waits for; None if for the whole sequence."""
         features = self.schema[FEATURES] if FEATURES in self.needs.inputs else StreamSpec(0)
-        return None if self.lookahead == UNBOUNDED else self.lookahead * features.subsample + features.splice_right
+        return (
+            None
+            if self.lookahead == UNBOUNDED
+            else self.lookahead * features.subsample + features.splice_right
+        )
 
     @property
     def trains_on_whole_sequences(self) -> bool:
@@ -119,7 +133,7 @@ class Graph:
             if output.stream == TOKENS and ahead[name]:
                 upstream = self.upstream(name)
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
-                cause = "it looks ahead, so this language model would see its own target; remove 'lookahead' or 'bidirectional'"
+                cause = "it looks ahead, so this language model would see its own target; make it causal"
                 raise model_error(culprit, cause)
         return min(UNBOUNDED, max(ahead.values()))
 
@@ -181,7 +195,9 @@ class Graph:
         weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
         transcripts = [output.stream for output in self.outputs.values() if isinstance(output, Ctc)]
         for name, output in self.outputs.items():
-            if output.stream in transcripts and (self.warmup or output.stream in inputs or not isinstance(output, Ctc)):
+            if output.stream in transcripts and (
+                self.warmup or output.stream in inputs or not isinstance(output, Ctc)
+            ):
                 raise model_error(name, "a 'ctc' target can have no other use, and the model no 'warmup'")
             if self.schema[output.stream].input_width != self.schema[output.stream].width:
                 raise model_error(name, "its target is spliced; remove data.splice")

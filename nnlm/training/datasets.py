@@ -33,9 +33,20 @@ def vocabulary_rule(data: DataSettings) -> VocabularyRule:
 def training_graph(config: Config, corpus: Corpus) -> Graph:
     data, schema = config.data, dict(learn_schema(corpus, config.data.normalize))
     if data.subsample > 1 or data.splice != Splice():
-        if FEATURES not in schema or schema[FEATURES].symbolic or schema[FEATURES].per_sequence or TOKENS in schema:
-            raise InputError("data.splice and data.subsample apply to a corpus of real-valued 'features', one a frame")
-        framing = {"splice_left": data.splice.left, "splice_right": data.splice.right, "subsample": data.subsample}
+        if (
+            FEATURES not in schema
+            or schema[FEATURES].symbolic
+            or schema[FEATURES].per_sequence
+            or TOKENS in schema
+        ):
+            raise InputError(
+                "data.splice and data.subsample apply to a corpus of real-valued 'features', one a frame"
+            )
+        framing = {
+            "splice_left": data.splice.left,
+            "splice_right": data.splice.right,
+            "subsample": data.subsample,
+        }
         schema[FEATURES] = replace(schema[FEATURES], **framing)  # type: ignore[arg-type]
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)

@@ -14,7 +14,6 @@ from nnlm.backend.codes import Status
 from nnlm.backend.device import HostArray
 from nnlm.config.run import Config
 from nnlm.data.aligned import AlignedExamples, longest_transcript
-from nnlm.data.chunker import Chunker
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.figures import headline, summary
@@ -23,7 +22,7 @@ from nnlm.network.parameters import Parameters
 from nnlm.training.folder import RunFolder
 from nnlm.training.progress import Progress
 from nnlm.training.signals import deferred_signals
-from nnlm.training.stepper import Stepper
+from nnlm.training.stepper import Stepper, training_chunker
 
 log = logging.getLogger(__name__)
 
@@ -44,20 +43,10 @@ class Trainer:
         self.config, self.parameters, self.progress = config, parameters, progress
         self.settings = settings = config.training
         self.folder = RunFolder(config.output)
-        whole = parameters.graph.trains_on_whole_sequences or not settings.chunk_size
-        if whole and settings.mode == "streamed":
-            raise InputError("training.mode: lookahead, ctc and chunk_size: null take whole sequences; use 'unordered'")
-        self.chunker = Chunker(
-            examples["train"],
-            lanes=settings.batch_size,
-            frames=None if whole else settings.chunk_size,
-            mode=settings.mode,
-            seed=settings.seed,
-            reset=settings.reset,
-            random_offset=settings.random_offset,
-            hole_value=settings.hole_value,
+        self.chunker = training_chunker(parameters.graph, examples["train"], settings)
+        self.stepper = Stepper(
+            parameters, settings, self.chunker.frames, longest_transcript(examples["train"])
         )
-        self.stepper = Stepper(parameters, settings, self.chunker.frames, longest_transcript(examples["train"]))
         self._valid = examples.get("valid")
         self._evaluator = (
             Evaluator(parameters, settings.mode, min(16, self._valid.corpus.sequences))

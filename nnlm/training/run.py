@@ -109,11 +109,19 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
         parameters.ops.device.description,
     )
     chunks = trainer.chunker.count(0)
-    if not trainer.chunker.whole and chunks > 1 and 2 * frames < chunks * settings.batch_size * trainer.chunker.frames:
+    if (
+        not trainer.chunker.whole
+        and chunks > 1
+        and 2 * frames < chunks * settings.batch_size * trainer.chunker.frames
+    ):
         log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
     for short in (each.too_short for each in examples.transcripts.values() if len(each.too_short)):
         first = examples.corpus.name_of(short[0])
-        log.warning("%d utterances, such as %s, are too short for their transcripts, and are left out", len(short), first)
+        log.warning(
+            "%d utterances, such as %s, are too short for their transcripts, and are left out",
+            len(short),
+            first,
+        )
     if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
         log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
     try:

@@ -3,10 +3,13 @@
 from typing import final
 
 from nnlm.config.run import TrainingSettings
-from nnlm.data.chunker import Chunk
+from nnlm.data.chunker import Chunk, Chunker
+from nnlm.data.examples import Examples
+from nnlm.errors import InputError
 from nnlm.layers.buffers import Purpose
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
+from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.rtrl import Rtrl
@@ -15,11 +18,35 @@ from nnlm.training.optimizer import Optimizer
 _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
 
 
+def training_chunker(graph: Graph, examples: Examples, settings: TrainingSettings) -> Chunker:
+    frames = None if graph.trains_on_whole_sequences else settings.chunk_size
+    if frames is None and settings.mode == "streamed":
+        raise InputError(
+            "training.mode: lookahead, ctc and a null chunk_size take whole sequences; use 'unordered'"
+        )
+    return Chunker(
+        examples,
+        lanes=settings.batch_size,
+        frames=frames,
+        mode=settings.mode,
+        seed=settings.seed,
+        reset=settings.reset,
+        random_offset=settings.random_offset,
+        hole_value=settings.hole_value,
+    )
+
+
 @final
 class Stepper:
     """Steps count from 0. They neither allocate on the device nor wait for it."""
 
-    def __init__(self, parameters: Parameters, settings: TrainingSettings, frames: int | None = None, labels: int | None = None) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        settings: TrainingSettings,
+        frames: int | None = None,
+        labels: int | None = None,
+    ) -> None:
         frames, lanes = frames or settings.chunk_size, settings.batch_size
         assert frames, "whole sequences need their greatest length"
         chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
@@ -30,7 +57,13 @@ class Stepper:
             self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, optimizer.update)
         else:
             self.network = Network(
-                parameters, frames, lanes, Purpose.TRAIN, gradients, labels=labels, error_clip=settings.error_clip
+                parameters,
+                frames,
+                lanes,
+                Purpose.TRAIN,
+                gradients,
+                labels=labels,
+                error_clip=settings.error_clip,
             )
             self.engine = Bptt(self.network, optimizer.status, optimizer.update)
         self._seed = settings.seed

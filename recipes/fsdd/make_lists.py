@@ -1,4 +1,6 @@
-"""Write Kaldi-style lists for the spoken digits, and join them into strings. Usage: make_lists.py RECORDINGS OUT
+"""Write Kaldi-style lists for the spoken digits, and join them into strings.
+
+Usage: make_lists.py RECORDINGS OUT
 
 Takes 0-4 are the official test set. Of the official training set, takes 5-7 are kept for validation.
 """
@@ -62,7 +64,9 @@ sets = {
 for name, paths in list(sets.items()):
     folder = out / f"strings-{name}"
     write_lists(folder, strings(paths, folder / "audio", TRAINING_PASSES if name == "train" else 1))
-sets |= {f"others-{name}": [p for p in sets[name] if speaker(p) != HELD_OUT_SPEAKER] for name in ("train", "valid")}
+sets |= {
+    f"others-{name}": [p for p in sets[name] if speaker(p) != HELD_OUT_SPEAKER] for name in ("train", "valid")
+}
 sets["held-out"] = [path for path in recordings if speaker(path) == HELD_OUT_SPEAKER]
 for name, paths in sets.items():
     write_lists(out / name, [(path.stem, path, path.name[0]) for path in paths])

@@ -12,13 +12,12 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import learn_schema
 from nnlm.inference.evaluate import Evaluator
 from nnlm.layers.classes import Nce
-from nnlm.layers.glue import Dropout
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters, initial_values
-from nnlm.training.stepper import Stepper
+from nnlm.training.datasets import training_graph
+from nnlm.training.stepper import Stepper, training_chunker
 
 RATE_SCALE = 0.1  # there is no warm-up
 
@@ -29,9 +28,8 @@ class Contestant:
         self.settings = settings = self.config.training
         self.rate = settings.optimizer.learning_rate * RATE_SCALE
         corpus = Corpus(corpus_path)
-        self.graph = Graph(self.config.model, learn_schema(corpus))
-        shape = {"lanes": settings.batch_size, "frames": settings.chunk_size}
-        chunker = Chunker(self.graph.examples(corpus), **shape, mode=settings.mode, seed=0)
+        self.graph = training_graph(self.config, corpus)
+        self.chunker = chunker = training_chunker(self.graph, self.graph.examples(corpus), settings)
         self.epoch_steps = chunker.count(0)
         self.first_chunk = next(chunker.epoch(0))
         self.chunks = itertools.chain.from_iterable(map(chunker.epoch, itertools.count()))
@@ -58,6 +56,16 @@ class Contestant:
             curve.append((int(steps[-1]) + 1, self.perplexity()))
         return curve
 
+    def padding(self):
+        """The share of an epoch's frames that are holes."""
+        return 1 - np.concatenate([chunk.mask for chunk in self.chunker.epoch(0)]).mean()
+
+    def warm_up(self, seconds):
+        """Utterances come in many lengths, and the first step of each is slow for every contestant."""
+        for _ in range(self.epoch_steps if self.chunker.whole else 3):
+            self.step(next(self.chunks))
+        self.time(seconds)
+
     def peak_megabytes(self):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e6 if sys.platform == "darwin" else 1e6 / 1024
@@ -74,9 +82,7 @@ class Nnlm(Contestant):
     def first_loss(self):
         """The first chunk's loss without dropout, and the noise words that it was worked out with."""
         graph = Graph(self.config.model, self.graph.schema)
-        for node in graph.nodes.values():
-            if isinstance(node.layer, Dropout):
-                node.layer = Dropout(rate=0)
+        graph.switch_off_regularizers()
         self.parameters.graph = graph
         self.start()
         self.step(self.first_chunk)
@@ -88,7 +94,7 @@ class Nnlm(Contestant):
     def start(self):
         self.stepper = None
         self.parameters.initialize(0)
-        self.stepper = Stepper(self.parameters, self.settings)
+        self.stepper = Stepper(self.parameters, self.settings, self.chunker.frames)
 
     def step(self, chunk):
         self.stepper.step(chunk, next(self.numbers), self.rate)
@@ -117,6 +123,14 @@ class Torch(Contestant):
         self.state = self.model.initial_state(self.settings.batch_size)
 
     def tensors(self, chunk):
+        """The inputs and the targets, batch first."""
+        if "features" in chunk.streams:
+            features = (
+                self.torch.from_numpy(chunk.streams["features"]).to(self.device).transpose(0, 1).contiguous()
+            )
+            return features, self.torch.from_numpy(chunk.streams["targets"].T).to(
+                self.device, self.torch.int64
+            )
         streams = np.maximum(chunk.streams["tokens"], 0), chunk.streams["next"]
         return [self.torch.from_numpy(ids.T).to(self.device, self.torch.int64) for ids in streams]
 

@@ -134,3 +134,40 @@ class Lstm(nn.Module):
     def forward(self, tokens, targets, state, noise):
         hidden, state = self.lstm(F.embedding(tokens.T, self.table, sparse=True), state)
         return self.output(hidden.flatten(0, 1), targets.T.flatten()), [part.detach() for part in state]
+
+
+class DfsmnBlock(nn.Module):
+    def __init__(self, weights, graph, name):
+        super().__init__()
+        memory, taps = graph.nodes[f"{name}.memory"].layer, weights[f"{name}.memory.filter"]
+        self.hidden, self.projection = (
+            linear(weights, f"{name}.hidden"),
+            linear(weights, f"{name}.projection"),
+        )
+        self.dropout = nn.Dropout(graph.nodes[f"{name}.dropout"].layer.rate)
+        self.filter = parameter(np.r_[taps[memory.order :: -1], taps[memory.order + 1 :]].T[:, None, :, None])
+        self.padding, self.stride = (0, 0, memory.history(0), memory.future()), memory.stride
+
+    def forward(self, x, real):
+        p = self.projection(self.dropout(F.relu(self.hidden(x)))) * real
+        padded = F.pad(p, self.padding).transpose(1, 2)[..., None]
+        memory = F.conv2d(padded, self.filter, dilation=(self.stride, 1), groups=p.shape[2])
+        return p + memory[..., 0].transpose(1, 2)
+
+
+class Dfsmn(nn.Module):
+    def __init__(self, weights, graph):
+        super().__init__()
+        names = [name.removesuffix(".hidden.bias") for name in weights if name.endswith(".hidden.bias")]
+        self.blocks = nn.ModuleList(DfsmnBlock(weights, graph, name) for name in names)
+        self.top, self.output = linear(weights, "linear1"), Softmax(weights)
+
+    def initial_state(self, lanes):
+        return []
+
+    def forward(self, features, targets, state, noise):
+        real = targets[..., None] >= 0
+        x = self.blocks[0](features, real)
+        for block in self.blocks[1:]:
+            x = x + block(x, real)
+        return self.output(F.relu(self.top(x)).flatten(0, 1), targets.flatten()), state

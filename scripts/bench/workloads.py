@@ -6,37 +6,60 @@ from pathlib import Path
 import numpy as np
 
 from nnlm.config.load import load_config
-from nnlm.config.run import Config
 from nnlm.data.prepare_text import prepare_text
 from nnlm.data.writer import CorpusWriter
 
-CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+OWN_CONFIGS = Path(__file__).resolve().parent / "configs"
+CONFIGS = OWN_CONFIGS.parents[2] / "configs"
+
+
+def write_words(path, words):
+    """A million words drawn by Zipf's law, in sentences of 20."""
+    frequencies = 1 / np.arange(1, words)
+    ids = 1 + np.random.default_rng(0).choice(words - 1, 1_000_000, p=frequencies / frequencies.sum())
+    with CorpusWriter(path) as writer:
+        vocabulary = ["</s>", "<unk>", *(f"w{index}" for index in range(2, words))]
+        writer.add_stream("tokens", np.int32, vocabulary=vocabulary).append(
+            ids, np.arange(20, len(ids) + 1, 20)
+        )
+
+
+def write_utterances(path):
+    """Random features and labels, in utterances about as long as spoken digits."""
+    generator = np.random.default_rng(0)
+    ends = np.cumsum(generator.lognormal(3.7, 0.33, 2700).astype(int))
+    with CorpusWriter(path) as writer:
+        writer.add_stream("features", np.float32, 40).append(generator.normal(size=(ends[-1], 40)), ends)
+        writer.add_stream("targets", np.int32).append(
+            generator.integers(10, size=len(ends)), np.arange(len(ends)) + 1
+        )
 
 
 @dataclass(frozen=True)
 class Workload:
-    config: str
+    config: Path
     rival: str  # a class in bench.rivals
-    settings: tuple[str, ...] = ()
-    words: int = 10_000
+    words: int | None = 10_000  # None for speech
 
-    def load(self, corpus: Path) -> Config:
-        return load_config(CONFIGS / self.config, [f"data.train={corpus}", *self.settings])
+    def load(self, corpus):
+        return load_config(self.config, [f"data.train={corpus}"])
 
-    def write_corpus(self, path: Path, text: Path | None) -> None:
-        """The text, if there is one; otherwise words drawn by Zipf's law, in sentences of 20."""
-        if text:
+    def corpus(self, folder, text, speech):
+        """The user's data if it suits this workload, and otherwise made-up data."""
+        path = Path(folder, f"{self.words}.h5")
+        if self.words is None and speech:
+            return speech
+        if self.words is None:
+            write_utterances(path)
+        elif text and self.words == 10_000:
             prepare_text([text], path)
-            return
-        frequencies = 1 / np.arange(1, self.words)
-        ids = 1 + np.random.default_rng(0).choice(
-            self.words - 1, 1_000_000, p=frequencies / frequencies.sum()
-        )
-        with CorpusWriter(path) as writer:
-            vocabulary = ["</s>", "<unk>", *(f"w{index}" for index in range(2, self.words))]
-            writer.add_stream("tokens", np.int32, vocabulary=vocabulary).append(
-                ids, np.arange(20, len(ids) + 1, 20)
-            )
+        else:
+            write_words(path, self.words)
+        return path
 
 
-WORKLOADS = {"ptb-gated": Workload("ptb-fast.yaml", "Gated"), "ptb-lstm": Workload("ptb-lstm.yaml", "Lstm")}
+WORKLOADS = {
+    "ptb-gated": Workload(CONFIGS / "ptb-fast.yaml", "Gated"),
+    "ptb-lstm": Workload(CONFIGS / "ptb-lstm.yaml", "Lstm"),
+    "dfsmn": Workload(OWN_CONFIGS / "dfsmn.yaml", "Dfsmn", words=None),
+}

@@ -22,18 +22,22 @@ def _band(random: Ints, salt: int, index: int, widest: int, extent: int) -> tupl
     bits = random_bits(random, salt, index)
     width = np.int64(bits >> np.uint64(32)) % (min(widest, extent) + 1)
     start = np.int64(bits & np.uint64(0xFFFFFFFF)) % (extent - width + 1)
-    return start, start + width
+    return int(start), int(start + width)
 
 
 @kernel
-def mask_bands(part: Part, x: Floats, lengths: Ints, first_frame: int, shape: Ints, random: Ints, salt: int) -> None:
+def mask_bands(
+    part: Part, x: Floats, lengths: Ints, first_frame: int, shape: Ints, random: Ints, salt: int
+) -> None:
     times, longest, percent, bands, widest, bins = shape
     lanes = len(lengths)
     for i in range(*share(len(x), part)):
         lane, frame = i % lanes, first_frame + i // lanes
         index = lane * (times + bands)
         for k in range(times):
-            start, stop = _band(random, salt, index + k, min(longest, lengths[lane] * percent // 100), lengths[lane])
+            start, stop = _band(
+                random, salt, index + k, min(longest, lengths[lane] * percent // 100), lengths[lane]
+            )
             if start <= frame < stop:
                 zero(x[i])
         for k in range(bands):
@@ -104,7 +108,14 @@ def ctc_forward(
 
 @kernel
 def ctc_backward(
-    part: Part, log_probs: Floats, targets: Ints, lengths: Ints, weight: Real, alphas: Floats, marks: Ints, betas: Floats
+    part: Part,
+    log_probs: Floats,
+    targets: Ints,
+    lengths: Ints,
+    weight: Real,
+    alphas: Floats,
+    marks: Ints,
+    betas: Floats,
 ) -> None:
     lanes = len(lengths)
     for lane in range(part[0], lanes, part[1]):
