@@ -99,13 +99,13 @@ def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
         if not byte.isspace():
             key += byte
         if key and (byte < b" " or len(key) > MAX_KEY_BYTES):
-            raise BadUtterance("binary data stands where a key should")
+            raise BadUtterance("binary data stands where the next key should")
         if key == b"\xef\xbb\xbf":  # a byte order mark
             key.clear()
     try:
         return (key.decode(), byte in b"\r\n") if key else None
     except UnicodeDecodeError:
-        raise BadUtterance(f"the key {bytes(key)!r:.60} is not UTF-8") from None
+        raise BadUtterance(f"the next key, {bytes(key)!r:.60}, is not UTF-8") from None
 
 
 def _text_line(file: IO[bytes]) -> bytes | None:

@@ -125,7 +125,7 @@ class _Extractor:
                 pool.shutdown(cancel_futures=True)
 
     def _run(self, job: list[Utterance]) -> _Result:
-        spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=self._scratch)  # noqa: SIM115 (write closes it)
+        spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=str(self._scratch))  # noqa: SIM115
         try:
             with open_location(job[0].location, self._allow_pipes, self._scratch) as raw:
                 return job, spool, [(spool.tell(), self._extract(raw, each, spool)) for each in job]

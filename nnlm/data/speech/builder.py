@@ -18,6 +18,8 @@ from nnlm.data.text import STDIN
 from nnlm.data.writer import CorpusWriter, StreamWriter
 from nnlm.errors import InputError
 
+BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
+
 
 @dataclass(frozen=True)
 class SpeechSummary:
@@ -36,13 +38,33 @@ class SpeechSummary:
         )
 
 
+class _Batches:
+    def __init__(self, stream: StreamWriter) -> None:
+        self._stream = stream
+        self._blocks: list[NDArray[Any]] = []
+        self._ends: list[int] = []
+        self._frames = 0
+
+    def append(self, block: NDArray[Any], is_last: bool) -> None:
+        self._blocks.append(block.copy())  # a view would keep all of its matrix alive
+        self._frames += len(block)
+        self._ends += [self._frames] * is_last
+        if self._frames * block[0].nbytes >= BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._blocks:
+            self._stream.append(np.concatenate(self._blocks), self._ends)
+            self._blocks, self._ends, self._frames = [], [], 0
+
+
 class Builder:
     """Each utterance is first admitted by its key, and later added."""
 
     def __init__(self, writer: CorpusWriter, problems: Problems, table: TargetTable | None) -> None:
         self.writer, self.problems, self._table = writer, problems, table
         self.frontend: str | None = None
-        self._features: StreamWriter | None = None
+        self._features: _Batches | None = None
         self._seen: set[str] = set()
         self._kept: list[str] = []
         self._frames = self._width = 0
@@ -74,16 +96,19 @@ class Builder:
             raise BadUtterance(f"{width} features a frame, but {self._kept[0]!r} has {self._width}")
         self.check_length(key, frames)
         if self._features is None:
-            self._features = self.writer.add_stream(FEATURES, np.float32, width, frontend=self.frontend)
+            stream = self.writer.add_stream(FEATURES, np.float32, width, frontend=self.frontend)
+            self._features = _Batches(stream)
         self._kept.append(key)
         self._width, self._frames = width, self._frames + frames
         for block in () if self.problems.fatal else blocks:
             frames -= len(block)
-            self._features.append(block, [] if frames else None)
+            self._features.append(block, is_last=not frames)
 
     def finish(self, own_targets: str | None = None) -> SpeechSummary:
         self.end_admission()
         self.problems.finish(len(self._kept))
+        assert self._features
+        self._features.flush()
         self.writer.append_keys(self._kept)
         targets = self._table.write(self.writer, self._kept) if self._table else own_targets
         return SpeechSummary(len(self._kept), self._frames, self._width, targets, self.problems.count)

@@ -42,7 +42,8 @@ class DatasetAnUtterance:
 class Returnn:
     def __init__(self, file: h5py.File, path: Path, with_targets: bool) -> None:
         self.keys = _texts(file["seqTags"])
-        names = sorted(file.get("targets/data", ()))
+        names = sorted({*file.get("targets/data", ()), *file.get("targets/labels", ()), *_sizes(file)})
+        stored = [name for name in names if f"targets/data/{name}" in file]
         lengths = np.asarray(file["seqLengths"], np.int64)
         lengths = lengths[:, None] if lengths.ndim == 1 else lengths
         if lengths.shape[1] == 1:  # old files have one length for all streams
@@ -54,12 +55,12 @@ class Returnn:
         offsets = np.vstack([np.zeros_like(lengths, shape=lengths.shape[1]), lengths.cumsum(axis=0)])
         self._streams = {FEATURES: (file["inputs"], offsets[:, 0])}
         self.targets: dict[str, TargetStream] = {}
-        main = names[0] if len(names) == 1 else "classes"
-        for column, name in enumerate(names if with_targets else (), 1):
+        main = stored[0] if len(stored) == 1 else "classes"
+        for name in stored if with_targets else ():
             stream = TARGETS if name == main else name
             if stream in (*self._streams, TOKENS, "keys"):
                 stream = f"returnn_{name}"
-            self._streams[stream] = (file["targets/data"][name], offsets[:, column])
+            self._streams[stream] = (file["targets/data"][name], offsets[:, 1 + names.index(name)])
             self.targets[stream] = _describe_target(file, name)
         for dataset, ends in self._streams.values():
             if dataset.ndim not in (1, 2) or dataset.dtype.kind not in "fiu" or len(dataset) != ends[-1]:
@@ -90,16 +91,20 @@ def _describe_target(file: h5py.File, name: str) -> TargetStream:
     dataset = file["targets/data"][name]
     if dataset.ndim > 1 or dataset.dtype.kind == "f":
         return TargetStream(dataset.shape[1] if dataset.ndim > 1 else 1, None)
-    sizes = file["targets/size"].attrs if "targets/size" in file else {}
-    classes = int(np.ravel(sizes.get(name, 0))[0])  # either a number, or that and the number of axes
+    classes = int(np.ravel(_sizes(file).get(name, 0))[0])  # a size may be followed by the number of axes
     labels = _texts(file["targets/labels"][name]) if f"targets/labels/{name}" in file else []
     if not len(labels) == len(set(labels)) == classes:  # RETURNN writes a dummy if it has no names
         labels = list(map(str, range(classes)))
     return TargetStream(None, labels or None)
 
 
+def _sizes(file: h5py.File) -> dict[str, Any]:
+    return dict(file["targets/size"].attrs) if "targets/size" in file else {}
+
+
 def _texts(dataset: h5py.Dataset) -> list[str]:
-    return [item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()]]
+    texts = (item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()])
+    return [text.partition("\0")[0] for text in texts]
 
 
 def _dataset_names(file: h5py.File) -> Iterator[str]:

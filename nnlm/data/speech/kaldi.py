@@ -15,6 +15,7 @@ from nnlm.data.speech.audio import is_audio
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.hdf5_layouts import TargetStream, open_layout
 from nnlm.data.speech.problems import BadUtterance
+from nnlm.data.speech.recordings import AUDIO_SUFFIXES
 from nnlm.data.speech.tables import Entry, read_script, split_specifier
 from nnlm.data.speech.targets import Targets
 from nnlm.data.writer import StreamWriter
@@ -66,7 +67,7 @@ class _Importer:
 
     def admit_script(self, path: Path) -> list[Entry] | None:
         kind, location = split_specifier(path)
-        if is_audio(path):
+        if path.name == "wav.scp" or path.suffix.lower() in AUDIO_SUFFIXES:
             raise InputError(f"{path} is audio, not features; use 'nnlm prepare audio'")
         if kind != "scp":
             return None

@@ -48,6 +48,8 @@ class Sound:
 @contextmanager
 def open_sound(raw: IO[bytes], utterance: Utterance) -> Iterator[Sound]:
     soundfile = import_extra("soundfile", "speech")
+    if not raw.seekable():
+        raise BadUtterance("it is a pipe; give a file, or a wav.scp with the command and --allow-pipes")
     try:
         # The library gets the descriptor, which it reads without calling back into Python.
         os.lseek(raw.fileno(), 0, os.SEEK_SET)
