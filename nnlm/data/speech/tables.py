@@ -31,13 +31,16 @@ class Entry(NamedTuple):
 
 def read_table(path: Path) -> Iterator[Entry]:
     """Blank lines are skipped."""
-    name, number, unfinished = display_name(path), 0, b""
+    name, number, unfinished, is_empty = display_name(path), 0, b"", True
     for block in itertools.chain(read_blocks(path), [b"\n"]):
         *lines, unfinished = (unfinished + block).split(b"\n")
         for line in lines:
             number += 1
             if fields := line.strip().split(maxsplit=1):
+                is_empty = False
                 yield Entry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
+    if is_empty:
+        raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
 
 
 def plain_suffix(path: Path) -> str:
