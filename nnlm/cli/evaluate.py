@@ -13,20 +13,25 @@ from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_op
 @checkpoint_argument
 @click.argument("data", type=PATH, required=False)
 @json_option
+@click.option(
+    "--references", type=PATH, metavar="FILE", help="For recordings or Kaldi features: their targets."
+)
+@click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
 @pass_options
 @compute_options
 def evaluate(
     checkpoint: Path, data: Path | None, as_json: bool, device: str, threads: int | None, **options: Any
 ) -> None:
-    """Measure a model on a corpus or text; without DATA, on the run's validation set.
+    """Measure a model on a corpus, text or speech; without DATA, on the run's validation set.
 
     Perplexity is exactly normalized and counts one </s> a sentence. Log-probabilities are natural logs.
     The batch and chunk size change speed and memory, never the result.
 
     \b
-    Example:
+    Examples:
       nnlm eval exp/ptb ptb.test.txt --json
+      nnlm eval exp/ctc data/test/wav.scp --references data/test/text
     """
     from nnlm.api import load
     from nnlm.inference.figures import summary

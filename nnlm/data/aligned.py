@@ -125,9 +125,8 @@ class AlignedExamples:
         lengths, frames = np.diff(offsets), np.diff(self.offsets)
         spec = self._schema.get(name, StreamSpec(0))
         if np.array_equal(lengths, self._lengths) and spec.input_width > spec.width:
-            around = np.arange(
-                -spec.splice_left, spec.splice_right + 1
-            )  # the edge frames repeat, as in Kaldi
+            # The edge frames repeat, as in Kaldi.
+            around = np.arange(-spec.splice_left, spec.splice_right + 1)
             return lambda sequence, frame: (
                 offsets[sequence, None]
                 + np.clip(frame[:, None] * self._subsample + around, 0, lengths[sequence, None] - 1)
@@ -186,9 +185,9 @@ class AlignedExamples:
         if (stream.width or 1) != spec.width or stream.vocabulary:
             found = "symbols" if stream.vocabulary else f"{stream.width or 1} columns"
             raise self._error(name, f"it has {found}, but the model takes {spec.width} columns of numbers")
-        if stream.frontend and spec.frontend:
+        if stream.frontend and spec.frontend and stream.frontend != spec.frontend:
             made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
-            for key in (key for key in made.keys() & wanted.keys() if made[key] != wanted[key]):
+            for key in (key for key in made if made[key] != wanted.get(key, made[key])):
                 cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
                 raise self._error(name, f"{cause}; prepare it alike, or give the recordings themselves")
         given, trained = stream.columns or [], spec.columns or []
@@ -265,9 +264,9 @@ class AlignedExamples:
         return read
 
 
-def longest_transcript(examples: Examples) -> int:
+def longest_transcript(examples: Examples) -> int | None:
     transcripts = examples.transcripts.values() if isinstance(examples, AlignedExamples) else ()
-    return max((each.longest for each in transcripts), default=0)
+    return max((each.longest for each in transcripts), default=None)
 
 
 def _nothing(spec: StreamSpec) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
 from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
 from nnlm.data.speech.kaldi import is_kaldi, prepare_kaldi
+from nnlm.data.speech.targets import Targets
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import is_hdf5, read_hdf5
@@ -25,6 +26,10 @@ Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one s
 
 def is_corpus(path: Path) -> bool:
     return path.suffix.lower() in (".h5", ".hdf5", ".hdf") or is_hdf5(path)
+
+
+def is_speech(path: Path) -> bool:
+    return is_kaldi(path) or is_audio(path)
 
 
 def _in_memory(arrays: Arrays) -> Corpus:
@@ -55,12 +60,14 @@ def open_data(data: str | PathLike[str] | Arrays, rule: VocabularyRule | None = 
 
 
 @contextmanager
-def open_speech(path: Path, frontend: str | None, allow_pipes: bool) -> Iterator[Corpus]:
+def open_speech(
+    path: Path, frontend: str | None, allow_pipes: bool, targets: Targets | None
+) -> Iterator[Corpus]:
     """Recordings or Kaldi features, prepared into a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
         prepared = Path(folder, "features.h5")
         if is_kaldi(path):
-            prepare_kaldi([path], prepared, allow_pipes=allow_pipes)
+            prepare_kaldi([path], prepared, targets=targets, allow_pipes=allow_pipes)
         elif not path.exists():
             raise InputError(f"{path} does not exist; check the path")
         elif not is_audio(path):
@@ -70,6 +77,7 @@ def open_speech(path: Path, frontend: str | None, allow_pipes: bool) -> Iterator
                 f"{path}: the model's features were not made by `nnlm prepare audio`; give features"
             )
         else:
-            prepare_audio([path], prepared, Frontend.model_validate_json(frontend), allow_pipes=allow_pipes)
+            settings = Frontend.model_validate_json(frontend)
+            prepare_audio([path], prepared, settings, targets=targets, allow_pipes=allow_pipes)
         with Corpus(path, read_hdf5(prepared, "corpus")) as corpus:
             yield corpus

@@ -6,8 +6,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.schema import StreamSpec
-
-SPACE = "<space>"  # between words, when the symbols are characters
+from nnlm.data.speech.targets import SPACE
 
 
 def symbol_names(spec: StreamSpec) -> list[str]:

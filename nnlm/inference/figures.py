@@ -10,8 +10,9 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.schema import TOKENS, StreamSpec
+from nnlm.data.speech.targets import SPACE
 from nnlm.data.transcripts import Transcripts
-from nnlm.inference.decode import SPACE, collapse, spell, symbol_names
+from nnlm.inference.decode import collapse, spell, symbol_names
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.output import Output
 from nnlm.layers.regression import Regression

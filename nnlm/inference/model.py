@@ -13,15 +13,18 @@ from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus import Corpus
 from nnlm.data.schema import FEATURES
-from nnlm.data.source import Arrays, is_corpus, open_data, open_speech
+from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speech
 from nnlm.errors import InputError, suggest
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.gradient import Gradient, loss_and_gradient
 from nnlm.inference.predict import Piece, Predictor
+from nnlm.inference.references import read_as_in_training
 from nnlm.inference.runner import Mode
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
 
 Data: TypeAlias = str | PathLike[str] | Arrays
+
+_HELD_VALUES = 1 << 22  # about the most outputs that wait for an earlier sequence to end
 
 
 @final
@@ -62,14 +65,19 @@ class Model:
             raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
         return name or next(iter(self.graph.outputs))
 
-    def open(self, data: Data, allow_pipes: bool = False) -> AbstractContextManager[Corpus]:
+    def open(
+        self, data: Data, allow_pipes: bool = False, references: str | PathLike[str] | None = None
+    ) -> AbstractContextManager[Corpus]:
         """Recordings become features as the model's own did."""
         if (
             FEATURES in self.graph.needs.inputs
             and not isinstance(data, Mapping)
             and not is_corpus(Path(data))
         ):
-            return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes)
+            targets = read_as_in_training(Path(references), self.graph) if references else None
+            return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes, targets)
+        if references:
+            raise InputError(f"{references}: --references goes only with recordings or Kaldi features")
         return open_data(data)
 
     def loss_and_gradient(self, data: Data) -> Gradient:
@@ -81,6 +89,8 @@ class Model:
         self,
         data: Data | None = None,
         *,
+        references: str | PathLike[str] | None = None,
+        allow_pipes: bool = False,
         mode: Mode | None = None,
         batch_size: int | None = None,
         chunk_size: int | None = None,
@@ -89,7 +99,11 @@ class Model:
     ) -> dict[str, Any]:
         """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
         known = self._known(closed_loop, warmup)
-        with self._validation_data() if data is None else self.open(data) as corpus:
+        if references and data is None:
+            raise InputError(f"{references}: --references needs DATA, the recordings or features")
+        if not references and isinstance(data, str | PathLike) and is_speech(Path(data)):
+            raise InputError(f"{data} holds no targets; give them with --references")
+        with self._validation_data() if data is None else self.open(data, allow_pipes, references) as corpus:
             lanes = min(batch_size or 16, corpus.sequences)
             evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
             report = evaluator.evaluate(evaluator.graph.examples(corpus))
@@ -117,15 +131,20 @@ class Model:
         warmup: int | None = None,
     ) -> Iterator[Piece]:
         """The predictions a piece at a time, in bounded memory."""
-        # Lanes finish out of turn, and pay only where frames must run one at a time.
-        recurrent = any(node.layer.own_history for node in self.graph.nodes.values())
-        recurrent |= any(stage.loop for stage in self.graph.stages)
-        lanes = min(
-            batch_size or (16 if recurrent and self.graph.latency is not None else 1), corpus.sequences
-        )
+        lanes = min(batch_size or self._prediction_lanes(corpus), corpus.sequences)
         known = self._known(closed_loop, warmup)
         predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
         return predictor.pieces(predictor.graph.examples(corpus, scoring=False))
+
+    def _prediction_lanes(self, corpus: Corpus) -> int:
+        """Lanes finish out of turn, and pay only where frames must run one at a time."""
+        graph = self.graph
+        recurrent = any(node.layer.own_history for node in graph.nodes.values())
+        if graph.latency is None or not (recurrent or any(stage.loop for stage in graph.stages)):
+            return 1
+        longest = max(int(np.diff(stream.offsets).max(initial=1)) for stream in corpus.streams.values())
+        width = sum(graph.nodes[name].width for name in graph.outputs)
+        return min(16, 1 + _HELD_VALUES // (longest * width))
 
     def _mode(self, mode: Mode | None) -> Mode:
         if mode not in (None, "unordered", "streamed"):

@@ -58,13 +58,13 @@ class Runner:
         self._frames: int | None = frames or max(
             _FRAMES, _LANES * _FRAMES // self._lanes, 4 * graph.lookahead
         )
-        self._planned: tuple[int, int] | None = None
+        self._planned: tuple[int, int | None] | None = None
         if graph.lookahead >= UNBOUNDED or (graph.needs.transcripts and self.purpose is Purpose.EVALUATE):
             if mode == "streamed":
                 raise InputError("this model needs whole sequences, so it cannot run in mode 'streamed'")
             self._frames = None
 
-    def _plan(self, frames: int, labels: int) -> None:
+    def _plan(self, frames: int, labels: int | None) -> None:
         if self._planned != (frames, labels):
             self._planned = frames, labels
             self.network = Network(self._parameters, frames, self._lanes, self.purpose, labels=labels)

@@ -1,15 +1,16 @@
 """Writing predictions for speech tools: `key words` lines, and Kaldi archives."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import BinaryIO
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.speech.targets import SPACE
 from nnlm.errors import InputError
-from nnlm.inference.decode import SPACE, collapse, spell, symbol_names
+from nnlm.inference.decode import collapse, spell, symbol_names
 from nnlm.inference.predict import Piece
 from nnlm.layers.ctc import Ctc
 from nnlm.network.graph import Graph
@@ -34,21 +35,26 @@ def write_text(
         raise InputError(f"the output '{name}' is real numbers, not symbols; write .h5, .csv or .ark")
     names = symbol_names(spec)
     for sequence, group in groupby(pieces, lambda piece: piece.sequence):
-        ids: list[int] = []
-        before, total = 0, np.zeros(graph.nodes[name].width)
-        for piece in group:
-            log_probs = piece.outputs[name]
-            best = log_probs.argmax(axis=1)
-            if isinstance(output, Ctc):
-                ids += collapse(best, before).tolist()
-                before = best[-1] if len(best) else before
-            elif spec.per_sequence and len(best):
-                total += log_probs.sum(axis=0, dtype=np.float64)
-                ids = [int(total.argmax())]
-            else:
-                ids += best.tolist()
-        words = spell((names[index] for index in ids), SPACE in names)
-        file.write(" ".join([_key(keys, sequence), *words]).encode() + b"\n")
+        file.write(_key(keys, sequence).encode())
+        parts = (piece.outputs[name] for piece in group if piece.length)
+        words: Iterable[str]
+        if isinstance(output, Ctc):
+            words = spell((names[index] for index in _greedy(parts)), SPACE in names)
+        elif spec.per_sequence:
+            total = sum((part.sum(axis=0, dtype=np.float64) for part in parts), np.float64(0))
+            words = [names[total.argmax()]] if total.ndim else []
+        else:
+            words = (names[index] for part in parts for index in part.argmax(axis=1))
+        file.writelines(f" {word}".encode() for word in words)
+        file.write(b"\n")
+
+
+def _greedy(parts: Iterable[HostArray]) -> Iterator[int]:
+    before = 0
+    for log_probs in parts:
+        best = log_probs.argmax(axis=1)
+        yield from collapse(best, before).tolist()
+        before = best[-1]
 
 
 def prior_offsets(graph: Graph, name: str, scale: float, floor: float) -> HostArray:
