@@ -17,6 +17,7 @@ from nnlm.errors import InputError, RunError
 
 TEMPORARY_SUFFIX = ".nnlm-tmp"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+HDF5_CACHE_BYTES = 1 << 20  # for each dataset; HDF5 2 would fill eight times that with frames used once
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def write_hdf5(path: Path) -> Iterator[h5py.File]:
     """An HDF5 file that replaces `path` if the block succeeds."""
     with atomic_path(path) as temporary, _ErrorKeepingFile(temporary, "w+") as raw:
         try:
-            with _keeping_interrupts(raw), h5py.File(raw, "w") as file:
+            with _keeping_interrupts(raw), h5py.File(raw, "w", rdcc_nbytes=HDF5_CACHE_BYTES) as file:
                 yield file
         finally:
             if raw.error:  # also the cause of whatever HDF5 raised on reading back the lost bytes
@@ -79,7 +80,7 @@ def is_hdf5(path: Path) -> bool:
 def read_hdf5(path: Path, what: str) -> h5py.File:
     """Open read-only and without locks, which cluster file systems lack. `what` is for messages."""
     try:
-        return h5py.File(path, "r", locking=False)
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=HDF5_CACHE_BYTES)
     except OSError as error:
         if is_hdf5(path):
             cause = f"it is truncated or damaged; copy or make it again. HDF5 says: {error}"
