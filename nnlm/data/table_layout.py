@@ -68,6 +68,7 @@ def find_layout(
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
     separators = dialect.separator or (hint[1] if hint else SEPARATORS)
     readings = {separator: _read_head(head, separator) for separator in separators}
+    header: _Row | None
     if named := _find_names(readings, set(map(plain, names))):
         separator, header = named
     else:

@@ -30,11 +30,7 @@ class Cell(Layer):
     def expand(self) -> list[Entry]:
         if not self.bidirectional:
             return []
-        one_way = {
-            "bidirectional": False,
-            "sources": None,
-            "clip": None,
-        }  # the block around them has the clip
+        one_way = {"bidirectional": False, "sources": None, "clip": None}  # the block keeps the clip
         return [
             self.model_copy(update=one_way | {"name": "forward"}),
             Reverse(name="reversed", **reading("input")),

@@ -80,14 +80,14 @@ class Optimizer:
         ops.square_sums(self.gradients.flat, self._pieces, self._sums)
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
-        unused = 2 - len(moments)
+        unused, nothing = 2 - len(moments), self.parameters.flat[:0]
         if self._dense_pieces:
-            state = self.parameters.flat, self.gradients.flat, *moments, *[ops.zeros(0)] * unused
+            state = self.parameters.flat, self.gradients.flat, *moments, *[nothing] * unused
             ops.update_dense(self._method, state, self._pieces[: self._dense_pieces], self._rules, *shared)
         for index, (name, table) in enumerate(self.gradients.of.items()):
             if table.slots:
                 views = [self.parameters.view(name, moment) for moment in moments]
-                state = table.value, table.gradient, *views, *[ops.zeros(0, 0)] * unused
+                state = table.value, table.gradient, *views, *[nothing.view(0, 0)] * unused
                 ops.update_rows(
                     self._method, state, table.slots, self._rules[index : index + 1].flat, *shared
                 )
