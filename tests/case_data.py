@@ -1,5 +1,7 @@
 """The text and the real-valued sequences that the cases run on."""
 
+import itertools
+
 import numpy as np
 
 from nnlm.data.chunker import Chunker
@@ -20,6 +22,8 @@ REAL_SCHEMA = {
     "by_element": StreamSpec(2),
     "symbols": StreamSpec(5, counts=np.ones(5)),
     "labels": StreamSpec(4, counts=np.array([5, 0, 2, 9])),
+    "by_sequence": StreamSpec(1),
+    "transcripts": StreamSpec(3, counts=np.ones(3)),
 }
 
 
@@ -57,6 +61,23 @@ def recordings(lengths=LENGTHS):
             "train": rng.random(length) < 0.8,
         }
         for length in lengths
+    ]
+
+
+def utterances(lengths=LENGTHS):
+    """Recordings with transcripts, written along their frames as CTC reads them.
+
+    In LENGTHS' order these have repeats, need every frame, are empty, or lack the frames for a blank.
+    """
+    labels = itertools.cycle([(1, 1, 3, 2, 2), (2, 1), (), (3, 3, 1), (2, 2, 1), (), (1, 1), (3,), (2, 3)])
+    return [
+        streams
+        | {
+            "transcripts": np.int32([*next(labels), *[0] * length][:length]),
+            "by_sequence": np.full((length, 1), 0.5 + number / 4),
+            "train": np.full(length, number != 7),
+        }
+        for number, (length, streams) in enumerate(zip(lengths, recordings(lengths), strict=True))
     ]
 
 

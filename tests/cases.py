@@ -4,10 +4,11 @@ import functools
 
 import pytest
 import yaml
-from case_data import REAL_SCHEMA, recordings, schema, sentences
+from case_data import FRAMES, REAL_SCHEMA, chunks, recordings, schema, sentences, utterances
 from random_graphs import random_graph
 
 from nnlm.config.model import ModelSettings
+from nnlm.network.graph import Graph
 
 _BLOCKS = """
 blocks:
@@ -22,6 +23,9 @@ blocks:
     - {type: add, from: [input, dropped]}
   elman:
     - {name: h, type: linear, size: 3, activation: tanh, from: [input, input@-1, h@-1]}
+  deep:
+    - {type: dfsmn, size: 4, projection: 2, order: 1, lookahead: 1, dropout: 0.2}
+    - {type: dropout}
   fed-back:
     - {block: elman, repeat: 2, from: [input, top@-2]}
 """
@@ -44,8 +48,27 @@ def schema_of(case):
     return schema() if is_text(case) else REAL_SCHEMA
 
 
+@functools.cache
+def graph_of(case):
+    return Graph(model(*case), schema_of(case))
+
+
+def is_whole(case):
+    return graph_of(case).trains_on_whole_sequences
+
+
 def data_of(case, *lengths):
-    return (sentences if is_text(case) else recordings)(*lengths)
+    return (sentences if is_text(case) else utterances if is_whole(case) else recordings)(*lengths)
+
+
+def chunks_of(case, *lengths, **options):
+    """As training would cut them."""
+    return chunks(data_of(case, *lengths), frames=None if is_whole(case) else FRAMES, **options)
+
+
+def modes_of(case):
+    graph = graph_of(case)
+    return ["unordered"] if graph.latency is None or graph.needs.transcripts else ["unordered", "streamed"]
 
 
 _E = "name: e, type: embedding, size: 4"
@@ -187,9 +210,58 @@ REAL_CASES = {
         "name: e, type: embedding, size: 2, context: 2, from: symbols",
     ),
     "nce-labels": (_H, "type: nce, target: labels, noise: 2"),
+    "causal-dfsmn-on-a-loop": (
+        "type: specaugment, time_share: 1, frequency_width: 1, from: [features, d@-1]",
+        "name: d, type: dfsmn, size: 4, projection: 2, order: 1",
+        _Y,
+    ),
     **{f"random-{seed}": random_graph(seed) for seed in range(8, 16)},
 }
-CASES = TEXT_CASES | REAL_CASES
+
+_LABELS, _CTC = "type: softmax, target: labels", "type: ctc, target: transcripts"
+
+WHOLE_CASES = {
+    "lookahead": (
+        "type: memory, order: 0, lookahead: 1, filter: scalar",
+        "type: gru, size: 2",
+        "type: memory, order: 1, lookahead: 2, stride: 2",
+        _Y,
+    ),
+    "lookahead-branches": (
+        "name: f, type: fsmn, size: 3, order: 2, lookahead: 5, activation: tanh",
+        "name: c, type: cfsmn, size: 4, projection: 3, order: 2, lookahead: 1, stride: 3, from: features",
+        f"{_H}, from: [f, c, h@-1]",
+        _LABELS,
+    ),
+    "dfsmn": (
+        "block: deep, repeat: 2",
+        "type: dfsmn, size: 4, projection: 2, order: 2, lookahead: 1, stride: 2, filter: scalar",
+        _LABELS,
+    ),
+    "dfsmn-skip": (
+        "type: dfsmn, size: 4, projection: 3, order: 1, lookahead: 2, skip: true",
+        "type: dfsmn, size: 4, projection: 3, order: 1, skip: false, dropout: 0.3",
+        _Y,
+    ),
+    "bidirectional": (
+        "name: a, type: lstm, size: 3, projection: 2, bidirectional: true",
+        "type: gru, size: 2, bidirectional: true, from: [a, features]",
+        "type: rnn, size: 2, bidirectional: true",
+        _LABELS,
+    ),
+    "specaugment-ctc": (
+        "type: specaugment, time_masks: 1, time_width: 3, time_share: 0.5, frequency_masks: 1",
+        "type: memory, order: 1, lookahead: 2",
+        _CTC,
+    ),
+    "ctc-and-labels": (
+        "name: h, type: rnn, size: 3",
+        f"{_CTC}, weight: 0.7, error_weights: by_sequence",
+        f"{_LABELS}, from: h",
+    ),
+}
+CAUSAL_CASES = TEXT_CASES | REAL_CASES
+CASES = CAUSAL_CASES | WHOLE_CASES
 
 
 def for_cases(cases):

@@ -42,7 +42,7 @@ class Oracle:
         """Each (output, figure) with a row a frame, and the streams, which have one too, as tensors.
 
         Training needs more streams: `chunk`, across whose changes no gradient flows, and under a random
-        layer's name what it drew (the elements that dropout kept, or NCE's noise words).
+        layer's name what it drew (the elements that a mask kept, or NCE's noise words).
         """
         sequence, figures = _Sequence(self, streams, training), defaultdict(list)
         for t, name in itertools.product(range(sequence.length), self.outputs):
@@ -70,7 +70,9 @@ class _Sequence:
         if (name, t) not in self._outputs:
             layer = self.layers[name].layer
             value = getattr(self, layer.type)(name, layer, t)
-            self._outputs[name, t] = value if layer.type in ("softmax", "nce") else self._clipped(value)
+            self._outputs[name, t] = (
+                value if layer.type in ("softmax", "nce", "ctc") else self._clipped(value)
+            )
         return self._outputs[name, t]
 
     def _clipped(self, value):
@@ -173,6 +175,15 @@ class _Sequence:
             self.streams[name][t].double() / (1 - layer.rate) if self.training else 1
         )
 
+    def specaugment(self, name, layer, t):
+        return self._input(name, t) * (self.streams[name][t] if self.training else 1)
+
+    def reverse(self, name, layer, t):
+        return self._input(name, self.length - 1 - t)
+
+    def taps(self, name, layer, t):
+        return self._input(name, t)
+
     def rmsnorm(self, name, layer, t):
         gain = self.weights[f"{name}.gain"]
         return functional.rms_norm(self._input(name, t), gain.shape, gain, layer.epsilon)
@@ -197,6 +208,18 @@ class _Sequence:
     def nce(self, name, layer, t):
         return self.softmax(name, layer, t) - layer.ln_z
 
+    ctc = softmax
+
+    def _ctc_loss(self, name, layer):
+        """A frame's share of its utterance's loss, and whether that counts."""
+        if (name, "loss") not in self._outputs:
+            log_probs = torch.stack([self.output(name, t) for t in range(self.length)]).log_softmax(1)
+            labels = self.streams[layer.target][self.streams[layer.target] > 0]
+            loss = functional.ctc_loss(log_probs, labels, [self.length], [len(labels)], reduction="sum")
+            share = loss / self.length if loss.isfinite() else torch.zeros((), dtype=torch.float64)
+            self._outputs[name, "loss"] = {"loss": share, "counts": loss.isfinite()}
+        return self._outputs[name, "loss"]
+
     def mse(self, name, layer, t):
         return self._affine(name, self._input(name, t))
 
@@ -215,7 +238,9 @@ class _Sequence:
             return {"outputs": output}
         if layer.target == "tokens":
             return {"log_prob": output.log_softmax(0)[target], "ln_z": output.logsumexp(0)}
-        return {"log_probs": output.log_softmax(0)}
+        return {"log_probs": output.log_softmax(0)} | (
+            self._ctc_loss(name, layer) if layer.type == "ctc" else {}
+        )
 
     def _loss(self, name, layer, t, output, target):
         spec = self.schema[layer.target]
@@ -225,6 +250,8 @@ class _Sequence:
             )
             error = torch.where(target.isnan(), 0, output - target) * torch.tensor(units)
             return error.square() if layer.type == "mse" else error.abs()
+        if layer.type == "ctc":
+            return self._ctc_loss(name, layer)["loss"]
         if layer.type == "softmax":
             return -output.log_softmax(0)[target] * (target >= 0)
         q = torch.tensor(np.maximum(spec.counts, 1.0) ** layer.power)

@@ -1,7 +1,7 @@
 """A model on a device with random weights, and its passes as functions of a chunk."""
 
 import numpy as np
-from case_data import FRAMES, LANES, schema
+from case_data import FRAMES, LANES, LENGTHS, schema
 from cases import model, schema_of
 from oracle import Oracle
 
@@ -23,8 +23,13 @@ def random_parameters(device, case, real=np.float64, words=None, dense=False):
     return parameters
 
 
+def chunk_size(graph):
+    return max(LENGTHS) if graph.trains_on_whole_sequences else FRAMES
+
+
 def make_stepper(parameters, **settings):
-    return Stepper(parameters, TrainingSettings(**{"batch_size": LANES, "chunk_size": FRAMES} | settings))
+    shape = {"batch_size": LANES, "chunk_size": chunk_size(parameters.graph)}
+    return Stepper(parameters, TrainingSettings(**shape | settings))
 
 
 def train(parameters, chunks, rate, **settings):
@@ -51,8 +56,8 @@ def assert_close(found, expected, tolerance=1e-9):
 class Rig:
     """Training passes without updates. Gradients add up over `chunks` of them, until they are taken."""
 
-    def __init__(self, parameters, chunks=1, frames=FRAMES, lanes=LANES, **options):
-        self.ops = parameters.ops
+    def __init__(self, parameters, chunks=1, frames=None, lanes=LANES, **options):
+        self.ops, frames = parameters.ops, frames or chunk_size(parameters.graph)
         self.gradients = Gradients(parameters, frames * lanes, chunks)
         self.network = network = Network(parameters, frames, lanes, Purpose.TRAIN, self.gradients, **options)
         self.forward, self.backward, self.carry = map(
@@ -80,7 +85,7 @@ class Rig:
     def draws(self):
         """What each random layer drew in the last pass, with a row a frame."""
         ops, space, drawn = self.ops, self.network.space, {}
-        rows = space.frames * space.lanes
+        rows = self.network.span.stop * space.lanes
         for name, node in self.network.graph.nodes.items():
             io = self.network.wirings[name]
             if node.layer.type == "nce":
@@ -88,6 +93,12 @@ class Rig:
             elif node.layer.type == "dropout":
                 ones, kept = ops.array(np.ones((rows, node.width))), ops.zeros(rows, node.width)
                 ops.dropout(ones, kept, False, node.layer.rate, space.random, io.salt, 0)
+                drawn[name] = ops.read(kept) != 0
+            elif node.layer.type == "specaugment":
+                kept = ops.array(np.ones((rows, node.width)))
+                spans = self.network.span.frames()  # the masks must not depend on how a chunk is cut
+                for span in spans:
+                    node.layer._mask(io, span, kept[span.start * space.lanes : span.stop * space.lanes])
                 drawn[name] = ops.read(kept) != 0
         return drawn
 

@@ -8,6 +8,7 @@ import torch
 from case_data import LANES, chunks, recordings
 from cases import CASES
 from network_rig import Rig, assert_close, random_parameters
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 TORCH_NAMES = {
     "c.weight": "weight_ih_l0",
@@ -58,6 +59,37 @@ def test_a_cell_equals_pytorchs(device, cell):
     space, gradients = rig.network.space, rig.gradients.take()
     assert_close(rig.ops.read(space.values["c"][rig.network.span]), hidden.detach().flatten(0, 1).numpy())
     assert_close(rig.ops.read(space.streams["features"].errors), x.grad.flatten(0, 1).numpy())
+    for ours, theirs in names.items():
+        assert_close({ours: gradients[ours].T}, {ours: module.get_parameter(theirs).grad.numpy()})
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_bidirectional_cell_equals_pytorchs_on_packed_sequences(device, cell):
+    case = f"name: c, type: {cell}, bidirectional: true", "type: mse, target: levels"
+    parameters, (kind, options) = random_parameters(device, case), CELLS[cell]
+    weights, module = parameters.read(), kind(3, 4, dtype=torch.float64, bidirectional=True, **options)
+    names = {
+        name: theirs + suffix
+        for ours, theirs in TORCH_NAMES.items()
+        for direction, suffix in {"forward": "", "backward": "_reverse"}.items()
+        if (name := ours.replace(".", f".{direction}.")) in weights
+    }
+    zeros = {name: 0 * values for name, values in module.state_dict().items()}
+    module.load_state_dict(zeros | {theirs: torch.tensor(weights[ours].T) for ours, theirs in names.items()})
+
+    rig, [chunk] = Rig(parameters), chunks(recordings([1, 7, 4]), frames=None)
+    del chunk.streams["train"]
+    rig.run(chunk, 0)
+    x = pack_padded_sequence(torch.tensor(chunk.streams["features"]), chunk.advance, enforce_sorted=False)
+    hidden = pad_packed_sequence(module(x)[0])[0][chunk.mask]
+    y = hidden @ torch.tensor(weights["output.weight"]) + torch.tensor(weights["output.bias"])
+    (y - torch.tensor(chunk.streams["levels"][chunk.mask])).square().sum().backward()
+
+    found, gradients = (
+        rig.ops.read(rig.network.space.values["c.both"][rig.network.span]),
+        rig.gradients.take(),
+    )
+    assert_close(found[chunk.mask.ravel()], hidden.detach().numpy())
     for ours, theirs in names.items():
         assert_close({ours: gradients[ours].T}, {ours: module.get_parameter(theirs).grad.numpy()})
 

@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 from case_data import WORDS, InMemory, chunks, recordings, schema, sentences
-from cases import CASES, TEXT_CASES, data_of, every_case, every_mode, for_cases
+from cases import (
+    CASES,
+    CAUSAL_CASES,
+    TEXT_CASES,
+    WHOLE_CASES,
+    chunks_of,
+    data_of,
+    every_case,
+    every_mode,
+    for_cases,
+    is_whole,
+    modes_of,
+)
 from network_rig import assert_close, random_parameters, unpack
 from oracle import Oracle
 
@@ -34,16 +46,16 @@ def expected_figures(parameters, sequences, mode, known=None):
     return {key: np.concatenate([each[key].numpy() for each in found]) for key in found[0]}
 
 
-def outputs(parameters, data):
+def outputs(parameters, data, purpose=Purpose.EVALUATE):
     """[frames, lanes, all figures] for each chunk in turn. A log-probability comes before its ln Z."""
-    frames, lanes = data[0].position.shape
-    network = Network(parameters, frames, lanes, Purpose.EVALUATE)
-    step, layers = parameters.ops.record(network.forward, network.carry), parameters.graph.outputs.items()
+    frames, lanes = max(chunk.position.shape for chunk in data)
+    network = Network(parameters, frames, lanes, purpose)
+    step, layers = network.program(network.forward, network.carry), parameters.graph.outputs.items()
     for chunk in data:
         network.load(chunk)
         step()
         found = [layer.measure(network.wirings[name], network.span) for name, layer in layers]
-        yield np.dstack([rows.reshape(frames, lanes, -1) for each in found for rows in each.values()])
+        yield np.dstack([rows.reshape(*chunk.mask.shape, -1) for each in found for rows in each.values()])
 
 
 def with_streams(chunk, **streams):
@@ -53,7 +65,7 @@ def with_streams(chunk, **streams):
 @every_case
 def test_outputs_match_pytorch(cpu, case):
     parameters, data = random_parameters(cpu, case), data_of(case, (11, 2, 1, 7))
-    for mode in "unordered", "streamed":
+    for mode in modes_of(case):
         assert_close(figures(parameters, data, mode), expected_figures(parameters, data, mode))
 
 
@@ -109,9 +121,8 @@ def test_the_report_sums_up_the_frames(cpu, mode):
 @every_case
 def test_batch_size_chunk_size_and_order_do_not_matter(cpu, case):
     parameters, data = random_parameters(cpu, case, np.float32), data_of(case, (9, 2, 1, 6))
-    assert_close(
-        figures(parameters, data, "streamed", 1, 1), figures(parameters, data, "streamed", 1, 7), 1e-5
-    )
+    for mode in modes_of(case)[1:]:
+        assert_close(figures(parameters, data, mode, 1, 1), figures(parameters, data, mode, 1, 7), 1e-5)
     expected, starts = figures(parameters, data, "unordered", 1, 18), InMemory(data).offsets[1:-1]
     assert_close(figures(parameters, data, "unordered", 16, 1), expected, 1e-5)
     backwards = {key: np.concatenate(np.split(values, starts)[::-1]) for key, values in expected.items()}
@@ -122,7 +133,8 @@ def test_batch_size_chunk_size_and_order_do_not_matter(cpu, case):
 def test_what_holes_hold_does_not_matter(cpu, case):
     """`hole_value` is for real numbers only, so words are put in the holes here."""
     parameters = random_parameters(cpu, case, np.float32)
-    data, filled = (chunks(data_of(case), "streamed", lanes=4, hole_value=value) for value in (0, 3e38))
+    mode = "unordered" if is_whole(case) else "streamed"
+    data, filled = (chunks_of(case, mode=mode, lanes=4, hole_value=value) for value in (0, 3e38))
     for chunk in filled:
         chunk.streams["tokens" if "tokens" in chunk.streams else "symbols"][~chunk.mask] = 1
     assert not data[-1].mask.all()
@@ -131,7 +143,7 @@ def test_what_holes_hold_does_not_matter(cpu, case):
         assert_close(found[chunk.mask], expected[chunk.mask], 0)
 
 
-@every_case
+@for_cases(CAUSAL_CASES)
 def test_no_output_depends_on_a_later_frame(cpu, case):
     parameters, cuts = random_parameters(cpu, case), range(1, 9)
     [chunk] = chunks(data_of(case, [9]), frames=9, lanes=1)
@@ -146,6 +158,16 @@ def test_no_output_depends_on_a_later_frame(cpu, case):
     for cut, found in zip(cuts, others, strict=True):
         assert_close(found[:cut], expected[:cut], 0)
     assert (others[0] != expected).any()
+
+
+@for_cases(WHOLE_CASES)
+def test_outputs_depend_on_frames_up_to_the_lookahead_and_no_later(cpu, case):
+    parameters, [chunk] = random_parameters(cpu, case), chunks_of(case, [14], lanes=1)
+    features, bumps = chunk.streams["features"], np.eye(14)[:, :, None, None]
+    changed = [with_streams(chunk, features=features + bump) for bump in bumps]
+    expected, *others = outputs(parameters, [chunk, *changed], Purpose.PREDICT)
+    inputs, moved = np.nonzero([(found != expected).any(axis=(1, 2)) for found in others])
+    assert (inputs - moved).max() == min(parameters.graph.lookahead, 13)
 
 
 @for_cases({name: CASES[name] for name in ("narx", "narx-with-gaps", "warmup")})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from case_data import chunks, recordings
-from cases import CASES, REAL_CASES, data_of, every_case, for_cases
+from cases import CASES, REAL_CASES, WHOLE_CASES, chunks_of, every_case, for_cases
 from network_rig import Rig, assert_close, check_against_oracle, random_parameters
 
 from nnlm.layers.buffers import Span
@@ -19,7 +19,7 @@ def test_gradients_match_finite_differences(cpu, case):
         parameters.write(weights | {name: weights[name] + change})
         return sum(losses.sum() for losses in rig.losses().values())
 
-    for step, chunk in enumerate(chunks(data_of(case))):
+    for step, chunk in enumerate(chunks_of(case)):
         rig.load(chunk, step)
         rig.forward()
         rig.backward()
@@ -34,7 +34,7 @@ def test_gradients_match_finite_differences(cpu, case):
 
 @every_case
 def test_losses_and_gradients_match_pytorch(cpu, case):
-    gradients = check_against_oracle(random_parameters(cpu, case), chunks(data_of(case)))
+    gradients = check_against_oracle(random_parameters(cpu, case), chunks_of(case))
     assert all(gradient.any() for gradient in gradients.values())
 
 
@@ -44,14 +44,22 @@ def test_input_errors_match_pytorch_when_streamed(cpu, case):
     check_against_oracle(random_parameters(cpu, case), data, input_errors=True)
 
 
+@for_cases(WHOLE_CASES)
+def test_input_errors_match_pytorch_on_whole_sequences(device, case):
+    data = chunks_of(case, (9, 2, 1, 7, 3), hole_value=1e30)
+    assert len({len(chunk.position) for chunk in data}) == 2
+    check_against_oracle(random_parameters(device, case), data, input_errors=True)
+
+
 CLIPPED = (
     "fofe fan-out lstm-words gru cells-on-a-loop filters-on-a-loop narx-with-gaps several-inputs-and-outputs"
+    " dfsmn bidirectional"
 )
 
 
 @for_cases({name: CASES[name] for name in CLIPPED.split()})
 def test_error_clip_bounds_the_error_of_each_layers_output(cpu, case):
-    parameters, data = random_parameters(cpu, case), chunks(data_of(case, (9, 2, 5)), lanes=2)
+    parameters, data = random_parameters(cpu, case), chunks_of(case, (9, 2, 5), lanes=2)
     tight, loose = (check_against_oracle(parameters, data, error_clip=limit) for limit in (0.1, 1e6))
     assert any(not np.allclose(tight[name], loose[name]) for name in tight)
 
@@ -72,7 +80,7 @@ def test_dirty_buffers_and_the_hole_value_change_nothing(device, case):
     clean, dirty, ops = Rig(parameters), Rig(parameters), parameters.ops
     # History from before the first reset is stale too.
     dirty.network.write_state({name: rows + 99 for name, rows in dirty.network.read_state().items()})
-    data = (chunks(data_of(case, (10, 2, 3, 4)), hole_value=value) for value in (0, -1e300))
+    data = (chunks_of(case, (10, 2, 3, 4), hole_value=value) for value in (0, -1e300))
     for step, (chunk, filled) in enumerate(zip(*data, strict=True)):
         for value in dirty.network.space.values.values():
             for array in filter(None, (value[Span(0, len(chunk.position))], value.errors)):
@@ -83,7 +91,7 @@ def test_dirty_buffers_and_the_hole_value_change_nothing(device, case):
 
 @every_case
 def test_a_second_pass_gives_the_same_and_adds_its_gradient(cpu, case):
-    rig, (first, second, *_) = Rig(random_parameters(cpu, case)), chunks(data_of(case))
+    rig, (first, second, *_) = Rig(random_parameters(cpu, case)), chunks_of(case)
     rig.run(first, 0)
     rig.gradients.take()
     rig.load(second, 1)

@@ -83,6 +83,28 @@ def test_fsmn_is_a_relu_layer_over_its_input_and_its_memory():
     }
 
 
+DFSMN = "type: dfsmn, size: 5, projection: 4, order: 1"
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "skip"),
+    [
+        ((), "", ""),
+        ((), ", skip: true", " e"),
+        ((f"name: a, {DFSMN}",), "", " a.sum"),
+        ((DFSMN, "type: dropout", "name: n, type: rmsnorm"), "", " n"),
+        ((DFSMN,), ", skip: false", ""),
+        ((DFSMN,), ", type: cfsmn", ""),
+        ((DFSMN, LINEAR), "", ""),
+        ((f"{DFSMN}, projection: 3",), "", ""),
+    ],
+)
+def test_a_dfsmn_block_adds_the_output_of_a_like_block(before, options, skip):
+    found = wiring(graph(E, *before, f"name: d, {DFSMN}{options}", OUT))
+    assert (found["d.projection"], found["d.memory"]) == ("d.hidden", "d.projection")
+    assert found["d.sum"] == f"d.projection d.memory{skip}"
+
+
 def test_only_the_layers_of_a_loop_run_frame_by_frame():
     compiled = graph(E, "name: s, type: add, from: [e, h@-1]", f"name: h, {LINEAR}", "type: rmsnorm", OUT)
     assert [set(stage.names) for stage in compiled.stages if stage.loop] == [{"s:in2", "s", "h"}]
@@ -151,6 +173,14 @@ MISTAKES = {
         LINEAR,
         OUT,
     ),
+    "'c.reversed': it looks ahead": (E, "name: c, type: gru, size: 4, bidirectional: true", OUT),
+    "'m': a layer on a feedback loop cannot look ahead": (
+        E,
+        f"{LINEAR}, from: [e, m@-1]",
+        "name: m, type: memory, order: 0, lookahead: 1",
+        OUT,
+    ),
+    "'ctc' needs a stream of transcripts": (E, "type: ctc"),
     "'f.memory': it looks ahead": (E, "name: f, type: fsmn, size: 4, order: 0, lookahead: 2", "type: nce"),
 }
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from case_data import chunks, recordings, sentences
-from cases import CASES, data_of, for_cases, model, schema_of
+from cases import CASES, CAUSAL_CASES, data_of, for_cases, model, schema_of
 from network_rig import Rig, assert_close, make_stepper, random_parameters, train
 
 from nnlm.errors import InputError
@@ -14,8 +14,9 @@ from nnlm.network.flatten import flatten
 LENGTHS = (11, 2, 1, 7, 3)
 DETERMINISTIC = {
     name: case
-    for name, case in CASES.items()
-    if not {"dropout", "nce"} & {placed.layer.type for placed in flatten(model(*case), schema_of(case))}
+    for name, case in CAUSAL_CASES.items()
+    if not {"dropout", "nce", "specaugment"}
+    & {placed.layer.type for placed in flatten(model(*case), schema_of(case))}
 }
 
 
@@ -90,7 +91,8 @@ def test_a_model_too_large_is_refused_before_anything_large_is_allocated(device,
     assert sum(sizes) < 10 * parameters.flat.nbytes
 
 
-def test_a_model_that_looks_ahead_is_refused(cpu):
-    parameters = random_parameters(cpu, ("type: memory, order: 1, lookahead: 1", "type: mse"))
+@for_cases({name: CASES[name] for name in ("lookahead", "bidirectional", "ctc-and-labels")})
+def test_a_model_that_needs_whole_sequences_is_refused(cpu, case):
+    parameters = random_parameters(cpu, case)
     with pytest.raises(InputError, match="needs a causal model"):
         make_stepper(parameters, gradient="rtrl")

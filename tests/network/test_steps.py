@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from case_data import chunks, schema, sentences
-from cases import CASES, data_of, every_case, model
+from cases import CASES, chunks_of, every_case, is_whole, model
 from network_rig import assert_close, make_stepper, random_parameters, train
 
 from nnlm.backend.cpu.device import CpuDevice
@@ -23,11 +23,12 @@ def outcome(stepper):
 
 @every_case
 def test_cuda_trains_like_the_cpu_and_neither_allocates_nor_reads(cpu, cuda, case, monkeypatch):
-    data, outcomes = chunks(data_of(case, (11, 2, 1, 7, 9))), []
+    data, outcomes = chunks_of(case, (11, 2, 1, 7, 9)), []
+    forbidden = ["allocate", "read"] + ["compile"] * (not is_whole(case))  # each new length is recorded
     for device in cuda, cpu:
         stepper = make_stepper(random_parameters(device, case, np.float32), optimizer=OPTIMIZERS["adamw"])
         with monkeypatch.context() as patch:
-            for method in ("allocate", "read", "compile"):
+            for method in forbidden:
                 patch.setattr(device, method, lambda *_, name=method: pytest.fail(f"a step called {name}"))
             for number, chunk in enumerate(data):
                 stepper.step(chunk, number, 0.05)
@@ -38,7 +39,7 @@ def test_cuda_trains_like_the_cpu_and_neither_allocates_nor_reads(cpu, cuda, cas
 
 @every_case
 def test_saved_state_continues_with_the_same_bits(cpu, case):
-    data, parameters = chunks(data_of(case)), random_parameters(cpu, case, np.float32)
+    data, parameters = chunks_of(case), random_parameters(cpu, case, np.float32)
     first, resumed = train(parameters, data[:2], 0.05), make_stepper(parameters)
     weights, outcomes = parameters.read(), []
     resumed.write_state(first.read_state())

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from case_data import InMemory, chunks, recordings
-from network_rig import assert_close, check_against_oracle, random_parameters
+from case_data import InMemory, recordings
+from network_rig import assert_close
 
 from nnlm.data import lanes
 from nnlm.data.chunker import Chunker
@@ -40,10 +40,3 @@ def test_an_epoch_resumes_at_any_chunk(chunker):
     whole = order(0)
     for start in range(1, len(whole) + 1):
         assert order(start) == whole[start:]
-
-
-def test_a_model_that_looks_ahead_matches_pytorch(device):
-    case = "type: gru, size: 2", "type: memory, order: 1, lookahead: 2, stride: 2", "type: mse"
-    data = chunks(recordings(), frames=None, hole_value=1e30)
-    assert len({len(chunk.position) for chunk in data}) == 3
-    check_against_oracle(random_parameters(device, case), data, input_errors=True)
