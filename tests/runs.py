@@ -1,6 +1,7 @@
 """Running the commands as a user would, on a tiny project."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,8 +79,10 @@ def refusal(*arguments):
     """The one message of a command that must refuse its input, and leave the working folder as it was."""
     before = snapshot()
     result = nnlm(*arguments, code=2)
-    (message,) = [line for line in result.stderr.splitlines() if not line.startswith("device: ")]
-    assert message.startswith("nnlm: error: ")
+    message = re.sub(r"^device: .*\n", "", result.stderr, flags=re.MULTILINE).rstrip()
+    first, *listed = message.splitlines()
+    assert first.startswith("nnlm: error: ")
+    assert not listed or (listed[0].startswith("  ") and "Traceback" not in message)  # bad utterances
     assert result.stdout == ""
     assert snapshot() == before
     return message

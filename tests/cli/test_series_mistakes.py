@@ -68,4 +68,4 @@ def test_the_targets_cannot_be_their_own_initial_state():
 def test_rtrl_refuses_what_will_not_fit():
     write_series(ELMAN)
     message = refusal(*train_arguments("model.layers.0.size=500", gradient="rtrl", batch_size=100_000))
-    assert "GB for 100000 lanes x 1,000 state values x 252,502 weights" in message
+    assert "GB for 100,000 lanes x 1,000 state values x 252,502 weights" in message

@@ -52,8 +52,20 @@ def test_what_is_written_is_read(tmp_path):
             "sequences": 3,
             "attributes": {"source": "é"},
             "streams": {
-                "features": {"frames": 5, "longest_sequence": 3, "width": 3, "vocabulary_size": None},
-                "targets": {"frames": 3, "longest_sequence": 1, "width": None, "vocabulary_size": 2},
+                "features": {
+                    "frames": 5,
+                    "longest_sequence": 3,
+                    "width": 3,
+                    "columns": None,
+                    "vocabulary_size": None,
+                },
+                "targets": {
+                    "frames": 3,
+                    "longest_sequence": 1,
+                    "width": None,
+                    "columns": None,
+                    "vocabulary_size": 2,
+                },
             },
         }
 
