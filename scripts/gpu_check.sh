@@ -12,9 +12,12 @@ if [[ ${1:-} == --bundle ]]; then
     # Only what a node set up for PyTorch, CuPy and Numba tends to lack. EXTRA_WHEELS names more.
     read -ra extra <<<"${EXTRA_WHEELS:-}"
     rm -f wheelhouse/*.whl  # two versions of a package would stop the install
-    exec "$python" -m pip download --quiet --dest wheelhouse --only-binary=:all: \
+    "$python" -m pip download --quiet --dest wheelhouse --only-binary=:all: \
         --python-version "${2:-3.12}" --implementation cp \
-        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.8" "${extra[@]}"
+        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.8" "kaldialign>=0.9" \
+        "kaldi-native-fbank>=1.21" "soundfile>=0.12" "soxr>=0.5" kaldi-native-io "${extra[@]}"
+    rm -f wheelhouse/numpy-*.whl  # it would hide the node's own, which its Numba and CuPy fit
+    exit
 fi
 
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
