@@ -12,11 +12,14 @@ from nnlm.backend.select import open_device
 from nnlm.config.load import load_config
 from nnlm.errors import InputError
 from nnlm.inference.model import Model
+from nnlm.inference.ngram import Ngram
+from nnlm.inference.stepping import State
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
-from nnlm.network.parameters import initial_values
+from nnlm.training import run
+from nnlm.training.adapt import starting_values
 from nnlm.training.datasets import config_graph
 
-__all__ = ["Model", "build", "load"]
+__all__ = ["Model", "Ngram", "State", "build", "load", "train"]
 
 
 def _ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
@@ -47,6 +50,21 @@ def build(
 ) -> Model:
     """A config's model, with the weights that training would start from. `settings` are as for --set."""
     loaded = load_config(Path(config), settings)
-    graph = config_graph(loaded)
-    checkpoint = Checkpoint(loaded, graph, dict(initial_values(graph, loaded.training.seed)))
+    source = load_checkpoint(loaded.init_from) if loaded.init_from else None
+    graph = config_graph(loaded, source)
+    checkpoint = Checkpoint(loaded, graph, dict(starting_values(graph, loaded.training.seed, source)))
     return Model(checkpoint, _ops(device, threads, dtype), Path(config))
+
+
+def train(
+    config: str | PathLike[str],
+    settings: Sequence[str] = (),
+    *,
+    output: str | PathLike[str] | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+) -> Model:
+    """Do what `nnlm train` does, and return the best model. The log goes to the logger "nnlm"."""
+    loaded = load_config(Path(config), settings, None if output is None else Path(output))
+    run.train(loaded, open_device(device, threads), Path(config))
+    return load(loaded.output, device=device, threads=threads)

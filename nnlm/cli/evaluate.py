@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from nnlm.cli.language import ngram_options, open_ngram
 from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_option, pass_options
 
 
@@ -19,6 +20,7 @@ from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_op
 @click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
 @pass_options
+@ngram_options
 @compute_options
 def evaluate(
     checkpoint: Path, data: Path | None, as_json: bool, device: str, threads: int | None, **options: Any
@@ -36,5 +38,7 @@ def evaluate(
     from nnlm.api import load
     from nnlm.inference.figures import summary
 
-    report = load(checkpoint, device=device, threads=threads).evaluate(data, **options)
+    model = load(checkpoint, device=device, threads=threads)
+    ngram_settings = {name: options.pop(name) for name in list(options) if name.startswith("ngram")}
+    report = model.evaluate(data, ngram=open_ngram(model, options["mode"], **ngram_settings), **options)
     click.echo(json.dumps(report) if as_json else f"{report['data']}: {summary(report)}")

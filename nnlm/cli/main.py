@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from nnlm.cli import evaluate, export, info, init, predict, prepare, train
+from nnlm.cli import evaluate, export, generate, info, init, predict, prepare, score, train
 from nnlm.errors import InputError, Interrupted, RunError
 
 
@@ -68,6 +68,8 @@ for _command in (
     prepare.prepare,
     train.train,
     evaluate.evaluate,
+    score.score,
+    generate.generate,
     predict.predict,
     info.info,
     export.export,

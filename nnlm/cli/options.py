@@ -1,5 +1,6 @@
 """Arguments and options that several verbs share."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,10 @@ COUNT = click.IntRange(min=1)
 
 checkpoint_argument = click.argument("checkpoint", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def combine(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
 def compute_options(command: F) -> F:
@@ -40,9 +45,7 @@ def pass_options(command: F) -> F:
             help="Close the loop after N frames; by default, once the delay lines are full.",
         ),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return combine(*options)(command)
 
 
 def choose_format(

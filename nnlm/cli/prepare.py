@@ -1,6 +1,7 @@
 """`nnlm prepare`: build a corpus."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -24,22 +25,36 @@ def prepare() -> None:
 )
 @click.option("--min-count", type=int, metavar="N", default=1, help="Keep the words seen at least N times.")
 @click.option("--vocab", type=PATH, metavar="FILE", help="Keep these words: one a line, or 'word id' lines.")
+@click.option("--units", type=click.Choice(["words", "chars", "sentencepiece"]), help="By default, words.")
+@click.option("--sentencepiece", "pieces", type=PATH, metavar="MODEL", help="Split words with this model.")
 def text(
-    inputs: tuple[Path, ...], output: Path, vocab_size: int | None, min_count: int, vocab: Path | None
+    inputs: tuple[Path, ...],
+    output: Path,
+    vocab_size: int | None,
+    min_count: int,
+    vocab: Path | None,
+    units: Any,
+    pieces: Path | None,
 ) -> None:
     """Build a corpus from UTF-8 text with one sentence a line.
 
     INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
-    says otherwise; then the others become <unk>.
+    says otherwise; then the others become <unk>. `--units sentencepiece --vocab-size N` trains N pieces.
 
     \b
     Example:
       nnlm prepare text news.txt books.txt.gz --vocab-size 50000 -o train.h5
     """
     from nnlm.data.prepare_text import prepare_text
+    from nnlm.data.units import UnitSettings
     from nnlm.data.vocabulary import VocabularyRule
 
-    summary = prepare_text(inputs, output, VocabularyRule(vocab_size, min_count, vocab))
+    units = units or ("sentencepiece" if pieces else "words")
+    size = vocab_size if units == "sentencepiece" else None
+    if (size is not None and size < 3) or bool(size) + bool(pieces) != (units == "sentencepiece"):
+        raise InputError("--units sentencepiece takes either --vocab-size N or --sentencepiece MODEL")
+    rule = VocabularyRule(None if size else vocab_size, min_count, vocab)
+    summary = prepare_text(inputs, output, rule, units=UnitSettings(type=units, size=size, model=pieces))
     click.echo(f"{output}: {summary}")
 
 

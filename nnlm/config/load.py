@@ -1,5 +1,6 @@
 """From a config file and --set options to a checked Config, or to one message about the first mistake."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,10 +14,21 @@ from pydantic_core import ErrorDetails
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
+from nnlm.files import read_hdf5
 
 Keys = tuple[str | int, ...]
 
-_PATHS = ("model", "output", "data.train", "data.valid", "data.test", "data.vocabulary.file")
+_PATHS = (
+    "model",
+    "output",
+    "data.train",
+    "data.valid",
+    "data.test",
+    "data.vocabulary.file",
+    "data.units.model",
+    "init_from",
+    "training.init_from",
+)
 
 
 def _absolute(path: Path) -> str:
@@ -44,7 +56,7 @@ def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
             raise InputError(f"--set {option}: '{dotted(found)}' has no '{key}'")
         elif data.get(key) is None:
             data[key] = {}
-        elif key in ("optimizer", "schedule", "clip") and isinstance(data[key], str):
+        elif key in ("optimizer", "schedule", "clip", "units") and isinstance(data[key], str):
             data[key] = {"type": data[key]}
         found.append(key)
         parent, data = data, data[key]
@@ -108,6 +120,17 @@ def _first_mistake(errors: Sequence[ErrorDetails], data: Any) -> tuple[ErrorDeta
     return error, keys, _explain(error)
 
 
+def _model_of(checkpoint: Path) -> Any:
+    """With `init_from`, the architecture need not be typed again."""
+    with read_hdf5(checkpoint / "best.h5" if checkpoint.is_dir() else checkpoint, "checkpoint") as file:
+        try:
+            return json.loads(file["config"][()])["model"]
+        except (KeyError, OSError, TypeError, ValueError):
+            raise InputError(
+                f"init_from: {checkpoint} is not a sound checkpoint; give a run folder"
+            ) from None
+
+
 def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = None) -> Config:
     """`settings` are KEY=VALUE, with dotted keys and YAML values. All paths come out absolute."""
     document = read_yaml(path)
@@ -139,6 +162,10 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
     include_model()
     data["output"] = str(output) if output else data.get("output") or f"exp/{path.stem}"
     _anchor_paths(data, Path.cwd())
+    if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
+        data["init_from"] = data["training"].pop("init_from")
+    if "model" not in data and isinstance(data.get("init_from"), str):
+        data["model"] = _model_of(Path(data["init_from"]))
 
     try:
         return Config.model_validate(data)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from nnlm.config.model import ModelSettings
 from nnlm.data.schema import Normalization
+from nnlm.data.units import UnitSettings
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 
@@ -148,6 +149,7 @@ class DataSettings(Settings):
     vocabulary: VocabularySettings = VocabularySettings()
     splice: Splice = Splice()
     subsample: Count = 1
+    units: Annotated[UnitSettings, _default_type("words")] = UnitSettings()
     normalize: Normalization | dict[str, Normalization] = "none"
 
 
@@ -156,4 +158,5 @@ class Config(Settings):
     model: ModelSettings
     data: DataSettings
     training: TrainingSettings = TrainingSettings()
+    init_from: Path | None = None
     output: Path

@@ -54,6 +54,10 @@ class AlignedExamples:
         if TOKENS in needs.targets:
             self._text = TextExamples(corpus, Vocabulary(schema[TOKENS].vocabulary or ()))
             self.offsets: Indices = self._text.offsets
+            if corpus.streams[TOKENS].frontend != schema[TOKENS].frontend:
+                raise self._error(
+                    TOKENS, "its words were split into other units than the model's; give the text itself"
+                )
         else:
             streams = map(self._stream, needs.inputs + present or needs.targets)
             self.offsets = max(streams, key=lambda stream: stream.frames).offsets

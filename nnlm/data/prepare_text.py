@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN_ID, WordNumbering, display_name
+from nnlm.data.units import SPACE, Units, UnitSettings
 from nnlm.data.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
 from nnlm.data.writer import CorpusWriter
 from nnlm.errors import InputError
@@ -39,6 +40,7 @@ def prepare_text(
     output: Path,
     rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
     attributes: Mapping[str, str] = {},
+    units: Units | UnitSettings | None = None,
 ) -> TextSummary:
     """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
     check_paths([*inputs, rule.file] if rule.file else inputs, output)
@@ -47,18 +49,29 @@ def prepare_text(
     with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
         words, counts = _spool_ids(inputs, spool)
         sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
+        units = units.learn(words, counts) if isinstance(units, UnitSettings) else units or Units()
+        markers, word_count, blocks = counts[START_ID] + counts[END_ID], int(counts.sum()), _read_spool(spool)
+        if units.kind != "words":
+            words, counts, blocks = _split(units, words, counts, sentences, blocks)
+            writer.set_attribute("words", str(word_count))
+        if pieces := units.inventory():
+            if rule != VocabularyRule():
+                raise InputError(
+                    "a SentencePiece model sets the vocabulary; give no size, count or list with it"
+                )
+            listed = Vocabulary(pieces)
         vocabulary = listed or rule.choose(words, counts)
         final_ids = vocabulary.ids(words)
         oov = int(counts[final_ids < 0].sum())
-        if listed and oov and oov == counts.sum() - counts[[END_ID, UNKNOWN_ID]].sum():
+        if rule.file and listed and oov and oov == counts.sum() - counts[[END_ID, UNKNOWN_ID]].sum():
             raise InputError(
                 f"{rule.file} lists none of the text's words (it starts with {listed.words[0]!r}); "
                 "give one word a line, spelled as in the text"
             )
-        if markers := counts[START_ID] + counts[END_ID]:
+        if markers:
             log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
-        _write_streams(spool, writer, vocabulary, final_ids, mark_oov=oov > 0)
-    return TextSummary(sentences, int(counts.sum()), len(vocabulary), oov)
+        _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
+    return TextSummary(sentences, word_count, len(vocabulary), oov)
 
 
 def check_paths(inputs: Sequence[Path], output: Path) -> None:
@@ -95,18 +108,50 @@ def _spool_ids(inputs: Sequence[Path], spool: IO[bytes]) -> tuple[list[str], NDA
     return words, counts[: len(words)]
 
 
+def _read_spool(spool: IO[bytes]) -> Iterator[NDArray[np.int32]]:
+    spool.seek(0)
+    while block := spool.read(SPOOL_BLOCK_BYTES):
+        yield np.frombuffer(block, np.int32)
+
+
+def _split(
+    units: Units,
+    words: list[str],
+    counts: NDArray[np.int64],
+    sentences: int,
+    blocks: Iterable[NDArray[np.int32]],
+) -> tuple[list[str], NDArray[np.int64], Iterator[NDArray[np.int32]]]:
+    """The same three things, in smaller units. The reserved ids keep their meaning."""
+    numbers = {word: index for index, word in enumerate(words[: BREAK_ID + 1])}
+    parts = [[numbers.setdefault(symbol, len(numbers)) for symbol in units.split(word)] for word in words]
+    parts[BREAK_ID] = [BREAK_ID]
+    lengths, flat = np.array(list(map(len, parts))), np.concatenate(parts).astype(np.int32)
+    symbol_counts = np.bincount(flat, np.repeat(counts, lengths), len(numbers)).astype(np.int64)
+    leading = units.kind == "chars"  # whether a sentence's first word loses its first symbol, the space
+    if leading:
+        symbol_counts[numbers[SPACE]] -= sentences
+
+    def expanded() -> Iterator[NDArray[np.int32]]:
+        before, ends = BREAK_ID, np.cumsum(lengths)
+        for ids in blocks:
+            taken = lengths[ids] - leading * (np.append(before, ids[:-1]) == BREAK_ID)
+            yield flat[np.repeat(ends[ids] - np.cumsum(taken), taken) + np.arange(taken.sum())]
+            before = ids[-1]
+
+    return list(numbers), symbol_counts, expanded()
+
+
 def _write_streams(
-    spool: IO[bytes],
+    blocks: Iterable[NDArray[np.int32]],
     writer: CorpusWriter,
     vocabulary: Vocabulary,
+    units: Units,
     final_ids: NDArray[np.int32],
     mark_oov: bool,
 ) -> None:
-    tokens = writer.add_stream("tokens", np.int32, vocabulary=vocabulary.words)
+    tokens = writer.add_stream("tokens", np.int32, vocabulary=vocabulary.words, frontend=units.frontend)
     oov = writer.add_stream("oov", np.uint8) if mark_oov else None
-    spool.seek(0)
-    while block := spool.read(SPOOL_BLOCK_BYTES):
-        provisional = np.frombuffer(block, np.int32)
+    for provisional in blocks:
         breaks = np.flatnonzero(provisional == BREAK_ID)
         ends = breaks - np.arange(len(breaks))
         ids = final_ids[np.delete(provisional, breaks)]

@@ -33,7 +33,7 @@ class StreamSpec:
     span: NDArray[Any] | None = None  # maximum less minimum in training; 1 for a constant column
     missing: bool = False  # whether training had a NaN here
     per_sequence: bool = False  # whether it had one entry a sequence, beside longer streams
-    frontend: str | None = None  # JSON: how recordings become these features
+    frontend: str | None = None  # JSON: how recordings become these features, or words these symbols
     splice_left: int = 0  # neighbouring frames that the network sees beside each
     splice_right: int = 0
     subsample: int = 1  # the network sees every so many frames
@@ -135,7 +135,10 @@ def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normali
         if name == TOKENS:
             vocabulary = Vocabulary(stream.vocabulary or ())
             schema[name] = StreamSpec(
-                len(vocabulary), vocabulary.words, TextExamples(corpus, vocabulary).counts()
+                len(vocabulary),
+                vocabulary.words,
+                TextExamples(corpus, vocabulary).counts(),
+                frontend=stream.frontend,
             )
         elif name == NEXT and TOKENS in corpus.streams:
             raise InputError(f"{corpus.path}: beside 'tokens', no stream may be called '{NEXT}'; rename it")

@@ -17,6 +17,7 @@ from nnlm.data.prepare_text import prepare_text
 from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
 from nnlm.data.speech.kaldi import is_kaldi, prepare_kaldi
 from nnlm.data.speech.targets import Targets
+from nnlm.data.units import Units, UnitSettings
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import is_hdf5, read_hdf5
@@ -47,14 +48,18 @@ def _in_memory(arrays: Arrays) -> Corpus:
 
 
 @contextmanager
-def open_data(data: str | PathLike[str] | Arrays, rule: VocabularyRule | None = None) -> Iterator[Corpus]:
+def open_data(
+    data: str | PathLike[str] | Arrays,
+    rule: VocabularyRule | None = None,
+    units: Units | UnitSettings | None = None,
+) -> Iterator[Corpus]:
     """Text is prepared into a temporary folder."""
     if isinstance(data, Mapping) or is_corpus(Path(data)):
         with _in_memory(data) if isinstance(data, Mapping) else Corpus(Path(data)) as corpus:
             yield corpus
         return
     with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
-        prepare_text([Path(data)], Path(folder, "text.h5"), rule or VocabularyRule())
+        prepare_text([Path(data)], Path(folder, "text.h5"), rule or VocabularyRule(), units=units)
         with Corpus(Path(folder, "text.h5")) as corpus:
             yield corpus
 

@@ -1,5 +1,6 @@
 """Reading text a block at a time, however long its lines are."""
 
+import codecs
 import gzip
 import io
 import itertools
@@ -35,8 +36,11 @@ def display_name(path: Path) -> str:
 def read_blocks(path: Path) -> Iterator[bytes]:
     """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
     name, line, unfinished = display_name(path), 1, ""
-    with _open_text(path) as file:
-        while fresh := file.read(BLOCK_CHARACTERS):
+    # Bad bytes pass as surrogates, so that _encode can say on which line they are.
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
+    with _open_binary(path) as file:
+        for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
+            fresh = decoder.decode(arrived, final=not arrived)
             text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
             cut = max(map(text.rfind, string.whitespace)) + 1
             block, unfinished = _encode(text[:cut], name, line), text[cut:]
@@ -82,16 +86,11 @@ class WordNumbering:
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def _open_binary(path: Path) -> Iterator[Any]:
     opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(Path(path).suffix.lower(), open)
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opener(path, "rb") as raw:
-            # Bad bytes pass as surrogates, so that _encode can say on which line they are.
-            file = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape")
-            try:
-                yield file
-            finally:
-                file.detach()  # or else it would close standard input
+            yield raw
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
         raise InputError(
             f"{path} is damaged, or not the archive that its name says ({error}); "

@@ -64,6 +64,9 @@ class CorpusWriter:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())
         return StreamWriter(group, dtype, width)
 
+    def set_attribute(self, name: str, value: str) -> None:
+        self._file.attrs[name] = value
+
     def append_keys(self, keys: Sequence[str]) -> None:
         """Name the next sequences."""
         if "keys" not in self._file:

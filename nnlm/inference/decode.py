@@ -6,7 +6,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.schema import StreamSpec
-from nnlm.data.speech.targets import SPACE
+from nnlm.data.units import SPACE
 
 
 def symbol_names(spec: StreamSpec) -> list[str]:

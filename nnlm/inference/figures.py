@@ -10,8 +10,8 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.schema import TOKENS, StreamSpec
-from nnlm.data.speech.targets import SPACE
 from nnlm.data.transcripts import Transcripts
+from nnlm.data.units import SPACE
 from nnlm.inference.decode import collapse, spell, symbol_names
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.output import Output
@@ -26,7 +26,7 @@ def _ratio(total: float, count: float) -> float | None:
     return total / count if count else None
 
 
-def _perplexity(log_prob: float, tokens: float) -> float | None:
+def perplexity(log_prob: float, tokens: float) -> float | None:
     return (math.inf if -log_prob / tokens > 700 else math.exp(-log_prob / tokens)) if tokens else None
 
 
@@ -70,8 +70,8 @@ class TextFigures(Figures):
             "tokens": tokens,
             "oov": sums["oov"],
             "log_prob": sums["log_prob"],
-            "perplexity": _perplexity(sums["log_prob"], tokens),
-            "perplexity_without_oov": _perplexity(sums["known"], tokens - sums["oov"]),
+            "perplexity": perplexity(sums["log_prob"], tokens),
+            "perplexity_without_oov": perplexity(sums["known"], tokens - sums["oov"]),
             "ln_z_mean": mean,
             "ln_z_std": math.sqrt(max(0.0, sums["squares"] / max(tokens, 1) - mean * mean)),
         }
@@ -201,7 +201,13 @@ def summary(report: Mapping[str, Any]) -> str:
             line += (
                 f"{report['perplexity_without_oov']:.2f} over the {known:,} without {report['oov']:,} OOVs; "
             )
-        line += f"ln Z {report['ln_z_mean']:.3f} +- {report['ln_z_std']:.3f}"
+        if "perplexity_per_word" in report:
+            line += f"{report['perplexity_per_word']:.2f} a word, over {report['words']:,}; "
+        if "ngram_weight" in report:
+            line += f"network {report['perplexity_neural']:.2f}, n-gram {report['perplexity_ngram']:.2f}"
+            line += f" at weight {report['ngram_weight']:.3f}"
+        else:
+            line += f"ln Z {report['ln_z_mean']:.3f} +- {report['ln_z_std']:.3f}"
     elif "errors" in report:
         line = f"error rate {report['error_rate']:.2f}% over {report['targets']:,} symbols; "
         if report.get("word_error_rate") is not None:

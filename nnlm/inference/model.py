@@ -1,7 +1,9 @@
 """A model on a device. This is the Python API, and what the commands that use a model call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, final
@@ -12,14 +14,22 @@ from numpy.typing import ArrayLike
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus import Corpus
-from nnlm.data.schema import FEATURES
+from nnlm.data.schema import FEATURES, TOKENS
+from nnlm.data.sentences import split_words, without_markers
 from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speech
+from nnlm.data.units import Units
 from nnlm.errors import InputError, suggest
+from nnlm.inference import text_report
 from nnlm.inference.evaluate import Evaluator
+from nnlm.inference.generate import Sampling, generate
 from nnlm.inference.gradient import Gradient, loss_and_gradient
+from nnlm.inference.ngram import Ngram
 from nnlm.inference.predict import Piece, Predictor
 from nnlm.inference.references import read_as_in_training
 from nnlm.inference.runner import Mode
+from nnlm.inference.score import Scored, Scorer
+from nnlm.inference.stepping import State, Stepping
+from nnlm.layers.ctc import BLANK, Ctc
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
 
 Data: TypeAlias = str | PathLike[str] | Arrays
@@ -35,6 +45,14 @@ class Model:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
         self._progress = checkpoint.progress
         self._parameters = checkpoint.place(ops)
+        self._scorers: dict[tuple[bool, int | None], Scorer] = {}
+
+    @property
+    def vocabulary(self) -> list[str] | None:
+        """The symbols that the first output predicts, in the order of its columns, if they have names."""
+        output = self.graph.outputs[self.output_name(None)]
+        symbols = self.graph.schema[output.stream].vocabulary
+        return symbols and [BLANK] * isinstance(output, Ctc) + symbols
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -53,6 +71,7 @@ class Model:
             raise InputError(f"the model has {self.graph.parameter_count} parameters, not {flat.shape}")
         parts = np.split(flat, np.cumsum([spec.size for spec in specs.values()])[:-1])
         self._parameters.write(dict(zip(specs, parts, strict=True)))
+        self._scorers.clear()  # each holds a copy of the output table
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint with the current parameters."""
@@ -68,7 +87,7 @@ class Model:
     def open(
         self, data: Data, allow_pipes: bool = False, references: str | PathLike[str] | None = None
     ) -> AbstractContextManager[Corpus]:
-        """Recordings become features as the model's own did."""
+        """Recordings become features, and words symbols, as the model's own did."""
         if (
             FEATURES in self.graph.needs.inputs
             and not isinstance(data, Mapping)
@@ -78,7 +97,8 @@ class Model:
             return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes, targets)
         if references:
             raise InputError(f"{references}: --references goes only with recordings or Kaldi features")
-        return open_data(data)
+        tokens = self.graph.schema.get(TOKENS)
+        return open_data(data, units=Units(tokens.frontend if tokens else None))
 
     def loss_and_gradient(self, data: Data) -> Gradient:
         """The training loss without dropout, and its gradients by untruncated BPTT."""
@@ -96,9 +116,11 @@ class Model:
         chunk_size: int | None = None,
         closed_loop: bool = False,
         warmup: int | None = None,
+        ngram: Ngram | None = None,
     ) -> dict[str, Any]:
         """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
         known = self._known(closed_loop, warmup)
+        name = self.config.data.valid or self.config.data.train if data is None else data
         if references and data is None:
             raise InputError(f"{references}: --references needs DATA, the recordings or features")
         if not references and isinstance(data, str | PathLike) and is_speech(Path(data)):
@@ -106,9 +128,90 @@ class Model:
         with self._validation_data() if data is None else self.open(data, allow_pipes, references) as corpus:
             lanes = min(batch_size or 16, corpus.sequences)
             evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
-            report = evaluator.evaluate(evaluator.graph.examples(corpus))
-        name = self.config.data.valid or self.config.data.train if data is None else data
+            examples = evaluator.graph.examples(corpus)
+            if TOKENS in self.graph.needs.targets:
+                text_report.report_oovs(corpus, self.graph.schema[TOKENS], str(name))
+            report = (
+                text_report.interpolated(evaluator, corpus, ngram) if ngram else evaluator.evaluate(examples)
+            )
+            report |= text_report.per_word(corpus, report)
         return {"data": None if isinstance(name, Mapping) else str(name)} | report
+
+    def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
+        """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
+        with self.open(data) as corpus:
+            ngram.fit(
+                *text_report.both_models(Evaluator(self._parameters, self._mode(mode)), corpus, ngram)[:2]
+            )
+        return ngram.weight
+
+    def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
+        if (normalized, batch_size) not in self._scorers:
+            self._scorers[normalized, batch_size] = Scorer(self._parameters, normalized, batch_size)
+        return self._scorers[normalized, batch_size]
+
+    def score_tokens(
+        self,
+        lines: Iterable[str],
+        *,
+        normalized: bool = True,
+        ngram: Ngram | None = None,
+        oov_penalty: float = 0.0,
+    ) -> list[Scored]:
+        """Each line's symbols, with their natural log-probabilities."""
+        if isinstance(lines, str):
+            raise InputError("give a list of lines, not one string")
+        sentences = (without_markers(split_words(line)) for line in lines)
+        return list(self.scorer(normalized).score(sentences, ngram, oov_penalty))
+
+    def score(
+        self,
+        lines: Iterable[str],
+        *,
+        normalized: bool = True,
+        ngram: Ngram | None = None,
+        oov_penalty: float = 0.0,
+    ) -> list[float]:
+        """Each line's natural log-probability, `</s>` included."""
+        scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
+        return [each.total for each in scored]
+
+    @cached_property
+    def _stepping(self) -> Stepping:
+        return Stepping(self._parameters)
+
+    def step(
+        self,
+        inputs: ArrayLike | Mapping[str, ArrayLike],
+        state: State | None = None,
+        *,
+        final: bool = False,
+        output: str | None = None,
+    ) -> tuple[HostArray, State]:
+        """Feed the next frames of one sequence: symbols, features, or several streams by name.
+
+        Returns [frames, width] of outputs, and the state to go on from. A model that looks ahead answers that
+        many frames late, and gives the rest when `final` says that the sequence has ended.
+        """
+        first = (self.graph.needs.inputs or self._stepping.streams)[0]
+        encoded = self._stepping.encode(inputs if isinstance(inputs, Mapping) else {first: inputs})
+        outputs, state = self._stepping.step(encoded, state or State(), final)
+        return outputs[self.output_name(output)], state
+
+    def generate(
+        self,
+        count: int = 1,
+        *,
+        prompt: str = "",
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        max_tokens: int = 200,
+    ) -> Iterator[str]:
+        """Sampled sentences, as `nnlm generate` prints them."""
+        sampling, streamed = Sampling(temperature, top_k, top_p), self.config.training.mode == "streamed"
+        return islice(generate(self._stepping, streamed, prompt, sampling, seed, max_tokens), count)
 
     def predict(
         self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
@@ -165,7 +268,7 @@ class Model:
         original, digest = getattr(self.config.data, split), self._progress.get("digests", {}).get(split)
         copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
         for path in filter(Path.exists, (*copies, original)):
-            with open_data(path) as corpus:
+            with self.open(path) as corpus:
                 if split == "train" and "valid" not in corpus.streams:
                     raise InputError(f"{self.path} has no validation data; give DATA")
                 if digest is None or corpus.digest() == digest:  # an untrained model has no digests

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from nnlm.data.schema import FEATURES, TARGETS
-from nnlm.data.speech.targets import SPACE, Targets
+from nnlm.data.speech.targets import Targets
+from nnlm.data.units import SPACE
 from nnlm.errors import InputError
 from nnlm.network.graph import Graph
 

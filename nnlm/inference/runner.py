@@ -43,6 +43,7 @@ class Runner:
     """
 
     purpose = Purpose.EVALUATE
+    shows_progress = True
 
     def __init__(
         self,
@@ -79,7 +80,11 @@ class Runner:
         self._plan(chunker.frames + lookahead, longest_transcript(examples))
         wirings, outputs = self.network.wirings, self.graph.outputs.items()
         with tqdm(
-            total=int(examples.offsets[-1]), unit="frame", unit_scale=True, disable=None, leave=False
+            total=int(examples.offsets[-1]),
+            unit="frame",
+            unit_scale=True,
+            disable=None if self.shows_progress else True,
+            leave=False,
         ) as bar:
             for chunk, longer in with_lookahead(chunker.epoch(0), lookahead):
                 self.network.load(longer)

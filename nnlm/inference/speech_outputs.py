@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.speech.targets import SPACE
+from nnlm.data.units import SPACE
 from nnlm.errors import InputError
 from nnlm.inference.decode import collapse, spell, symbol_names
 from nnlm.inference.predict import Piece

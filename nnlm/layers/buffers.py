@@ -17,6 +17,7 @@ class Purpose(Enum):
     TRAIN = auto()
     EVALUATE = auto()
     PREDICT = auto()
+    SCORE = auto()  # as far as the input of a softmax or NCE output
 
 
 @final

@@ -6,19 +6,34 @@ import numpy as np
 
 from nnlm.backend.codes import Summary
 from nnlm.backend.device import Array, HostArray
+from nnlm.backend.ops import Ops
 from nnlm.data.schema import TOKENS
 from nnlm.layers.base import ParameterSpec, RowUse, Site, TableUpdate, constant, normal
 from nnlm.layers.buffers import Purpose, Span, Wiring
 from nnlm.layers.output import Output
 from nnlm.settings import Count, NonNegative
 
-_TILE_CLASSES = 1024  # evaluation holds the logits of this many classes at a time
+TILE_CLASSES = 1024  # evaluation holds the logits of this many classes at a time
 
 
 def _distribution(counts: HostArray | None, power: float = 1.0) -> HostArray:
     assert counts is not None
     weights = np.maximum(counts, 1).astype(np.float64) ** power
     return weights / weights.sum()  # type: ignore[no-any-return]
+
+
+def summarize(
+    ops: Ops, hidden: Array, table: Array, bias: Array, targets: Array, tile: Array, out: Array
+) -> None:
+    for first in range(0, len(table), TILE_CLASSES):
+        rows = slice(first, min(len(table), first + TILE_CLASSES))
+        logits = tile.view(len(hidden), rows.stop - first)
+        ops.gemm(hidden, table[rows], logits, add=False, transpose_b=True)
+        ops.summarize_logits(logits, bias[rows], first, targets, out)
+
+
+def log_partition(summary: HostArray) -> HostArray:
+    return np.asarray(summary[:, Summary.MAXIMUM] + np.log(summary[:, Summary.EXP_SUM], dtype=np.float64))
 
 
 class Classes(Output):
@@ -61,29 +76,28 @@ class Classes(Output):
         return io.space.purpose is Purpose.EVALUATE and self.stream == TOKENS
 
     def infer(self, io: Wiring, span: Span) -> None:
+        if io.space.purpose is Purpose.SCORE:
+            return None
         if self._summarizes(io):
             return self._summarize(io, span)
         io.ops.gemm(io.input[span], io.weights("weight"), self.logits(io, span), add=False, transpose_b=True)
         io.ops.log_softmax(self.logits(io, span), io.weights("bias"))
 
     def _summarize(self, io: Wiring, span: Span) -> None:
-        table, bias, hidden = io.weights("weight"), io.weights("bias"), io.input[span]
-        tile = io.signal("tile", min(len(table), _TILE_CLASSES))[span]
-        summary = io.signal("summary", len(Summary))[span]
-        for first in range(0, len(table), _TILE_CLASSES):
-            rows = slice(first, min(len(table), first + _TILE_CLASSES))
-            logits = tile.view(len(hidden), rows.stop - first)
-            io.ops.gemm(hidden, table[rows], logits, add=False, transpose_b=True)
-            io.ops.summarize_logits(logits, bias[rows], first, self.targets(io, span), summary)
+        table, bias = io.weights("weight"), io.weights("bias")
+        tile, summary = io.signal("tile", min(len(table), TILE_CLASSES)), io.signal("summary", len(Summary))
+        summarize(io.ops, io.input[span], table, bias, self.targets(io, span), tile[span], summary[span])
 
     def tally(self, io: Wiring, span: Span, status: Array) -> None:
         io.ops.tally(self.losses(io, span), self.targets(io, span), status)
 
     def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+        if io.space.purpose is Purpose.SCORE:
+            return {"hidden": io.ops.read(io.input[span])}
         if not self._summarizes(io):
             return {"log_probs": io.ops.read(self.logits(io, span))}
-        summary = io.ops.read(io.signal("summary")[span]).astype(np.float64)
-        ln_z = summary[:, Summary.MAXIMUM] + np.log(summary[:, Summary.EXP_SUM])
+        summary = io.ops.read(io.signal("summary")[span])
+        ln_z = log_partition(summary)
         return {"log_prob": summary[:, Summary.TARGET] - ln_z, "ln_z": ln_z - self.assumed_ln_z()}
 
 

@@ -36,7 +36,7 @@ class Ctc(FullOutput):
 
     def forward(self, io: Wiring, span: Span) -> None:
         self.infer(io, span)
-        if io.space.purpose is Purpose.PREDICT:
+        if io.space.purpose in (Purpose.PREDICT, Purpose.SCORE):
             return
         states, log_probs, marks = 2 * io.space.labels + 1, self.logits(io, span), self._marks(io, span)
         alphas = io.signal("alphas", states, dtype=np.float64)[span]

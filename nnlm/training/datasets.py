@@ -7,30 +7,46 @@ from dataclasses import replace
 from pathlib import Path
 from typing import final
 
-from nnlm.config.run import Config, DataSettings, Splice
+from nnlm.config.run import Config, Splice
 from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
 from nnlm.data.schema import FEATURES, TOKENS, learn_schema
 from nnlm.data.source import is_corpus, open_data
+from nnlm.data.units import Units, UnitSettings
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX
 from nnlm.inference.evaluate import check_output_names
+from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
+from nnlm.training.adapt import check_fit, inherit_schema
 
 log = logging.getLogger(__name__)
 
 
-def vocabulary_rule(data: DataSettings) -> VocabularyRule:
-    rule = VocabularyRule(**dict(data.vocabulary))
-    if rule != VocabularyRule() and is_corpus(data.train):
+def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
+    """How the training text becomes a corpus."""
+    data, rule = config.data, VocabularyRule(**dict(config.data.vocabulary))
+    given = (
+        "data.vocabulary"
+        if rule != VocabularyRule()
+        else "data.units"
+        if data.units != UnitSettings()
+        else None
+    )
+    if given and is_corpus(data.train):
         raise InputError(
-            f"data.vocabulary applies to text, but {data.train} is a corpus; prepare it with those words"
+            f"{given} applies to text, but {data.train} is a corpus; set it when you prepare that"
         )
-    return rule
+    if source and config.init_from and TOKENS in source.graph.schema:
+        if given:
+            log.info("%s is not used: the vocabulary and units are those of init_from", given)
+        return VocabularyRule(), Units(source.graph.schema[TOKENS].frontend)
+    return rule, data.units
 
 
-def training_graph(config: Config, corpus: Corpus) -> Graph:
+def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = None) -> Graph:
+    """`source` is the model that the run goes on from."""
     data, schema = config.data, dict(learn_schema(corpus, config.data.normalize))
     if data.subsample > 1 or data.splice != Splice():
         if (
@@ -48,20 +64,27 @@ def training_graph(config: Config, corpus: Corpus) -> Graph:
             "subsample": data.subsample,
         }
         schema[FEATURES] = replace(schema[FEATURES], **framing)  # type: ignore[arg-type]
+    if source and config.init_from:
+        schema = dict(inherit_schema(source.graph.schema, schema, corpus))
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)
     return graph
 
 
-def config_graph(config: Config) -> Graph:
+def config_graph(config: Config, source: Checkpoint | None) -> Graph:
     """The model that a config would train, without a run folder."""
-    with open_data(config.data.train, vocabulary_rule(config.data)) as corpus:
-        return training_graph(config, corpus)
+    with open_data(config.data.train, *_preparation(config, source)) as corpus:
+        graph = training_graph(config, corpus, source)
+    if source:
+        check_fit(source, graph)
+    return graph
 
 
-def _fingerprint(text: Path, rule: VocabularyRule) -> str:
+def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) -> str:
     parts = [f"{rule.size} {rule.min_count}"]
-    for path in filter(None, (text, rule.file)):
+    named = units.frontend if isinstance(units, Units) else f"{units.type} {units.size}"
+    parts.append(hashlib.sha256(str(named).encode()).hexdigest())
+    for path in filter(None, (text, rule.file, units.model if isinstance(units, UnitSettings) else None)):
         with path.open("rb") as file:
             parts.append(hashlib.file_digest(file, "sha256").hexdigest())
     return " ".join(parts)
@@ -71,23 +94,30 @@ def _fingerprint(text: Path, rule: VocabularyRule) -> str:
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
-    def __init__(self, data: DataSettings, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, config: Config, source: Checkpoint | None, folder: Path, stack: ExitStack) -> None:
+        data = config.data
         named = {"train": data.train, "valid": data.valid, "test": data.test}
         paths = {split: path for split, path in named.items() if path}
-        for key, path in (paths | {"vocabulary.file": data.vocabulary.file}).items():
+        for key, path in (
+            paths | {"vocabulary.file": data.vocabulary.file, "units.model": data.units.model}
+        ).items():
             if path and not path.is_file():
                 cause = "is not a regular file" if path.exists() else "does not exist"
                 raise InputError(f"data.{key}: {path} {cause}; a path in a config is relative to that config")
-        rules = {"train": vocabulary_rule(data)}
+        rule, units = _preparation(config, source)
         self._staged: dict[Path, Path] = {}
         self.corpora: dict[str, Corpus] = {}
-        for split, path in reversed(paths.items()):  # the small ones first, to find their mistakes sooner
+        for split, path in paths.items():
             if not is_corpus(path):
-                path = self._prepared(path, folder / f"{split}.h5", rules.get(split, VocabularyRule()), stack)
+                path = self._prepared(path, folder / f"{split}.h5", rule, units, stack)
             self.corpora[split] = stack.enter_context(Corpus(path))
+            tokens = self.corpora["train"].streams.get(TOKENS)  # the others keep every word, in its units
+            rule, units = VocabularyRule(), Units(tokens.frontend if tokens else None)
 
-    def _prepared(self, text: Path, target: Path, rule: VocabularyRule, stack: ExitStack) -> Path:
-        source = _fingerprint(text, rule)
+    def _prepared(
+        self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, stack: ExitStack
+    ) -> Path:
+        source = _fingerprint(text, rule, units)
         previous: str | None = ""  # a missing or damaged corpus is prepared again
         with suppress(InputError), Corpus(target) as existing:
             previous = existing.attributes.get("source")
@@ -97,7 +127,7 @@ class Datasets:
             raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
         stack.callback(staged.unlink, missing_ok=True)
-        log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}))
+        log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
         return staged
 
     def keep(self) -> None:

@@ -18,7 +18,8 @@ from nnlm.training.datasets import config_graph
 def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
     if not path.is_dir() and not is_corpus(path):
         config = load_config(path, settings)
-        return {"kind": "config"} | _model(config, config_graph(config))
+        source = load_checkpoint(config.init_from) if config.init_from else None
+        return {"kind": "config"} | _model(config, config_graph(config, source))
     if settings:
         raise InputError(f"--set changes a config, which {path} is not")
     if path.is_dir() or is_checkpoint(path):

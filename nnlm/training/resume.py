@@ -58,6 +58,8 @@ def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: M
             path = getattr(new.data, split)
             change = "was removed" if not now else f"({path}) has other content" if was else "was added"
             differences.append(f"data.{split} {change}")
+    if last.progress["digests"].get("init_from") != digests.get("init_from"):
+        differences.append("init_from is another model, or was added or removed")
     if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise InputError(

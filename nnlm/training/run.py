@@ -12,14 +12,16 @@ from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
 from nnlm.data.aligned import AlignedExamples
 from nnlm.data.corpus import Corpus
-from nnlm.data.examples import Examples
+from nnlm.data.schema import TOKENS
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.figures import summary
 from nnlm.inference.runner import wired_for_inference
+from nnlm.inference.text_report import per_word, report_oovs
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
@@ -37,10 +39,24 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
         last = load_checkpoint(folder.last, training=True) if folder.last.exists() else None
         if not last:
             folder.check_unused(source)
-        datasets = Datasets(config.data, folder.data, stack)
+        # Once a run has saved, it no longer needs the model that it started from.
+        wanted = config.init_from if config.init_from and (not last or config.init_from.exists()) else None
+        initial = load_checkpoint(wanted) if wanted else None
+        datasets = Datasets(config, last or initial, folder.data, stack)
         digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
-        graph = training_graph(config, datasets.corpora["train"])
+        if config.init_from:
+            kept = last.progress["digests"].get("init_from", "?") if last else ""
+            digests["init_from"] = weights_digest(initial) if initial else kept
+        graph = training_graph(config, datasets.corpora["train"], last or initial)
         examples = _examples(config, graph, datasets.corpora)
+        if initial and not last:
+            check_fit(initial, graph)
+            if TOKENS in graph.needs.targets:
+                report_oovs(
+                    datasets.corpora["train"],
+                    initial.graph.schema.get(TOKENS, graph.schema[TOKENS]),
+                    str(config.data.train),
+                )
         if last:
             check_resumable(last, config, graph.schema, digests)
         elif folder.best.exists():
@@ -53,9 +69,9 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
         else:
             trainer = Trainer(config, parameters, examples, progress)
-            _start(trainer, last)
+            _start(trainer, last, initial)
             datasets.keep()
-            del last
+            del last, initial
             folder.test.unlink(missing_ok=True)
             folder.write_config(config, source)
             folder.write_metrics(keep=progress.validations)
@@ -85,9 +101,11 @@ def _check_first_validation(
         raise InputError(f"{folder.path} has a model but no last.h5 to resume from; give another --output")
 
 
-def _start(trainer: Trainer, last: Checkpoint | None) -> None:
+def _start(trainer: Trainer, last: Checkpoint | None, initial: Checkpoint | None) -> None:
     if not last:
-        return trainer.parameters.initialize(trainer.settings.seed)
+        return trainer.parameters.write(
+            dict(starting_values(trainer.parameters.graph, trainer.settings.seed, initial))
+        )
     try:
         trainer.resume(last)
     except (KeyError, ValueError) as error:
@@ -132,7 +150,7 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
     log.info("%s; the best model is from step %d", progress.stopped or "finished", progress.best_step)
 
 
-def _test(config: Config, parameters: Parameters, examples: Examples) -> dict[str, Any]:
+def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> dict[str, Any]:
     """Evaluate the best model, unless test.json has its figures already."""
     folder = RunFolder(config.output)
     with suppress(OSError, ValueError):
@@ -141,7 +159,7 @@ def _test(config: Config, parameters: Parameters, examples: Examples) -> dict[st
     parameters.write(best.parameters)
     figures = Evaluator(parameters, config.training.mode).evaluate(examples)
     report = {"data": str(config.data.test or config.data.train), "step": best.progress["step"]}
-    report |= figures.get("test", figures)
+    report |= figures.get("test", figures | per_word(examples.corpus, figures))
     log.info("test %s", summary(report), extra={"file_only": True})
     write_text(folder.test, json.dumps(report) + "\n")
     return report

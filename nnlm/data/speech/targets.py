@@ -13,10 +13,10 @@ from nnlm.data.speech.ark import read_archive, read_entry, read_integers
 from nnlm.data.speech.problems import BadUtterance, Problems
 from nnlm.data.speech.tables import read_script, read_table, split_specifier
 from nnlm.data.text import display_name
+from nnlm.data.units import SPACE
 from nnlm.data.writer import CorpusWriter
 from nnlm.errors import InputError
 
-SPACE = "<space>"
 BATCH = 256  # sequences in one write
 
 
