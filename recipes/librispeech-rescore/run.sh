@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Train a language model on novels, tune on dev_other, and rescore LibriSpeech's test_other n-best lists.
+# DATA_FOLDER holds novels/novels.{train,valid}.txt.xz and librispeech-nbest/{dev_other,test_other}.
+# The 4-gram to interpolate with is made by KenLM's lmplz, or is the ARPA or KenLM file that $NGRAM names.
+# Stages: 0 prepare, 1 train, 2 make the 4-gram, 3 rescore.
+set -euo pipefail
+extras=(ngram)
+# shellcheck source=recipes/common.sh
+. "$(dirname "$0")/../common.sh"
+
+valid=$data/novels/novels.valid.txt.xz
+ngram=${NGRAM:-$out/4gram.arpa}
+if [ ! -f "$ngram" ] && ! command -v lmplz >/dev/null; then
+  echo "warning: lmplz (github.com/kpu/kenlm) is not on the PATH, so there will be no interpolation" >&2
+fi
+
+if [ "$stage" -le 0 ]; then
+  nnlm prepare text "$data/novels/novels.train.txt.xz" -o "$out/data/train.h5" >&2
+  nnlm prepare text "$valid" -o "$out/data/valid.h5" >&2
+fi
+
+if [ "$stage" -le 1 ]; then
+  train "$root/configs/novels.yaml" --output "$out/lm" \
+    --set "data.train=$out/data/train.h5" --set "data.valid=$out/data/valid.h5"
+fi
+
+if [ "$stage" -le 2 ] && [ -z "${NGRAM:-}" ] && [ ! -f "$ngram" ] && command -v lmplz >/dev/null; then
+  xz -dc "$data/novels/novels.train.txt.xz" | lmplz --order 4 --memory 1G --temp_prefix "$out/" >"$ngram.part"
+  mv "$ngram.part" "$ngram"
+fi
+
+rescore() { # a name, then options
+  echo "== $1"
+  nnlm rescore "$out/lm" "$data/librispeech-nbest/test_other" --tune "$data/librispeech-nbest/dev_other" \
+    --output "$out/$1.txt" "${@:2}"
+}
+rescore normalized
+rescore unnormalized --unnormalized
+if [ -n "${NGRAM:-}" ] || [ -f "$ngram" ]; then
+  rescore interpolated --ngram "$ngram" --ngram-fit "$valid"
+fi
