@@ -1,5 +1,6 @@
 """`nnlm score`."""
 
+import logging
 import math
 import sys
 from pathlib import Path
@@ -55,10 +56,8 @@ def score(
     if str(text) != "-" and not text.exists():
         raise InputError(f"{text} does not exist; check the path")
     model = load(checkpoint, device=device, threads=threads)
-    scorer, ngram = (
-        model.scorer(not unnormalized, batch_size),
-        open_ngram(model, "unordered", **ngram_settings),
-    )
+    scorer = model.scorer(not unnormalized, batch_size)
+    ngram = open_ngram(model, "unordered", **ngram_settings)
     factor = (-1 if costs else 1) / (math.log(10) if log_base == "10" else 1)
     for lines in read_lines(text):
         rows = list(map(split_words, lines))
@@ -67,4 +66,6 @@ def score(
             numbers = [f"{factor * x:.6f}" for x in (scored.log_probs if per_token else [scored.total])]
             sys.stdout.buffer.write(" ".join(row[:keys] + numbers).encode() + b"\n")
         sys.stdout.buffer.flush()
+    kind = "unnormalized " * unnormalized + ("costs" if costs else "log-probabilities")
+    logging.getLogger(__name__).info("the scores are %s, in base %s", kind, log_base)
     scorer.oovs.report(display_name(text))

@@ -1,5 +1,6 @@
 """Text a line at a time, for scoring. Unlike in a corpus, an empty line is a sentence."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, final
@@ -12,7 +13,7 @@ from nnlm.data.text import END, START, read_blocks
 
 def split_words(line: str) -> list[str]:
     """At ASCII whitespace only."""
-    return [word.decode() for word in line.encode().split()]
+    return re.findall(r"\S+", line, re.ASCII)
 
 
 def without_markers(words: list[str]) -> list[str]:

@@ -17,6 +17,7 @@ from nnlm.data.corpus import Corpus
 from nnlm.data.schema import FEATURES, TOKENS
 from nnlm.data.sentences import split_words, without_markers
 from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speech
+from nnlm.data.text import display_name
 from nnlm.data.units import Units
 from nnlm.errors import InputError, suggest
 from nnlm.inference import text_report
@@ -130,7 +131,8 @@ class Model:
             evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
             examples = evaluator.graph.examples(corpus)
             if TOKENS in self.graph.needs.targets:
-                text_report.report_oovs(corpus, self.graph.schema[TOKENS], str(name))
+                source = "the data" if isinstance(name, Mapping) else display_name(Path(name))
+                text_report.report_oovs(corpus, self.graph.schema[TOKENS], source)
             report = (
                 text_report.interpolated(evaluator, corpus, ngram) if ngram else evaluator.evaluate(examples)
             )

@@ -26,8 +26,10 @@ class OovCounter:
         if not count or known is None or counts is None:
             return
         listed = ", ".join(f"{word} ({times:,})" for word, times in self.unknown.most_common(_LISTED))
-        share = f"{count:,} of {self.words:,} words ({count / self.words:.1%}) are OOV"
-        if count / self.words <= _SUSPICIOUS_SHARE + 2 * counts[known.index(UNKNOWN)] / counts.sum():
+        units = "symbols" if self._spec.frontend else "words"
+        share = f"{count:,} of {self.words:,} {units} ({count / self.words:.1%}) are OOV"
+        usual = _SUSPICIOUS_SHARE + 2 * counts[known.index(UNKNOWN)] / counts.sum()
+        if count <= 1 + usual * self.words:  # one more, lest a single OOV condemn a short text
             log.info("%s: %s; commonest: %s", source, share, listed)
             return
         hint, vocabulary = "", set(known)

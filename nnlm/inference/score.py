@@ -76,11 +76,8 @@ class Scorer:
         spec = graph.schema[TOKENS]
         self.vocabulary, self.units = Vocabulary(spec.vocabulary or ()), Units(spec.frontend)
         self.oovs = OovCounter(spec)
-        self._ops, self._normalized, self._runner = (
-            ops,
-            normalized,
-            _Hidden(parameters, "unordered", lanes or 32, 32),
-        )
+        self._ops, self._normalized = ops, normalized
+        self._runner = _Hidden(parameters, "unordered", lanes or 32, 32)
         table, bias = (
             parameters.view(graph.nodes[self._name].parameters[role]) for role in ("weight", "bias")
         )
@@ -104,7 +101,8 @@ class Scorer:
             if tokens >= _BATCH_TOKENS:
                 yield from self._score_batch(batch, ngram, oov_penalty)
                 batch, tokens = [], 0
-        yield from self._score_batch(batch, ngram, oov_penalty) if batch else ()
+        if batch:
+            yield from self._score_batch(batch, ngram, oov_penalty)
 
     def _score_batch(
         self, batch: list[list[str]], ngram: Ngram | None, oov_penalty: float

@@ -99,15 +99,17 @@ class Stepping:
 
     def _encode(self, name: str, given: object) -> HostArray:
         spec, values = self.graph.schema[name], np.asarray(given)
+        if not values.size:  # as when a stream ends, and only the held-back outputs are wanted
+            return np.empty(0, np.int32) if spec.symbolic else np.empty((0, spec.width))
         if spec.symbolic:
-            if values.dtype.kind == "U":
+            if values.dtype.kind == "U" and values.ndim == 1:
                 known = self._ids[name]
-                values = np.array(
-                    [known.get(word, known.get(UNKNOWN, -1)) for word in values.ravel().tolist()]
-                )
-            if values.ndim != 1 or (
-                len(values)
-                and (values.dtype.kind not in "iu" or not 0 <= values.min() <= values.max() < spec.width)
+                values = np.array([known.get(word, known.get(UNKNOWN, -1)) for word in values.tolist()])
+            if (
+                values.ndim != 1
+                or values.dtype.kind not in "iu"
+                or values.min() < 0
+                or values.max() >= spec.width
             ):
                 raise InputError(
                     f"'{name}' takes a list of the model's symbols, or of ids below {spec.width}"

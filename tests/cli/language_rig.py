@@ -1,0 +1,55 @@
+"""Scoring as a user would, and the tiny project's model worked out in NumPy."""
+
+from pathlib import Path
+
+import numpy as np
+from runs import ONE_CORE, nnlm
+from series import weights
+
+from nnlm.network.checkpoint import load_checkpoint
+
+CPU = {"device": "cpu", "threads": 1}
+
+
+def score(text, *options, run="run"):
+    return nnlm("score", run, *options, *ONE_CORE, stdin=text)
+
+
+def scores(text, *options, run="run"):
+    """All printed numbers, end to end."""
+    return np.array(score(text, *options, run=run).stdout.split(), float)
+
+
+def generate(*options, run="run"):
+    return nnlm("generate", run, *options, *ONE_CORE).stdout.splitlines()
+
+
+def vocabulary(run="run"):
+    return load_checkpoint(Path(run)).graph.schema["tokens"].vocabulary
+
+
+class Reference:
+    """The model of `runs.CONFIG`: an embedding, an FSMN layer and an output."""
+
+    def __init__(self):
+        self.words, self._weights = vocabulary(), weights()
+
+    def ids(self, words):
+        return [self.words.index(word if word in self.words else "<unk>") for word in words]
+
+    def logits(self, words):
+        """Of what follows `</s>` and each word."""
+        w = self._weights
+        x = w["embedding1.table"][self.ids(["</s>", *words])]
+        memory = sum(tap * (np.eye(len(x), k=-i) @ x) for i, tap in enumerate(w["fsmn1.memory.filter"]))
+        hidden = np.maximum(0, np.hstack([x, memory]) @ w["fsmn1.linear.weight"] + w["fsmn1.linear.bias"])
+        return hidden @ w["output.weight"].T + w["output.bias"][:, 0]
+
+    def ln_z(self, words):
+        return np.log(np.exp(self.logits(words)).sum(1))
+
+    def log_probs(self, words):
+        return self.logits(words)[np.arange(len(words) + 1), self.ids([*words, "</s>"])] - self.ln_z(words)
+
+    def totals(self, lines):
+        return np.array([self.log_probs(line.split()).sum() for line in lines])
