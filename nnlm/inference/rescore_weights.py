@@ -1,0 +1,88 @@
+"""Choosing hypotheses by a weighted sum of costs, and finding the weights that make the fewest errors."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+
+
+class Weights(NamedTuple):
+    """Of the model's cost, the list's own lm_cost, the words and the OOVs. The acoustic cost has weight 1."""
+
+    lm_weight: float = 0.3
+    lm_cost_weight: float = 0.0
+    word_penalty: float = 0.0
+    oov_penalty: float = 0.0
+
+
+@final
+class Costs:
+    """All lists end to end. `terms` is [weights, hypotheses], and `sizes` has each list's length."""
+
+    def __init__(self, acoustic: HostArray, terms: HostArray, sizes: Sequence[int]) -> None:
+        self._acoustic, self._terms, self._sizes = acoustic, terms, np.array(sizes)
+        self.starts: HostArray = np.cumsum(self._sizes) - self._sizes
+
+    def choose(self, weights: Weights) -> HostArray:
+        """The index of each list's cheapest hypothesis; of equals, the first."""
+        total = self._acoustic.copy()
+        for weight, term in zip(weights, self._terms, strict=True):
+            total += weight * term  # a matrix product might round equal hypotheses differently
+        cheapest = np.flatnonzero(total == np.minimum.reduceat(total, self.starts).repeat(self._sizes))
+        return cheapest[np.searchsorted(cheapest, self.starts)]
+
+    def informative(self) -> HostArray:
+        """For each weight, whether its term differs within any list."""
+        return np.asarray((self._terms != self._terms[:, self.starts].repeat(self._sizes, 1)).any(1))
+
+
+# The search is over a lattice. LM weights rise by 6% a step, to span scaled and unscaled acoustic costs.
+# Penalties are in units of the LM weights' sum, since the best ones grow with it.
+_LM_WEIGHTS = [0.0, *(float(f"{weight:.3g}") for weight in np.geomspace(0.01, 100, 160))]
+_AXES = [_LM_WEIGHTS, _LM_WEIGHTS, np.linspace(-10, 10, 161).tolist(), np.linspace(-20, 20, 161).tolist()]
+_LAST, _MIDDLE = 160, 80
+_COARSE = [range(0, 161, 10), range(0, 161, 10), range(32, 129, 16), (_MIDDLE, 96)]
+_DIAGONALS = [(1, 1, 0, 0), (1, -1, 0, 0)]  # two LMs scale together, and trade off against each other
+_STARTS, _ROUNDS = 4, 6
+
+_Point = tuple[int, ...]
+
+
+def tune(costs: Costs, errors: HostArray, fixed: Mapping[str, float]) -> Weights:
+    """Line searches from the best points of a coarse grid. `errors` has each hypothesis's word errors."""
+    idle = {name: 0.0 for name, used in zip(Weights._fields, costs.informative(), strict=True) if not used}
+    fixed = idle | dict(fixed)
+    free = np.array([name not in fixed for name in Weights._fields])
+
+    def weights_at(point: _Point) -> Weights:
+        lm, lm_cost, word, oov = (axis[index] for axis, index in zip(_AXES, point, strict=True))
+        unit = fixed.get("lm_weight", lm) + fixed.get("lm_cost_weight", lm_cost) or 1.0
+        return Weights(lm, lm_cost, round(word * unit, 4), round(oov * unit, 4))._replace(**fixed)
+
+    @cache
+    def errors_at(point: _Point) -> int:
+        return int(errors[costs.choose(weights_at(point))].sum())
+
+    def descend(point: _Point) -> _Point:
+        directions = [*(_DIAGONALS if free[:2].all() else []), *np.eye(len(free), dtype=int)[free]]
+        for direction in directions * _ROUNDS:
+            points = point + np.outer(np.arange(-_LAST, _LAST + 1), direction)
+            line = list(map(tuple, points[((points >= 0) & (points <= _LAST)).all(1)].tolist()))
+            point = line[_middle_of_lowest(list(map(errors_at, line)))]
+        return point
+
+    grid = itertools.product(*(axis if used else [0] for axis, used in zip(_COARSE, free, strict=True)))
+    # Of equally good starts, take the smallest penalties.
+    starts = sorted(grid, key=lambda point: (errors_at(point), sum(abs(i - _MIDDLE) for i in point[2:])))
+    return weights_at(min(map(descend, starts[:_STARTS]), key=errors_at))
+
+
+def _middle_of_lowest(values: Sequence[int]) -> int:
+    """The middle of the widest run of minima: at its edge, other data would tip the other way."""
+    edges = np.flatnonzero(np.diff(np.equal(values, min(values)), prepend=False, append=False))
+    start, stop = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
+    return int(start + stop - 1) // 2

@@ -1,0 +1,199 @@
+import gzip
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from runs import ONE_CORE, nnlm, refusal, report
+
+from nnlm.api import load
+from nnlm.data.nbest import read_nbest
+from nnlm.inference.rescore import gain_interval
+from nnlm.inference.rescore_weights import Costs, Weights, tune
+
+SMALL = {
+    "text": "x-1-10 a b\nx-1-9 a c\ny-1\ny-2 <s> d </s>\n",
+    "ac_cost": "y-2 0\nx-1-9 1\nx-1-10 0.5\ny-1 2\n",
+    "ref": "y d\nx-1 a b\n",
+}
+
+
+def write(folder, files):
+    Path(folder).mkdir()
+    for name, text in files.items():
+        if text is not None:
+            Path(folder, name).write_text(text, "utf-8")
+
+
+def distance(reference, words):
+    row = list(range(len(words) + 1))
+    for i, expected in enumerate(reference, 1):
+        above, row = row, [i]
+        for j, word in enumerate(words):
+            row.append(min(above[j] + (word != expected), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+@pytest.fixture
+def lists():
+    """Random lists of (words, ac_cost, lm_cost) and references, in `kaldi` (shuffled) and in `srilm`."""
+    random = np.random.default_rng(0)
+
+    def sentence():
+        return random.choice(["a", "b", "c", "é", "zz"], random.integers(6)).tolist()
+
+    lists = {
+        f"s-{n:02}": [(sentence(), *random.uniform(0, 9, 2).tolist()) for _ in range(random.integers(1, 13))]
+        for n in range(30)
+    }
+    references = {key: sentence() for key in lists}
+    ref = {"ref": "".join(f"{key} {' '.join(words)}\n" for key, words in references.items())}
+    rows = [
+        (f"{key}-{k}", " ".join(w), *costs) for key in lists for k, (w, *costs) in enumerate(lists[key], 1)
+    ]
+    tables = {
+        name: "".join(f"{rows[i][0]} {rows[i][column]}\n" for i in random.permutation(len(rows)))
+        for column, name in enumerate(("text", "ac_cost", "lm_cost"), 1)
+    }
+    write("kaldi", tables | ref)
+    write("srilm", ref)
+    for key, each in lists.items():
+        lines = [f"{-ac / math.log(10)} {-lm / math.log(10)} {len(w)} {' '.join(w)}\n" for w, ac, lm in each]
+        Path("srilm", f"{key}.score.gz").write_bytes(gzip.compress("".join(lines).encode()))
+    return lists, references
+
+
+@pytest.mark.parametrize(("folder", "normalized"), [("kaldi", True), ("srilm", True), ("kaldi", False)])
+def test_choices_and_error_rates_match_a_plain_computation(trained, lists, folder, normalized):
+    lists, references = lists
+    model = load("run", device="cpu", threads=1)
+
+    def total(hypothesis):
+        words, ac, lm = hypothesis
+        (score,) = model.score([" ".join(words)], normalized=normalized)
+        return ac - 0.7 * score + 0.4 * lm - 1.5 * len(words) + 2 * words.count("zz")
+
+    def wer(choose):
+        errors = sum(distance(references[key], choose(key)[0]) for key in lists)
+        return pytest.approx(100 * errors / sum(map(len, references.values())))
+
+    best = {key: min(each, key=total) for key, each in lists.items()}
+    options = ["--lm-weight=0.7", "--lm-cost-weight=0.4", "--word-penalty=-1.5", "--oov-penalty=2"]
+    found = report(
+        "rescore", "run", folder, "-o", "best", *options, *["--unnormalized"][normalized:], *ONE_CORE
+    )
+    assert Path("best").read_text("utf-8").splitlines() == [" ".join([key, *best[key][0]]) for key in lists]
+    assert found["wer_before"] == wer(lambda key: lists[key][0])
+    assert found["wer_after"] == wer(best.get)
+    assert found["wer_oracle"] == wer(
+        lambda key: min(lists[key], key=lambda h: distance(references[key], h[0]))
+    )
+    assert found["changed"] == sum(best[key] is not lists[key][0] for key in lists)
+
+
+def test_tuning_keeps_given_weights_and_prints_options_that_repeat_it(trained, lists):
+    command = ["rescore", "run", "kaldi", *ONE_CORE]
+    weights, *lines = nnlm(*command, "--tune=srilm", "--oov-penalty=0.123").stdout.splitlines()
+    assert weights.endswith("--oov-penalty 0.123")
+    assert lines[0].startswith("srilm (tuning set)")
+    assert lines[1] == lines[3]
+    assert nnlm(*command, *weights.split()[1:]).stdout.splitlines() == [weights, *lines[2:]]
+
+
+def test_hypotheses_go_to_standard_output_without_references(trained):
+    write("lists", SMALL | {"ref": None})
+    command = ["rescore", "run", "lists", "--lm-weight=0", *ONE_CORE]
+    assert nnlm(*command).stdout == "x-1 a b\ny d\n"
+    found = report(*command)
+    assert (found["best"], found["wer_after"]) == ({"x-1": "a b", "y": "d"}, None)
+    Path("truth").write_text(SMALL["ref"].upper().replace("X", "x").replace("Y", "y"))
+    result = nnlm(*command, "--ref=truth", "-o", "-")
+    assert result.stdout == "x-1 a b\ny d\n"
+    assert "differ in letter case" in result.stderr
+
+
+@pytest.mark.parametrize(("unigrams", "best"), [("-1 a\n-3 b", "a"), ("-3 a\n-1 b", "b")])
+def test_an_ngram_with_all_the_weight_decides(trained, unigrams, best):
+    pytest.importorskip("kenlm")
+    arpa = "\\data\\\nngram 1=5\nngram 2=1\n\n\\1-grams:\n-9 <unk>\n-99 <s> 0\n-1 </s>\n"
+    arpa += f"{unigrams}\n\n\\2-grams:\n-1 <s> </s>\n\n\\end\\\n"
+    Path("lm.arpa").write_text(re.sub(r"(?<=\d) | (?=0)", "\t", arpa))
+    Path("u").write_text("0 0 1 a\n0 0 1 b\n")
+    found = report("rescore", "run", "u", "--ngram=lm.arpa", "--ngram-weight=1", *ONE_CORE)
+    assert (found["best"], found["ngram_weight"]) == ({"u": best}, 1)
+
+
+def test_one_srilm_file_is_looked_up_in_all_references():
+    write("lists", {"y.nbest": "-1 -2 1 <s> -pau- d </s>\r\n\r\n-3 0 0\r\n", "ref": SMALL["ref"]})
+    found = read_nbest(Path("lists/y.nbest"), Path("lists/ref"))
+    assert found.lists == {"y": [("d", math.log(10), 2 * math.log(10)), ("", 3 * math.log(10), 0)]}
+    assert found.references == {"y": "d"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (SMALL | {"ac_cost": None}, "has no ac_cost"),
+        (
+            SMALL | {"text": SMALL["text"] + "y-1 a\n"},
+            "text, line 5: the key 'y-1' is also at bad/text, line 3",
+        ),
+        (SMALL | {"text": SMALL["text"] + "y-01 a\n"}, "text, line 5: 'y-01' has the same rank"),
+        (SMALL | {"text": "y a\n"}, "text, line 1: the key 'y' does not end in"),
+        (SMALL | {"text": SMALL["text"] + "y-3 a\n"}, "text, line 5: 'y-3' is not in bad/ac_cost"),
+        (SMALL | {"lm_cost": SMALL["ac_cost"] + "z-1 1\n"}, "lm_cost, line 5: 'z-1' is not in bad/text"),
+        (SMALL | {"ac_cost": "y-1 nan\n"}, "ac_cost, line 1: 'nan' is not a finite number"),
+        (SMALL | {"ac_cost": "y-1 1,5\n"}, "ac_cost, line 1: '1,5' is not a finite number"),
+        (SMALL | {"ref": "x-1 a\n"}, "text, line 3: 'y' is not in bad/ref"),
+        (SMALL | {"ref": SMALL["ref"] + "z a\n"}, "ref, line 3: 'z' is not in bad"),
+        (SMALL | {"ref": "y\nx-1\n"}, "ref has no words"),
+        (SMALL | {"ref": None}, "no references to tune on"),
+        ({"u": "-1 -2 1 a\n-1 -inf 1 b\n"}, "u, line 2: '-inf' is not a finite number"),
+        ({"u": "-1 -2 a b\n"}, "u, line 1 is not SRILM's"),
+        ({"u": "NBestList1.0\n(-5) a\n"}, "Decipher"),
+        ({"u": "-1 -2 0\n", "u.score": "-1 -2 0\n"}, "both for 'u'"),
+    ],
+)
+def test_bad_lists_are_refused_before_the_model_is_loaded(files, message):
+    write("good", SMALL)
+    write("bad", files)
+    assert message in refusal("rescore", "absent", "good", "--tune=bad", "-o", "best")
+
+
+def test_an_input_is_not_overwritten(trained):
+    write("lists", SMALL)
+    assert "also an input" in refusal("rescore", "run", "lists", "-o", "lists/text", *ONE_CORE)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [Weights(0.3, 0, -0.5, 1), Weights(15, 0, -40, 60), Weights(8, 6, 10, 0), Weights(0.2, 0.4, -2, 0)],
+)
+def test_tuning_finds_planted_weights_at_any_scale(truth):
+    random, count, size = np.random.default_rng(1), 300, 6
+    words, oovs = random.integers(8, 11, count * size), random.random(count * size) < 0.2
+    shared = 5 * words + random.normal(0, 3, count * size)
+    terms = np.array([*(shared + random.normal(0, 2, (2, count * size))), words, oovs])
+    terms[1] *= truth.lm_cost_weight > 0
+    acoustic = random.normal(0, 4 * (truth.lm_weight + truth.lm_cost_weight), count * size)
+    totals = (acoustic + np.array(truth) @ terms).reshape(count, size)
+    errors = (totals > totals.min(1, keepdims=True)).ravel()
+    costs = Costs(acoustic, terms, [size] * count)
+    found = tune(costs, errors, {})
+    assert errors[costs.choose(found)].sum() <= 0.03 * count
+    assert found[:2] == pytest.approx(truth[:2], rel=0.25)
+
+
+def test_tuning_takes_the_middle_of_a_flat_optimum():
+    # The first list is right at LM weights above 2, and the second below 8.
+    terms = np.zeros((4, 4))
+    terms[0] = 1, 0, 1, 0
+    found = tune(Costs(np.array([0.0, 2, 0, 8]), terms, [2, 2]), np.array([1, 0, 0, 1]), {})
+    assert found == pytest.approx((4, 0, 0, 0), rel=0.07)
+
+
+def test_the_interval_matches_the_normal_approximation():
+    saved = np.random.default_rng(0).integers(-1, 3, 900)
+    mean, margin = 10 * saved.mean(), 1.96 * 10 * saved.std() / 30
+    assert gain_interval(saved, np.full(900, 10)) == pytest.approx([mean - margin, mean + margin], abs=0.07)
