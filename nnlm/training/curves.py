@@ -1,0 +1,108 @@
+"""Learning curves, from the metrics.jsonl of runs."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nnlm.data.sentences import read_lines
+from nnlm.errors import InputError, import_extra, suggest
+from nnlm.files import atomic_write
+
+log = logging.getLogger(__name__)
+
+Metrics = list[dict[str, float]]
+
+_HEADLINES = ("valid_perplexity", "valid_error_rate", "valid_rmse", "valid_loss")
+_TIME_UNITS = (("hours", 3600), ("minutes", 60))
+_MAX_MARKERS = 40
+
+
+def metrics_path(run: Path) -> Path:
+    return run / "metrics.jsonl" if run.is_dir() else run
+
+
+def read_metrics(run: Path) -> Metrics:
+    """The finite figures of each line. Nested ones get dotted names, as `valid_test.rmse`."""
+    path, rows = metrics_path(run), []
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give the folder of a run that has finished an epoch")
+    for number, line in enumerate((line for lines in read_lines(path) for line in lines), 1):
+        if not line.strip():
+            continue
+        try:
+            row = dict(_figures(json.loads(line)))
+        except ValueError:
+            row = {}
+        if not {"epoch", "step", "seconds"} <= row.keys():
+            raise InputError(
+                f"{path}, line {number}: not a JSON object with epoch, step and seconds; "
+                "give a run folder or its metrics.jsonl"
+            )
+        rows.append(row)
+    if not rows:
+        raise InputError(f"{path} is empty; wait until the run has finished an epoch")
+    return rows
+
+
+def _figures(value: object, name: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _figures(part, f"{name}.{key}" if name else key)
+    elif isinstance(value, int | float) and math.isfinite(value):
+        yield name, value
+
+
+def _panels(runs: Mapping[str, Metrics], metric: str | None) -> list[str]:
+    names = {name for rows in runs.values() for row in rows for name in row}
+    if metric is None:
+        headlines = [
+            next((name for name in _HEADLINES if any(name in row for row in rows)), None)
+            for rows in runs.values()
+        ]
+        return list(dict.fromkeys(filter(None, [*headlines, "train_loss"])))
+    if found := next((name for name in (metric, f"valid_{metric}") if name in names), None):
+        return list(dict.fromkeys([found, "train_loss"]))
+    raise InputError(f"no run has the metric '{metric}'; {suggest(metric, names)}")
+
+
+def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
+    """A matplotlib figure with a panel for each metric, and in each a line for each run."""
+    panels, x_name, x_label, x_unit = _panels(runs, metric), by, by, 1
+    if by == "time":
+        x_name, longest = "seconds", max(rows[-1]["seconds"] for rows in runs.values())
+        x_label, x_unit = next((unit for unit in _TIME_UNITS if longest >= 3 * unit[1]), ("seconds", 1))
+    # A bare Figure needs no display, unlike pyplot.
+    figure = import_extra("matplotlib.figure", "plot").Figure(
+        (5.5 * len(panels), 4.2), 150, layout="constrained"
+    )
+    for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        lines, labels = [], []
+        for index, (label, rows) in enumerate(runs.items()):
+            if not (points := [(row[x_name] / x_unit, row[name]) for row in rows if name in row]):
+                log.warning("%s has no %s", label, name)
+                continue
+            style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
+            lines += axes.plot(
+                *zip(*points, strict=True), marker="." * (len(points) <= _MAX_MARKERS), **style
+            )
+            labels.append(label.replace("$", r"\$"))  # or it would be read as a formula
+        axes.set(xlabel=x_label, ylabel=name)
+        axes.locator_params("x", integer=by != "time")
+        axes.grid(alpha=0.3)
+        axes.legend(lines, labels)
+    return figure
+
+
+def plot(runs: Sequence[Path], output: Path, by: str, metric: str | None) -> None:
+    figure = draw({str(run): read_metrics(run) for run in runs}, by, metric)
+    formats, suffix = figure.canvas.get_supported_filetypes(), output.suffix.lower()[1:]
+    if suffix not in formats:
+        raise InputError(f"{output}: its suffix names no image format; use .{', .'.join(formats)}")
+    with atomic_write(output) as file:
+        try:
+            figure.savefig(file, format=suffix)
+        except RuntimeError as error:  # .pgf needs TeX
+            raise InputError(f"cannot draw {output}: {error}") from None
