@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from nnlm.cli import evaluate, export, generate, info, init, predict, prepare, score, train
+from nnlm.cli import evaluate, export, generate, info, init, plot, predict, prepare, rescore, score, train
 from nnlm.errors import InputError, Interrupted, RunError
 
 
@@ -69,9 +69,11 @@ for _command in (
     train.train,
     evaluate.evaluate,
     score.score,
+    rescore.rescore,
     generate.generate,
     predict.predict,
     info.info,
+    plot.plot,
     export.export,
 ):
     main.add_command(_command)

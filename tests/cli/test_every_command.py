@@ -20,9 +20,12 @@ GOOD = {
     "inputs": "train.txt",
     "folder": "new",
     "data": "test.txt",
+    "nbest": "utterance.nbest",
+    "runs": "run",
     "output": "new.safetensors",
 }
 GOOD_FOR = {
+    "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare table": {"inputs": "table.csv"},
     "prepare audio": {"inputs": "sound.wav"},
@@ -41,6 +44,11 @@ def _leaves(group, words=()):
 
 COMMANDS = dict(_leaves(main))
 PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMMANDS[command].params]
+
+
+@pytest.fixture(autouse=True)
+def _nbest_list(project):
+    Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
 
 
 def each_parameter(condition):
@@ -113,6 +121,8 @@ def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
 @each_parameter(lambda parameter: not isinstance(parameter.type, click.Path | click.types.BoolParamType))
 def test_a_bad_value_is_refused(trained, command, name, value):
     value = "99999" if (name, value) == ("high_frequency", "-1") else value  # which counts down from the top
+    if name.endswith("penalty") and value == "-1":
+        pytest.skip("a negative penalty is a bonus")
     before = snapshot()
     result = nnlm(*arguments(command, **{name: value}), code=2)
     assert value in result.stderr.splitlines()[-1]
