@@ -165,7 +165,8 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
     if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
         data["init_from"] = data["training"].pop("init_from")
     if "model" not in data and isinstance(data.get("init_from"), str):
-        data["model"] = _model_of(Path(data["init_from"]))
+        source, own = Path(data["init_from"]), Path(str(data["output"]), "last.h5")
+        data["model"] = _model_of(own if own.exists() and not source.exists() else source)
 
     try:
         return Config.model_validate(data)

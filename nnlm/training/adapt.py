@@ -8,7 +8,7 @@ from dataclasses import replace
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus import Corpus
 from nnlm.data.examples import TextExamples
-from nnlm.data.schema import TOKENS, Schema
+from nnlm.data.schema import TOKENS, Schema, StreamSpec
 from nnlm.data.vocabulary import Vocabulary
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
@@ -18,11 +18,19 @@ from nnlm.network.parameters import initial_values
 log = logging.getLogger(__name__)
 
 
-def inherit_schema(old: Schema, new: Schema, corpus: Corpus) -> Schema:
+def _covers(old: StreamSpec, new: StreamSpec) -> bool:
+    if old.symbolic and new.symbolic:
+        return set(new.vocabulary or range(new.width)) <= set(old.vocabulary or range(old.width))
+    return (old.symbolic, old.width) == (new.symbolic, new.width)
+
+
+def inherit_schema(source: Graph, new: Schema, corpus: Corpus) -> Schema:
     """The weights need the old ids and units. Counts, for noise and priors, are the new data's."""
-    schema = dict(new)
+    old, schema = source.schema, dict(new)
     for name in old.keys() & new.keys():
         spec, counts = old[name], old[name].counts
+        if name not in (TOKENS, *source.needs.inputs) and not _covers(spec, new[name]):
+            continue  # other targets, for a new output layer
         if name == TOKENS:
             counts = TextExamples(corpus, Vocabulary(spec.vocabulary or ())).counts()
         elif spec.symbolic and (spec.width, spec.vocabulary) == (new[name].width, new[name].vocabulary):

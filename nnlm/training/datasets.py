@@ -27,13 +27,8 @@ log = logging.getLogger(__name__)
 def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
     """How the training text becomes a corpus."""
     data, rule = config.data, VocabularyRule(**dict(config.data.vocabulary))
-    given = (
-        "data.vocabulary"
-        if rule != VocabularyRule()
-        else "data.units"
-        if data.units != UnitSettings()
-        else None
-    )
+    changed = {"data.vocabulary": rule != VocabularyRule(), "data.units": data.units != UnitSettings()}
+    given = next(filter(changed.get, changed), None)
     if given and is_corpus(data.train):
         raise InputError(
             f"{given} applies to text, but {data.train} is a corpus; set it when you prepare that"
@@ -48,6 +43,8 @@ def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyR
 def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = None) -> Graph:
     """`source` is the model that the run goes on from."""
     data, schema = config.data, dict(learn_schema(corpus, config.data.normalize))
+    if source and config.init_from:
+        schema = dict(inherit_schema(source.graph, schema, corpus))
     if data.subsample > 1 or data.splice != Splice():
         if (
             FEATURES not in schema
@@ -64,8 +61,6 @@ def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = N
             "subsample": data.subsample,
         }
         schema[FEATURES] = replace(schema[FEATURES], **framing)  # type: ignore[arg-type]
-    if source and config.init_from:
-        schema = dict(inherit_schema(source.graph.schema, schema, corpus))
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)
     return graph

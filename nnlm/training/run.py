@@ -51,12 +51,6 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
         examples = _examples(config, graph, datasets.corpora)
         if initial and not last:
             check_fit(initial, graph)
-            if TOKENS in graph.needs.targets:
-                report_oovs(
-                    datasets.corpora["train"],
-                    initial.graph.schema.get(TOKENS, graph.schema[TOKENS]),
-                    str(config.data.train),
-                )
         if last:
             check_resumable(last, config, graph.schema, digests)
         elif folder.best.exists():
@@ -71,6 +65,10 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             trainer = Trainer(config, parameters, examples, progress)
             _start(trainer, last, initial)
             datasets.keep()
+            if not last and TOKENS in graph.needs.targets:
+                known = {**graph.schema, **(initial.graph.schema if initial else {})}[TOKENS]
+                for split, corpus in datasets.corpora.items():
+                    report_oovs(corpus, known, str(getattr(config.data, split)))
             del last, initial
             folder.test.unlink(missing_ok=True)
             folder.write_config(config, source)

@@ -1,0 +1,91 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from language_rig import CPU, vocabulary
+from pytest import approx
+from runs import CONFIG, bits, chain_text, evaluate, refusal, train, train_arguments
+from series import integers, noise, write_series
+
+import nnlm
+
+ADAPT = ("init_from=run", "output=new")
+STILL = ("training.optimizer.learning_rate=0", "training.max_steps=1")
+
+
+@pytest.fixture
+def source(trained):
+    """The finished run's perplexity on new text: its own, backwards."""
+    for seed, split in enumerate(("train", "valid")):
+        Path(f"{split}.txt").write_text(chain_text(seed, 2500)[::-1], "utf-8")
+    return evaluate("run", "valid.txt")["perplexity"]
+
+
+def leave_out_the_model():
+    Path("config.yaml").write_text(CONFIG[CONFIG.index("data:") :])
+
+
+def test_a_run_starts_where_its_source_was_and_adapts(source):
+    before = bits("run")
+    train(*ADAPT, *STILL, "output=still")
+    assert evaluate("still")["perplexity"] == approx(source)
+    assert bits("still") == before
+    train(*ADAPT)
+    assert evaluate("new")["perplexity"] < source / 3
+    assert bits("run") == before
+
+
+def test_nce_goes_on_as_softmax_and_back(source):
+    train(*ADAPT, *STILL, "model.layers.2={type: softmax}")
+    train("init_from=new", "output=back", *STILL)
+    assert [evaluate(run)["perplexity"] for run in ("new", "back")] == approx([source] * 2)
+
+
+def test_new_words_become_unk_and_the_model_need_not_be_retyped(source):
+    leave_out_the_model()
+    Path("train.txt").write_text("zebra a zebra\nb yak\n")
+    assert "commonest: zebra (2), yak (1)" in train(*ADAPT, *STILL).stderr
+    assert (vocabulary("new"), bits("new")) == (vocabulary(), bits("run"))
+    assert nnlm.build("config.yaml", ADAPT, **CPU).evaluate()["perplexity"] == approx(source)
+
+
+def test_the_units_are_the_sources():
+    train("data.units=chars", max_steps=2)
+    train(*ADAPT, *STILL)
+    assert evaluate("new")["perplexity_per_word"] == approx(evaluate("run")["perplexity_per_word"])
+
+
+def test_a_run_resumes_after_its_source_is_gone(source):
+    leave_out_the_model()
+    train(*ADAPT, "output=whole")
+    train(*ADAPT, epochs=1)
+    assert "init_from is another model" in refusal(*train_arguments(*ADAPT, "init_from=whole"))
+    shutil.rmtree("run")
+    train(*ADAPT)
+    assert bits("new/last.h5") == bits("whole/last.h5")
+
+
+def test_other_shapes_are_refused_unless_the_layer_is_renamed(source):
+    message = refusal(*train_arguments(*ADAPT, "model.layers.1.order=5"))
+    assert "'fsmn1.memory.filter' has shape (4, 8) there, and (6, 8) here" in message
+    log = train(*ADAPT, *STILL, "model.layers.1.order=5", "model.layers.1.name=longer").stderr
+    assert "start afresh: longer.linear.bias" in log
+    assert bits("new")["output.weight"] == bits("run")["output.weight"]
+
+
+def test_features_keep_their_normalization_and_splicing_under_new_labels():
+    layers = "[{type: linear, size: 3}, {type: softmax}]"
+    write_series(layers, targets=integers(0, 0, 3))
+    train("data.splice={left: 1}", max_steps=2)
+    streams = write_series(layers, features=noise(5, 2), targets=integers(1, 0, 2))
+    inputs = {"features": streams["features"]}
+    expected = np.vstack(nnlm.load("run", **CPU).predict(inputs))
+    assert np.vstack(nnlm.build("config.yaml", ADAPT, **CPU).predict(inputs)) == approx(expected)
+    assert "linear1.weight" in refusal(*train_arguments(*ADAPT, "data.splice={left: 2}"))
+
+    write_series(layers, targets=integers(1, 0, 5))
+    assert "rename the layer" in refusal(*train_arguments(*ADAPT))
+    train(*ADAPT, *STILL, "model.layers.1.name=five")
+    assert nnlm.load("new", **CPU).predict(inputs)[0].shape[1] == 5
+    assert bits("new")["linear1.weight"] == bits("run")["linear1.weight"]
