@@ -26,12 +26,14 @@ class TextSummary:
     sentences: int
     words: int  # without the `</s>` of each sentence
     vocabulary_size: int
-    oov: int  # the words that became `<unk>`
+    oov: int  # the words, or smaller units, that became `<unk>`
+    units: int | None = None  # the characters or pieces that the words were split into
 
     def __str__(self) -> str:
+        split, kind = (f" in {self.units:,} units", "units") if self.units else ("", "words")
         return (
-            f"{self.sentences:,} sentences, {self.words:,} words, {self.vocabulary_size:,} symbols, "
-            f"{self.oov:,} words ({self.oov / self.words:.2%}) replaced by <unk>"
+            f"{self.sentences:,} sentences, {self.words:,} words{split}, {self.vocabulary_size:,} symbols, "
+            f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by <unk>"
         )
 
 
@@ -71,7 +73,9 @@ def prepare_text(
         if markers:
             log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
         _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
-    return TextSummary(sentences, word_count, len(vocabulary), oov)
+    return TextSummary(
+        sentences, word_count, len(vocabulary), oov, int(counts.sum()) if units.frontend else None
+    )
 
 
 def check_paths(inputs: Sequence[Path], output: Path) -> None:

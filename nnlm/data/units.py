@@ -57,10 +57,16 @@ class Units:
         return [symbol for word in words for symbol in self.split(word)][self.kind == "chars" :]
 
     def decode(self, symbols: Iterable[str]) -> str:
-        if self.kind == "words":
-            return " ".join(symbols)
-        text = "".join(symbols).replace(SPACE if self.kind == "chars" else _WORD_START, " ")
-        return " ".join(filter(None, text.split(" ")))
+        return b" ".join(b"".join(map(self._spelling, symbols)).split()).decode(errors="replace")
+
+    def _spelling(self, symbol: str) -> bytes:
+        if self._pieces is None:
+            symbol = f" {symbol}" if self.kind == "words" else " " if symbol == SPACE else symbol
+        elif self._pieces.is_byte(self._pieces.piece_to_id(symbol)):
+            return bytes.fromhex(symbol[3:-1])  # <0xC3>
+        else:
+            symbol = symbol.replace(_WORD_START, " ")
+        return symbol.encode(errors="replace")
 
 
 def _load(model: bytes) -> Any:

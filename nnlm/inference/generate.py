@@ -1,5 +1,6 @@
 """Sampling text from a language model."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import final
@@ -15,6 +16,8 @@ from nnlm.errors import InputError
 from nnlm.inference.score import language_output
 from nnlm.inference.stepping import State, Stepping
 
+log = logging.getLogger(__name__)
+
 
 @final
 @dataclass(frozen=True)
@@ -26,12 +29,12 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not (
-            0 <= self.temperature < np.inf and 0 < self.top_p <= 1 and (self.top_k is None or self.top_k > 0)
-        ):
-            raise InputError(
-                "give a temperature of 0 or more, a top-k of 1 or more, and a top-p above 0, up to 1"
-            )
+        if not 0 <= self.temperature < np.inf:
+            raise InputError(f"the temperature is {self.temperature}; give a number of 0 or more")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k is {self.top_k}; give 1 or more")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p is {self.top_p}; give a number above 0, up to 1")
 
     def draw(self, log_probs: HostArray, generator: np.random.Generator) -> int:
         if not self.temperature:
@@ -50,6 +53,8 @@ def generate(
     name, spec = language_output(stepping.graph)[0], stepping.graph.schema[TOKENS]
     units, symbols, generator = Units(spec.frontend), spec.vocabulary or [], np.random.default_rng(seed)
     opening, state = list(units.encode(without_markers(split_words(prompt)))), State()
+    if unknown := sorted(set(opening).difference(symbols)):
+        log.warning("the model reads these in the prompt as <unk>: %s", " ".join(unknown))
     while True:
         sentence, state = [END, *opening], state if streamed else State()
         unread = list(sentence)

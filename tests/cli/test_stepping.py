@@ -10,15 +10,13 @@ import nnlm
 
 FRAMES = 150  # more than a step runs at once
 AHEAD = "{type: dfsmn, size: 4, projection: 3, order: 2, lookahead: 2}"
+STRIDED = "{type: memory, order: 1, lookahead: 2, stride: 2}"
 SPLICED = ["data.splice={left: 2, right: 3}", "data.subsample=3"]
 MODELS = {
     "cells": ("[{type: lstm, size: 3}, {type: gru, size: 2}, {type: mse}]", []),
     "initial": (ELMAN, ["model.initial={h: 0.5}"]),
     "narx": (NARX, []),
-    "ahead": (
-        f"[{AHEAD}, {{type: gru, size: 3}}, {{type: memory, order: 1, lookahead: 2, stride: 2}}, {{type: mse}}]",
-        [],
-    ),
+    "ahead": (f"[{AHEAD}, {{type: gru, size: 3}}, {STRIDED}, {{type: mse}}]", []),
     "spliced": (f"[{AHEAD}, {AHEAD}, {{type: softmax, target: labels}}]", SPLICED),
     "subsampled": ("[{type: rnn, size: 3}, {type: ctc, target: labels}]", ["data.subsample=4"]),
 }
