@@ -1,0 +1,157 @@
+"""Running an exported model in onnxruntime on random data, beside nnlm's own network."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.schema import TOKENS, StreamSpec
+from nnlm.errors import RunError, import_extra
+from nnlm.export.onnx_streams import Interface
+from nnlm.inference.predict import Predictor
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters
+
+runtime = import_extra("onnxruntime", "export")
+
+Arrays: TypeAlias = Mapping[str, HostArray]
+
+_TOLERANCE = 2e-4  # of 1 + a frame's largest value, in normalized units
+_CHUNKS = (5, 1, 11, 2)  # their lengths, in the network's frames
+
+
+@final
+class _Examples:
+    """Sequences in the user's units, as the network reads them."""
+
+    def __init__(self, graph: Graph, sequences: Sequence[Arrays]) -> None:
+        framed = [dict(self._framed(graph, Interface(graph), each)) for each in sequences]
+        self._streams = {name: np.concatenate([each[name] for each in framed]) for name in framed[0]}
+        self.offsets = np.cumsum([0, *(len(next(iter(each.values()))) for each in framed)])
+
+    @staticmethod
+    def _framed(graph: Graph, interface: Interface, given: Arrays) -> Iterator[tuple[str, HostArray]]:
+        length = len(given[next(iter(interface.streams))])
+        centres = np.arange(0, length, interface.subsample)
+        for name, spec in interface.streams.items():
+            rows = np.clip(
+                centres[:, None] + np.arange(-spec.splice_left, spec.splice_right + 1), 0, length - 1
+            )
+            values = spec.normalized(given[name])[rows].reshape(len(rows), -1)
+            yield name, values[:, 0].astype(np.int32) if spec.symbolic else values
+        for key, (name, frames, units) in graph.needs.initial.items():
+            rows = np.maximum(len(given[name]) + np.arange(-frames, 0), 0)
+            yield key, np.tile(units.normalized(given[name])[rows].ravel(), (len(centres), 1))
+
+    def fetch(self, sequence: HostArray, frame: HostArray) -> dict[str, HostArray]:
+        return {name: values[self.offsets[sequence] + frame] for name, values in self._streams.items()}
+
+
+def _own_outputs(parameters: Parameters, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
+    predictor = Predictor(parameters, "unordered", len(sequences), frames=32)
+    predictor.shows_progress = False
+    pieces = predictor.pieces(_Examples(predictor.graph, sequences))
+    groups = itertools.groupby(pieces, lambda piece: piece.sequence)
+    return [np.concatenate([piece.outputs[name] for piece in group]) for _, group in groups]
+
+
+def _random(generator: np.random.Generator, spec: StreamSpec, frames: int, gaps: bool = False) -> HostArray:
+    if spec.symbolic:
+        return generator.integers(spec.width, size=frames)
+    values = spec.in_user_units(generator.standard_normal((frames, spec.width))).astype(np.float32)
+    return np.where(generator.random(values.shape) < 0.3, np.nan, values) if gaps else values
+
+
+def _padded(values: HostArray, frames: int) -> HostArray:
+    shape, fill = (frames - len(values), *values.shape[1:]), np.nan if values.dtype.kind == "f" else -1
+    return np.concatenate([values, np.full(shape, fill, values.dtype)])
+
+
+def _failure(cause: str) -> RunError:
+    return RunError(f"the ONNX model failed its check, so nothing was written: {cause}")
+
+
+@contextmanager
+def _session(model: bytes) -> Iterator[Any]:
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        yield runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's have no base class of their own
+        raise _failure(f"onnxruntime says: {error}") from None
+
+
+def _compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) -> float:
+    """The largest difference. NaN must be in the same places."""
+    if found.shape != expected.shape:
+        raise _failure(f"'{name}' has shape {found.shape}, and nnlm's {expected.shape}")
+    difference = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
+    size = 1 + np.nan_to_num(np.abs(spec.normalized(expected))).max(-1, keepdims=True)
+    rounding = 1e-6 * np.nan_to_num(np.abs(expected))
+    if not (difference <= _TOLERANCE * size * (1 if spec.scale is None else spec.scale) + rounding).all():
+        raise _failure(f"'{name}' differs from nnlm's own by up to {difference.max():.3g}")
+    return float(difference.max())
+
+
+def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Arrays], rows: int) -> Arrays:
+    every, found = interface.subsample, []
+    frames = (
+        rows * every if interface.streaming else max(len(each[interface.marker or ""]) for each in sequences)
+    )
+    batch = {
+        name: np.stack([_padded(each[name], frames) for each in sequences]) for name in interface.streams
+    }
+    fixed = {name: np.stack([each[name] for each in sequences]) for name in interface.initial}
+    sizes = itertools.cycle([size * every for size in _CHUNKS] if interface.streaming else [frames])
+    with _session(model) as session:
+        states = session.get_inputs()[len(batch) + len(fixed) :]
+        state = {each.name: np.zeros((len(sequences), *each.shape[1:]), np.float32) for each in states}
+        start = 0
+        while start < frames:
+            stop = start + next(sizes)
+            chunk = {name: values[:, start:stop] for name, values in batch.items()}
+            results = session.run([*interface.outputs, *(f"next_{n}" for n in state)], chunk | fixed | state)
+            found.append(results[: len(interface.outputs)])
+            state, start = dict(zip(state, results[len(interface.outputs) :], strict=True)), stop
+    return {
+        name: np.concatenate([each[at] for each in found], 1) for at, name in enumerate(interface.outputs)
+    }
+
+
+def check_onnx(model: bytes, parameters: Parameters) -> float:
+    """Returns the largest difference. The sequences outlast every delay line, and end apart if they can."""
+    graph, generator = parameters.graph, np.random.default_rng(0)
+    interface = Interface(graph)
+    history = max(node.layer.history(at) for node in graph.nodes.values() for at in range(len(node.sources)))
+    rows, every = sum(_CHUNKS) + history + interface.delay + graph.warmup, interface.subsample
+    lengths = [rows * every - every // 2, 7 * every, 1] if interface.marker else [rows, rows]
+    sequences = [
+        {n: _random(generator, s, length, n not in graph.needs.inputs) for n, s in interface.streams.items()}
+        | {name: _random(generator, spec, 2) for name, spec in interface.initial.items()}
+        for length in lengths
+    ]
+    found, differences = _run_in_chunks(model, interface, sequences, rows + interface.delay), []
+    for name, layer in interface.outputs.items():
+        expected = np.full(
+            (len(lengths), rows + interface.delay, graph.nodes[layer].width), np.nan, np.float32
+        )
+        for lane, own in zip(expected, _own_outputs(parameters, sequences, layer), strict=True):
+            lane[interface.delay :][: len(own)] = own
+        differences.append(_compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
+    return max(differences)
+
+
+def check_sherpa(model: bytes, parameters: Parameters, output: str, end: int) -> float:
+    lengths, spec = np.array([9, 20, 0, 1]), parameters.graph.schema[TOKENS]
+    x = np.random.default_rng(0).integers(spec.width, size=(len(lengths), lengths.max()))
+    texts = [np.array([end, *row[:length], end]) for row, length in zip(x, lengths, strict=True)]
+    own = _own_outputs(parameters, [{TOKENS: text[:-1]} for text in texts], output)
+    expected = [
+        -np.take_along_axis(each, text[1:, None], 1).sum() for each, text in zip(own, texts, strict=True)
+    ]
+    with _session(model) as session:
+        (found,) = session.run(["nll"], {"x": x, "x_lens": lengths})
+    return _compare("nll", found[:, None], np.array(expected)[:, None], spec)

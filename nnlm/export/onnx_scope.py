@@ -1,0 +1,189 @@
+"""Collecting ONNX nodes. A signal is float32 [time, batch, width], and a state [frames, batch, width]."""
+
+import hashlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.errors import InputError, import_extra
+
+onnx = import_extra("onnx", "export")
+
+Operand: TypeAlias = str | float | Sequence[int] | HostArray  # a tensor's name, or a constant
+Shape: TypeAlias = Sequence[int | str]
+
+_OPSET, _IR_VERSION = 17, 8
+_MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes and the vocabulary
+_END = 2**62
+
+
+def _described(name: str, shape: Shape, integer: bool = False) -> Any:
+    kind = onnx.TensorProto.INT64 if integer else onnx.TensorProto.FLOAT
+    return onnx.helper.make_tensor_value_info(name, kind, shape)
+
+
+class Scope(ABC):
+    """A list of nodes. Equal constants are stored once, and so are tied tables."""
+
+    def __init__(self, constants: dict[str, HostArray], numbers: Iterator[int]) -> None:
+        self._constants, self._numbers = constants, numbers
+        self._nodes: list[Any] = []
+
+    @abstractmethod
+    def state(self, frames: int, width: int) -> str:
+        """What `keep` was given the last time, or zero at the start."""
+
+    @abstractmethod
+    def keep(self, state: str, value: str) -> None: ...
+
+    @abstractmethod
+    def bring(self, signal: str, width: int) -> str:
+        """A signal of the main graph, as this scope sees it."""
+
+    def _fresh(self, label: str) -> str:
+        return f"{label}:{next(self._numbers)}"
+
+    def _named(self, operand: Operand) -> str:
+        if isinstance(operand, str):
+            return operand
+        value = np.asarray(operand)
+        value = np.asarray(value, np.float32 if value.dtype.kind == "f" else np.int64, order="C")
+        name = f"{value.dtype}{list(value.shape)}:{hashlib.sha256(value.data).hexdigest()[:16]}"
+        self._constants[name] = value
+        return name
+
+    def ops(self, kind: str, results: int, *operands: Operand, label: str = "", **options: Any) -> list[str]:
+        outputs, name = [self._fresh(kind) for _ in range(results)], self._fresh(label or kind)
+        inputs = list(map(self._named, operands))
+        self._nodes.append(onnx.helper.make_node(kind, inputs, outputs, name, **options))
+        return outputs
+
+    def op(self, kind: str, *operands: Operand, **options: Any) -> str:
+        return self.ops(kind, 1, *operands, **options)[0]
+
+    def real(self, x: str) -> str:
+        return self.op("Cast", x, to=onnx.TensorProto.FLOAT)
+
+    def integer(self, x: str) -> str:
+        return self.op("Cast", x, to=onnx.TensorProto.INT64)
+
+    def cut(self, x: str, start: int, stop: int = 0, step: int = 1, axis: int = 0) -> str:
+        """As in Python, but a `stop` of 0 is the end."""
+        return self.op("Slice", x, [start], [stop or _END], [axis], [step])
+
+    def joined(self, parts: Sequence[Operand], axis: int = 2) -> str:
+        return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else self._named(parts[0])
+
+    def swapped(self, x: str) -> str:
+        """From time first to batch first, or back."""
+        return self.op("Transpose", x, perm=[1, 0, 2])
+
+    def window(self, x: str, width: int, frames: int) -> str:
+        """x with so many earlier frames in front."""
+        if not frames:
+            return x
+        line = self.state(frames, width)
+        window = self.joined([line, x], axis=0)
+        self.keep(line, self.cut(window, -frames))
+        return window
+
+
+@final
+class Main(Scope):
+    """The model's graph. Without `stateful`, each call starts afresh."""
+
+    def __init__(self, stateful: bool) -> None:
+        super().__init__({}, itertools.count())
+        self.stateful = stateful
+        self.state_shapes: dict[str, tuple[int, int]] = {}
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+        self._next: dict[str, str] = {}
+
+    def input(self, name: str, shape: Shape, integer: bool = False) -> str:
+        self._inputs.append(_described(name, shape, integer))
+        return name
+
+    def output(self, name: str, value: str, shape: Shape) -> None:
+        self._nodes.append(onnx.helper.make_node("Identity", [value], [name]))
+        self._outputs.append(_described(name, shape))
+
+    def state(self, frames: int, width: int) -> str:
+        if not self.stateful:
+            batch = self.op("Shape", self._inputs[0].name, end=1)
+            return self.op("ConstantOfShape", self.joined([[frames], batch, [width]], axis=0))
+        name = f"state_{len(self.state_shapes)}"
+        self.state_shapes[name] = frames, width
+        state = self.swapped(name)
+        self._next[state] = ""
+        return state
+
+    def keep(self, state: str, value: str) -> None:
+        if self.stateful:
+            self._next[state] = self.swapped(value)
+
+    def bring(self, signal: str, width: int) -> str:
+        return signal
+
+    def finish(self, metadata: dict[str, str]) -> bytes:
+        for (name, shape), value in zip(self.state_shapes.items(), self._next.values(), strict=True):
+            self.input(name, ["batch", *shape])
+            self.output(f"next_{name}", value, ["batch", *shape])
+        names = [each.name for each in self._inputs + self._outputs]
+        for name in (name for name in names if names.count(name) > 1):
+            raise InputError(f"in ONNX, two inputs or outputs would be called '{name}'; rename one")
+        if sum(value.nbytes for value in self._constants.values()) > _MAX_BYTES:
+            raise InputError("the model is too large for an ONNX file, which holds 2 GB; use safetensors")
+        constants = [onnx.numpy_helper.from_array(value, name) for name, value in self._constants.items()]
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph(self._nodes, "nnlm", self._inputs, self._outputs, constants),
+            producer_name="nnlm",
+            ir_version=_IR_VERSION,
+            opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        )
+        onnx.helper.set_model_props(model, metadata)
+        return bytes(model.SerializeToString())
+
+
+@final
+class Scan(Scope):
+    """The body of a loop over time. Its signals are one frame long."""
+
+    def __init__(self, main: Main) -> None:
+        super().__init__(main._constants, main._numbers)
+        self._main = main
+        self._states: dict[str, tuple[str, Shape]] = {}  # each one's name outside, and its shape
+        self._next: dict[str, str] = {}
+        self._brought: dict[str, Any] = {}
+
+    def state(self, frames: int, width: int) -> str:
+        name = self._fresh("carried")
+        self._states[name] = self._main.state(frames, width), [frames, "batch", width]
+        return name
+
+    def keep(self, state: str, value: str) -> None:
+        self._next[state] = value
+
+    def bring(self, signal: str, width: int) -> str:
+        if signal not in self._brought:
+            self._brought[signal] = _described(self._fresh("frame"), [1, "batch", width])
+        return str(self._brought[signal].name)
+
+    def finish(self, signals: Sequence[tuple[str, int]]) -> list[str]:
+        """Add the loop to the main graph. Returns all frames of these signals, given with their widths."""
+        main, states = self._main, self._states
+        inputs = [_described(name, shape) for name, (_, shape) in states.items()]
+        results = [(self._next[name], shape) for name, (_, shape) in states.items()]
+        results += [(name, [1, "batch", width]) for name, width in signals]
+        outputs = [_described(self.op("Identity", name), shape) for name, shape in results]
+        body = onnx.helper.make_graph(self._nodes, "frame", [*inputs, *self._brought.values()], outputs)
+        starts = [outside for outside, _ in states.values()]
+        frames = [main.op("Unsqueeze", signal, [1]) for signal in self._brought]
+        found = main.ops("Scan", len(outputs), *starts, *frames, body=body, num_scan_inputs=len(frames))
+        for start, last in zip(starts, found, strict=False):
+            main.keep(start, last)
+        return [main.op("Squeeze", signal, [1]) for signal in found[len(starts) :]]

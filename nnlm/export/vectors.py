@@ -1,0 +1,30 @@
+"""An embedding in word2vec's text format."""
+
+from pathlib import Path
+
+from nnlm.data.sentences import split_words
+from nnlm.errors import InputError, suggest
+from nnlm.files import atomic_write
+from nnlm.layers.embedding import Embedding
+from nnlm.network.checkpoint import Checkpoint
+
+
+def export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> None:
+    graph = checkpoint.graph
+    embeddings = {name: node for name, node in graph.nodes.items() if isinstance(node.layer, Embedding)}
+    if not embeddings:
+        raise InputError("the model has no embedding, and so no word vectors; export ONNX or safetensors")
+    if layer is None and len(embeddings) > 1:
+        raise InputError(
+            f"the model has several embeddings; give --layer with one of: {', '.join(embeddings)}"
+        )
+    if layer is not None and layer not in embeddings:
+        raise InputError(f"--layer: there is no embedding '{layer}'; {suggest(layer, embeddings)}")
+    node = embeddings[layer or next(iter(embeddings))]
+    table = checkpoint.parameters[node.parameters["table"]]
+    symbols = graph.schema[node.sources[0].name].vocabulary or map(str, range(len(table)))
+    with atomic_write(path) as file:
+        file.write(f"{len(table)} {table.shape[1]}\n".encode())
+        for symbol, row in zip(symbols, table, strict=True):
+            word = "_".join(split_words(symbol))  # a label may hold spaces, which the format cannot
+            file.write(f"{word} {' '.join(map(str, row))}\n".encode())
