@@ -22,6 +22,6 @@ data:
 training:
   batch_size: 64
   chunk_size: 32
-  epochs: 2
+  epochs: 1
   checkpoint_every: 2000
   optimizer: {learning_rate: 3e-3, weight_decay: 0.05}
