@@ -49,7 +49,9 @@ def open_ngram(
     ngram_fit: Path | None,
     ngram_unk: str | None,
 ) -> "Ngram | None":
+    from nnlm.data.schema import TOKENS
     from nnlm.inference.ngram import Ngram
+    from nnlm.inference.score import language_output
 
     if ngram is None:
         if ngram_weight is not None or ngram_fit or ngram_unk:
@@ -57,7 +59,9 @@ def open_ngram(
         return None
     if ngram_fit and ngram_weight is not None:
         raise InputError("--ngram-fit finds the weight; leave out --ngram-weight")
+    language_output(model.graph)  # refuse any other model before a long load
     opened = Ngram(ngram, 0.5 if ngram_weight is None else ngram_weight, ngram_unk or "<unk>")
+    opened.check_symbols(model.graph.schema[TOKENS])
     if ngram_fit:
         logging.getLogger(__name__).info("n-gram weight: %.4f", model.fit_ngram(opened, ngram_fit, mode=mode))
     return opened

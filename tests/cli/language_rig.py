@@ -1,4 +1,4 @@
-"""Scoring as a user would, and the tiny project's model worked out in NumPy."""
+"""Scoring as a user would, a small n-gram, and the tiny project's model worked out in NumPy."""
 
 from pathlib import Path
 
@@ -9,6 +9,18 @@ from series import weights
 from nnlm.network.checkpoint import load_checkpoint
 
 CPU = {"device": "cpu", "threads": 1}
+
+# Base-10 logs: each word's probability and backoff weight, and the bigrams.
+UNIGRAMS = {"<unk>": (-2, 0), "<s>": (-99, -0.3), "</s>": (-0.7, 0), "a": (-0.6, -0.2), "b": (-0.8, -0.1)}
+UNIGRAMS |= {"c": (-0.9, 0), "d": (-1, 0), "é": (-1.1, 0), "zebra": (-1.3, -0.4), "UNK": (-1.5, 0)}
+BIGRAMS = {"<s> a": -0.2, "a b": -0.3, "b </s>": -0.4, "zebra a": -0.1}
+
+
+def arpa(unigrams=UNIGRAMS):
+    lines = ["\\data\\", f"ngram 1={len(unigrams)}", f"ngram 2={len(BIGRAMS)}", "", "\\1-grams:"]
+    lines += [f"{p}\t{word}\t{backoff}" for word, (p, backoff) in unigrams.items()]
+    lines += ["", "\\2-grams:", *(f"{p}\t{pair}" for pair, p in BIGRAMS.items()), "", "\\end\\", ""]
+    return "\n".join(lines)
 
 
 def score(text, *options, run="run"):

@@ -8,6 +8,7 @@ import click
 import h5py
 import pytest
 import soundfile
+from language_rig import arpa
 from runs import nnlm, refusal, snapshot, start, train_arguments
 
 from nnlm.backend.cuda import open_cuda
@@ -32,6 +33,7 @@ GOOD_FOR = {
     "prepare kaldi": {"inputs": "features.ark"},
 }
 WRITTEN = {"folder", "output"}
+FREE_TEXT = {"prompt", "ngram_unk"}
 
 
 def _leaves(group, words=()):
@@ -47,7 +49,8 @@ PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMM
 
 
 @pytest.fixture(autouse=True)
-def _nbest_list(project):
+def _other_inputs(project):
+    Path("lm.arpa").write_text(arpa(), "utf-8")
     Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
 
 
@@ -66,7 +69,7 @@ def arguments(command, **given):
         if parameter.required or parameter.name in given:
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
-    return words
+    return words + ["--ngram=lm.arpa"] * any(name.startswith("ngram_") for name in given)
 
 
 def _foreign_hdf5(path):
@@ -107,18 +110,28 @@ def test_a_bad_file_is_refused_by_name(trained, command, name, fault, request):
         request.applymarker(pytest.mark.xfail(reason="it is refused, but as 'the input'"))
     Path(good(command)["output"]).write_text("must survive")
     BAD_FILES[fault](Path("bad_file"))
+    if (command, name, fault) == ("score", "text", "empty"):  # no lines, no answers
+        assert nnlm(*arguments(command, text="bad_file")).stdout == ""
+        return
     assert "bad_file" in refusal(*arguments(command, **{name: "bad_file"}))
 
 
 @each_bad_file
-@pytest.mark.parametrize("key", ["model", "data.train", "data.valid", "data.test", "data.vocabulary.file"])
+@pytest.mark.parametrize(
+    "key", ["model", "init_from", "data.train", "data.valid", "data.test", "data.vocabulary.file"]
+)
 def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
     BAD_FILES[fault](Path("bad_file"))
     assert "bad_file" in refusal(*train_arguments(f"{key}=bad_file", "output=new/run"))
 
 
 @pytest.mark.parametrize("value", ["nonsense", "-1"])
-@each_parameter(lambda parameter: not isinstance(parameter.type, click.Path | click.types.BoolParamType))
+@each_parameter(
+    lambda parameter: (
+        not isinstance(parameter.type, click.Path | click.types.BoolParamType)
+        and parameter.name not in FREE_TEXT
+    )
+)
 def test_a_bad_value_is_refused(trained, command, name, value):
     value = "99999" if (name, value) == ("high_frequency", "-1") else value  # which counts down from the top
     if name.endswith("penalty") and value == "-1":

@@ -1,0 +1,117 @@
+import gzip
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+from language_rig import BIGRAMS, CPU, UNIGRAMS, Reference, arpa, score, scores
+from pytest import approx
+from runs import ONE_CORE, evaluate, nnlm, refusal
+
+from nnlm import Ngram, load
+
+LINES = ["a b", "zebra a yak", "d <unk> é", "a b c d é", "b c d é", "a a"]
+TEXT = "".join(f"{line}\n" for line in LINES)
+
+
+def counted(lines):
+    found = []
+    for line in lines:
+        words = ["<s>", *(word if word in UNIGRAMS else "<unk>" for word in line.split()), "</s>"]
+        for before, word in pairwise(words):
+            found.append(10 ** BIGRAMS.get(f"{before} {word}", UNIGRAMS[before][1] + UNIGRAMS[word][0]))
+    return np.array(found)
+
+
+@pytest.fixture
+def neural(trained):
+    Path("lm.arpa").write_text(arpa(), "utf-8")
+    Path("held.txt").write_text(TEXT + "\n", "utf-8")
+    return np.exp(np.concatenate([Reference().log_probs(line.split()) for line in LINES]))
+
+
+@pytest.mark.parametrize("weight", [None, 0, 0.2, 1])
+def test_probabilities_are_mixed_token_by_token(neural, weight):
+    options, share = ([], 0.5) if weight is None else ([f"--ngram-weight={weight}"], weight)
+    expected = np.log(share * counted(LINES) + (1 - share) * neural)
+    assert scores(TEXT, "--ngram=lm.arpa", "--per-token", *options) == approx(expected, abs=1e-5)
+
+
+def test_an_empty_line_and_the_penalty_are_mixed_too(neural):
+    ngram = Ngram("lm.arpa", weight=1)
+    expected = [np.log(counted([""]).prod()), np.log(counted(["zebra"]).prod()) - 2]
+    assert load("run", **CPU).score(["", "zebra"], ngram=ngram, oov_penalty=2) == approx(expected)
+
+
+@pytest.mark.parametrize("mode", ["unordered", "streamed"])
+def test_eval_mixes_in_either_mode(neural, mode):
+    words = [word for line in LINES for word in [*line.split(), "</s>"]]
+    if mode == "streamed":
+        neural = np.exp(Reference().log_probs(words[:-1]))
+    mixed, known = np.log(0.3 * counted(LINES) + 0.7 * neural), ~np.isin(words, ["zebra", "yak"])
+    options = ["held.txt", "--ngram=lm.arpa", "--ngram-weight=0.3", f"--mode={mode}", "--chunk-size=3"]
+    expected = {
+        "sequences": len(LINES),
+        "tokens": len(words),
+        "oov": 2,
+        "log_prob": mixed.sum(),
+        "perplexity": np.exp(-mixed.mean()),
+        "perplexity_without_oov": np.exp(-mixed[known].mean()),
+        "ngram_weight": 0.3,
+        "perplexity_neural": np.exp(-np.log(neural).mean()),
+        "perplexity_ngram": np.exp(-np.log(counted(LINES)).mean()),
+    }
+    found = evaluate("run", *options)
+    assert (found.pop("data"), found.pop("mode")) == ("held.txt", mode)
+    assert found == approx(expected, rel=1e-5)
+    assert f"n-gram {expected['perplexity_ngram']:.2f}" in nnlm("eval", "run", *options, *ONE_CORE).stdout
+
+
+def test_the_fitted_weight_is_the_best_on_a_grid(neural):
+    grid = np.linspace(0, 1, 1001)[:, None]
+    best = grid[np.log(grid * counted(LINES) + (1 - grid) * neural).sum(1).argmax(), 0]
+    assert 0.1 < best < 0.9
+    options = ["--ngram=lm.arpa", "--ngram-fit=held.txt"]
+    assert evaluate("run", *options)["ngram_weight"] == approx(best, abs=1e-3)
+    assert scores(TEXT, *options) == approx(scores(TEXT, options[0], f"--ngram-weight={best}"), abs=1e-2)
+
+
+def test_only_a_literal_unk_is_respelled(neural):
+    found = scores("<unk> yak\n", "--ngram=lm.arpa", "--ngram-weight=1", "--ngram-unk=UNK", "--per-token")
+    assert found == approx(np.log(counted(["UNK yak"])), abs=1e-5)
+
+
+def test_an_impossible_word_gets_a_finite_score(neural):
+    Path("lm.arpa").write_text(arpa(UNIGRAMS | {"d": (-np.inf, 0)}), "utf-8")
+    assert scores("d\n", "--ngram=lm.arpa", "--ngram-weight=1") == approx([-99.7 * np.log(10)])
+
+
+def test_a_fault_in_an_arpa_file_is_named(neural):
+    Path("lm.arpa").write_text(arpa().replace("\t", " "), "utf-8")
+    assert "lm.arpa: Expected tab after probability" in refusal("score", "run", "test.txt", "--ngram=lm.arpa")
+
+
+def test_a_compressed_arpa_file_from_windows_is_read(neural):
+    Path("lm.arpa.gz").write_bytes(gzip.compress(arpa().replace("\n", "\r\n").encode()))
+    assert score(TEXT, "--ngram=lm.arpa.gz").stdout == score(TEXT, "--ngram=lm.arpa").stdout
+
+
+def test_an_ngram_of_other_words_is_warned_of(neural, capfd):
+    assert "warning" not in score("a\n", "--ngram=lm.arpa").stderr
+    Path("lm.arpa").write_text(arpa({word: UNIGRAMS[word] for word in ("<s>", "</s>", "a", "b", "zebra")}))
+    log = score("a\n", "--ngram=lm.arpa").stderr
+    assert "warning: lm.arpa: The ARPA file is missing <unk>" in log
+    assert "of the network's training text" in log
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--ngram-weight=0.5"], "give --ngram"),
+        (["--ngram=lm.arpa", "--ngram-weight=0.5", "--ngram-fit=held.txt"], "leave out --ngram-weight"),
+        (["--ngram=lm.arpa", "--ngram-weight=1.5"], "from 0 to 1"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(neural, options, message):
+    assert message in refusal("score", "run", "test.txt", *options)
