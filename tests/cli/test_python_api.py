@@ -98,6 +98,9 @@ def test_the_examples_in_the_manual_run():
     Path("arx.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    assert names["lm"].evaluate() == evaluate("run")
+    assert names["total"] == approx(names["totals"][0], rel=1e-5)
+    assert [sample.split()[0] for sample in names["samples"]] == ["a"] * 3
     assert names["model"].parameters == approx([0.5, 0.7], abs=1e-4)
     assert names["forecast"][:, 0] == approx(names["y"], abs=1e-3)
     assert names["figures"]["rmse"] < 1e-3
