@@ -105,9 +105,7 @@ def test_good_input_is_accepted(trained, command):
 
 @each_bad_file
 @each_parameter(lambda parameter: isinstance(parameter.type, click.Path) and parameter.name not in WRITTEN)
-def test_a_bad_file_is_refused_by_name(trained, command, name, fault, request):
-    if (command, name, fault) == ("prepare kaldi", "inputs", "empty"):
-        request.applymarker(pytest.mark.xfail(reason="it is refused, but as 'the input'"))
+def test_a_bad_file_is_refused_by_name(trained, command, name, fault):
     Path(good(command)["output"]).write_text("must survive")
     BAD_FILES[fault](Path("bad_file"))
     if (command, name, fault) == ("score", "text", "empty"):  # no lines, no answers

@@ -119,7 +119,7 @@ def build_corpus(
     inputs: Sequence[Path], output: Path, targets: Targets | None, skip_bad: bool, allow_pipes: bool
 ) -> Iterator[Builder]:
     _check_paths([*inputs, targets.path] if targets else inputs, output)
-    problems = Problems(skip_bad)
+    problems = Problems(skip_bad, ", ".join(map(str, inputs)))
     # The spool goes beside the output, because /tmp is often small or held in memory.
     with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
         table = TargetTable(targets, spool, problems, allow_pipes, output.parent) if targets else None

@@ -16,7 +16,8 @@ class BadUtterance(InputError):
 
 
 class Problems:
-    def __init__(self, skip: bool) -> None:
+    def __init__(self, skip: bool, source: str) -> None:
+        self._source = source
         self._skip = skip
         self._shown: list[str] = []
         self.count = 0
@@ -47,7 +48,7 @@ class Problems:
             raise InputError(
                 f"nothing is left after skipping {self._listing()}"
                 if self.count
-                else "the input has no utterances; check the path"
+                else f"{self._source} has no utterances; check the path"
             )
         if self.count:
             log.warning("left out %s", self._listing())
