@@ -1,21 +1,24 @@
 """The trainers that are timed. Each lives in a process of its own, with its own threads and memory."""
 
 import itertools
+import re
 import resource
+import statistics
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
-from nnlm.data.chunker import Chunker
 from nnlm.data.corpus import Corpus
 from nnlm.inference.evaluate import Evaluator
 from nnlm.layers.classes import Nce
 from nnlm.network.graph import Graph
-from nnlm.network.parameters import Parameters, initial_values
+from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import training_graph
 from nnlm.training.stepper import Stepper, training_chunker
 
@@ -67,9 +70,10 @@ class Contestant:
         self.time(seconds)
 
     def peak_megabytes(self):
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-            1e6 if sys.platform == "darwin" else 1e6 / 1024
-        )
+        """Of host memory. Linux's getrusage would include the parent's peak."""
+        if sys.platform == "darwin":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 class Nnlm(Contestant):
@@ -77,7 +81,10 @@ class Nnlm(Contestant):
         super().__init__(workload, corpus_path)
         self.parameters = Parameters(Ops(open_device(device, threads)), self.graph)
         self.numbers = itertools.count()
-        self.stepper = None
+        self.stepper, self.products = None, {}
+        self.evaluator = Evaluator(self.parameters, self.settings.mode)
+        chunks = itertools.islice(self.chunker.epoch(0), 101)
+        self.typical = statistics.median_low((len(c.position), at, c) for at, c in enumerate(chunks))[2]
 
     def first_loss(self):
         """The first chunk's loss without dropout, and the noise words that it was worked out with."""
@@ -99,86 +106,45 @@ class Nnlm(Contestant):
     def step(self, chunk):
         self.stepper.step(chunk, next(self.numbers), self.rate)
 
+    def _products_alone(self, key, collect, frames, seconds):
+        """Frames a second if there were nothing to do but the matrix products of these calls."""
+        device = self.parameters.ops.device
+        if key not in self.products:
+            self.products[key] = device.compile([call for call in collect() if call.kernel == "gemm"])
+        start, done = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            self.products[key]()
+            done += frames
+        device.read(self.stepper.optimizer.status)
+        return done / (time.perf_counter() - start)
+
+    def limit(self, seconds):
+        """On buffers of their own, since they add to the gradients; for utterances, on a median batch."""
+
+        def collect():
+            stepper = Stepper(self.parameters, self.settings, self.chunker.frames)
+            stepper.step(self.typical, 0, 0.0)
+            return stepper.engine.calls(self.typical)
+
+        return self._products_alone("train", collect, int(self.typical.advance.sum()), seconds)
+
+    def evaluate(self, seconds):
+        """Frames a second of exactly normalized evaluation, and the same for its products alone."""
+        examples, frames = self.chunker.examples, int(3 * seconds * self.time(seconds / 4))
+        part = SimpleNamespace(offsets=examples.offsets[examples.offsets <= frames], fetch=examples.fetch)
+        if "evaluate" not in self.products:
+            self.evaluator.evaluate(part)
+        start = time.perf_counter()
+        speed = self.evaluator.evaluate(part)["tokens"] / (time.perf_counter() - start)
+        network = self.evaluator.network
+        chunk_frames = network.space.frames * network.space.lanes
+        return speed, self._products_alone(
+            "evaluate", lambda: network.ops.collect(network.forward), chunk_frames, seconds
+        )
+
     def perplexity(self):
-        return Evaluator(self.parameters, self.settings.mode).evaluate(self.valid)["perplexity"]
+        return self.evaluator.evaluate(self.valid)["perplexity"]
 
     def wait(self):
         status = self.parameters.ops.read(self.stepper.optimizer.status)
         return status[Status.TOTAL_LOSS] / status[Status.TOTAL_COUNT]
-
-
-class Torch(Contestant):
-    def __init__(self, workload, corpus_path, device, threads):
-        import torch
-
-        from bench import rivals
-
-        super().__init__(workload, corpus_path)
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(True)
-        self.torch, self.device = torch, device
-        self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
-            device
-        )
-        self.state = self.model.initial_state(self.settings.batch_size)
-
-    def tensors(self, chunk):
-        """The inputs and the targets, batch first."""
-        if "features" in chunk.streams:
-            features = (
-                self.torch.from_numpy(chunk.streams["features"]).to(self.device).transpose(0, 1).contiguous()
-            )
-            return features, self.torch.from_numpy(chunk.streams["targets"].T).to(
-                self.device, self.torch.int64
-            )
-        streams = np.maximum(chunk.streams["tokens"], 0), chunk.streams["next"]
-        return [self.torch.from_numpy(ids.T).to(self.device, self.torch.int64) for ids in streams]
-
-    def first_loss(self, noise):
-        noise = None if noise is None else self.torch.from_numpy(noise).to(self.device, self.torch.int64)
-        loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
-        return loss.item()
-
-    def start(self):
-        settings, optim = self.settings.optimizer, self.torch.optim
-        self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
-        matrices = [p for p in self.trained if p.ndim == 2 and p.shape[1] > 1]
-        others = [p for p in self.trained if not (p.ndim == 2 and p.shape[1] > 1)]
-        groups = [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": others, "weight_decay": 0},
-        ]
-        if settings.type == "adamw":
-            self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True)
-        else:
-            self.optimizer = optim.SGD(groups, self.rate, settings.momentum)
-
-    def clip(self):
-        """As clip_grad_norm_, which refuses sparse gradients."""
-        for parameter in self.trained:
-            if parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in self.trained]
-        norm = self.torch.nn.utils.get_total_norm(gradients, foreach=True)
-        self.torch._foreach_mul_(gradients, (self.settings.clip.threshold / norm).clamp(max=1))
-
-    def step(self, chunk):
-        self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
-        self.loss.backward()
-        if self.settings.clip:
-            self.clip()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-    def perplexity(self):
-        total, count = 0.0, 0
-        state = self.model.eval().initial_state(1)
-        with self.torch.no_grad():
-            for chunk in Chunker(self.valid, lanes=1, frames=512, mode="streamed", seed=None).epoch(0):
-                loss, state = self.model(*self.tensors(chunk), state, None)
-                total, count = total + loss.item() * chunk.advance[0], count + chunk.advance[0]
-        self.model.train()
-        return float(np.exp(total / count))
-
-    def wait(self):
-        return self.loss.item()

@@ -41,15 +41,20 @@ class Softmax(nn.Module):
     def draw(self):
         return None
 
+    def look_up(self, targets, noise):
+        return (targets,)
+
     def forward(self, hidden, targets):
         return F.cross_entropy(F.linear(hidden, self.weight, self.bias), targets, ignore_index=-1)
 
 
 class Nce(nn.Module):
-    def __init__(self, weights, settings, counts):
+    def __init__(self, weights, graph, tied=None):
         super().__init__()
+        settings = graph.outputs["output"]
+        self.table = parameter(weights["output.weight"]) if tied is None else tied
         self.bias = parameter(weights["output.bias"])
-        q = np.maximum(counts, 1) ** settings.power
+        q = np.maximum(graph.schema["tokens"].counts, 1) ** settings.power
         q = torch.tensor(q / q.sum())
         self.register_buffer("cumulative", q.cumsum(0))
         self.register_buffer("baseline", (settings.ln_z + torch.log(settings.noise * q)).float())
@@ -59,16 +64,66 @@ class Nce(nn.Module):
         uniform = torch.rand(self.noise, dtype=torch.float64, device=self.cumulative.device)
         return torch.searchsorted(self.cumulative, uniform).clamp_(max=len(self.cumulative) - 1)
 
-    def forward(self, hidden, table, targets, noise):
-        ids, frames = torch.cat([targets.clamp(min=0), noise]), len(targets)  # holes count as word 0
-        rows = F.embedding(ids, table, sparse=self.sparse)
+    def look_up(self, targets, noise):
+        ids = torch.cat([targets.clamp(min=0), noise])  # holes count as word 0
         offsets = F.embedding(ids, self.bias, sparse=self.sparse)[:, 0] - self.baseline[ids]
+        return F.embedding(ids, self.table, sparse=self.sparse), offsets
+
+    def forward(self, hidden, rows, offsets):
         (target_rows, noise_rows), (target_offsets, noise_offsets) = (
-            part.split([frames, self.noise]) for part in (rows, offsets)
+            part.split([len(hidden), self.noise]) for part in (rows, offsets)
         )
         target_scores = (hidden * target_rows).sum(1) + target_offsets
         noise_scores = F.linear(hidden, noise_rows, noise_offsets)
-        return (F.softplus(-target_scores).sum() + F.softplus(noise_scores).sum()) / frames
+        return (F.softplus(-target_scores).sum() + F.softplus(noise_scores).sum()) / len(hidden)
+
+
+class Rival(nn.Module):
+    """Table look-ups stand apart from the dense work, because torch.compile refuses sparse gradients."""
+
+    sparse = True
+
+    def embed(self, tokens):
+        return F.embedding(tokens, self.table, sparse=self.sparse)
+
+    def dense(self, x, state, targets, *looked_up):
+        hidden, state = self.body(x, state, targets)
+        return self.output(hidden.flatten(0, 1), *looked_up), state
+
+    def forward(self, inputs, targets, state, noise):
+        return self.dense(self.embed(inputs), state, targets, *self.output.look_up(targets.flatten(), noise))
+
+    def compile_dense_part(self, **options):
+        if self.sparse:
+            self.dense = torch.compile(self.dense, **options)
+        else:
+            self.compile(**options)
+
+
+class Fsmn(Rival):
+    def __init__(self, weights, graph):
+        super().__init__()
+        self.table = parameter(weights["embedding1.table"])
+        names = [name.removesuffix(".memory.filter") for name in weights if name.endswith(".filter")]
+        self.memories = nn.ModuleList(Memory(weights[f"{name}.memory.filter"]) for name in names)
+        self.linears = nn.ModuleList(linear(weights, f"{name}.linear") for name in names)
+        self.top = linear(weights, "linear1")
+        self.output = Nce(weights, graph) if graph.outputs["output"].type == "nce" else Softmax(weights)
+
+    def initial_state(self, lanes):
+        histories = [
+            self.table.new_zeros(lanes, memory.order, len(memory.filter)) for memory in self.memories
+        ]
+        return [self.table.new_zeros(lanes, 1, self.table.shape[1]), *histories]
+
+    def body(self, x, state, targets):
+        carried = [x[:, -1:].detach()]
+        x = torch.cat([torch.cat([state[0], x[:, :-1]], 1), x], 2)
+        for memory, layer, history in zip(self.memories, self.linears, state[1:], strict=True):
+            remembered, history = memory(x, history)
+            x = F.relu(layer(torch.cat([x, remembered], 2)))
+            carried.append(history)
+        return F.relu(self.top(x)), carried
 
 
 class GatedBlock(nn.Module):
@@ -87,7 +142,9 @@ class GatedBlock(nn.Module):
         return x + self.dropout(self.down(F.relu(self.up(z)))), history
 
 
-class Gated(nn.Module):
+class Gated(Rival):
+    sparse = False
+
     def __init__(self, weights, graph):
         super().__init__()
         rate, self.scale = graph.nodes["dropout1"].layer.rate, graph.nodes["embedding1"].layer.scale
@@ -95,26 +152,27 @@ class Gated(nn.Module):
         names = [name.removesuffix(".gate.bias") for name in weights if name.endswith(".gate.bias")]
         self.blocks = nn.ModuleList(GatedBlock(weights, name, rate) for name in names)
         self.dropout = nn.Dropout(rate)
-        self.output = Nce(weights, graph.outputs["output"], graph.schema["tokens"].counts)
+        self.output = Nce(weights, graph, self.table)
 
     def initial_state(self, lanes):
         return [self.table.new_zeros(lanes, block.memory.order, len(self.gain)) for block in self.blocks]
 
-    def forward(self, tokens, targets, state, noise):
-        x, carried = self.dropout(F.embedding(tokens, self.table) * self.scale), []
+    def body(self, x, state, targets):
+        x, carried = self.dropout(x * self.scale), []
         for block, history in zip(self.blocks, state, strict=True):
             x, history = block(x, history)
             carried.append(history)
-        hidden = self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)).flatten(0, 1)
-        return self.output(hidden, self.table, targets.flatten(), noise), carried
+        return self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)), carried
 
 
-class Lstm(nn.Module):
+class Lstm(Rival):
     def __init__(self, weights, graph):
         super().__init__()
         self.table = parameter(weights["embedding1.table"])
         width = self.table.shape[1]
-        self.lstm = nn.LSTM(width, width, sum(name.endswith(".recurrent") for name in weights))
+        self.lstm = nn.LSTM(
+            width, width, sum(name.endswith(".recurrent") for name in weights), batch_first=True
+        )
         for layer in range(self.lstm.num_layers):
             own = {role: weights[f"lstm{layer + 1}.{role}"].T for role in ("weight", "recurrent", "bias")}
             names = {
@@ -131,9 +189,9 @@ class Lstm(nn.Module):
     def initial_state(self, lanes):
         return [self.table.new_zeros(self.lstm.num_layers, lanes, self.lstm.hidden_size) for _ in "hc"]
 
-    def forward(self, tokens, targets, state, noise):
-        hidden, state = self.lstm(F.embedding(tokens.T, self.table, sparse=True), state)
-        return self.output(hidden.flatten(0, 1), targets.T.flatten()), [part.detach() for part in state]
+    def body(self, x, state, targets):
+        hidden, state = self.lstm(x, tuple(state))
+        return hidden, [part.detach() for part in state]
 
 
 class DfsmnBlock(nn.Module):
@@ -155,7 +213,9 @@ class DfsmnBlock(nn.Module):
         return p + memory[..., 0].transpose(1, 2)
 
 
-class Dfsmn(nn.Module):
+class Dfsmn(Rival):
+    sparse = False
+
     def __init__(self, weights, graph):
         super().__init__()
         names = [name.removesuffix(".hidden.bias") for name in weights if name.endswith(".hidden.bias")]
@@ -165,9 +225,12 @@ class Dfsmn(nn.Module):
     def initial_state(self, lanes):
         return []
 
-    def forward(self, features, targets, state, noise):
+    def embed(self, features):
+        return features
+
+    def body(self, features, state, targets):
         real = targets[..., None] >= 0
         x = self.blocks[0](features, real)
         for block in self.blocks[1:]:
             x = x + block(x, real)
-        return self.output(F.relu(self.top(x)).flatten(0, 1), targets.flatten()), state
+        return F.relu(self.top(x)), state

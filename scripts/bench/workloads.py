@@ -40,9 +40,10 @@ class Workload:
     config: Path
     rival: str  # a class in bench.rivals
     words: int | None = 10_000  # None for speech
+    settings: tuple[str, ...] = ()
 
     def load(self, corpus):
-        return load_config(self.config, [f"data.train={corpus}"])
+        return load_config(self.config, [f"data.train={corpus}", *self.settings])
 
     def corpus(self, folder, text, speech):
         """The user's data if it suits this workload, and otherwise made-up data."""
@@ -59,6 +60,9 @@ class Workload:
 
 
 WORKLOADS = {
+    "ptb-softmax": Workload(OWN_CONFIGS / "ptb-softmax.yaml", "Fsmn"),
+    "ptb-nce": Workload(OWN_CONFIGS / "ptb-nce.yaml", "Fsmn"),
+    "80k-nce": Workload(OWN_CONFIGS / "80k-nce.yaml", "Fsmn", words=80_000),
     "ptb-gated": Workload(CONFIGS / "ptb-fast.yaml", "Gated"),
     "ptb-lstm": Workload(CONFIGS / "ptb-lstm.yaml", "Lstm"),
     "dfsmn": Workload(OWN_CONFIGS / "dfsmn.yaml", "Dfsmn", words=None),

@@ -1,0 +1,105 @@
+"""The benchmark's measurements of nnlm alone."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from bench.remote import NNLM, Remote, medians
+from bench.workloads import WORKLOADS
+from nnlm.data.corpus import Corpus
+from nnlm.data.prepare_text import prepare_text
+
+LARGE_VOCABULARY = 800_000
+
+
+def vocabulary(options):
+    """A step's cost with many more words, none of which the text uses."""
+    small, large = options.corpus("ptb-nce"), options.folder / "large.h5"
+    shutil.copy(small, large)
+    with h5py.File(large, "r+") as file:
+        words = list(file["tokens"].pop("vocabulary").asstr())
+        file["tokens/vocabulary"] = words + [
+            f"<unused{index}>" for index in range(len(words), LARGE_VOCABULARY)
+        ]
+    for optimizer in ("sgd", "adamw"):
+        workload = replace(WORKLOADS["ptb-nce"], settings=(f"training.optimizer={optimizer}",))
+        with (
+            Remote(NNLM, workload, small, options.device, options.threads) as few,
+            Remote(NNLM, workload, large, options.device, options.threads) as many,
+        ):
+            for trainer in (few, many):
+                trainer("start")
+                trainer("warm_up", 3 * options.seconds)
+            speeds = medians(options.rounds, lambda: [each("time", options.seconds) for each in (few, many)])
+        yield (
+            f"{optimizer}: {speeds[0]:,.0f} tokens/s with {len(words):,} words, {speeds[1]:,.0f} with "
+            f"{LARGE_VOCABULARY:,}; a step costs {speeds[0] / speeds[1]:.2f} times as much"
+        )
+
+
+def evaluation(options):
+    for name in ("ptb-softmax", "ptb-gated"):
+        with Remote(NNLM, WORKLOADS[name], options.corpus(name), options.device, options.threads) as trainer:
+            trainer("start")
+            speed, limit = medians(options.rounds, lambda: trainer("evaluate", options.seconds / 2))
+        yield f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the limit"
+
+
+def prepare(options):
+    text = options.folder / "text.txt"
+    with Corpus(options.corpus("ptb-nce")) as corpus:
+        tokens = corpus.streams["tokens"]
+        words = np.array(tokens.vocabulary, object)[np.concatenate(list(tokens.blocks()))]
+        text.write_text(
+            5 * "".join(" ".join(line) + "\n" for line in np.split(words, tokens.offsets[1:-1])), "utf-8"
+        )
+
+    def turn():
+        start = time.perf_counter()
+        return [prepare_text([text], options.folder / "prepared.h5").words / (time.perf_counter() - start)]
+
+    yield f"{medians(options.rounds, turn)[0]:,.0f} words/s"
+
+
+def ranks(options):
+    """`nnlm train` itself, with one thread a rank."""
+    mpiexec = shutil.which(
+        "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    )
+    if not mpiexec:
+        yield "not measured: there is no mpiexec"
+        return
+    run, corpus = options.folder / "run", options.corpus("ptb-softmax")
+    train = [
+        sys.executable,
+        "-m",
+        "nnlm",
+        "train",
+        WORKLOADS["ptb-softmax"].config,
+        "--output",
+        run,
+        "--threads=1",
+    ]
+    train += [f"--device={options.device}", f"--set=data.train={corpus}"]
+    train += ["--set=training.max_steps=20", "--set=training.validate_every=5"]
+
+    def speed(launcher):
+        shutil.rmtree(run, ignore_errors=True)
+        subprocess.run([*launcher, *train], check=True, capture_output=True)
+        lines = (run / "metrics.jsonl").read_text().splitlines()[1:]  # the first steps warm up
+        return statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
+
+    one, two = medians(min(3, options.rounds), lambda: [speed([]), speed([mpiexec, "-n", "2"])])
+    yield f"ptb-softmax: {one:,.0f} tokens/s on one rank, {two:,.0f} on two; {two / one:.2f} times as fast"
+
+
+CHECKS = {check.__name__: check for check in (vocabulary, evaluation, prepare, ranks)}
