@@ -4,11 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.backend.ranks import Ranks
+
+ALL_REDUCE, ALL_GATHER = "all_reduce", "all_gather"  # calls that involve all ranks, and are not kernels
+
+Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]
 HostArray: TypeAlias = NDArray[Any]
 Program: TypeAlias = Callable[[], None]
 
@@ -63,12 +68,15 @@ class Call(NamedTuple):
     kernel: str
     arguments: tuple[Argument, ...]
     real: np.dtype[Any]
+    precision: Precision = "float32"  # of a float32 product's multiplications, on a GPU
+    label: str = ""  # whose work it is
 
 
 class Device(ABC):
     """Work runs in the order it was given, but may still be running when a method returns."""
 
     description: str
+    ranks: Ranks
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:

@@ -13,14 +13,28 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlm.backend.codes import Activation, Method
-from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Program
+from nnlm.backend.device import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    Argument,
+    Array,
+    Call,
+    Device,
+    HostArray,
+    Precision,
+    Program,
+)
 
 
 @final
 class Ops:
-    def __init__(self, device: Device, real: DTypeLike = np.float32) -> None:
+    def __init__(
+        self, device: Device, real: DTypeLike = np.float32, precision: Precision = "float32"
+    ) -> None:
         self.device = device
         self.real = np.dtype(real)
+        self.precision = precision
+        self.label = ""  # goes with the calls made from now on
         self._recording: list[Call] | None = None
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
@@ -44,6 +58,9 @@ class Ops:
 
         Numbers are frozen into the program, so whatever changes between runs must be in an array.
         """
+        return self.device.compile(self.collect(*steps))
+
+    def collect(self, *steps: Callable[[], None]) -> list[Call]:
         calls: list[Call] = []
         self._recording = calls
         try:
@@ -51,10 +68,10 @@ class Ops:
                 step()
         finally:
             self._recording = None
-        return self.device.compile(calls)
+        return calls
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
-        call = Call(kernel, arguments, self.real)
+        call = Call(kernel, arguments, self.real, self.precision, self.label)
         if self._recording is None:
             self.device.compile([call])()
         else:
@@ -104,10 +121,21 @@ class Ops:
         self._call("activate_backward", error.flat, saved.flat, kind)
 
     def dropout(
-        self, x: Array, out: Array, add: bool, rate: float, random: Array, salt: int, first_row: int
+        self,
+        x: Array,
+        out: Array,
+        add: bool,
+        rate: float,
+        random: Array,
+        salt: int,
+        first_row: int,
+        lanes: tuple[int, int, int] = (1, 0, 1),
     ) -> None:
-        """out = x * mask / (1 - rate). The mask depends on random = [seed, step], salt, row and column."""
-        self._call("dropout", x, out, add, float(rate), random, salt, first_row)
+        """out = x * mask / (1 - rate). The mask depends on random = [seed, step], salt, row and column.
+
+        A rank gives `lanes`: how many it has, its first, and how many there are in all.
+        """
+        self._call("dropout", x, out, add, float(rate), random, salt, first_row, *lanes)
 
     def normalize(
         self, x: Array, gain: Array, bias: Array | None, out: Array, moments: Array, epsilon: float
@@ -215,14 +243,21 @@ class Ops:
         self._call("reverse", x, lengths, out, add)
 
     def mask_bands(
-        self, x: Array, lengths: Array, first_frame: int, shape: Array, random: Array, salt: int
+        self,
+        x: Array,
+        lengths: Array,
+        first_frame: int,
+        shape: Array,
+        random: Array,
+        salt: int,
+        first_lane: int = 0,
     ) -> None:
         """Zero random runs of frames and bands of columns, chosen anew for each lane.
 
         shape is int64: the number of runs, their greatest length, and that as a percentage of the utterance;
         the number of bands, their greatest width, and the number of columns after which they repeat.
         """
-        self._call("mask_bands", x, lengths, first_frame, shape, random, salt)
+        self._call("mask_bands", x, lengths, first_frame, shape, random, salt, first_lane)
 
     def ctc_forward(
         self,
@@ -263,6 +298,11 @@ class Ops:
     def claim_rows(self, ids: Array, slot_of: Array, claimed: Array, count: Array) -> None:
         """Give each id a slot, unless it has one: slot_of[id] = count++ and claimed[slot] = id."""
         self._call("claim_rows", ids, slot_of, claimed, count)
+
+    def release_rows(self, slot_of: Array, claimed: Array, count: Array) -> None:
+        """Free all slots. `claimed` keeps the ids that had one, followed by -1."""
+        self._call("release_rows", slot_of, claimed, count)
+        self.clear(count)
 
     def scatter_rows(self, x: Array, ids: Array, slot_of: Array | None, scale: float, out: Array) -> None:
         """out[slot_of[ids[i]]] += scale * x[i]; without slot_of, an id is its own slot."""
@@ -324,6 +364,16 @@ class Ops:
     def tally(self, losses: Array, targets: Array, status: Array) -> None:
         """Add the losses, and the number of targets, to Status.LOSS and Status.COUNT."""
         self._call("tally", losses.flat, targets.flat, status)
+
+    # Between ranks
+
+    def all_reduce(self, x: Array) -> None:
+        """x = the sum of every rank's x."""
+        self._call(ALL_REDUCE, x)
+
+    def all_gather(self, x: Array, out: Array) -> None:
+        """out = every rank's x, end to end."""
+        self._call(ALL_GATHER, x, out)
 
     # Updates. `codes` gives the layouts of status, rules and pieces.
 

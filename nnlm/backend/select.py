@@ -4,29 +4,35 @@ import logging
 import re
 
 from nnlm.backend.device import Device
+from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def open_device(name: str = "auto", threads: int | None = None) -> Device:
-    """`auto` takes a working GPU if there is one; `cuda` is an error without one."""
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name.lower())
+def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | None = None) -> Device:
+    """`auto` takes a working GPU if every rank has one; `cuda` is an error without one."""
+    match, ranks = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name.lower()), ranks or Ranks()
     if not match:
         raise InputError(f"--device {name}: choose from auto, cpu, cuda or cuda:N")
-    device: Device | None = None
+    gpu = None
     if match[0] != "cpu":
         from nnlm.backend.cuda import open_cuda
 
         try:
-            device = open_cuda(int(match[1] or 0))
+            gpu = open_cuda(int(match[1] or 0) + ranks.rank_on_node, wrap=not match[1])
         except InputError as error:
             if match[0] != "auto":
                 raise
             log.debug("no GPU: %s", error)
-    if device is None:
+    device: Device
+    if ranks.largest(gpu is None) or gpu is None:
         from nnlm.backend.cpu.device import CpuDevice
 
-        device = CpuDevice(threads)
-    log.info("device: %s", device.description)
+        device = CpuDevice(threads, ranks)
+    else:
+        device = gpu
+        if ranks.size > 1:
+            gpu.connect(ranks)
+    log.info("device: %s%s", device.description, f", on each of {ranks.size} ranks" * (ranks.size > 1))
     return device

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from nnlm.backend.device import Precision
 from nnlm.config.model import ModelSettings
 from nnlm.data.schema import Normalization
 from nnlm.data.units import UnitSettings
@@ -99,6 +100,7 @@ class TrainingSettings(Settings):
     accumulate: Count | Literal["epoch"] = 1
     gradient: Literal["bptt", "rtrl"] = "bptt"
     error_clip: Positive | None = None
+    precision: Precision = "float32"
     hole_value: Annotated[float, Field(ge=-1e38, le=1e38)] = 0.0
     epochs: Count = 10
     max_steps: Count | None = None

@@ -32,7 +32,8 @@ class Chunk:
 class Chunker:
     """Gives every frame once an epoch. Without a seed, it keeps the corpus's order.
 
-    Without `frames`, a chunk has one whole sequence a lane, and is about as long as its longest.
+    Without `frames`, a chunk has one whole sequence a lane, and is about as long as its longest. With `own`,
+    only those lanes are read, but there is a chunk whenever any lane has frames.
     """
 
     def __init__(
@@ -47,12 +48,14 @@ class Chunker:
         random_offset: bool = False,
         hole_value: float = 0.0,
         slab_bytes: int | None = None,
+        own: range | None = None,
     ) -> None:
         self.whole = frames is None
         frames = frames or padded_length(int(np.diff(examples.offsets).max()))
         self.examples, self.lanes, self.frames, self.mode = examples, lanes, frames, mode
         self._seed, self._reset, self._random_offset = seed, reset, random_offset
         self._hole_value = hole_value
+        self._own = slice(own.start, own.stop) if own else slice(None)
         self._total = int(examples.offsets[-1])
         self._fewest_chunks = -(-self._total // (lanes * frames))
         nothing = np.empty(0, np.int64)
@@ -100,7 +103,7 @@ class Chunker:
 
     def _chunks(self, plans: list[Plan]) -> Iterator[Chunk]:
         sequence, frame, position = (
-            np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*plans, strict=True)
+            np.ascontiguousarray(np.concatenate(parts)[:, self._own]) for parts in zip(*plans, strict=True)
         )
         position = np.minimum(position, MAX_POSITION).astype(np.int32)
         real = sequence >= 0
@@ -113,8 +116,9 @@ class Chunker:
         )
         starts = np.cumsum([0, *lengths[:-1]])
         advances = np.add.reduceat(real, starts, dtype=np.int32)
+        busy = np.concatenate([plan.sequence.max(axis=1) for plan in plans]) >= 0
         for start, length, advance in zip(starts.tolist(), lengths, advances, strict=True):
-            if advance.any():
+            if busy[start]:
                 rows = slice(start, start + length)
                 yield Chunk(
                     position[rows],

@@ -1,5 +1,6 @@
 """The device memory that a layer works on."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -41,28 +42,27 @@ class Span(NamedTuple):
 class Value:
     """A signal over one chunk, behind the `history` frames carried from the last, and perhaps its error.
 
-    Most errors are overwritten by the first layer to pass one back. Where layers write different frames
+    Most errors are overwritten by the first layer to pass one back, and have a buffer only from then until
+    `release`, so that a few buffers, still in cache, serve a whole pass. Where layers write different frames
     (delays and loops), the error is `cleared` beforehand and all of them add.
     """
 
-    def __init__(self, data: Array, error: Array | None, lanes: int, history: int, cleared: bool) -> None:
+    def __init__(
+        self, space: "Workspace", data: Array, history: int, wants_error: bool, cleared: bool
+    ) -> None:
+        self._space = space
         self.data = data  # [(history + frames) * lanes, ...]
-        self.errors = error
-        self.lanes = lanes
         self.history = history
-        self.cleared = cleared or history > 0
-        self.written = False
+        self.wants_error = wants_error
+        self.cleared = wants_error and (cleared or history > 0)
+        self.errors = space.ops.zeros(*data.shape) if self.cleared else None
 
     @property
     def width(self) -> int:
         return self.data.shape[1]
 
-    @property
-    def wants_error(self) -> bool:
-        return self.errors is not None
-
     def _rows(self, span: Span) -> slice:
-        return slice((self.history + span.start) * self.lanes, (self.history + span.stop) * self.lanes)
+        return slice(*((self.history + frame) * self._space.lanes for frame in span))
 
     def __getitem__(self, span: Span) -> Array:
         return self.data[self._rows(span)]
@@ -73,8 +73,16 @@ class Value:
 
     def sink(self, span: Span) -> tuple[Array, bool]:
         """Where to pass an error back, and whether to add it."""
-        add, self.written = self.written or self.cleared, True
+        add = self.errors is not None
+        if not add:
+            spare = self._space.spare_errors[self.data.shape]
+            self.errors = spare.pop() if spare else self._space.ops.zeros(*self.data.shape)
         return self.error(span), add
+
+    def release(self) -> None:
+        if self.errors is not None and not self.cleared:
+            self._space.spare_errors[self.data.shape].append(self.errors)
+            self.errors = None
 
 
 @final
@@ -113,6 +121,8 @@ class Workspace:
         self.purpose = purpose
         self.error_clip = error_clip
         self.history_errors = history_errors
+        self.first_lane, self.all_lanes = 0, lanes  # where these lanes are among those of all ranks
+        self.spare_errors: dict[tuple[int, ...], list[Array]] = defaultdict(list)
         self.constants: dict[str, Array] = {}
         self.values: dict[str, Value] = {}
         self.streams: dict[str, Value] = {}  # filled from each chunk
@@ -131,12 +141,14 @@ class Workspace:
         dtype: DTypeLike | None = None,
     ) -> Value:
         shape = (history + self.frames) * self.lanes, *width
-        errors = self.ops.zeros(*shape) if error and self.purpose is Purpose.TRAIN else None
-        return Value(self.ops.zeros(*shape, dtype=dtype), errors, self.lanes, history, cleared)
+        wants_error = error and self.purpose is Purpose.TRAIN
+        return Value(self, self.ops.zeros(*shape, dtype=dtype), history, wants_error, cleared)
 
     def _loaded(self, values: dict[str, Value], name: str, width: int | None, error: bool) -> Value:
         if name not in values:
-            values[name] = self.new_value(width, error=error) if width else self.new_value(dtype=np.int32)
+            values[name] = (
+                self.new_value(width, error=error, cleared=True) if width else self.new_value(dtype=np.int32)
+            )
         return values[name]
 
     def stream(self, name: str, width: int | None = None, error: bool = False) -> Value:

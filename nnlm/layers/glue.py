@@ -15,7 +15,9 @@ class Dropout(Layer):
 
     def _apply(self, io: Wiring, span: Span, x: Array, out: Array, add: bool) -> None:
         if io.training and self.rate:
-            io.ops.dropout(x, out, add, self.rate, io.space.random, io.salt, span.start * io.space.lanes)
+            space = io.space
+            lanes = space.lanes, space.first_lane, space.all_lanes
+            io.ops.dropout(x, out, add, self.rate, space.random, io.salt, span.start * space.lanes, lanes)
         else:
             io.ops.total(x, None, out, add)
 

@@ -48,7 +48,9 @@ class SpecAugment(Layer):
             "shape",
             lambda: io.ops.array((*times, self.frequency_masks, self.frequency_width, bins), np.int64),
         )
-        io.ops.mask_bands(x, io.space.advance, span.start, shape, io.space.random, io.salt)
+        io.ops.mask_bands(
+            x, io.space.advance, span.start, shape, io.space.random, io.salt, io.space.first_lane
+        )
 
     def forward(self, io: Wiring, span: Span) -> None:
         io.ops.total(io.input[span], None, io.output[span], add=False)

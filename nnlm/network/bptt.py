@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, final
 
-from nnlm.backend.device import Array
+import numpy as np
+
+from nnlm.backend.device import Array, Call
 from nnlm.data.chunker import Chunk
 from nnlm.network.network import Network
 
@@ -25,8 +27,27 @@ class Bptt:
             self._programs[update] = self.network.program(*self._steps[update])
         self._programs[update]()
 
+    def calls(self, chunk: Chunk) -> list[Call]:
+        """What a step on this chunk consists of."""
+        self.network.load(chunk)
+        return self.network.ops.collect(*self._steps[True])
+
     def read_state(self) -> Mapping[str, Any]:
-        return self.network.read_state()
+        """On the leader, that of all ranks' lanes, as one rank would have it."""
+        space = self.network.space
+        own = {
+            name: rows.reshape(-1, space.lanes, rows.shape[1])
+            for name, rows in self.network.read_state().items()
+        }
+        parts = space.ops.device.ranks.gather(own)
+        return {
+            name: np.concatenate([part[name] for part in parts], 1).reshape(-1, own[name].shape[2])
+            for name in own
+        }
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        self.network.write_state(state)
+        space = self.network.space
+        own = slice(space.first_lane, space.first_lane + space.lanes)
+        self.network.write_state(
+            {name: rows.reshape(-1, space.all_lanes, rows.shape[1])[:, own] for name, rows in state.items()}
+        )

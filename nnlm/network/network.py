@@ -94,6 +94,9 @@ class Network:
     def _layers(self, stage: Stage) -> list[tuple[Layer, Wiring]]:
         return [(self.graph.nodes[name].layer, self.wirings[name]) for name in stage.names]
 
+    def _label(self, name: str) -> None:
+        self.ops.label = name.partition(":")[0]
+
     def _spans(self, stage: Stage) -> list[Span]:
         return self.span.frames() if stage.loop else [self.span]
 
@@ -130,10 +133,12 @@ class Network:
         for stage in self.graph.stages:
             for span in self._spans(stage):
                 for layer, io in self._layers(stage):
+                    self._label(io.name)
                     layer.forward(io, span)
 
     def tally(self, status: Array) -> None:
         for name, output in self.graph.outputs.items():
+            self._label(name)
             output.tally(self.wirings[name], self.span, status)
 
     def backward(self, seed: Callable[[], None] | None = None) -> None:
@@ -141,14 +146,15 @@ class Network:
 
         With `seed`, the errors that it adds are passed back in place of the losses'.
         """
-        for value in (*self.space.values.values(), *self.space.streams.values()):
-            value.written = False
-            if value.errors and value.cleared:
+        for name, value in (*self.space.streams.items(), *self.space.values.items()):
+            if value.cleared:
+                self._label(name)
                 self.ops.clear(value.error(self.span.with_history(value.history)))
         if seed:
             seed()
         else:
             for name, output in self.graph.outputs.items():
+                self._label(name)
                 output.inject(self.wirings[name], self.span)
         values = self.space.values
         for stage in reversed(self.graph.stages):
@@ -162,13 +168,18 @@ class Network:
                     # Implied nodes only pass errors on, and layers with a history clip frame by frame.
                     if io.name in values and ":" not in io.name and not layer.own_history:
                         io.clip_error(io.output, span)
+                    self._label(io.name)
                     layer.backward(io, span)
             for layer, io in layers:
+                self._label(io.name)
                 layer.gradients(io, self.span)
+                if io.name in values:
+                    io.output.release()
 
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
-        for value in self.stateful().values():
+        for name, value in self.stateful().items():
+            self._label(name)
             self.ops.carry(value.data, value.history, self.space.advance)
 
     def stateful(self) -> dict[str, Value]:

@@ -7,7 +7,7 @@ from typing import final
 
 import numpy as np
 
-from nnlm.backend.device import Array, HostArray
+from nnlm.backend.device import Array, HostArray, Precision
 from nnlm.backend.ops import Ops
 from nnlm.layers.buffers import Parameter
 from nnlm.network.graph import Graph
@@ -46,6 +46,12 @@ class Parameters:
         other.graph = graph
         return other
 
+    def at_precision(self, precision: Precision) -> "Parameters":
+        """The same memory, for passes whose products are rounded so. Evaluation stays exact."""
+        other = copy.copy(self)
+        other.ops = Ops(self.ops.device, self.ops.real, precision)
+        return other
+
     def view(self, name: str, flat: Array | None = None) -> Array:
         """A parameter, or its part of another vector with the same layout."""
         return (self.flat if flat is None else flat)[self.places[name]].view(
@@ -71,10 +77,8 @@ class Gradients:
     def __init__(self, parameters: Parameters, frames: int, chunks: int = 1) -> None:
         self.ops = ops = parameters.ops
         specs = {name: parameters.graph.parameters[name] for name in parameters.places}
-        rows = {name: spec.shape[0] for name, spec in specs.items()}
-        for name, spec in specs.items():
-            if spec.rows:
-                rows[name] = min(rows[name], chunks * (frames * spec.rows.a_frame + spec.rows.a_chunk))
+        self._specs, self._chunks = specs, chunks
+        rows = {name: self.capacity(name, frames) for name in specs}
         self.places, size = _lay_out(
             {name: rows[name] * spec.size // spec.shape[0] for name, spec in specs.items()}
         )
@@ -90,6 +94,12 @@ class Gradients:
                     ops.zeros(rows[name], dtype=np.int32),
                     ops.zeros(1, dtype=np.int32),
                 )
+
+    def capacity(self, name: str, frames: int) -> int:
+        """The most rows of a parameter that can get a gradient."""
+        spec = self._specs[name]
+        used = self._chunks * (frames * spec.rows.a_frame + spec.rows.a_chunk) if spec.rows else spec.shape[0]
+        return min(used, spec.shape[0])
 
     def take(self) -> dict[str, HostArray]:
         """Each gradient in its parameter's shape. They are cleared, as an update would clear them."""

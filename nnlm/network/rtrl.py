@@ -11,7 +11,7 @@ from typing import Any, final
 
 import numpy as np
 
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, Call
 from nnlm.data.chunker import Chunk
 from nnlm.errors import InputError
 from nnlm.layers.buffers import Purpose, Span, Value
@@ -41,7 +41,8 @@ class _Lane:
             name: zeros((v.history + 1) * v.width, weights) for name, v in self.state.items()
         }
         self._jacobians = {name: zeros(1 + self.fresh, v.history * v.width) for name, v in self.state.items()}
-        self.step = self.network.program(partial(self._frame, gradient, status))
+        self.frame = partial(self._frame, gradient, status)
+        self.step = self.network.program(self.frame)
 
     def _differentiate(self, row: int, seed: Callable[[], None] | None) -> None:
         self.ops.clear(self._scratch)
@@ -94,7 +95,8 @@ class Rtrl:
             )
         assert not any(spec.rows for spec in parameters.graph.parameters.values()), "needs a dense Graph"
         self._ops = ops = parameters.ops
-        scratch = Gradients(parameters, 1)
+        self._all_lanes, self._own = lanes, ops.device.ranks.lanes(lanes)
+        scratch, lanes = Gradients(parameters, 1), len(self._own)
         first = _Lane(parameters, scratch)
         _check_memory(parameters, first, lanes)
         self._lanes = [first, *(_Lane(parameters, scratch) for _ in range(lanes - 1))]
@@ -102,7 +104,8 @@ class Rtrl:
         for lane in self._lanes:
             lane.record(derivatives, gradients.flat, status)
         self._random = ops.zeros(2, dtype=np.int64)
-        self._update = ops.record(lambda: update(self._random))
+        self._ask_for_update = partial(update, self._random)
+        self._update = ops.record(self._ask_for_update)
 
     def run(self, chunk: Chunk, random: tuple[int, int], update: bool) -> None:
         for time, index in zip(*chunk.mask.nonzero(), strict=True):
@@ -111,24 +114,30 @@ class Rtrl:
             lane.network.load(
                 Chunk(chunk.position[cell], chunk.sequence[cell], np.ones(1, np.int32), streams)
             )
-            frame = int(time * len(self._lanes) + index)  # each draws its own dropout masks and noise words
+            frame = int(time * self._all_lanes + self._own[index])  # each has its own random numbers
             self._ops.write(lane.network.space.random, (random[0], random[1] + (frame << 32)))
             lane.step()
         if update:
             self._ops.write(self._random, random)
             self._update()
 
+    def calls(self, chunk: Chunk) -> list[Call]:
+        """One frame of one lane, and an update."""
+        self.run(chunk, (0, 0), update=False)
+        return self._ops.collect(self._lanes[0].frame, self._ask_for_update)
+
     def read_state(self) -> Mapping[str, Any]:
-        return {
+        own = {
             f"lane{index}": {
                 "history": lane.network.read_state(),
                 "sensitivities": {name: self._ops.read(array) for name, array in lane.sensitivities.items()},
             }
-            for index, lane in enumerate(self._lanes)
+            for index, lane in zip(self._own, self._lanes, strict=True)
         }
+        return {name: state for part in self._ops.device.ranks.gather(own) for name, state in part.items()}
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        for index, lane in enumerate(self._lanes):
+        for index, lane in zip(self._own, self._lanes, strict=True):
             lane.network.write_state(state[f"lane{index}"]["history"])
             for name, array in lane.sensitivities.items():
                 self._ops.write(array, state[f"lane{index}"]["sensitivities"][name])

@@ -125,6 +125,11 @@ class Datasets:
         log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
         return staged
 
+    def path(self, split: str) -> Path:
+        """Where a corpus is after `keep`."""
+        opened = self.corpora[split].path
+        return next((target for target, staged in self._staged.items() if staged == opened), opened)
+
     def keep(self) -> None:
         for target, staged in self._staged.items():
             staged.replace(target)

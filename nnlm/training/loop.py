@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import final
 
 import numpy as np
@@ -42,8 +43,11 @@ class Trainer:
     ) -> None:
         self.config, self.parameters, self.progress = config, parameters, progress
         self.settings = settings = config.training
+        self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
-        self.chunker = training_chunker(parameters.graph, examples["train"], settings)
+        self.chunker = training_chunker(
+            parameters.graph, examples["train"], settings, self.ranks.lanes(settings.batch_size)
+        )
         self.stepper = Stepper(
             parameters, settings, self.chunker.frames, longest_transcript(examples["train"])
         )
@@ -74,7 +78,12 @@ class Trainer:
         chunks, label = self.chunker.count(progress.epoch), f"epoch {progress.epoch + 1}"
         chunks_a_step = settings.chunks_a_step(chunks)
         with tqdm(
-            desc=label, total=chunks, initial=progress.chunk, unit="chunk", disable=None, leave=False
+            desc=label,
+            total=chunks,
+            initial=progress.chunk,
+            unit="chunk",
+            disable=None if self.ranks.leads else True,
+            leave=False,
         ) as bar:
             for chunk in self.chunker.epoch(progress.epoch, progress.chunk):
                 if progress.chunk % chunks_a_step == 0:
@@ -96,7 +105,7 @@ class Trainer:
                     self._validate(
                         progress.epoch + progress.chunk / chunks if progress.chunk else progress.epoch
                     )
-                signal = received()
+                signal = self.ranks.largest(received())
                 if validating or signal or _due(progress.step, settings.checkpoint_every):
                     self._save_last()
                 if signal:
@@ -158,6 +167,7 @@ class Trainer:
             figures = {
                 f"valid_{name}": value for name, value in report.items() if isinstance(value, float | dict)
             }
+        figure = self.ranks.share(figure)
         self._tick(training=False)
         metrics = {
             "epoch": round(epoch, 4),
@@ -176,8 +186,9 @@ class Trainer:
         )
         if figure is None or progress.best is None or figure < progress.best:
             progress.best, progress.best_step = figure, progress.step
-            save_checkpoint(self._checkpoint(), self.folder.best)
-        self.folder.write_metrics(progress.validations, metrics | figures)
+            self._save(self.folder.best)
+        if self.ranks.leads:
+            self.folder.write_metrics(progress.validations, metrics | figures)
         progress.validations += 1
         progress.seconds_since_validation, self._logged = 0.0, np.zeros(3)
         self.parameters.ops.clear(self.stepper.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
@@ -194,15 +205,22 @@ class Trainer:
             self.parameters.write(self._fallback)
             self.stepper.optimizer.reset()
 
-    def _checkpoint(self, training: bool = False) -> Checkpoint:
+    def _save(self, path: Path, training: bool = False) -> None:
+        state = (
+            {**self.stepper.read_state(), "fallback": self._fallback} if training else {}
+        )  # from all ranks
+        if not self.ranks.leads:
+            return
         values = self.parameters.read()
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise self._diverged(f"'{name}' is not finite at step {self.progress.step}")
-        state = {**self.stepper.read_state(), "fallback": self._fallback} if training else {}
-        return Checkpoint(self.config, self.parameters.graph, values, asdict(self.progress), state)
+        save_checkpoint(
+            Checkpoint(self.config, self.parameters.graph, values, asdict(self.progress), state), path
+        )
 
     def _save_last(self) -> None:
         self._totals()
-        save_checkpoint(self._checkpoint(training=True), self.folder.last)
+        self._save(self.folder.last, training=True)
+        self.ranks.share(None)  # so that no rank ends, and with it the job, while the leader writes
         self._tick(training=False)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,23 @@ from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
+from nnlm.training.profile import profile
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, device: Device, source: Path | None = None) -> dict[str, Any] | None:
-    """Returns the test figures, if any. `source` is the config's file, which is never replaced."""
+def train(
+    config: Config,
+    device: Device,
+    source: Path | None = None,
+    show_profile: Callable[[str], None] | None = None,
+) -> dict[str, Any] | None:
+    """Returns the test figures, if any. `source` is the config's file, which is never replaced.
+
+    Among several ranks, this is the leader's part; the others `follow`.
+    """
     folder = RunFolder(config.output)
     with ExitStack() as stack:
         stack.enter_context(folder.locked())
@@ -57,10 +66,13 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             _check_first_validation(folder, config, graph, digests)
 
         progress = Progress(**last.progress) if last else Progress(digests)
+        if show_profile:
+            show_profile(profile(Ops(device), graph, examples["train"], config.training))
         parameters = Parameters(Ops(device), graph)
         if progress.at_horizon(config.training):
             mend = progress.stopped or "raise training.epochs or max_steps to go on"
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
+            device.ranks.share(None)
         else:
             trainer = Trainer(config, parameters, examples, progress)
             _start(trainer, last, initial)
@@ -69,6 +81,7 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
                 known = {**graph.schema, **(initial.graph.schema if initial else {})}[TOKENS]
                 for split, corpus in datasets.corpora.items():
                     report_oovs(corpus, known, str(getattr(config.data, split)))
+            device.ranks.share((config, graph.schema, datasets.path("train"), progress))
             del last, initial
             folder.test.unlink(missing_ok=True)
             folder.write_config(config, source)
@@ -77,6 +90,21 @@ def train(config: Config, device: Device, source: Path | None = None) -> dict[st
             _run(trainer, examples["train"])
             del trainer
         return _test(config, parameters, examples["test"]) if "test" in examples else None
+
+
+def follow(device: Device) -> None:
+    """Take every step of the run that the leader has checked, on this rank's lanes."""
+    start: Any = device.ranks.share(None)
+    if start is None:
+        return
+    config, schema, corpus_path, progress = start
+    graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
+    with Corpus(corpus_path) as corpus:
+        trainer = Trainer(config, Parameters(Ops(device), graph), {"train": graph.examples(corpus)}, progress)
+        last = load_checkpoint(trainer.folder.last, training=True) if progress.step else None
+        _start(trainer, last, load_checkpoint(config.init_from) if config.init_from and not last else None)
+        del last
+        trainer.run()
 
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
@@ -124,6 +152,8 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
         settings.mode,
         parameters.ops.device.description,
     )
+    if settings.precision != "float32" and parameters.ops.device.description.startswith("cpu"):
+        log.info("training.precision: %s is for GPUs; the CPU computes in float32", settings.precision)
     chunks = trainer.chunker.count(0)
     if (
         not trainer.chunker.whole

@@ -2,6 +2,7 @@
 
 from typing import final
 
+from nnlm.backend.device import Array
 from nnlm.config.run import TrainingSettings
 from nnlm.data.chunker import Chunk, Chunker
 from nnlm.data.examples import Examples
@@ -13,12 +14,15 @@ from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.rtrl import Rtrl
+from nnlm.training.exchange import exchange
 from nnlm.training.optimizer import Optimizer
 
 _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
 
 
-def training_chunker(graph: Graph, examples: Examples, settings: TrainingSettings) -> Chunker:
+def training_chunker(
+    graph: Graph, examples: Examples, settings: TrainingSettings, own: range | None = None
+) -> Chunker:
     frames = None if graph.trains_on_whole_sequences else settings.chunk_size
     if frames is None and settings.mode == "streamed":
         raise InputError(
@@ -33,6 +37,7 @@ def training_chunker(graph: Graph, examples: Examples, settings: TrainingSetting
         reset=settings.reset,
         random_offset=settings.random_offset,
         hole_value=settings.hole_value,
+        own=own,
     )
 
 
@@ -50,22 +55,34 @@ class Stepper:
         frames, lanes = frames or settings.chunk_size, settings.batch_size
         assert frames, "whole sequences need their greatest length"
         chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
+        parameters = parameters.at_precision(settings.precision)
         gradients = Gradients(parameters, frames * lanes, chunks)
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
+        ops, ranks = parameters.ops, parameters.ops.device.ranks
+        own, most_frames = ranks.lanes(lanes), frames * -(-lanes // ranks.size)
+
+        def update(random: Array) -> None:
+            if ranks.size > 1:
+                ops.label = "(exchange)"
+                exchange(gradients, optimizer.status, most_frames)
+            ops.label = "(optimizer)"
+            optimizer.update(random)
+
         self.engine: Bptt | Rtrl
         if settings.gradient == "rtrl":
-            self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, optimizer.update)
+            self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, update)
         else:
             self.network = Network(
                 parameters,
                 frames,
-                lanes,
+                len(own),
                 Purpose.TRAIN,
                 gradients,
                 labels=labels,
                 error_clip=settings.error_clip,
             )
-            self.engine = Bptt(self.network, optimizer.status, optimizer.update)
+            self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
+            self.engine = Bptt(self.network, optimizer.status, update)
         self._seed = settings.seed
         self._accumulated = 0
 

@@ -36,3 +36,13 @@ def test_scatter_rows(bench, slotted, count, words, width):
     bench.ops.scatter_rows(on_x, on_ids, bench.ints(slot_of) if slotted else None, 0.5, out)
     np.add.at(expected, slot_of[ids[ids >= 0]], 0.5 * x[ids >= 0])
     bench.check(out, expected)
+
+
+def test_release_rows_frees_the_slots_and_keeps_their_ids(bench):
+    ops, (ids, on_ids) = bench.ops, bench.ids(60, 97)
+    slots = slot_of, claimed, count = bench.ints([-1] * 97), bench.ints([5] * 70), bench.ints([0])
+    ops.claim_rows(on_ids, *slots)
+    ops.release_rows(*slots)
+    used = sorted(set(ids) - {-1})
+    assert sorted(ops.read(claimed)[: len(used)]) == used and set(ops.read(claimed)[len(used) :]) == {-1}
+    assert set(ops.read(slot_of)) == {-1} and ops.read(count) == 0

@@ -11,7 +11,20 @@ from cuda_twin.build import build
 
 CAPACITY = 8 << 30
 GRID_LIMITS, BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
-SCALARS = {(0, 68): ctypes.c_float, (1, 70): ctypes.c_double}  # by cuBLAS element and compute type
+SCALARS = {
+    (0, 68): ctypes.c_float,
+    (0, 75): ctypes.c_float,
+    (0, 77): ctypes.c_float,
+    (1, 70): ctypes.c_double,
+}  # by cuBLAS's types
+DROPPED_BITS = {75: 16, 77: 13}  # bfloat16 and TF32
+
+
+def rounded(x, compute):
+    if compute not in DROPPED_BITS:
+        return x
+    unit = np.uint32(1 << DROPPED_BITS[compute])
+    return ((x.view(np.uint32) + unit // 2) // unit * unit).view(np.float32)
 
 
 def column_major(address, scalar, rows, columns, leading, transposed):
@@ -112,9 +125,18 @@ class TwinDriver:
 
         def run():
             with np.errstate(all="ignore"):
-                c[:] = alpha * (a @ b) + (beta * c if beta else 0)
+                c[:] = alpha * (rounded(a, compute) @ rounded(b, compute)) + (beta * c if beta else 0)
 
         self._submit(run)
+
+    def connect(self, ranks):
+        self._ranks = ranks
+
+    def all_reduce(self, x):
+        self._submit(partial(self._ranks.sum_in_place, x.address, x.size, x.dtype.char))
+
+    def all_gather(self, x, out):
+        self._submit(partial(self._ranks.concatenate, x.address, x.nbytes, out.address))
 
     def capture(self, work):
         assert self._graph is None, "capturing during capture"

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from case_data import chunks, schema, sentences
 from cases import CASES, chunks_of, every_case, is_whole, model
+from cuda_twin import TwinDriver
 from network_rig import assert_close, make_stepper, random_parameters, train
 
 from nnlm.backend.cpu.device import CpuDevice
+from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.ops import Ops
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
@@ -88,3 +90,28 @@ def test_the_seed_changes_the_steps(cpu):
         for seed in (0, 1)
     )
     assert not np.allclose(first["weights"]["e.table"], second["weights"]["e.table"])
+
+
+@pytest.mark.parametrize("case", [CASES[name] for name in ("blocks", "nce-tied")])
+def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case):
+    data, outcomes = chunks(), []
+    for graphs in (True, False):
+        device = CudaDevice(TwinDriver(), graphs)
+        stepper = make_stepper(random_parameters(device, case, np.float32))
+        for number, chunk in enumerate(data):
+            stepper.step(chunk, number, 0.05 / (1 + number))
+        assert device.driver.graph_launches == graphs * (len(data) - 1)
+        outcomes.append(outcome(stepper))
+    assert_close(*outcomes, 0)
+
+
+def test_lower_precision_rounds_training_products_only(cuda):
+    def weights(precision):
+        parameters = random_parameters(cuda, CASES["blocks"], np.float32)
+        train(parameters, chunks()[:1], 0.05, optimizer="sgd", precision=precision)
+        assert parameters.ops.precision == "float32" and parameters.flat.dtype == np.float32
+        return parameters.ops.read(parameters.flat)
+
+    exact = weights("float32")
+    tf32, bfloat16 = (np.abs(weights(name) - exact).max() for name in ("tf32", "bfloat16"))
+    assert tf32 <= bfloat16 < 1e-2 and (bfloat16 > 0 or not isinstance(cuda.driver, TwinDriver))

@@ -4,7 +4,6 @@ BLAS's own threads are not used: a second pool would spin while the kernels run,
 """
 
 import functools
-import math
 
 import numpy as np
 from numba.extending import get_cython_function_address
@@ -34,11 +33,19 @@ def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
     return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
 
 
-def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, threads: int) -> Ints:
+def count_parts(a: Array, out: Array, flip_a: bool, threads: int) -> int:
+    return min(threads, max(1, out.size * a.shape[0 if flip_a else 1] // _MULTIPLY_ADDS_A_PART))
+
+
+def sums_over_rows(rows: int, out: Array, parts: int) -> bool:
+    """Whether a' b is better cut along its sum: the copies of a small result cost less than packing twice."""
+    return parts > 1 and 2 * parts * out.size < rows * sum(out.shape)
+
+
+def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, parts: int) -> Ints:
     """A row a part: the routine, its 13 pointer arguments, and the ten values that they point to."""
     rows, columns = out.shape
     inner, size = a.shape[0 if flip_a else 1], out.dtype.itemsize
-    parts = min(threads, max(1, math.prod((rows, columns, inner)) // _MULTIPLY_ADDS_A_PART))
     down, across = _grid(rows, columns, parts)
     plan = np.zeros((parts, 24), np.int64)
     for part, row in enumerate(plan):
@@ -57,6 +64,5 @@ def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: b
 
 
 @kernel
-def gemm(part: Part, plan: Ints) -> None:
-    p = plan[part[0]]
+def gemm(part: Part, p: Ints) -> None:
     call((p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11], p[12], p[13]))

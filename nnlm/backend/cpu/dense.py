@@ -14,6 +14,7 @@ from nnlm.backend.cpu.jit import (
     kernel,
     share,
     sink,
+    summing_kernel,
     view,
     zero,
 )
@@ -68,11 +69,21 @@ def weigh(part: Part, x: Floats, weights: Floats) -> None:
                 x[i, j] *= weights[i, j]
 
 
-@kernel
+@summing_kernel
 def column_sums(part: Part, x: Floats, out: Floats) -> None:
+    for i in range(*share(len(x), part)):
+        add_scaled(out, x.dtype.type(1), x[i])
+
+
+@inline
+def fold(part: Part, copies: Floats, out: Floats) -> None:
+    """Add the parts' copies of a sum to it, and leave them zero for the next."""
     sums = _mine(out, part)
-    for i in range(len(x)):
-        add_scaled(sums, x.dtype.type(1), _mine(x[i], part))
+    for i in range(len(copies)):
+        copy = _mine(copies[i], part)
+        for j in range(len(sums)):
+            sums[j] += copy[j]
+            copy[j] = 0
 
 
 @inline
@@ -124,12 +135,23 @@ def activate_backward(part: Part, error: Floats, saved: Floats, kind: int) -> No
 
 @kernel
 def dropout(
-    part: Part, x: Floats, out: Floats, add: int, rate: Real, random: Ints, salt: int, first_row: int
+    part: Part,
+    x: Floats,
+    out: Floats,
+    add: int,
+    rate: Real,
+    random: Ints,
+    salt: int,
+    first_row: int,
+    lanes: int,
+    first_lane: int,
+    all_lanes: int,
 ) -> None:
     threshold = np.uint32(np.float64(rate) * 4294967295.0)
     scale, nothing = like(rate, 1) / (like(rate, 1) - rate), like(rate, 0)
     for i in range(*share(len(x), part)):
-        key = np.uint32(random_bits(random, salt, first_row + i))
+        frame, lane = divmod(first_row + i, lanes)
+        key = np.uint32(random_bits(random, salt, frame * all_lanes + first_lane + lane))
         source, row = x[i], out[i]
         for j in range(len(row)):
             bits = mix32(np.uint32(key + np.uint32(j) * np.uint32(0x9E3779B9)))
@@ -178,10 +200,9 @@ def normalize_backward(
             row[j] += scale * (e[j] * gain[j] - shift - slope * (source[j] - mean))
 
 
-@kernel
+@summing_kernel
 def gain_gradient(part: Part, error: Floats, x: Floats, moments: Floats, gradient: Floats) -> None:
-    sums = _mine(gradient, part)
-    for i in range(len(x)):
-        e, source, mean, scale = _mine(error[i], part), _mine(x[i], part), moments[i, 0], moments[i, 1]
-        for j in range(len(sums)):
-            sums[j] += e[j] * (source[j] - mean) * scale
+    for i in range(*share(len(x), part)):
+        mean, scale = moments[i, 0], moments[i, 1]
+        for j in range(len(gradient)):
+            gradient[j] += error[i, j] * (x[i, j] - mean) * scale

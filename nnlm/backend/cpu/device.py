@@ -1,56 +1,39 @@
-"""The CPU as a device: NumPy memory, and recorded calls packed for the thread team."""
+"""The CPU as a device: NumPy memory, a team of threads, and MPI between ranks."""
 
 import ctypes
-import functools
 import os
 import resource
-import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any, final
+from typing import final
 
-import numba
 import numpy as np
 
-from nnlm.backend.cpu import cells, dense, losses, tables, temporal, updates, utterances  # noqa: F401  (their kernels)
-from nnlm.backend.cpu.blas import plan_gemm
-from nnlm.backend.cpu.jit import SERIAL, entry_point
-from nnlm.backend.cpu.team import Replay, Task
-from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Program
+from nnlm.backend.cpu.tasks import Planner
+from nnlm.backend.cpu.team import Replay
+from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Array, Call, Device, HostArray, Program
+from nnlm.backend.ranks import Ranks
 
 _ALIGNMENT = 64
-_ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 
 
-def available_cores() -> int:
-    """The cores this process may use, or fewer if a job scheduler set OMP_NUM_THREADS."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def available_cores(ranks: Ranks | None = None) -> int:
+    """The cores this process may use, divided among ranks that have the same; at most OMP_NUM_THREADS."""
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = max(1, len(usable) // (ranks.count_on_node(usable) if ranks else 1))
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores, int(limit))) if limit.isdecimal() else cores
 
 
-@functools.cache
-def _array_type(dtype: np.dtype[Any], dimensions: int) -> Any:
-    return numba.types.Array(numba.from_dtype(dtype), dimensions, "C")
-
-
-def _pack(argument: Argument, real: np.dtype[Any]) -> tuple[Any, Sequence[int]]:
-    """An argument's Numba type, and its words as native.unpacker reads them."""
-    if argument is None:
-        return numba.types.none, ()
-    if isinstance(argument, Array):
-        return _array_type(argument.dtype, len(argument.shape)), (argument.address, *argument.shape)
-    if isinstance(argument, float):
-        return numba.from_dtype(real), struct.unpack("q", struct.pack("d", argument))
-    return numba.types.int64, (int(argument),)
-
-
 @final
 class CpuDevice(Device):
-    def __init__(self, threads: int | None = None) -> None:
-        self.threads = threads or available_cores()
+    def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
+        self.ranks = ranks or Ranks()
+        self.threads = threads or available_cores(self.ranks)
         self.description = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}"
         self._pool = ThreadPoolExecutor(max(1, self.threads - 1), "nnlm")
 
@@ -77,17 +60,21 @@ class CpuDevice(Device):
         return copy
 
     def compile(self, calls: Sequence[Call]) -> Program:
-        owners: list[object] = list(calls)
-        tasks = []
-        for name, arguments, real in calls:
-            if name == "gemm":
-                plan = plan_gemm(*arguments, self.threads)  # type: ignore[arg-type, call-arg]
-                owners.append(plan)
-                arguments, parts = (Array(plan.ctypes.data, plan.shape, plan.dtype, plan),), len(plan)
+        planner, steps = Planner(self.threads, self.allocate), list[Program]()
+        for collective, group in groupby(calls, lambda call: call.kernel in (ALL_REDUCE, ALL_GATHER)):
+            if collective:
+                steps += [partial(self._exchange, *call.arguments) for call in group]  # type: ignore[arg-type]
             else:
-                elements = sum(argument.size for argument in arguments if isinstance(argument, Array))
-                parts = 1 if name in SERIAL else min(self.threads, 1 + elements // _ELEMENTS_A_PART)
-            kinds, words = zip(*(_pack(argument, real) for argument in arguments), strict=True)
-            packed = np.array([word for group in words for word in group], np.int64)
-            tasks.append(Task(entry_point(name, kinds).address, packed, parts))
-        return Replay(tasks, self._pool, owners)
+                steps.append(Replay([task for call in group for task in planner.tasks(call)], self._pool))
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        return run
+
+    def _exchange(self, x: Array, out: Array | None = None) -> None:
+        if out is None:
+            self.ranks.sum_in_place(x.address, x.size, x.dtype.char)
+        else:
+            self.ranks.concatenate(x.address, x.nbytes, out.address)

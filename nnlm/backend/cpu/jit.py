@@ -26,6 +26,7 @@ OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_mo
 
 KERNELS: dict[str, Callable[..., None]] = {}
 SERIAL: set[str] = set()
+SUMMING: set[str] = set()
 
 
 def inline(function: F) -> F:
@@ -48,6 +49,12 @@ def kernel(function: F) -> F:
 def serial_kernel(function: F) -> F:
     """An operation that is never divided."""
     SERIAL.add(function.__name__)
+    return kernel(function)
+
+
+def summing_kernel(function: F) -> F:
+    """An operation that adds to its last argument, of which each part is given a copy of its own."""
+    SUMMING.add(function.__name__)
     return kernel(function)
 
 
@@ -96,22 +103,23 @@ def _entry(words: Any, index: int, count: int) -> None:
 
 
 @functools.cache
-def _source_digest() -> str:
+def _source_digest(module: str) -> str:
     folder = Path(__file__).parent
-    files = [folder.parent / "codes.py", *sorted(folder.glob("*.py"))]
+    shared = [folder.parent / "codes.py", *(folder / f"{name}.py" for name in ("jit", "native", "scalar"))]
+    files = [*shared, Path(module)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @functools.cache
-def entry_point(name: str, kinds: tuple[Any, ...]) -> Any:
+def entry_point(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     """The kernel for these argument types, as a C function of (packed arguments, part, parts).
 
     Numba knows a cached function by its name and notices changes to one file only, so each entry point
-    gets a name of its own, made from its types and the source of all kernels.
+    gets a name of its own, made from its types and of all the source that it may use.
     """
-    scope = {**globals(), "_body": KERNELS[name], "_unpack": unpacker(kinds)}
+    scope = {**globals(), "_body": body, "_unpack": unpacker(kinds)}
     function = FunctionType(_entry.__code__, scope)
-    digest = hashlib.sha256(f"{kinds}{_source_digest()}".encode()).hexdigest()[:16]
-    function.__name__ = function.__qualname__ = f"{name}_{digest}"
+    digest = hashlib.sha256(f"{kinds}{_source_digest(body.__code__.co_filename)}".encode()).hexdigest()[:16]
+    function.__name__ = function.__qualname__ = f"{body.__name__}_{digest}"
     signature = types.void(types.CPointer(types.int64), types.int64, types.int64)
     return numba.cfunc(signature, cache=True, **OPTIONS)(function)

@@ -20,6 +20,15 @@ def claim_rows(part: Part, ids: Ints, slot_of: Ints, claimed: Ints, count: Ints)
             count[0] += 1
 
 
+@serial_kernel
+def release_rows(part: Part, slot_of: Ints, claimed: Ints, count: Ints) -> None:
+    for slot in range(len(claimed)):
+        if slot < count[0]:
+            slot_of[claimed[slot]] = -1
+        else:
+            claimed[slot] = -1
+
+
 @kernel
 def scatter_rows(part: Part, x: Floats, ids: Ints, slot_of: Ints | None, scale: Real, out: Floats) -> None:
     for i in range(len(ids)):

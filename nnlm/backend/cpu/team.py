@@ -23,22 +23,22 @@ _FLUSH_DENORMALS = 0x9FC0  # decaying moments and tiny probabilities would other
 
 class Task(NamedTuple):
     function: int  # the address of an entry point
-    arguments: Ints
-    parts: int
+    words: Ints  # [parts, words]: each part's packed arguments
+    owners: object  # keeps the arrays among them alive
 
 
 def _work(tasks: Ints, counters: Ints, run: int, thread: int, yield_address: int) -> None:
     """counters[i] holds task i's finished parts over all runs, then the last run that took each part."""
     mode = swap_float_mode((_FLUSH_DENORMALS,))
     for i in range(len(tasks)):
-        function, arguments, parts = tasks[i, 0], tasks[i, 1], tasks[i, 2]
+        function, words, stride, parts = tasks[i, 0], tasks[i, 1], tasks[i, 2], tasks[i, 3]
         finished = np.int64(counters.ctypes.data) + i * counters.strides[0]
         if thread < parts:
             for turn in range(parts):
                 part = (thread + turn) % parts
                 claim = finished + 8 * (1 + part)
                 if atomic_load((claim,)) < run and atomic_raise((claim, run)) < run:
-                    call((function, arguments, part, parts))
+                    call((function, words + part * stride, part, parts))
                     atomic_increment((finished,))
         spins = 0
         while atomic_load((finished,)) < run * parts:
@@ -53,13 +53,15 @@ _compiled_work = numba.njit(nogil=True, cache=True)(_work)
 
 @final
 class Replay:
-    def __init__(self, tasks: Sequence[Task], pool: ThreadPoolExecutor, owners: object) -> None:
-        rows = [(task.function, task.arguments.ctypes.data, task.parts) for task in tasks]
-        self._tasks = np.array(rows, np.int64).reshape(-1, 3)
-        self._threads = max((task.parts for task in tasks), default=1)
+    def __init__(self, tasks: Sequence[Task], pool: ThreadPoolExecutor) -> None:
+        rows = [
+            (task.function, task.words.ctypes.data, task.words[0].nbytes, len(task.words)) for task in tasks
+        ]
+        self._tasks = np.array(rows, np.int64).reshape(-1, 4)
+        self._threads = max((len(task.words) for task in tasks), default=1)
         self._counters = np.zeros((len(tasks), 8 * (self._threads // 8 + 1)), np.int64)
         self._pool = pool
-        self._owners = tasks, owners
+        self._owners = tasks
         self._runs = 0
 
     def __call__(self) -> None:

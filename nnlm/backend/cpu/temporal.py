@@ -2,7 +2,20 @@
 
 import math
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, dot, inline, kernel, share, sink, zero
+from nnlm.backend.cpu.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    dot,
+    inline,
+    kernel,
+    share,
+    sink,
+    summing_kernel,
+    zero,
+)
 
 
 @kernel
@@ -141,7 +154,7 @@ def _add_products(gradient: Floats, k: int, a: Floats, b: Floats, count: int) ->
             gradient[k, j] += a[0, j] * b[0, j]
 
 
-@kernel
+@summing_kernel
 def memory_gradient(
     part: Part,
     error: Floats,
@@ -153,8 +166,9 @@ def memory_gradient(
     gradient: Floats,
 ) -> None:
     step, rows = stride * lanes, len(error)
-    for start in range(0, rows, 4):
-        for k in range(*share(len(gradient), part)):
+    first, last = share(rows, part, 4)
+    for start in range(first, last, 4):
+        for k in range(len(gradient)):
             shift = -k if k <= order else k - order
             later, distance = max(shift, 0) * step, abs(shift) * stride
             source = x[(order + shift) * step :]

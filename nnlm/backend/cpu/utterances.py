@@ -27,13 +27,20 @@ def _band(random: Ints, salt: int, index: int, widest: int, extent: int) -> tupl
 
 @kernel
 def mask_bands(
-    part: Part, x: Floats, lengths: Ints, first_frame: int, shape: Ints, random: Ints, salt: int
+    part: Part,
+    x: Floats,
+    lengths: Ints,
+    first_frame: int,
+    shape: Ints,
+    random: Ints,
+    salt: int,
+    first_lane: int,
 ) -> None:
     times, longest, percent, bands, widest, bins = shape
     lanes = len(lengths)
     for i in range(*share(len(x), part)):
         lane, frame = i % lanes, first_frame + i // lanes
-        index = lane * (times + bands)
+        index = (first_lane + lane) * (times + bands)
         for k in range(times):
             start, stop = _band(
                 random, salt, index + k, min(longest, lengths[lane] * percent // 100), lengths[lane]

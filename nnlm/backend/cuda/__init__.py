@@ -7,9 +7,9 @@ from nnlm.backend.cuda.driver import Driver, needing
 from nnlm.backend.ops import Ops
 
 
-def open_cuda(index: int) -> CudaDevice:
+def open_cuda(index: int, wrap: bool = False) -> CudaDevice:
     """The GPU of this number, once it has run a kernel and a product; otherwise InputError."""
-    driver = Driver(index)
+    driver = Driver(index, wrap)
     with needing("a GPU that can run its kernels", "install the CuPy that matches nvidia-smi's CUDA version"):
         device = CudaDevice(driver, graphs=os.environ.get("NNLM_CUDA_GRAPHS") != "0")
         ops = Ops(device)

@@ -59,12 +59,14 @@ KERNEL(activate_backward, each(error.size))(Reals error, Reals saved, Index kind
 }
 
 KERNEL(dropout, rows(x.rows, x.columns))(
-    Reals x, Reals out, Index add, Real rate, Longs random, Index salt, Index first_row
+    Reals x, Reals out, Index add, Real rate, Longs random, Index salt,
+    Index first_row, Index lanes, Index first_lane, Index all_lanes
 ) {
     unsigned threshold = unsigned(double(rate) * 4294967295.0);
     Real scale = 1 / (1 - rate);
     FOR_ROWS(i, x.rows) {
-        unsigned key = unsigned(random_bits(random, salt, first_row + i));
+        Index frame = (first_row + i) / lanes, lane = (first_row + i) % lanes;
+        unsigned key = unsigned(random_bits(random, salt, frame * all_lanes + first_lane + lane));
         FOR_COLUMNS(j, x.columns) {
             bool kept = mix32(key + unsigned(j) * 0x9E3779B9u) >= threshold;
             store(out(i, j), x(i, j) * (kept ? scale : 0), add);

@@ -10,7 +10,8 @@ import numpy as np
 from nnlm.backend.cuda.driver import Driver
 from nnlm.backend.cuda.launch import plan_gemm, plan_launch
 from nnlm.backend.cuda.source import source
-from nnlm.backend.device import Array, Call, Device, HostArray, Program
+from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Array, Call, Device, HostArray, Program
+from nnlm.backend.ranks import Ranks
 from nnlm.errors import RunError
 
 _STAGE_BYTES = 4 << 20
@@ -67,9 +68,15 @@ class CudaDevice(Device):
     def __init__(self, driver: Driver, graphs: bool = True) -> None:
         self.driver = driver
         self.graphs = graphs
+        self.ranks = Ranks()
         self.description = driver.description
         self._staging = _Staging(driver)
         self._modules: dict[np.dtype[Any], Callable[[str], int]] = {}
+
+    def connect(self, ranks: Ranks) -> None:
+        """All ranks must call this together."""
+        self.driver.connect(ranks)
+        self.ranks = ranks
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         try:
@@ -98,7 +105,9 @@ class CudaDevice(Device):
     def _step(self, call: Call) -> Program | None:
         """None if the call has no work to do."""
         if call.kernel == "gemm":
-            return partial(self.driver.gemm, *plan_gemm(*call.arguments))  # type: ignore[arg-type]
+            return partial(self.driver.gemm, *plan_gemm(*call.arguments, precision=call.precision))  # type: ignore[arg-type, misc]
+        if call.kernel in (ALL_REDUCE, ALL_GATHER):
+            return partial(getattr(self.driver, call.kernel), *call.arguments)
         launch = plan_launch(call)
         if 0 in launch.shape.grid:
             return None

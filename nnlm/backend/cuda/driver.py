@@ -1,4 +1,4 @@
-"""All that touches CuPy or cuBLAS. The tests swap this one class for a twin that runs on the host."""
+"""All that touches CuPy, cuBLAS or NCCL. The tests swap this one class for a twin that runs on the host."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any, final
 from nnlm.backend.cuda.launch import Launch
 from nnlm.backend.cuda.source import OPTIONS
 from nnlm.backend.device import Array, Program
+from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError, RunError
 
 _INSTALL = "in nnlm's folder, run: pip install '.[cuda13]' (or '.[cuda12]' for a driver older than 580)"
@@ -37,13 +38,15 @@ def needing(what: str, mend: str) -> Iterator[None]:
 class Driver:
     """One GPU and one stream. Use it from the thread that made it: CUDA's current device is per thread."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, wrap: bool = False) -> None:
+        """With `wrap`, the index goes round the visible GPUs: a scheduler may show each rank only its own."""
         with needing("CuPy", _INSTALL):
             import cupy
             from cuda.pathfinder import load_nvidia_dynamic_lib
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
         with needing("an NVIDIA GPU and driver", "check nvidia-smi and CUDA_VISIBLE_DEVICES"):
             count = self._runtime.getDeviceCount()
+            index = index % count if wrap else index
         with needing(f"GPU {index}", "choose a free one with --device cuda:N"):
             if index >= count:
                 raise IndexError(f"{count} visible, numbered from 0")
@@ -110,6 +113,23 @@ class Driver:
 
     def gemm(self, *arguments: Any) -> None:
         self._cublas("cublasGemmEx", self._handle, *arguments)
+
+    def connect(self, ranks: Ranks) -> None:
+        with needing(
+            "NCCL between ranks", "pip install nvidia-nccl-cu13, and give each rank a GPU of its own"
+        ):
+            from cupy.cuda import nccl
+
+            self._nccl = nccl
+            unique = ranks.share(nccl.get_unique_id() if ranks.leads else None)
+            self._peers = nccl.NcclCommunicator(ranks.size, unique, ranks.rank)
+
+    def all_reduce(self, x: Array) -> None:
+        element = self._nccl.NCCL_FLOAT32 if x.dtype.itemsize == 4 else self._nccl.NCCL_FLOAT64
+        self._peers.allReduce(x.address, x.address, x.size, element, self._nccl.NCCL_SUM, self._stream.ptr)
+
+    def all_gather(self, x: Array, out: Array) -> None:
+        self._peers.allGather(x.address, out.address, x.nbytes, self._nccl.NCCL_UINT8, self._stream.ptr)
 
     def capture(self, work: Program) -> Program:
         """Record the launches and products of `work` as a graph, without running them."""

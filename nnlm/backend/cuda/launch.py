@@ -8,10 +8,11 @@ import numpy as np
 
 from nnlm.backend.cuda import shapes
 from nnlm.backend.cuda.source import declarations
-from nnlm.backend.device import Argument, Array, Call
+from nnlm.backend.device import Argument, Array, Call, Precision
 
 _ELEMENTS = {"Doubles": np.float64, "Ints": np.int32, "Longs": np.int64}
-_CUBLAS_TYPES = {"float32": (0, 68), "float64": (1, 70)}  # cudaDataType and cublasComputeType_t
+# cudaDataType and cublasComputeType_t. The fast ones keep float32 operands and sums, and round to multiply.
+_CUBLAS_TYPES = {"float32": (0, 68), "tf32": (0, 77), "bfloat16": (0, 75), "float64": (1, 70)}
 _DEFAULT_ALGORITHM = -1
 
 
@@ -65,11 +66,13 @@ def plan_launch(call: Call) -> Launch:
     return Launch(threads, pointers, tuple(values.values()))
 
 
-def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool) -> tuple[Any, ...]:
+def plan_gemm(
+    a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, precision: Precision = "float32"
+) -> tuple[Any, ...]:
     """cublasGemmEx's arguments after the handle. It is column-major, so it computes out' = op(b)' op(a)'."""
     if not a.dtype == b.dtype == out.dtype:
         raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
-    element, compute = _CUBLAS_TYPES[out.dtype.name]
+    element, compute = _CUBLAS_TYPES[precision if out.dtype == np.float32 else "float64"]
     alpha, beta = (ctypes.pointer(np.ctypeslib.as_ctypes_type(out.dtype)(x)) for x in (1.0, float(add)))
     at_a, at_b, at_out = ((x.address, element, max(1, x.shape[1])) for x in (a, b, out))
     sizes = out.shape[1], len(out), a.shape[0 if flip_a else 1]

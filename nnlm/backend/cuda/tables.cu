@@ -24,3 +24,10 @@ KERNEL(scatter_rows, cells(ids.rows, out.columns))(
         FOR_COLUMNS(j, out.columns) atomicAdd(&out(slot, j), scale * x(i, j));
     }
 }
+
+KERNEL(release_rows, each(claimed.rows))(Ints slot_of, Ints claimed, Ints count) {
+    FOR_EACH(slot, claimed.rows) {
+        if (slot < count[0]) slot_of[claimed[slot]] = -1;
+        else claimed[slot] = -1;
+    }
+}

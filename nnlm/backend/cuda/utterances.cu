@@ -15,11 +15,11 @@ __device__ inline bool in_band(Bits bits, Index widest, Index extent, Index at) 
 }
 
 KERNEL(mask_bands, cells(x.rows, x.columns))(
-    Reals x, Ints lengths, Index first_frame, Longs shape, Longs random, Index salt
+    Reals x, Ints lengths, Index first_frame, Longs shape, Longs random, Index salt, Index first_lane
 ) {
     Index lanes = lengths.rows, times = shape[0], bands = shape[3], bins = shape[5];
     FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) {
-        Index length = lengths[i % lanes], index = i % lanes * (times + bands);
+        Index length = lengths[i % lanes], index = (first_lane + i % lanes) * (times + bands);
         Index longest = smaller(shape[1], length * shape[2] / 100);
         bool masked = false;
         for (Index k = 0; k < times; k++)

@@ -1,0 +1,121 @@
+"""Two real MPI ranks."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from runs import bits, metrics, saved_step, train, train_arguments
+
+from nnlm.network.checkpoint import load_checkpoint
+
+MPIEXEC = shutil.which(
+    "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+)
+pytestmark = pytest.mark.skipif(not MPIEXEC and not os.environ.get("CI"), reason="needs mpiexec")
+
+TIED = (
+    "model.layers=[{type: embedding, size: 8}, {type: dropout}, {type: fsmn, size: 8, order: 3}, "
+    "{type: nce, noise: 3, tie: true}]"
+)
+SGD = "{type: sgd, learning_rate: 0.2, momentum: 0.9}"
+
+
+def launch(*arguments, program=("-m", "nnlm")):
+    command = [MPIEXEC, "-n", "2", sys.executable, *program, *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def on_two_ranks(*arguments, code=0, **options):
+    job = launch(*arguments, **options)
+    out, log = job.communicate(timeout=300)
+    assert job.returncode == code, log
+    return out, log
+
+
+def assert_same_weights(first, second):
+    one, two = (load_checkpoint(Path(run, "last.h5")).parameters for run in (first, second))
+    for name, values in one.items():
+        np.testing.assert_allclose(two[name], values, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+def write_series():
+    """Utterances of many lengths, fewer in the last batch than there are ranks."""
+    rng, lengths = np.random.default_rng(0), [9, 4, 12, 7, 5, 11, 3]
+    with h5py.File("series.h5", "w") as file:
+        for name in ("features", "targets"):
+            file[f"{name}/data"] = rng.normal(size=(sum(lengths), 4))
+            file[f"{name}/offsets"] = np.cumsum([0, *lengths])
+    return "data={train: series.h5}"
+
+
+def test_two_ranks_give_one_ranks_weights_and_log_once():
+    Path("train.txt").write_text(
+        "".join(f"w{i % 97} w{i * i % 89} a b\n" for i in range(150))
+    )  # more than a step uses
+    settings = {"optimizer": SGD, "max_steps": 20, "batch_size": 3, "chunk_size": 5, "accumulate": 2}
+    train(TIED, "output=one", **settings)
+    out, log = on_two_ranks(*train_arguments(TIED, **settings))
+    assert_same_weights("one", "run")
+    assert metrics()[-1]["train_loss"] == pytest.approx(metrics("one")[-1]["train_loss"], rel=1e-5)
+    assert len(metrics()) == 1 and out.count("test perplexity") == log.count("finished") == 1
+
+
+@pytest.mark.parametrize(
+    "layers, settings",
+    [
+        ("{type: specaugment}, {type: memory, order: 1, lookahead: 1}", {}),
+        ("{type: rnn, size: 3}, {type: dropout}", {"gradient": "rtrl", "chunk_size": 3}),
+    ],
+)
+def test_whole_utterances_and_rtrl(layers, settings):
+    given = write_series(), f"model.layers=[{layers}, {{type: mse}}]"
+    settings = settings | {"optimizer": SGD, "batch_size": 3}
+    train(*given, "output=one", **settings)
+    on_two_ranks(*train_arguments(*given, **settings))
+    assert_same_weights("one", "run")
+
+
+def test_cuda_ranks_exchange_inside_the_graph_and_one_process_can_go_on():
+    settings = {"optimizer": SGD, "mode": "streamed"}
+    train(TIED, "output=one", "data.test=null", max_steps=8, **settings)
+    twin = [str(Path(__file__).with_name("rank_on_twin.py"))]
+    arguments = train_arguments(TIED, "data.test=null", max_steps=5, **settings)
+    assert "twin" in on_two_ranks(*arguments, "--device=cuda", program=twin)[1]
+    train(TIED, "data.test=null", max_steps=8, **settings)
+    assert_same_weights("one", "run")
+
+
+def rank_processes(job):
+    table = subprocess.run(
+        ["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True, check=True
+    ).stdout
+    pairs = [tuple(map(int, line.split())) for line in table.splitlines()]
+    proxies = [pid for pid, parent in pairs if parent == job.pid]
+    return [pid for pid, parent in pairs if parent in proxies] or proxies
+
+
+def test_a_killed_rank_ends_the_job_which_resumes_to_the_same_bits():
+    arguments = train_arguments(TIED, mode="streamed", epochs=6, checkpoint_every=3, schedule="newbob")
+    on_two_ranks(*arguments, "--output=whole")
+    job = launch(*arguments)
+    while not Path("run/last.h5").exists():
+        assert job.poll() is None, job.communicate()
+        time.sleep(0.01)
+    os.kill(max(rank_processes(job)), signal.SIGKILL)
+    job.communicate(timeout=60)
+    assert job.returncode and saved_step("run/last.h5") < saved_step("whole/last.h5")
+    on_two_ranks(*arguments)
+    assert bits("run/last.h5") == bits("whole/last.h5")
+    assert [line["step"] for line in metrics()] == [line["step"] for line in metrics("whole")]
+
+
+def test_the_leaders_refusal_ends_all_ranks():
+    _, log = on_two_ranks(*train_arguments("data.train=absent.txt"), code=2)
+    assert log.count("nnlm: error") == 1 and "absent.txt" in log and "Traceback" not in log
