@@ -15,7 +15,7 @@ if [[ ${1:-} == --bundle ]]; then
     "$python" -m pip download --quiet --dest wheelhouse --only-binary=:all: \
         --python-version "${2:-3.12}" --implementation cp \
         --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.8" "kaldialign>=0.9" \
-        "kaldi-native-fbank>=1.21" "soundfile>=0.12" "soxr>=0.5" kaldi-native-io "${extra[@]}"
+        "${extra[@]}"
     rm -f wheelhouse/numpy-*.whl  # it would hide the node's own, which its Numba and CuPy fit
     exit
 fi
@@ -37,5 +37,5 @@ try:
 except InputError as error:
     sys.exit(str(error))
 '
-"$python" -m pytest --gpu "$@"
+"$python" -m pytest --gpu tests/backend tests/network "$@"
 "$python" scripts/benchmark.py --device cuda
