@@ -69,7 +69,7 @@ def compare(name, options):
         limit, *speeds = medians(options.rounds, turn)
     for label, speed, peak in zip(trainers, speeds, memory, strict=True):
         ratio = f"; nnlm is {speeds[0] / speed:.2f} times as fast" * (label != "nnlm")
-        yield f"{label:17}{speed:>10,.0f} tokens/s, {peak:>5,.0f} MB{ratio}"
+        yield f"{label:17}{speed:>10,.0f} tokens/s, {peak:>5,.0f} MB on the host{ratio}"
     yield f"{speeds[0] / max(speeds[1:]):.2f} times the better PyTorch; {speeds[0] / limit:.0%} of the limit"
 
 

@@ -52,11 +52,15 @@ class Ranks:
 
     def sum_in_place(self, address: int, count: int, type_code: str) -> None:
         """For host memory. `type_code` is NumPy's letter for the elements."""
-        element = self._mpi.Datatype.fromcode(type_code)
-        self._world.Allreduce(self._mpi.IN_PLACE, [_memory(address, count * element.size), element])
+        if self._mpi:
+            element = self._mpi.Datatype.fromcode(type_code)
+            self._world.Allreduce(self._mpi.IN_PLACE, [_memory(address, count * element.size), element])
 
     def concatenate(self, source: int, nbytes: int, target: int) -> None:
-        self._world.Allgather(_memory(source, nbytes), _memory(target, nbytes * self.size))
+        if self._mpi:
+            self._world.Allgather(_memory(source, nbytes), _memory(target, nbytes * self.size))
+        else:
+            ctypes.memmove(target, source, nbytes)
 
     @contextmanager
     def ending_together(self) -> Iterator[None]:

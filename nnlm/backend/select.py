@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | None = None) -> Device:
-    """`auto` takes a working GPU if every rank has one; `cuda` is an error without one."""
+    """`auto` takes a working GPU if every rank has one of its own; `cuda` is an error without one."""
     match, ranks = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name.lower()), ranks or Ranks()
     if not match:
         raise InputError(f"--device {name}: choose from auto, cpu, cuda or cuda:N")
@@ -26,7 +26,10 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
                 raise
             log.debug("no GPU: %s", error)
     device: Device
-    if ranks.largest(gpu is None) or gpu is None:
+    shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1
+    if shared and match[0] != "auto":
+        raise InputError(f"--device {name}: several ranks would share a GPU; start one rank for each")
+    if ranks.largest(shared or gpu is None) or gpu is None:
         from nnlm.backend.cpu.device import CpuDevice
 
         device = CpuDevice(threads, ranks)

@@ -78,6 +78,10 @@ class Optimizer:
         """Ask for the operations of one update, which also clears the gradients."""
         ops, shared = self.ops, (self._control, self.status)
         ops.square_sums(self.gradients.flat, self._pieces, self._sums)
+        if ops.device.ranks.size > 1:  # GPUs order a table's rows differently, so all take the leader's sums
+            if not ops.device.ranks.leads:
+                ops.clear(self._sums)
+            ops.all_reduce(self._sums)
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
         unused, nothing = 2 - len(moments), self.parameters.flat[:0]

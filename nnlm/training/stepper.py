@@ -14,7 +14,7 @@ from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.rtrl import Rtrl
-from nnlm.training.exchange import exchange
+from nnlm.training.exchange import Exchange
 from nnlm.training.optimizer import Optimizer
 
 _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
@@ -59,12 +59,13 @@ class Stepper:
         gradients = Gradients(parameters, frames * lanes, chunks)
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
         ops, ranks = parameters.ops, parameters.ops.device.ranks
-        own, most_frames = ranks.lanes(lanes), frames * -(-lanes // ranks.size)
+        own = ranks.lanes(lanes)
+        exchange = Exchange(gradients, frames * -(-lanes // ranks.size)) if ranks.size > 1 else None
 
         def update(random: Array) -> None:
-            if ranks.size > 1:
+            if exchange:
                 ops.label = "(exchange)"
-                exchange(gradients, optimizer.status, most_frames)
+                exchange.sum(optimizer.status)
             ops.label = "(optimizer)"
             optimizer.update(random)
 

@@ -13,6 +13,7 @@ class Torch(Contestant):
     def __init__(self, workload, corpus_path, device, threads, compiled=False):
         super().__init__(workload, corpus_path)
         torch.set_num_threads(threads)
+        torch.backends.cudnn.allow_tf32 = False  # nnlm's workloads are in full float32
         torch.set_flush_denormal(True)
         self.device, self.compiled = device, compiled
         self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
@@ -20,15 +21,17 @@ class Torch(Contestant):
         )
         self.state = self.model.initial_state(self.settings.batch_size)
 
+    def place(self, values):
+        """Batch first, and without making the host wait for a GPU."""
+        tensor = torch.from_numpy(values).transpose(0, 1).contiguous()
+        tensor = tensor if tensor.is_floating_point() else tensor.long()
+        return tensor if self.device == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
+
     def tensors(self, chunk):
-        """The inputs and the targets, batch first."""
+        """The inputs and the targets."""
         if "features" in chunk.streams:
-            features = (
-                torch.from_numpy(chunk.streams["features"]).to(self.device).transpose(0, 1).contiguous()
-            )
-            return features, torch.from_numpy(chunk.streams["targets"].T).to(self.device, torch.int64)
-        streams = np.maximum(chunk.streams["tokens"], 0), chunk.streams["next"]
-        return [torch.from_numpy(ids.T).to(self.device, torch.int64) for ids in streams]
+            return self.place(chunk.streams["features"]), self.place(chunk.streams["targets"])
+        return self.place(np.maximum(chunk.streams["tokens"], 0)), self.place(chunk.streams["next"])
 
     def first_loss(self, noise):
         noise = None if noise is None else torch.from_numpy(noise).to(self.device, torch.int64)

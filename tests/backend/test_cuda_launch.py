@@ -10,6 +10,7 @@ from cuda_twin import TwinDriver
 from nnlm.backend.cuda import CudaDevice, Driver, open_cuda, shapes
 from nnlm.backend.device import Call
 from nnlm.backend.ops import Ops
+from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError, RunError
 
 
@@ -92,3 +93,15 @@ def test_the_twin_reports_an_overrun_and_recovers():
         ops.gather_rows(table, ops.array([2], np.int32), 1.0, out)
     ops.gather_rows(table, ops.array([1], np.int32), 1.0, out)
     assert ops.read(out) == 2
+
+
+def test_collectives_of_one_rank_are_captured_and_replayed(cuda):
+    """With --gpu this goes through NCCL, which one GPU can test only at size 1."""
+    cuda.connect(Ranks())
+    ops = Ops(cuda)
+    x, out = ops.zeros(3), ops.zeros(3)
+    program = ops.record(lambda: ops.all_reduce(x), lambda: ops.all_gather(x, out))
+    for value in (1, 2, 3):
+        ops.write(x, [value] * 3)
+        program()
+        assert list(ops.read(out)) == [value] * 3

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from collections import deque
 from functools import partial
 
@@ -41,6 +42,7 @@ class TwinDriver:
 
     def __init__(self):
         self.graph_launches = 0
+        self.bus = str(os.getpid())
         self._kernels = {}
         self._graph = None  # the nodes so far, during capture
         self._uploads = deque()  # made as late as a GPU might, which shows a pinned buffer reused too soon

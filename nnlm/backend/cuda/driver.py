@@ -52,6 +52,7 @@ class Driver:
                 raise IndexError(f"{count} visible, numbered from 0")
             self._runtime.setDevice(index)
             self.description = f"cuda:{index}, {self._runtime.getDeviceProperties(index)['name'].decode()}"
+            self.bus: str = self._runtime.deviceGetPCIBusId(index)
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._pool = cupy.cuda.MemoryPool()  # freed memory is reused in stream order, without a wait
             self._workspace = self.allocate(_WORKSPACE_BYTES)
@@ -116,13 +117,16 @@ class Driver:
 
     def connect(self, ranks: Ranks) -> None:
         with needing(
-            "NCCL between ranks", "pip install nvidia-nccl-cu13, and give each rank a GPU of its own"
+            "NCCL between ranks",
+            "pip install nvidia-nccl-cu13 (or -cu12)",
         ):
             from cupy.cuda import nccl
 
             self._nccl = nccl
             unique = ranks.share(nccl.get_unique_id() if ranks.leads else None)
             self._peers = nccl.NcclCommunicator(ranks.size, unique, ranks.rank)
+        # Never freed: destroying it waits for the graphs that use it, and for ranks that may have failed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._peers))
 
     def all_reduce(self, x: Array) -> None:
         element = self._nccl.NCCL_FLOAT32 if x.dtype.itemsize == 4 else self._nccl.NCCL_FLOAT64
