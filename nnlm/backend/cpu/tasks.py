@@ -8,7 +8,7 @@ from typing import Any, final
 import numba
 import numpy as np
 
-from nnlm.backend.cpu import cells, dense, losses, tables, temporal, updates, utterances  # noqa: F401
+from nnlm.backend.cpu import cells, dense, filters, losses, tables, temporal, updates, utterances  # noqa: F401
 from nnlm.backend.cpu.blas import count_parts, gemm, plan_gemm, sums_over_rows
 from nnlm.backend.cpu.jit import KERNELS, SERIAL, SUMMING, entry_point
 from nnlm.backend.cpu.team import Task
