@@ -15,5 +15,6 @@ data:
   subsample: 3
 training:
   batch_size: 16
-  epochs: 8
+  epochs: 12
+  validate_epochs: 4
   optimizer: {learning_rate: 3e-3}
