@@ -35,7 +35,12 @@ def constant(value: float | HostArray) -> Initializer:
 
 
 def normal(deviation: float | HostArray) -> Initializer:
-    return lambda generator, shape: generator.standard_normal(shape, np.float32) * deviation
+    def draw(generator: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
+        values = generator.standard_normal(shape, np.float32)
+        values *= deviation  # in place, since a table may be most of the memory
+        return values
+
+    return draw
 
 
 def glorot(inputs: int, outputs: int, deviation: float | None) -> Initializer:

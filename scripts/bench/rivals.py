@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 
 def parameter(values):
-    return nn.Parameter(torch.tensor(np.ascontiguousarray(values), dtype=torch.float32))
+    return nn.Parameter(torch.from_numpy(np.require(values, np.float32, "CW")))
 
 
 def linear(weights, name):
@@ -206,16 +206,17 @@ class DfsmnBlock(nn.Module):
         self.filter = parameter(np.r_[taps[memory.order :: -1], taps[memory.order + 1 :]].T[:, None, :, None])
         self.padding, self.stride = (0, 0, memory.history(0), memory.future()), memory.stride
 
+    def project(self, x, real):
+        return self.projection(self.dropout(F.relu(self.hidden(x)))) * real
+
     def forward(self, x, real):
-        p = self.projection(self.dropout(F.relu(self.hidden(x)))) * real
+        p = self.project(x, real)
         padded = F.pad(p, self.padding).transpose(1, 2)[..., None]
         memory = F.conv2d(padded, self.filter, dilation=(self.stride, 1), groups=p.shape[2])
         return p + memory[..., 0].transpose(1, 2)
 
 
 class Dfsmn(Rival):
-    sparse = False
-
     def __init__(self, weights, graph):
         super().__init__()
         names = [name.removesuffix(".hidden.bias") for name in weights if name.endswith(".hidden.bias")]
@@ -224,6 +225,11 @@ class Dfsmn(Rival):
 
     def initial_state(self, lanes):
         return []
+
+    def compile_dense_part(self, **options):
+        """Not the convolutions, whose backward pass would be compiled again for each length."""
+        for block in self.blocks:
+            block.project = torch.compile(block.project, **options)
 
     def embed(self, features):
         return features
