@@ -3,7 +3,10 @@
 BLAS's own threads are not used: a second pool would spin while the kernels run, and the reverse.
 """
 
+import ctypes
 import functools
+import os
+from importlib import metadata
 
 import numpy as np
 from numba.extending import get_cython_function_address
@@ -15,11 +18,28 @@ from nnlm.backend.device import Array
 
 _MULTIPLY_ADDS_A_PART = 400_000
 _UNIT = 16
+_MKL_SEQUENTIAL = 1
+
+
+@functools.cache
+def load_mkl() -> ctypes.CDLL | None:
+    """Intel's BLAS, if the extra `mkl` is installed and NNLM_MKL is not 0."""
+    try:
+        files = metadata.files("mkl") if os.environ.get("NNLM_MKL") != "0" else None
+        found = [str(file.locate()) for file in files or () if file.name.startswith("libmkl_rt.so")]
+        library = ctypes.CDLL(found[0])
+    except (metadata.PackageNotFoundError, IndexError, OSError):
+        return None
+    library.MKL_Set_Threading_Layer(_MKL_SEQUENTIAL)
+    return library
 
 
 @functools.cache
 def _routine(itemsize: int) -> int:
-    address = get_cython_function_address("scipy.linalg.cython_blas", "sgemm" if itemsize == 4 else "dgemm")
+    name = "sgemm" if itemsize == 4 else "dgemm"
+    if mkl := load_mkl():
+        return ctypes.cast(mkl[name], ctypes.c_void_p).value or 0
+    address = get_cython_function_address("scipy.linalg.cython_blas", name)
     threadpool_limits(1, "blas")
     return int(address)
 

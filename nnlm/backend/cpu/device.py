@@ -4,7 +4,6 @@ import ctypes
 import os
 import resource
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -13,8 +12,9 @@ from typing import final
 
 import numpy as np
 
+from nnlm.backend.cpu.blas import load_mkl
 from nnlm.backend.cpu.tasks import Planner
-from nnlm.backend.cpu.team import Replay
+from nnlm.backend.cpu.team import Replay, Team
 from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Array, Call, Device, HostArray, Program
 from nnlm.backend.ranks import Ranks
 
@@ -34,8 +34,10 @@ class CpuDevice(Device):
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
         self.threads = threads or available_cores(self.ranks)
-        self.description = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}"
-        self._pool = ThreadPoolExecutor(max(1, self.threads - 1), "nnlm")
+        self.description = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}" + ", MKL" * bool(
+            load_mkl()
+        )
+        self._team = Team(self.threads)
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
         memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
@@ -65,7 +67,7 @@ class CpuDevice(Device):
             if collective:
                 steps += [partial(self._exchange, *call.arguments) for call in group]  # type: ignore[arg-type]
             else:
-                steps.append(Replay([task for call in group for task in planner.tasks(call)], self._pool))
+                steps.append(Replay([task for call in group for task in planner.tasks(call)], self._team))
 
         def run() -> None:
             for step in steps:

@@ -6,6 +6,7 @@ waits for another to arrive, only for work in progress, so a busy machine slows 
 """
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, final
@@ -18,6 +19,7 @@ from nnlm.backend.cpu.native import atomic_increment, atomic_load, atomic_raise,
 
 _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 _SPINS_BEFORE_YIELD = 20_000
+_YIELDS_BEFORE_SLEEP = 10_000  # a few milliseconds
 _FLUSH_DENORMALS = 0x9FC0  # decaying moments and tiny probabilities would otherwise slow x86 a hundredfold
 
 
@@ -27,9 +29,12 @@ class Task(NamedTuple):
     owners: object  # keeps the arrays among them alive
 
 
-def _work(tasks: Ints, counters: Ints, run: int, thread: int, yield_address: int) -> None:
+def _work(
+    tasks: Ints, counters: Ints, run: int, latest: Ints, ticket: int, thread: int, yield_address: int
+) -> None:
     """counters[i] holds task i's finished parts over all runs, then the last run that took each part."""
-    mode = swap_float_mode((_FLUSH_DENORMALS,))
+    mode, latest_address = swap_float_mode((_FLUSH_DENORMALS,)), np.int64(latest.ctypes.data)
+    atomic_raise((latest_address, ticket))
     for i in range(len(tasks)):
         function, words, stride, parts = tasks[i, 0], tasks[i, 1], tasks[i, 2], tasks[i, 3]
         finished = np.int64(counters.ctypes.data) + i * counters.strides[0]
@@ -46,26 +51,41 @@ def _work(tasks: Ints, counters: Ints, run: int, thread: int, yield_address: int
             if spins > _SPINS_BEFORE_YIELD:
                 call((yield_address,))
     swap_float_mode((mode,))
+    # Stay awake for the next replay: a thread that has slept is often woken on its waker's core.
+    for _ in range(_YIELDS_BEFORE_SLEEP if thread else 0):
+        if atomic_load((latest_address,)) > ticket:
+            break
+        call((yield_address,))
 
 
 _compiled_work = numba.njit(nogil=True, cache=True)(_work)
 
 
 @final
+class Team:
+    def __init__(self, threads: int) -> None:
+        self.pool = ThreadPoolExecutor(max(1, threads - 1), "nnlm")
+        self.tickets = itertools.count(1)  # one for each replay that uses the pool
+        self.latest = np.zeros(1, np.int64)  # the last whose threads have started
+
+
+@final
 class Replay:
-    def __init__(self, tasks: Sequence[Task], pool: ThreadPoolExecutor) -> None:
+    def __init__(self, tasks: Sequence[Task], team: Team) -> None:
         rows = [
             (task.function, task.words.ctypes.data, task.words[0].nbytes, len(task.words)) for task in tasks
         ]
         self._tasks = np.array(rows, np.int64).reshape(-1, 4)
         self._threads = max((len(task.words) for task in tasks), default=1)
         self._counters = np.zeros((len(tasks), 8 * (self._threads // 8 + 1)), np.int64)
-        self._pool = pool
+        self._team = team
         self._owners = tasks
         self._runs = 0
 
     def __call__(self) -> None:
         self._runs += 1
+        ticket = next(self._team.tickets) if self._threads > 1 else 0
+        shared = self._tasks, self._counters, self._runs, self._team.latest, ticket
         for thread in range(1, self._threads):
-            self._pool.submit(_compiled_work, self._tasks, self._counters, self._runs, thread, _YIELD)
-        _compiled_work(self._tasks, self._counters, self._runs, 0, _YIELD)
+            self._team.pool.submit(_compiled_work, *shared, thread, _YIELD)
+        _compiled_work(*shared, 0, _YIELD)
