@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from nnlm.backend.cpu.blas import load_mkl
 from nnlm.backend.cpu.jit import KERNELS
 from nnlm.backend.cuda.source import declarations
 from nnlm.backend.ops import Ops
@@ -71,3 +73,10 @@ def test_a_program_runs_once_a_call_on_current_data_and_keeps_its_arrays(device)
         ops.array([[-1]])  # would take the place of a freed array
         program()
     assert ops.read(out) == 110
+
+
+@pytest.mark.skipif(not load_mkl(), reason="the extra `mkl` is not in use")
+def test_mkl_is_named_and_can_be_switched_off(cpu, monkeypatch):
+    """With the extra installed, all other tests of products run on MKL."""
+    monkeypatch.setenv("NNLM_MKL", "0")
+    assert "MKL" in cpu.description and load_mkl.__wrapped__() is None

@@ -97,4 +97,7 @@ def test_predicting_into_a_closed_pipe_is_quiet(trained):
     os.close(reader)
     with start("predict", "run", "test.txt", "-o", "-", *ONE_CORE, stdout=writer) as process:
         os.close(writer)
-        assert (process.stderr.read(), process.wait()) == ("device: cpu, 1 thread\n", 141)
+        assert (process.stderr.read().replace(", MKL", ""), process.wait()) == (
+            "device: cpu, 1 thread\n",
+            141,
+        )

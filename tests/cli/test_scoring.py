@@ -132,7 +132,10 @@ def test_scoring_into_a_closed_pipe_is_quiet(trained):
     os.close(reader)
     with start("score", "run", "test.txt", *ONE_CORE, stdout=writer) as process:
         os.close(writer)
-        assert (process.stderr.read(), process.wait()) == ("device: cpu, 1 thread\n", 141)
+        assert (process.stderr.read().replace(", MKL", ""), process.wait()) == (
+            "device: cpu, 1 thread\n",
+            141,
+        )
 
 
 @pytest.mark.parametrize("command", ["score", "eval"])
