@@ -26,7 +26,7 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
                 raise
             log.debug("no GPU: %s", error)
     device: Device
-    shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1
+    shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1 and gpu is not None
     if shared and match[0] != "auto":
         raise InputError(f"--device {name}: several ranks would share a GPU; start one rank for each")
     if ranks.largest(shared or gpu is None) or gpu is None:

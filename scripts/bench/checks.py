@@ -94,7 +94,9 @@ def ranks(options):
 
     def speed(launcher):
         shutil.rmtree(run, ignore_errors=True)
-        subprocess.run([*launcher, *train], check=True, capture_output=True)
+        job = subprocess.run([*launcher, *train], capture_output=True, text=True)
+        if job.returncode:
+            raise RuntimeError(job.stderr)
         lines = (run / "metrics.jsonl").read_text().splitlines()[1:]  # the first steps warm up
         return statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
 

@@ -204,16 +204,18 @@ class DfsmnBlock(nn.Module):
         )
         self.dropout = nn.Dropout(graph.nodes[f"{name}.dropout"].layer.rate)
         self.filter = parameter(np.r_[taps[memory.order :: -1], taps[memory.order + 1 :]].T[:, None, :, None])
-        self.padding, self.stride = (0, 0, memory.history(0), memory.future()), memory.stride
+        self.padding, self.stride = (memory.history(0), memory.future()), memory.stride
 
     def project(self, x, real):
         return self.projection(self.dropout(F.relu(self.hidden(x)))) * real
 
     def forward(self, x, real):
         p = self.project(x, real)
-        padded = F.pad(p, self.padding).transpose(1, 2)[..., None]
-        memory = F.conv2d(padded, self.filter, dilation=(self.stride, 1), groups=p.shape[2])
-        return p + memory[..., 0].transpose(1, 2)
+        # Frames a stride apart form a column of an image; dilation would be far slower on the CPU.
+        (lanes, frames, width), (before, after) = p.shape, self.padding
+        image = F.pad(p, (0, 0, before, after + -frames % self.stride)).view(lanes, -1, self.stride, width)
+        memory = F.conv2d(image.permute(0, 3, 1, 2), self.filter, groups=width)
+        return p + memory.permute(0, 2, 3, 1).reshape(lanes, -1, width)[:, :frames]
 
 
 class Dfsmn(Rival):
