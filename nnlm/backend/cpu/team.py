@@ -7,7 +7,7 @@ waits for another to arrive, only for work in progress, so a busy machine slows 
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, final
 
@@ -58,7 +58,7 @@ def _work(
         call((yield_address,))
 
 
-_compiled_work = numba.njit(nogil=True, cache=True)(_work)
+_compiled_work: Callable[..., None] = numba.njit(nogil=True, cache=True)(_work)
 
 
 @final
