@@ -40,7 +40,7 @@ def export(checkpoint: Path, output: Path, kind: str | None, sherpa: bool, layer
         raise InputError(f"--sherpa writes ONNX; leave out --format {kind}")
     kind = choose_format(output, "sherpa" if sherpa else kind, _FORMATS)
     if layer is not None and kind != "word2vec":
-        raise InputError("--layer chooses word vectors; leave it out, or give --format word2vec")
+        raise InputError(f"--layer {layer} chooses word vectors; leave it out, or give --format word2vec")
     loaded = load_checkpoint(checkpoint)
     check_output(output, checkpoint_path(checkpoint))
     if kind == "safetensors":

@@ -78,7 +78,7 @@ def test_a_missing_gpu_is_an_input_error():
 
 
 def test_opening_tries_a_kernel_and_a_product(monkeypatch):
-    monkeypatch.setattr("nnlm.backend.cuda.Driver", lambda index: TwinDriver())
+    monkeypatch.setattr("nnlm.backend.cuda.Driver", lambda index, wrap: TwinDriver())
     monkeypatch.setenv("NNLM_CUDA_GRAPHS", "0")
     assert not open_cuda(0).graphs
     monkeypatch.setattr(TwinDriver, "gemm", lambda *arguments: None)

@@ -25,7 +25,7 @@ from oracle import Oracle
 
 from nnlm.inference.evaluate import Evaluator
 from nnlm.layers.buffers import Purpose
-from nnlm.layers.classes import _TILE_CLASSES
+from nnlm.layers.classes import TILE_CLASSES
 from nnlm.network.network import Network
 
 
@@ -87,11 +87,11 @@ def test_cuda_evaluates_like_the_cpu(cpu, cuda, case):
     assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize("words", [_TILE_CLASSES, 2 * _TILE_CLASSES + 1])
+@pytest.mark.parametrize("words", [TILE_CLASSES, 2 * TILE_CLASSES + 1])
 @pytest.mark.parametrize("name", ["softmax-tied", "nce-ln-z"])
 def test_a_vocabulary_of_several_tiles(device, name, words):
     parameters, text = random_parameters(device, CASES[name], np.float32, words), sentences((9, 5), words)
-    text[0]["next"][:3] = _TILE_CLASSES - 1, _TILE_CLASSES % words, words - 1
+    text[0]["next"][:3] = TILE_CLASSES - 1, TILE_CLASSES % words, words - 1
     expected = expected_figures(parameters, text, "unordered")
     assert_close(figures(parameters, text, "unordered"), expected, 1e-5)
 
