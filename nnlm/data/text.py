@@ -6,11 +6,13 @@ import io
 import itertools
 import lzma
 import string
+import struct
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from numpy.typing import NDArray
 from nnlm.errors import InputError
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
-BLOCK_CHARACTERS = 1 << 18
+BLOCK_CHARACTERS = 1 << 16  # small enough for a block's words to stay in cache
 MAX_WORD_CHARACTERS = 1 << 20
 STDIN = "-"
 
@@ -73,12 +75,17 @@ class WordNumbering:
                 yield ids[~(is_break & np.append(after_break, is_break[:-1]))]
                 after_break = bool(is_break[-1])
 
+    def _look_up(self, words: list[bytes]) -> NDArray[np.int32]:
+        """Far faster than np.fromiter over a map. Two more keys make itemgetter always return a tuple."""
+        found = itemgetter(*words, *_RESERVED[:2])(self._ids)
+        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)[:-2]
+
     def _read_without_markers(self, path: Path) -> Iterator[NDArray[np.int32]]:
         ids = np.full(2, BREAK_ID, np.int32)
         # An id is judged by its neighbours, so the last of a block waits for the next block.
         for block in itertools.chain(read_blocks(path), [b"\n\n"]):
             words = block.replace(b"\n", b" \0 ").split()
-            ids = np.append(ids[-2:], np.fromiter(map(self._ids.__getitem__, words), np.int32, len(words)))
+            ids = np.append(ids[-2:], self._look_up(words))
             before, middle, after = ids[:-2], ids[1:-1], ids[2:]
             leading = (middle == START_ID) & (before == BREAK_ID)
             trailing = (middle == END_ID) & (after == BREAK_ID)
