@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from nnlm.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from nnlm.api import Model, Ngram, State, build, load, train
+    from nnlm.api import Cache, Model, Ngram, State, build, load, train
 
-__all__ = ["InputError", "Model", "Ngram", "RunError", "State", "build", "load", "train"]
+__all__ = ["Cache", "InputError", "Model", "Ngram", "RunError", "State", "build", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

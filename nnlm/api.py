@@ -11,6 +11,7 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.config.load import load_config
 from nnlm.errors import InputError
+from nnlm.inference.cache import Cache
 from nnlm.inference.model import Model
 from nnlm.inference.ngram import Ngram
 from nnlm.inference.stepping import State
@@ -19,7 +20,7 @@ from nnlm.training import run
 from nnlm.training.adapt import starting_values
 from nnlm.training.datasets import config_graph
 
-__all__ = ["Model", "Ngram", "State", "build", "load", "train"]
+__all__ = ["Cache", "Model", "Ngram", "State", "build", "load", "train"]
 
 
 def _ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:

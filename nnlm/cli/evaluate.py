@@ -1,13 +1,38 @@
 """`nnlm eval`."""
 
 import json
+import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from nnlm.cli.language import ngram_options, open_ngram
+from nnlm.cli.language import ngram_options, number_option, open_ngram
 from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_option, pass_options
+from nnlm.errors import InputError
+
+if TYPE_CHECKING:
+    from nnlm.inference.cache import Cache
+    from nnlm.inference.model import Model
+
+
+def _open_cache(
+    model: "Model", mode: Any, cache: int | None, cache_fit: Path | None, **settings: float | None
+) -> "Cache | None":
+    from nnlm.inference.cache import Cache
+
+    given = {name.removeprefix("cache_"): value for name, value in settings.items() if value is not None}
+    if cache is None:
+        if given or cache_fit:
+            raise InputError("--cache-weight, --cache-sharpness and --cache-fit need a size; give --cache")
+        return None
+    if given and cache_fit:
+        raise InputError("--cache-fit finds the weight and the sharpness; leave those out")
+    opened = Cache(cache, **given)
+    if cache_fit:
+        model.fit_cache(opened, cache_fit, mode=mode)
+        logging.getLogger(__name__).info("cache weight: %.4f, sharpness: %g", opened.weight, opened.sharpness)
+    return opened
 
 
 @click.command("eval")
@@ -21,6 +46,10 @@ from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_op
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
 @pass_options
 @ngram_options
+@click.option("--cache", type=int, metavar="N", help="Also give the perplexity with a cache of N states.")
+@number_option("--cache-weight", help="Its share of each probability; by default 0.1.")
+@number_option("--cache-sharpness", help="How much it favours similar states; by default 10.")
+@click.option("--cache-fit", type=PATH, metavar="TEXT", help="Fit those two on this held-out text.")
 @compute_options
 def evaluate(
     checkpoint: Path, data: Path | None, as_json: bool, device: str, threads: int | None, **options: Any
@@ -39,6 +68,8 @@ def evaluate(
     from nnlm.inference.figures import summary
 
     model = load(checkpoint, device=device, threads=threads)
-    ngram_settings = {name: options.pop(name) for name in list(options) if name.startswith("ngram")}
-    report = model.evaluate(data, ngram=open_ngram(model, options["mode"], **ngram_settings), **options)
+    for partner, opener in (("ngram", open_ngram), ("cache", _open_cache)):
+        settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}
+        options[partner] = opener(model, options["mode"], **settings)
+    report = model.evaluate(data, **options)
     click.echo(json.dumps(report) if as_json else f"{report['data']}: {summary(report)}")

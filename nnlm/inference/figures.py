@@ -208,6 +208,8 @@ def summary(report: Mapping[str, Any]) -> str:
             line += f" at weight {report['ngram_weight']:.3f}"
         else:
             line += f"ln Z {report['ln_z_mean']:.3f} +- {report['ln_z_std']:.3f}"
+        if "perplexity_with_cache" in report:
+            line += f"; {report['perplexity_with_cache']:.2f} with a cache of {report['cache_size']:,}"
     elif "errors" in report:
         line = f"error rate {report['error_rate']:.2f}% over {report['targets']:,} symbols; "
         if report.get("word_error_rate") is not None:

@@ -21,6 +21,7 @@ from nnlm.data.text import display_name
 from nnlm.data.units import Units
 from nnlm.errors import InputError, suggest
 from nnlm.inference import text_report
+from nnlm.inference.cache import Cache
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.generate import Sampling, generate
 from nnlm.inference.gradient import Gradient, loss_and_gradient
@@ -118,10 +119,13 @@ class Model:
         closed_loop: bool = False,
         warmup: int | None = None,
         ngram: Ngram | None = None,
+        cache: Cache | None = None,
     ) -> dict[str, Any]:
         """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
         known = self._known(closed_loop, warmup)
         name = self.config.data.valid or self.config.data.train if data is None else data
+        if ngram and cache:
+            raise InputError("an n-gram and a cache cannot be combined; give one of them")
         if references and data is None:
             raise InputError(f"{references}: --references needs DATA, the recordings or features")
         if not references and isinstance(data, str | PathLike) and is_speech(Path(data)):
@@ -133,10 +137,13 @@ class Model:
             if TOKENS in self.graph.needs.targets:
                 source = "the data" if isinstance(name, Mapping) else display_name(Path(name))
                 text_report.report_oovs(corpus, self.graph.schema[TOKENS], source)
+            cached = {}
+            if cache:
+                cached = cache.report(Evaluator(self._parameters, self._mode(mode), 1, chunk_size), corpus)
             report = (
                 text_report.interpolated(evaluator, corpus, ngram) if ngram else evaluator.evaluate(examples)
             )
-            report |= text_report.per_word(corpus, report)
+            report |= text_report.per_word(corpus, report) | cached
         return {"data": None if isinstance(name, Mapping) else str(name)} | report
 
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
@@ -146,6 +153,11 @@ class Model:
                 *text_report.both_models(Evaluator(self._parameters, self._mode(mode)), corpus, ngram)[:2]
             )
         return ngram.weight
+
+    def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:
+        """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
+        with self.open(data) as corpus:
+            cache.fit(Evaluator(self._parameters, self._mode(mode), 1), corpus)
 
     def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
         if (normalized, batch_size) not in self._scorers:

@@ -16,6 +16,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.schema import StreamSpec
 from nnlm.data.text import UNKNOWN
 from nnlm.errors import InputError, import_extra
+from nnlm.inference.mixture import best_weight, mix
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +83,7 @@ class Ngram:
         return math.log(10) * np.nan_to_num(np.fromiter(scores, np.float64), neginf=-99)
 
     def mix(self, neural: HostArray, ngram: HostArray) -> HostArray:
-        with np.errstate(divide="ignore"):
-            return np.asarray(np.logaddexp(np.log1p(-self.weight) + neural, np.log(self.weight) + ngram))
+        return mix(neural, ngram, self.weight)
 
     def fit(self, neural: HostArray, ngram: HostArray) -> None:
-        """Set the weight that makes these tokens likeliest. The log-likelihood is concave in it."""
-        share = np.exp(ngram - np.logaddexp(neural, ngram))
-        low, high = 0.0, 1.0
-        for _ in range(30):
-            self.weight = weight = (low + high) / 2
-            slope = np.sum((2 * share - 1) / (weight * share + (1 - weight) * (1 - share)))
-            low, high = (weight, high) if slope > 0 else (low, weight)
+        self.weight = best_weight(neural, ngram)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.aligned import AlignedExamples
 from nnlm.data.corpus import Corpus
 from nnlm.data.schema import TOKENS, StreamSpec
 from nnlm.data.vocabulary import Vocabulary
@@ -44,13 +45,19 @@ def _sentences(corpus: Corpus) -> Iterator[list[str]]:
         yield [words[next(ids)] for _ in range(length)]
 
 
-def both_models(evaluator: Evaluator, corpus: Corpus, ngram: Ngram) -> tuple[HostArray, HostArray, HostArray]:
-    """For each token: the network's log-probability, the n-gram's, and whether it is OOV to the network."""
+def plain_text(evaluator: Evaluator, corpus: Corpus, partner: str) -> tuple[str, AlignedExamples]:
+    """The language output's name, and examples in which every token counts."""
     name, examples = language_output(evaluator.graph)[0], evaluator.graph.examples(corpus)
     if examples.masks or evaluator.graph.warmup:
         raise InputError(
-            f"{corpus.path}: an n-gram cannot be combined with masks or a warm-up; give plain text"
+            f"{corpus.path}: {partner} cannot be combined with masks or a warm-up; give plain text"
         )
+    return name, examples
+
+
+def both_models(evaluator: Evaluator, corpus: Corpus, ngram: Ngram) -> tuple[HostArray, HostArray, HostArray]:
+    """For each token: the network's log-probability, the n-gram's, and whether it is OOV to the network."""
+    name, examples = plain_text(evaluator, corpus, "an n-gram")
     total = int(examples.offsets[-1])
     neural, oov, done = np.empty(total), np.empty(total, bool), 0
     for chunk, found in evaluator.chunks(examples):

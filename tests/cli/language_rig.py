@@ -49,13 +49,15 @@ class Reference:
     def ids(self, words):
         return [self.words.index(word if word in self.words else "<unk>") for word in words]
 
-    def logits(self, words):
-        """Of what follows `</s>` and each word."""
+    def hidden(self, words):
+        """After `</s>` and each word."""
         w = self._weights
         x = w["embedding1.table"][self.ids(["</s>", *words])]
         memory = sum(tap * (np.eye(len(x), k=-i) @ x) for i, tap in enumerate(w["fsmn1.memory.filter"]))
-        hidden = np.maximum(0, np.hstack([x, memory]) @ w["fsmn1.linear.weight"] + w["fsmn1.linear.bias"])
-        return hidden @ w["output.weight"].T + w["output.bias"][:, 0]
+        return np.maximum(0, np.hstack([x, memory]) @ w["fsmn1.linear.weight"] + w["fsmn1.linear.bias"])
+
+    def logits(self, words):
+        return self.hidden(words) @ self._weights["output.weight"].T + self._weights["output.bias"][:, 0]
 
     def ln_z(self, words):
         return np.log(np.exp(self.logits(words)).sum(1))
