@@ -126,7 +126,7 @@ TEXT_CASES = {
     "blocks": _around("block: residual, repeat: 2"),
     "softmax-tied": (_E, _A, "type: softmax, tie: true, weight: 0.5, error_weights: by_frame"),
     "nce": (_E, "type: nce, noise: 5, error_weights: by_frame"),
-    "nce-dense": (_E, "type: nce, noise: 60, update: dense, power: 0, weight: 2"),
+    "nce-dense": (_E, "type: nce, noise: 60, update: dense, power: 0, weight: 2, draw: even"),
     "nce-ln-z": (_E, "type: nce, noise: 1, ln_z: 3, power: 1"),
     "nce-tied": (_E, _A, "type: nce, noise: 5, tie: true"),
     "nce-tied-dense": (f"{_E}, update: dense", _A, "type: nce, noise: 5, tie: e"),

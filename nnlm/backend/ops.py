@@ -330,9 +330,12 @@ class Ops:
         """
         self._call("regression_loss", y, targets, units, squared, float(weight), *out)
 
-    def draw_noise(self, cumulative: Array, random: Array, salt: int, ids: Array) -> None:
-        """Sample ids from a float64 distribution function, as a function of random = [seed, step]."""
-        self._call("draw_noise", cumulative, random, salt, ids)
+    def draw_noise(self, cumulative: Array, random: Array, salt: int, ids: Array, even: bool = False) -> None:
+        """Sample ids from a float64 distribution function, as a function of random = [seed, step].
+
+        `even` takes equally spaced quantiles, which each step moves on by 0.618 of their spacing.
+        """
+        self._call("draw_noise", cumulative, random, salt, ids, even)
 
     def noise_offsets(self, noise: Array, bias: Array, baseline: Array, out: Array) -> None:
         """out[k] = bias[noise[k]] - baseline[noise[k]]."""
@@ -401,6 +404,21 @@ class Ops:
         decrease, and least and most step. Rprop keeps its last sign, and its step in units of the rate.
         """
         self._call("update_dense", method, *state, pieces, rules, control, status)
+
+    def nesterov(self, gradient: Array, velocity: Array, rule: Array, status: Array, out: Array) -> None:
+        """velocity = momentum velocity + g; out = g + momentum velocity, for the scaled, clipped gradient g.
+
+        Nothing is written unless the update is to be made.
+        """
+        self._call("nesterov", gradient.flat, velocity.flat, rule, status, out.flat)
+
+    def newton_schulz(self, gram: Array, squares: Array | None, factor: Array) -> None:
+        """Given gram = x x' and factor = gram^2, make the factor that brings x nearer to orthogonal.
+
+        `squares` is gram's sum of squares, in float64 parts. With it, the factor first scales x by that sum's
+        inverse fourth root, which leaves no singular value above 1.
+        """
+        self._call("newton_schulz", gram, squares, factor)
 
     def update_rows(
         self,

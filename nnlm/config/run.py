@@ -31,9 +31,7 @@ class Sgd(Settings):
     weight_decay: NonNegative = 0.0
 
 
-@final
-class AdamW(Settings):
-    type: Literal["adamw"] = "adamw"
+class Adaptive(Settings):
     learning_rate: NonNegative = 3e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     epsilon: Positive = 1e-8
@@ -42,6 +40,20 @@ class AdamW(Settings):
     @property
     def momentum(self) -> float:
         return self.betas[0]
+
+
+@final
+class AdamW(Adaptive):
+    type: Literal["adamw"] = "adamw"
+
+
+@final
+class Muon(Adaptive):
+    """Orthogonalized momentum for the hidden layers' matrices, and AdamW for all else."""
+
+    type: Literal["muon"] = "muon"
+    matrix_momentum: Fraction = 0.9
+    iterations: Annotated[Count, Field(le=20)] = 4
 
 
 @final
@@ -83,7 +95,7 @@ class Newbob(Settings):
 
 
 OptimizerSettings: TypeAlias = Annotated[
-    Sgd | AdamW | Rprop, Field(discriminator="type"), _default_type("adamw")
+    Sgd | AdamW | Muon | Rprop, Field(discriminator="type"), _default_type("adamw")
 ]
 ScheduleSettings: TypeAlias = Annotated[
     Constant | Decay | Newbob, Field(discriminator="type"), _default_type("linear")

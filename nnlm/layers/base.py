@@ -34,10 +34,11 @@ def constant(value: float | HostArray) -> Initializer:
     return lambda _, shape: np.broadcast_to(value, shape)
 
 
-def normal(deviation: float | HostArray) -> Initializer:
+def normal(deviation: float | HostArray, mean: float | HostArray = 0.0) -> Initializer:
     def draw(generator: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
         values = generator.standard_normal(shape, np.float32)
         values *= deviation  # in place, since a table may be most of the memory
+        values += mean
         return values
 
     return draw
@@ -62,6 +63,7 @@ class ParameterSpec:
     shape: tuple[int, ...]
     initialize: Initializer
     decays: bool = True
+    matrix: bool = False  # what Muon orthogonalizes
     rows: RowUse | None = None  # None if every element gets a gradient
     tie: str | bool = False  # use this embedding's table instead; True for the only one
 

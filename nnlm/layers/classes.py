@@ -138,6 +138,7 @@ class Nce(Classes):
     type: Literal["nce"] = "nce"
     noise: Count = 256
     power: NonNegative = 0.75
+    draw: Literal["independent", "even"] = "independent"
     ln_z: float = 0.0
     update: TableUpdate = "rows"
 
@@ -168,7 +169,7 @@ class Nce(Classes):
         noise, offsets = self.noise_words(io), io.scratch("offsets", self.noise)
         vectors, scores, target_errors = self._buffers(io, span)
 
-        ops.draw_noise(cumulative, io.space.random, io.salt, noise)
+        ops.draw_noise(cumulative, io.space.random, io.salt, noise, self.draw == "even")
         ops.gather_rows(table, noise, 1.0, vectors)
         ops.noise_offsets(noise, bias, baseline, offsets)
         ops.gemm(hidden, vectors, scores, add=False, transpose_b=True)

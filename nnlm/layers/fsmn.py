@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, final
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, HostArray
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Site, as_list, normal, reading
 from nnlm.layers.buffers import Span, Wiring
 from nnlm.layers.glue import Add, Dropout
@@ -29,15 +29,19 @@ class Memory(FilterShape, Layer):
     """A learned filter over time. filter: [taps] or [taps, width]; 0..order back, then 1..lookahead ahead."""
 
     type: Literal["memory"] = "memory"
+    init_mean: float = 0.0
     init_std: NonNegative = 0.3
-    init_decay: NonNegative = 0.7  # a tap's initial deviation falls by this factor with each stride
+    init_decay: NonNegative = 0.7  # a tap's initial mean and deviation fall by this factor with each stride
 
     def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        distances = np.r_[0 : self.order + 1, 1 : self.lookahead + 1]
-        deviations = self.init_std * self.init_decay**distances
-        if self.filter == "scalar":
-            return {"filter": ParameterSpec((len(distances),), normal(deviations))}
-        return {"filter": ParameterSpec((len(distances), site.inputs[0]), normal(deviations[:, None]))}
+        taps = self.order + 1 + self.lookahead
+        shape = (taps, site.inputs[0]) if self.filter == "vector" else (taps,)
+        return {"filter": ParameterSpec(shape, self._initial)}
+
+    def _initial(self, generator: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
+        fading = self.init_decay ** np.r_[0 : self.order + 1, 1 : self.lookahead + 1]
+        fading = fading[:, None] if self.filter == "vector" else fading
+        return normal(self.init_std * fading, self.init_mean * fading)(generator, shape)
 
     def multiply_adds(self, site: Site) -> int:
         return (self.order + 1 + self.lookahead) * site.inputs[0]

@@ -59,7 +59,8 @@ class Linear(Layer):
 
     def parameters(self, site: Site) -> dict[str, ParameterSpec]:
         inputs = sum(site.inputs)
-        specs = {"weight": ParameterSpec((inputs, self.size), glorot(inputs, self.size, self.init_std))}
+        initial = glorot(inputs, self.size, self.init_std)
+        specs = {"weight": ParameterSpec((inputs, self.size), initial, matrix=True)}
         if self.bias:
             specs["bias"] = ParameterSpec((self.size,), constant(0), decays=False)
         return specs

@@ -44,7 +44,7 @@ class Cell(Layer):
 
     def matrix(self, rows: int, columns: int) -> ParameterSpec:
         deviation = 1 / math.sqrt(3 * self.size) if self.init_std is None else self.init_std
-        return ParameterSpec((rows, columns), normal(deviation))
+        return ParameterSpec((rows, columns), normal(deviation), matrix=True)
 
     def parameters(self, site: Site) -> dict[str, ParameterSpec]:
         sums = self.gates * self.size

@@ -6,16 +6,16 @@ import numpy as np
 
 from nnlm.backend.codes import Method, Rule, Status
 from nnlm.backend.device import Array
-from nnlm.config.run import AdamW, OptimizerSettings, Rprop, TrainingSettings
+from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSettings
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
-
-_PIECE = 8192  # elements that one thread, or one CUDA block, takes at a time
+from nnlm.training.muon import Orthogonalizer, rate_scale
+from nnlm.training.pieces import cut
 
 
 def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
-    rules = np.zeros((len(names), len(Rule)))
+    chosen, rules = settings.optimizer, np.zeros((len(names), len(Rule)))
     groups: dict[str, int] = {}
     for index, (name, rule) in enumerate(zip(names, rules, strict=True)):
         node = graph.owners[name]
@@ -24,9 +24,11 @@ def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
         if own.get("frozen"):
             continue
         rule[Rule.RATE_SCALE] = own.get("learning_rate_scale", 1)
-        rule[Rule.MOMENTUM] = own.get("momentum", settings.optimizer.momentum)
+        matrix = graph.parameters[name].matrix
+        momentum = chosen.matrix_momentum if isinstance(chosen, Muon) and matrix else chosen.momentum
+        rule[Rule.MOMENTUM] = own.get("momentum", momentum)
         if graph.parameters[name].decays:
-            rule[Rule.DECAY] = own.get("weight_decay", settings.optimizer.weight_decay)
+            rule[Rule.DECAY] = own.get("weight_decay", chosen.weight_decay)
         clip = own.get("clip", settings.clip)
         if clip and clip.type == "value":
             rule[Rule.MAX_VALUE] = clip.threshold
@@ -37,11 +39,21 @@ def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
     return rules
 
 
+def _direction_rules(rules: Any, scales: dict[int, float]) -> Any:
+    """Those under which plain SGD takes Muon's directions, with AdamW's decay."""
+    plain = np.zeros_like(rules)
+    plain[:, Rule.SCALE] = 1
+    for index, scale in scales.items():
+        plain[index, Rule.RATE_SCALE] = rules[index, Rule.RATE_SCALE] * scale
+        plain[index, Rule.DECAY] = rules[index, Rule.DECAY] / scale
+    return plain
+
+
 def _constants(chosen: OptimizerSettings) -> tuple[float, ...]:
     if isinstance(chosen, Rprop):
         first = chosen.learning_rate
         return chosen.increase, chosen.decrease, chosen.min_step / first, chosen.max_step / first
-    return (chosen.betas[1], chosen.epsilon) if isinstance(chosen, AdamW) else (0, 0)
+    return (chosen.betas[1], chosen.epsilon) if isinstance(chosen, Adaptive) else (0, 0)
 
 
 @final
@@ -56,20 +68,29 @@ class Optimizer:
         self._rules = ops.array(rules, np.float64)
 
         chosen = settings.optimizer
-        self._method = Method[chosen.type.upper()]
+        self._method = Method.ADAMW if isinstance(chosen, Adaptive) else Method[chosen.type.upper()]
         self._constants = _constants(chosen)
         self._control = ops.zeros(1 + len(self._constants), dtype=np.float64)
         moments = int(rules[:, Rule.MOMENTUM].any()) if chosen.type == "sgd" else 2
         self._moments = {name: ops.zeros(parameters.flat.size) for name in ("first", "second")[:moments]}
 
-        pieces = [
-            (start, min(start + _PIECE, place.stop), index)
-            for index, place in enumerate(gradients.places.values())
-            for start in range(place.start, place.stop, _PIECE)
-        ]
+        pieces = cut(gradients.places.values())
         self._pieces = ops.array(pieces, np.int64)
-        self._dense_pieces = sum(not gradients.of[self._names[index]].slots for *_, index in pieces)
         self._sums = ops.zeros(len(pieces), dtype=np.float64)
+
+        specs = [parameters.graph.parameters[name] for name in self._names]
+        self._matrices = {
+            index: spec.shape
+            for index, spec in enumerate(specs)
+            if chosen.type == "muon" and spec.matrix and rules[index, Rule.RATE_SCALE]
+        }
+        dense = [piece for piece in pieces if not specs[piece[2]].rows and piece[2] not in self._matrices]
+        self._dense = [(self._method, ops.array(dense, np.int64), self._rules)] if dense else []
+        if isinstance(chosen, Muon) and self._matrices:
+            self._muon = Orthogonalizer(ops, list(self._matrices.values()), chosen.iterations)
+            own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
+            scales = {index: rate_scale(shape) for index, shape in self._matrices.items()}
+            self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
 
     def set_rate(self, learning_rate: float) -> None:
         self.ops.write(self._control, (learning_rate, *self._constants))
@@ -85,9 +106,13 @@ class Optimizer:
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
         unused, nothing = 2 - len(moments), self.parameters.flat[:0]
-        if self._dense_pieces:
+        for index in self._matrices:
+            name, rule = self._names[index], self._rules[index : index + 1].flat
+            velocity = self.parameters.view(name, moments[0])
+            self._muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+        for method, pieces, rules in self._dense:
             state = self.parameters.flat, self.gradients.flat, *moments, *[nothing] * unused
-            ops.update_dense(self._method, state, self._pieces[: self._dense_pieces], self._rules, *shared)
+            ops.update_dense(method, state, pieces, rules, *shared)
         for index, (name, table) in enumerate(self.gradients.of.items()):
             if table.slots:
                 views = [self.parameters.view(name, moment) for moment in moments]

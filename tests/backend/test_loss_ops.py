@@ -36,13 +36,25 @@ def test_summarize_logits_in_slices(bench, rows, classes):
     bench.check(out, expected)
 
 
-def draw(device, probabilities, seed=1, step=2, salt=3):
+def draw(device, probabilities, seed=1, step=2, salt=3, count=20_001, even=False):
     ops = Ops(device)
-    ids = ops.zeros(20_001, dtype=np.int32)
+    ids = ops.zeros(count, dtype=np.int32)
     ops.draw_noise(
-        ops.array(np.cumsum(probabilities), np.float64), ops.array([seed, step], np.int64), salt, ids
+        ops.array(np.cumsum(probabilities), np.float64), ops.array([seed, step], np.int64), salt, ids, even
     )
     return ops.read(ids)
+
+
+def test_even_noise_keeps_close_to_its_distribution_in_a_step_and_over_steps(cpu, cuda):
+    """Independent draws would miss by several times as much."""
+    probabilities = np.random.default_rng(0).dirichlet(np.full(200, 0.3))
+    steps = [draw(cpu, probabilities, step=step, count=50, even=True) for step in range(100)]
+    counts = np.array([np.bincount(ids, minlength=200) for ids in steps])
+    assert np.abs(counts - 50 * probabilities).max() < 1
+    assert np.abs(counts.sum(0) - 5000 * probabilities).max() < 3
+    assert (draw(cuda, probabilities, step=99, count=50, even=True) == steps[99]).all()
+    for change in ("seed", "salt"):
+        assert (draw(cpu, probabilities, step=0, count=50, even=True, **{change: 9}) != steps[0]).any()
 
 
 def test_noise_follows_its_distribution(device):

@@ -141,6 +141,31 @@ def test_update_rows(bench, width, method, momentum, active):
     assert set(ops.read(slots[0])) == {-1} and ops.read(slots[2]) == 0
 
 
+@ACTIVE
+def test_nesterov(bench, active):
+    ops = bench.ops
+    (gradient, on_gradient), (velocity, on_velocity), (direction, out) = (
+        bench.normal(71, 301) for _ in range(3)
+    )
+    rule, status = coded(Rule, MOMENTUM=0.8, MAX_VALUE=0.3, SCALE=0.5), coded(Status, ACTIVE=active)
+    ops.nesterov(on_gradient, on_velocity, ops.array(rule, np.float64), ops.array(status, np.float64), out)
+    if active:
+        velocity = 0.8 * velocity + np.clip(gradient / 2, -0.3, 0.3)
+        direction = np.clip(gradient / 2, -0.3, 0.3) + 0.8 * velocity
+    bench.check(on_velocity, velocity)
+    bench.check(out, direction)
+
+
+@pytest.mark.parametrize("squares", [None, [10.0, 6.0]])
+def test_newton_schulz(bench, squares):
+    (gram, on_gram), (factor, on_factor) = bench.normal(151, 151), bench.normal(151, 151)
+    bench.ops.newton_schulz(on_gram, squares and bench.ops.array(squares, np.float64), on_factor)
+    scale = 0.5 if squares else 1
+    bench.check(
+        on_factor, 3.4445 * scale * np.eye(151) - 4.775 * scale**3 * gram + 2.0315 * scale**5 * factor
+    )
+
+
 @pytest.mark.parametrize("by_rows", [False, True])
 def test_rprop(bench, by_rows):
     """A first step, growth, its limit, a change of sign, its limit, the turn after one, and no gradient."""

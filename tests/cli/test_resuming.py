@@ -22,6 +22,7 @@ def history(run):
         {"mode": "streamed"},
         {"mode": "streamed", "reset": "never", "random_offset": "true"},
         {"optimizer": "{type: sgd, momentum: 0.9, learning_rate: 0.1}"},
+        {"optimizer": "muon"},
     ],
 )
 def test_raising_the_horizon_gives_the_same_bits(settings):

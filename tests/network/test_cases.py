@@ -11,7 +11,7 @@ from nnlm.config.model import LayerType
 from nnlm.layers.base import Entry
 
 USED = [entry for case in CASES.values() for entry in model(*case).layers]
-NOT_IN_THE_PASSES = {*Entry.model_fields, "init_std", "init_decay", "filter_updates"} - {"type"}
+NOT_IN_THE_PASSES = {*Entry.model_fields, "init_mean", "init_std", "init_decay", "filter_updates"} - {"type"}
 REFUSED = {"Ctc": {"tie"}}
 
 

@@ -18,6 +18,13 @@ OPTIMIZERS = {
     "momentum-decay": {"type": "sgd", "momentum": 0.8, "weight_decay": 0.1},
     "adam": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0},
     "adamw": {"type": "adamw", "betas": (0.8, 0.9), "epsilon": 1e-3, "weight_decay": 0.1},
+    "muon": {
+        "type": "muon",
+        "betas": (0.8, 0.9),
+        "epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "matrix_momentum": 0.7,
+    },
     "rprop": {"type": "rprop", "learning_rate": RATE, "increase": 1.3, "min_step": 0.03, "max_step": 0.15},
 }
 NORM = {"type": "norm", "threshold": 0.3}
@@ -43,6 +50,25 @@ def layers(embedding="", fsmn="", block="", output="type: softmax"):
     )
 
 
+class Muon(torch.optim.AdamW):
+    """The groups marked `matrix` go by the singular values themselves, where nnlm iterates on the matrix."""
+
+    def step(self):
+        for group in self.param_groups:
+            (weight,) = group["params"]
+            if group["matrix"] and weight.grad is not None:
+                momentum = group["matrix_momentum"]
+                group["velocity"] = momentum * group.get("velocity", 0) + weight.grad
+                u, s, v = torch.linalg.svd(weight.grad + momentum * group["velocity"], full_matrices=False)
+                s = s / (s**4).sum() ** 0.25
+                for _ in range(4):
+                    s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+                direction = 0.2 * max(weight.shape) ** 0.5 * u * s @ v
+                weight -= group["lr"] * (direction + group["weight_decay"] * weight)
+                weight.grad = None
+        super().step()
+
+
 def torch_optimizer(weights, optimizer, special):
     if optimizer["type"] == "rprop":
         steps = optimizer["min_step"], optimizer["max_step"]
@@ -56,8 +82,10 @@ def torch_optimizer(weights, optimizer, special):
             groups.append(group | {"momentum": own["momentum"]})
         else:
             betas = own.get("momentum", own["betas"][0]), own["betas"][1]
+            group["matrix"] = name.endswith((".weight", ".recurrent")) and not name.startswith("output")
+            group["matrix_momentum"] = own.get("momentum", own.get("matrix_momentum"))
             groups.append(group | {"betas": betas, "eps": own["epsilon"]})
-    return (torch.optim.SGD if optimizer["type"] == "sgd" else torch.optim.AdamW)(groups)
+    return {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "muon": Muon}[optimizer["type"]](groups)
 
 
 def torch_clip(tensors, clip):
@@ -116,7 +144,13 @@ def test_updates(device, optimizer):
     check_against_torch(device, layers(), optimizer)
 
 
-@optimizers("momentum-decay", "adamw")
+@optimizers("muon")
+def test_muon_takes_wide_and_recurrent_matrices_beside_row_updates(device, optimizer):
+    case = "name: e, type: embedding, size: 3", "type: lstm, size: 4", "type: softmax"
+    check_against_torch(device, case, optimizer, rows=["e.table"])
+
+
+@optimizers("momentum-decay", "adamw", "muon")
 @pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
 def test_clipping(device, optimizer, clip):
     check_against_torch(device, layers(), optimizer, clip)
@@ -147,7 +181,7 @@ OVERRIDES = {
 }
 
 
-@optimizers("momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw", "muon")
 @pytest.mark.parametrize(("case", "special"), OVERRIDES.values(), ids=OVERRIDES)
 def test_settings_of_a_layer_or_block(cpu, optimizer, case, special):
     check_against_torch(cpu, case, optimizer, NORM, special)
@@ -201,7 +235,7 @@ def weights_and_moments(stepper):
     return {"weights": stepper.optimizer.parameters.read(), "updates": status["updates"], **state}
 
 
-@optimizers("momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw", "muon")
 def test_a_chunk_without_targets_skips_the_update(device, optimizer):
     first, second, *_ = chunks()
     stepper = train(random_parameters(device, CASES["nce-tied"]), [first], RATE, optimizer=optimizer)
@@ -214,7 +248,7 @@ def test_a_chunk_without_targets_skips_the_update(device, optimizer):
     assert weights_and_moments(stepper)["updates"] == 2
 
 
-@optimizers("momentum-decay", "adamw")
+@optimizers("momentum-decay", "adamw", "muon")
 @pytest.mark.parametrize("name", ["nce-tied", "linear-relu"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_loss_stops_updates_for_good(device, optimizer, name, poison):
@@ -233,7 +267,7 @@ def test_a_non_finite_loss_stops_updates_for_good(device, optimizer, name, poiso
     assert_close(weights_and_moments(stepper), before, 0)
 
 
-@optimizers("momentum-decay", "adamw", "rprop")
+@optimizers("momentum-decay", "adamw", "muon", "rprop")
 def test_reset_forgets_the_moments(cpu, optimizer):
     used = train(random_parameters(cpu, CASES["nce-tied"]), chunks(), RATE, optimizer=optimizer)
     used.optimizer.reset()

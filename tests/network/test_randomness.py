@@ -5,8 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from case_data import WORDS, chunks, schema, sentences
+from cases import graph_of
 from network_rig import Rig, random_parameters
 from scipy.stats import chisquare
+
+from nnlm.network.parameters import initial_values
 
 
 @pytest.mark.parametrize("power", [0, 0.75, 1])
@@ -49,3 +52,10 @@ def test_dropout_keeps_its_share_and_is_uncorrelated(device, rate):
         assert abs(each.mean() - (1 - rate)) < limit * np.sqrt(rate * (1 - rate))
     for a, b in [*itertools.combinations(masks, 2), *itertools.product(masks, shifted)]:
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < limit
+
+
+def test_a_filter_starts_with_its_fading_mean_and_deviation():
+    memory = "name: m, type: memory, order: 2, lookahead: 1, init_mean: 2, init_std: 0.4, init_decay: 0.5"
+    graph = graph_of(("type: linear, size: 5000", memory, "type: mse"))
+    taps, fading = dict(initial_values(graph, 0))["m.filter"], np.array([1, 0.5, 0.25, 0.5])
+    np.testing.assert_allclose([taps.mean(1), taps.std(1)], [2 * fading, 0.4 * fading], rtol=0.04)

@@ -20,7 +20,7 @@ from nnlm.backend.cpu.jit import (
     zero,
 )
 from nnlm.backend.cpu.native import larger
-from nnlm.backend.cpu.scalar import exp, like, log1p_unit, random_bits
+from nnlm.backend.cpu.scalar import exp, like, log1p_unit, mix64, random_bits
 
 
 @inline
@@ -115,9 +115,12 @@ def regression_loss(
 
 
 @kernel
-def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Ints) -> None:
+def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Ints, even: int) -> None:
+    phase = mix64(mix64(random[0]) + np.uint64(salt)) + np.uint64(random[1]) * np.uint64(0x9E3779B97F4A7C15)
     for k in range(*share(len(ids), part)):
-        uniform = (random_bits(random, salt, k) >> np.uint64(11)) * 2.0**-53
+        uniform = ((phase if even else random_bits(random, salt, k)) >> np.uint64(11)) * 2.0**-53
+        if even:
+            uniform = (k + uniform) / len(ids)
         low, high = 0, len(cumulative) - 1
         while low < high:
             middle = (low + high) // 2

@@ -141,3 +141,34 @@ def update_rows(
             _step(method, values[row], gradient[slot], first[row], second[row], numbers, control)
         zero(gradient[slot])
         slot_of[row] = -1
+
+
+@kernel
+def nesterov(
+    part: Part, gradient: Floats, velocity: Floats, rule: Floats, status: Floats, out: Floats
+) -> None:
+    real = gradient.dtype.type
+    scale, momentum = real(rule[_SCALE]), real(rule[_MOMENTUM])
+    limit = real(rule[_MAX_VALUE] if rule[_MAX_VALUE] else np.inf)
+    start, stop = share(len(out) if status[_ACTIVE] else 0, part, 16)
+    source, kept, result = gradient[start:stop], velocity[start:stop], out[start:stop]
+    for j in range(len(result)):
+        g = min(max(source[j] * scale, -limit), limit)
+        kept[j] = momentum * kept[j] + g
+        result[j] = g + momentum * kept[j]
+
+
+@kernel
+def newton_schulz(part: Part, gram: Floats, squares: Floats | None, factor: Floats) -> None:
+    real, total = gram.dtype.type, 1.0
+    if squares is not None:
+        total = 1e-24  # keeps the fifth power below within float32
+        for p in range(len(squares)):
+            total += squares[p]
+    scale = total**-0.25
+    a, b, c = real(3.4445 * scale), real(-4.775 * scale**3), real(2.0315 * scale**5)
+    for i in range(*share(len(gram), part)):
+        source, row = gram[i], factor[i]
+        for j in range(len(row)):
+            row[j] = b * source[j] + c * row[j]
+        row[i] += a

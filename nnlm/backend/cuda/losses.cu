@@ -78,9 +78,11 @@ KERNEL(regression_loss, cells(y.rows, y.columns))(
     }
 }
 
-KERNEL(draw_noise, each(ids.rows))(Doubles cumulative, Longs random, Index salt, Ints ids) {
+KERNEL(draw_noise, each(ids.rows))(Doubles cumulative, Longs random, Index salt, Ints ids, Index even) {
+    Bits phase = mix64(mix64(random[0]) + salt) + Bits(random[1]) * 0x9E3779B97F4A7C15ull;
     FOR_EACH(k, ids.rows) {
-        double uniform = double(random_bits(random, salt, k) >> 11) / double(1ull << 53);
+        double uniform = double((even ? phase : random_bits(random, salt, k)) >> 11) / double(1ull << 53);
+        if (even) uniform = (k + uniform) / ids.rows;
         Index low = 0, high = cumulative.rows - 1;
         while (low < high) {
             Index middle = (low + high) / 2;

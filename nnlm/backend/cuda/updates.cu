@@ -133,3 +133,27 @@ KERNEL(update_rows, rows(claimed.rows, values.columns))(
         if (threadIdx.x == 0) slot_of[row] = -1;
     }
 }
+
+KERNEL(nesterov, each(out.size))(Reals gradient, Reals velocity, Doubles rule, Doubles status, Reals out) {
+    if (!status[Status::ACTIVE]) return;
+    Real scale = rule[Rule::SCALE], momentum = rule[Rule::MOMENTUM], limit = rule[Rule::MAX_VALUE];
+    FOR_EACH(i, out.size()) {
+        Real g = gradient[i] * scale;
+        if (limit) g = smaller(larger(g, -limit), limit);
+        velocity[i] = momentum * velocity[i] + g;
+        out[i] = g + momentum * velocity[i];
+    }
+}
+
+KERNEL(newton_schulz, rows(gram.rows, gram.columns))(Reals gram, Optional<Doubles> squares, Reals factor) {
+    Real scale = 1;
+    if (squares) {
+        double total = 0;
+        FOR_COLUMNS(p, squares.size()) total += squares[p];
+        scale = 1 / sqrt(sqrt(Real(block_sum(total) + 1e-24)));  // keeps the fifth power within float32
+    }
+    Real square = scale * scale;
+    Real a = Real(3.4445) * scale, b = Real(-4.775) * scale * square, c = Real(2.0315) * scale * square * square;
+    FOR_ROWS(i, gram.rows) FOR_COLUMNS(j, gram.columns)
+        factor(i, j) = b * gram(i, j) + c * factor(i, j) + (i == j ? a : 0);
+}
