@@ -1,4 +1,4 @@
-# A gated FSMN for Penn Treebank: three residual blocks, NCE tied to the embedding, streamed.
+# A gated FSMN for Penn Treebank: residual blocks, NCE tied to the embedding, streamed.
 model:
   blocks:
     gated:
@@ -6,26 +6,40 @@ model:
       - {name: memory, type: memory, order: 19, weight_decay: 0}
       - {name: gate, type: linear, size: 192, activation: sigmoid, from: z, init_std: 0.04}
       - {type: multiply, from: [memory, gate]}
-      - {name: mixed, type: dropout}
+      - {name: mixed, type: dropout, rate: 0.08}
       - {name: x, type: add, from: [input, mixed]}
       - {type: rmsnorm}
-      - {name: up, type: linear, size: 384, activation: relu, init_std: 0.04}
+      - {name: up, type: linear, size: 336, activation: relu, init_std: 0.04}
       - {name: down, type: linear, size: 192, init_std: 0.02}
-      - {name: refined, type: dropout}
+      - {name: refined, type: dropout, rate: 0.08}
       - {type: add, from: [x, refined]}
+    topic:  # remembers the last 192 words: a fixed filter sums each dozen, and a learned one weighs the sums
+      - {name: z, type: rmsnorm}
+      - {name: write, type: linear, size: 192, activation: sigmoid, init_std: 0.04}
+      - {type: multiply, from: [words, write]}
+      - {name: dozen, type: memory, filter: scalar, order: 11, init_mean: 0.2, init_std: 0, init_decay: 1, frozen: true}
+      - {name: memory, type: memory, order: 15, stride: 12, init_mean: 0.3, init_std: 0, init_decay: 0.9,
+         weight_decay: 0, learning_rate_scale: 0.3}
+      - {name: read, type: linear, size: 192, activation: sigmoid, from: z, init_std: 0.04}
+      - {type: multiply, from: [memory, read]}
+      - {name: mixed, type: dropout, rate: 0.08}
+      - {type: add, from: [input, mixed]}
   layers:
     - {type: embedding, size: 192, scale: 13.856, init_std: 0.03, update: dense}
-    - {type: dropout}
-    - {block: gated, repeat: 3}
+    - {name: words, type: dropout, rate: 0.08}
+    - {block: gated, repeat: 2}
+    - {block: topic}
+    - {block: gated}
     - {type: rmsnorm}
-    - {type: dropout}
-    - {type: nce, noise: 512, tie: true, update: dense}
+    - {type: dropout, rate: 0.08}
+    - {type: nce, noise: 384, draw: even, tie: true, update: dense}
 data:
   train: ../data/ptb/ptb.train.txt
   valid: ../data/ptb/ptb.valid.txt
 training:
   mode: streamed
   random_offset: true
-  batch_size: 32
+  batch_size: 16
   chunk_size: 32
   epochs: 5
+  optimizer: {weight_decay: 0.15}

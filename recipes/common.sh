@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # What every recipe starts with. It sets $root, $data, $out, $stage and $python, and defines `train`.
-# A recipe that needs extras names them in the array $extras first.
+# First, a recipe names any extras that it needs in the array $extras. One with a choice of models sets $model.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 out=exp/$(basename "$(cd "$(dirname "$0")" && pwd)")
@@ -10,13 +10,14 @@ train_options=()
 
 usage() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
-  echo "Usage: $0 [--stage N] [--output DIR] DATA_FOLDER [-- OPTIONS FOR nnlm train]"
+  echo "Usage: $0 [--stage N] [--output DIR]${model:+ [--model NAME]} DATA_FOLDER [-- OPTIONS FOR nnlm train]"
 }
 
 while [ $# -gt 0 ]; do
   case $1 in
     --stage) stage=${2:?--stage needs a number} && shift ;;
     --output) out=${2:?--output needs a folder} && shift ;;
+    --model) if [ -z "${model:-}" ]; then usage >&2 && exit 2; fi && model=${2:?--model needs a name} && shift ;;
     -h | --help) usage && exit 0 ;;
     --) shift && train_options=("$@") && break ;;
     *) if [ -n "$data" ] || [[ $1 == -* ]]; then usage >&2 && exit 2; fi && data=$1 ;;

@@ -87,9 +87,7 @@ def follow(name, options):
 @click.argument("names", nargs=-1, type=click.Choice([*WORKLOADS, *CHECKS]))
 @click.option("--text", type=FILE, help="Penn Treebank's training text; by default, random words.")
 @click.option("--speech", type=FILE, help="A corpus of labelled utterances; by default, random ones.")
-@click.option(
-    "--curve", type=FILE, help="Instead of timing, compare an epoch on this validation text (softmax)."
-)
+@click.option("--curve", type=FILE, help="Instead of timing, compare an epoch on this validation text.")
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
 @click.option("--threads", default=available_cores())
 @click.option("--rounds", default=7, help="The medians of this many turns are reported.")

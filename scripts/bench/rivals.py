@@ -1,5 +1,7 @@
 """The benchmark's models as a PyTorch user would write them for speed. They start from nnlm's weights."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import nn
@@ -33,6 +35,13 @@ class Memory(nn.Module):
         return memory[..., 0].transpose(1, 2), padded[:, -self.order :].detach()
 
 
+def strided_filter(x, taps, stride):
+    """Frames a stride apart form a column of an image; dilation would be far slower on the CPU."""
+    lanes, _, width = x.shape
+    image = x.view(lanes, -1, stride, width).permute(0, 3, 1, 2)
+    return F.conv2d(image, taps, groups=width).permute(0, 2, 3, 1).reshape(lanes, -1, width)
+
+
 class Softmax(nn.Module):
     def __init__(self, weights):
         super().__init__()
@@ -59,9 +68,14 @@ class Nce(nn.Module):
         self.register_buffer("cumulative", q.cumsum(0))
         self.register_buffer("baseline", (settings.ln_z + torch.log(settings.noise * q)).float())
         self.noise, self.sparse = settings.noise, settings.update == "rows"
+        self.phases = itertools.count(0.0, (5**0.5 - 1) / 2) if settings.draw == "even" else None
 
     def draw(self):
-        uniform = torch.rand(self.noise, dtype=torch.float64, device=self.cumulative.device)
+        like = {"dtype": torch.float64, "device": self.cumulative.device}
+        if self.phases:
+            uniform = (torch.arange(self.noise, **like) + next(self.phases) % 1) / self.noise
+        else:
+            uniform = torch.rand(self.noise, **like)
         return torch.searchsorted(self.cumulative, uniform).clamp_(max=len(self.cumulative) - 1)
 
     def look_up(self, targets, noise):
@@ -133,13 +147,38 @@ class GatedBlock(nn.Module):
         self.memory = Memory(weights[f"{name}.memory.filter"])
         self.gate, self.up, self.down = (linear(weights, f"{name}.{part}") for part in ("gate", "up", "down"))
         self.dropout = nn.Dropout(rate)
+        self.history = self.memory.order
 
-    def forward(self, x, history):
+    def forward(self, x, words, history):
         z = F.rms_norm(x, x.shape[2:], self.gains[0], 1e-5)
         memory, history = self.memory(z, history)
         x = x + self.dropout(memory * torch.sigmoid(self.gate(z)))
         z = F.rms_norm(x, x.shape[2:], self.gains[1], 1e-5)
         return x + self.dropout(self.down(F.relu(self.up(z)))), history
+
+
+class TopicBlock(nn.Module):
+    """Its history is the short filter's, and then the long one's."""
+
+    def __init__(self, weights, graph, name, rate):
+        super().__init__()
+        self.gain, self.dropout = parameter(weights[f"{name}.z.gain"]), nn.Dropout(rate)
+        self.write, self.read = linear(weights, f"{name}.write"), linear(weights, f"{name}.read")
+        self.dozen = Memory(np.repeat(weights[f"{name}.dozen.filter"][:, None], len(self.gain), 1))
+        self.dozen.requires_grad_(False)
+        self.memory, settings = Memory(weights[f"{name}.memory.filter"]), graph.nodes[f"{name}.memory"].layer
+        self.memory.filter.rate_scale, self.stride = settings.learning_rate_scale, settings.stride
+        self.history = self.dozen.order + settings.history(0)
+
+    def forward(self, x, words, history):
+        z, frames = F.rms_norm(x, x.shape[2:], self.gain, 1e-5), x.shape[1]
+        sums, short = self.dozen(words * torch.sigmoid(self.write(z)), history[:, : self.dozen.order])
+        sums = torch.cat([history[:, self.dozen.order :], sums], 1)
+        memory = strided_filter(
+            F.pad(sums, (0, 0, 0, -frames % self.stride)), self.memory.filter, self.stride
+        )
+        x = x + self.dropout(memory[:, :frames] * torch.sigmoid(self.read(z)))
+        return x, torch.cat([short, sums[:, frames:].detach()], 1)
 
 
 class Gated(Rival):
@@ -149,18 +188,21 @@ class Gated(Rival):
         super().__init__()
         rate, self.scale = graph.nodes["dropout1"].layer.rate, graph.nodes["embedding1"].layer.scale
         self.table, self.gain = parameter(weights["embedding1.table"]), parameter(weights["rmsnorm1.gain"])
-        names = [name.removesuffix(".gate.bias") for name in weights if name.endswith(".gate.bias")]
-        self.blocks = nn.ModuleList(GatedBlock(weights, name, rate) for name in names)
+        self.blocks = nn.ModuleList(
+            GatedBlock(weights, name, rate) if "gated" in name else TopicBlock(weights, graph, name, rate)
+            for name in (name.removesuffix(".z.gain") for name in weights if name.endswith(".z.gain"))
+        )
         self.dropout = nn.Dropout(rate)
         self.output = Nce(weights, graph, self.table)
 
     def initial_state(self, lanes):
-        return [self.table.new_zeros(lanes, block.memory.order, len(self.gain)) for block in self.blocks]
+        return [self.table.new_zeros(lanes, block.history, len(self.gain)) for block in self.blocks]
 
     def body(self, x, state, targets):
-        x, carried = self.dropout(x * self.scale), []
+        x = words = self.dropout(x * self.scale)
+        carried = []
         for block, history in zip(self.blocks, state, strict=True):
-            x, history = block(x, history)
+            x, history = block(x, words, history)
             carried.append(history)
         return self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)), carried
 
@@ -211,11 +253,9 @@ class DfsmnBlock(nn.Module):
 
     def forward(self, x, real):
         p = self.project(x, real)
-        # Frames a stride apart form a column of an image; dilation would be far slower on the CPU.
-        (lanes, frames, width), (before, after) = p.shape, self.padding
-        image = F.pad(p, (0, 0, before, after + -frames % self.stride)).view(lanes, -1, self.stride, width)
-        memory = F.conv2d(image.permute(0, 3, 1, 2), self.filter, groups=width)
-        return p + memory.permute(0, 2, 3, 1).reshape(lanes, -1, width)[:, :frames]
+        frames, (before, after) = p.shape[1], self.padding
+        padded = F.pad(p, (0, 0, before, after + -frames % self.stride))
+        return p + strided_filter(padded, self.filter, self.stride)[:, :frames]
 
 
 class Dfsmn(Rival):

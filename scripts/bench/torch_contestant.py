@@ -1,12 +1,17 @@
 """PyTorch's training loop in the benchmark."""
 
+import time
+
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from bench import rivals
 from bench.contestants import Contestant
 from nnlm.data.chunker import Chunker
+from nnlm.data.corpus import Corpus
 from nnlm.network.parameters import initial_values
+from nnlm.training.progress import Progress
 
 
 class Torch(Contestant):
@@ -44,12 +49,13 @@ class Torch(Contestant):
             self.model.compile_dense_part(mode=mode, dynamic=self.chunker.whole)
         settings, optim = self.settings.optimizer, torch.optim
         self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
-        matrices = [p for p in self.trained if p.ndim == 2 and p.shape[1] > 1]
-        others = [p for p in self.trained if not (p.ndim == 2 and p.shape[1] > 1)]
-        groups = [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": others, "weight_decay": 0},
-        ]
+        groups = {}
+        for p in self.trained:
+            key = settings.weight_decay * (p.ndim == 2 and p.shape[1] > 1), getattr(p, "rate_scale", 1)
+            groups.setdefault(key, {"params": [], "weight_decay": key[0], "scale": key[1]})["params"].append(
+                p
+            )
+        groups = list(groups.values())
         if settings.type == "adamw":
             self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True)
         else:
@@ -74,14 +80,36 @@ class Torch(Contestant):
         if self.compiled and self.device != "cpu":  # the next replay of its graph reuses this memory
             self.state = [part.clone() for part in self.state]
 
+    def train(self, valid_path):
+        """The config's whole run, with its schedule. Gives the seconds and validation perplexity by epoch."""
+        self.valid, progress, curve = self.graph.examples(Corpus(valid_path)), Progress(), []
+        self.start()
+        start = time.perf_counter()
+        for epoch in range(self.settings.epochs):
+            self.state = self.model.initial_state(self.settings.batch_size)
+            for index, chunk in enumerate(self.chunker.epoch(epoch)):
+                progress.epoch, progress.chunk = epoch, index
+                for group in self.optimizer.param_groups:
+                    group["lr"] = group["scale"] * progress.learning_rate(self.settings, self.epoch_steps)
+                self.step(chunk)
+                progress.step += 1
+            perplexity = self.perplexity()
+            curve.append((time.perf_counter() - start, perplexity))
+        return curve
+
     def perplexity(self):
-        total, count = 0.0, 0
-        state = self.model.eval().initial_state(1)
+        """Exactly normalized, also for NCE."""
+        model, total, count = self.model.eval(), 0.0, 0
+        state, output = model.initial_state(1), model.output
+        table, bias = output.table if isinstance(output, rivals.Nce) else output.weight, output.bias.flatten()
         with torch.no_grad():
             for chunk in Chunker(self.valid, lanes=1, frames=512, mode="streamed", seed=None).epoch(0):
-                loss, state = self.model(*self.tensors(chunk), state, None)
-                total, count = total + loss.item() * chunk.advance[0], count + chunk.advance[0]
-        self.model.train()
+                inputs, targets = self.tensors(chunk)
+                hidden, state = model.body(model.embed(inputs), state, targets)
+                logits = F.linear(hidden[0], table, bias)
+                total += F.cross_entropy(logits, targets[0], ignore_index=-1, reduction="sum").item()
+                count += chunk.advance[0]
+        model.train()
         return float(np.exp(total / count))
 
     def wait(self):

@@ -199,10 +199,20 @@ def test_a_block_that_contains_itself_is_refused(blocks):
 
 
 def test_the_size_and_cost_of_the_penn_treebank_model():
-    compiled = Graph(load_config(Path(__file__).parents[2] / "configs/ptb-fast.yaml").model, schema(10_000))
+    compiled = Graph(
+        load_config(Path(__file__).parents[2] / "scripts/bench/configs/ptb-gated.yaml").model, schema(10_000)
+    )
     products = 20 * 192 + 192 * 192 + 2 * 192 * 384  # a block's filter, gate and two linear layers
     biases_and_gains = 192 + 384 + 192 + 2 * 192
     assert (
         compiled.parameter_count == 10_000 * (192 + 1) + 3 * (products + biases_and_gains) + 192 == 2_498_128
     )
     assert compiled.multiply_adds == 3 * products + 192 * (512 + 1)
+
+
+def test_the_fast_model_costs_no_more_than_the_plain_gated_one():
+    def cost(path):
+        config = load_config(Path(__file__).parents[2] / path)
+        return Graph(config.model, schema(10_000)).multiply_adds * config.training.epochs
+
+    assert cost("configs/ptb-fast.yaml") <= cost("scripts/bench/configs/ptb-gated.yaml") == 5 * 662_976
