@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import NoReturn
 
 
 class InputError(ValueError):
@@ -22,6 +23,11 @@ class Interrupted(Exception):
         self.signal = signal
 
 
+def raise_interrupt(signal: int, _: object) -> NoReturn:
+    """A signal handler. The signal then unwinds as Ctrl-C does, which removes temporary files."""
+    raise KeyboardInterrupt(signal)
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
     choices = sorted(valid)
@@ -34,6 +40,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"this needs {module} ({error}); in nnlm's folder, run: pip install '.[{extra}]'"
-        ) from None
+        raise InputError(f"this needs {module} ({error}); run: pip install 'nnlm[{extra}]'") from None

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 from nnlm.errors import InputError, RunError
-from nnlm.files import atomic_path, atomic_write, is_hdf5, read_hdf5, remove_leftovers, write_hdf5
+from nnlm.files import atomic_path, atomic_write, remove_leftovers
+from nnlm.hdf5 import is_hdf5, read_hdf5, write_hdf5
 
 FILL_THE_DISK = """
 import resource, sys
 from pathlib import Path
 import h5py, numpy as np
 from nnlm.errors import RunError
-from nnlm.files import write_hdf5
+from nnlm.hdf5 import write_hdf5
 
 for limit in (0, 100, 3_000, 50_000, 1_000_000, 3_000_000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
@@ -30,15 +31,15 @@ INTERRUPT_A_WRITE = """
 import signal, sys
 from pathlib import Path
 import numpy as np
-from nnlm import files
+from nnlm import hdf5, hdf5_guards
 
 def press_ctrl_c(frame, event, argument):
-    if frame.f_code is files._ErrorKeepingFile.write.__code__:
+    if frame.f_code is hdf5_guards.ErrorKeepingFile.write.__code__:
         signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
-    with files.write_hdf5(Path(sys.argv[1])) as file:
+    with hdf5.write_hdf5(Path(sys.argv[1])) as file:
         sys.settrace(press_ctrl_c)
         file.create_dataset("chunked", data=np.ones(1000), chunks=(100,))
 except KeyboardInterrupt:
@@ -131,3 +132,14 @@ def test_unreadable_hdf5_is_explained(tmp_path):
         assert is_hdf5(tmp_path / name) == (name == "cut")
         with pytest.raises(InputError, match=f"checkpoint .*{name}: .*{cause}"):
             read_hdf5(tmp_path / name, "checkpoint")
+
+
+def test_a_heap_entry_without_room_is_refused_and_does_not_hang(tmp_path):
+    with write_hdf5(tmp_path / "file.h5") as file:
+        file["text"] = "some words"
+    data = bytearray((tmp_path / "file.h5").read_bytes())
+    entry = data.index(b"GCOL") + 16
+    data[entry : entry + 16] = bytes(16)
+    (tmp_path / "file.h5").write_bytes(data)
+    command = [sys.executable, "-m", "nnlm", "info", tmp_path / "file.h5"]
+    assert "is damaged" in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr

@@ -1,6 +1,5 @@
 """`nnlm eval`."""
 
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nnlm.cli.language import ngram_options, number_option, open_ngram
-from nnlm.cli.options import PATH, checkpoint_argument, compute_options, json_option, pass_options
+from nnlm.cli.options import PATH, checkpoint_argument, compute_options, echo_json, json_option, pass_options
 from nnlm.errors import InputError
 
 if TYPE_CHECKING:
@@ -72,4 +71,7 @@ def evaluate(
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}
         options[partner] = opener(model, options["mode"], **settings)
     report = model.evaluate(data, **options)
-    click.echo(json.dumps(report) if as_json else f"{report['data']}: {summary(report)}")
+    if as_json:
+        echo_json(report)
+    else:
+        click.echo(f"{report['data']}: {summary(report)}")

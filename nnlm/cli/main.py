@@ -7,12 +7,27 @@ import logging
 import os
 import signal
 import sys
+import threading
+from functools import partial
 from typing import Any, NoReturn
 
 import click
 
-from nnlm.cli import evaluate, export, generate, info, init, plot, predict, prepare, rescore, score, train
-from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.cli import (
+    evaluate,
+    export,
+    generate,
+    info,
+    init,
+    plot,
+    predict,
+    prepare,
+    rescore,
+    schema,
+    score,
+    train,
+)
+from nnlm.errors import InputError, Interrupted, RunError, raise_interrupt
 
 
 class _StderrHandler(logging.Handler):
@@ -34,6 +49,10 @@ class _Commands(click.Group):
         logger = logging.getLogger("nnlm")
         logger.handlers = [_StderrHandler()]
         logger.setLevel(logging.INFO)
+        if threading.current_thread() is threading.main_thread():
+            ctx.call_on_close(
+                partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, raise_interrupt))
+            )
         try:
             super().invoke(ctx)
             sys.stdout.flush()
@@ -48,8 +67,8 @@ class _Commands(click.Group):
             _fail("error: out of memory; lower the batch size, the chunk size or the model's sizes", 1)
         except Interrupted as error:
             _fail(f"interrupted: {error}", 128 + error.signal)
-        except KeyboardInterrupt:
-            _fail("interrupted", 128 + signal.SIGINT)
+        except KeyboardInterrupt as interrupt:
+            _fail("interrupted", 128 + (interrupt.args or [signal.SIGINT])[0])
 
 
 @click.group("nnlm", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -60,6 +79,10 @@ def main() -> None:
     \b
     Example:
       nnlm init demo && nnlm train demo/config.yaml && nnlm eval demo/run
+
+    \b
+    Completion in bash (or likewise zsh):
+      eval "$(_NNLM_COMPLETE=bash_source nnlm)"
     """
 
 
@@ -75,5 +98,6 @@ for _command in (
     info.info,
     plot.plot,
     export.export,
+    schema.schema,
 ):
     main.add_command(_command)

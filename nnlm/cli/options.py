@@ -1,6 +1,7 @@
 """Arguments and options that several verbs share."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,11 @@ COUNT = click.IntRange(min=1)
 
 checkpoint_argument = click.argument("checkpoint", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def echo_json(report: Mapping[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    click.echo(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None)))
 
 
 def combine(*decorators: Callable[[F], F]) -> Callable[[F], F]:

@@ -1,6 +1,5 @@
 """`nnlm rescore`."""
 
-import json
 import logging
 import sys
 from contextlib import nullcontext
@@ -10,7 +9,7 @@ from typing import Any
 import click
 
 from nnlm.cli.language import ngram_options, number_option, open_ngram, unnormalized_option
-from nnlm.cli.options import PATH, check_output, checkpoint_argument, compute_options, json_option
+from nnlm.cli.options import PATH, check_output, checkpoint_argument, compute_options, echo_json, json_option
 from nnlm.errors import InputError
 
 
@@ -85,7 +84,7 @@ def rescore(
         if file:
             file.write(lines)
     if as_json:
-        click.echo(json.dumps(report | {"best": best} if to_stdout else report))
+        echo_json(report | {"best": best} if to_stdout else report)
         return
     if to_stdout:
         sys.stdout.buffer.write(lines)

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
-from nnlm.files import read_hdf5
+from nnlm.hdf5 import read_hdf5
 
 Keys = tuple[str | int, ...]
 
@@ -43,6 +43,8 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         for key in parents:
             section = section.get(key) if isinstance(section, dict) else None
         if isinstance(section, dict) and type(section.get(last)) in (str, int) and section[last] != "":
+            if "\0" in str(section[last]):
+                raise InputError(f"{path}: {section[last]!r} holds a NUL character; give the path of a file")
             section[last] = _absolute(folder / os.path.expanduser(str(section[last])))  # noqa: PTH111
 
 
@@ -74,9 +76,9 @@ def _locate(error: ErrorDetails, data: Any) -> Keys:
     for previous, key in pairwise(("", *error["loc"])):
         if isinstance(previous, int) and key == "block":  # the one member's name that is also a key
             continue
-        if (isinstance(data, dict) and key in data) or (isinstance(data, list) and isinstance(key, int)):
+        if key in (data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()):
             keys.append(key)
-            data = data[key]  # type: ignore[index]
+            data = data[key]
     if error["type"] == "missing":
         keys.append(error["loc"][-1])
     elif error["type"] == "unknown_key":

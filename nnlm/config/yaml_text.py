@@ -41,18 +41,24 @@ for _tag, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
 
 
-def _unshared(data: Any) -> Any:
-    """A copy in which aliases are values of their own, so that setting one leaves the others."""
+def _check_size(root: yaml.Node) -> None:
+    """Before anything is built, since merge keys would be expanded by then."""
     budget = iter(range(_MAX_VALUES))
 
-    def copy(value: Any) -> Any:
+    def visit(node: yaml.Node) -> None:
         if next(budget, None) is None:
             raise ValueError(f"it has more than {_MAX_VALUES:,} values, once aliases are expanded")
-        if isinstance(value, dict):
-            return {key: copy(item) for key, item in value.items()}
-        return [copy(item) for item in value] if isinstance(value, list) else value
+        for part in () if isinstance(node, yaml.ScalarNode) else node.value:
+            visit(part[1] if isinstance(node, yaml.MappingNode) else part)
 
-    return copy(data)
+    visit(root)
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which aliases are values of their own, so that setting one leaves the others."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value
 
 
 @final
@@ -80,7 +86,8 @@ class Document:
 def parse_yaml(text: str, source: str) -> Document:
     try:
         loader = _Loader(text)
-        root = loader.get_single_node()
+        if root := loader.get_single_node():
+            _check_size(root)
         return Document(source, root and _unshared(loader.construct_document(root)), root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark

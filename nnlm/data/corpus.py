@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from nnlm.data.vocabulary import repeated_word
 from nnlm.errors import InputError
-from nnlm.files import read_hdf5
+from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
 
 VERSION = 1
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
@@ -41,6 +40,8 @@ class Stream:
             raise self._error(f"'columns' has {len(self.columns)} names; give one for each column of 'data'")
         frontend = group.attrs.get("frontend")  # JSON: how the features were made from audio
         self.frontend: str | None = None if frontend is None else _text(frontend)
+        if self.frontend and not isinstance(json.loads(self.frontend), dict):
+            raise self._error("its attribute 'frontend' is not a JSON object; remove it")
         self._lowest_id = 0 if name == "tokens" else -1  # a target of -1 means "don't care"
 
     def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
@@ -65,14 +66,14 @@ class Stream:
         """All frames in order, a bounded number at a time."""
         step = max(1, BLOCK_BYTES // self._row_bytes)
         for start in range(0, self.frames, step):
-            with _reading(self._where):
+            with reading(self._where):
                 block = self._data[start : start + step]
             yield self._checked(block)
 
     def _read_pages(self, pages: NDArray[np.intp], page_frames: int) -> NDArray[Any]:
         buffer = np.empty((len(pages) * page_frames, *self._data.shape[1:]), self._data.dtype)
         filled = 0
-        with _reading(self._where):
+        with reading(self._where):
             for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1):
                 start, stop = run[0] * page_frames, min((run[-1] + 1) * page_frames, self.frames)
                 buffer[filled : filled + stop - start] = self._data[start:stop]
@@ -133,7 +134,7 @@ class Corpus:
         self.path = Path(path)
         self._file = file or read_hdf5(path, "corpus")
         try:
-            with _reading(str(path)):
+            with reading(str(path)):
                 self.attributes = self._read_attributes()
                 self.streams = {
                     name: Stream(self._file[name], name, self.path)
@@ -156,7 +157,7 @@ class Corpus:
 
     def keys(self) -> list[str] | None:
         """The sequences' names, if they have any."""
-        with _reading(str(self.path)):
+        with reading(str(self.path)):
             return _strings(self._file["keys"], f"{self.path}: 'keys'") if "keys" in self._file else None
 
     def name_of(self, sequence: int) -> str:
@@ -190,7 +191,9 @@ class Corpus:
         return {"sequences": self.sequences, "streams": streams, "attributes": self.attributes}
 
     def _read_attributes(self) -> dict[str, str]:
-        attributes = {name: _text(value) for name, value in self._file.attrs.items()}
+        attributes = {
+            name: _text(value) for name, value in self._file.attrs.items() if not name.endswith(CHECKSUM)
+        }
         version = attributes.pop("version", "1")
         if version.removesuffix(".0") != str(VERSION):
             raise InputError(
@@ -226,14 +229,3 @@ def _strings(dataset: Any, where: str) -> list[str]:
         return [entry.decode() for entry in dataset[()]]
     except UnicodeDecodeError as error:
         raise InputError(f"{where} holds {error.object!r}, which is not UTF-8; store it as UTF-8") from None
-
-
-@contextmanager
-def _reading(where: str) -> Iterator[None]:
-    """h5py reports damage with whichever exception is nearest to HDF5's error code."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{where} is damaged; copy or prepare it again. HDF5 says: {error}") from error

@@ -1,11 +1,14 @@
 """Which frame of which sequence each lane reads at each time, worked out from the offsets alone."""
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from nnlm.compiler import compiled
 
 # A shuffled window is up to 4M frames from 128 places, so reading it takes few seeks.
 BLOCK_FRAMES = 1 << 15
@@ -56,7 +59,7 @@ def plan_unordered(
         while len(queue) < rows * lanes and (window := next(windows, None)) is not None:
             queue = np.append(queue, window)
         sequence, frame = np.full((2, rows, lanes), -1, np.int64)
-        queue = queue[_fill_lanes(offsets, queue, state, sequence, frame) :]
+        queue = queue[_lane_filler()(offsets, queue, state, sequence, frame) :]
         if sequence[0].max() < 0:
             return
         if skip:
@@ -99,7 +102,13 @@ def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[I
         yield random.permutation(sequences) if random else sequences
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@functools.cache
+def _lane_filler() -> Any:
+    return compiled(
+        numba.njit, _fill_lanes, "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])"
+    )
+
+
 def _fill_lanes(offsets: Indices, queue: Indices, state: Indices, sequence: Indices, frame: Indices) -> int:
     """Return how many sequences were taken. A row of `state` is a lane's sequence, next frame and length."""
     taken = 0

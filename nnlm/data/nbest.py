@@ -91,7 +91,7 @@ def _origins(entries: Mapping[str, Entry]) -> dict[str, str]:
 
 def _number(field: str, where: str, layout: str) -> float:
     try:
-        if math.isfinite(value := float(field)):
+        if abs(value := float(field)) < 1e300:  # beyond that, sums would overflow
             return value
     except ValueError:
         pass

@@ -1,4 +1,4 @@
-"""Text a line at a time, for scoring. Unlike in a corpus, an empty line is a sentence."""
+"""Text a line at a time. In scoring, unlike in a corpus, an empty line is a sentence."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,10 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.text import END, START, read_blocks
+from nnlm.data.text import END, START, display_name, read_blocks
+from nnlm.errors import InputError
+
+MAX_LINE_BYTES = 1 << 24
 
 
 def split_words(line: str) -> list[str]:
@@ -24,8 +27,15 @@ def without_markers(words: list[str]) -> list[str]:
 def read_lines(path: Path) -> Iterator[list[str]]:
     """Batches of the lines that have arrived, so that a pipe is answered without waiting for its end."""
     unfinished: list[bytes] = []
+    line = 1
     for block in read_blocks(path):
         whole, newline, rest = block.rpartition(b"\n")
+        if sum(map(len, unfinished)) + len(block.partition(b"\n")[0]) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{display_name(path)}, line {line}: over {MAX_LINE_BYTES >> 20} MiB; break it up. "
+                "Only the text of prepare, train and eval may have lines of any length"
+            )
+        line += block.count(b"\n")
         if newline:
             yield b"".join([*unfinished, whole]).decode().split("\n")
             unfinished = []

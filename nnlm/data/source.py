@@ -20,7 +20,7 @@ from nnlm.data.speech.targets import Targets
 from nnlm.data.units import Units, UnitSettings
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
-from nnlm.files import is_hdf5, read_hdf5
+from nnlm.hdf5 import is_hdf5, read_hdf5
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one sequence, or a list of them
 

@@ -1,7 +1,6 @@
 """Reading one table, a block of rows at a time. docs/data.md says which forms are understood."""
 
 import csv
-import io
 import itertools
 import logging
 import re
@@ -12,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.sentences import read_lines
 from nnlm.data.table_layout import COMMENT, Dialect, find_layout, plain, split_lines, trimmed
 from nnlm.data.table_numbers import is_missing, is_number, possible_decimals, read_numbers
-from nnlm.data.text import display_name, read_blocks
+from nnlm.data.text import display_name
 from nnlm.errors import InputError, suggest
 
 HEAD_LINES = 200  # in which the header must be
@@ -36,7 +36,7 @@ class Table:
     def __init__(self, path: Path, dialect: Dialect, wanted: Sequence[str]) -> None:
         """`wanted` has the names, positions and ranges that the user gave."""
         self.name = display_name(path)
-        lines = _read_lines(path)
+        lines = (f"{line}\n" for batch in read_lines(path) for line in batch)
         head = list(itertools.islice(lines, HEAD_LINES))
         matches = {item: _POSITIONS.fullmatch(item) for item in wanted}
         names = [item for item, match in matches.items() if not match]
@@ -191,12 +191,3 @@ def _holds_units(cells: Sequence[str], numeric: Sequence[int]) -> bool:
     """Words where numbers belong, but no number anywhere and no spreadsheet error such as #DIV/0!."""
     words = [cells[column].strip() for column in numeric if not is_missing(cells[column])]
     return bool(words) and not any(map(is_number, cells)) and not any(re.match("#.", word) for word in words)
-
-
-def _read_lines(path: Path) -> Iterator[str]:
-    unfinished = ""
-    for block in read_blocks(path):
-        lines, end, unfinished = (unfinished + block.decode()).rpartition("\n")
-        yield from io.StringIO(lines + end)
-    if unfinished:
-        yield unfinished

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from nnlm.data.corpus import VERSION
-from nnlm.files import write_hdf5
+from nnlm.hdf5 import write_hdf5
 
 STORAGE_CHUNK_BYTES = 1 << 15
 
@@ -77,7 +77,14 @@ class CorpusWriter:
 def _growing(group: h5py.Group, name: str, dtype: DTypeLike, width: int | None = None) -> h5py.Dataset:
     row = () if width is None else (width,)
     rows = max(1, STORAGE_CHUNK_BYTES // (np.dtype(dtype).itemsize * (width or 1)))
-    return group.create_dataset(name, (0, *row), dtype, maxshape=(None, *row), chunks=(rows, *row))
+    return group.create_dataset(
+        name,
+        (0, *row),
+        dtype,
+        maxshape=(None, *row),
+        chunks=(rows, *row),
+        fletcher32=not np.dtype(dtype).hasobject,
+    )
 
 
 def _append(dataset: h5py.Dataset, rows: Any) -> None:

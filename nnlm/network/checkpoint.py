@@ -1,8 +1,7 @@
 """The checkpoint format, which docs/runs.md describes."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias, final
@@ -15,7 +14,7 @@ from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
 from nnlm.data.schema import TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError
-from nnlm.files import read_hdf5, write_hdf5
+from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 
@@ -53,7 +52,7 @@ def checkpoint_path(path: Path) -> Path:
 
 
 def is_checkpoint(path: Path) -> bool:
-    with read_hdf5(path, "file") as file, _reading(path):
+    with read_hdf5(path, "file") as file, reading(str(path)):
         return str(file.attrs.get("format")) == FORMAT
 
 
@@ -73,7 +72,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
     path = checkpoint_path(path)
-    with read_hdf5(path, "checkpoint") as file, _reading(path):
+    with read_hdf5(path, "checkpoint") as file, reading(f"the checkpoint {path}"):
         if str(file.attrs.get("format")) != FORMAT:
             raise InputError(
                 f"{path} is not an nnlm checkpoint; give a run folder, or its best.h5 or last.h5"
@@ -87,12 +86,17 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
         for name, stream in schema.items():
             if (stream.vocabulary or name == TOKENS) and len(stream.vocabulary or ()) != stream.width:
                 raise ValueError(f"'{name}' lacks a vocabulary of {stream.width} symbols")
+            for values in (stream.counts, stream.shift, stream.scale, stream.span):
+                if values is not None and (
+                    np.shape(values) != (stream.width,) or not np.isfinite(values).all()
+                ):
+                    raise ValueError(f"the statistics of '{name}' are not {stream.width} finite numbers")
         graph = Graph(config.model, schema)
         parameters = _read(file["parameters"])
         for name, spec in graph.parameters.items():
             if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
                 raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
-        progress = json.loads(file["progress"][()])
+        progress = dict(json.loads(file["progress"][()]))
         return Checkpoint(config, graph, parameters, progress, _read(file["training"]) if training else {})
 
 
@@ -112,16 +116,3 @@ def _read(item: Any) -> Any:
     if h5py.check_string_dtype(item.dtype):
         return [word.decode() for word in item[()]] if item.ndim else item[()].decode()
     return item[()] if item.ndim else item[()].item()
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"the checkpoint {path} is damaged ({cause}); copy it again, or use another"
-        ) from None

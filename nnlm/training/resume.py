@@ -52,13 +52,14 @@ def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: M
         *_differences("training", *training),
         *_vocabulary_differences(last.graph.schema, schema),
     ]
+    saved = last.progress.get("digests", {})
     for split in ("train", "valid", "test"):
-        was, now = last.progress["digests"].get(split), digests.get(split)
+        was, now = saved.get(split), digests.get(split)
         if was != now:
             path = getattr(new.data, split)
             change = "was removed" if not now else f"({path}) has other content" if was else "was added"
             differences.append(f"data.{split} {change}")
-    if last.progress["digests"].get("init_from") != digests.get("init_from"):
+    if saved.get("init_from") != digests.get("init_from"):
         differences.append("init_from is another model, or was added or removed")
     if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""

@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
@@ -14,6 +16,7 @@ from nnlm.data.aligned import AlignedExamples
 from nnlm.data.corpus import Corpus
 from nnlm.data.schema import TOKENS
 from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.hdf5 import reading
 from nnlm.inference.evaluate import Evaluator
 from nnlm.inference.figures import summary
 from nnlm.inference.runner import wired_for_inference
@@ -25,6 +28,7 @@ from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
+from nnlm.training.memory import check_weights_fit, refusing_large_chunks
 from nnlm.training.profile import profile
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
@@ -48,13 +52,15 @@ def train(
         last = load_checkpoint(folder.last, training=True) if folder.last.exists() else None
         if not last:
             folder.check_unused(source)
+        with reading(f"the checkpoint {folder.last}"):
+            progress = TypeAdapter(Progress).validate_python(last.progress if last else {})
         # Once a run has saved, it no longer needs the model that it started from.
         wanted = config.init_from if config.init_from and (not last or config.init_from.exists()) else None
         initial = load_checkpoint(wanted) if wanted else None
         datasets = Datasets(config, last or initial, folder.data, stack)
         digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
         if config.init_from:
-            kept = last.progress["digests"].get("init_from", "?") if last else ""
+            kept = progress.digests.get("init_from", "?")
             digests["init_from"] = weights_digest(initial) if initial else kept
         graph = training_graph(config, datasets.corpora["train"], last or initial)
         examples = _examples(config, graph, datasets.corpora)
@@ -65,16 +71,19 @@ def train(
         elif folder.best.exists():
             _check_first_validation(folder, config, graph, digests)
 
-        progress = Progress(**last.progress) if last else Progress(digests)
+        progress.digests = digests
+        check_weights_fit(graph, config.training, device)
         if show_profile:
-            show_profile(profile(Ops(device), graph, examples["train"], config.training))
+            with refusing_large_chunks(config.training, device):
+                show_profile(profile(Ops(device), graph, examples["train"], config.training))
         parameters = Parameters(Ops(device), graph)
         if progress.at_horizon(config.training):
             mend = progress.stopped or "raise training.epochs or max_steps to go on"
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
             device.ranks.share(None)
         else:
-            trainer = Trainer(config, parameters, examples, progress)
+            with refusing_large_chunks(config.training, device):
+                trainer = Trainer(config, parameters, examples, progress)
             _start(trainer, last, initial)
             datasets.keep()
             if not last and TOKENS in graph.needs.targets:
@@ -134,7 +143,7 @@ def _start(trainer: Trainer, last: Checkpoint | None, initial: Checkpoint | None
         )
     try:
         trainer.resume(last)
-    except (KeyError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{trainer.folder.last} lacks the state to resume from ({error}); restore it"
         ) from None

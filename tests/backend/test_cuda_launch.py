@@ -68,7 +68,7 @@ def test_running_out_of_memory_is_a_run_error(cuda):
 
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(InputError, match=r"needs CuPy.*pip install '\.\[cuda13\]'"):
+    with pytest.raises(InputError, match=r"needs CuPy.*pip install 'nnlm\[cuda13\]'"):
         open_cuda(0)
 
 

@@ -154,12 +154,18 @@ def test_a_mistake_is_named_with_its_line(old, new, message):
         ("model.layers.-1.noise=0", "model.layers.2.noise: should be greater"),
         ("model.layers.3.size=1", "'model.layers' has no '3'"),
         ("training.seed=[", "expected"),
+        ("training.optimizer.betas=[0.9]", "betas.1: this key is required"),
     ],
 )
 def test_a_mistake_in_an_option_is_blamed_on_it(option, message):
     found = refusal("train", "config.yaml", "--set", option)
     assert found.startswith(f"nnlm: error: --set {option}:")
     assert message in found
+
+
+def test_a_path_with_a_nul_is_refused():
+    Path("config.yaml").write_text(CONFIG.replace("valid.txt", '"a\\0"'))
+    assert "data.valid: 'a\\x00' holds a NUL" in refusal("train", "config.yaml")
 
 
 def test_the_resolved_config_resumes_its_run():

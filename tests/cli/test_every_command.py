@@ -8,6 +8,7 @@ import click
 import h5py
 import pytest
 import soundfile
+from click.testing import CliRunner
 from language_rig import arpa
 from runs import nnlm, refusal, snapshot, start, train_arguments
 
@@ -69,7 +70,8 @@ def arguments(command, **given):
         if parameter.required or parameter.name in given:
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
-    return words + ["--ngram=lm.arpa"] * any(name.startswith("ngram_") for name in given)
+    needed = {"ngram_": "--ngram=lm.arpa", "cache_": "--cache=5"}
+    return words + [option for prefix, option in needed.items() if any(n.startswith(prefix) for n in given)]
 
 
 def _foreign_hdf5(path):
@@ -166,6 +168,14 @@ def test_help_imports_nothing_heavy():
     output, imports = start("--help", python=["-X", "importtime"]).communicate()
     assert "Commands:" in output
     assert not re.findall(r"\| +(numba|cupy|h5py|numpy|pydantic)\b", imports)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("nnlm resc", "rescore"), ("nnlm eval run --mode s", "streamed")]
+)
+def test_the_shell_completes_words(typed, offered):
+    asked = {"_NNLM_COMPLETE": "bash_complete", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
+    assert CliRunner().invoke(main, env=asked).stdout == f"plain,{offered}\n"
 
 
 def test_a_closed_pipe_is_quiet():

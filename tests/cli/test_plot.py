@@ -59,4 +59,4 @@ def test_mistakes_are_named(monkeypatch):
     assert ".png" in refusal("plot", "a", "-o", "a.doc")
     assert "train.txt, line 1" in refusal("plot", "train.txt", "-o", "a.png")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert ".[plot]" in refusal("plot", "a", "-o", "a.png")
+    assert "nnlm[plot]" in refusal("plot", "a", "-o", "a.png")

@@ -144,6 +144,7 @@ def test_one_srilm_file_is_looked_up_in_all_references():
         (SMALL | {"text": SMALL["text"] + "y-3 a\n"}, "text, line 5: 'y-3' is not in bad/ac_cost"),
         (SMALL | {"lm_cost": SMALL["ac_cost"] + "z-1 1\n"}, "lm_cost, line 5: 'z-1' is not in bad/text"),
         (SMALL | {"ac_cost": "y-1 nan\n"}, "ac_cost, line 1: 'nan' is not a finite number"),
+        ({"u": "-1e308 -2 1 a\n"}, "u, line 1: '-1e308' is not a finite number"),
         (SMALL | {"ac_cost": "y-1 1,5\n"}, "ac_cost, line 1: '1,5' is not a finite number"),
         (SMALL | {"ref": "x-1 a\n"}, "text, line 3: 'y' is not in bad/ref"),
         (SMALL | {"ref": SMALL["ref"] + "z a\n"}, "ref, line 3: 'z' is not in bad"),

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -38,9 +39,18 @@ class CpuDevice(Device):
             load_mkl()
         )
         self._team = Team(self.threads)
+        self._held, self._limit = 0, self.memory_bytes()
+
+    def _count(self, nbytes: int) -> None:
+        self._held += nbytes
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
+        """The system would grant far more than it has, and kill the process once the pages are used."""
+        if self._held + nbytes > self._limit:
+            raise MemoryError
         memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+        self._count(nbytes)
+        weakref.finalize(memory, self._count, -nbytes)
         return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
 
     def memory_bytes(self) -> int:

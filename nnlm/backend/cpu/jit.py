@@ -13,6 +13,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from nnlm.backend.cpu.native import unpacker
+from nnlm.compiler import compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 Floats: TypeAlias = NDArray[Any]
@@ -103,7 +104,7 @@ def _entry(words: Any, index: int, count: int) -> None:
 
 
 @functools.cache
-def _source_digest(module: str) -> str:
+def source_digest(module: str) -> str:
     folder = Path(__file__).parent
     shared = [folder.parent / "codes.py", *(folder / f"{name}.py" for name in ("jit", "native", "scalar"))]
     files = [*shared, Path(module)]
@@ -114,12 +115,11 @@ def _source_digest(module: str) -> str:
 def entry_point(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     """The kernel for these argument types, as a C function of (packed arguments, part, parts).
 
-    Numba knows a cached function by its name and notices changes to one file only, so each entry point
-    gets a name of its own, made from its types and of all the source that it may use.
+    Numba notices changes to one file only, so the cache is told of all the source that the kernel may use.
     """
     scope = {**globals(), "_body": body, "_unpack": unpacker(kinds)}
-    function = FunctionType(_entry.__code__, scope)
-    digest = hashlib.sha256(f"{kinds}{_source_digest(body.__code__.co_filename)}".encode()).hexdigest()[:16]
-    function.__name__ = function.__qualname__ = f"{body.__name__}_{digest}"
+    function = FunctionType(_entry.__code__, scope, body.__name__)
     signature = types.void(types.CPointer(types.int64), types.int64, types.int64)
-    return numba.cfunc(signature, cache=True, **OPTIONS)(function)
+    return compiled(
+        numba.cfunc, function, signature, f"{kinds}{source_digest(body.__code__.co_filename)}", **OPTIONS
+    )

@@ -14,8 +14,9 @@ from typing import NamedTuple, final
 import numba
 import numpy as np
 
-from nnlm.backend.cpu.jit import Ints
+from nnlm.backend.cpu.jit import Ints, source_digest
 from nnlm.backend.cpu.native import atomic_increment, atomic_load, atomic_raise, call, swap_float_mode
+from nnlm.compiler import compiled
 
 _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 _SPINS_BEFORE_YIELD = 20_000
@@ -58,7 +59,10 @@ def _work(
         call((yield_address,))
 
 
-_compiled_work: Callable[..., None] = numba.njit(nogil=True, cache=True)(_work)
+_SIGNATURE = "void(int64[:, ::1], int64[:, ::1], int64, int64[::1], int64, int64, int64)"
+_compiled_work: Callable[..., None] = compiled(
+    numba.njit, _work, _SIGNATURE, source_digest(__file__), nogil=True
+)
 
 
 @final

@@ -1,7 +1,6 @@
 """Features that another toolkit made to corpus. Each input is read once, so it may be a pipe."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from nnlm.data.speech.tables import Entry, read_script, split_specifier
 from nnlm.data.speech.targets import Targets
 from nnlm.data.writer import StreamWriter
 from nnlm.errors import InputError
-from nnlm.files import is_hdf5, read_hdf5
+from nnlm.hdf5 import is_hdf5, read_hdf5, reading
 
 
 def is_kaldi(path: Path) -> bool:
@@ -93,13 +92,13 @@ class _Importer:
 
     def add_hdf5(self, path: Path, with_targets: bool) -> None:
         with read_hdf5(path, "feature file") as file:
-            with _reading_hdf5(InputError, f"{path} is damaged; copy or write it again"):
+            with reading(str(path)):
                 layout = open_layout(file, path, with_targets)
             self._agree_on_targets(path, layout.targets)
             for index, key in enumerate(layout.keys):
                 if self._builder.admit(key, str(path)):
                     with self._problems.noting(key, str(path)):
-                        with _reading_hdf5(BadUtterance, "damaged"):
+                        with reading("it", BadUtterance):
                             arrays = layout.read(index)
                         self._add(key, arrays[FEATURES])
                         for name, stream in self.streams.items():
@@ -123,13 +122,3 @@ class _Importer:
                 )
         elif targets != self._own_targets:
             raise InputError(f"{path} does not hold the same targets as the other inputs; prepare it alone")
-
-
-@contextmanager
-def _reading_hdf5(failure: type[InputError], message: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, LookupError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        raise failure(f"{message} ({error})") from error

@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from nnlm.data.sentences import read_lines
 from nnlm.data.speech.problems import BadUtterance
-from nnlm.data.text import STDIN, display_name, read_blocks
+from nnlm.data.text import STDIN, display_name
 from nnlm.errors import InputError
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -31,14 +32,11 @@ class Entry(NamedTuple):
 
 def read_table(path: Path) -> Iterator[Entry]:
     """Blank lines are skipped."""
-    name, number, unfinished, is_empty = display_name(path), 0, b"", True
-    for block in itertools.chain(read_blocks(path), [b"\n"]):
-        *lines, unfinished = (unfinished + block).split(b"\n")
-        for line in lines:
-            number += 1
-            if fields := line.strip().split(maxsplit=1):
-                is_empty = False
-                yield Entry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
+    name, is_empty = display_name(path), True
+    for number, line in enumerate(itertools.chain.from_iterable(read_lines(path)), 1):
+        if fields := line.encode().strip().split(maxsplit=1):
+            is_empty = False
+            yield Entry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
     if is_empty:
         raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
 

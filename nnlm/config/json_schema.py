@@ -1,0 +1,38 @@
+"""The config as a JSON Schema, with the shorthands that the reader accepts."""
+
+from typing import Any
+
+from nnlm.config.run import Config
+
+_PATH = {"type": "string"}
+_DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse")  # whose `type` may be left out
+
+
+def _allow(properties: dict[str, Any], key: str, shorthand: dict[str, Any]) -> None:
+    properties[key] = {"anyOf": [properties[key], shorthand]}
+
+
+def config_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    parts = schema["$defs"]
+
+    def type_names(*kinds: str) -> dict[str, Any]:
+        fields = [parts[kind]["properties"]["type"] for kind in kinds]
+        return {"enum": [name for field in fields for name in field.get("enum") or [field["const"]]]}
+
+    for name, part in parts.items():
+        properties = part.get("properties", {})
+        if "from" in properties:
+            _allow(properties, "from", {"type": "string"})
+        if "type" in properties and name not in (*_DEFAULT_TYPES, "Clip", "UnitSettings"):
+            part["required"] = sorted({"type", *part.get("required", ())})
+    training = parts["TrainingSettings"]["properties"]
+    _allow(training, "optimizer", type_names("Sgd", "AdamW", "Muon", "Rprop"))
+    _allow(training, "schedule", type_names("Constant", "Decay", "Newbob"))
+    _allow(training, "clip", type_names("Clip"))
+    training["init_from"] = _PATH
+    _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
+    _allow(parts["Fofe"]["properties"], "alpha", {"type": "number"})
+    _allow(schema["properties"], "model", _PATH)
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "nnlm config"}
+    return schema | header | {"required": ["data"]}
