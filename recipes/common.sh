@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034,SC2154
 # What every recipe starts with. It sets $root, $data, $out, $stage and $python, and defines `train`.
 # First, a recipe names any extras that it needs in the array $extras. One with a choice of models sets $model.
 
