@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import pickle
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -33,7 +32,7 @@ def compiled(
     own.__qualname__ = own.__name__
     try:
         return jit(signature, cache=True, **options)(own)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+    except Exception:  # a damaged pickle can raise anything; a fault in the function is raised again
         result = jit(signature, **options)(own)
         _warn_once()
         return result

@@ -2,9 +2,9 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
 from types import ModuleType
-from typing import NoReturn
 
 
 class InputError(ValueError):
@@ -23,11 +23,6 @@ class Interrupted(Exception):
         self.signal = signal
 
 
-def raise_interrupt(signal: int, _: object) -> NoReturn:
-    """A signal handler. The signal then unwinds as Ctrl-C does, which removes temporary files."""
-    raise KeyboardInterrupt(signal)
-
-
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
     choices = sorted(valid)
@@ -40,4 +35,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"this needs {module} ({error}); run: pip install 'nnlm[{extra}]'") from None
+        raise InputError(
+            f"this needs {module} ({error}); run: {sys.executable} -m pip install 'nnlm[{extra}]'"
+        ) from None

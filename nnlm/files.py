@@ -2,14 +2,44 @@
 
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nnlm.errors import InputError, RunError
 
 TEMPORARY_SUFFIX = ".nnlm-tmp"
+
+_scratch: set[Path] = set()
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """Whatever is made at this path is removed after the block, or by `remove_scratch`."""
+    _scratch.add(path)
+    try:
+        yield path
+    finally:
+        _remove(path)
+        _scratch.discard(path)
+
+
+def scratch_folder() -> AbstractContextManager[Path]:
+    return scratch(Path(tempfile.mkdtemp(prefix="nnlm-")))
+
+
+def remove_scratch() -> None:
+    """For a process that is about to end without unwinding."""
+    for path in list(_scratch):
+        _remove(path)
 
 
 @contextmanager
@@ -21,14 +51,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             raise InputError(f"{path} is a folder or a device; give the name of a file to write")
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield temporary
-        _sync(temporary)
-        temporary.replace(target)
+        with scratch(temporary):
+            yield temporary
+            _sync(temporary)
+            temporary.replace(target)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
     with suppress(OSError):  # makes the rename durable, but some file systems can't sync a folder
         _sync(target.parent)
 

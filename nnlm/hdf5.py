@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from nnlm.errors import InputError
 from nnlm.files import atomic_path
 from nnlm.hdf5_guards import ErrorKeepingFile, HeapCheckingFile, keeping_interrupts
 
-CHECKSUM = "crc32"  # the attribute with a dataset's; NAME.crc32 has that of the attribute NAME
+CHECKSUM = "nnlm_crc32"  # the attribute with a dataset's; after "NAME.", with that of the attribute NAME
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CACHE_BYTES = 1 << 20  # for each dataset; HDF5 2 would fill eight times that with frames used once
 _LAYOUT = "v110", "v110"  # the oldest in which all of HDF5's own structures carry checksums
+_NUMBERS = h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.ENUM
 _ENTRIES_AT_ONCE = 1 << 16
 
 
@@ -74,10 +75,13 @@ def _inspect(path: Path) -> None:
     with HeapCheckingFile(path) as raw, h5py.File(raw, "r") as file:
         for item in _items(file, path):
             for key in _unguarded(item):
-                if (found := _checksum(item, key)) != item.attrs.get(key, found):
-                    raise ValueError(
-                        f"'{item.name}' fails its '{key}'; if you edited it, delete that attribute"
-                    )
+                found = None
+                with suppress(OSError):  # it may only lack a compression filter, and never be needed
+                    found = _checksum(item, key)
+                if raw.damaged:
+                    raise ValueError(f"the strings of '{item.name}' cannot be read")
+                if key in item.attrs and item.attrs[key] != found:
+                    raise ValueError(f"'{item.name}' fails its '{key}'; after an edit, delete that attribute")
 
 
 @contextmanager
@@ -102,32 +106,36 @@ def reading(what: str, failure: type[InputError] = InputError) -> Iterator[None]
 
 def _items(file: h5py.File, path: Path) -> Iterator[Any]:
     """All groups and datasets. Data in other files is refused: if those are gone, HDF5 may give zeros."""
-    links: list[tuple[str, Any]] = []
-    file.visititems_links(lambda name, link: links.append((name, link)))
-    outside = [name for name, link in links if isinstance(link, h5py.ExternalLink)]
-    for name in outside or ["/", *(name for name, link in links if isinstance(link, h5py.HardLink))]:
-        item = None if outside else file[name]
-        if outside or (isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)):
+    links: list[tuple[bytes, int]] = [(b"/", h5py.h5l.TYPE_HARD)]
+    file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
+    for name, kind in links:
+        item = file[name] if kind == h5py.h5l.TYPE_HARD else None
+        spread = isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)
+        if spread or kind == h5py.h5l.TYPE_EXTERNAL:
+            shown = name.decode(errors="replace")
             raise InputError(
-                f"{path}: '{name}' is an external link or lies in another file; copy its data in"
+                f"{path}: '{shown}' is an external link or lies in another file; copy its data in"
             )
-        yield item
+        if item is not None:
+            yield item
 
 
 def _unguarded(item: Any) -> list[str]:
     """Names for the checksums of what HDF5 has none for: strings and single numbers."""
-    keys = [f"{name}.{CHECKSUM}" for name in item.attrs if _is_text(item.attrs.get_id(name).dtype)]
-    if (
-        isinstance(item, h5py.Dataset)
-        and item.shape is not None
-        and (item.ndim <= 1 if _is_text(item.dtype) else not item.ndim and item.dtype.kind in "biuf")
-    ):
-        keys.append(CHECKSUM)
+    keys = [
+        f"{name}.{CHECKSUM}"
+        for name in item.attrs
+        if isinstance(name, str) and _is_text(item.attrs.get_id(name))
+    ]
+    if isinstance(item, h5py.Dataset) and item.shape is not None:
+        is_number = not item.shape and item.id.get_type().get_class() in _NUMBERS
+        keys += [CHECKSUM] * (is_number or (item.ndim <= 1 and _is_text(item.id)))
     return keys
 
 
-def _is_text(dtype: Any) -> bool:
-    return bool(dtype.hasobject and h5py.check_string_dtype(dtype))
+def _is_text(handle: Any) -> bool:
+    kind = handle.get_type()
+    return kind.get_class() == h5py.h5t.STRING and bool(kind.is_variable_str())
 
 
 def _checksum(item: Any, key: str) -> int:

@@ -7,11 +7,8 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import FrameType
 from typing import Any
-
-from nnlm.errors import raise_interrupt
 
 _HEAP_SIGNATURE = b"GCOL"
 _HEAP_HEADER = struct.Struct("<H6xQ")  # an entry's number and size; at the start, the whole heap's size
@@ -20,12 +17,15 @@ _HEAP_HEADER = struct.Struct("<H6xQ")  # an entry's number and size; at the star
 class HeapCheckingFile(io.FileIO):
     """HDF5 keeps strings in heaps without checksums, and loops for ever on an entry that takes no room."""
 
+    damaged = False
+
     def readinto(self, buffer: Any) -> int:
         view, start = memoryview(buffer).cast("B"), self.tell()
         filled = super().readinto(view) or 0
         if view[:4] == _HEAP_SIGNATURE and filled >= _HEAP_HEADER.size:
             size = min(_HEAP_HEADER.unpack_from(view)[1], os.fstat(self.fileno()).st_size)
             if not _is_sound(os.pread(self.fileno(), size, start)):
+                self.damaged = True
                 view[:4] = bytes(4)  # which HDF5 does refuse
         return filled
 
@@ -73,19 +73,15 @@ class ErrorKeepingFile(io.FileIO):
 
 @contextmanager
 def keeping_interrupts(raw: ErrorKeepingFile) -> Iterator[None]:
-    """An interrupt in one of `raw`'s methods would reach HDF5 as a failed write, so keep it too."""
+    """A Ctrl-C that lands in one of `raw`'s methods would reach HDF5 as a failed write, so keep it too."""
 
-    def guarded(handler: Any, number: int, frame: FrameType | None) -> None:
-        try:
-            handler(number, frame)
-        except KeyboardInterrupt as interrupt:
-            if frame is None or frame.f_locals.get("self") is not raw:
-                raise
-            raw.error = interrupt.with_traceback(None)
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if frame is None or frame.f_locals.get("self") is not raw:
+            raise KeyboardInterrupt
+        raw.error = KeyboardInterrupt()
 
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            raising = (handler := signal.getsignal(number)) in (signal.default_int_handler, raise_interrupt)
-            if raising and threading.current_thread() is threading.main_thread():
-                stack.callback(signal.signal, number, signal.signal(number, partial(guarded, handler)))
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
         yield

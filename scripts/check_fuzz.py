@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Damage each kind of input at random, and check that nnlm gives no traceback, crash or hang.
 
-A corpus or checkpoint must also either be refused or give its old result.
+A corpus or checkpoint with checksums must also either be refused or give its old result.
 """
 
 import random
@@ -59,6 +59,8 @@ TRAIN = "train", "config.yaml", *ONE_CORE, "--set=training.max_steps=2", "--outp
 READERS = {  # each file, and a command that reads it
     "corpus.h5": ("eval", "run", "corpus.h5", "--json", *ONE_CORE),
     "model.h5": ("eval", "model.h5", "corpus.h5", "--json", *ONE_CORE),
+    "old-corpus.h5": ("eval", "old-model.h5", "old-corpus.h5", *ONE_CORE),
+    "old-model.h5": ("eval", "old-model.h5", "old-corpus.h5", *ONE_CORE),
     "config.yaml": (*TRAIN, "out/run"),
     "text.txt": ("prepare", "text", "text.txt", "-o", "out/x.h5"),
     "words.txt": ("prepare", "text", "text.txt", "--vocab=words.txt", "-o", "out/x.h5"),
@@ -73,6 +75,7 @@ READERS = {  # each file, and a command that reads it
     "features.h5": ("prepare", "kaldi", "features.h5", "-o", "out/x.h5"),
     "sound.wav": ("prepare", "audio", "sound.wav", "-o", "out/x.h5"),
 }
+RELEASED = Path(__file__).resolve().parents[1] / "tests/released/v1"  # these lack most checksums
 GUARDED = "corpus.h5", "model.h5"
 BINARY = ".h5", "binary.ark", ".wav"
 
@@ -100,6 +103,8 @@ def write_samples():
     here("prepare", "text", "text.txt", "-o", "corpus.h5")
     here(*TRAIN, "run")
     shutil.copy("run/best.h5", "model.h5")
+    shutil.copy(RELEASED / "text.h5", "old-corpus.h5")
+    shutil.copy(RELEASED / "text-last.h5", "old-model.h5")
 
 
 def damaged(name, original, chance):
@@ -139,7 +144,11 @@ def main(names, cases, seed, keep):
                     message, code = log.read(), exit_code(process)
                 codes[code] += 1
                 wrong = name in GUARDED and not code and Path("stdout").read_text() != expected
-                if wrong or not (code in (0, 2) or (code == 1 and "diverged" in message)):
+                if (
+                    wrong
+                    or "Traceback" in message
+                    or not (code in (0, 2) or (code == 1 and "diverged" in message))
+                ):
                     failures += 1
                     keep.mkdir(parents=True, exist_ok=True)
                     kept = shutil.copy(name, keep / f"{case}-{Path(name).name}")

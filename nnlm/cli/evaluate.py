@@ -66,6 +66,8 @@ def evaluate(
     from nnlm.api import load
     from nnlm.inference.figures import summary
 
+    if options["ngram"] and options["cache"]:  # before either is fitted
+        raise InputError("--ngram and --cache cannot be combined; give one of them")
     model = load(checkpoint, device=device, threads=threads)
     for partner, opener in (("ngram", open_ngram), ("cache", _open_cache)):
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}

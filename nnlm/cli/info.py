@@ -1,13 +1,12 @@
 """`nnlm info`."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from nnlm.cli.options import PATH, json_option
+from nnlm.cli.options import PATH, echo_json, json_option
 
 
 def _table(layers: list[dict[str, Any]]) -> Iterator[str]:
@@ -57,4 +56,7 @@ def info(path: Path, settings: tuple[str, ...], as_json: bool) -> None:
     from nnlm.training.describe import describe
 
     facts = describe(path, settings)
-    click.echo(json.dumps(facts) if as_json else "\n".join(_lines(facts)))
+    if as_json:
+        echo_json(facts)
+    else:
+        click.echo("\n".join(_lines(facts)))

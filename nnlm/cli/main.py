@@ -27,7 +27,8 @@ from nnlm.cli import (
     score,
     train,
 )
-from nnlm.errors import InputError, Interrupted, RunError, raise_interrupt
+from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.files import remove_scratch
 
 
 class _StderrHandler(logging.Handler):
@@ -44,15 +45,26 @@ def _fail(message: object, code: int) -> NoReturn:
     sys.exit(code)
 
 
+def _end_at_once(number: int, _: object) -> NoReturn:
+    """Not by an exception, which HDF5's callbacks and destructors can lose. Training has its own handler."""
+    try:
+        remove_scratch()
+        os.write(2, b"nnlm: interrupted\n")
+    finally:
+        os._exit(128 + number)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("nnlm")
         logger.handlers = [_StderrHandler()]
         logger.setLevel(logging.INFO)
-        if threading.current_thread() is threading.main_thread():
-            ctx.call_on_close(
-                partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, raise_interrupt))
-            )
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) != signal.SIG_IGN
+            ):
+                ctx.call_on_close(partial(signal.signal, number, signal.signal(number, _end_at_once)))
         try:
             super().invoke(ctx)
             sys.stdout.flush()
@@ -67,8 +79,6 @@ class _Commands(click.Group):
             _fail("error: out of memory; lower the batch size, the chunk size or the model's sizes", 1)
         except Interrupted as error:
             _fail(f"interrupted: {error}", 128 + error.signal)
-        except KeyboardInterrupt as interrupt:
-            _fail("interrupted", 128 + (interrupt.args or [signal.SIGINT])[0])
 
 
 @click.group("nnlm", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -50,8 +50,8 @@ def score(
       nnlm score exp/lm nbest/text --keys --costs > nbest/lm_cost
     """
     from nnlm.api import load
-    from nnlm.data.sentences import read_lines, split_words, without_markers
-    from nnlm.data.text import display_name
+    from nnlm.data.sentences import split_words, without_markers
+    from nnlm.data.text import display_name, read_lines
 
     if str(text) != "-" and not text.exists():
         raise InputError(f"{text} does not exist; check the path")

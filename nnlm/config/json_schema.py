@@ -5,7 +5,7 @@ from typing import Any
 from nnlm.config.run import Config
 
 _PATH = {"type": "string"}
-_DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse")  # whose `type` may be left out
+_DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse", "Clip", "UnitSettings")  # whose `type` may be left out
 
 
 def _allow(properties: dict[str, Any], key: str, shorthand: dict[str, Any]) -> None:
@@ -24,15 +24,17 @@ def config_schema() -> dict[str, Any]:
         properties = part.get("properties", {})
         if "from" in properties:
             _allow(properties, "from", {"type": "string"})
-        if "type" in properties and name not in (*_DEFAULT_TYPES, "Clip", "UnitSettings"):
+        if "type" in properties and name not in _DEFAULT_TYPES:
             part["required"] = sorted({"type", *part.get("required", ())})
     training = parts["TrainingSettings"]["properties"]
     _allow(training, "optimizer", type_names("Sgd", "AdamW", "Muon", "Rprop"))
     _allow(training, "schedule", type_names("Constant", "Decay", "Newbob"))
     _allow(training, "clip", type_names("Clip"))
-    training["init_from"] = _PATH
+    training["init_from"] = schema["properties"]["init_from"]
     _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
-    _allow(parts["Fofe"]["properties"], "alpha", {"type": "number"})
+    _allow(parts["Fofe"]["properties"], "alpha", parts["Fofe"]["properties"]["alpha"]["items"])
     _allow(schema["properties"], "model", _PATH)
+    sources: list[Any] = [{"required": [key]} for key in ("model", "init_from")]
+    sources.append({"required": ["training"], "properties": {"training": sources[1]}})
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "nnlm config"}
-    return schema | header | {"required": ["data"]}
+    return schema | header | {"required": ["data"], "anyOf": sources}

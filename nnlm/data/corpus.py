@@ -100,17 +100,19 @@ class Stream:
         return dataset
 
     def _read_offsets(self, group: h5py.Group) -> NDArray[np.int64]:
-        stored = np.asarray(self._numbers(group, "offsets"))
+        stored = self._numbers(
+            group, "offsets"
+        )  # read whole only after its ends, as its length may be damaged
         if stored.ndim != 1 or not len(stored):
             problem = f"have shape {stored.shape}"
         elif stored[0] != 0 or stored[-1] != self.frames:
             problem = f"run from {stored[0]} to {stored[-1]}"
-        elif (falls := stored[1:] < stored[:-1]).any():
+        elif (falls := (stored := stored[()])[1:] < stored[:-1]).any():
             problem = f"fall after entry {falls.argmax()}"
         elif stored.dtype.kind == "f" and (stored != np.floor(stored)).any():
             problem = "are not whole numbers"
         else:
-            return stored.astype(np.int64, copy=False)
+            return np.asarray(stored, np.int64)
         raise self._error(
             f"'offsets' {problem}; store 0, then where each sequence ends, the last at {self.frames}"
         )

@@ -1,7 +1,6 @@
 """Data as the user names it: a corpus, text to be prepared, or arrays."""
 
 import io
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -20,6 +19,7 @@ from nnlm.data.speech.targets import Targets
 from nnlm.data.units import Units, UnitSettings
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
+from nnlm.files import scratch_folder
 from nnlm.hdf5 import is_hdf5, read_hdf5
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one sequence, or a list of them
@@ -58,7 +58,7 @@ def open_data(
         with _in_memory(data) if isinstance(data, Mapping) else Corpus(Path(data)) as corpus:
             yield corpus
         return
-    with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
+    with scratch_folder() as folder:
         prepare_text([Path(data)], Path(folder, "text.h5"), rule or VocabularyRule(), units=units)
         with Corpus(Path(folder, "text.h5")) as corpus:
             yield corpus
@@ -69,7 +69,7 @@ def open_speech(
     path: Path, frontend: str | None, allow_pipes: bool, targets: Targets | None
 ) -> Iterator[Corpus]:
     """Recordings or Kaldi features, prepared into a temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="nnlm-") as folder:
+    with scratch_folder() as folder:
         prepared = Path(folder, "features.h5")
         if is_kaldi(path):
             prepare_kaldi([path], prepared, targets=targets, allow_pipes=allow_pipes)

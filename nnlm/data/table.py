@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.sentences import read_lines
 from nnlm.data.table_layout import COMMENT, Dialect, find_layout, plain, split_lines, trimmed
 from nnlm.data.table_numbers import is_missing, is_number, possible_decimals, read_numbers
-from nnlm.data.text import display_name
+from nnlm.data.text import display_name, read_lines
 from nnlm.errors import InputError, suggest
 
 HEAD_LINES = 200  # in which the header must be

@@ -24,6 +24,7 @@ from nnlm.errors import InputError
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 BLOCK_CHARACTERS = 1 << 16  # small enough for a block's words to stay in cache
 MAX_WORD_CHARACTERS = 1 << 20
+MAX_LINE_BYTES = 1 << 24
 STDIN = "-"
 
 # The ids that every WordNumbering starts with. Text has no NULs, so one can stand for a line's end.
@@ -54,6 +55,26 @@ def read_blocks(path: Path) -> Iterator[bytes]:
                 )
             yield block
     yield _encode(unfinished, name, line)
+
+
+def read_lines(path: Path) -> Iterator[list[str]]:
+    """Batches of the lines that have arrived, so that a pipe is answered without waiting for its end."""
+    unfinished: list[bytes] = []
+    line = 1
+    for block in read_blocks(path):
+        whole, newline, rest = block.rpartition(b"\n")
+        if sum(map(len, unfinished)) + len(block.partition(b"\n")[0]) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{display_name(path)}, line {line}: over {MAX_LINE_BYTES >> 20} MiB; break it up. "
+                "Only the text of prepare, train and eval may have lines of any length"
+            )
+        line += block.count(b"\n")
+        if newline:
+            yield b"".join([*unfinished, whole]).decode().split("\n")
+            unfinished = []
+        unfinished.append(rest)
+    if any(unfinished):
+        yield [b"".join(unfinished).decode()]
 
 
 class WordNumbering:

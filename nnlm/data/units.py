@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, final
@@ -13,6 +12,7 @@ from pydantic import model_validator
 
 from nnlm.data.text import END, START, UNKNOWN
 from nnlm.errors import InputError, import_extra
+from nnlm.files import scratch_folder
 from nnlm.settings import Count, Settings
 
 SPACE = "<space>"  # between words, when the symbols are characters
@@ -109,7 +109,7 @@ class UnitSettings(Settings):
         counted = zip(words, counts.tolist(), strict=True)
         lines = (f"{word}\t{count}" for word, count in counted if count and word not in (UNKNOWN, START, END))
         model, trainer = io.BytesIO(), import_extra("sentencepiece", "subwords").SentencePieceTrainer
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        with scratch_folder() as folder, (folder / "counts").open("w", encoding="utf-8") as file:
             print(*lines, sep="\n", file=file, flush=True)
             try:
                 trainer.train(

@@ -15,7 +15,7 @@ from nnlm.data.source import is_corpus, open_data
 from nnlm.data.units import Units, UnitSettings
 from nnlm.data.vocabulary import VocabularyRule
 from nnlm.errors import InputError
-from nnlm.files import TEMPORARY_SUFFIX
+from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.inference.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
@@ -121,7 +121,7 @@ class Datasets:
         if previous is None:
             raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
-        stack.callback(staged.unlink, missing_ok=True)
+        stack.enter_context(scratch(staged))
         log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
         return staged
 

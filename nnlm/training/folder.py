@@ -96,7 +96,9 @@ class RunFolder:
 
     def write_metrics(self, keep: int, *more: dict[str, Any]) -> None:
         """Lines past `keep` are from steps that a killed run made after its last checkpoint."""
-        lines = self._metrics.read_text("utf-8").splitlines()[:keep] if self._metrics.exists() else []
+        lines = (
+            self._metrics.read_text("utf-8", "replace").splitlines()[:keep] if self._metrics.exists() else []
+        )
         write_text(self._metrics, "".join(f"{line}\n" for line in [*lines, *map(json.dumps, more)]))
 
 

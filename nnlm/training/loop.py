@@ -63,6 +63,8 @@ class Trainer:
         self._logged = np.zeros(3)  # loss, count and seconds since the last validation, at the last log line
 
     def resume(self, last: Checkpoint) -> None:
+        if not 0 <= self.progress.chunk < self.chunker.count(self.progress.epoch):
+            raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
         self.parameters.write(last.parameters)
         self.stepper.write_state(last.training)
         self._fallback = last.training["fallback"]

@@ -72,7 +72,8 @@ def train(
             _check_first_validation(folder, config, graph, digests)
 
         progress.digests = digests
-        check_weights_fit(graph, config.training, device)
+        if show_profile or not progress.at_horizon(config.training):
+            check_weights_fit(graph, config.training, device)
         if show_profile:
             with refusing_large_chunks(config.training, device):
                 show_profile(profile(Ops(device), graph, examples["train"], config.training))
@@ -132,7 +133,7 @@ def _check_first_validation(
     """A best.h5 without a last.h5 is replaced only if this very run was killed between writing the two."""
     best = load_checkpoint(folder.best)
     check_resumable(best, config, graph.schema, digests)
-    if best.progress["validations"]:
+    if best.progress.get("validations"):
         raise InputError(f"{folder.path} has a model but no last.h5 to resume from; give another --output")
 
 
@@ -190,12 +191,14 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
 def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> dict[str, Any]:
     """Evaluate the best model, unless test.json has its figures already."""
     folder = RunFolder(config.output)
-    with suppress(OSError, ValueError):
-        return dict(json.loads(folder.test.read_bytes()))
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        kept = dict(json.loads(folder.test.read_bytes()))
+        summary(kept)  # fails if the file is damaged
+        return kept
     best = load_checkpoint(folder.best)
     parameters.write(best.parameters)
     figures = Evaluator(parameters, config.training.mode).evaluate(examples)
-    report = {"data": str(config.data.test or config.data.train), "step": best.progress["step"]}
+    report = {"data": str(config.data.test or config.data.train), "step": best.progress.get("step")}
     report |= figures.get("test", figures | per_word(examples.corpus, figures))
     log.info("test %s", summary(report), extra={"file_only": True})
     write_text(folder.test, json.dumps(report) + "\n")

@@ -39,10 +39,13 @@ def test_a_short_round_of_a_check_passes(command, last_line):
 def test_a_signal_outside_training_leaves_no_file(number):
     os.mkfifo("pipe")
     before = snapshot()
-    with start("prepare", "text", "pipe", "-o", "new.h5") as process, Path("pipe").open("w"):
+    inherited = signal.signal(number, signal.SIG_DFL)  # a background job ignores SIGINT
+    process = start("prepare", "text", "pipe", "-o", "new.h5")
+    signal.signal(number, inherited)
+    with Path("pipe").open("w"):
         assert snapshot() != before  # the corpus has been begun
         process.send_signal(number)
-        assert (process.stderr.read(), process.wait()) == ("nnlm: interrupted\n", 128 + number)
+    assert (process.communicate()[1], process.returncode) == ("nnlm: interrupted\n", 128 + number)
     assert snapshot() == before
 
 
@@ -134,6 +137,7 @@ def test_a_prepared_corpus_may_still_be_edited(trained):
     before = evaluate("run", "run/data/valid.h5")
     with h5py.File("run/data/valid.h5", "r+") as file:
         file.attrs["note"], file["keys"] = "mine", [f"s{n}" for n in range(before["sequences"])]
+        file["keys"].attrs["crc32"] = file["keys"].attrs[b"caf\xe9"] = 1
         file["tokens/vocabulary"] = list(file["tokens"].pop("vocabulary").asstr())
     assert evaluate("run", "run/data/valid.h5") == before
 
@@ -145,14 +149,24 @@ def test_a_prepared_corpus_may_still_be_edited(trained):
         ("progress", "3", "damaged"),
         ("streams/tokens/counts", [1, 2], "damaged"),
         ("parameters/output.bias", np.full((7, 1), np.nan), "damaged"),
+        ("progress", lambda old: old.replace(b'"chunk": 0', b'"chunk": 999'), "no chunk 999"),
         ("training/optimizer", 1, "lacks the state"),
     ],
 )
 def test_a_checkpoint_with_foreign_content_is_not_resumed(trained, name, value, message):
     with h5py.File("run/last.h5", "r+") as file:
-        del file[name]
-        file[name] = value
+        old = file.pop(name)
+        file[name] = value(old[()]) if callable(value) else value
     assert message in refusal(*train_arguments(epochs=3))
+
+
+@pytest.mark.parametrize("damage", [b"3", b"\xff", b'{"tokens": 1}'])
+def test_damaged_small_files_do_not_stop_a_run(trained, damage):
+    expected = train().stdout
+    Path("run/test.json").write_bytes(damage)
+    assert train().stdout == expected
+    Path("run/metrics.jsonl").write_bytes(damage)
+    assert "finished" in train(epochs=3).stderr
 
 
 def test_a_newer_checkpoint_is_refused(trained):

@@ -11,7 +11,9 @@ from nnlm.backend.device import Array, Program
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError, RunError
 
-_INSTALL = "run: pip install 'nnlm[cuda13]' (or 'nnlm[cuda12]' for a driver older than 580)"
+_INSTALL = (
+    "in nnlm's environment, run: pip install 'nnlm[cuda13]' (or 'nnlm[cuda12]' for a driver older than 580)"
+)
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS wants on Hopper
 
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p

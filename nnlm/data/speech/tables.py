@@ -13,9 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from nnlm.data.sentences import read_lines
 from nnlm.data.speech.problems import BadUtterance
-from nnlm.data.text import STDIN, display_name
+from nnlm.data.text import STDIN, display_name, read_lines
 from nnlm.errors import InputError
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
