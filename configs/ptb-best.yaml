@@ -6,12 +6,12 @@ model:
       - {name: memory, type: memory, order: 19, weight_decay: 0}
       - {name: gate, type: linear, size: 288, activation: sigmoid, from: z, init_std: 0.04}
       - {type: multiply, from: [memory, gate]}
-      - {name: mixed, type: dropout, rate: 0.17}
+      - {name: mixed, type: dropout, rate: 0.2}
       - {name: x, type: add, from: [input, mixed]}
       - {type: rmsnorm}
       - {name: up, type: linear, size: 512, activation: relu, init_std: 0.04}
       - {name: down, type: linear, size: 288, init_std: 0.02}
-      - {name: refined, type: dropout, rate: 0.17}
+      - {name: refined, type: dropout, rate: 0.2}
       - {type: add, from: [x, refined]}
     topic:
       - {name: z, type: rmsnorm}
@@ -22,7 +22,7 @@ model:
          weight_decay: 0, learning_rate_scale: 0.3}
       - {name: read, type: linear, size: 288, activation: sigmoid, from: z, init_std: 0.04}
       - {type: multiply, from: [memory, read]}
-      - {name: mixed, type: dropout, rate: 0.17}
+      - {name: mixed, type: dropout, rate: 0.2}
       - {type: add, from: [input, mixed]}
   layers:
     - {type: embedding, size: 288, scale: 16.97, init_std: 0.03, update: dense}
@@ -43,6 +43,6 @@ training:
   batch_size: 24
   chunk_size: 48
   accumulate: 3  # each chunk has noise words of its own
-  epochs: 24
+  epochs: 32
   optimizer: {type: muon, learning_rate: 8e-3, weight_decay: 0.3, iterations: 3}
   schedule: {type: linear, decay_fraction: 0.8}
