@@ -35,6 +35,8 @@ def _report(figures: dict[str, Figures]) -> dict[str, Any]:
 
 @final
 class Evaluator(Runner):
+    chunk_frames = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
+
     def evaluate(self, examples: Examples) -> dict[str, Any]:
         """The figures over all frames, with those of each mask nested under its name."""
         outputs, schema = self.graph.outputs, self.graph.schema

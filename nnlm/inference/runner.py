@@ -44,6 +44,7 @@ class Runner:
 
     purpose = Purpose.EVALUATE
     shows_progress = True
+    chunk_frames = _LANES * _FRAMES  # in all lanes together
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class Runner:
         self.mode, self._parameters = mode, parameters.shared_with(graph)
         self._lanes = 1 if mode == "streamed" else lanes or _LANES
         self._frames: int | None = frames or max(
-            _FRAMES, _LANES * _FRAMES // self._lanes, 4 * graph.lookahead
+            _FRAMES, self.chunk_frames // self._lanes, 4 * graph.lookahead
         )
         self._planned: tuple[int, int | None] | None = None
         if graph.lookahead >= UNBOUNDED or (graph.needs.transcripts and self.purpose is Purpose.EVALUATE):

@@ -13,7 +13,7 @@ from nnlm.layers.buffers import Purpose, Span, Wiring
 from nnlm.layers.output import Output
 from nnlm.settings import Count, NonNegative
 
-TILE_CLASSES = 1024  # evaluation holds the logits of this many classes at a time
+TILE_CLASSES = 512  # evaluation holds the logits of this many classes at a time
 
 
 def _distribution(counts: HostArray | None, power: float = 1.0) -> HostArray:

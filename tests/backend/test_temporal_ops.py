@@ -5,12 +5,12 @@ ADD = pytest.mark.parametrize("add", [False, True])
 SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267)])
 
 
-def positions(bench, frames, lanes):
+def positions(bench, frames, lanes, restarts=0.15):
     """Lanes that start in mid-sequence, start new ones, and end in holes; flat, and on the device."""
     position = np.empty((frames, lanes), int)
     position[0] = (7 - 3 * np.arange(lanes)) % 9
     for t in range(1, frames):
-        position[t] = np.where(bench.rng.random(lanes) < 0.15, 0, position[t - 1] + 1)
+        position[t] = np.where(bench.rng.random(lanes) < restarts, 0, position[t - 1] + 1)
     position[frames // 2 :, 1::3] = -1
     return position.ravel(), bench.ints(position.ravel())
 
@@ -56,11 +56,14 @@ def tap_matrices(position, lanes, order, lookahead, stride):
     return joins
 
 
-@SHAPES
+@pytest.mark.parametrize(
+    "frames, lanes, width, restarts",
+    [(1, 1, 1, 0), (4, 3, 5, 0.15), (23, 5, 267, 0.15), (45, 4, 96, 0.01), (150, 1, 32, 0.02)],
+)  # in the last two, the CPU takes frames and taps in groups
 @pytest.mark.parametrize("vector", [False, True])
 @pytest.mark.parametrize("order, lookahead, stride", [(0, 0, 1), (9, 0, 1), (2, 5, 1), (3, 2, 2)])
-def test_memory_and_its_gradients(bench, order, lookahead, stride, vector, frames, lanes, width):
-    ops, rows, (position, on_position) = bench.ops, frames * lanes, positions(bench, frames, lanes)
+def test_memory_and_its_gradients(bench, order, lookahead, stride, vector, frames, lanes, width, restarts):
+    ops, rows, (position, on_position) = bench.ops, frames * lanes, positions(bench, frames, lanes, restarts)
     joins = tap_matrices(position, lanes, order, lookahead, stride)
     count, _, all_rows = joins.shape
     layout = on_position, lanes, order, stride
