@@ -27,7 +27,7 @@ pip install --quiet 'nnlm[export]'
 nnlm export "from a wheel/run" wheel.onnx
 
 pip uninstall --quiet --yes nnlm
-pip install --quiet "nnlm[export] @ git+file://$work/source"
+pip install --quiet "nnlm[export] @ git+file://localhost$work/source"
 use "from git"
 nnlm export "from git/run" git.onnx
 echo "both installs work"
