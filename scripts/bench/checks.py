@@ -1,12 +1,13 @@
 """The benchmark's measurements of nnlm alone."""
 
-import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from bench.remote import NNLM, Remote, medians
 from bench.workloads import WORKLOADS
 from nnlm.data.corpus import Corpus
 from nnlm.data.prepare_text import prepare_text
+from nnlm.training.curves import read_metrics
 
 LARGE_VOCABULARY = 800_000
 
@@ -71,37 +73,37 @@ def prepare(options):
 
 
 def ranks(options):
-    """`nnlm train` itself, with one thread a rank."""
+    """`nnlm train` itself, with one thread a rank. The limit is two unconnected jobs of half the lanes."""
     mpiexec = shutil.which(
         "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     )
     if not mpiexec:
         yield "not measured: there is no mpiexec"
         return
-    run, corpus = options.folder / "run", options.corpus("ptb-softmax")
-    train = [
-        sys.executable,
-        "-m",
-        "nnlm",
-        "train",
-        WORKLOADS["ptb-softmax"].config,
-        "--output",
-        run,
-        "--threads=1",
-    ]
-    train += [f"--device={options.device}", f"--set=data.train={corpus}"]
+    workload, corpus = WORKLOADS["ptb-softmax"], options.corpus("ptb-softmax")
+    train = [sys.executable, "-m", "nnlm", "train", workload.config, f"--set=data.train={corpus}"]
+    train += ["--threads=1", f"--device={options.device}"]
     train += ["--set=training.max_steps=20", "--set=training.validate_every=5"]
+    half = [*train, f"--set=training.batch_size={workload.load(corpus).training.batch_size // 2}"]
 
-    def speed(launcher):
-        shutil.rmtree(run, ignore_errors=True)
-        job = subprocess.run([*launcher, *train], capture_output=True, text=True)
-        if job.returncode:
-            raise RuntimeError(job.stderr)
-        lines = (run / "metrics.jsonl").read_text().splitlines()[1:]  # the first steps warm up
-        return statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
+    def speed(command):
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            run = Path(folder, "run")
+            job = subprocess.run([*command, "--output", run], capture_output=True, text=True)
+            if job.returncode:
+                raise RuntimeError(job.stderr)
+            lines = read_metrics(run)[1:]  # the first steps warm up
+        return statistics.median(line["tokens_per_second"] for line in lines)
 
-    one, two = medians(min(3, options.rounds), lambda: [speed([]), speed([mpiexec, "-n", "2"])])
-    yield f"ptb-softmax: {one:,.0f} tokens/s on one rank, {two:,.0f} on two; {two / one:.2f} times as fast"
+    def turn():
+        with ThreadPoolExecutor(2) as pool:
+            return speed(train), speed([mpiexec, "-n", "2", *train]), sum(pool.map(speed, [half, half]))
+
+    one, two, limit = medians(options.rounds, turn)
+    yield (
+        f"ptb-softmax: {one:,.0f} tokens/s on one rank, {two:,.0f} on two; {two / one:.2f} times as fast, "
+        f"{two / limit:.0%} of the limit"
+    )
 
 
 CHECKS = {check.__name__: check for check in (vocabulary, evaluation, prepare, ranks)}
