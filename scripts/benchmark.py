@@ -11,7 +11,7 @@ Example:
 import math
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -23,6 +23,7 @@ from nnlm.backend.cpu.device import available_cores
 from nnlm.data.prepare_text import prepare_text
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+LOSS_TOLERANCES = {"float32": 1e-4, "tf32": 1e-3, "bfloat16": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,21 @@ class Options:
     rounds: int
     seconds: float
     compiled: bool
+    batch_size: int | None
+    precision: str
+
+    def workload(self, name):
+        settings = [f"training.precision={self.precision}"]
+        if self.batch_size:
+            settings.append(f"training.batch_size={self.batch_size}")
+        return replace(WORKLOADS[name], settings=tuple(settings))
 
     def corpus(self, name):
         return WORKLOADS[name].corpus(self.folder, self.text, self.speech)
 
 
 def compare(name, options):
-    arguments = WORKLOADS[name], options.corpus(name), options.device, options.threads
+    arguments = options.workload(name), options.corpus(name), options.device, options.threads
     with ExitStack() as stack:
         nnlm = stack.enter_context(Remote(NNLM, *arguments))
         rivals = {"PyTorch eager": stack.enter_context(Remote(TORCH, *arguments))}
@@ -50,7 +59,7 @@ def compare(name, options):
             rivals["PyTorch compiled"] = stack.enter_context(Remote(TORCH, *arguments, True))
         loss, noise = nnlm("first_loss")
         rival_loss = rivals["PyTorch eager"]("first_loss", noise)
-        if not math.isclose(loss, rival_loss, rel_tol=1e-4):
+        if not math.isclose(loss, rival_loss, rel_tol=LOSS_TOLERANCES[options.precision]):
             raise click.ClickException(f"{name}: the losses differ: nnlm {loss}, PyTorch {rival_loss}")
         yield f"first loss {loss:.5f}, in PyTorch {rival_loss:.5f}; {nnlm('padding'):.1%} padding"
 
@@ -76,8 +85,9 @@ def compare(name, options):
 def follow(name, options):
     valid, curves = options.folder / "valid.h5", []
     prepare_text([options.curve], valid)
+    arguments = options.workload(name), options.corpus(name), options.device, options.threads
     for kind in (NNLM, TORCH):
-        with Remote(kind, WORKLOADS[name], options.corpus(name), options.device, options.threads) as trainer:
+        with Remote(kind, *arguments) as trainer:
             curves.append(trainer("follow", valid, 4))
     for (step, own), (_, rival) in zip(*curves, strict=True):
         yield f"step {step:5}: validation perplexity {own:7.2f}, in PyTorch {rival:7.2f}"
@@ -89,6 +99,10 @@ def follow(name, options):
 @click.option("--speech", type=FILE, help="A corpus of labelled utterances; by default, random ones.")
 @click.option("--curve", type=FILE, help="Instead of timing, compare an epoch on this validation text.")
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
+@click.option("--batch-size", type=int, help="Lanes a step, for every contestant; by default the config's.")
+@click.option(
+    "--precision", type=click.Choice(LOSS_TOLERANCES), default="float32", help="Of a GPU's products."
+)
 @click.option("--threads", default=available_cores())
 @click.option("--rounds", default=7, help="The medians of this many turns are reported.")
 @click.option("--seconds", default=1.5, help="The length of a turn.")

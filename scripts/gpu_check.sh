@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# gpu_check.sh [PYTEST ARGUMENTS]         on a GPU machine: run the tests on the GPU, then the benchmark
+# gpu_check.sh [STAGE...]                 on a GPU machine: run these stages, or all, going on after a failure
 # gpu_check.sh --bundle [PYTHON VERSION]  on a networked machine: fill wheelhouse/ for an offline GPU node
 #
-# PYTHON chooses the interpreter; the default is .venv's, or else python3.
+# The stages, most telling first: commands, tests, small, medium, large, sanitizer. docs/gpu.md explains them.
+# PYTHON chooses the interpreter; the default is .venv's, or else python3. BENCHMARK has more benchmark options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -37,5 +38,32 @@ try:
 except InputError as error:
     sys.exit(str(error))
 '
-"$python" -m pytest --gpu tests/backend tests/network "$@"
-"$python" scripts/benchmark.py --device cuda
+
+pytest=("$python" -m pytest --gpu --tb=short)
+read -ra options <<<"${BENCHMARK:-ptb-nce ptb-fast}"
+benchmark=("$python" scripts/benchmark.py --device cuda --rounds 3 --seconds 0.5 "${options[@]}")
+
+run_stage() {
+    case $1 in
+        commands) "${pytest[@]}" --numprocesses 2 tests/cli/test_on_cuda.py ;;
+        tests) "${pytest[@]}" --numprocesses auto --maxprocesses 12 tests/backend tests/network ;;
+        small) "${benchmark[@]}" --batch-size 32 ;;
+        medium) "${benchmark[@]}" --batch-size 250 ;;
+        large) "${benchmark[@]}" --batch-size 2000 ;;
+        sanitizer)
+            if ! command -v compute-sanitizer >/dev/null; then echo "there is no compute-sanitizer" && return; fi
+            NNLM_CUDA_GRAPHS=0 compute-sanitizer --error-exitcode 1 "${pytest[@]}" -k float32 tests/backend/test_*_ops.py
+            ;;
+        *) echo "there is no stage '$1'" >&2 && return 2 ;;
+    esac
+}
+
+[[ $# -gt 0 ]] || set -- commands tests small medium large sanitizer
+failed=()
+for stage; do
+    echo "== $stage"
+    start=$SECONDS
+    run_stage "$stage" || failed+=("$stage")
+    echo "== $stage took $((SECONDS - start)) s"
+done
+[[ ${#failed[@]} -eq 0 ]] || { echo "failed: ${failed[*]}" >&2 && exit 1; }

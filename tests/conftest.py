@@ -10,7 +10,16 @@ from nnlm.backend.cuda import CudaDevice, open_cuda
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="test CUDA on GPU 0 instead of its host twin")
+    parser.addoption("--gpu", action="store_true", help="run only the CUDA tests, on GPU 0 and not its twin")
+
+
+def pytest_collection_modifyitems(config, items):
+    def uses_cuda(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return "cuda" in (*item.fixturenames, given.get("device"), given.get("bench", [None])[0])
+
+    if config.getoption("--gpu"):
+        items[:] = filter(uses_cuda, items)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """PyTorch's training loop in the benchmark."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ class Torch(Contestant):
     def __init__(self, workload, corpus_path, device, threads, compiled=False):
         super().__init__(workload, corpus_path)
         torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32 = False  # nnlm's workloads are in full float32
+        precision = "float32" if device == "cpu" else self.settings.precision
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
+        self.autocast = torch.autocast("cuda", torch.bfloat16) if precision == "bfloat16" else nullcontext()
         torch.set_flush_denormal(True)
         self.device, self.compiled = device, compiled
         self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
@@ -71,7 +74,8 @@ class Torch(Contestant):
         torch._foreach_mul_(gradients, (self.settings.clip.threshold / norm).clamp(max=1))
 
     def step(self, chunk):
-        self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
+        with self.autocast:
+            self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
         self.loss.backward()
         if self.settings.clip:
             self.clip()

@@ -64,6 +64,7 @@ WORKLOADS = {
     "ptb-nce": Workload(OWN_CONFIGS / "ptb-nce.yaml", "Fsmn"),
     "80k-nce": Workload(OWN_CONFIGS / "80k-nce.yaml", "Fsmn", words=80_000),
     "ptb-gated": Workload(OWN_CONFIGS / "ptb-gated.yaml", "Gated"),
+    "ptb-fast": Workload(CONFIGS / "ptb-fast.yaml", "Gated"),
     "ptb-lstm": Workload(CONFIGS / "ptb-lstm.yaml", "Lstm"),
     "dfsmn": Workload(OWN_CONFIGS / "dfsmn.yaml", "Dfsmn", words=None),
 }
