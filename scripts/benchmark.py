@@ -20,7 +20,7 @@ from bench.remote import NNLM, TORCH, Remote, medians
 from bench.workloads import WORKLOADS
 
 from nnlm.backend.cpu.device import available_cores
-from nnlm.data.prepare_text import prepare_text
+from nnlm.data.text.prepare import prepare_text
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 LOSS_TOLERANCES = {"float32": 1e-4, "tf32": 1e-3, "bfloat16": 1e-2}

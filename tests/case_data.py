@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from nnlm.data.chunker import Chunker
-from nnlm.data.schema import StreamSpec
+from nnlm.data.batching.chunker import Chunker
+from nnlm.data.corpus.schema import StreamSpec
 
 WORDS = 40
 FRAMES, LANES = 4, 3

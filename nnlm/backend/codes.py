@@ -55,4 +55,3 @@ class Summary(IntEnum):
 
     MAXIMUM = 0
     EXP_SUM = 1  # of logit - MAXIMUM
-    TARGET = 2  # the target's logit

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -26,7 +26,7 @@ class Array:
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    owner: object  # keeps the allocation alive
+    owner: object = field(compare=False)  # keeps the allocation alive
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -72,10 +72,42 @@ class Call(NamedTuple):
     label: str = ""  # whose work it is
 
 
+@final
+@dataclass(frozen=True)
+class Loop:
+    """The same calls `turns` times. Addresses and integers move on as from the first turn to the second."""
+
+    first: Sequence[Call]
+    second: Sequence[Call]
+    turns: int
+
+    def turn(self, number: int) -> Iterator[Call]:
+        def moved(start: Argument, then: Argument) -> Argument:
+            if isinstance(start, Array) and isinstance(then, Array):
+                return replace(start, address=start.address + number * (then.address - start.address))
+            if isinstance(start, int) and isinstance(then, int) and start != then:
+                return start + number * (then - start)
+            return start
+
+        for call, following in zip(self.first, self.second, strict=True):
+            yield call._replace(arguments=tuple(map(moved, call.arguments, following.arguments)))
+
+
+def unrolled(recording: Iterable[Call | Loop]) -> Iterator[Call]:
+    for item in recording:
+        if isinstance(item, Loop):
+            for number in range(item.turns):
+                yield from item.turn(number)
+        else:
+            yield item
+
+
 class Device(ABC):
     """Work runs in the order it was given, but may still be running when a method returns."""
 
     description: str
+    uses_host_memory: bool
+    precisions: tuple[Precision, ...]  # those that it has; at any other, it computes in float32
     ranks: Ranks
 
     @abstractmethod
@@ -95,5 +127,5 @@ class Device(ABC):
         """Wait for all work given so far, and return a copy."""
 
     @abstractmethod
-    def compile(self, calls: Sequence[Call]) -> Program:
+    def compile(self, calls: Sequence[Call | Loop]) -> Program:
         """A function that runs the calls in order, any number of times, and keeps their arrays alive."""

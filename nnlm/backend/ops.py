@@ -233,6 +233,23 @@ class Ops(Recorder):
         """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames."""
         self._call("ctc_backward", log_probs, targets, lengths, float(weight), alphas, marks, betas)
 
+    # A prefix tree. A node is a row number, the same in every store; -1 is none. All ids are int32.
+
+    def link_nodes(self, nodes: Array, parents: Array, parent_of: Array, ancestors: Array) -> None:
+        """Hang each lane's new nodes, one a frame, in a chain from parents[lane], by setting parent_of.
+
+        ancestors [depth, lanes] gets that parent, its parent, and so on.
+        """
+        self._call("link_nodes", nodes, parents, parent_of, ancestors)
+
+    def recall_frames(self, store: Array, ancestors: Array, lags: Array, history: Array) -> None:
+        """For each lag, copy the lanes' ancestors so far back into `history`, whose last frame is lag 1."""
+        self._call("recall_frames", store, ancestors, lags, history)
+
+    def store_frames(self, x: Array, nodes: Array, store: Array) -> None:
+        """store[nodes[i]] = x[i]."""
+        self._call("store_frames", x, nodes, store)
+
     # Tables
 
     def gather_rows(self, table: Array, ids: Array, scale: float, out: Array) -> None:
@@ -257,9 +274,13 @@ class Ops(Recorder):
     def softmax_loss(self, logits: Array, bias: Array, targets: Array, weight: float, losses: Array) -> None:
         self._call("softmax_loss", logits, bias.flat, targets, float(weight), losses)
 
-    def summarize_logits(self, logits: Array, bias: Array, first: int, targets: Array, out: Array) -> None:
-        """Fold the logits of classes `first`.. into out [rows, Summary]; first = 0 starts anew."""
-        self._call("summarize_logits", logits, bias.flat, first, targets, out)
+    def summarize_logits(self, logits: Array, bias: Array, add: bool, out: Array) -> None:
+        """Fold some classes' logits into out [rows, Summary]."""
+        self._call("summarize_logits", logits, bias.flat, add, out)
+
+    def chosen_logits(self, hidden: Array, table: Array, bias: Array, pairs: Array, out: Array) -> None:
+        """out[p] = hidden[row] . table[id] + bias[id], for pairs[p] = (row, id); 0 if the id is -1."""
+        self._call("chosen_logits", hidden, table, bias.flat, pairs, out)
 
     def log_softmax(self, logits: Array, bias: Array) -> None:
         """Add the bias and normalize, in place."""

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Precision, Program
+from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Loop, Precision, Program, unrolled
 
 
 class Recorder:
@@ -17,7 +18,7 @@ class Recorder:
         self.real = np.dtype(real)
         self.precision = precision
         self.label = ""  # goes with the calls made from now on
-        self._recording: list[Call] | None = None
+        self._recording: list[Call | Loop] | None = None
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
         kind = self.real if dtype is None else np.dtype(dtype)
@@ -42,15 +43,30 @@ class Recorder:
         """
         return self.device.compile(self.collect(*steps))
 
-    def collect(self, *steps: Callable[[], None]) -> list[Call]:
-        calls: list[Call] = []
+    def collect(self, *steps: Callable[[], None]) -> list[Call | Loop]:
+        outer, calls = self._recording, list[Call | Loop]()
         self._recording = calls
         try:
             for step in steps:
                 step()
         finally:
-            self._recording = None
+            self._recording = outer
         return calls
+
+    def repeat(self, indices: range, body: Callable[[int], None]) -> None:
+        """Ask for body(index) for each index, but record only one turn, however many there are.
+
+        Every turn must ask for the same operations, on rows that move on evenly.
+        """
+        if self._recording is None or len(indices) < 3:
+            for index in indices:
+                body(index)
+            return
+        first, second, last = (list(unrolled(self.collect(partial(body, indices[at])))) for at in (0, 1, -1))
+        loop = Loop(first, second, len(indices))
+        if len(first) != len(second) or list(loop.turn(len(indices) - 1)) != last:
+            raise RuntimeError(f"the turns of a loop in '{self.label}' differ by more than their rows")
+        self._recording.append(loop)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
         call = Call(kernel, arguments, self.real, self.precision, self.label)

@@ -11,14 +11,14 @@ from nnlm.cli.options import PATH, checkpoint_argument, compute_options, echo_js
 from nnlm.errors import InputError
 
 if TYPE_CHECKING:
-    from nnlm.inference.cache import Cache
-    from nnlm.inference.model import Model
+    from nnlm.api.model import Model
+    from nnlm.lm.cache import Cache
 
 
 def _open_cache(
     model: "Model", mode: Any, cache: int | None, cache_fit: Path | None, **settings: float | None
 ) -> "Cache | None":
-    from nnlm.inference.cache import Cache
+    from nnlm.lm.cache import Cache
 
     given = {name.removeprefix("cache_"): value for name, value in settings.items() if value is not None}
     if cache is None:
@@ -64,7 +64,7 @@ def evaluate(
       nnlm eval exp/ctc data/test/wav.scp --references data/test/text
     """
     from nnlm.api import load
-    from nnlm.inference.figures import summary
+    from nnlm.metrics.figures import summary
 
     if options["ngram"] and options["cache"]:  # before either is fitted
         raise InputError("--ngram and --cache cannot be combined; give one of them")

@@ -16,7 +16,7 @@ def init(folder: Path) -> None:
     Example:
       nnlm init demo && nnlm train demo/config.yaml
     """
-    from nnlm.data.starter import write_starter
+    from nnlm.data.text.starter import write_starter
 
     write_starter(folder)
     click.echo(f"wrote {folder}; next: nnlm train {folder / 'config.yaml'}")

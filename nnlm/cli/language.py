@@ -12,8 +12,8 @@ from nnlm.cli.options import PATH, F, combine
 from nnlm.errors import InputError
 
 if TYPE_CHECKING:
-    from nnlm.inference.model import Model
-    from nnlm.inference.ngram import Ngram
+    from nnlm.api.model import Model
+    from nnlm.lm.ngram import Ngram
 
 
 def _finite(_: Any, parameter: click.Parameter, value: float | None) -> float | None:
@@ -49,9 +49,9 @@ def open_ngram(
     ngram_fit: Path | None,
     ngram_unk: str | None,
 ) -> "Ngram | None":
-    from nnlm.data.schema import TOKENS
-    from nnlm.inference.ngram import Ngram
-    from nnlm.inference.score import language_output
+    from nnlm.data.corpus.schema import TOKENS
+    from nnlm.lm.ngram import Ngram
+    from nnlm.lm.scoring import language_output
 
     if ngram is None:
         if ngram_weight is not None or ngram_fit or ngram_unk:

@@ -65,7 +65,8 @@ def predict(
       nnlm predict exp/dfsmn feats.scp -o - --format ark | latgen-faster-mapped MDL FST ark:- ark:lat
     """
     from nnlm.api import load
-    from nnlm.inference import outputs, speech_outputs
+    from nnlm.export import predictions as outputs
+    from nnlm.export import speech_predictions as speech_outputs
 
     kind = choose_format(output, kind, _FORMATS, streamed=["csv", "tsv", "text", "ark"])
     if probabilities and kind in ("text", "ark"):

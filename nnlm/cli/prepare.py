@@ -45,9 +45,9 @@ def text(
     Example:
       nnlm prepare text news.txt books.txt.gz --vocab-size 50000 -o train.h5
     """
-    from nnlm.data.prepare_text import prepare_text
-    from nnlm.data.units import UnitSettings
-    from nnlm.data.vocabulary import VocabularyRule
+    from nnlm.data.text.prepare import prepare_text
+    from nnlm.data.text.units import UnitSettings
+    from nnlm.data.text.vocabulary import VocabularyRule
 
     units = units or ("sentencepiece" if pieces else "words")
     size = vocab_size if units == "sentencepiece" else None
@@ -90,8 +90,8 @@ def table(
     Example:
       nnlm prepare table plant.csv --features valve,pump --targets level -o train.h5
     """
-    from nnlm.data.prepare_table import Selection, prepare_table
-    from nnlm.data.table_layout import Dialect
+    from nnlm.data.tables.prepare import Selection, prepare_table
+    from nnlm.formats.table_layout import Dialect
 
     given = [f"{name}={columns}" for name, columns in sorted(standard.items()) if columns is not None]
     selection = Selection(_streams([*given, *others]), sequence, split, labels)

@@ -52,10 +52,10 @@ def rescore(
       nnlm rescore exp/lm nbest/test --tune nbest/dev -o best.txt
     """
     from nnlm.api import load
-    from nnlm.data.nbest import read_nbest
+    from nnlm.decoding import nbest as rescoring
+    from nnlm.decoding.weights import Weights
     from nnlm.files import atomic_write
-    from nnlm.inference import rescore as rescoring
-    from nnlm.inference.rescore_weights import Weights
+    from nnlm.formats.nbest import read_nbest
 
     given = {name: value for name in Weights._fields if (value := options.pop(name)) is not None}
     for name in ("lm_weight", "lm_cost_weight"):

@@ -50,8 +50,7 @@ def score(
       nnlm score exp/lm nbest/text --keys --costs > nbest/lm_cost
     """
     from nnlm.api import load
-    from nnlm.data.sentences import split_words, without_markers
-    from nnlm.data.text import display_name, read_lines
+    from nnlm.formats.text import display_name, read_lines, split_words, without_markers
 
     if str(text) != "-" and not text.exists():
         raise InputError(f"{text} does not exist; check the path")

@@ -33,7 +33,7 @@ def train(
     from nnlm.backend.ranks import join_ranks
     from nnlm.backend.select import open_device
     from nnlm.config.load import load_config
-    from nnlm.inference.figures import summary
+    from nnlm.metrics.figures import summary
     from nnlm.training import run
 
     ranks = join_ranks()

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, TypeAlias, final
 from pydantic import BeforeValidator, Field, StrictFloat
 
 from nnlm.layers.base import Entry, Name
-from nnlm.layers.classes import Nce, Softmax
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
@@ -13,6 +12,7 @@ from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression
+from nnlm.layers.softmax import Nce, Softmax
 from nnlm.layers.utterance import SpecAugment
 from nnlm.settings import Count, Natural, Settings
 

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from nnlm.backend.device import Precision
 from nnlm.config.model import ModelSettings
-from nnlm.data.schema import Normalization
-from nnlm.data.units import UnitSettings
+from nnlm.data.corpus.schema import Normalization
+from nnlm.data.text.units import UnitSettings
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 

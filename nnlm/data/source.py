@@ -11,13 +11,13 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus import Corpus
-from nnlm.data.prepare_text import prepare_text
+from nnlm.data.corpus.reader import Corpus
 from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
 from nnlm.data.speech.kaldi import is_kaldi, prepare_kaldi
 from nnlm.data.speech.targets import Targets
-from nnlm.data.units import Units, UnitSettings
-from nnlm.data.vocabulary import VocabularyRule
+from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.units import Units, UnitSettings
+from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import scratch_folder
 from nnlm.hdf5 import is_hdf5, read_hdf5

@@ -1,1 +1,1 @@
-"""Writing models in other programs' formats."""
+"""Writing models and their predictions in other programs' formats."""

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.schema import TOKENS, StreamSpec
+from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.errors import RunError, import_extra
 from nnlm.export.onnx_streams import Interface
-from nnlm.inference.predict import Predictor
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.runtime.predict import Predictor
 
 runtime = import_extra("onnxruntime", "export")
 

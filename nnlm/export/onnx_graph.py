@@ -6,13 +6,13 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.export.onnx_layers import Place, form_of, runs_by_frame
+from nnlm.export.onnx_layers import FormContext, form_of, runs_by_frame
 from nnlm.export.onnx_scope import Main, Scan, Scope
 from nnlm.export.onnx_streams import Interface, Signal, Streams
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
+from nnlm.network.nodes import Node
 from nnlm.network.schedule import Stage
-from nnlm.network.wire import Node
 
 
 @final
@@ -84,4 +84,4 @@ class Translation:
         if not (form := form_of(type(node.layer))):
             raise model_error(node.name, f"'{node.layer.type}' has no ONNX form; export safetensors")
         weights = {role: self._parameters[name] for role, name in node.parameters.items()}
-        return form(node.layer, Place(scope, self._streams, inputs, node.width, weights, delay))
+        return form(node.layer, FormContext(scope, self._streams, inputs, node.width, weights, delay))

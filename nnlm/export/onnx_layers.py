@@ -12,20 +12,20 @@ from nnlm.backend.device import HostArray
 from nnlm.export.onnx_scope import Operand, Scope
 from nnlm.export.onnx_streams import Streams
 from nnlm.layers.base import Layer
-from nnlm.layers.classes import Classes
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Fofe, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
 from nnlm.layers.recurrent import Cell, Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression, Teacher
+from nnlm.layers.softmax import SymbolOutput
 from nnlm.layers.taps import Taps
 from nnlm.layers.utterance import Reverse, SpecAugment
 
 
 @final
 @dataclass(frozen=True)
-class Place:
+class FormContext:
     """What a form is handed."""
 
     scope: Scope
@@ -58,12 +58,12 @@ def runs_by_frame(layer: Layer, delay: int) -> bool:
     return projected or isinstance(layer, Fofe) or (isinstance(layer, Cell) and delay > 0)
 
 
-def _affine(at: Place) -> str:
+def _affine(at: FormContext) -> str:
     product = at.scope.op("MatMul", at.input, at.weights["weight"])
     return at.scope.op("Add", product, at.weights["bias"]) if "bias" in at.weights else product
 
 
-def _linear(layer: Linear, at: Place) -> str:
+def _linear(layer: Linear, at: FormContext) -> str:
     op, x = at.scope.op, _affine(at)
     if layer.activation != "gelu":
         return x if layer.activation == "none" else op(layer.activation.title(), x)
@@ -71,13 +71,13 @@ def _linear(layer: Linear, at: Place) -> str:
     return op("Mul", op("Mul", x, 0.5), op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1.0))
 
 
-def _classes(layer: Classes, at: Place) -> str:
+def _classes(layer: SymbolOutput, at: FormContext) -> str:
     op = at.scope.op
     logits = op("MatMul", at.input, op("Transpose", at.weights["weight"]))
     return op("LogSoftmax", op("Add", logits, at.weights["bias"].ravel()), axis=2)
 
 
-def _embedding(layer: Embedding, at: Place) -> str:
+def _embedding(layer: Embedding, at: FormContext) -> str:
     scope, earlier = at.scope, layer.context - 1
     rows = scope.op("Gather", at.weights["table"], scope.op("Squeeze", at.input, [2]))
     vectors = scope.op("Where", scope.op("Less", at.input, 0), 0.0, scope.op("Mul", rows, float(layer.scale)))
@@ -85,7 +85,7 @@ def _embedding(layer: Embedding, at: Place) -> str:
     return scope.joined([scope.cut(window, slot, slot - earlier) for slot in range(layer.context)])
 
 
-def _memory(layer: Memory, at: Place) -> str:
+def _memory(layer: Memory, at: FormContext) -> str:
     scope, taps = at.scope, at.weights["filter"]
     oldest_first = np.concatenate([taps[layer.order :: -1], taps[layer.order + 1 :]]).reshape(len(taps), -1)
     kernel = np.broadcast_to(oldest_first, (len(taps), at.width)).T[:, None]
@@ -97,13 +97,13 @@ def _memory(layer: Memory, at: Place) -> str:
     return scope.op("Transpose", filtered, perm=[2, 0, 1])
 
 
-def _fofe(layer: Fofe, at: Place) -> str:
+def _fofe(layer: Fofe, at: FormContext) -> str:
     scope, code = at.scope, at.scope.state(1, at.width)
     faded = scope.op("Mul", code, np.repeat(np.array(layer.alpha, float), at.width // len(layer.alpha)))
     return at.keep(code, scope.op("Add", faded, scope.joined(at.inputs * len(layer.alpha))))
 
 
-def _norm(layer: Norm, at: Place) -> str:
+def _norm(layer: Norm, at: FormContext) -> str:
     op, x, epsilon = at.scope.op, at.input, float(layer.epsilon)
     if layer.centered:
         return op("LayerNormalization", x, at.weights["gain"], at.weights["bias"], epsilon=epsilon)
@@ -111,7 +111,7 @@ def _norm(layer: Norm, at: Place) -> str:
     return op("Mul", op("Div", x, size), at.weights["gain"])
 
 
-def _native_cell(layer: Cell, at: Place, gates: list[int], **options: Any) -> str:
+def _native_cell(layer: Cell, at: FormContext, gates: list[int], **options: Any) -> str:
     """`gates` are nnlm's, in ONNX's order."""
 
     def arranged(role: str) -> HostArray:
@@ -129,13 +129,13 @@ def _native_cell(layer: Cell, at: Place, gates: list[int], **options: Any) -> st
     return scope.op("Squeeze", output, [1])
 
 
-def _rnn(layer: Rnn, at: Place) -> str:
+def _rnn(layer: Rnn, at: FormContext) -> str:
     if layer.activation != "none":
         return _native_cell(layer, at, [0], activations=[layer.activation.title()])
     return _native_cell(layer, at, [0], activations=["Affine"], activation_alpha=[1.0], activation_beta=[0.0])
 
 
-def _lstm(layer: Lstm, at: Place) -> str:
+def _lstm(layer: Lstm, at: FormContext) -> str:
     if not layer.projection:
         return _native_cell(layer, at, [0, 3, 1, 2])
     op, output, cell = at.scope.op, at.scope.state(1, at.width), at.scope.state(1, layer.size)
@@ -146,7 +146,7 @@ def _lstm(layer: Lstm, at: Place) -> str:
     return at.keep(output, op("MatMul", hidden, at.weights["projection"]))
 
 
-def _initial_frames(at: Place, frames: Operand, lag: int) -> str:
+def _initial_frames(at: FormContext, frames: Operand, lag: int) -> str:
     """What `@-lag` reads at a sequence's first frames, and zero after them."""
     op = at.scope.op
     rows = op("Max", op("Add", op("Shape", frames, start=1, end=2), np.arange(-lag, 0)), 0)
@@ -154,7 +154,7 @@ def _initial_frames(at: Place, frames: Operand, lag: int) -> str:
     return op("Squeeze", op("MatMul", op("Unsqueeze", chosen, [2]), op("Gather", frames, rows, axis=1)), [2])
 
 
-def _taps(layer: Taps, at: Place) -> str:
+def _taps(layer: Taps, at: FormContext) -> str:
     parts = []
     for x, lag, key in zip(at.inputs, layer.lags, layer.initial, strict=True):
         part = at.masked(x, lag) if lag and at.delay else x
@@ -164,16 +164,16 @@ def _taps(layer: Taps, at: Place) -> str:
     return at.scope.joined(parts)
 
 
-def _teacher(layer: Teacher, at: Place) -> str:
+def _teacher(layer: Teacher, at: FormContext) -> str:
     op = at.scope.op
     truth = at.scope.bring(at.streams.aligned(at.streams.signals[layer.stream], at.delay), at.width)
     untaught = op("Or", op("IsNaN", truth), op("Greater", at.age(), float(layer.frames)))
     return op("Where", untaught, at.input, truth)
 
 
-FORMS: dict[type, Callable[[Any, Place], str]] = {
+FORMS: dict[type, Callable[[Any, FormContext], str]] = {
     Add: lambda _, at: reduce(partial(at.scope.op, "Add"), at.inputs),
-    Classes: _classes,
+    SymbolOutput: _classes,
     Dropout: lambda _, at: at.input,
     Embedding: _embedding,
     Fofe: _fofe,
@@ -192,5 +192,5 @@ FORMS: dict[type, Callable[[Any, Place], str]] = {
 }
 
 
-def form_of(kind: type[Layer]) -> Callable[[Any, Place], str] | None:
+def form_of(kind: type[Layer]) -> Callable[[Any, FormContext], str] | None:
     return next((FORMS[base] for base in kind.__mro__ if base in FORMS), None)

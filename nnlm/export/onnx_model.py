@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from nnlm.backend.ops import Ops
-from nnlm.data.schema import TOKENS
-from nnlm.data.text import END
+from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.export.onnx_check import check_onnx, check_sherpa
 from nnlm.export.onnx_graph import Translation
 from nnlm.export.onnx_scope import Main
 from nnlm.export.onnx_streams import Interface
 from nnlm.files import atomic_write
-from nnlm.inference.runner import wired_for_inference
+from nnlm.formats.text import END
 from nnlm.layers.ctc import BLANK, Ctc
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
+from nnlm.runtime.runner import wired_for_inference
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from nnlm.data.schema import FEATURES, TOKENS, StreamSpec
+from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.errors import InputError
 from nnlm.export.onnx_scope import Main, Operand
 from nnlm.layers.regression import Teacher

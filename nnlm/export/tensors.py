@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nnlm.data.schema import TOKENS
+from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import import_extra
 from nnlm.files import atomic_write
 from nnlm.network.checkpoint import Checkpoint

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from nnlm.data.sentences import split_words
 from nnlm.errors import InputError, suggest
 from nnlm.files import atomic_write
+from nnlm.formats.text import split_words
 from nnlm.layers.embedding import Embedding
 from nnlm.network.checkpoint import Checkpoint
 

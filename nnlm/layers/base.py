@@ -1,6 +1,6 @@
 """What every layer type provides.
 
-A layer is its settings. It holds no arrays: its methods are handed a Wiring, and are called only while a
+A layer is its settings. It holds no arrays: its methods are handed a LayerIO, and are called only while a
 step is being recorded, not at every step.
 """
 
@@ -15,8 +15,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from nnlm.backend.device import HostArray
-from nnlm.data.schema import Schema
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.data.corpus.schema import Schema
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.settings import UpdateOverrides
 
 UNBOUNDED = 1 << 30  # the lookahead of a layer that may read any later frame
@@ -74,7 +74,7 @@ class ParameterSpec:
 
 @final
 @dataclass(frozen=True)
-class Site:
+class Sizing:
     """What a layer needs to know to size itself."""
 
     inputs: Sequence[int]  # widths; 0 for one that is on a loop and not yet known
@@ -104,7 +104,7 @@ class Entry(UpdateOverrides):
         return []
 
 
-def reading(*sources: str) -> dict[str, Any]:
+def reads_from(*sources: str) -> dict[str, Any]:
     """The keyword argument for `from`, which Python cannot spell."""
     return {"from": list(sources)}
 
@@ -115,13 +115,13 @@ class Layer(Entry):
     reads: ClassVar[Reads] = Reads.JOINED
     own_history: ClassVar[int] = 0  # earlier frames of its output that it reads
 
-    def width(self, site: Site) -> int:
-        return site.inputs[0]
+    def width(self, sizing: Sizing) -> int:
+        return sizing.inputs[0]
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         return {}
 
-    def multiply_adds(self, site: Site) -> int:
+    def multiply_adds(self, sizing: Sizing) -> int:
         """For one frame, forward, in training."""
         return 0
 
@@ -134,12 +134,12 @@ class Layer(Entry):
         return 0
 
     @abstractmethod
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         """Write the output. The span is the whole chunk or, on a feedback loop, one frame."""
 
     @abstractmethod
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         """Pass the output's error, which may be overwritten, to the inputs that want it."""
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         """Add to the parameters' gradients, once backward has run for every frame of the chunk."""

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from nnlm.backend.device import Array
 from nnlm.backend.ops import Ops
-from nnlm.data.schema import Schema
+from nnlm.data.corpus.schema import Schema
 
 
 class Purpose(Enum):
@@ -33,9 +33,6 @@ class Span(NamedTuple):
 
     def with_history(self, frames: int) -> "Span":
         return Span(self.start - frames, self.stop)
-
-    def frames(self) -> list["Span"]:
-        return [Span(frame, frame + 1) for frame in range(self.start, self.stop)]
 
 
 @final
@@ -132,6 +129,15 @@ class Workspace:
         self.labels = frames  # the most in a transcript
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
 
+    def each_frame(self, span: Span, work: Callable[[Span], None]) -> None:
+        """Ask for the work of every frame in turn. It is recorded once, as a loop."""
+        self.ops.repeat(range(*span), lambda frame: work(Span(frame, frame + 1)))
+
+    def each_frame_backward(self, span: Span, work: Callable[[Span], None]) -> None:
+        """The same from the last frame. The first stands outside the loop, as errors may stop there."""
+        self.ops.repeat(range(span.stop - 1, span.start, -1), lambda frame: work(Span(frame, frame + 1)))
+        work(Span(span.start, span.start + 1))
+
     def new_value(
         self,
         *width: int,
@@ -161,7 +167,7 @@ class Workspace:
 
 @final
 @dataclass
-class Wiring:
+class LayerIO:
     """One layer's place in one network."""
 
     name: str

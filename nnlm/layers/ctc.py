@@ -5,36 +5,41 @@ from typing import Literal, final
 import numpy as np
 
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.schema import TOKENS
-from nnlm.layers.base import ParameterSpec, Site, constant, normal
-from nnlm.layers.buffers import Purpose, Span, Wiring
-from nnlm.layers.classes import FullOutput
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.layers.base import ParameterSpec, Sizing, constant, normal
+from nnlm.layers.buffers import LayerIO, Purpose, Span
+from nnlm.layers.softmax import FullSoftmax
 
 BLANK = "<blank>"
 
 
+def collapse(best: HostArray, before: int = 0) -> HostArray:
+    """CTC's greedy decoding: the symbols' ids, from each frame's best class and that of the frame before."""
+    return np.asarray(best[(best != np.append(before, best[:-1])) & (best > 0)] - 1)
+
+
 @final
-class Ctc(FullOutput):
+class Ctc(FullSoftmax):
     """Class 0 is the blank, and the target's symbols follow. A loss is spread over its frames."""
 
     type: Literal["ctc"] = "ctc"
 
-    def width(self, site: Site) -> int:
+    def width(self, sizing: Sizing) -> int:
         if self.stream == TOKENS or self.tie:
             raise ValueError("'ctc' needs a stream of transcripts other than 'tokens', and cannot be tied")
-        return super().width(site) + 1
+        return super().width(sizing) + 1
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        classes = self.width(site)
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        classes = self.width(sizing)
         return {
-            "weight": ParameterSpec((classes, site.inputs[0]), normal(self.init_std)),
+            "weight": ParameterSpec((classes, sizing.inputs[0]), normal(self.init_std)),
             "bias": ParameterSpec((classes, 1), constant(0), decays=False),
         }
 
-    def _marks(self, io: Wiring, span: Span) -> Array:
+    def _marks(self, io: LayerIO, span: Span) -> Array:
         return io.signal("marks", dtype=np.int32)[span]
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         self.infer(io, span)
         if io.space.purpose in (Purpose.PREDICT, Purpose.SCORE):
             return
@@ -54,10 +59,10 @@ class Ctc(FullOutput):
             )
             self.weigh(io, span, log_probs, self.losses(io, span))
 
-    def tally(self, io: Wiring, span: Span, status: Array) -> None:
+    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
         io.ops.tally(self.losses(io, span), self._marks(io, span), status)
 
-    def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
         found = super().measure(io, span)
         if io.space.purpose is Purpose.EVALUATE:
             found |= {

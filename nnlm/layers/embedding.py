@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal, final
 
-from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Site, TableUpdate, normal
-from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, TableUpdate, normal
+from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.taps import join, split_error
 from nnlm.settings import Count, NonNegative, Positive
 
@@ -20,29 +20,29 @@ class Embedding(Layer):
     init_std: NonNegative = 0.1
     update: TableUpdate = "rows"
 
-    def width(self, site: Site) -> int:
+    def width(self, sizing: Sizing) -> int:
         return self.size * self.context
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         rows = RowUse(a_frame=1) if self.update == "rows" else None
-        return {"table": ParameterSpec((site.inputs[0], self.size), normal(self.init_std), rows=rows)}
+        return {"table": ParameterSpec((sizing.inputs[0], self.size), normal(self.init_std), rows=rows)}
 
-    def _vectors(self, io: Wiring) -> Value:
+    def _vectors(self, io: LayerIO) -> Value:
         if self.context == 1:
             return io.output
         return io.signal("vectors", self.size, history=self.context - 1, error=True)
 
-    def _taps(self, io: Wiring) -> tuple[list[Value], range]:
+    def _taps(self, io: LayerIO) -> tuple[list[Value], range]:
         return [self._vectors(io)] * self.context, range(self.context - 1, -1, -1)
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.gather_rows(io.weights("table"), io.input[span], self.scale, self._vectors(io)[span])
         if self.context > 1:
             join(io, *self._taps(io), io.output, span)
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         if self.context > 1:
             split_error(io, *self._taps(io), io.output, span)
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         io.parameters["table"].add_rows(io.ops, io.input[span], self._vectors(io).error(span), self.scale)

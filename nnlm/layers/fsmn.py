@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from nnlm.backend.device import Array, HostArray
-from nnlm.layers.base import Entry, Layer, ParameterSpec, Site, as_list, normal, reading
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.base import Entry, Layer, ParameterSpec, Sizing, as_list, normal, reads_from
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.layers.glue import Add, Dropout
 from nnlm.layers.linear import ActivationName, Linear
 from nnlm.settings import Count, Fraction, Natural, NonNegative, Settings, UpdateOverrides
@@ -33,9 +33,9 @@ class Memory(FilterShape, Layer):
     init_std: NonNegative = 0.3
     init_decay: NonNegative = 0.7  # a tap's initial mean and deviation fall by this factor with each stride
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         taps = self.order + 1 + self.lookahead
-        shape = (taps, site.inputs[0]) if self.filter == "vector" else (taps,)
+        shape = (taps, sizing.inputs[0]) if self.filter == "vector" else (taps,)
         return {"filter": ParameterSpec(shape, self._initial)}
 
     def _initial(self, generator: np.random.Generator, shape: tuple[int, ...]) -> HostArray:
@@ -43,8 +43,8 @@ class Memory(FilterShape, Layer):
         fading = fading[:, None] if self.filter == "vector" else fading
         return normal(self.init_std * fading, self.init_mean * fading)(generator, shape)
 
-    def multiply_adds(self, site: Site) -> int:
-        return (self.order + 1 + self.lookahead) * site.inputs[0]
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return (self.order + 1 + self.lookahead) * sizing.inputs[0]
 
     def history(self, source: int) -> int:
         return self.order * self.stride
@@ -52,16 +52,17 @@ class Memory(FilterShape, Layer):
     def future(self) -> int:
         return self.lookahead * self.stride
 
-    def _layout(self, io: Wiring, span: Span) -> tuple[Array, int, int, int]:
+    def _layout(self, io: LayerIO, span: Span) -> tuple[Array, int, int, int]:
         return io.position(span), io.space.lanes, self.order, self.stride
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         x = io.input[span.with_history(self.history(0))]
         io.ops.memory(x, io.weights("filter"), *self._layout(io, span), io.output[span])
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         if io.input.wants_error:
-            reach = self.history(0) if io.space.history_errors else min(self.history(0), span.start)
+            # On a feedback loop, a later frame passes errors to the earlier ones of its own chunk.
+            reach = self.history(0) if span.start or io.space.history_errors else 0
             error, add = io.input.sink(span.with_history(reach))
             if not add:
                 io.ops.clear(error)
@@ -69,7 +70,7 @@ class Memory(FilterShape, Layer):
                 io.output.error(span), io.weights("filter"), *self._layout(io, span), error
             )
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         x = io.input[span.with_history(self.history(0))]
         io.ops.memory_gradient(io.output.error(span), x, *self._layout(io, span), io.gradient("filter"))
 
@@ -85,7 +86,7 @@ class Fsmn(FilterShape, Entry):
     filter_updates: UpdateOverrides = UpdateOverrides()
 
     def expand(self) -> list[Entry]:
-        sources = reading("input", "memory")
+        sources = reads_from("input", "memory")
         linear = Linear(name="linear", size=self.size, activation=self.activation, bias=self.bias, **sources)
         return [self.memory(self.filter_updates), linear]
 
@@ -111,7 +112,7 @@ class Dfsmn(FilterShape, Entry):
 
     def expand(self) -> list[Entry]:
         skip = self.type == "dfsmn" if self.skip is None else self.skip
-        terms = reading("projection", "memory", *["input"] * skip)
+        terms = reads_from("projection", "memory", *["input"] * skip)
         return [
             Linear(name="hidden", size=self.size, activation="relu"),
             *[Dropout(name="dropout", rate=self.dropout)] * (self.dropout > 0),
@@ -129,21 +130,27 @@ class Fofe(Layer):
     type: Literal["fofe"] = "fofe"
     alpha: Annotated[list[Fraction], Field(min_length=1), BeforeValidator(as_list)] = [0.7]
 
-    def width(self, site: Site) -> int:
-        return site.inputs[0] * len(self.alpha)
+    def width(self, sizing: Sizing) -> int:
+        return sizing.inputs[0] * len(self.alpha)
 
-    def multiply_adds(self, site: Site) -> int:
-        return self.width(site)
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return self.width(sizing)
 
-    def _alphas(self, io: Wiring) -> Array:
+    def _alphas(self, io: LayerIO) -> Array:
         return io.array("alphas", lambda: io.ops.array(self.alpha))
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.fofe(io.input[span], self._alphas(io), io.position(span), io.output[span.with_history(1)])
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         _, add = io.input.sink(span)
-        for part in reversed(span.frames()) if io.space.error_clip else [span]:
+
+        def pass_back(part: Span) -> None:
             io.clip_error(io.output, part)
             error = io.output.error(part.with_history(1))
             io.ops.fofe_backward(error, self._alphas(io), io.position(part), io.input.error(part), add)
+
+        if io.space.error_clip:
+            io.space.each_frame_backward(span, pass_back)
+        else:
+            pass_back(span)

@@ -3,8 +3,8 @@
 from typing import ClassVar, Literal, final
 
 from nnlm.backend.device import Array
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Site, constant
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.settings import Fraction, Positive
 
 
@@ -13,7 +13,7 @@ class Dropout(Layer):
     type: Literal["dropout"] = "dropout"
     rate: Fraction = 0.1
 
-    def _apply(self, io: Wiring, span: Span, x: Array, out: Array, add: bool) -> None:
+    def _apply(self, io: LayerIO, span: Span, x: Array, out: Array, add: bool) -> None:
         if io.training and self.rate:
             space = io.space
             lanes = space.lanes, space.first_lane, space.all_lanes
@@ -21,10 +21,10 @@ class Dropout(Layer):
         else:
             io.ops.total(x, None, out, add)
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         self._apply(io, span, io.input[span], io.output[span], add=False)
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         self._apply(io, span, io.output.error(span), *io.input.sink(span))
 
 
@@ -39,21 +39,21 @@ class Norm(Layer):
     def centered(self) -> bool:
         return self.type == "layernorm"
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         initial = {"gain": 1, "bias": 0} if self.centered else {"gain": 1}
-        shape = (site.inputs[0],)
+        shape = (sizing.inputs[0],)
         return {role: ParameterSpec(shape, constant(value), decays=False) for role, value in initial.items()}
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         bias, moments = io.weights("bias") if self.centered else None, io.signal("moments", 2)[span]
         io.ops.normalize(io.input[span], io.weights("gain"), bias, io.output[span], moments, self.epsilon)
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         if io.input.wants_error:
             saved = io.input[span], io.weights("gain"), io.signal("moments", 2)[span]
             io.ops.normalize_backward(io.output.error(span), *saved, self.centered, *io.input.sink(span))
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         error = io.output.error(span)
         io.ops.gain_gradient(error, io.input[span], io.signal("moments", 2)[span], io.gradient("gain"))
         if self.centered:
@@ -63,25 +63,25 @@ class Norm(Layer):
 class Elementwise(Layer):
     reads: ClassVar[Reads] = Reads.APART
 
-    def width(self, site: Site) -> int:
-        if len(site.inputs) < 2:
+    def width(self, sizing: Sizing) -> int:
+        if len(sizing.inputs) < 2:
             raise ValueError(f"'{self.type}' needs several sources, as in from: [a, b]")
-        if len(set(site.inputs) - {0}) > 1:
-            raise ValueError(f"its sources must be equally wide, but have widths {list(site.inputs)}")
-        return max(site.inputs)
+        if len(set(sizing.inputs) - {0}) > 1:
+            raise ValueError(f"its sources must be equally wide, but have widths {list(sizing.inputs)}")
+        return max(sizing.inputs)
 
 
 class Add(Elementwise):
     type: Literal["add"] = "add"
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         terms = [source[span] for source in io.inputs]
         for at in range(0, len(terms), 2):
             io.ops.total(
                 terms[at], terms[at + 1] if at + 1 < len(terms) else None, io.output[span], add=at > 0
             )
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         for source in io.inputs:
             if source.wants_error:
                 io.ops.total(io.output.error(span), None, *source.sink(span))
@@ -91,7 +91,7 @@ class Add(Elementwise):
 class Multiply(Elementwise):
     type: Literal["multiply"] = "multiply"
 
-    def _multiply(self, io: Wiring, span: Span, factors: list[Array], out: Array, add: bool) -> None:
+    def _multiply(self, io: LayerIO, span: Span, factors: list[Array], out: Array, add: bool) -> None:
         partial = factors[0]
         for step, factor in enumerate(factors[1:-1]):
             product = io.signal(f"partial{step}", io.output.width)[span]
@@ -99,10 +99,10 @@ class Multiply(Elementwise):
             partial = product
         io.ops.product(partial, factors[-1], out, add)
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         self._multiply(io, span, [source[span] for source in io.inputs], io.output[span], add=False)
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         for index, source in enumerate(io.inputs):
             if source.wants_error:
                 others = [other[span] for at, other in enumerate(io.inputs) if at != index]

@@ -5,14 +5,14 @@ from typing import ClassVar, Literal, TypeAlias, final
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Site, constant, glorot
-from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant, glorot
+from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.settings import Count, NonNegative
 
 ActivationName: TypeAlias = Literal["none", "relu", "sigmoid", "tanh", "gelu"]
 
 
-def _by_input(io: Wiring, matrix: Array) -> Iterator[tuple[Value, Array]]:
+def _by_input(io: LayerIO, matrix: Array) -> Iterator[tuple[Value, Array]]:
     """Each input with its rows of the matrix, so that inputs need not be concatenated."""
     row = 0
     for source in io.inputs:
@@ -20,19 +20,19 @@ def _by_input(io: Wiring, matrix: Array) -> Iterator[tuple[Value, Array]]:
         row += source.width
 
 
-def project(io: Wiring, span: Span, out: Array) -> None:
+def project(io: LayerIO, span: Span, out: Array) -> None:
     """out = inputs @ weight."""
     for index, (source, weight) in enumerate(_by_input(io, io.weights("weight"))):
         io.ops.gemm(source[span], weight, out, add=index > 0)
 
 
-def project_backward(io: Wiring, span: Span, error: Array) -> None:
+def project_backward(io: LayerIO, span: Span, error: Array) -> None:
     for source, weight in _by_input(io, io.weights("weight")):
         if source.wants_error:
             io.ops.gemm(error, weight, *source.sink(span), transpose_b=True)
 
 
-def project_gradients(io: Wiring, span: Span, error: Array) -> None:
+def project_gradients(io: LayerIO, span: Span, error: Array) -> None:
     for source, gradient in _by_input(io, io.gradient("weight")):
         io.ops.gemm(source[span], error, gradient, add=True, transpose_a=True)
     if "bias" in io.parameters:
@@ -54,35 +54,35 @@ class Linear(Layer):
     def _kind(self) -> Activation:
         return Activation[self.activation.upper()]
 
-    def width(self, site: Site) -> int:
+    def width(self, sizing: Sizing) -> int:
         return self.size
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        inputs = sum(site.inputs)
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        inputs = sum(sizing.inputs)
         initial = glorot(inputs, self.size, self.init_std)
         specs = {"weight": ParameterSpec((inputs, self.size), initial, matrix=True)}
         if self.bias:
             specs["bias"] = ParameterSpec((self.size,), constant(0), decays=False)
         return specs
 
-    def multiply_adds(self, site: Site) -> int:
-        return sum(site.inputs) * self.size
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return sum(sizing.inputs) * self.size
 
-    def _before(self, io: Wiring, span: Span) -> Array | None:
+    def _before(self, io: LayerIO, span: Span) -> Array | None:
         return io.signal("before", self.size)[span] if self._kind is Activation.GELU else None
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         project(io, span, io.output[span])
         if self.bias or self._kind:
             bias = io.weights("bias") if self.bias else None
             io.ops.activate(io.output[span], bias, self._kind, self._before(io, span))
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         if self._kind:
             io.ops.activate_backward(
                 io.output.error(span), self._before(io, span) or io.output[span], self._kind
             )
         project_backward(io, span, io.output.error(span))
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, io.output.error(span))

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from typing import ClassVar, Self
 
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema
+from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema
 from nnlm.layers.base import Layer
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.settings import NonNegative
 
 
@@ -33,7 +33,7 @@ class Output(Layer):
         """The target's name in a chunk."""
         return NEXT if self.stream == TOKENS else self.stream
 
-    def weigh(self, io: Wiring, span: Span, *arrays: Array) -> None:
+    def weigh(self, io: LayerIO, span: Span, *arrays: Array) -> None:
         """Multiply losses and their gradients by the error weights."""
         if self.error_weights:
             spec = io.space.schema[self.error_weights]
@@ -41,13 +41,13 @@ class Output(Layer):
             for array in arrays:
                 io.ops.weigh(array, weights[span])
 
-    def inject(self, io: Wiring, span: Span) -> None:
+    def inject(self, io: LayerIO, span: Span) -> None:
         """Before the backward pass, add the loss's own error to a readable output's."""
 
     @abstractmethod
-    def tally(self, io: Wiring, span: Span, status: Array) -> None:
+    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
         """After a training pass, add the loss and the number of targets to the optimizer's status."""
 
     @abstractmethod
-    def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
         """After any other pass, what was found at each frame."""

@@ -2,14 +2,15 @@
 
 import math
 from abc import abstractmethod
+from functools import partial
 from typing import ClassVar, Literal, final
 
 import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
-from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Site, constant, normal, reading
-from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal, reads_from
+from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.linear import project, project_backward, project_gradients
 from nnlm.layers.taps import Taps
 from nnlm.layers.utterance import Reverse
@@ -33,77 +34,80 @@ class Cell(Layer):
         one_way = {"bidirectional": False, "sources": None, "clip": None}  # the block keeps the clip
         return [
             self.model_copy(update=one_way | {"name": "forward"}),
-            Reverse(name="reversed", **reading("input")),
+            Reverse(name="reversed", **reads_from("input")),
             self.model_copy(update=one_way | {"name": "backward"}),
             Reverse(name="restored"),
-            Taps(name="both", lags=[0, 0], initial=[None, None], **reading("forward", "restored")),
+            Taps(name="both", lags=[0, 0], initial=[None, None], **reads_from("forward", "restored")),
         ]
 
-    def width(self, site: Site) -> int:
+    def width(self, sizing: Sizing) -> int:
         return self.size
 
     def matrix(self, rows: int, columns: int) -> ParameterSpec:
         deviation = 1 / math.sqrt(3 * self.size) if self.init_std is None else self.init_std
         return ParameterSpec((rows, columns), normal(deviation), matrix=True)
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         sums = self.gates * self.size
         specs = {
-            "weight": self.matrix(sum(site.inputs), sums),
-            "recurrent": self.matrix(self.width(site), sums),
+            "weight": self.matrix(sum(sizing.inputs), sums),
+            "recurrent": self.matrix(self.width(sizing), sums),
         }
         return specs | {"bias": ParameterSpec((sums,), constant(0), decays=False)} if self.bias else specs
 
-    def multiply_adds(self, site: Site) -> int:
-        return sum(spec.size for spec in self.parameters(site).values() if len(spec.shape) == 2)
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return sum(spec.size for spec in self.parameters(sizing).values() if len(spec.shape) == 2)
 
-    def signal(self, io: Wiring, role: str, span: Span) -> Array:
+    def signal(self, io: LayerIO, role: str, span: Span) -> Array:
         """A buffer with a column for each gate's sum."""
         return io.signal(role, self.gates * self.size)[span]
 
-    def sums(self, io: Wiring, span: Span) -> Array:
+    def sums(self, io: LayerIO, span: Span) -> Array:
         return self.signal(io, "sums", span)
 
-    def sum_errors(self, io: Wiring, span: Span) -> Array:
+    def sum_errors(self, io: LayerIO, span: Span) -> Array:
         return self.signal(io, "sum_errors", span)
 
-    def recurrent_errors(self, io: Wiring, span: Span) -> Array:
+    def recurrent_errors(self, io: LayerIO, span: Span) -> Array:
         """The error of previous @ recurrent."""
         return self.sum_errors(io, span)
 
-    def previous(self, io: Wiring, span: Span) -> Array:
+    def previous(self, io: LayerIO, span: Span) -> Array:
         """The output one frame earlier, or zero after a reset."""
         return io.signal("previous", io.output.width)[span]
 
     @abstractmethod
-    def step(self, io: Wiring, frame: Span) -> None:
+    def step(self, io: LayerIO, frame: Span) -> None:
         """From the input's part of the sums, and `previous`, to the output."""
 
     @abstractmethod
-    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+    def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         """From the output's error to the sums'. Returns whether it also wrote to previous_error."""
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         project(io, span, self.sums(io, span))
         if self.bias:
             io.ops.activate(self.sums(io, span), io.weights("bias"), Activation.NONE, None)
-        for frame in span.frames():
-            io.ops.tap(io.output[frame.shifted(1)], io.position(frame), 1, self.previous(io, frame), 0)
-            self.step(io, frame)
+        io.space.each_frame(span, partial(self._forward_frame, io))
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def _forward_frame(self, io: LayerIO, frame: Span) -> None:
+        io.ops.tap(io.output[frame.shifted(1)], io.position(frame), 1, self.previous(io, frame), 0)
+        self.step(io, frame)
+
+    def _backward_frame(self, io: LayerIO, frame: Span) -> None:
         error = io.scratch("previous_error", io.space.lanes, io.output.width)
-        for frame in reversed(span.frames()):
-            io.clip_error(io.output, frame)
-            add = self.step_back(io, frame, error)
-            if frame.start or io.space.history_errors:
-                io.ops.gemm(
-                    self.recurrent_errors(io, frame), io.weights("recurrent"), error, add, transpose_b=True
-                )
-                io.ops.tap_backward(error, 0, io.position(frame), 1, *io.output.sink(frame.shifted(1)))
+        io.clip_error(io.output, frame)
+        add = self.step_back(io, frame, error)
+        if frame.start or io.space.history_errors:
+            weights = io.weights("recurrent")
+            io.ops.gemm(self.recurrent_errors(io, frame), weights, error, add, transpose_b=True)
+            io.ops.tap_backward(error, 0, io.position(frame), 1, *io.output.sink(frame.shifted(1)))
+
+    def backward(self, io: LayerIO, span: Span) -> None:
+        io.space.each_frame_backward(span, partial(self._backward_frame, io))
         project_backward(io, span, self.sum_errors(io, span))
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, self.sum_errors(io, span))
         errors = self.recurrent_errors(io, span)
         io.ops.gemm(self.previous(io, span), errors, io.gradient("recurrent"), add=True, transpose_a=True)
@@ -115,17 +119,17 @@ class Rnn(Cell):
     type: Literal["rnn"] = "rnn"
     activation: Literal["tanh", "relu", "sigmoid", "none"] = "tanh"
 
-    def sums(self, io: Wiring, span: Span) -> Array:
+    def sums(self, io: LayerIO, span: Span) -> Array:
         return io.output[span]
 
-    def sum_errors(self, io: Wiring, span: Span) -> Array:
+    def sum_errors(self, io: LayerIO, span: Span) -> Array:
         return io.output.error(span)
 
-    def step(self, io: Wiring, frame: Span) -> None:
+    def step(self, io: LayerIO, frame: Span) -> None:
         io.ops.gemm(self.previous(io, frame), io.weights("recurrent"), io.output[frame], add=True)
         io.ops.activate(io.output[frame], None, Activation[self.activation.upper()], None)
 
-    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+    def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         io.ops.activate_backward(
             io.output.error(frame), io.output[frame], Activation[self.activation.upper()]
         )
@@ -139,29 +143,29 @@ class Gru(Cell):
     gates: ClassVar[int] = 3
     type: Literal["gru"] = "gru"
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        specs = super().parameters(site)
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        specs = super().parameters(sizing)
         return specs | {"recurrent_bias": specs["bias"]} if self.bias else specs
 
-    def recurrent_errors(self, io: Wiring, span: Span) -> Array:
+    def recurrent_errors(self, io: LayerIO, span: Span) -> Array:
         return self.signal(io, "recurrent_errors", span)
 
-    def _saved(self, io: Wiring, frame: Span) -> tuple[Array, Array, Array]:
+    def _saved(self, io: LayerIO, frame: Span) -> tuple[Array, Array, Array]:
         return self.sums(io, frame), self.signal(io, "recurrent", frame), self.previous(io, frame)
 
-    def step(self, io: Wiring, frame: Span) -> None:
+    def step(self, io: LayerIO, frame: Span) -> None:
         sums, recurrent, previous = self._saved(io, frame)
         io.ops.gemm(previous, io.weights("recurrent"), recurrent, add=False)
         if self.bias:
             io.ops.activate(recurrent, io.weights("recurrent_bias"), Activation.NONE, None)
         io.ops.gru_cell(sums, recurrent, previous, io.output[frame])
 
-    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+    def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         errors = self.sum_errors(io, frame), self.recurrent_errors(io, frame), previous_error
         io.ops.gru_cell_backward(io.output.error(frame), self._saved(io, frame), errors)
         return True
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         super().gradients(io, span)
         if self.bias:
             io.ops.column_sums(self.recurrent_errors(io, span), io.gradient("recurrent_bias"))
@@ -176,11 +180,11 @@ class Lstm(Cell):
     projection: Count | None = None
     forget_bias: float = 0.0
 
-    def width(self, site: Site) -> int:
+    def width(self, sizing: Sizing) -> int:
         return self.projection or self.size
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        specs = super().parameters(site)
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        specs = super().parameters(sizing)
         if self.bias:
             initial = np.repeat([0, self.forget_bias, 0, 0], self.size)
             specs["bias"] = ParameterSpec(initial.shape, constant(initial), decays=False)
@@ -188,20 +192,20 @@ class Lstm(Cell):
             specs["projection"] = self.matrix(self.size, self.projection)
         return specs
 
-    def _cell(self, io: Wiring) -> Value:
+    def _cell(self, io: LayerIO) -> Value:
         return io.signal("cell", self.size, history=1, error=True)
 
-    def _hidden(self, io: Wiring) -> Value:
+    def _hidden(self, io: LayerIO) -> Value:
         return io.signal("hidden", self.size) if self.projection else io.output
 
-    def step(self, io: Wiring, frame: Span) -> None:
+    def step(self, io: LayerIO, frame: Span) -> None:
         sums, hidden = self.sums(io, frame), self._hidden(io)[frame]
         io.ops.gemm(self.previous(io, frame), io.weights("recurrent"), sums, add=True)
         io.ops.lstm_cell(sums, io.position(frame), self._cell(io)[frame.with_history(1)], hidden)
         if self.projection:
             io.ops.gemm(hidden, io.weights("projection"), io.output[frame], add=False)
 
-    def step_back(self, io: Wiring, frame: Span, previous_error: Array) -> bool:
+    def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         error, cell, both = io.output.error(frame), self._cell(io), frame.with_history(1)
         if self.projection:
             error = io.scratch("hidden_error", io.space.lanes, self.size)
@@ -211,7 +215,7 @@ class Lstm(Cell):
         io.ops.lstm_cell_backward(error, *saved, cell.error(both), self.sum_errors(io, frame))
         return False
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         super().gradients(io, span)
         if self.projection:
             hidden, error = self._hidden(io)[span], io.output.error(span)

@@ -6,9 +6,9 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.schema import StreamSpec
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Site
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.data.corpus.schema import StreamSpec
+from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.layers.linear import Linear, project, project_backward, project_gradients
 from nnlm.layers.output import Output
 from nnlm.settings import NonNegative
@@ -25,28 +25,28 @@ class Regression(Output):
     init_std: NonNegative | None = None
     error_scale: Literal["none", "range"] = "none"
 
-    def width(self, site: Site) -> int:
-        if site.schema[self.stream].symbolic:
+    def width(self, sizing: Sizing) -> int:
+        if sizing.schema[self.stream].symbolic:
             raise ValueError(f"'{self.type}' predicts real numbers, but '{self.stream}' holds integers")
-        return site.schema[self.stream].width
+        return sizing.schema[self.stream].width
 
-    def parameters(self, site: Site) -> dict[str, ParameterSpec]:
-        return Linear(size=self.width(site), bias=self.bias, init_std=self.init_std).parameters(site)
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        return Linear(size=self.width(sizing), bias=self.bias, init_std=self.init_std).parameters(sizing)
 
-    def multiply_adds(self, site: Site) -> int:
-        return sum(site.inputs) * self.width(site)
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return sum(sizing.inputs) * self.width(sizing)
 
     def units(self, target: StreamSpec) -> HostArray:
         """What turns a difference in normalized units into an error."""
         units = np.ones(target.width) if target.scale is None else target.scale
         return units / target.span if self.error_scale == "range" and target.span is not None else units
 
-    def _results(self, io: Wiring, span: Span) -> tuple[Array, Array, Array]:
+    def _results(self, io: LayerIO, span: Span) -> tuple[Array, Array, Array]:
         width = io.output.width
         marks = io.signal("marks", width, dtype=np.int32)
         return io.signal("losses", width)[span], io.signal("slopes", width)[span], marks[span]
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         project(io, span, io.output[span])
         if self.bias:
             io.ops.activate(io.output[span], io.weights("bias"), Activation.NONE, None)
@@ -57,20 +57,20 @@ class Regression(Output):
             io.ops.regression_loss(io.output[span], targets, units, self.type == "mse", self.weight, results)
             self.weigh(io, span, *results[:2])
 
-    def tally(self, io: Wiring, span: Span, status: Array) -> None:
+    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
         losses, _, marks = self._results(io, span)
         io.ops.tally(losses, marks, status)
 
-    def inject(self, io: Wiring, span: Span) -> None:
+    def inject(self, io: LayerIO, span: Span) -> None:
         io.ops.total(self._results(io, span)[1], None, *io.output.sink(span))
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         project_backward(io, span, io.output.error(span))
 
-    def gradients(self, io: Wiring, span: Span) -> None:
+    def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, io.output.error(span))
 
-    def measure(self, io: Wiring, span: Span) -> dict[str, HostArray]:
+    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
         return {"outputs": io.ops.read(io.output[span])}
 
 
@@ -82,11 +82,11 @@ class Teacher(Layer):
     stream: str
     frames: int
 
-    def _truth(self, io: Wiring, span: Span) -> tuple[Array, Array, int]:
+    def _truth(self, io: LayerIO, span: Span) -> tuple[Array, Array, int]:
         return io.space.stream(self.stream, io.output.width)[span], io.position(span), self.frames
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.teach(io.input[span], *self._truth(io, span), io.output[span])
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         io.ops.teach_backward(io.output.error(span), *self._truth(io, span), *io.input.sink(span))

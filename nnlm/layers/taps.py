@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import ClassVar, final
 
-from nnlm.layers.base import Layer, Reads, Site
-from nnlm.layers.buffers import Span, Value, Wiring
+from nnlm.layers.base import Layer, Reads, Sizing
+from nnlm.layers.buffers import LayerIO, Span, Value
 
 
-def join(io: Wiring, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
+def join(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
     column = 0
     for source, lag in zip(sources, lags, strict=True):
         io.ops.tap(source[span.shifted(lag)], io.position(span), lag, out[span], column)
         column += source.width
 
 
-def split_error(io: Wiring, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
+def split_error(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
     column = 0
     for source, lag in zip(sources, lags, strict=True):
         if source.wants_error:
@@ -31,13 +31,13 @@ class Taps(Layer):
     lags: list[int]
     initial: list[str | None]  # where each source's initial state is: among the constants, or the streams
 
-    def width(self, site: Site) -> int:
-        return sum(site.inputs) if all(site.inputs) else 0
+    def width(self, sizing: Sizing) -> int:
+        return sum(sizing.inputs) if all(sizing.inputs) else 0
 
     def history(self, source: int) -> int:
         return self.lags[source]
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         join(io, io.inputs, self.lags, io.output, span)
         column = 0
         for source, lag, key in zip(io.inputs, self.lags, self.initial, strict=True):
@@ -46,5 +46,5 @@ class Taps(Layer):
                 io.ops.tap_initial(initial, source.width, io.position(span), lag, io.output[span], column)
             column += source.width
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         split_error(io, io.inputs, self.lags, io.output, span)

@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 
 from nnlm.backend.device import Array
-from nnlm.data.schema import FEATURES
+from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.base import UNBOUNDED, Layer
-from nnlm.layers.buffers import Span, Wiring
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.settings import Natural
 
 Masks = Annotated[Natural, Field(le=100)]
@@ -21,10 +21,10 @@ class Reverse(Layer):
     def future(self) -> int:
         return UNBOUNDED
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.reverse(io.input[span], io.space.advance, io.output[span], add=False)
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         io.ops.reverse(io.output.error(span), io.space.advance, *io.input.sink(span))
 
 
@@ -39,7 +39,7 @@ class SpecAugment(Layer):
     frequency_masks: Masks = 2
     frequency_width: Natural = 8
 
-    def _mask(self, io: Wiring, span: Span, x: Array) -> None:
+    def _mask(self, io: LayerIO, span: Span, x: Array) -> None:
         bins, features = io.input.width, io.space.schema.get(FEATURES)
         if features and features.input_width == bins:
             bins = features.width  # the same band in each of the spliced frames
@@ -52,11 +52,11 @@ class SpecAugment(Layer):
             x, io.space.advance, span.start, shape, io.space.random, io.salt, io.space.first_lane
         )
 
-    def forward(self, io: Wiring, span: Span) -> None:
+    def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.total(io.input[span], None, io.output[span], add=False)
         if io.training:
             self._mask(io, span, io.output[span])
 
-    def backward(self, io: Wiring, span: Span) -> None:
+    def backward(self, io: LayerIO, span: Span) -> None:
         self._mask(io, span, io.output.error(span))
         io.ops.total(io.output.error(span), None, *io.input.sink(span))

@@ -5,8 +5,8 @@ from typing import Any, final
 
 import numpy as np
 
-from nnlm.backend.device import Array, Call
-from nnlm.data.chunker import Chunk
+from nnlm.backend.device import Array, Call, unrolled
+from nnlm.data.batching.chunker import Chunk
 from nnlm.network.network import Network
 
 
@@ -30,7 +30,7 @@ class Bptt:
     def calls(self, chunk: Chunk) -> list[Call]:
         """What a step on this chunk consists of."""
         self.network.load(chunk)
-        return self.network.ops.collect(*self._steps[True])
+        return list(unrolled(self.network.ops.collect(*self._steps[True])))
 
     def read_state(self) -> Mapping[str, Any]:
         """On the leader, that of all ranks' lanes, as one rank would have it."""

@@ -12,7 +12,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
-from nnlm.data.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError
 from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.network.graph import Graph

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, final
 
 from nnlm.config.model import BlockUse, ModelSettings
-from nnlm.data.schema import FEATURES, TOKENS, Schema
+from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema
 from nnlm.errors import InputError, suggest
 from nnlm.layers.base import Entry, Layer
 from nnlm.layers.fsmn import BlockSum
@@ -31,7 +31,7 @@ class Source(NamedTuple):
 
 @final
 @dataclass(frozen=True)
-class Placed:
+class FlatLayer:
     name: str
     layer: Layer
     sources: list[Source]
@@ -138,7 +138,7 @@ class _Flattener:
         return [Source(stream, lag, stream=True)]
 
 
-def _drop_unchained_skip(block: Placed, placed: dict[str, Placed]) -> None:
+def _drop_unchained_skip(block: FlatLayer, placed: dict[str, FlatLayer]) -> None:
     """A DFSMN block adds its input only if that is a like block's output, perhaps after dropout or a norm."""
     assert isinstance(block.layer, BlockSum)
     sources = block.sources[2:]
@@ -152,11 +152,11 @@ def _drop_unchained_skip(block: Placed, placed: dict[str, Placed]) -> None:
     del block.sources[2:]
 
 
-def flatten(model: ModelSettings, schema: Schema) -> list[Placed]:
+def flatten(model: ModelSettings, schema: Schema) -> list[FlatLayer]:
     flattener = _Flattener(model, schema)
     flattener.add(model.layers, "", UpdateOverrides(), "")
     placed = {
-        name: Placed(
+        name: FlatLayer(
             name, layer, [source for text in texts for source in flattener.resolve(text)], clip_scope
         )
         for name, (layer, texts, clip_scope) in flattener.layers.items()

@@ -9,19 +9,19 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.config.model import ModelSettings
-from nnlm.data.aligned import AlignedExamples, InitialStream, Needs
-from nnlm.data.corpus import Corpus
-from nnlm.data.schema import FEATURES, TOKENS, Schema, StreamSpec
+from nnlm.data.batching.aligned import AlignedExamples, InitialStream, Needs
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError, suggest
-from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Site
+from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Sizing
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.glue import Dropout
 from nnlm.layers.output import Output
 from nnlm.layers.utterance import SpecAugment
 from nnlm.network.flatten import model_error
+from nnlm.network.nodes import Node, NodeBuilder
 from nnlm.network.schedule import ancestors, schedule
-from nnlm.network.wire import Node, Wirer
 
 
 @contextmanager
@@ -34,15 +34,15 @@ def _blame(node: Node) -> Iterator[None]:
 
 @final
 class Graph:
-    """`known` is as for Wirer. With `dense`, no table has row updates."""
+    """`known` is as for NodeBuilder. With `dense`, no table has row updates."""
 
     def __init__(
         self, model: ModelSettings, schema: Schema, known: int | None = None, dense: bool = False
     ) -> None:
         self.model, self.schema = model, schema
-        wirer = Wirer(model, schema, known)
-        self.nodes, self.warmup = wirer.nodes, wirer.warmup
-        self.target_lag = max((wirer.lags.get(stream, 0) for stream in wirer.predictors), default=0)
+        builder = NodeBuilder(model, schema, known)
+        self.nodes, self.warmup = builder.nodes, builder.warmup
+        self.target_lag = max((builder.lags.get(stream, 0) for stream in builder.predictors), default=0)
         self.outputs = {
             name: node.layer for name, node in self.nodes.items() if isinstance(node.layer, Output)
         }
@@ -57,13 +57,13 @@ class Graph:
         self.needs = self._find_needs()
         self.initial_states: dict[str, HostArray] = {}  # the constant ones, [1, frames * width]
         for name in model.initial:
-            self._add_initial_state(name, wirer.lags[name])
+            self._add_initial_state(name, builder.lags[name])
 
-    def site(self, node: Node) -> Site:
+    def sizing(self, node: Node) -> Sizing:
         widths = [
             self.schema[s.name].input_width if s.stream else self.nodes[s.name].width for s in node.sources
         ]
-        return Site(widths, self.schema)
+        return Sizing(widths, self.schema)
 
     def upstream(self, name: str) -> set[str]:
         return ancestors(self._sources, name)
@@ -97,7 +97,7 @@ class Graph:
 
     @property
     def multiply_adds(self) -> int:
-        return sum(node.layer.multiply_adds(self.site(node)) for node in self.nodes.values())
+        return sum(node.layer.multiply_adds(self.sizing(node)) for node in self.nodes.values())
 
     def _check_all_used(self) -> None:
         used = set(self.outputs).union(*map(self.upstream, self.outputs))
@@ -111,7 +111,7 @@ class Graph:
             for _ in range(len(nodes) + 1):  # each round of a loop settles one more; the last only checks
                 for node in nodes:
                     with _blame(node):
-                        node.width = node.layer.width(self.site(node))
+                        node.width = node.layer.width(self.sizing(node))
             if not all(node.width for node in nodes):
                 raise model_error(
                     nodes[-1].name, "nothing on its loop sets a width; add a layer with a 'size'"
@@ -140,7 +140,7 @@ class Graph:
     def _collect_parameters(self, dense: bool) -> None:
         tied = []
         for node in self.nodes.values():
-            for role, spec in node.layer.parameters(self.site(node)).items():
+            for role, spec in node.layer.parameters(self.sizing(node)).items():
                 if spec.tie:
                     tied.append((node, role, spec))
                 else:

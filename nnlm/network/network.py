@@ -2,18 +2,21 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import final
 
 import numpy as np
 
 from nnlm.backend.device import Array, HostArray, Program
-from nnlm.data.chunker import Chunk
-from nnlm.data.schema import training_mask
+from nnlm.data.batching.chunker import Chunk
+from nnlm.data.corpus.schema import training_mask
 from nnlm.layers.base import Layer
-from nnlm.layers.buffers import Parameter, Purpose, Span, Value, Wiring, Workspace
+from nnlm.layers.buffers import LayerIO, Parameter, Purpose, Span, Value, Workspace
 from nnlm.network.flatten import Source
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.schedule import Stage
+
+_LENGTHS_KEPT = 64  # `padded_length` gives 16 for each doubling
 
 
 @final
@@ -56,8 +59,8 @@ class Network:
             if gradients
             else {n: Parameter(parameters.view(n), nothing) for n in graph.parameters}
         )
-        self.wirings = {
-            name: Wiring(
+        self.ios = {
+            name: LayerIO(
                 name,
                 zlib.crc32(name.encode()),
                 space,
@@ -91,25 +94,24 @@ class Network:
         spec = self.graph.schema[source.name]
         return self.space.stream(source.name, None if spec.symbolic else spec.input_width, self._input_errors)
 
-    def _layers(self, stage: Stage) -> list[tuple[Layer, Wiring]]:
-        return [(self.graph.nodes[name].layer, self.wirings[name]) for name in stage.names]
+    def _layers(self, stage: Stage) -> list[tuple[Layer, LayerIO]]:
+        return [(self.graph.nodes[name].layer, self.ios[name]) for name in stage.names]
 
     def _label(self, name: str) -> None:
         self.ops.label = name.partition(":")[0]
 
-    def _spans(self, stage: Stage) -> list[Span]:
-        return self.span.frames() if stage.loop else [self.span]
-
     def program(self, *steps: Callable[[], None]) -> Program:
-        """Runs the steps on the chunk last loaded. They are recorded once for each length of chunk."""
-        recorded = {self.span: self.ops.record(*steps)}
+        """Runs the steps on the chunk last loaded, whatever its length.
 
-        def run() -> None:
-            if self.span not in recorded:
-                recorded[self.span] = self.ops.record(*steps)
-            recorded[self.span]()
+        Loops over frames are not unrolled, so a length costs a few kilobytes, and only the latest are kept.
+        """
 
-        return run
+        @lru_cache(_LENGTHS_KEPT)
+        def recorded(span: Span) -> Program:
+            return self.ops.record(*steps)
+
+        recorded(self.span)
+        return lambda: recorded(self.span)()
 
     def load(self, chunk: Chunk) -> None:
         self.span = span = Span(0, len(chunk.position))
@@ -131,15 +133,20 @@ class Network:
 
     def forward(self) -> None:
         for stage in self.graph.stages:
-            for span in self._spans(stage):
-                for layer, io in self._layers(stage):
-                    self._label(io.name)
-                    layer.forward(io, span)
+            if stage.loop:
+                self.space.each_frame(self.span, partial(self._forward_stage, stage))
+            else:
+                self._forward_stage(stage, self.span)
+
+    def _forward_stage(self, stage: Stage, span: Span) -> None:
+        for layer, io in self._layers(stage):
+            self._label(io.name)
+            layer.forward(io, span)
 
     def tally(self, status: Array) -> None:
         for name, output in self.graph.outputs.items():
             self._label(name)
-            output.tally(self.wirings[name], self.span, status)
+            output.tally(self.ios[name], self.span, status)
 
     def backward(self, seed: Callable[[], None] | None = None) -> None:
         """Truncated BPTT: add the gradient of the summed loss, with the carried history as a constant.
@@ -155,7 +162,7 @@ class Network:
         else:
             for name, output in self.graph.outputs.items():
                 self._label(name)
-                output.inject(self.wirings[name], self.span)
+                output.inject(self.ios[name], self.span)
         values = self.space.values
         for stage in reversed(self.graph.stages):
             layers = [
@@ -163,18 +170,23 @@ class Network:
                 for layer, io in reversed(self._layers(stage))
                 if (io.output.wants_error if io.name in values else not seed)
             ]
-            for span in reversed(self._spans(stage)):
-                for layer, io in layers:
-                    # Implied nodes only pass errors on, and layers with a history clip frame by frame.
-                    if io.name in values and ":" not in io.name and not layer.own_history:
-                        io.clip_error(io.output, span)
-                    self._label(io.name)
-                    layer.backward(io, span)
+            if stage.loop:
+                self.space.each_frame_backward(self.span, partial(self._pass_back, layers))
+            else:
+                self._pass_back(layers, self.span)
             for layer, io in layers:
                 self._label(io.name)
                 layer.gradients(io, self.span)
                 if io.name in values:
                     io.output.release()
+
+    def _pass_back(self, layers: list[tuple[Layer, LayerIO]], span: Span) -> None:
+        for layer, io in layers:
+            # Implied nodes only pass errors on, and layers with a history clip frame by frame.
+            if io.name in self.space.values and ":" not in io.name and not layer.own_history:
+                io.clip_error(io.output, span)
+            self._label(io.name)
+            layer.backward(io, span)
 
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""

@@ -11,8 +11,8 @@ from typing import Any, final
 
 import numpy as np
 
-from nnlm.backend.device import Array, Call
-from nnlm.data.chunker import Chunk
+from nnlm.backend.device import Array, Call, unrolled
+from nnlm.data.batching.chunker import Chunk
 from nnlm.errors import InputError
 from nnlm.layers.buffers import Purpose, Span, Value
 from nnlm.network.network import Network
@@ -124,7 +124,7 @@ class Rtrl:
     def calls(self, chunk: Chunk) -> list[Call]:
         """One frame of one lane, and an update."""
         self.run(chunk, (0, 0), update=False)
-        return self._ops.collect(self._lanes[0].frame, self._ask_for_update)
+        return list(unrolled(self._ops.collect(self._lanes[0].frame, self._ask_for_update)))
 
     def read_state(self) -> Mapping[str, Any]:
         own = {

@@ -1,1 +1,1 @@
-"""The training loop, optimizers, schedules and logs."""
+"""The training loop, the run folder and resuming."""

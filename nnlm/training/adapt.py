@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus import Corpus
-from nnlm.data.examples import TextExamples
-from nnlm.data.schema import TOKENS, Schema, StreamSpec
-from nnlm.data.vocabulary import Vocabulary
+from nnlm.data.batching.examples import TextExamples
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnlm.data.text import read_lines
 from nnlm.errors import InputError, import_extra, suggest
 from nnlm.files import atomic_write
+from nnlm.formats.text import read_lines
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import final
 
 from nnlm.config.run import Config, Splice
-from nnlm.data.corpus import Corpus
-from nnlm.data.prepare_text import prepare_text
-from nnlm.data.schema import FEATURES, TOKENS, learn_schema
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES, TOKENS, learn_schema
 from nnlm.data.source import is_corpus, open_data
-from nnlm.data.units import Units, UnitSettings
-from nnlm.data.vocabulary import VocabularyRule
+from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.units import Units, UnitSettings
+from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
-from nnlm.inference.evaluate import check_output_names
+from nnlm.metrics.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema

@@ -6,8 +6,8 @@ from typing import Any
 
 from nnlm.config.load import load_config
 from nnlm.config.run import Config
-from nnlm.data.corpus import Corpus
-from nnlm.data.schema import TOKENS
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.source import is_corpus
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import is_checkpoint, load_checkpoint
@@ -42,7 +42,7 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
                 graph.parameters[p].size for p in node.parameters.values() if graph.owners[p] is node
             ),
             "shapes": {role: list(graph.parameters[p].shape) for role, p in node.parameters.items()},
-            "multiply_adds_per_frame": node.layer.multiply_adds(graph.site(node)),
+            "multiply_adds_per_frame": node.layer.multiply_adds(graph.sizing(node)),
             "loop": next((number for number, loop in enumerate(loops, 1) if name in loop), None),
         }
         for name, node in graph.nodes.items()

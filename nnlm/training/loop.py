@@ -14,16 +14,16 @@ from tqdm import tqdm
 from nnlm.backend.codes import Status
 from nnlm.backend.device import HostArray
 from nnlm.config.run import Config
-from nnlm.data.aligned import AlignedExamples, longest_transcript
+from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.inference.evaluate import Evaluator
-from nnlm.inference.figures import headline, summary
+from nnlm.metrics.evaluate import Evaluator
+from nnlm.metrics.figures import headline, summary
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.training.folder import RunFolder
 from nnlm.training.progress import Progress
 from nnlm.training.signals import deferred_signals
-from nnlm.training.stepper import Stepper, training_chunker
+from nnlm.training.step import TrainingStep, training_chunker
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Trainer:
         self.chunker = training_chunker(
             parameters.graph, examples["train"], settings, self.ranks.lanes(settings.batch_size)
         )
-        self.stepper = Stepper(
+        self.stepper = TrainingStep(
             parameters, settings, self.chunker.frames, longest_transcript(examples["train"])
         )
         self._valid = examples.get("valid")

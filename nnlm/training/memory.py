@@ -13,7 +13,7 @@ def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) 
     """Counts the weights, gradients and moments, and on the CPU the copy that saving makes."""
     optimizer, specs = settings.optimizer, graph.parameters
     copies = 1 + bool(optimizer.momentum) if optimizer.type == "sgd" else 3
-    if device.description.startswith("cpu"):
+    if device.uses_host_memory:
         copies = 2 * copies + (settings.schedule.type == "newbob")
     needed = 4 * (copies * graph.parameter_count + sum(spec.size for spec in specs.values() if not spec.rows))
     if needed > device.memory_bytes():

@@ -9,11 +9,11 @@ import numpy as np
 from nnlm.backend.device import Call
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
-from nnlm.data.aligned import longest_transcript
-from nnlm.data.examples import Examples
+from nnlm.data.batching.aligned import longest_transcript
+from nnlm.data.batching.examples import Examples
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
-from nnlm.training.stepper import Stepper, training_chunker
+from nnlm.training.step import TrainingStep, training_chunker
 
 _REPEATS = 15
 
@@ -22,7 +22,7 @@ def step_calls(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSet
     """The calls of one step, on weights and buffers of their own, with the first chunk loaded."""
     parameters, chunker = Parameters(ops, graph), training_chunker(graph, examples, settings)
     parameters.initialize(settings.seed)
-    stepper = Stepper(parameters, settings, chunker.frames, longest_transcript(examples))
+    stepper = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
     return stepper.engine.calls(next(chunker.epoch(0)))
 
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from nnlm.config.run import Config, Decay
-from nnlm.data.schema import Schema
+from nnlm.data.corpus.schema import Schema
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
 

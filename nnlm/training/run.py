@@ -12,18 +12,18 @@ from pydantic import TypeAdapter
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
-from nnlm.data.aligned import AlignedExamples
-from nnlm.data.corpus import Corpus
-from nnlm.data.schema import TOKENS
+from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.hdf5 import reading
-from nnlm.inference.evaluate import Evaluator
-from nnlm.inference.figures import summary
-from nnlm.inference.runner import wired_for_inference
-from nnlm.inference.text_report import per_word, report_oovs
+from nnlm.lm.text_report import per_word, report_oovs
+from nnlm.metrics.evaluate import Evaluator
+from nnlm.metrics.figures import summary
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.runtime.runner import wired_for_inference
 from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
@@ -162,7 +162,7 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
         settings.mode,
         parameters.ops.device.description,
     )
-    if settings.precision != "float32" and parameters.ops.device.description.startswith("cpu"):
+    if settings.precision not in parameters.ops.device.precisions:
         log.info("training.precision: %s is for GPUs; the CPU computes in float32", settings.precision)
     chunks = trainer.chunker.count(0)
     if (

@@ -16,8 +16,8 @@ import numpy as np
 
 from bench.remote import NNLM, Remote, medians
 from bench.workloads import WORKLOADS
-from nnlm.data.corpus import Corpus
-from nnlm.data.prepare_text import prepare_text
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.text.prepare import prepare_text
 from nnlm.training.curves import read_metrics
 
 LARGE_VOCABULARY = 800_000

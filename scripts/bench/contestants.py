@@ -12,15 +12,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from nnlm.backend.codes import Status
+from nnlm.backend.device import unrolled
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
-from nnlm.data.corpus import Corpus
-from nnlm.inference.evaluate import Evaluator
-from nnlm.layers.classes import Nce
+from nnlm.data.corpus.reader import Corpus
+from nnlm.layers.softmax import Nce
+from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import training_graph
-from nnlm.training.stepper import Stepper, training_chunker
+from nnlm.training.step import TrainingStep, training_chunker
 
 RATE_SCALE = 0.1  # there is no warm-up
 
@@ -93,7 +94,7 @@ class Nnlm(Contestant):
         self.parameters.graph = graph
         self.start()
         self.step(self.first_chunk)
-        output, io = graph.outputs["output"], self.stepper.network.wirings["output"]
+        output, io = graph.outputs["output"], self.stepper.network.ios["output"]
         noise = io.ops.read(output.noise_words(io)) if isinstance(output, Nce) else None
         self.parameters.graph = self.graph
         return self.wait(), noise
@@ -101,7 +102,7 @@ class Nnlm(Contestant):
     def start(self):
         self.stepper = None
         self.parameters.initialize(0)
-        self.stepper = Stepper(self.parameters, self.settings, self.chunker.frames)
+        self.stepper = TrainingStep(self.parameters, self.settings, self.chunker.frames)
 
     def step(self, chunk):
         self.stepper.step(chunk, next(self.numbers), self.rate)
@@ -122,7 +123,7 @@ class Nnlm(Contestant):
         """On buffers of their own, since they add to the gradients; for utterances, on a median batch."""
 
         def collect():
-            stepper = Stepper(self.parameters, self.settings, self.chunker.frames)
+            stepper = TrainingStep(self.parameters, self.settings, self.chunker.frames)
             stepper.step(self.typical, 0, 0.0)
             return stepper.engine.calls(self.typical)
 
@@ -139,7 +140,7 @@ class Nnlm(Contestant):
         network = self.evaluator.network
         chunk_frames = network.space.frames * network.space.lanes
         return speed, self._products_alone(
-            "evaluate", lambda: network.ops.collect(network.forward), chunk_frames, seconds
+            "evaluate", lambda: unrolled(network.ops.collect(network.forward)), chunk_frames, seconds
         )
 
     def perplexity(self):

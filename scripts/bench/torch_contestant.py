@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from bench import rivals
 from bench.contestants import Contestant
-from nnlm.data.chunker import Chunker
-from nnlm.data.corpus import Corpus
+from nnlm.data.batching.chunker import Chunker
+from nnlm.data.corpus.reader import Corpus
 from nnlm.network.parameters import initial_values
 from nnlm.training.progress import Progress
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from nnlm.config.load import load_config
-from nnlm.data.prepare_text import prepare_text
-from nnlm.data.writer import CorpusWriter
+from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.text.prepare import prepare_text
 
 OWN_CONFIGS = Path(__file__).resolve().parent / "configs"
 CONFIGS = OWN_CONFIGS.parents[2] / "configs"

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,35 @@ def test_a_program_runs_once_a_call_on_current_data_and_keeps_its_arrays(device)
         ops.array([[-1]])  # would take the place of a freed array
         program()
     assert ops.read(out) == 110
+
+
+@pytest.mark.parametrize("frames", [range(0), range(2), range(1, 40), range(39, 0, -2)])
+def test_a_loop_is_recorded_once_and_does_what_its_turns_would(device, frames):
+    """Large enough for the CPU to share each call among its threads."""
+    ops, values = Ops(device), np.random.default_rng(0).normal(0, 0.1, (41 * 64, 128))
+    weights, random = ops.array(values[:128]), ops.array([1, 2], np.int64)
+    looped, direct = ((ops.array(values), ops.zeros(128)) for _ in range(2))
+
+    def turn(x, sums, frame):
+        before, after = x[frame * 64 : frame * 64 + 64], x[frame * 64 + 64 : frame * 64 + 128]
+        ops.gemm(before, weights, after, add=True)
+        ops.dropout(after, after, False, 0.3, random, 7, frame * 64)
+        ops.column_sums(after, sums)
+
+    recording = ops.collect(lambda: ops.repeat(frames, partial(turn, *looped)))
+    assert len(recording) <= 6
+    device.compile(recording)()
+    for frame in frames:
+        turn(*direct, frame)
+    for found, expected in zip(looped, direct, strict=True):
+        np.testing.assert_allclose(ops.read(found), ops.read(expected), 1e-4, 1e-3)
+
+
+def test_a_loop_of_uneven_turns_is_refused(cpu):
+    ops = Ops(cpu)
+    x = ops.zeros(20)
+    with pytest.raises(RuntimeError, match="differ by more than their rows"):
+        ops.record(lambda: ops.repeat(range(4), lambda turn: ops.clear(x[turn * turn :][:1])))
 
 
 @pytest.mark.skipif(not load_mkl(), reason="the extra `mkl` is not in use")

@@ -24,16 +24,24 @@ def test_softmax_loss(bench, spread, rows, classes):
 @SHAPES
 def test_summarize_logits_in_slices(bench, rows, classes):
     (logits, _), (bias, on_bias) = bench.normal(rows, classes, scale=5), bench.normal(classes)
-    (targets, on_targets), out = bench.ids(rows, classes), bench.garbage(rows, len(Summary))
+    out = bench.garbage(rows, len(Summary))
     for first, stop in itertools.pairwise([0, classes // 3, classes - 1, classes]):
         part = bench.ops.array(logits[:, first:stop])
-        bench.ops.summarize_logits(part, on_bias[first:stop], first, on_targets, out)
+        bench.ops.summarize_logits(part, on_bias[first:stop], first > 0, out)
     logits += bias
     expected = np.empty(out.shape)
     expected[:, Summary.MAXIMUM] = logits.max(1)
     expected[:, Summary.EXP_SUM] = np.exp(logsumexp(logits, 1) - logits.max(1))
-    expected[:, Summary.TARGET] = logits[np.arange(rows), targets] * (targets >= 0)
     bench.check(out, expected)
+
+
+@SHAPES
+def test_chosen_logits(bench, rows, classes):
+    (hidden, on_hidden), (table, on_table) = bench.normal(rows, 70), bench.normal(classes, 70)
+    (bias, on_bias), (ids, _) = bench.normal(classes, 1), bench.ids(3 * rows, classes)
+    chosen, out = bench.rng.integers(rows, size=len(ids)), bench.garbage(len(ids))
+    bench.ops.chosen_logits(on_hidden, on_table, on_bias, bench.ints(np.c_[chosen, ids]), out)
+    bench.check(out, (hidden @ table.T + bias.T)[chosen, ids] * (ids >= 0))
 
 
 def draw(device, probabilities, seed=1, step=2, salt=3, count=20_001, even=False):

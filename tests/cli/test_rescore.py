@@ -8,9 +8,9 @@ import pytest
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api import load
-from nnlm.data.nbest import read_nbest
-from nnlm.inference.rescore import gain_interval
-from nnlm.inference.rescore_weights import Costs, Weights, tune
+from nnlm.decoding.nbest import gain_interval
+from nnlm.decoding.weights import Costs, Weights, tune
+from nnlm.formats.nbest import read_nbest
 
 SMALL = {
     "text": "x-1-10 a b\nx-1-9 a c\ny-1\ny-2 <s> d </s>\n",

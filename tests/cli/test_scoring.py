@@ -13,7 +13,7 @@ from series import ELMAN, write_corpus, write_series
 
 from nnlm import InputError, build, load
 from nnlm.backend.ops import Ops
-from nnlm.inference import score as scoring
+from nnlm.lm import scoring
 from nnlm.network.checkpoint import load_checkpoint
 
 LINES = ["a b c", "", "a zebra é", "d", "b <unk> b"]

@@ -26,7 +26,8 @@ from speech import (
 )
 
 from nnlm import build
-from nnlm.inference import model, runner
+from nnlm.api import model
+from nnlm.runtime import runner
 
 FRONTEND = "--mel-bins", 5, "--frame-shift", 20, "--window", "hamming", "--sample-rate", 4000
 REFERENCES = {
@@ -171,7 +172,7 @@ def test_features_made_otherwise_are_refused():
     ids=["ark", "text", "lanes"],
 )
 def test_memory_does_not_grow_with_the_length_of_a_recording(body, out, monkeypatch):
-    monkeypatch.setattr("nnlm.data.corpus.BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr("nnlm.data.corpus.reader.BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(runner, "_SLAB_BYTES", 1 << 16)
     monkeypatch.setattr(model, "_HELD_VALUES", 1 << 14)
     write_utterances(integers(1, 0, 8, LENGTHS))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from runs import bits, evaluate, metrics, nnlm, refusal, saved_step, snapshot, train, train_arguments
 
-from nnlm.inference.evaluate import Evaluator
+from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.checkpoint import load_checkpoint
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from nnlm.cli.main import main
-from nnlm.data.corpus import Corpus
+from nnlm.data.corpus.reader import Corpus
 
 
 def invoke(command, *more, stdin=None):

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from nnlm.data.chunker import Chunker
+from nnlm.data.batching.chunker import Chunker
 
 
 class Numbered:
@@ -24,9 +24,9 @@ class Numbered:
 def case(request, monkeypatch):
     """Random examples and chunk shapes, with windows and slabs so small that their edges are crossed."""
     rng = np.random.default_rng(request.param)
-    monkeypatch.setattr("nnlm.data.lanes.BLOCK_FRAMES", rng.integers(1, 30))
-    monkeypatch.setattr("nnlm.data.lanes.WINDOW_BLOCKS", rng.integers(1, 5))
-    monkeypatch.setattr("nnlm.data.chunker.SLAB_BYTES", rng.choice([1, 5000, 1 << 20]))
+    monkeypatch.setattr("nnlm.data.batching.lanes.BLOCK_FRAMES", rng.integers(1, 30))
+    monkeypatch.setattr("nnlm.data.batching.lanes.WINDOW_BLOCKS", rng.integers(1, 5))
+    monkeypatch.setattr("nnlm.data.batching.chunker.SLAB_BYTES", rng.choice([1, 5000, 1 << 20]))
     lengths = rng.integers(0, rng.choice([2, 6, 30]), rng.choice([1, 3, 40]))
     return Numbered(lengths), {"lanes": int(rng.integers(1, 7)), "frames": int(rng.integers(1, 8))}
 
@@ -126,7 +126,7 @@ def test_seed_and_epoch_each_change_the_order(mode):
 
 
 def test_shuffling_mixes_distant_and_neighbouring_sequences(monkeypatch):
-    monkeypatch.setattr("nnlm.data.lanes.BLOCK_FRAMES", 10)
+    monkeypatch.setattr("nnlm.data.batching.lanes.BLOCK_FRAMES", 10)
     order = np.array(
         by_lane(Chunker(Numbered([1] * 20_000), lanes=1, frames=500, mode="unordered", seed=0), 0)[0]
     )

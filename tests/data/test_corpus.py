@@ -6,10 +6,10 @@ import h5py
 import numpy as np
 import pytest
 
-from nnlm.data.corpus import Corpus
-from nnlm.data.examples import TextExamples
-from nnlm.data.vocabulary import Vocabulary
-from nnlm.data.writer import CorpusWriter
+from nnlm.data.batching.examples import TextExamples
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError
 
 TOKENS = {
@@ -75,8 +75,8 @@ def test_what_is_written_is_read(tmp_path):
     ("dtype", "row"), [("u1", ()), (">i8", ()), ("?", ()), ("f2", ()), ("f8", (9,)), ("i2", (3,))]
 )
 def test_take_is_indexing(tmp_path, monkeypatch, buffer_bytes, dtype, row):
-    monkeypatch.setattr("nnlm.data.corpus.PAGE_BYTES", 32)
-    monkeypatch.setattr("nnlm.data.corpus.BUFFER_BYTES", buffer_bytes)
+    monkeypatch.setattr("nnlm.data.corpus.reader.PAGE_BYTES", 32)
+    monkeypatch.setattr("nnlm.data.corpus.reader.BUFFER_BYTES", buffer_bytes)
     rng = np.random.default_rng(0)
     data = rng.integers(0, 100, (301, *row)).astype(dtype)
     with Corpus(by_hand(tmp_path / "c.h5", {"x/data": data, "x/offsets": [0, 301]})) as corpus:
@@ -92,7 +92,7 @@ def test_the_digest_follows_values_and_not_storage(tmp_path, monkeypatch):
     path = tmp_path / "c.h5"
     floats = {"x/data": np.float32([0.5, np.nan]), "x/offsets": [0, 1, 1, 2]}
     original = digest(path, floats)
-    monkeypatch.setattr("nnlm.data.corpus.BLOCK_BYTES", 2)
+    monkeypatch.setattr("nnlm.data.corpus.reader.BLOCK_BYTES", 2)
     for same in (
         {"tokens/data": np.uint8(TOKENS["tokens/data"]), "tokens/offsets": [0.0, 2.0, 2.0, 5.0]},
         {"tokens/vocabulary": np.array([word.encode() for word in TOKENS["tokens/vocabulary"]])},

@@ -3,21 +3,21 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from nnlm.data.chunker import Chunker
-from nnlm.data.corpus import Corpus
-from nnlm.data.examples import TextExamples
-from nnlm.data.prepare_text import prepare_text
-from nnlm.data.vocabulary import Vocabulary
+from nnlm.data.batching.chunker import Chunker
+from nnlm.data.batching.examples import TextExamples
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.vocabulary import Vocabulary
 
 # Buffers small enough that a small corpus already fills them all.
 LIMITS = {
-    "text.BLOCK_CHARACTERS": 1 << 12,
-    "prepare_text.SPOOL_BLOCK_BYTES": 1 << 14,
-    "corpus.BLOCK_BYTES": 1 << 14,
-    "corpus.BUFFER_BYTES": 1 << 16,
-    "lanes.BLOCK_FRAMES": 1 << 10,
-    "lanes.WINDOW_BLOCKS": 8,
-    "chunker.SLAB_BYTES": 1 << 18,
+    "formats.text.BLOCK_CHARACTERS": 1 << 12,
+    "data.text.prepare.SPOOL_BLOCK_BYTES": 1 << 14,
+    "data.corpus.reader.BLOCK_BYTES": 1 << 14,
+    "data.corpus.reader.BUFFER_BYTES": 1 << 16,
+    "data.batching.lanes.BLOCK_FRAMES": 1 << 10,
+    "data.batching.lanes.WINDOW_BLOCKS": 8,
+    "data.batching.chunker.SLAB_BYTES": 1 << 18,
 }
 
 
@@ -39,7 +39,7 @@ def peak_bytes(folder, words, mode, line_end):
 @pytest.mark.parametrize(("mode", "line_end"), [("unordered", "\n"), ("streamed", " ")])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, mode, line_end):
     for name, value in LIMITS.items():
-        monkeypatch.setattr(f"nnlm.data.{name}", value)
+        monkeypatch.setattr(f"nnlm.{name}", value)
     peak_bytes(tmp_path, 100, mode, line_end)  # loads compiled code
     small, large = (peak_bytes(tmp_path, words, mode, line_end) for words in (30_000, 330_000))
     assert large - small < 150_000  # half a byte for each added word

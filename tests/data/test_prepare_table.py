@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
 from nnlm.cli.prepare import prepare
-from nnlm.data import table
-from nnlm.data.corpus import Corpus
+from nnlm.data.corpus.reader import Corpus
 from nnlm.errors import InputError
+from nnlm.formats import table
 
 NAN = np.nan
 XY = "--features x --targets y"
@@ -177,7 +177,7 @@ def test_random_tables_come_back_exactly(run, tmp_path, monkeypatch, seed):
 
 def test_memory_does_not_grow_with_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "BLOCK_CELLS", 1000)
-    monkeypatch.setattr("nnlm.data.text.BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr("nnlm.formats.text.BLOCK_CHARACTERS", 1000)
     peaks = []
     for rows in (2000, 2000, 12000):  # the first also pays for imports
         (tmp_path / "in.csv").write_text("x,y\n" + "1.5,2.5\n" * rows)

@@ -12,9 +12,9 @@ import pytest
 from click.testing import CliRunner
 
 from nnlm.cli.prepare import prepare
-from nnlm.data.corpus import Corpus
-from nnlm.data.prepare_text import TextSummary, prepare_text
-from nnlm.data.vocabulary import VocabularyRule
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.text.prepare import TextSummary, prepare_text
+from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 
 TEXT = "the cat sat\nthe café\u00a0noir\nthe <unk> cat\n"
@@ -54,8 +54,8 @@ def naive_sentences(text):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_text_matches_a_naive_reader(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr("nnlm.data.text.BLOCK_CHARACTERS", rng.choice([1, 2, 7, 1000]))
-    monkeypatch.setattr("nnlm.data.prepare_text.SPOOL_BLOCK_BYTES", rng.choice([4, 20, 1000]))
+    monkeypatch.setattr("nnlm.formats.text.BLOCK_CHARACTERS", rng.choice([1, 2, 7, 1000]))
+    monkeypatch.setattr("nnlm.data.text.prepare.SPOOL_BLOCK_BYTES", rng.choice([4, 20, 1000]))
     words = ["a", "bb", "é", "語", "x\u2028y", "\x1c\x85", "<s>", "</s>", "<unk>", "<s>a"]
     gaps = [" ", " ", "\t", "\f", "\n", "\r\n", "\r", " \n\n"]
     text = "a" + "".join(rng.choice(gaps) + rng.choice(words) for _ in range(40)) + rng.choice(["", "\n"])
@@ -107,8 +107,8 @@ BAD_TEXT = {
 
 @pytest.mark.parametrize("name", BAD_TEXT)
 def test_bad_text_is_explained_and_overwrites_nothing(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("nnlm.data.text.BLOCK_CHARACTERS", 5)
-    monkeypatch.setattr("nnlm.data.text.MAX_WORD_CHARACTERS", 100)
+    monkeypatch.setattr("nnlm.formats.text.BLOCK_CHARACTERS", 5)
+    monkeypatch.setattr("nnlm.formats.text.MAX_WORD_CHARACTERS", 100)
     content, message = BAD_TEXT[name]
     (tmp_path / "out.h5").write_text("old")
     with pytest.raises(InputError, match=f"{name},? {message}"):

@@ -2,9 +2,9 @@ import h5py
 import numpy as np
 import pytest
 
-from nnlm.data import prepare_text as preparing
-from nnlm.data.units import Units, UnitSettings
-from nnlm.data.vocabulary import VocabularyRule
+from nnlm.data.text import prepare as preparing
+from nnlm.data.text.units import Units, UnitSettings
+from nnlm.data.text.vocabulary import VocabularyRule
 
 WORDS = ["a", "Café", "no\u00a0break", "日本語", "<unk>", "<space>", "\ufb01n", "1,000"]
 CHARS = UnitSettings(type="chars")

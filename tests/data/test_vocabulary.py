@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnlm.data.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
+from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
 from nnlm.errors import InputError
 
 

@@ -7,11 +7,11 @@ from oracle import Oracle
 
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
-from nnlm.layers.buffers import Purpose
+from nnlm.layers.buffers import Purpose, Span
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
-from nnlm.training.stepper import Stepper
+from nnlm.training.step import TrainingStep
 
 
 def random_parameters(device, case, real=np.float64, words=None, dense=False):
@@ -29,7 +29,7 @@ def chunk_size(graph):
 
 def make_stepper(parameters, **settings):
     shape = {"batch_size": LANES, "chunk_size": chunk_size(parameters.graph)}
-    return Stepper(parameters, TrainingSettings(**shape | settings))
+    return TrainingStep(parameters, TrainingSettings(**shape | settings))
 
 
 def train(parameters, chunks, rate, **settings):
@@ -72,7 +72,7 @@ class Rig:
         """Run forward. Each output's loss at each row."""
         self.forward()
         network = self.network
-        found = {name: network.wirings[name].signal("losses")[network.span] for name in network.graph.outputs}
+        found = {name: network.ios[name].signal("losses")[network.span] for name in network.graph.outputs}
         return {name: self.ops.read(rows).reshape(len(rows), -1).sum(1) for name, rows in found.items()}
 
     def run(self, chunk, step, seed=0):
@@ -87,7 +87,7 @@ class Rig:
         ops, space, drawn = self.ops, self.network.space, {}
         rows = self.network.span.stop * space.lanes
         for name, node in self.network.graph.nodes.items():
-            io = self.network.wirings[name]
+            io = self.network.ios[name]
             if node.layer.type == "nce":
                 drawn[name] = np.tile(ops.read(node.layer.noise_words(io)), (rows, 1))
             elif node.layer.type == "dropout":
@@ -96,9 +96,9 @@ class Rig:
                 drawn[name] = ops.read(kept) != 0
             elif node.layer.type == "specaugment":
                 kept = ops.array(np.ones((rows, node.width)))
-                spans = self.network.span.frames()  # the masks must not depend on how a chunk is cut
-                for span in spans:
-                    node.layer._mask(io, span, kept[span.start * space.lanes : span.stop * space.lanes])
+                for frame in range(self.network.span.stop):  # the masks must not depend on how a chunk is cut
+                    rows_of_frame = kept[frame * space.lanes : (frame + 1) * space.lanes]
+                    node.layer._mask(io, Span(frame, frame + 1), rows_of_frame)
                 drawn[name] = ops.read(kept) != 0
         return drawn
 

@@ -23,9 +23,9 @@ from cases import (
 from network_rig import assert_close, random_parameters, unpack
 from oracle import Oracle
 
-from nnlm.inference.evaluate import Evaluator
 from nnlm.layers.buffers import Purpose
-from nnlm.layers.classes import TILE_CLASSES
+from nnlm.layers.softmax import TILE_CLASSES
+from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.network import Network
 
 
@@ -54,7 +54,7 @@ def outputs(parameters, data, purpose=Purpose.EVALUATE):
     for chunk in data:
         network.load(chunk)
         step()
-        found = [layer.measure(network.wirings[name], network.span) for name, layer in layers]
+        found = [layer.measure(network.ios[name], network.span) for name, layer in layers]
         yield np.dstack([rows.reshape(*chunk.mask.shape, -1) for each in found for rows in each.values()])
 
 

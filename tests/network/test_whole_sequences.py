@@ -5,8 +5,8 @@ import pytest
 from case_data import InMemory, recordings
 from network_rig import assert_close
 
-from nnlm.data import lanes
-from nnlm.data.chunker import Chunker
+from nnlm.data.batching import lanes
+from nnlm.data.batching.chunker import Chunker
 
 LENGTHS = (14, 2, 0, 1, 7, 35, 3, 9, 2, 6, 0, 13, 67, 5)
 

@@ -6,15 +6,15 @@ BLAS's own threads are not used: a second pool would spin while the kernels run,
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from importlib import metadata
 
-import numpy as np
 from numba.extending import get_cython_function_address
 from threadpoolctl import threadpool_limits
 
-from nnlm.backend.cpu.jit import Ints, Part, kernel, share
-from nnlm.backend.cpu.native import call
-from nnlm.backend.device import Array
+from nnlm.backend.cpu.jit import Part, Real, kernel, share
+from nnlm.backend.cpu.native import by_reference, call
+from nnlm.backend.device import Argument, Array
 
 _MULTIPLY_ADDS_A_PART = 400_000
 _UNIT = 16
@@ -62,27 +62,31 @@ def sums_over_rows(rows: int, out: Array, parts: int) -> bool:
     return parts > 1 and 2 * parts * out.size < rows * sum(out.shape)
 
 
-def plan_gemm(a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, parts: int) -> Ints:
-    """A row a part: the routine, its 13 pointer arguments, and the ten values that they point to."""
+def plan_gemm(
+    a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, parts: int
+) -> Iterator[tuple[Argument, ...]]:
+    """Each part's arguments for `gemm`. A part is one block of the result."""
     rows, columns = out.shape
     inner, size = a.shape[0 if flip_a else 1], out.dtype.itemsize
     down, across = _grid(rows, columns, parts)
-    plan = np.zeros((parts, 24), np.int64)
-    for part, row in enumerate(plan):
+    for part in range(parts):
         top, bottom = share(rows, (part // across, down), _UNIT if rows >= 8 * _UNIT else 1)
         left, right = share(columns, (part % across, across), _UNIT if columns >= 8 * _UNIT else 1)
-        # BLAS is column-major, so it is asked for the transpose: out' = op(b)' op(a)'.
-        flips = ord("NT"[flip_b]), ord("NT"[flip_a])
-        row[14:22] = *flips, right - left, bottom - top, inner, b.shape[1], a.shape[1], columns
-        row[22:].view(out.dtype)[:: 8 // size] = 1, add
-        op_b, op_a, n, m, k, ldb, lda, ldc, alpha, beta = row.ctypes.data + 8 * np.arange(14, 24)
         at_a = a.address + size * top * (1 if flip_a else inner)
         at_b = b.address + size * left * (inner if flip_b else 1)
         at_out = out.address + size * (top * columns + left)
-        row[:14] = _routine(size), op_b, op_a, n, m, k, alpha, at_b, ldb, at_a, lda, beta, at_out, ldc
-    return plan
+        # BLAS is column-major, so it is asked for the transpose: out' = op(b)' op(a)'.
+        shape = ord("NT"[flip_b]), ord("NT"[flip_a]), right - left, bottom - top, inner
+        yield _routine(size), *shape, 1.0, at_b, b.shape[1], at_a, a.shape[1], float(add), at_out, columns
 
 
 @kernel
-def gemm(part: Part, p: Ints) -> None:
-    call((p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11], p[12], p[13]))
+def gemm(
+    part: Part, routine: int, flip_a: int, flip_b: int, m: int, n: int, k: int, alpha: Real,
+    a: int, lda: int, b: int, ldb: int, beta: Real, c: int, ldc: int,
+) -> None:  # fmt: skip
+    """BLAS's own arguments, under its names for them."""
+    flips = by_reference((flip_a,)), by_reference((flip_b,))
+    sizes = by_reference((m,)), by_reference((n,)), by_reference((k,))
+    factors = by_reference((alpha,)), a, by_reference((lda,)), b, by_reference((ldb,))
+    call((routine, *flips, *sizes, *factors, by_reference((beta,)), c, by_reference((ldc,))))

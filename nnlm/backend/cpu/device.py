@@ -16,7 +16,17 @@ import numpy as np
 from nnlm.backend.cpu.blas import load_mkl
 from nnlm.backend.cpu.tasks import Planner
 from nnlm.backend.cpu.team import Replay, Team
-from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Array, Call, Device, HostArray, Program
+from nnlm.backend.device import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    Array,
+    Call,
+    Device,
+    HostArray,
+    Loop,
+    Program,
+    unrolled,
+)
 from nnlm.backend.ranks import Ranks
 
 _ALIGNMENT = 64
@@ -30,15 +40,22 @@ def available_cores(ranks: Ranks | None = None) -> int:
     return max(1, min(cores, int(limit))) if limit.isdecimal() else cores
 
 
+def _is_collective(item: Call | Loop) -> bool:
+    return isinstance(item, Call) and item.kernel in (ALL_REDUCE, ALL_GATHER)
+
+
 @final
 class CpuDevice(Device):
+    uses_host_memory = True
+    precisions = ("float32",)
+
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
         self.threads = threads or available_cores(self.ranks)
-        self.description = f"cpu, {self.threads} thread{'s' * (self.threads > 1)}" + ", MKL" * bool(
-            load_mkl()
-        )
-        self._team = Team(self.threads)
+        self.description = "cpu, 1 thread" if self.threads == 1 else f"cpu, {self.threads} threads"
+        if load_mkl():
+            self.description += ", MKL"
+        self._team, self._planner = Team(self.threads), Planner(self.threads, self.allocate)
         self._held, self._limit = 0, self.memory_bytes()
 
     def _count(self, nbytes: int) -> None:
@@ -71,13 +88,14 @@ class CpuDevice(Device):
         ctypes.memmove(copy.ctypes.data, source.address, source.nbytes)
         return copy
 
-    def compile(self, calls: Sequence[Call]) -> Program:
-        planner, steps = Planner(self.threads, self.allocate), list[Program]()
-        for collective, group in groupby(calls, lambda call: call.kernel in (ALL_REDUCE, ALL_GATHER)):
+    def compile(self, calls: Sequence[Call | Loop]) -> Program:
+        steps = list[Program]()
+        for collective, group in groupby(calls, _is_collective):
             if collective:
-                steps += [partial(self._exchange, *call.arguments) for call in group]  # type: ignore[arg-type]
+                steps += [partial(self._exchange, *call.arguments) for call in unrolled(group)]  # type: ignore[arg-type]
             else:
-                steps.append(Replay([task for call in group for task in planner.tasks(call)], self._team))
+                blocks, owners = self._planner.plan(group)
+                steps.append(Replay(blocks, self._team, owners))
 
         def run() -> None:
             for step in steps:

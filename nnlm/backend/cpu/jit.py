@@ -99,8 +99,8 @@ _body: Any = None
 _unpack: Any = None
 
 
-def _entry(words: Any, index: int, count: int) -> None:
-    _body((index, count), *_unpack(words))
+def _entry(words: Any, turn: int, index: int, count: int) -> None:
+    _body((index, count), *_unpack(words, turn))
 
 
 @functools.cache
@@ -113,13 +113,13 @@ def source_digest(module: str) -> str:
 
 @functools.cache
 def entry_point(body: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
-    """The kernel for these argument types, as a C function of (packed arguments, part, parts).
+    """The kernel for these argument types, as a C function of (packed arguments, turn, part, parts).
 
     Numba notices changes to one file only, so the cache is told of all the source that the kernel may use.
     """
     scope = {**globals(), "_body": body, "_unpack": unpacker(kinds)}
     function = FunctionType(_entry.__code__, scope, body.__name__)
-    signature = types.void(types.CPointer(types.int64), types.int64, types.int64)
+    signature = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
     return compiled(
         numba.cfunc, function, signature, f"{kinds}{source_digest(body.__code__.co_filename)}", **OPTIONS
     )

@@ -64,19 +64,22 @@ def softmax_loss(
 
 
 @kernel
-def summarize_logits(
-    part: Part, logits: Floats, bias: Floats, first: int, targets: Ints, out: Floats
-) -> None:
+def summarize_logits(part: Part, logits: Floats, bias: Floats, add: int, out: Floats) -> None:
     for i in range(*share(len(logits), part)):
-        row, summary = logits[i], sink(out, i, first > 0)
+        row, summary = logits[i], sink(out, i, add)
         maximum = _add_bias(row, bias)
-        if 0 <= targets[i] - first < len(row):
-            summary[Summary.TARGET.value] = row[targets[i] - first]
-        if first:
+        if add:
             maximum = max(maximum, summary[Summary.MAXIMUM.value])
             summary[Summary.EXP_SUM.value] *= math.exp(summary[Summary.MAXIMUM.value] - maximum)
         summary[Summary.EXP_SUM.value] += _exponentiate(row, maximum)
         summary[Summary.MAXIMUM.value] = maximum
+
+
+@kernel
+def chosen_logits(part: Part, hidden: Floats, table: Floats, bias: Floats, pairs: Ints, out: Floats) -> None:
+    for p in range(*share(len(pairs), part)):
+        row, symbol = pairs[p, 0], pairs[p, 1]
+        out[p] = 0 if symbol < 0 else dot(hidden[row], table[symbol]) + bias[symbol]
 
 
 @kernel

@@ -1,5 +1,6 @@
 """What Numba has no Python spelling for: atomics, raw calls, and arrays made from addresses."""
 
+import itertools
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,6 +58,12 @@ def call(builder: Any, address: Any, *arguments: Any) -> Any:
 
 
 @_native(types.int64)
+def by_reference(builder: Any, value: Any) -> Any:
+    """The address of a copy on the stack, as Fortran takes its arguments."""
+    return builder.ptrtoint(cgutils.alloca_once_value(builder, value), _I64)
+
+
+@_native(types.int64)
 def swap_float_mode(builder: Any, mode: Any) -> Any:
     """Set x86's floating-point control word and return the old one. Other processors need no change."""
     if not _X86:
@@ -84,17 +91,20 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def unpacker(kinds: Sequence[Any]) -> Any:
-    """A compiled function that reads arguments of these Numba types from a pointer to int64 words.
+    """A compiled function that reads arguments of these Numba types, given their words and a loop's turn.
 
     An array is its address and then its shape, a float the bits of a float64, and None takes no room.
+    Each int64 word is followed by what is added to it at every turn.
     """
     result = types.Tuple(kinds)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        offsets = iter(range(3 * len(kinds)))
+        words, turn = values
+        offsets = itertools.count()
 
         def word() -> Any:
-            return builder.load(builder.gep(values[0], [_I64(next(offsets))]))
+            start, stride = (builder.load(builder.gep(words, [_I64(next(offsets))])) for _ in range(2))
+            return builder.add(start, builder.mul(turn, stride))
 
         def read(kind: Any) -> Any:
             if kind == types.none:
@@ -113,4 +123,4 @@ def unpacker(kinds: Sequence[Any]) -> Any:
 
         return context.make_tuple(builder, result, [read(kind) for kind in kinds])
 
-    return intrinsic(lambda _, words: (result(words), generate))
+    return intrinsic(lambda _, words, turn: (result(words, turn), generate))

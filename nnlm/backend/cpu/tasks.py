@@ -2,17 +2,19 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, final
+from weakref import WeakValueDictionary
 
 import numba
 import numpy as np
 
-from nnlm.backend.cpu import cells, dense, filters, losses, tables, temporal, updates, utterances  # noqa: F401
+from nnlm.backend.cpu import cells, dense, filters, losses, tables, temporal, tree, updates, utterances  # noqa: F401
 from nnlm.backend.cpu.blas import count_parts, gemm, plan_gemm, sums_over_rows
 from nnlm.backend.cpu.jit import KERNELS, SERIAL, SUMMING, entry_point
-from nnlm.backend.cpu.team import Task
-from nnlm.backend.device import Argument, Array, Call
+from nnlm.backend.cpu.team import Block, Task
+from nnlm.backend.device import Argument, Array, Call, Loop
 
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 
@@ -36,8 +38,15 @@ def _pack(argument: Argument, real: np.dtype[Any]) -> tuple[Any, Sequence[int]]:
 def _task(kernel: Callable[..., None], parts: Sequence[Sequence[Argument]], real: np.dtype[Any]) -> Task:
     """`parts` holds each part's arguments."""
     packed = [[_pack(argument, real) for argument in arguments] for arguments in parts]
-    words = np.array([[word for _, group in part for word in group] for part in packed], np.int64)
-    return Task(entry_point(kernel, tuple(kind for kind, _ in packed[0])).address, words, parts)
+    words = [[word for _, group in part for word in group] for part in packed]
+    return Task(entry_point(kernel, tuple(kind for kind, _ in packed[0])).address, words)
+
+
+@final
+@dataclass
+class _Copies:
+    address: int
+    owner: object
 
 
 @final
@@ -49,21 +58,40 @@ class Planner:
 
     def __init__(self, threads: int, allocate: Callable[[int], tuple[int, object]]) -> None:
         self._threads, self._allocate = threads, allocate
-        self._copies: dict[tuple[int, int], tuple[int, object]] = {}
+        self._copies = WeakValueDictionary[tuple[int, int], _Copies]()  # programs share them
+        self._owners: dict[int, object] = {}  # of the memory that the program being planned uses
+
+    def plan(self, calls: Iterable[Call | Loop]) -> tuple[list[Block], list[object]]:
+        """The work, and the owners of all memory that it uses."""
+        blocks = []
+        for item in calls:
+            if isinstance(item, Loop):
+                blocks.append(Block(self._tasks(item.first), self._tasks(item.second), item.turns))
+            else:
+                tasks = self._tasks([item])
+                blocks.append(Block(tasks, tasks, 1))
+        owners, self._owners = self._owners, {}
+        return blocks, list(owners.values())
+
+    def _tasks(self, calls: Sequence[Call]) -> list[Task]:
+        for call in calls:
+            self._owners |= {id(each.owner): each.owner for each in call.arguments if isinstance(each, Array)}
+        return [task for call in calls for task in self._divide(call)]
 
     def _outputs(self, out: Array, parts: int) -> tuple[list[Array], list[Task]]:
+        """Where each part adds its share of a sum, and the task that then joins them."""
         if parts == 1:
             return [out], []
-        if (parts, out.nbytes) not in self._copies:
-            self._copies[parts, out.nbytes] = self._allocate((parts - 1) * out.nbytes)
-        address, owner = self._copies[parts, out.nbytes]
-        copies = Array(address, (parts - 1, out.size), out.dtype, owner)
+        key = parts, out.nbytes
+        memory = self._copies.get(key) or _Copies(*self._allocate((parts - 1) * out.nbytes))
+        self._copies[key] = self._owners[id(memory)] = memory
+        copies = Array(memory.address, (parts - 1, out.size), out.dtype, memory)
         fold = _task(
             dense.fold, [(copies, out.flat)] * min(parts, 1 + copies.size // _ELEMENTS_A_PART), out.dtype
         )
         return [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))], [fold]
 
-    def tasks(self, call: Call) -> Iterator[Task]:
+    def _divide(self, call: Call) -> Iterator[Task]:
         if call.kernel == "gemm":
             yield from self._product(*call.arguments)  # type: ignore[arg-type]
             return
@@ -84,10 +112,10 @@ class Planner:
             outputs, fold = self._outputs(out, parts)
             cuts = [slice(len(a) * part // parts, len(a) * (part + 1) // parts) for part in range(parts)]
             plans = [
-                plan_gemm(a[rows], b[rows], own, add or own is not out, True, False, 1)[0]
+                plan
                 for rows, own in zip(cuts, outputs, strict=True)
+                for plan in plan_gemm(a[rows], b[rows], own, add or own is not out, True, False, 1)
             ]
         else:
             plans = list(plan_gemm(a, b, out, add, flip_a, flip_b, parts))
-        arguments = [(Array(plan.ctypes.data, plan.shape, plan.dtype, (plan, a, b, out)),) for plan in plans]
-        yield from (_task(gemm, arguments, out.dtype), *fold)
+        yield from (_task(gemm, plans, out.dtype), *fold)

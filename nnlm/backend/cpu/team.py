@@ -7,7 +7,7 @@ waits for another to arrive, only for work in progress, so a busy machine slows 
 
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, final
 
@@ -22,35 +22,45 @@ _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 _SPINS_BEFORE_YIELD = 20_000
 _YIELDS_BEFORE_SLEEP = 10_000  # a few milliseconds
 _FLUSH_DENORMALS = 0x9FC0  # decaying moments and tiny probabilities would otherwise slow x86 a hundredfold
+_LINE = 8  # int64s in a cache line
 
 
 class Task(NamedTuple):
     function: int  # the address of an entry point
-    words: Ints  # [parts, words]: each part's packed arguments
-    owners: object  # keeps the arrays among them alive
+    words: list[list[int]]  # each part's packed arguments
+
+
+class Block(NamedTuple):
+    """Tasks that run in order, `turns` times. `second` has their arguments at the second turn."""
+
+    first: Sequence[Task]
+    second: Sequence[Task]
+    turns: int
 
 
 def _work(
-    tasks: Ints, counters: Ints, run: int, latest: Ints, ticket: int, thread: int, yield_address: int
+    blocks: Ints, tasks: Ints, counters: Ints, latest: Ints, ticket: int, thread: int, yield_address: int
 ) -> None:
-    """counters[i] holds task i's finished parts over all runs, then the last run that took each part."""
+    """Row 0 of `counters` counts the finished parts, and row 1 + p has the last step that took part p."""
     mode, latest_address = swap_float_mode((_FLUSH_DENORMALS,)), np.int64(latest.ctypes.data)
     atomic_raise((latest_address, ticket))
-    for i in range(len(tasks)):
-        function, words, stride, parts = tasks[i, 0], tasks[i, 1], tasks[i, 2], tasks[i, 3]
-        finished = np.int64(counters.ctypes.data) + i * counters.strides[0]
-        if thread < parts:
-            for turn in range(parts):
-                part = (thread + turn) % parts
-                claim = finished + 8 * (1 + part)
-                if atomic_load((claim,)) < run and atomic_raise((claim, run)) < run:
-                    call((function, words + part * stride, part, parts))
-                    atomic_increment((finished,))
-        spins = 0
-        while atomic_load((finished,)) < run * parts:
-            spins += 1
-            if spins > _SPINS_BEFORE_YIELD:
-                call((yield_address,))
+    finished, step, parts_so_far = np.int64(counters.ctypes.data), 0, 0
+    for start, stop, turns in blocks:
+        for turn in range(turns):
+            for function, words, part_bytes, parts in tasks[start:stop]:
+                step += 1
+                parts_so_far += parts
+                for attempt in range(parts if thread < parts else 0):
+                    part = (thread + attempt) % parts
+                    claim = finished + (1 + part) * counters.strides[0]
+                    if atomic_load((claim,)) < step and atomic_raise((claim, step)) < step:
+                        call((function, words + part * part_bytes, turn, part, parts))
+                        atomic_increment((finished,))
+                spins = 0
+                while atomic_load((finished,)) < parts_so_far:
+                    spins += 1
+                    if spins > _SPINS_BEFORE_YIELD:
+                        call((yield_address,))
     swap_float_mode((mode,))
     # Stay awake for the next replay: a thread that has slept is often woken on its waker's core.
     for _ in range(_YIELDS_BEFORE_SLEEP if thread else 0):
@@ -59,7 +69,7 @@ def _work(
         call((yield_address,))
 
 
-_SIGNATURE = "void(int64[:, ::1], int64[:, ::1], int64, int64[::1], int64, int64, int64)"
+_SIGNATURE = "void(int64[:, ::1], int64[:, ::1], int64[:, ::1], int64[::1], int64, int64, int64)"
 _compiled_work: Callable[..., None] = compiled(
     numba.njit, _work, _SIGNATURE, source_digest(__file__), nogil=True
 )
@@ -73,23 +83,36 @@ class Team:
         self.latest = np.zeros(1, np.int64)  # the last whose threads have started
 
 
+def _all_words(tasks: Iterable[Task]) -> Ints:
+    return np.array([word for task in tasks for part in task.words for word in part], np.int64)
+
+
 @final
 class Replay:
-    def __init__(self, tasks: Sequence[Task], team: Team) -> None:
-        rows = [
-            (task.function, task.words.ctypes.data, task.words[0].nbytes, len(task.words)) for task in tasks
-        ]
+    """Blocks as three small tables. `owners` keeps the memory behind their addresses alive."""
+
+    def __init__(self, blocks: Sequence[Block], team: Team, owners: object) -> None:
+        tasks = [task for block in blocks for task in block.first]
+        first, second = _all_words(tasks), _all_words(task for block in blocks for task in block.second)
+        self._words = np.column_stack([first, second - first])
+        rows, address = [], self._words.ctypes.data
+        for task in tasks:
+            part_bytes = len(task.words[0]) * 2 * first.itemsize
+            rows.append((task.function, address, part_bytes, len(task.words)))
+            address += part_bytes * len(task.words)
         self._tasks = np.array(rows, np.int64).reshape(-1, 4)
+        bounds = np.cumsum([0, *(len(block.first) for block in blocks)])
+        self._blocks = np.column_stack([bounds[:-1], bounds[1:], [block.turns for block in blocks]])
         self._threads = max((len(task.words) for task in tasks), default=1)
-        self._counters = np.zeros((len(tasks), 8 * (self._threads // 8 + 1)), np.int64)
-        self._team = team
-        self._owners = tasks
-        self._runs = 0
+        self._team, self._owners = team, owners
 
     def __call__(self) -> None:
-        self._runs += 1
+        # New ones, since a late thread may still be reading the last run's.
+        counters = np.zeros((1 + self._threads, _LINE), np.int64)
         ticket = next(self._team.tickets) if self._threads > 1 else 0
-        shared = self._tasks, self._counters, self._runs, self._team.latest, ticket
-        for thread in range(1, self._threads):
-            self._team.pool.submit(_compiled_work, *shared, thread, _YIELD)
-        _compiled_work(*shared, 0, _YIELD)
+        shared = self._blocks, self._tasks, counters, self._team.latest, ticket
+        try:
+            for thread in range(1, self._threads):
+                self._team.pool.submit(_compiled_work, *shared, thread, _YIELD)
+        finally:  # even after Ctrl-C, or the other threads would work on behind the caller's back
+            _compiled_work(*shared, 0, _YIELD)

@@ -10,7 +10,17 @@ import numpy as np
 from nnlm.backend.cuda.driver import Driver
 from nnlm.backend.cuda.launch import plan_gemm, plan_launch
 from nnlm.backend.cuda.source import source
-from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Array, Call, Device, HostArray, Program
+from nnlm.backend.device import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    Array,
+    Call,
+    Device,
+    HostArray,
+    Loop,
+    Program,
+    unrolled,
+)
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import RunError
 
@@ -65,6 +75,9 @@ class _Replay:
 
 @final
 class CudaDevice(Device):
+    uses_host_memory = False
+    precisions = ("float32", "tf32", "bfloat16")
+
     def __init__(self, driver: Driver, graphs: bool = True) -> None:
         self.driver = driver
         self.graphs = graphs
@@ -98,8 +111,8 @@ class CudaDevice(Device):
         self.driver.download(copy.ctypes.data, source)
         return copy
 
-    def compile(self, calls: Sequence[Call]) -> Program:
-        steps = [step for call in calls if (step := self._step(call))]
+    def compile(self, calls: Sequence[Call | Loop]) -> Program:
+        steps = [step for call in unrolled(calls) if (step := self._step(call))]
         return _Replay(steps, self.driver.capture if self.graphs and steps else None, list(calls))
 
     def _step(self, call: Call) -> Program | None:

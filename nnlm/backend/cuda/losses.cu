@@ -37,24 +37,30 @@ KERNEL(softmax_loss, rows(logits.rows, logits.columns))(
     }
 }
 
-KERNEL(summarize_logits, rows(logits.rows, logits.columns))(
-    Reals logits, Reals bias, Index first, Ints targets, Reals out
-) {
+KERNEL(summarize_logits, rows(logits.rows, logits.columns))(Reals logits, Reals bias, Index add, Reals out) {
     FOR_ROWS(i, logits.rows) {
         Normalizer row = row_normalizer(logits.row(i), bias);
         if (threadIdx.x) continue;
         Reals summary = out.row(i);
-        Index target = targets[i] - first;
-        bool here = 0 <= target && target < logits.columns;
-        if (here) summary[Summary::TARGET] = logits(i, target) + bias[target];
-        else if (first == 0) summary[Summary::TARGET] = 0;
-        if (first) {
+        if (add) {
             Real earlier = summary[Summary::MAXIMUM], maximum = larger(earlier, row.maximum);
             Real earlier_sum = summary[Summary::EXP_SUM] * exp(earlier - maximum);
             row = {maximum, earlier_sum + row.exp_sum * exp(row.maximum - maximum)};
         }
         summary[Summary::MAXIMUM] = row.maximum;
         summary[Summary::EXP_SUM] = row.exp_sum;
+    }
+}
+
+KERNEL(chosen_logits, rows(pairs.rows, hidden.columns))(
+    Reals hidden, Reals table, Reals bias, Ints pairs, Reals out
+) {
+    FOR_ROWS(p, pairs.rows) {
+        Index row = pairs(p, 0), symbol = pairs(p, 1);
+        Real sum = 0;
+        if (symbol >= 0) FOR_COLUMNS(j, hidden.columns) sum += hidden(row, j) * table(symbol, j);
+        sum = block_sum(sum);
+        if (threadIdx.x == 0) out[p] = symbol < 0 ? 0 : sum + bias[symbol];
     }
 }
 

@@ -18,12 +18,12 @@ from tqdm import tqdm
 
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.problems import BadUtterance
 from nnlm.data.speech.recordings import AUDIO_SUFFIXES, Utterance, audio_files, find_utterances
 from nnlm.data.speech.sound import Sound, open_sound
-from nnlm.data.speech.tables import is_command, open_location, read_table, split_specifier
 from nnlm.data.speech.targets import Targets
-from nnlm.data.text import STDIN
+from nnlm.formats.kaldi_tables import is_command, open_location, read_table, split_specifier
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.text import STDIN
 
 __all__ = ["Frontend", "is_audio", "prepare_audio"]
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.schema import FEATURES
-from nnlm.data.speech.problems import BadUtterance, Problems
-from nnlm.data.speech.tables import split_specifier
+from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.targets import Targets, TargetTable
-from nnlm.data.text import STDIN
-from nnlm.data.writer import CorpusWriter, StreamWriter
 from nnlm.errors import InputError
+from nnlm.formats.kaldi_tables import split_specifier
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.text import STDIN
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 

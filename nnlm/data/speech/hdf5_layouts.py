@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.schema import FEATURES, TARGETS, TOKENS
-from nnlm.data.speech.problems import BadUtterance
+from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.errors import InputError
+from nnlm.formats.problems import BadUtterance
 
 Arrays = dict[str, NDArray[Any]]  # one utterance's streams
 

@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from nnlm.data.schema import FEATURES
-from nnlm.data.speech.ark import read_archive, read_entry, read_matrix
+from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.corpus.writer import StreamWriter
 from nnlm.data.speech.audio import is_audio
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.hdf5_layouts import TargetStream, open_layout
-from nnlm.data.speech.problems import BadUtterance
 from nnlm.data.speech.recordings import AUDIO_SUFFIXES
-from nnlm.data.speech.tables import Entry, read_script, split_specifier
 from nnlm.data.speech.targets import Targets
-from nnlm.data.writer import StreamWriter
 from nnlm.errors import InputError
+from nnlm.formats.ark import read_archive, read_entry, read_matrix
+from nnlm.formats.kaldi_tables import Entry, read_script, split_specifier
+from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import is_hdf5, read_hdf5, reading
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
-from nnlm.data.speech.problems import BadUtterance
-from nnlm.data.speech.tables import Entry, is_command, read_script, read_table, split_specifier
-from nnlm.data.text import STDIN
 from nnlm.errors import InputError
+from nnlm.formats.kaldi_tables import Entry, is_command, read_script, read_table, split_specifier
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.text import STDIN
 
 AUDIO_SUFFIXES = (".wav", ".flac")
 

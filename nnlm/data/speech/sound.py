@@ -9,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.speech.problems import BadUtterance
 from nnlm.data.speech.recordings import Utterance
 from nnlm.errors import import_extra
+from nnlm.formats.problems import BadUtterance
 
 BLOCK_SAMPLES = 1 << 15
 MAX_OVERSHOOT = 0.5  # seconds by which a segment may outlast its recording, as in Kaldi

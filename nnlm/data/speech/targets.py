@@ -8,14 +8,14 @@ from typing import IO, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.schema import TARGETS
-from nnlm.data.speech.ark import read_archive, read_entry, read_integers
-from nnlm.data.speech.problems import BadUtterance, Problems
-from nnlm.data.speech.tables import read_script, read_table, split_specifier
-from nnlm.data.text import display_name
-from nnlm.data.units import SPACE
-from nnlm.data.writer import CorpusWriter
+from nnlm.data.corpus.schema import TARGETS
+from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.text.units import SPACE
 from nnlm.errors import InputError
+from nnlm.formats.ark import read_archive, read_entry, read_integers
+from nnlm.formats.kaldi_tables import read_script, read_table, split_specifier
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.text import display_name
 
 BATCH = 256  # sequences in one write
 

@@ -1,0 +1,71 @@
+"""The Python API's entry points, which `import nnlm` offers."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnlm.api.model import Model
+from nnlm.backend.ops import Ops
+from nnlm.backend.select import open_device
+from nnlm.config.load import load_config
+from nnlm.errors import InputError
+from nnlm.lm.cache import Cache
+from nnlm.lm.ngram import Ngram
+from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
+from nnlm.runtime.stepping import State
+from nnlm.training import run
+from nnlm.training.adapt import starting_values
+from nnlm.training.datasets import config_graph
+
+__all__ = ["Cache", "Model", "Ngram", "State", "build", "load", "train"]
+
+
+def _ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise InputError(f"dtype {dtype}: choose from float32, float64")
+    return Ops(open_device(device, threads), dtype)
+
+
+def load(
+    checkpoint: str | PathLike[str],
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    dtype: DTypeLike = "float32",
+) -> Model:
+    """A trained model, from a checkpoint or a run folder."""
+    path = checkpoint_path(Path(checkpoint))
+    return Model(load_checkpoint(path), _ops(device, threads, dtype), path)
+
+
+def build(
+    config: str | PathLike[str],
+    settings: Sequence[str] = (),
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    dtype: DTypeLike = "float32",
+) -> Model:
+    """A config's model, with the weights that training would start from. `settings` are as for --set."""
+    loaded = load_config(Path(config), settings)
+    source = load_checkpoint(loaded.init_from) if loaded.init_from else None
+    graph = config_graph(loaded, source)
+    checkpoint = Checkpoint(loaded, graph, dict(starting_values(graph, loaded.training.seed, source)))
+    return Model(checkpoint, _ops(device, threads, dtype), Path(config))
+
+
+def train(
+    config: str | PathLike[str],
+    settings: Sequence[str] = (),
+    *,
+    output: str | PathLike[str] | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+) -> Model:
+    """Do what `nnlm train` does, and return the best model. The log goes to the logger "nnlm"."""
+    loaded = load_config(Path(config), settings, None if output is None else Path(output))
+    run.train(loaded, open_device(device, threads), Path(config))
+    return load(loaded.output, device=device, threads=threads)

@@ -1,0 +1,294 @@
+"""A model on a device. This is the Python API, and what the commands that use a model call."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias, final
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnlm.api.references import read_as_in_training
+from nnlm.backend.device import HostArray
+from nnlm.backend.ops import Ops
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES, TOKENS
+from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speech
+from nnlm.data.text.units import Units
+from nnlm.errors import InputError, suggest
+from nnlm.formats.text import display_name, split_words, without_markers
+from nnlm.layers.ctc import BLANK, Ctc
+from nnlm.lm import text_report
+from nnlm.lm.cache import Cache
+from nnlm.lm.ngram import Ngram
+from nnlm.lm.sampling import Sampling, generate
+from nnlm.lm.scoring import Scored, Scorer
+from nnlm.metrics.evaluate import Evaluator
+from nnlm.network.checkpoint import Checkpoint, save_checkpoint
+from nnlm.runtime.predict import Prediction, Predictor
+from nnlm.runtime.runner import Mode
+from nnlm.runtime.stepping import State, Stepping
+from nnlm.training.gradient import Gradient, loss_and_gradient
+
+Data: TypeAlias = str | PathLike[str] | Arrays
+
+_HELD_VALUES = 1 << 22  # about the most outputs that wait for an earlier sequence to end
+
+
+@final
+class Model:
+    """Data is the path of a corpus or text, or each stream's name with an array or a list of arrays."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path) -> None:
+        self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
+        self._progress = checkpoint.progress
+        self._parameters = checkpoint.place(ops)
+        self._scorers: dict[tuple[bool, int | None], Scorer] = {}
+
+    @property
+    def vocabulary(self) -> list[str] | None:
+        """The symbols that the first output predicts, in the order of its columns, if they have names."""
+        output = self.graph.outputs[self.output_name(None)]
+        symbols = self.graph.schema[output.stream].vocabulary
+        return symbols and [BLANK] * isinstance(output, Ctc) + symbols
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each parameter's name and shape, in the order of the flat vector."""
+        return {name: spec.shape for name, spec in self.graph.parameters.items()}
+
+    @property
+    def parameters(self) -> HostArray:
+        """A copy of all parameters as one flat vector. Assign to change them."""
+        return np.concatenate([values.ravel() for values in self._parameters.read().values()])
+
+    @parameters.setter
+    def parameters(self, values: ArrayLike) -> None:
+        flat, specs = np.asarray(values), self.graph.parameters
+        if flat.shape != (self.graph.parameter_count,):
+            raise InputError(f"the model has {self.graph.parameter_count} parameters, not {flat.shape}")
+        parts = np.split(flat, np.cumsum([spec.size for spec in specs.values()])[:-1])
+        self._parameters.write(dict(zip(specs, parts, strict=True)))
+        self._scorers.clear()  # each holds a copy of the output table
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a checkpoint with the current parameters."""
+        values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
+        save_checkpoint(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
+
+    def output_name(self, name: str | None) -> str:
+        """The output of this name, or the first."""
+        if name and name not in self.graph.outputs:
+            raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
+        return name or next(iter(self.graph.outputs))
+
+    def open(
+        self, data: Data, allow_pipes: bool = False, references: str | PathLike[str] | None = None
+    ) -> AbstractContextManager[Corpus]:
+        """Recordings become features, and words symbols, as the model's own did."""
+        if (
+            FEATURES in self.graph.needs.inputs
+            and not isinstance(data, Mapping)
+            and not is_corpus(Path(data))
+        ):
+            targets = read_as_in_training(Path(references), self.graph) if references else None
+            return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes, targets)
+        if references:
+            raise InputError(f"{references}: --references goes only with recordings or Kaldi features")
+        tokens = self.graph.schema.get(TOKENS)
+        return open_data(data, units=Units(tokens.frontend if tokens else None))
+
+    def loss_and_gradient(self, data: Data) -> Gradient:
+        """The training loss without dropout, and its gradients by untruncated BPTT."""
+        with self.open(data) as corpus:
+            return loss_and_gradient(self._parameters, corpus)
+
+    def evaluate(
+        self,
+        data: Data | None = None,
+        *,
+        references: str | PathLike[str] | None = None,
+        allow_pipes: bool = False,
+        mode: Mode | None = None,
+        batch_size: int | None = None,
+        chunk_size: int | None = None,
+        closed_loop: bool = False,
+        warmup: int | None = None,
+        ngram: Ngram | None = None,
+        cache: Cache | None = None,
+    ) -> dict[str, Any]:
+        """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
+        known = self._known(closed_loop, warmup)
+        name = self.config.data.valid or self.config.data.train if data is None else data
+        if ngram and cache:
+            raise InputError("an n-gram and a cache cannot be combined; give one of them")
+        if references and data is None:
+            raise InputError(f"{references}: --references needs DATA, the recordings or features")
+        if not references and isinstance(data, str | PathLike) and is_speech(Path(data)):
+            raise InputError(f"{data} holds no targets; give them with --references")
+        with self._validation_data() if data is None else self.open(data, allow_pipes, references) as corpus:
+            lanes = min(batch_size or 16, corpus.sequences)
+            evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
+            examples = evaluator.graph.examples(corpus)
+            if TOKENS in self.graph.needs.targets:
+                source = "the data" if isinstance(name, Mapping) else display_name(Path(name))
+                text_report.report_oovs(corpus, self.graph.schema[TOKENS], source)
+            cached = {}
+            if cache:
+                cached = cache.report(Evaluator(self._parameters, self._mode(mode), 1, chunk_size), corpus)
+            report = (
+                text_report.interpolated(evaluator, corpus, ngram) if ngram else evaluator.evaluate(examples)
+            )
+            report |= text_report.per_word(corpus, report) | cached
+        return {"data": None if isinstance(name, Mapping) else str(name)} | report
+
+    def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
+        """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
+        with self.open(data) as corpus:
+            ngram.fit(
+                *text_report.both_models(Evaluator(self._parameters, self._mode(mode)), corpus, ngram)[:2]
+            )
+        return ngram.weight
+
+    def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:
+        """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
+        with self.open(data) as corpus:
+            cache.fit(Evaluator(self._parameters, self._mode(mode), 1), corpus)
+
+    def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
+        if (normalized, batch_size) not in self._scorers:
+            self._scorers[normalized, batch_size] = Scorer(self._parameters, normalized, batch_size)
+        return self._scorers[normalized, batch_size]
+
+    def score_tokens(
+        self,
+        lines: Iterable[str],
+        *,
+        normalized: bool = True,
+        ngram: Ngram | None = None,
+        oov_penalty: float = 0.0,
+    ) -> list[Scored]:
+        """Each line's symbols, with their natural log-probabilities."""
+        if isinstance(lines, str):
+            raise InputError("give a list of lines, not one string")
+        sentences = (without_markers(split_words(line)) for line in lines)
+        return list(self.scorer(normalized).score(sentences, ngram, oov_penalty))
+
+    def score(
+        self,
+        lines: Iterable[str],
+        *,
+        normalized: bool = True,
+        ngram: Ngram | None = None,
+        oov_penalty: float = 0.0,
+    ) -> list[float]:
+        """Each line's natural log-probability, `</s>` included."""
+        scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
+        return [each.total for each in scored]
+
+    @cached_property
+    def _stepping(self) -> Stepping:
+        return Stepping(self._parameters)
+
+    def step(
+        self,
+        inputs: ArrayLike | Mapping[str, ArrayLike],
+        state: State | None = None,
+        *,
+        final: bool = False,
+        output: str | None = None,
+    ) -> tuple[HostArray, State]:
+        """Feed the next frames of one sequence: symbols, features, or several streams by name.
+
+        Returns [frames, width] of outputs, and the state to go on from. A model that looks ahead answers that
+        many frames late, and gives the rest when `final` says that the sequence has ended.
+        """
+        first = (self.graph.needs.inputs or self._stepping.streams)[0]
+        encoded = self._stepping.encode(inputs if isinstance(inputs, Mapping) else {first: inputs})
+        outputs, state = self._stepping.step(encoded, state or State(), final)
+        return outputs[self.output_name(output)], state
+
+    def generate(
+        self,
+        count: int = 1,
+        *,
+        prompt: str = "",
+        seed: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        max_tokens: int = 200,
+    ) -> Iterator[str]:
+        """Sampled sentences, as `nnlm generate` prints them."""
+        sampling, streamed = Sampling(temperature, top_k, top_p), self.config.training.mode == "streamed"
+        return islice(generate(self._stepping, streamed, prompt, sampling, seed, max_tokens), count)
+
+    def predict(
+        self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
+    ) -> list[HostArray]:
+        """For each sequence, [frames, width] of the first output, or of the one named."""
+        name = self.output_name(output)
+        with self.open(data) as corpus:
+            sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
+            for piece in self.pieces(corpus, closed_loop=closed_loop, warmup=warmup):
+                sequences[piece.sequence].append(piece.outputs[name])
+        return [np.concatenate(pieces) for pieces in sequences]
+
+    def pieces(
+        self,
+        corpus: Corpus,
+        *,
+        batch_size: int | None = None,
+        chunk_size: int | None = None,
+        closed_loop: bool = False,
+        warmup: int | None = None,
+    ) -> Iterator[Prediction]:
+        """The predictions a piece at a time, in bounded memory."""
+        lanes = min(batch_size or self._prediction_lanes(corpus), corpus.sequences)
+        known = self._known(closed_loop, warmup)
+        predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
+        return predictor.pieces(predictor.graph.examples(corpus, scoring=False))
+
+    def _prediction_lanes(self, corpus: Corpus) -> int:
+        """Lanes finish out of turn, and pay only where frames must run one at a time."""
+        graph = self.graph
+        recurrent = any(node.layer.own_history for node in graph.nodes.values())
+        if graph.latency is None or not (recurrent or any(stage.loop for stage in graph.stages)):
+            return 1
+        longest = max(int(np.diff(stream.offsets).max(initial=1)) for stream in corpus.streams.values())
+        width = sum(graph.nodes[name].width for name in graph.outputs)
+        return min(16, 1 + _HELD_VALUES // (longest * width))
+
+    def _mode(self, mode: Mode | None) -> Mode:
+        if mode not in (None, "unordered", "streamed"):
+            raise InputError(f"mode '{mode}': choose from unordered, streamed")
+        return mode or self.config.training.mode
+
+    def _known(self, closed_loop: bool, warmup: int | None) -> int | None:
+        if warmup is not None and not closed_loop:
+            raise InputError("--warmup says when a closed loop closes; give --closed-loop too")
+        if not closed_loop:
+            return None
+        return max(self.graph.warmup, self.graph.target_lag) if warmup is None else warmup
+
+    @contextmanager
+    def _validation_data(self) -> Iterator[Corpus]:
+        """The run folder's own copy, if it has one: the original may be on another machine."""
+        split = "valid" if self.config.data.valid else "train"
+        original, digest = getattr(self.config.data, split), self._progress.get("digests", {}).get(split)
+        copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
+        for path in filter(Path.exists, (*copies, original)):
+            with self.open(path) as corpus:
+                if split == "train" and "valid" not in corpus.streams:
+                    raise InputError(f"{self.path} has no validation data; give DATA")
+                if digest is None or corpus.digest() == digest:  # an untrained model has no digests
+                    yield corpus
+                    return
+        if original.exists():
+            raise InputError(
+                f"{original} has changed since it was this model's validation set; name it as DATA"
+            )
+        raise InputError(f"the run's validation set, {original}, is no longer there; give DATA")

@@ -1,0 +1,76 @@
+"""What a model reads and predicts at each frame of a corpus."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.text.vocabulary import Vocabulary
+from nnlm.errors import InputError
+
+
+class Examples(Protocol):
+    """All that the chunker knows about data."""
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """[sequences + 1]: where each sequence starts, counted in the model's frames."""
+
+    def fetch(self, sequence: NDArray[np.int64], frame: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        """Each stream's [n] or [n, width] values at n frames, counted within their sequences. n may be 0."""
+
+
+class TextExamples:
+    """A sentence of n words as n + 1 frames. An empty sentence has none.
+
+    tokens  </s> w1 ... wn
+    next    w1 ... wn </s>
+    oov     whether `next` is `<unk>` in place of another word
+    """
+
+    def __init__(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+        tokens = corpus.streams.get("tokens")
+        if tokens is None or tokens.vocabulary is None:
+            raise InputError(
+                f"{corpus.path} has no stream 'tokens' with a vocabulary (its streams: "
+                f"{', '.join(corpus.streams)}); make a text corpus with 'nnlm prepare text'"
+            )
+        if not tokens.frames:
+            raise InputError(f"{corpus.path} has no words; give a corpus with at least one sentence")
+        self._replaced = corpus.streams.get("oov")
+        if self._replaced and (
+            self._replaced.width or not np.array_equal(self._replaced.offsets, tokens.offsets)
+        ):
+            raise InputError(f"{corpus.path}: stream 'oov' must have one integer for each of 'tokens'")
+        self._tokens = tokens
+        self._vocabulary = vocabulary
+        ids = vocabulary.ids(tokens.vocabulary)
+        # These two are indexed by the corpus's ids.
+        self._unseen = ids < 0
+        self._model_ids = np.where(self._unseen, np.int32(vocabulary.unknown), ids)
+        self.offsets: NDArray[np.int64] = tokens.offsets.copy()
+        self.offsets[1:] += np.cumsum(tokens.offsets[1:] > tokens.offsets[:-1])
+
+    def fetch(self, sequence: NDArray[np.int64], frame: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        index = self._tokens.offsets[sequence] + frame
+        first, last = frame == 0, index == self._tokens.offsets[sequence + 1]
+        # At a sentence's edges, read a neighbour and put </s> in its place.
+        previous, following = np.split(self._tokens.take(np.append(index - ~first, index - last)), 2)
+        oov = self._unseen[following]
+        if self._replaced:
+            oov |= self._replaced.take(index - last) != 0
+        end = np.int32(self._vocabulary.end)
+        return {
+            "tokens": np.where(first, end, self._model_ids[previous]),
+            "next": np.where(last, end, self._model_ids[following]),
+            "oov": oov & ~last,
+        }
+
+    def counts(self) -> NDArray[np.int64]:
+        """How often each word of the vocabulary is `next`."""
+        counts = np.zeros(len(self._vocabulary), np.int64)
+        for block in self._tokens.blocks():
+            np.add.at(counts, self._model_ids[block], 1)
+        counts[self._vocabulary.end] += self.offsets[-1] - self._tokens.frames
+        return counts

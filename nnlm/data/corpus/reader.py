@@ -1,0 +1,233 @@
+"""Reading a corpus: an HDF5 file with a group for each stream. docs/data.md gives the format."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.text.vocabulary import repeated_word
+from nnlm.errors import InputError
+from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
+
+VERSION = 1
+PAGE_BYTES = 1 << 14  # the least that is read for a frame
+BUFFER_BYTES = 1 << 24  # the most that is held while gathering frames
+BLOCK_BYTES = 1 << 20  # what a pass over a stream reads at a time
+
+
+class Stream:
+    """All sequences end to end: integers [frames], read as int64, or floats [frames, width]."""
+
+    def __init__(self, group: h5py.Group, name: str, path: Path) -> None:
+        self._where = f"{path}, stream '{name}'"
+        self._data = self._numbers(group, "data")
+        shape, stored = self._data.shape, self._data.dtype
+        if len(shape) not in (1, 2) or 0 in shape[1:]:
+            raise self._error(f"'data' has shape {shape}; store integers [frames] or floats [frames, width]")
+        self._row_bytes: int = stored.itemsize * int(np.prod(shape[1:]))
+        self.frames: int = shape[0]
+        self.width: int | None = shape[1] if len(shape) == 2 else 1 if stored.kind == "f" else None
+        self.dtype = np.dtype(np.int64) if self.width is None else np.result_type(stored, np.float32)
+        self.offsets = self._read_offsets(group)
+        self.vocabulary = self._read_vocabulary(group) if "vocabulary" in group else None
+        self.columns = _strings(group["columns"], f"{self._where}: 'columns'") if "columns" in group else None
+        if self.columns is not None and len(self.columns) != (self.width or 1):
+            raise self._error(f"'columns' has {len(self.columns)} names; give one for each column of 'data'")
+        frontend = group.attrs.get("frontend")  # JSON: how the features were made from audio
+        self.frontend: str | None = None if frontend is None else _text(frontend)
+        if self.frontend and not isinstance(json.loads(self.frontend), dict):
+            raise self._error("its attribute 'frontend' is not a JSON object; remove it")
+        self._lowest_id = 0 if name == "tokens" else -1  # a target of -1 means "don't care"
+
+    def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
+        """The frames at `indices`, in any order, for one read of each run of pages that holds some."""
+        page_frames = max(1, PAGE_BYTES // self._row_bytes)
+        capacity = max(1, BUFFER_BYTES // (page_frames * self._row_bytes))
+        page = indices // page_frames
+        needed = np.bincount(page) > 0
+        pages = np.flatnonzero(needed)
+        # Where each frame would be if the needed pages lay end to end.
+        packed = indices - (np.cumsum(~needed) * page_frames)[page]
+        frames = np.empty((len(indices), *self._data.shape[1:]), self._data.dtype)
+        for first in range(0, len(pages), capacity):
+            low, high = first * page_frames, (first + capacity) * page_frames
+            inside = slice(None) if len(pages) <= capacity else (low <= packed) & (packed < high)
+            frames[inside] = self._read_pages(pages[first : first + capacity], page_frames)[
+                packed[inside] - low
+            ]
+        return self._checked(frames)
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """All frames in order, a bounded number at a time."""
+        step = max(1, BLOCK_BYTES // self._row_bytes)
+        for start in range(0, self.frames, step):
+            with reading(self._where):
+                block = self._data[start : start + step]
+            yield self._checked(block)
+
+    def _read_pages(self, pages: NDArray[np.intp], page_frames: int) -> NDArray[Any]:
+        buffer = np.empty((len(pages) * page_frames, *self._data.shape[1:]), self._data.dtype)
+        filled = 0
+        with reading(self._where):
+            for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1):
+                start, stop = run[0] * page_frames, min((run[-1] + 1) * page_frames, self.frames)
+                buffer[filled : filled + stop - start] = self._data[start:stop]
+                filled += stop - start
+        return buffer
+
+    def _checked(self, frames: NDArray[Any]) -> NDArray[Any]:
+        if self.vocabulary is not None and len(frames):
+            for extreme in (int(frames.min()), int(frames.max())):
+                if not self._lowest_id <= extreme < len(self.vocabulary):
+                    raise self._error(
+                        f"id {extreme} is out of range; ids count from 0, "
+                        f"and the vocabulary has {len(self.vocabulary):,} entries"
+                    )
+        frames = frames.astype(self.dtype, copy=False)
+        return frames if self.width is None else frames.reshape(-1, self.width)
+
+    def _numbers(self, group: h5py.Group, name: str) -> h5py.Dataset:
+        dataset = group.get(name)
+        if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+            raise self._error(f"no dataset '{name}'; each group of a corpus needs 'data' and 'offsets'")
+        if dataset.dtype.kind not in "biuf":
+            raise self._error(f"'{name}' holds {dataset.dtype} values; store integers or floats")
+        return dataset
+
+    def _read_offsets(self, group: h5py.Group) -> NDArray[np.int64]:
+        stored = self._numbers(
+            group, "offsets"
+        )  # read whole only after its ends, as its length may be damaged
+        if stored.ndim != 1 or not len(stored):
+            problem = f"have shape {stored.shape}"
+        elif stored[0] != 0 or stored[-1] != self.frames:
+            problem = f"run from {stored[0]} to {stored[-1]}"
+        elif (falls := (stored := stored[()])[1:] < stored[:-1]).any():
+            problem = f"fall after entry {falls.argmax()}"
+        elif stored.dtype.kind == "f" and (stored != np.floor(stored)).any():
+            problem = "are not whole numbers"
+        else:
+            return np.asarray(stored, np.int64)
+        raise self._error(
+            f"'offsets' {problem}; store 0, then where each sequence ends, the last at {self.frames}"
+        )
+
+    def _read_vocabulary(self, group: h5py.Group) -> list[str]:
+        if self.width is not None:
+            raise self._error("it has a vocabulary, so store its 'data' as integers [frames]")
+        words = _strings(group["vocabulary"], f"{self._where}: 'vocabulary'")
+        if (word := repeated_word(words)) is not None:
+            raise self._error(f"the vocabulary repeats {word!r}; list each word once")
+        return words
+
+    def _error(self, message: str) -> InputError:
+        return InputError(f"{self._where}: {message}")
+
+
+class Corpus:
+    """A context manager. Only offsets and vocabularies are held in memory."""
+
+    def __init__(self, path: Path, file: h5py.File | None = None) -> None:
+        self.path = Path(path)
+        self._file = file or read_hdf5(path, "corpus")
+        try:
+            with reading(str(path)):
+                self.attributes = self._read_attributes()
+                self.streams = {
+                    name: Stream(self._file[name], name, self.path)
+                    for name in sorted(self._file)
+                    if isinstance(self._file[name], h5py.Group)
+                }
+                self.sequences = self._count_sequences()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def keys(self) -> list[str] | None:
+        """The sequences' names, if they have any."""
+        with reading(str(self.path)):
+            return _strings(self._file["keys"], f"{self.path}: 'keys'") if "keys" in self._file else None
+
+    def name_of(self, sequence: int) -> str:
+        """For messages."""
+        keys = self.keys()
+        return f"sequence '{keys[sequence]}'" if keys else f"sequence {sequence}"
+
+    def digest(self) -> str:
+        """A hash of the streams' values, whatever their storage. Reading them all also checks every id."""
+        digest = hashlib.sha256()
+        for name, stream in self.streams.items():
+            digest.update(json.dumps([name, self.sequences, stream.width, stream.vocabulary]).encode())
+            digest.update(np.ascontiguousarray(stream.offsets, "<i8").data)
+            for block in stream.blocks():
+                if stream.width is not None:  # NaN has many bit patterns
+                    block = np.where(np.isnan(block), np.nan, block)
+                digest.update(block.astype("<i8" if stream.width is None else "<f8", copy=False).tobytes())
+        return digest.hexdigest()
+
+    def describe(self) -> dict[str, Any]:
+        streams = {
+            name: {
+                "frames": stream.frames,
+                "longest_sequence": int(np.diff(stream.offsets).max(initial=0)),
+                "width": stream.width,
+                "columns": stream.columns,
+                "vocabulary_size": None if stream.vocabulary is None else len(stream.vocabulary),
+            }
+            for name, stream in self.streams.items()
+        }
+        return {"sequences": self.sequences, "streams": streams, "attributes": self.attributes}
+
+    def _read_attributes(self) -> dict[str, str]:
+        attributes = {
+            name: _text(value) for name, value in self._file.attrs.items() if not name.endswith(CHECKSUM)
+        }
+        version = attributes.pop("version", "1")
+        if version.removesuffix(".0") != str(VERSION):
+            raise InputError(
+                f"{self.path} has format version {version}, and this nnlm reads version {VERSION}; "
+                "upgrade nnlm, or prepare the corpus again"
+            )
+        return attributes
+
+    def _count_sequences(self) -> int:
+        counts = {name: len(stream.offsets) - 1 for name, stream in self.streams.items()}
+        if not counts:
+            raise InputError(f"{self.path} has no streams; a corpus has groups with 'data' and 'offsets'")
+        if "keys" in self._file:
+            counts["keys"] = len(self._file["keys"])
+        if len(set(counts.values())) > 1:
+            listing = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
+            raise InputError(f"{self.path}: all must have the same number of sequences, but {listing}")
+        return max(counts.values())
+
+
+def _text(attribute: Any) -> str:
+    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
+
+
+def _strings(dataset: Any, where: str) -> list[str]:
+    if (
+        not isinstance(dataset, h5py.Dataset)
+        or dataset.ndim != 1
+        or not h5py.check_string_dtype(dataset.dtype)
+    ):
+        raise InputError(f"{where} is not a list of strings; store it with dtype=h5py.string_dtype()")
+    try:
+        return [entry.decode() for entry in dataset[()]]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{where} holds {error.object!r}, which is not UTF-8; store it as UTF-8") from None

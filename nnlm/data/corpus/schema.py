@@ -1,0 +1,162 @@
+"""What a model knows about the streams it was trained on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.batching.examples import TextExamples
+from nnlm.data.corpus.reader import Corpus, Stream
+from nnlm.data.text.vocabulary import Vocabulary
+from nnlm.errors import InputError, suggest
+
+TOKENS, FEATURES, TARGETS, WEIGHTS = "tokens", "features", "targets", "weights"
+NEXT = "next"  # a chunk's name for `tokens` as a target
+MASKS = ("train", "valid", "test")
+
+_MAX_CLASSES = 1 << 24  # integers beyond this, and without a vocabulary, are taken for numbers
+
+Normalization: TypeAlias = Literal["none", "min-max", "mean-variance"]
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class StreamSpec:
+    width: int  # columns, or the number of symbols
+    vocabulary: list[str] | None = None
+    counts: NDArray[Any] | None = None  # of each symbol, in training
+    columns: list[str] | None = None  # their names
+    shift: NDArray[Any] | None = None  # the network sees (x - shift) / scale
+    scale: NDArray[Any] | None = None
+    span: NDArray[Any] | None = None  # maximum less minimum in training; 1 for a constant column
+    missing: bool = False  # whether training had a NaN here
+    per_sequence: bool = False  # whether it had one entry a sequence, beside longer streams
+    frontend: str | None = None  # JSON: how recordings become these features, or words these symbols
+    splice_left: int = 0  # neighbouring frames that the network sees beside each
+    splice_right: int = 0
+    subsample: int = 1  # the network sees every so many frames
+
+    @property
+    def input_width(self) -> int:
+        return self.width * (self.splice_left + 1 + self.splice_right)
+
+    @property
+    def symbolic(self) -> bool:
+        return self.counts is not None
+
+    @property
+    def symbols(self) -> list[str]:
+        """The vocabulary or, without one, the ids as text."""
+        return self.vocabulary or list(map(str, range(self.width)))
+
+    def normalized(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.shift is None or self.scale is None:
+            return values
+        return np.asarray((values - self.shift) / self.scale, values.dtype)
+
+    def in_user_units(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if self.shift is None or self.scale is None else values * self.scale + self.shift
+
+
+Schema: TypeAlias = Mapping[str, StreamSpec]
+
+
+def training_mask(masks: Mapping[str, NDArray[Any]]) -> NDArray[np.bool_] | None:
+    """The frames that make gradient: those of `train` or, without it, those in neither other mask."""
+    if "train" in masks:
+        return masks["train"].astype(bool)
+    others = [masks[name].astype(bool) for name in MASKS if name in masks]
+    return ~np.logical_or.reduce(others) if others else None
+
+
+def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[Any], NDArray[np.intp]]]:
+    """Each block of a stream, and the indices of its training frames."""
+    masks = {name: corpus.streams[name] for name in MASKS if name in corpus.streams}
+    finest = max([stream, *masks.values()], key=lambda each: each.frames)
+    trained = None
+    if finest is not stream and (np.diff(stream.offsets) == 1).all():  # its entry counts if any frame does
+        trained, start = np.zeros(corpus.sequences, bool), 0
+        for block, kept in _training_blocks(corpus, finest):
+            trained[np.searchsorted(finest.offsets, start + kept, side="right") - 1] = True
+            start += len(block)
+    start = 0
+    for block in stream.blocks():
+        frames, found = np.arange(start, start + len(block)), {}
+        for name, mask in masks.items():
+            if np.array_equal(mask.offsets, stream.offsets):
+                found[name] = mask.take(frames).reshape(len(block), -1)[:, 0]
+            elif (np.diff(mask.offsets) == 1).all():
+                sequences = np.searchsorted(stream.offsets, frames, side="right") - 1
+                found[name] = mask.take(sequences).reshape(len(block), -1)[:, 0]
+        keep = training_mask(found) if trained is None else trained[frames]
+        yield block, np.arange(len(block)) if keep is None else np.flatnonzero(keep)
+        start += len(block)
+
+
+def _symbols(corpus: Corpus, stream: Stream) -> StreamSpec | None:
+    counts = np.zeros(len(stream.vocabulary or [0]), np.int64)
+    for block, training in _training_blocks(corpus, stream):
+        if block.min() < -1 or block.max() >= max(_MAX_CLASSES, len(counts)):
+            return None
+        counts = np.pad(counts, (0, max(0, int(block.max()) + 1 - len(counts))))
+        ids = block[training]
+        np.add.at(counts, ids[ids >= 0], 1)
+    return StreamSpec(len(counts), stream.vocabulary, counts)
+
+
+def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> StreamSpec:
+    width, missing = stream.width or 1, False
+    count, mean, squares = np.zeros((3, width))
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    for block, training in _training_blocks(corpus, stream):
+        missing |= bool(np.isnan(block).any())
+        values = block[training].reshape(-1, width).astype(np.float64)
+        known = np.isfinite(values)
+        low = np.minimum(low, values.min(0, initial=np.inf, where=known))
+        high = np.maximum(high, values.max(0, initial=-np.inf, where=known))
+        # Each block's own mean is taken off first, so that a large offset costs no precision.
+        more = known.sum(0)
+        own_mean = values.sum(0, where=known) / np.maximum(more, 1)
+        step, share = own_mean - mean, more / np.maximum(count + more, 1)
+        squares += np.square(values - own_mean).sum(0, where=known) + step * step * count * share
+        count, mean = count + more, mean + step * share
+    low, high = np.where(count > 0, [low, high], 0)
+    span = np.where(high > low, high - low, 1)
+    shift, scale = {
+        "none": (None, None),
+        "min-max": ((low + high) / 2, np.where(high > low, span / 2, 1)),
+        "mean-variance": (mean, np.where(high > low, np.sqrt(squares / np.maximum(count, 1)), 1)),
+    }[normalization]
+    return StreamSpec(width, columns=stream.columns, shift=shift, scale=scale, span=span, missing=missing)
+
+
+def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normalization] = "none") -> Schema:
+    """Describe a training corpus, in one pass over it."""
+    schema: dict[str, StreamSpec] = {}
+    longest = max(stream.frames for stream in corpus.streams.values())
+    for name, stream in corpus.streams.items():
+        if name == TOKENS:
+            vocabulary = Vocabulary(stream.vocabulary or ())
+            schema[name] = StreamSpec(
+                len(vocabulary),
+                vocabulary.words,
+                TextExamples(corpus, vocabulary).counts(),
+                frontend=stream.frontend,
+            )
+        elif name == NEXT and TOKENS in corpus.streams:
+            raise InputError(f"{corpus.path}: beside 'tokens', no stream may be called '{NEXT}'; rename it")
+        elif name not in (*MASKS, "oov"):
+            chosen = normalize if isinstance(normalize, str) else normalize.get(name, "none")
+            symbols = _symbols(corpus, stream) if stream.width is None else None
+            per_sequence = bool((np.diff(stream.offsets) == 1).all()) and longest > corpus.sequences
+            spec = symbols or _numbers(corpus, stream, chosen)
+            schema[name] = replace(spec, per_sequence=per_sequence, frontend=stream.frontend)
+    real = [name for name, spec in schema.items() if not spec.symbolic]
+    for name in () if isinstance(normalize, str) else normalize:
+        if name not in real:
+            raise InputError(
+                f"data.normalize: there is no real-valued stream '{name}'; {suggest(name, real)}"
+            )
+    return schema

@@ -1,0 +1,93 @@
+"""Writing a corpus of any streams, a piece at a time."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from nnlm.data.corpus.reader import VERSION
+from nnlm.hdf5 import write_hdf5
+
+STORAGE_CHUNK_BYTES = 1 << 15
+
+
+class StreamWriter:
+    def __init__(self, group: h5py.Group, dtype: DTypeLike, width: int | None) -> None:
+        self._data = _growing(group, "data", dtype, width)
+        self._offsets = _growing(group, "offsets", np.int64)
+        _append(self._offsets, [0])
+
+    def append(self, frames: NDArray[Any], ends: ArrayLike | None = None) -> None:
+        """Add one whole sequence, or else a run of frames in which sequences end at the offsets `ends`.
+
+        Frames after the last end belong to a sequence that a later call finishes.
+        """
+        _append(self._offsets, len(self._data) + np.asarray([len(frames)] if ends is None else ends))
+        _append(self._data, frames)
+
+
+class CorpusWriter:
+    """A context manager. The corpus appears under its name only once it is complete."""
+
+    def __init__(self, path: Path, attributes: Mapping[str, str] = {}) -> None:
+        self._path = path
+        self._attributes = {**attributes, "version": VERSION}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._file = stack.enter_context(write_hdf5(self._path))
+            self._file.attrs.update(self._attributes)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def add_stream(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        width: int | None = None,
+        vocabulary: Sequence[str] | None = None,
+        columns: Sequence[str] | None = None,
+        frontend: str | None = None,
+    ) -> StreamWriter:
+        group = self._file.create_group(name)
+        if frontend is not None:
+            group.attrs["frontend"] = frontend
+        for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
+            if names is not None:
+                group.create_dataset(key, data=names, dtype=h5py.string_dtype())
+        return StreamWriter(group, dtype, width)
+
+    def set_attribute(self, name: str, value: str) -> None:
+        self._file.attrs[name] = value
+
+    def append_keys(self, keys: Sequence[str]) -> None:
+        """Name the next sequences."""
+        if "keys" not in self._file:
+            _growing(self._file, "keys", h5py.string_dtype())
+        _append(self._file["keys"], keys)
+
+
+def _growing(group: h5py.Group, name: str, dtype: DTypeLike, width: int | None = None) -> h5py.Dataset:
+    row = () if width is None else (width,)
+    rows = max(1, STORAGE_CHUNK_BYTES // (np.dtype(dtype).itemsize * (width or 1)))
+    return group.create_dataset(
+        name,
+        (0, *row),
+        dtype,
+        maxshape=(None, *row),
+        chunks=(rows, *row),
+        fletcher32=not np.dtype(dtype).hasobject,
+    )
+
+
+def _append(dataset: h5py.Dataset, rows: Any) -> None:
+    if len(rows):
+        dataset.resize(len(dataset) + len(rows), axis=0)
+        dataset[-len(rows) :] = rows

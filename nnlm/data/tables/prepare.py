@@ -1,0 +1,241 @@
+"""Tables to corpus: columns become streams, and rows frames. Each file is read once, so it may be a pipe."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.corpus.schema import FEATURES, MASKS, TARGETS, TOKENS, WEIGHTS
+from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
+from nnlm.data.text.prepare import check_paths
+from nnlm.errors import InputError, suggest
+from nnlm.formats.table import Block, Table
+from nnlm.formats.table_layout import Dialect, plain
+from nnlm.formats.table_numbers import is_missing
+from nnlm.formats.text import STDIN
+
+_RESERVED = (*MASKS, TOKENS, "oov", "keys")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Columns by role, each a header name, a position from 1 or a range such as 2-5."""
+
+    streams: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    sequence: str | None = None
+    split: str | None = None
+    labels: bool = False  # whether `targets` holds class names
+
+    def wanted(self) -> list[str]:
+        single = [item for item in (self.sequence, self.split) if item]
+        return [item for items in self.streams.values() for item in items] + single
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    sequences: int
+    frames: int
+    streams: dict[str, str]  # a few words on each
+
+    def __str__(self) -> str:
+        streams = "; ".join(f"{name}: {content}" for name, content in self.streams.items())
+        return f"{self.sequences:,} sequence{'s' * (self.sequences != 1)}, {self.frames:,} frames; {streams}"
+
+
+def prepare_table(
+    inputs: Sequence[Path],
+    output: Path,
+    selection: Selection,
+    dialect: Dialect = Dialect(),  # noqa: B008 (it is frozen)
+) -> TableSummary:
+    """Without a stream `features` in the selection, the columns that it does not name become that stream."""
+    check_paths(inputs, output)
+    for name in selection.streams:
+        if name in _RESERVED or not name.replace("-", "_").isidentifier():
+            raise InputError(
+                f"a stream can't be called '{name}'; use letters, digits and _, "
+                f"and none of: {', '.join(_RESERVED)}"
+            )
+    if selection.labels and TARGETS not in selection.streams:
+        raise InputError("--labels needs a column of class names; give it with --targets")
+    with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
+        builder = _Builder(writer, spool, selection)
+        for path, key in zip(inputs, _file_keys(inputs), strict=True):
+            builder.add(Table(path, dialect, selection.wanted()), key)
+        return builder.finish()
+
+
+class _Builder:
+    """SymbolOutput and masks are known only at the end, so their ids wait in the spool."""
+
+    def __init__(self, writer: CorpusWriter, spool: IO[bytes], selection: Selection) -> None:
+        self._writer, self._spool, self._selection = writer, spool, selection
+        self._streams: dict[str, StreamWriter] = {}
+        self._names: dict[str, list[str]] = {}  # of each stream's columns in the first file
+        self._contents: dict[str, str] = {}
+        self._classes: dict[str, int] = {}
+        self._mask_frames = np.zeros(len(MASKS), np.int64)
+        self._keys: set[str] = set()
+        self._key: str | None = None
+        self._frames = self._sequences = self._blocks = 0
+
+    def add(self, table: Table, file_key: str) -> None:
+        chosen = self._selection
+        streams = self._choose_columns(table)
+        label = _one_column(table, streams.pop(TARGETS), "--labels") if chosen.labels else None
+        sequence = _one_column(table, table.find(chosen.sequence), "--sequence") if chosen.sequence else None
+        split = _one_column(table, table.find(chosen.split), "--split") if chosen.split else None
+        self._open_streams(table, streams)
+        numeric = [column for columns in streams.values() for column in columns]
+        for index, block in enumerate(table.blocks(numeric, label)):
+            values, first = table.numbers(block, numeric), 0
+            if sequence is None:
+                starts = {0: file_key} if index == 0 else {}
+            else:
+                starts = self._sequence_starts(table, block, sequence)
+            ends = np.array([row for row in starts if self._frames + row], np.int64)
+            self._writer.append_keys(list(starts.values()))
+            for name, columns in streams.items():
+                frames, first = values[:, first : first + len(columns)], first + len(columns)
+                if name in (FEATURES, WEIGHTS):
+                    _refuse_gaps(table, block, name, columns, frames)
+                self._streams[name].append(frames, ends)
+            labels = np.empty(0, np.int32) if label is None else self._class_ids(block.columns[label])
+            masks = np.empty(0, np.int8) if split is None else _mask_ids(table, block, split)
+            for array in (ends, labels, masks):
+                np.save(self._spool, array)
+            self._mask_frames += np.bincount(masks[masks >= 0], minlength=len(MASKS))
+            self._frames += len(block.lines)
+            self._sequences += len(starts)
+            self._blocks += 1
+
+    def finish(self) -> TableSummary:
+        if self._selection.labels:
+            if not self._classes:
+                raise InputError("the column of --targets has no class names; give another")
+            self._streams[TARGETS] = self._writer.add_stream(TARGETS, np.int32, None, list(self._classes))
+            self._contents[TARGETS] = f"{len(self._classes):,} classes"
+        masks = {index: MASKS[index] for index in np.flatnonzero(self._mask_frames)}
+        if self._selection.split and not masks:
+            raise InputError(f"the column of --split is empty; fill it with: {', '.join(MASKS)}")
+        for index, name in masks.items():
+            self._streams[name] = self._writer.add_stream(name, np.uint8)
+            self._contents[name] = f"{self._mask_frames[index]:,} frames"
+        for ends, labels, mask_ids in self._spooled():
+            if self._selection.labels:
+                self._streams[TARGETS].append(labels, ends)
+            for index, name in masks.items():
+                self._streams[name].append((mask_ids == index).view(np.uint8), ends)
+        for stream in self._streams.values():
+            stream.append(np.empty(0))  # ends the last sequence
+        return TableSummary(self._sequences, self._frames, self._contents)
+
+    def _spooled(self) -> Iterator[list[NDArray[np.integer]]]:
+        self._spool.seek(0)
+        for _ in range(self._blocks):
+            yield [np.load(self._spool) for _ in range(3)]
+
+    def _choose_columns(self, table: Table) -> dict[str, list[int]]:
+        streams = {
+            name: [column for item in items for column in table.find(item)]
+            for name, items in self._selection.streams.items()
+        }
+        if FEATURES not in streams:
+            named = {column for item in self._selection.wanted() for column in table.find(item)}
+            # A column without a name is usually the row number that pandas or R wrote.
+            rest = [c for c in range(table.width) if c not in named and (not table.header or table.header[c])]
+            streams = {FEATURES: self._in_first_order(table, rest), **streams}
+        if not any(streams.values()):
+            raise InputError(f"{table.name}: no column is left to store; give --features or --targets")
+        return streams
+
+    def _in_first_order(self, table: Table, columns: list[int]) -> list[int]:
+        """Columns that nobody listed must be the same in each file, but may come in another order."""
+        first = list(map(plain, self._names.get(FEATURES, [])))
+        names = list(map(plain, _column_names(table, columns)))
+        if not self._names or names == first:
+            return columns
+        if sorted(names) != sorted(first) or len(set(names)) < len(names):
+            raise InputError(
+                f"{table.name}: its features would be {_listing(names)}, but the first file's are "
+                f"{_listing(first)}; choose them with --features"
+            )
+        return [columns[names.index(name)] for name in first]
+
+    def _open_streams(self, table: Table, streams: dict[str, list[int]]) -> None:
+        for name, columns in list(streams.items()):
+            names = self._names.setdefault(name, _column_names(table, columns))
+            if not columns:
+                del streams[name]
+            elif name not in self._streams:
+                self._streams[name] = self._writer.add_stream(
+                    name, np.float64, len(names), columns=names if table.header else None
+                )
+                self._contents[name] = _listing(names)
+
+    def _sequence_starts(self, table: Table, block: Block, column: int) -> dict[int, str]:
+        starts = {}
+        for row, key in enumerate(map(str.strip, block.columns[column])):
+            if key == self._key:
+                continue
+            if not key or key in self._keys:
+                cause = (
+                    f"sequence '{key}' comes back; sort the rows by this column, or give it another name"
+                    if key
+                    else "the cell is empty; name the sequence in every row"
+                )
+                raise table.error(block.lines[row], column, cause)
+            self._keys.add(key)
+            self._key = starts[row] = key
+        return starts
+
+    def _class_ids(self, cells: Sequence[str]) -> NDArray[np.int32]:
+        ids = {
+            cell: -1 if is_missing(cell) else self._classes.setdefault(cell.strip(), len(self._classes))
+            for cell in dict.fromkeys(cells)
+        }
+        return np.array([ids[cell] for cell in cells], np.int32)
+
+
+def _mask_ids(table: Table, block: Block, column: int) -> NDArray[np.int8]:
+    cells, ids = block.columns[column], {}
+    for cell in dict.fromkeys(cells):
+        if plain(cell) not in MASKS and not is_missing(cell):
+            cause = f"{cell!r:.60} is not a split; {suggest(cell, MASKS)}"
+            raise table.error(block.lines[cells.index(cell)], column, cause)
+        ids[cell] = -1 if is_missing(cell) else MASKS.index(plain(cell))
+    return np.array([ids[cell] for cell in cells], np.int8)
+
+
+def _refuse_gaps(
+    table: Table, block: Block, stream: str, columns: Sequence[int], frames: NDArray[np.float64]
+) -> None:
+    for row, index in np.argwhere(np.isnan(frames))[:1]:
+        cause = f"no value, but {stream} need one in every row; fill it, or leave out the row or the column"
+        raise table.error(block.lines[row], columns[index], cause)
+
+
+def _one_column(table: Table, columns: Sequence[int], option: str) -> int:
+    if len(columns) != 1:
+        raise InputError(f"{table.name}: {option} reads one column, not {len(columns)}; name only one")
+    return columns[0]
+
+
+def _column_names(table: Table, columns: Sequence[int]) -> list[str]:
+    return [(table.header[column] if table.header else "") or str(column + 1) for column in columns]
+
+
+def _listing(names: Sequence[str]) -> str:
+    return f"{len(names):,} columns" if len(names) > 12 else ", ".join(names) or "none"
+
+
+def _file_keys(inputs: Sequence[Path]) -> list[str]:
+    """The files' stems or, if those do not tell them apart, their paths."""
+    unpacked = [path.with_suffix("") if path.suffix.lower() in (".gz", ".xz") else path for path in inputs]
+    stems = ["stdin" if str(path) == STDIN else path.stem for path in unpacked]
+    keys = stems if len(set(stems)) == len(stems) else map(str, inputs)
+    return [key.encode(errors="replace").decode() for key in keys]  # a path need not be UTF-8

@@ -1,0 +1,1 @@
+"""Words, the units that they are split into, and importing text."""

@@ -1,0 +1,164 @@
+"""Text to corpus. The text is read once, so it may be a pipe; its ids wait in a temporary file."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.text.units import SPACE, Units, UnitSettings
+from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
+from nnlm.errors import InputError
+from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN_ID, WordNumbering, display_name
+
+SPOOL_BLOCK_BYTES = 1 << 20
+
+log = logging.getLogger("nnlm")
+
+
+@dataclass(frozen=True)
+class TextSummary:
+    sentences: int
+    words: int  # without the `</s>` of each sentence
+    vocabulary_size: int
+    oov: int  # the words, or smaller units, that became `<unk>`
+    units: int | None = None  # the characters or pieces that the words were split into
+
+    def __str__(self) -> str:
+        split, kind = (f" in {self.units:,} units", "units") if self.units else ("", "words")
+        return (
+            f"{self.sentences:,} sentences, {self.words:,} words{split}, {self.vocabulary_size:,} symbols, "
+            f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by <unk>"
+        )
+
+
+def prepare_text(
+    inputs: Sequence[Path],
+    output: Path,
+    rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
+    attributes: Mapping[str, str] = {},
+    units: Units | UnitSettings | None = None,
+) -> TextSummary:
+    """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
+    check_paths([*inputs, rule.file] if rule.file else inputs, output)
+    listed = read_vocabulary(rule.file) if rule.file else None
+    # The spool goes beside the output, because /tmp is often small or held in memory.
+    with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
+        words, counts = _spool_ids(inputs, spool)
+        sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
+        units = units.learn(words, counts) if isinstance(units, UnitSettings) else units or Units()
+        markers, word_count, blocks = counts[START_ID] + counts[END_ID], int(counts.sum()), _read_spool(spool)
+        if units.kind != "words":
+            words, counts, blocks = _split(units, words, counts, sentences, blocks)
+            writer.set_attribute("words", str(word_count))
+        if pieces := units.inventory():
+            if rule != VocabularyRule():
+                raise InputError(
+                    "a SentencePiece model sets the vocabulary; give no size, count or list with it"
+                )
+            listed = Vocabulary(pieces)
+        vocabulary = listed or rule.choose(words, counts)
+        final_ids = vocabulary.ids(words)
+        oov = int(counts[final_ids < 0].sum())
+        if rule.file and listed and oov and oov == counts.sum() - counts[[END_ID, UNKNOWN_ID]].sum():
+            raise InputError(
+                f"{rule.file} lists none of the text's words (it starts with {listed.words[0]!r}); "
+                "give one word a line, spelled as in the text"
+            )
+        if markers:
+            log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
+        _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
+    return TextSummary(
+        sentences, word_count, len(vocabulary), oov, int(counts.sum()) if units.frontend else None
+    )
+
+
+def check_paths(inputs: Sequence[Path], output: Path) -> None:
+    """Refuse now what would otherwise fail only after the earlier files have been read."""
+    if not inputs:
+        raise InputError("there is no text to prepare; give at least one file")
+    if str(output) == STDIN:
+        raise InputError("a corpus can't be written to standard output; give the name of a file")
+    for path in inputs:
+        if str(path) == STDIN:
+            continue
+        if not path.exists():
+            raise InputError(f"{path} does not exist; check the path")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name the text files in it, as in {path}/*.txt")
+        if output.exists() and output.samefile(path):
+            raise InputError(f"{output} is both an input and the output; give the output another name")
+
+
+def _spool_ids(inputs: Sequence[Path], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:
+    """Write provisional ids. Return the word and the count of each."""
+    numbering = WordNumbering()
+    counts = np.zeros(BREAK_ID + 1, np.int64)
+    for path in inputs:
+        sentences_before = counts[BREAK_ID]
+        for ids in numbering.read(path):
+            if ids.max(initial=0) >= len(counts):
+                counts = np.pad(counts, (0, int(ids.max())))
+            np.add.at(counts, ids, 1)
+            spool.write(ids.tobytes())
+        if counts[BREAK_ID] == sentences_before:
+            raise InputError(f"{display_name(path)} is empty: it has no words; give one sentence a line")
+    words = numbering.words()
+    return words, counts[: len(words)]
+
+
+def _read_spool(spool: IO[bytes]) -> Iterator[NDArray[np.int32]]:
+    spool.seek(0)
+    while block := spool.read(SPOOL_BLOCK_BYTES):
+        yield np.frombuffer(block, np.int32)
+
+
+def _split(
+    units: Units,
+    words: list[str],
+    counts: NDArray[np.int64],
+    sentences: int,
+    blocks: Iterable[NDArray[np.int32]],
+) -> tuple[list[str], NDArray[np.int64], Iterator[NDArray[np.int32]]]:
+    """The same three things, in smaller units. The reserved ids keep their meaning."""
+    numbers = {word: index for index, word in enumerate(words[: BREAK_ID + 1])}
+    parts = [[numbers.setdefault(symbol, len(numbers)) for symbol in units.split(word)] for word in words]
+    parts[BREAK_ID] = [BREAK_ID]
+    lengths, flat = np.array(list(map(len, parts))), np.concatenate(parts).astype(np.int32)
+    symbol_counts = np.bincount(flat, np.repeat(counts, lengths), len(numbers)).astype(np.int64)
+    leading = units.kind == "chars"  # whether a sentence's first word loses its first symbol, the space
+    if leading:
+        symbol_counts[numbers[SPACE]] -= sentences
+
+    def expanded() -> Iterator[NDArray[np.int32]]:
+        before, ends = BREAK_ID, np.cumsum(lengths)
+        for ids in blocks:
+            taken = lengths[ids] - leading * (np.append(before, ids[:-1]) == BREAK_ID)
+            yield flat[np.repeat(ends[ids] - np.cumsum(taken), taken) + np.arange(taken.sum())]
+            before = ids[-1]
+
+    return list(numbers), symbol_counts, expanded()
+
+
+def _write_streams(
+    blocks: Iterable[NDArray[np.int32]],
+    writer: CorpusWriter,
+    vocabulary: Vocabulary,
+    units: Units,
+    final_ids: NDArray[np.int32],
+    mark_oov: bool,
+) -> None:
+    tokens = writer.add_stream("tokens", np.int32, vocabulary=vocabulary.words, frontend=units.frontend)
+    oov = writer.add_stream("oov", np.uint8) if mark_oov else None
+    for provisional in blocks:
+        breaks = np.flatnonzero(provisional == BREAK_ID)
+        ends = breaks - np.arange(len(breaks))
+        ids = final_ids[np.delete(provisional, breaks)]
+        tokens.append(np.where(ids < 0, vocabulary.unknown, ids), ends)
+        if oov:
+            oov.append((ids < 0).view(np.uint8), ends)

@@ -1,0 +1,1 @@
+"""Choosing words: greedy decoding, and reranking n-best lists."""

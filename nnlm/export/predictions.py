@@ -1,0 +1,77 @@
+"""Writing predictions."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.files import atomic_write
+from nnlm.layers.ctc import BLANK, Ctc
+from nnlm.network.graph import Graph
+from nnlm.runtime.predict import Prediction
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    if str(path) == "-":
+        yield sys.stdout.buffer
+    else:
+        with atomic_write(path) as file:
+            yield file
+
+
+def _columns(graph: Graph, name: str) -> list[str]:
+    stream = graph.outputs[name].stream
+    spec = graph.schema[stream]
+    numbered = [stream] if spec.width == 1 else [f"{stream}{index}" for index in range(spec.width)]
+    names = spec.columns or spec.vocabulary or numbered
+    return [BLANK, *names] if isinstance(graph.outputs[name], Ctc) else names
+
+
+def exponentiated(pieces: Iterable[Prediction], graph: Graph) -> Iterator[Prediction]:
+    """Probabilities in place of their logs."""
+    classes = [name for name, output in graph.outputs.items() if graph.schema[output.stream].symbolic]
+    for piece in pieces:
+        yield piece._replace(outputs=piece.outputs | {name: np.exp(piece.outputs[name]) for name in classes})
+
+
+def write_hdf5(pieces: Iterable[Prediction], graph: Graph, keys: list[str] | None, path: Path) -> None:
+    """A corpus with a stream for each output."""
+    with CorpusWriter(path) as writer:
+        streams = {}
+        for name, output in graph.outputs.items():
+            spec = graph.schema[output.stream]
+            real = np.float32 if spec.shift is None else np.float64  # a large shift needs the digits
+            streams[name] = writer.add_stream(
+                name, real, graph.nodes[name].width, columns=_columns(graph, name)
+            )
+        for piece in pieces:
+            for name, frames in piece.outputs.items():
+                streams[name].append(frames, [len(frames)] * piece.last)
+        if keys:
+            writer.append_keys(keys)
+
+
+def write_table(
+    pieces: Iterable[Prediction], graph: Graph, keys: list[str] | None, file: BinaryIO, separator: str
+) -> None:
+    """A row a frame. Columns are named as the targets' were, with their output's name if several."""
+    prefix = "{}." if len(graph.outputs) > 1 else ""
+    names = [prefix.format(name) + column for name in graph.outputs for column in _columns(graph, name)]
+    text = io.TextIOWrapper(file, "utf-8", newline="")
+    try:
+        table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0
+        table.writerow(["sequence", "frame", *names])
+        for piece in pieces:
+            key = keys[piece.sequence] if keys else piece.sequence
+            rows = np.hstack([values.astype(str) for values in piece.outputs.values()]).tolist()
+            table.writerows([key, frame + at, *row] for at, row in enumerate(rows))
+            frame = 0 if piece.last else frame + len(rows)
+    finally:
+        text.detach()

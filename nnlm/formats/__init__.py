@@ -1,0 +1,1 @@
+"""Other programs' file formats, each with its reader beside its writer."""

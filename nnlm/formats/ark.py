@@ -1,0 +1,196 @@
+"""Kaldi's matrices and integer vectors, in archives and behind scp entries.
+
+They are parsed here because Kaldi's own readers run commands in file names and trust a file's sizes.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from nnlm.errors import InputError
+from nnlm.formats.kaldi_tables import READ_ERRORS, Entry, open_input, open_location
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.text import display_name
+
+Reader: TypeAlias = Callable[[IO[bytes]], NDArray[Any]]
+
+READ_BYTES = 1 << 22
+MAX_KEY_BYTES = 1 << 10
+ROW_OVERSHOOT = 3  # Kaldi lets a range end this many rows late, for times that were rounded
+_LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:, ]{0,80})\])?", re.ASCII)
+_PLAIN_TYPES = {b"FM": "<f4", b"DM": "<f8", b"FV": "<f4", b"DV": "<f8"}
+
+
+class _BadText(BadUtterance):
+    """The object was read to its end, so the archive can be read on."""
+
+
+def read_archive(
+    location: str, read: Reader, problems: Problems, allow_pipes: bool, scratch: Path
+) -> Iterator[tuple[str, str, NDArray[Any] | None]]:
+    """Each key, where it is and its object, which is None if it is among the problems."""
+    where, key = display_name(Path(location)), None
+    with open_input(location, allow_pipes, scratch) as file:
+        try:
+            while (next_key := _read_key(file)) is not None:
+                key, empty_line = next_key
+                try:
+                    yield key, where, np.empty(0, np.int32) if empty_line else read(file)
+                except _BadText as error:
+                    problems.add(key, where, error)
+                    yield key, where, None
+        except (BadUtterance, *READ_ERRORS) as error:
+            if key is None:
+                raise InputError(f"{where} is not a Kaldi archive ({error}); check the path") from None
+            problems.add(key, where, f"{error}; the rest of the archive can't be read")
+            yield key, where, None
+
+
+def read_entry(entry: Entry, read: Reader, allow_pipes: bool, scratch: Path) -> NDArray[Any]:
+    """The object at `file`, `file:offset` or `command |`, cut to its `[rows,columns]` if it has them."""
+    match = _LOCATION.fullmatch(entry.value)
+    assert match  # all but the path is optional
+    location, offset, ranges = match.groups()
+    with open_location(location, allow_pipes, scratch) as file:
+        try:
+            if offset:
+                file.seek(int(offset))
+            array = read(file)
+        except READ_ERRORS as error:
+            raise BadUtterance(f"cannot read {location}: {error}") from None
+    return array if ranges is None else _cut(array, ranges)
+
+
+def read_matrix(file: IO[bytes]) -> NDArray[Any]:
+    """[frames, width]. A vector is one frame."""
+    line = _text_line(file)
+    if line is not None:
+        return _text_matrix(line, file)
+    kind = _exactly(file, 3).rstrip()
+    if kind in (b"CM2", b"CM3"):
+        _exactly(file, 1)
+    if kind in (b"CM", b"CM2", b"CM3"):
+        return _compressed_matrix(file, kind)
+    if kind not in _PLAIN_TYPES:
+        raise BadUtterance("not a matrix of floats")
+    rows = _size(file) if kind.endswith(b"M") else 1
+    return _array(file, _PLAIN_TYPES[kind], rows, _size(file))
+
+
+def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
+    line = _text_line(file)
+    if line is None:
+        items = _array(file, [("bytes", "u1"), ("value", "<i4")], _size(file))
+        if (items["bytes"] != 4).any():
+            raise BadUtterance("not a vector of integers")
+        return items["value"].astype(np.int32)
+    return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
+
+
+def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
+    """The next key, and whether its line ends with it."""
+    key = bytearray()
+    while (byte := file.read(1)) and not (key and byte.isspace()):
+        if not byte.isspace():
+            key += byte
+        if key and (byte < b" " or len(key) > MAX_KEY_BYTES):
+            raise BadUtterance("binary data stands where the next key should")
+        if key == b"\xef\xbb\xbf":  # a byte order mark
+            key.clear()
+    try:
+        return (key.decode(), byte in b"\r\n") if key else None
+    except UnicodeDecodeError:
+        raise BadUtterance(f"the next key, {bytes(key)!r:.60}, is not UTF-8") from None
+
+
+def _text_line(file: IO[bytes]) -> bytes | None:
+    """The first line of an object in text form, or None after the mark of a binary one."""
+    first = _exactly(file, 1)
+    if first != b"\0":
+        return first if first == b"\n" else first + file.readline()
+    if _exactly(file, 1) != b"B":
+        raise BadUtterance("damaged: no Kaldi object starts here")
+    return None
+
+
+def _text_matrix(line: bytes, file: IO[bytes]) -> NDArray[Any]:
+    if not line.lstrip().startswith(b"["):
+        raise BadUtterance(f"not a matrix: it starts with {line[:20]!r}, not with [")
+    lines = [line.lstrip()[1:]]
+    while not lines[-1].rstrip().endswith(b"]"):
+        lines.append(file.readline())
+        if not lines[-1]:
+            raise BadUtterance("truncated: the matrix has no closing ]")
+    lines[-1] = lines[-1].rstrip()[:-1]
+    rows = [_numbers(words, np.float64) for line in lines if (words := line.split())]
+    if len({len(row) for row in rows}) > 1:
+        raise _BadText("the matrix's rows differ in length")
+    return np.array(rows, ndmin=2)
+
+
+def _numbers(words: list[bytes], dtype: DTypeLike) -> NDArray[Any]:
+    try:
+        return np.array(words, dtype)
+    except (ValueError, OverflowError) as error:
+        kind = "integers" if dtype is np.int32 else "numbers"
+        raise _BadText(f"it should hold only {kind} ({error!s:.100})") from None
+
+
+def _compressed_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:
+    lowest, span, rows, columns = struct.unpack("<ffii", _exactly(file, 16))
+    with np.errstate(all="ignore"):  # a damaged header gives infinities, which are reported later
+        if kind != b"CM":
+            codes = _array(file, "<u2" if kind == b"CM2" else "u1", rows, columns)
+            return np.asarray(lowest + codes * np.float32(span / np.iinfo(codes.dtype).max))
+        # A column's bytes are linear between its percentiles 0, 25, 75 and 100.
+        percentiles = lowest + _array(file, "<u2", columns, 4) * (span / 65535)
+        codes = _array(file, "u1", columns, rows)
+        matrix = np.empty((rows, columns), np.float32)
+        for column in range(columns):
+            matrix[:, column] = np.interp(codes[column], [0, 64, 192, 255], percentiles[column])
+        return matrix
+
+
+def _cut(array: NDArray[Any], ranges: str) -> NDArray[Any]:
+    """Kaldi's ranges include both ends."""
+    parts = ranges.replace(" ", "").split(",")
+    misfit = BadUtterance(f"the range [{ranges}] does not fit the shape {list(array.shape)}")
+    if len(parts) > array.ndim:
+        raise misfit
+    slices = []
+    for part, size, overshoot in zip(parts, array.shape, (ROW_OVERSHOOT, 0), strict=False):
+        match = re.fullmatch(r"(\d+):(\d+)", f"0:{size - 1}" if part in ("", ":") else part)
+        if not match or not int(match[1]) <= int(match[2]) < size + overshoot:
+            raise misfit
+        slices.append(slice(int(match[1]), int(match[2]) + 1))
+    return array[tuple(slices)]
+
+
+def _size(file: IO[bytes]) -> int:
+    width, size = struct.unpack("<bi", _exactly(file, 5))
+    if width != 4:
+        raise BadUtterance("damaged, or another type of object")
+    return int(size)
+
+
+def _array(file: IO[bytes], dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+    if min(shape) < 0:
+        raise BadUtterance(f"damaged: its size is given as {list(shape)}")
+    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    return np.frombuffer(_exactly(file, size), dtype).reshape(shape)
+
+
+def _exactly(file: IO[bytes], size: int) -> bytes:
+    """In pieces, so that a damaged size can't claim more memory than the file holds."""
+    pieces = []
+    while size:
+        pieces.append(file.read(min(size, READ_BYTES)))
+        if not pieces[-1]:
+            raise BadUtterance("truncated: the file ends too early")
+        size -= len(pieces[-1])
+    return b"".join(pieces)

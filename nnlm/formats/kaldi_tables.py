@@ -1,0 +1,118 @@
+"""Kaldi's text tables of `key value` lines, and the files or commands that their values name."""
+
+import gzip
+import itertools
+import lzma
+import re
+import subprocess
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from nnlm.errors import InputError
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.text import STDIN, display_name, read_lines
+
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+class Entry(NamedTuple):
+    key: str
+    value: str
+    where: str
+
+    def words(self) -> list[str]:
+        return [word.decode() for word in self.value.encode().split()]  # at ASCII whitespace only
+
+
+def read_table(path: Path) -> Iterator[Entry]:
+    """Blank lines are skipped."""
+    name, is_empty = display_name(path), True
+    for number, line in enumerate(itertools.chain.from_iterable(read_lines(path)), 1):
+        if fields := line.encode().strip().split(maxsplit=1):
+            is_empty = False
+            yield Entry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
+    if is_empty:
+        raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
+
+
+def plain_suffix(path: Path) -> str:
+    """The suffix under that of the compression, if any."""
+    return Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
+
+
+def split_specifier(path: Path) -> tuple[str | None, str]:
+    """`ark,t:x` gives ("ark", "x"). Without a prefix, the suffix tells the kind if it can."""
+    options, colon, rest = str(path).partition(":")
+    if colon and re.fullmatch(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*", options):
+        return "scp" if "scp" in options else "ark", rest.strip()
+    return {".ark": "ark", ".scp": "scp"}.get(plain_suffix(path)), str(path)
+
+
+def is_command(location: str) -> bool:
+    return location.endswith("|")
+
+
+def check_command(location: str, where: str, allow_pipes: bool) -> None:
+    if is_command(location) and not allow_pipes:
+        raise InputError(
+            f"{where}: {location!r:.200} is a shell command; give --allow-pipes if you trust its source"
+        )
+
+
+def read_script(location: str, allow_pipes: bool) -> list[Entry]:
+    """An scp file's entries. Commands are refused here, before any work is done."""
+    if is_command(location):
+        raise InputError(f"{location!r} is a command; pipe its output into nnlm, and give scp:- instead")
+    entries = list(read_table(Path(location)))
+    for entry in entries:
+        check_command(entry.value, entry.where, allow_pipes)
+    return entries
+
+
+@contextmanager
+def open_location(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[bytes]]:
+    """A file, or a command's output, which waits in the folder `scratch` so that it can be sought."""
+    check_command(location, "an input", allow_pipes)
+    with _run(location[:-1], scratch) if is_command(location) else _open_file(location) as file:
+        yield file
+
+
+@contextmanager
+def open_input(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[bytes]]:
+    """As open_location, for the command line, where `-` is standard input."""
+    if location == STDIN:
+        yield sys.stdin.buffer
+    else:
+        with open_location(location, allow_pipes, scratch) as file:
+            yield file
+
+
+def _open_file(location: str) -> IO[bytes]:
+    if not location:
+        raise BadUtterance("no file is named; write lines of 'key path'")
+    path = Path(location)
+    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
+    try:
+        file: IO[bytes] = opener(path, "rb")
+    except OSError as error:
+        hint = "" if path.is_absolute() else f"; paths are relative to the working directory, {Path.cwd()}"
+        raise BadUtterance(f"cannot read {location!r:.300}: {error.strerror}{hint}") from None
+    return file
+
+
+@contextmanager
+def _run(command: str, scratch: Path) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile(dir=scratch) as output:
+        result = subprocess.run(
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE
+        )
+        if result.returncode:
+            said = " ".join(result.stderr.decode(errors="replace").split())[-300:]
+            raise BadUtterance(f"{command.strip()!r} failed with status {result.returncode}: {said}")
+        output.seek(0)
+        yield output

@@ -1,0 +1,197 @@
+"""Reading n-best lists: a Kaldi-style folder, or SRILM's files."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from nnlm.errors import InputError
+from nnlm.formats.kaldi_tables import Entry, read_table
+from nnlm.formats.text import split_words, without_markers
+
+log = logging.getLogger(__name__)
+
+_SRILM_PAUSE = "-pau-"
+_SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
+
+
+class Hypothesis(NamedTuple):
+    """Costs are negated natural logs."""
+
+    text: str  # far smaller than a list of words
+    ac_cost: float
+    lm_cost: float
+
+
+class Nbest(NamedTuple):
+    """Utterances are sorted by id, and each has the recognizer's own choice first."""
+
+    path: Path
+    lists: dict[str, list[Hypothesis]]
+    references: dict[str, str] | None
+    files: list[Path]
+
+
+def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
+    """Without `reference_file`, the references are the folder's `ref`, if it has one."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give a folder of n-best lists")
+    own_references = _find(path, "ref")
+    reference_file = reference_file or own_references
+    text, ac_cost, lm_cost = (_find(path, name) for name in ("text", "ac_cost", "lm_cost"))
+    if text and ac_cost:
+        files = [text, ac_cost, *filter(None, [lm_cost])]
+        lists, origins = _read_kaldi(text, ac_cost, lm_cost)
+    elif text or ac_cost or lm_cost:
+        raise InputError(
+            f"{path} has no {'ac_cost' if text else 'text'}; a Kaldi-style folder needs 'text' "
+            "(utt-K words) and 'ac_cost' (utt-K cost)"
+        )
+    else:
+        files = _srilm_files(path, [reference_file, own_references])
+        lists, origins = _read_srilm(files)
+    lists = dict(sorted(lists.items()))
+    if reference_file is None:
+        return Nbest(path, lists, None, files)
+    references = _read_references(reference_file, origins, path)
+    _warn_about_case(reference_file, references.values(), (each[0].text for each in lists.values()))
+    return Nbest(path, lists, references, [*files, reference_file])
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    candidates = (folder / f"{name}{suffix}" for suffix in ("", ".gz", ".xz"))
+    return next((path for path in candidates if path.exists() or path.is_symlink()), None)
+
+
+def _read_keyed(path: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for entry in read_table(path):
+        if (first := entries.setdefault(entry.key, entry)) is not entry:
+            raise InputError(
+                f"{entry.where}: the key {entry.key!r:.100} is also at {first.where}; keep one of them"
+            )
+    return entries
+
+
+def _require_keys(origins: Mapping[str, str], present: Mapping[str, object], path: Path) -> None:
+    """`origins` says where each required key was seen."""
+    if missing := [key for key in origins if key not in present]:
+        others = f", nor are {len(missing) - 1:,} more" if missing[1:] else ""
+        raise InputError(
+            f"{origins[missing[0]]}: {missing[0]!r:.100} is not in {path}{others}; both need the same keys"
+        )
+
+
+def _origins(entries: Mapping[str, Entry]) -> dict[str, str]:
+    return {key: entry.where for key, entry in entries.items()}
+
+
+def _number(field: str, where: str, layout: str) -> float:
+    try:
+        if abs(value := float(field)) < 1e300:  # beyond that, sums would overflow
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"{where}: {field!r:.60} is not a finite number; write lines of '{layout}'")
+
+
+def _sentence(words: list[str]) -> str:
+    return " ".join(without_markers(words))
+
+
+def _read_kaldi(
+    text: Path, ac_cost: Path, lm_cost: Path | None
+) -> tuple[dict[str, list[Hypothesis]], dict[str, str]]:
+    """Each utterance's hypotheses, and where it was first seen."""
+    entries = _read_keyed(text)
+    ranked: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    origins: dict[str, str] = {}
+    for key, entry in entries.items():
+        if not (parts := re.fullmatch(r"(.+)-([0-9]{1,18})", key)):
+            raise InputError(
+                f"{entry.where}: the key {key!r:.100} does not end in a hyphen and a rank; "
+                "write lines of 'utt-K words', as in 'utt7-1 hello'"
+            )
+        if (first := ranked[parts[1]].setdefault(int(parts[2]), key)) != key:
+            raise InputError(f"{entry.where}: '{key}' has the same rank as '{first}'; renumber one of them")
+        origins.setdefault(parts[1], entry.where)
+
+    def read_costs(path: Path) -> dict[str, float]:
+        table = _read_keyed(path)
+        costs = {key: _number(entry.value, entry.where, "utt-K cost") for key, entry in table.items()}
+        _require_keys(_origins(table), entries, text)
+        _require_keys(_origins(entries), table, path)
+        return costs
+
+    acoustic, language = read_costs(ac_cost), read_costs(lm_cost) if lm_cost else {}
+    lists = {
+        utterance: [
+            Hypothesis(_sentence(entries[key].words()), acoustic[key], language.get(key, 0.0))
+            for _, key in sorted(keys.items())
+        ]
+        for utterance, keys in ranked.items()
+    }
+    return lists, origins
+
+
+def _srilm_files(path: Path, references: Iterable[Path | None]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    skipped = {file.resolve() for file in references if file}
+    files = [file for file in sorted(path.iterdir()) if not (file.name.startswith(".") or file.is_dir())]
+    if files := [file for file in files if file.resolve() not in skipped]:
+        return files
+    raise InputError(f"{path} has no n-best lists; it needs 'text' and 'ac_cost', or SRILM's files")
+
+
+def _read_srilm(files: list[Path]) -> tuple[dict[str, list[Hypothesis]], dict[str, str]]:
+    lists: dict[str, list[Hypothesis]] = {}
+    origins: dict[str, str] = {}
+    for file in files:
+        utterance = _SRILM_SUFFIXES.sub("", file.name)
+        if split_words(utterance) != [utterance]:
+            raise InputError(f"{file}: its name is the utterance's id, so must be one word; rename it")
+        if utterance in lists:
+            raise InputError(f"{origins[utterance]} and {file} are both for '{utterance}'; keep one of them")
+        lists[utterance], origins[utterance] = list(map(_srilm_hypothesis, read_table(file))), str(file)
+    return lists, origins
+
+
+def _srilm_hypothesis(entry: Entry) -> Hypothesis:
+    layout, fields = "acoustic lm word-count words", [entry.key, *entry.words()]
+    if entry.key.startswith("NBestList"):
+        raise InputError(f"{entry.where}: Decipher's format is not read; write lines of '{layout}'")
+    if len(fields) < 3 or not fields[2].isdecimal():
+        raise InputError(
+            f"{entry.where} is not SRILM's '{layout}'; for Kaldi-style lists, "
+            "give the folder that holds 'text' and 'ac_cost'"
+        )
+    acoustic, language = (-math.log(10) * _number(field, entry.where, layout) for field in fields[:2])
+    return Hypothesis(_sentence([word for word in fields[3:] if word != _SRILM_PAUSE]), acoustic, language)
+
+
+def _read_references(file: Path, origins: Mapping[str, str], nbest: Path) -> dict[str, str]:
+    entries = _read_keyed(file)
+    _require_keys(origins, entries, file)
+    if nbest.is_dir():  # a single list may be looked up in a whole set's references
+        _require_keys(_origins(entries), origins, nbest)
+    references = {key: _sentence(entries[key].words()) for key in origins}
+    if not any(references.values()):
+        raise InputError(f"{file} has no words, so there is no error rate; write lines of 'utt words'")
+    return references
+
+
+def _warn_about_case(file: Path, references: Iterable[str], hypotheses: Iterable[str]) -> None:
+    expected, found = split_words(" ".join(references)), set(split_words(" ".join(hypotheses)))
+    folded = {word.casefold(): word for word in sorted(found)}
+    differing = [word for word in expected if word not in found and word.casefold() in folded]
+    if len(differing) > 0.01 * len(expected):  # cased text has a few by chance
+        log.warning(
+            "%s and the hypotheses differ in letter case, as in '%s' and '%s'; that counts as an error",
+            file,
+            differing[0],
+            folded[differing[0].casefold()],
+        )

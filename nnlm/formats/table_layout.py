@@ -1,0 +1,160 @@
+"""Finding a table's separator, header and first row of data from its first lines."""
+
+import csv
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnlm.errors import InputError
+from nnlm.formats.table_numbers import is_missing, is_number
+
+SEPARATORS = "\t;|, "  # those that are least often part of a cell come first
+COMMENT = "# "
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user has said about the files. The rest is found from each."""
+
+    separator: str | None = None
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header: list[str] | None
+    width: int
+    preamble: list[list[str]]  # titles and the header, which joined files repeat
+    preamble_lines: int
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    last_line: int
+    filled: int
+    numbers: int
+
+
+def plain(name: str) -> str:
+    """A name as it is compared."""
+    return " ".join(name.split()).casefold()
+
+
+def trimmed(cells: Iterable[str]) -> list[str]:
+    """Without surrounding spaces and trailing separators."""
+    kept = [cell.strip() for cell in cells]
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def split_lines(lines: Iterable[str], separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row, after the number of lines read so far."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return ((reader.line_num, cells) for cells in reader)
+
+
+def find_layout(
+    head: Sequence[str], dialect: Dialect, names: Sequence[str], last_position: int, where: str
+) -> Layout:
+    """`names` and `last_position` are of the columns that the user asked for: the best clue there is."""
+    hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
+    separators = dialect.separator or (hint[1] if hint else SEPARATORS)
+    readings = {separator: _read_head(head, separator) for separator in separators}
+    header: _Row | None
+    if named := _find_names(readings, set(map(plain, names))):
+        separator, header = named
+    else:
+        separator = _likeliest_separator(readings)
+        header = _find_header(readings[separator])
+        could_be_one_column = len(separators) > 1 and last_position < 2 and (not header or header.filled < 2)
+        if could_be_one_column and separator in ", " and (line := _single_number(head, readings[separator])):
+            if not dialect.decimal:
+                raise InputError(
+                    f"{where}, line {line}: {head[line - 1].strip()!r} may be one number or several; "
+                    f"give --separator '{separator}' for several, or --decimal for one"
+                )
+            separator = SEPARATORS[0]
+            header = _find_header(readings[separator])
+    rows = readings[separator]
+    if header:
+        start, width = header.last_line, len(header.cells)
+    else:
+        data = [row for row in rows if _is_data(row, head)] or rows
+        start = data[0].last_line - 1 if data else len(head)
+        width = max((len(row.cells) for row in data), default=0)
+    preamble = [row.cells for row in rows if row.last_line <= start]
+    return Layout(separator, header.cells if header else None, width, preamble, start)
+
+
+def _read_head(head: Sequence[str], separator: str) -> list[_Row]:
+    rows = []
+    with suppress(csv.Error):  # reported, with its line, when the rows are read
+        # NumPy writes the header as a comment.
+        for line, cells in split_lines((re.sub("^#+ +", "", line) for line in head), separator, strict=False):
+            if cells := trimmed(cells):
+                numbers = 0 if head[line - 1].startswith(COMMENT) else sum(map(is_number, cells))
+                rows.append(_Row(cells, line, sum(map(bool, cells)), numbers))
+    return rows
+
+
+def _find_names(readings: dict[str, list[_Row]], names: set[str]) -> tuple[str, _Row] | None:
+    """The row that has most of the names. Spaces lose a tie, because they also split a title into words."""
+    best, found = (0, True, 0), None
+    for separator, rows in readings.items():
+        for row in rows:
+            score = (len(names.intersection(map(plain, row.cells))), separator != " ", row.filled)
+            if score[0] and score > best:
+                best, found = score, (separator, row)
+    return found
+
+
+def _likeliest_separator(readings: dict[str, list[_Row]]) -> str:
+    def splits(separator: str, only_numbers: bool) -> bool:
+        rows = readings.get(separator, [])
+        count = sum(len(row.cells) > 1 and row.numbers >= (row.filled if only_numbers else 1) for row in rows)
+        return count > 0 and 2 * count >= most_numeric_rows
+
+    most_numeric_rows = max(sum(row.numbers > 0 for row in rows) for rows in readings.values())
+    found = next((separator for separator in readings if splits(separator, False)), next(iter(readings)))
+    spaced = any(row.numbers > 1 and not row.cells[0].endswith(",") for row in readings.get(" ", []))
+    return " " if found == "," and spaced and splits(" ", True) else found  # as in 1,5 2,5
+
+
+def _find_header(rows: Sequence[_Row]) -> _Row | None:
+    """The fullest row of words above the numbers, unless it is so short that it must be a title."""
+    data = [row for row in rows if row.numbers]
+    if not data:
+        return rows[0] if rows else None
+    usual = statistics.median_low(row.numbers for row in data)
+    first = next(row for row in data if row.numbers >= usual)
+    above = [
+        row
+        for row in rows
+        if row.last_line < first.last_line
+        and not row.numbers
+        and len(row.cells) >= min(len(row.cells) for row in data if row.numbers >= usual)
+        and not all(map(is_missing, row.cells))
+        and not _EXCEL_HINT.fullmatch(row.cells[0])
+    ]
+    widest = max(len(row.cells) for row in data)
+    return max(above, key=lambda row: (len(row.cells) <= widest, row.filled), default=None)
+
+
+def _is_data(row: _Row, head: Sequence[str]) -> bool:
+    return not head[row.last_line - 1].startswith(COMMENT) and (
+        row.numbers > 0 or all(map(is_missing, row.cells))
+    )
+
+
+def _single_number(head: Sequence[str], rows: Sequence[_Row]) -> int | None:
+    """The first line that was split, if each such line is also a number as a whole."""
+    lines = [row.last_line for row in rows if row.numbers and row.filled > 1]
+    return lines[0] if lines and all(is_number(head[line - 1]) for line in lines) else None

@@ -1,0 +1,155 @@
+"""Reading text a block at a time, however long its lines are."""
+
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import re
+import string
+import struct
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.errors import InputError
+
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+BLOCK_CHARACTERS = 1 << 16  # small enough for a block's words to stay in cache
+MAX_WORD_CHARACTERS = 1 << 20
+MAX_LINE_BYTES = 1 << 24
+STDIN = "-"
+
+# The ids that every WordNumbering starts with. Text has no NULs, so one can stand for a line's end.
+END_ID, UNKNOWN_ID, START_ID, BREAK_ID = range(4)
+_RESERVED = [END.encode(), UNKNOWN.encode(), START.encode(), b"\0"]
+
+
+def split_words(line: str) -> list[str]:
+    """At ASCII whitespace only."""
+    return re.findall(r"\S+", line, re.ASCII)
+
+
+def without_markers(words: list[str]) -> list[str]:
+    words = words[words[:1] == [START] :]
+    return words[:-1] if words[-1:] == [END] else words
+
+
+def display_name(path: Path) -> str:
+    return "standard input" if str(path) == STDIN else str(path)
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
+    name, line, unfinished = display_name(path), 1, ""
+    # Bad bytes pass as surrogates, so that _encode can say on which line they are.
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
+    with _open_binary(path) as file:
+        for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
+            fresh = decoder.decode(arrived, final=not arrived)
+            text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
+            cut = max(map(text.rfind, string.whitespace)) + 1
+            block, unfinished = _encode(text[:cut], name, line), text[cut:]
+            line += block.count(b"\n")
+            if len(unfinished) > MAX_WORD_CHARACTERS:
+                raise InputError(
+                    f"{name}, line {line}: over {MAX_WORD_CHARACTERS:,} characters without a space; "
+                    "give text whose words are separated by spaces"
+                )
+            yield block
+    yield _encode(unfinished, name, line)
+
+
+def read_lines(path: Path) -> Iterator[list[str]]:
+    """Batches of the lines that have arrived, so that a pipe is answered without waiting for its end."""
+    unfinished: list[bytes] = []
+    line = 1
+    for block in read_blocks(path):
+        whole, newline, rest = block.rpartition(b"\n")
+        if sum(map(len, unfinished)) + len(block.partition(b"\n")[0]) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{display_name(path)}, line {line}: over {MAX_LINE_BYTES >> 20} MiB; break it up. "
+                "Only the text of prepare, train and eval may have lines of any length"
+            )
+        line += block.count(b"\n")
+        if newline:
+            yield b"".join([*unfinished, whole]).decode().split("\n")
+            unfinished = []
+        unfinished.append(rest)
+    if any(unfinished):
+        yield [b"".join(unfinished).decode()]
+
+
+class WordNumbering:
+    """Numbers words in order of appearance, across any number of files."""
+
+    def __init__(self) -> None:
+        self._ids: defaultdict[bytes, int] = defaultdict(itertools.count(len(_RESERVED)).__next__)
+        self._ids.update(zip(_RESERVED, itertools.count()))
+
+    def words(self) -> list[str]:
+        return [word.decode() for word in self._ids]
+
+    def read(self, path: Path) -> Iterator[NDArray[np.int32]]:
+        """Blocks of ids, with BREAK_ID after each sentence. Blank lines and lines' own markers are gone."""
+        after_break = True
+        for ids in self._read_without_markers(path):
+            if len(ids):
+                is_break = ids == BREAK_ID
+                yield ids[~(is_break & np.append(after_break, is_break[:-1]))]
+                after_break = bool(is_break[-1])
+
+    def _look_up(self, words: list[bytes]) -> NDArray[np.int32]:
+        """Far faster than np.fromiter over a map. Two more keys make itemgetter always return a tuple."""
+        found = itemgetter(*words, *_RESERVED[:2])(self._ids)
+        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)[:-2]
+
+    def _read_without_markers(self, path: Path) -> Iterator[NDArray[np.int32]]:
+        ids = np.full(2, BREAK_ID, np.int32)
+        # An id is judged by its neighbours, so the last of a block waits for the next block.
+        for block in itertools.chain(read_blocks(path), [b"\n\n"]):
+            words = block.replace(b"\n", b" \0 ").split()
+            ids = np.append(ids[-2:], self._look_up(words))
+            before, middle, after = ids[:-2], ids[1:-1], ids[2:]
+            leading = (middle == START_ID) & (before == BREAK_ID)
+            trailing = (middle == END_ID) & (after == BREAK_ID)
+            yield middle[~(leading | trailing)]
+
+
+@contextmanager
+def _open_binary(path: Path) -> Iterator[Any]:
+    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(Path(path).suffix.lower(), open)
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opener(path, "rb") as raw:
+            yield raw
+    except (gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
+        raise InputError(
+            f"{path} is damaged, or not the archive that its name says ({error}); "
+            "copy it again or correct its suffix"
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"cannot read {display_name(path)}: {error.strerror or error}; give the path of a text file"
+        ) from None
+
+
+def _encode(text: str, name: str, first_line: int) -> bytes:
+    position = text.find("\0")
+    cause = "a NUL byte, so this is UTF-16 or not text; convert it, as in: iconv -f UTF-16 -t UTF-8"
+    if position < 0:
+        try:
+            return text.encode()
+        except UnicodeEncodeError as error:
+            position = error.start
+            byte = text[position].encode(errors="surrogateescape").hex()
+            cause = f"byte 0x{byte} is not UTF-8; convert the file, as in: iconv -f WINDOWS-1252 -t UTF-8"
+    line = first_line + text.count("\n", 0, position)
+    raise InputError(f"{name}, line {line}: {cause}")

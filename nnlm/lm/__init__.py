@@ -1,0 +1,1 @@
+"""Language models at work: scoring, sampling, and mixing with n-grams and a cache."""

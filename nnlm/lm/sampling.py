@@ -1,0 +1,69 @@
+"""Sampling text from a language model."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.text.units import Units
+from nnlm.data.text.vocabulary import END
+from nnlm.errors import InputError
+from nnlm.formats.text import split_words, without_markers
+from nnlm.lm.scoring import language_output
+from nnlm.runtime.stepping import State, Stepping
+
+log = logging.getLogger(__name__)
+
+
+@final
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature acts first, then top-k, then top-p on what is left. Temperature 0 takes the likeliest."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < np.inf:
+            raise InputError(f"the temperature is {self.temperature}; give a number of 0 or more")
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError(f"top-k is {self.top_k}; give 1 or more")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p is {self.top_p}; give a number above 0, up to 1")
+
+    def draw(self, log_probs: HostArray, generator: np.random.Generator) -> int:
+        if not self.temperature:
+            return int(log_probs.argmax())
+        limited = self.top_k or self.top_p < 1
+        order = np.argsort(-log_probs, kind="stable")[: self.top_k] if limited else np.arange(len(log_probs))
+        totals = np.cumsum(np.exp((log_probs[order].astype(np.float64) - log_probs.max()) / self.temperature))
+        kept = totals[np.searchsorted(totals, self.top_p * totals[-1])]
+        return int(order[np.searchsorted(totals, generator.random() * kept, side="right")])
+
+
+def generate(
+    stepping: Stepping, streamed: bool, prompt: str, sampling: Sampling, seed: int | None, max_tokens: int
+) -> Iterator[str]:
+    """Sentences without end, each starting with the prompt. A streamed model remembers those before."""
+    name, spec = language_output(stepping.graph)[0], stepping.graph.schema[TOKENS]
+    units, symbols, generator = Units(spec.frontend), spec.vocabulary or [], np.random.default_rng(seed)
+    opening, state = list(units.encode(without_markers(split_words(prompt)))), State()
+    if unknown := sorted(set(opening).difference(symbols)):
+        log.warning("the model reads these in the prompt as <unk>: %s", " ".join(unknown))
+    while True:
+        sentence, state = [END, *opening], state if streamed else State()
+        unread = list(sentence)
+        for _ in range(max_tokens):
+            outputs, state = stepping.step(stepping.encode({TOKENS: unread}), state, final=False)
+            unread = [symbols[sampling.draw(outputs[name][-1], generator)]]
+            if unread == [END]:
+                break
+            sentence += unread
+        else:
+            state = stepping.step(stepping.encode({TOKENS: unread}), state, final=False)[1]
+        yield units.decode(sentence[1:])

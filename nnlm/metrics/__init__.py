@@ -1,0 +1,1 @@
+"""Perplexities, error rates and OOVs, and the reports that hold them."""

@@ -1,0 +1,1 @@
+"""Optimizers, schedules, and the exchange of gradients between ranks."""

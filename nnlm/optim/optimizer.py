@@ -1,0 +1,137 @@
+"""Clipping and the update, with all their state on the device."""
+
+from typing import Any, final
+
+import numpy as np
+
+from nnlm.backend.codes import Method, Rule, Status
+from nnlm.backend.device import Array
+from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSettings
+from nnlm.network.checkpoint import Tree
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Gradients, Parameters
+from nnlm.optim.muon import Orthogonalizer, rate_scale
+from nnlm.optim.pieces import cut
+
+
+def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
+    chosen, rules = settings.optimizer, np.zeros((len(names), len(Rule)))
+    groups: dict[str, int] = {}
+    for index, (name, rule) in enumerate(zip(names, rules, strict=True)):
+        node = graph.owners[name]
+        own = node.layer.overrides()
+        rule[Rule.GROUP] = index
+        if own.get("frozen"):
+            continue
+        rule[Rule.RATE_SCALE] = own.get("learning_rate_scale", 1)
+        matrix = graph.parameters[name].matrix
+        momentum = chosen.matrix_momentum if isinstance(chosen, Muon) and matrix else chosen.momentum
+        rule[Rule.MOMENTUM] = own.get("momentum", momentum)
+        if graph.parameters[name].decays:
+            rule[Rule.DECAY] = own.get("weight_decay", chosen.weight_decay)
+        clip = own.get("clip", settings.clip)
+        if clip and clip.type == "value":
+            rule[Rule.MAX_VALUE] = clip.threshold
+        elif clip and clip.type == "norm":
+            rule[Rule.MAX_NORM] = clip.threshold
+            if clip.scope == "global":
+                rule[Rule.GROUP] = groups.setdefault(node.clip_scope, index)
+    return rules
+
+
+def _direction_rules(rules: Any, scales: dict[int, float]) -> Any:
+    """Those under which plain SGD takes Muon's directions, with AdamW's decay."""
+    plain = np.zeros_like(rules)
+    plain[:, Rule.SCALE] = 1
+    for index, scale in scales.items():
+        plain[index, Rule.RATE_SCALE] = rules[index, Rule.RATE_SCALE] * scale
+        plain[index, Rule.DECAY] = rules[index, Rule.DECAY] / scale
+    return plain
+
+
+def _constants(chosen: OptimizerSettings) -> tuple[float, ...]:
+    if isinstance(chosen, Rprop):
+        first = chosen.learning_rate
+        return chosen.increase, chosen.decrease, chosen.min_step / first, chosen.max_step / first
+    return (chosen.betas[1], chosen.epsilon) if isinstance(chosen, Adaptive) else (0, 0)
+
+
+@final
+class Optimizer:
+    def __init__(self, parameters: Parameters, gradients: Gradients, settings: TrainingSettings) -> None:
+        self.ops = ops = parameters.ops
+        self.parameters = parameters
+        self.gradients = gradients
+        self.status = ops.zeros(len(Status), dtype=np.float64)
+        self._names = list(gradients.of)
+        rules = _rules(parameters.graph, self._names, settings)
+        self._rules = ops.array(rules, np.float64)
+
+        chosen = settings.optimizer
+        self._method = Method.ADAMW if isinstance(chosen, Adaptive) else Method[chosen.type.upper()]
+        self._constants = _constants(chosen)
+        self._control = ops.zeros(1 + len(self._constants), dtype=np.float64)
+        moments = int(rules[:, Rule.MOMENTUM].any()) if chosen.type == "sgd" else 2
+        self._moments = {name: ops.zeros(parameters.flat.size) for name in ("first", "second")[:moments]}
+
+        pieces = cut(gradients.places.values())
+        self._pieces = ops.array(pieces, np.int64)
+        self._sums = ops.zeros(len(pieces), dtype=np.float64)
+
+        specs = [parameters.graph.parameters[name] for name in self._names]
+        self._matrices = {
+            index: spec.shape
+            for index, spec in enumerate(specs)
+            if chosen.type == "muon" and spec.matrix and rules[index, Rule.RATE_SCALE]
+        }
+        dense = [piece for piece in pieces if not specs[piece[2]].rows and piece[2] not in self._matrices]
+        self._dense = [(self._method, ops.array(dense, np.int64), self._rules)] if dense else []
+        if isinstance(chosen, Muon) and self._matrices:
+            self._muon = Orthogonalizer(ops, list(self._matrices.values()), chosen.iterations)
+            own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
+            scales = {index: rate_scale(shape) for index, shape in self._matrices.items()}
+            self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
+
+    def set_rate(self, learning_rate: float) -> None:
+        self.ops.write(self._control, (learning_rate, *self._constants))
+
+    def update(self, random: Array) -> None:
+        """Ask for the operations of one update, which also clears the gradients."""
+        ops, shared = self.ops, (self._control, self.status)
+        ops.square_sums(self.gradients.flat, self._pieces, self._sums)
+        if ops.device.ranks.size > 1:  # GPUs order a table's rows differently, so all take the leader's sums
+            if not ops.device.ranks.leads:
+                ops.clear(self._sums)
+            ops.all_reduce(self._sums)
+        ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
+        moments = list(self._moments.values())
+        unused, nothing = 2 - len(moments), self.parameters.flat[:0]
+        for index in self._matrices:
+            name, rule = self._names[index], self._rules[index : index + 1].flat
+            velocity = self.parameters.view(name, moments[0])
+            self._muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+        for method, pieces, rules in self._dense:
+            state = self.parameters.flat, self.gradients.flat, *moments, *[nothing] * unused
+            ops.update_dense(method, state, pieces, rules, *shared)
+        for index, (name, table) in enumerate(self.gradients.of.items()):
+            if table.slots:
+                views = [self.parameters.view(name, moment) for moment in moments]
+                state = table.value, table.gradient, *views, *[nothing.view(0, 0)] * unused
+                ops.update_rows(
+                    self._method, state, table.slots, self._rules[index : index + 1].flat, *shared
+                )
+
+    def reset(self) -> None:
+        """Forget momentum and moments."""
+        for array in (*self._moments.values(), self.status[Status.UPDATES : Status.UPDATES + 1]):
+            self.ops.clear(array)
+
+    def read_state(self) -> Tree:
+        moments = {name: self.parameters.read(moment) for name, moment in self._moments.items()}
+        status = self.ops.read(self.status)
+        return moments | {"status": {entry.name.lower(): status[entry] for entry in Status}}
+
+    def write_state(self, state: Tree) -> None:
+        for name, moment in self._moments.items():
+            self.parameters.write(state[name], moment)
+        self.ops.write(self.status, [state["status"][entry.name.lower()] for entry in Status])

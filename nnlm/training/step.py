@@ -1,0 +1,108 @@
+"""One training step, recorded once and replayed."""
+
+from typing import final
+
+from nnlm.backend.device import Array
+from nnlm.config.run import TrainingSettings
+from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.examples import Examples
+from nnlm.errors import InputError
+from nnlm.layers.buffers import Purpose
+from nnlm.network.bptt import Bptt
+from nnlm.network.checkpoint import Tree
+from nnlm.network.graph import Graph
+from nnlm.network.network import Network
+from nnlm.network.parameters import Gradients, Parameters
+from nnlm.network.rtrl import Rtrl
+from nnlm.optim.exchange import Exchange
+from nnlm.optim.optimizer import Optimizer
+
+_EPOCH_CHUNKS = 1 << 40  # more than any table has rows
+
+
+def training_chunker(
+    graph: Graph, examples: Examples, settings: TrainingSettings, own: range | None = None
+) -> Chunker:
+    frames = None if graph.trains_on_whole_sequences else settings.chunk_size
+    if frames is None and settings.mode == "streamed":
+        raise InputError(
+            "training.mode: lookahead, ctc and a null chunk_size take whole sequences; use 'unordered'"
+        )
+    return Chunker(
+        examples,
+        lanes=settings.batch_size,
+        frames=frames,
+        mode=settings.mode,
+        seed=settings.seed,
+        reset=settings.reset,
+        random_offset=settings.random_offset,
+        hole_value=settings.hole_value,
+        own=own,
+    )
+
+
+@final
+class TrainingStep:
+    """Steps count from 0. They neither allocate on the device nor wait for it."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        settings: TrainingSettings,
+        frames: int | None = None,
+        labels: int | None = None,
+    ) -> None:
+        frames, lanes = frames or settings.chunk_size, settings.batch_size
+        assert frames, "whole sequences need their greatest length"
+        chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
+        parameters = parameters.at_precision(settings.precision)
+        gradients = Gradients(parameters, frames * lanes, chunks)
+        self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
+        ops, ranks = parameters.ops, parameters.ops.device.ranks
+        own = ranks.lanes(lanes)
+        exchange = Exchange(gradients, frames * -(-lanes // ranks.size)) if ranks.size > 1 else None
+
+        def update(random: Array) -> None:
+            if exchange:
+                ops.label = "(exchange)"
+                exchange.sum(optimizer.status)
+            ops.label = "(optimizer)"
+            optimizer.update(random)
+
+        self.engine: Bptt | Rtrl
+        if settings.gradient == "rtrl":
+            self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, update)
+        else:
+            self.network = Network(
+                parameters,
+                frames,
+                len(own),
+                Purpose.TRAIN,
+                gradients,
+                labels=labels,
+                error_clip=settings.error_clip,
+            )
+            self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
+            self.engine = Bptt(self.network, optimizer.status, update)
+        self._seed = settings.seed
+        self._accumulated = 0
+
+    def _random(self, number: int) -> tuple[int, int]:
+        return self._seed + (self._accumulated << 32), number
+
+    def accumulate(self, chunk: Chunk, number: int) -> None:
+        """Add a chunk's gradient to that of the step to come."""
+        self.engine.run(chunk, self._random(number), update=False)
+        self._accumulated += 1
+
+    def step(self, chunk: Chunk, number: int, learning_rate: float) -> None:
+        self.optimizer.set_rate(learning_rate)
+        self.engine.run(chunk, self._random(number), update=True)
+        self._accumulated = 0
+
+    def read_state(self) -> Tree:
+        return {"optimizer": self.optimizer.read_state(), "carried": self.engine.read_state()}
+
+    def write_state(self, state: Tree) -> None:
+        self.optimizer.write_state(state["optimizer"])
+        self.engine.write_state(state["carried"])
