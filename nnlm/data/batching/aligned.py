@@ -129,11 +129,8 @@ class AlignedExamples:
         lengths, frames = np.diff(offsets), np.diff(self.offsets)
         spec = self._schema.get(name, StreamSpec(0))
         if np.array_equal(lengths, self._lengths) and spec.input_width > spec.width:
-            # The edge frames repeat, as in Kaldi.
-            around = np.arange(-spec.splice_left, spec.splice_right + 1)
             return lambda sequence, frame: (
-                offsets[sequence, None]
-                + np.clip(frame[:, None] * self._subsample + around, 0, lengths[sequence, None] - 1)
+                offsets[sequence, None] + spec.spliced_frames(frame * self._subsample, lengths[sequence])
             ).ravel()
         if np.array_equal(lengths, self._lengths):
             return lambda sequence, frame: offsets[sequence] + frame * self._subsample

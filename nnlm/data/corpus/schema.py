@@ -51,6 +51,16 @@ class StreamSpec:
         """The vocabulary or, without one, the ids as text."""
         return self.vocabulary or list(map(str, range(self.width)))
 
+    @property
+    def splice_offsets(self) -> range:
+        return range(-self.splice_left, self.splice_right + 1)
+
+    def spliced_frames(self, centres: NDArray[Any], lengths: NDArray[Any] | int) -> NDArray[Any]:
+        """[n, spliced]: the frames seen around each centre. A sequence's edge frames repeat, as in Kaldi."""
+        return np.asarray(
+            np.clip(centres[:, None] + self.splice_offsets, 0, np.reshape(lengths, (-1, 1)) - 1)
+        )
+
     def normalized(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.shift is None or self.scale is None:
             return values
