@@ -42,7 +42,7 @@ training:
   random_offset: true
   batch_size: 24
   chunk_size: 48
-  accumulate: 3  # each chunk has noise words of its own
+  accumulate: 3  # Muon needs large steps, and each chunk has noise words of its own
   epochs: 36
   optimizer: {type: muon, learning_rate: 8e-3, weight_decay: 0.3, iterations: 3}
   schedule: {type: linear, decay_fraction: 0.8}
