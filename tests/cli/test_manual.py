@@ -12,8 +12,10 @@ from pathlib import Path
 
 import click
 import jsonschema
+import numpy as np
 import pytest
-from runs import CONFIG, metrics, nnlm, snapshot, train
+import soundfile
+from runs import CONFIG, ONE_CORE, metrics, nnlm, report, snapshot, train, write_project
 
 from nnlm.cli.main import main
 from nnlm.config.load import load_config
@@ -33,13 +35,83 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
+def run_script(script):
+    result = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script], env=WITH_NNLM, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def opening(name, language="sh"):
+    """A page's first example."""
+    return blocks(ROOT / "docs" / name, language)[0]
+
+
+@pytest.fixture
+def demo(trained):
+    """A tiny stand-in for the tutorial's folder."""
+    write_project(Path("demo"))
+    trained.rename("demo/run")
+
+
 def test_the_tutorial_runs():
     script = "".join(blocks(ROOT / "docs/tutorial.md", "sh")).replace("nnlm train", "short_train")
-    script = 'short_train() { nnlm train "$@" --set training.max_steps=3; }\n' + script
-    result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], env=WITH_NNLM, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
+    run_script('short_train() { nnlm train "$@" --set training.max_steps=3; }\n' + script)
     assert metrics("demo/run")[-1]["valid_perplexity"] != metrics("demo/wide")[-1]["valid_perplexity"]
     assert Path("demo/model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("data.md", "tokens"),
+        ("runs.md", "perplexity"),
+        ("scoring.md", "the value"),
+        ("rescoring.md", "utt the "),
+    ],
+)
+def test_a_pages_opening_commands_print_their_result(demo, name, printed):
+    assert printed in run_script(opening(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "written"), [("export.md", "vectors.vec"), ("performance.md", "demo/profiled/best.h5")]
+)
+def test_a_pages_opening_commands_write_their_result(demo, name, written):
+    run_script(opening(name))
+    assert Path(written).exists()
+
+
+@pytest.mark.parametrize("name", ["config.md", "layers.md"])
+def test_a_pages_opening_config_trains(demo, name):
+    Path("example.yaml").write_text(opening(name, "yaml"))
+    nnlm("train", "example.yaml", "--output=example", "--set=training.max_steps=1", *ONE_CORE)
+    assert metrics("example")[-1]["step"] == 1
+
+
+def test_the_error_message_in_the_manual_is_the_real_one(demo):
+    command, message = opening("faults.md", "console").splitlines()
+    assert nnlm(*shlex.split(command.removeprefix("$ nnlm")), code=2).stderr.strip() == message
+
+
+def test_the_speech_pages_opening_commands_run():
+    for folder in Path("data/train"), Path("data/valid"):
+        folder.mkdir(parents=True)
+        soundfile.write(folder / "utt.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 4000), 8000)
+        (folder / "wav.scp").write_text(f"utt {folder}/utt.wav\n")
+        (folder / "text").write_text("utt a b\n")
+    assert "features" in run_script(opening("speech-data.md"))
+    Path("dfsmn.yaml").write_text(opening("speech.md", "yaml"))
+    run_script(opening("speech.md"))
+    assert Path("transcripts.txt").read_text().split()[0] == "utt"
+    assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    listed = re.findall(r"^\| \[(\S+)\]", readme.read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in pages]
 
 
 def test_every_command_in_the_manual_parses():
@@ -70,7 +142,7 @@ def validator():
 
 def test_the_reader_and_the_schema_accept_every_example(validator):
     train(max_steps=1)
-    files = [Path("run/config.yaml"), *ROOT.glob("configs/*.yaml"), ROOT / "nnlm/data/starter.yaml"]
+    files = [Path("run/config.yaml"), *ROOT.glob("configs/*.yaml"), ROOT / "nnlm/data/text/starter.yaml"]
     for text in [path.read_text() for path in files] + [b for page in PAGES for b in blocks(page, "yaml")]:
         part = parse_yaml(text, "example").data
         part = {"layers": part} if isinstance(part, list) else part
