@@ -1,4 +1,8 @@
-"""Writing HDF5 so that damage shows, and opening only what can be trusted."""
+"""Writing HDF5 so that damage shows, and opening only what can be trusted.
+
+HDF5 can checksum its own structures and chunked arrays, but not strings of variable length or single
+numbers. Those get a CRC-32 in an attribute, which is checked whenever the file is opened.
+"""
 
 import os
 import zlib
@@ -13,12 +17,14 @@ from nnlm.errors import InputError
 from nnlm.files import atomic_path
 from nnlm.hdf5_guards import ErrorKeepingFile, HeapCheckingFile, keeping_interrupts
 
-CHECKSUM = "nnlm_crc32"  # the attribute with a dataset's; after "NAME.", with that of the attribute NAME
+CHECKSUM = "nnlm_crc32"  # this attribute has a dataset's checksum, and NAME.nnlm_crc32 its attribute NAME's
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CACHE_BYTES = 1 << 20  # for each dataset; HDF5 2 would fill eight times that with frames used once
 _LAYOUT = "v110", "v110"  # the oldest in which all of HDF5's own structures carry checksums
 _NUMBERS = h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.ENUM
 _ENTRIES_AT_ONCE = 1 << 16
+# h5py reports damage with whichever exception is nearest to HDF5's error code.
+_DAMAGE = OSError, LookupError, RuntimeError, TypeError, ValueError, AttributeError, OverflowError
 
 
 @contextmanager
@@ -31,8 +37,8 @@ def write_hdf5(path: Path) -> Iterator[h5py.File]:
                 h5py.File(raw, "w", libver=_LAYOUT, rdcc_nbytes=_CACHE_BYTES) as file,
             ):
                 yield file
-                for item in () if raw.error else list(_items(file, path)):
-                    item.attrs.update({key: _checksum(item, key) for key in _unguarded(item)})
+                if not raw.error:
+                    _add_checksums(file, path)
         finally:
             if raw.error:  # also the cause of whatever HDF5 raised on reading back the lost bytes
                 raise raw.error
@@ -63,18 +69,23 @@ def read_hdf5(path: Path, what: str) -> h5py.File:
         raise InputError(f"cannot read the {what} {path}: {cause}") from None
     try:
         with reading(f"the {what} {path}"):
-            _inspect(path)
+            _check_strings_and_numbers(path)
     except BaseException:
         file.close()
         raise
     return file
 
 
-def _inspect(path: Path) -> None:
-    """Read every string once, where a damaged one can do no harm."""
+def _add_checksums(file: h5py.File, path: Path) -> None:
+    for item in list(_items(file, path)):
+        item.attrs.update({key: _checksum(item, key) for key in _checksum_keys(item)})
+
+
+def _check_strings_and_numbers(path: Path) -> None:
+    """Read every string once through the guard, so that later reads can do without it and not hang."""
     with HeapCheckingFile(path) as raw, h5py.File(raw, "r") as file:
         for item in _items(file, path):
-            for key in _unguarded(item):
+            for key in _checksum_keys(item):
                 found = None
                 with suppress(OSError):  # it may only lack a compression filter, and never be needed
                     found = _checksum(item, key)
@@ -86,20 +97,12 @@ def _inspect(path: Path) -> None:
 
 @contextmanager
 def reading(what: str, failure: type[InputError] = InputError) -> Iterator[None]:
-    """h5py reports damage with whichever exception is nearest to HDF5's error code."""
+    """Turns h5py's errors in the block into a message that `what` is damaged."""
     try:
         yield
     except InputError:
         raise
-    except (
-        OSError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-    ) as error:
+    except _DAMAGE as error:
         cause = " ".join(str(error).split())[:200]
         raise failure(f"{what} is damaged ({cause}); copy or make it again") from error
 
@@ -120,16 +123,17 @@ def _items(file: h5py.File, path: Path) -> Iterator[Any]:
             yield item
 
 
-def _unguarded(item: Any) -> list[str]:
-    """Names for the checksums of what HDF5 has none for: strings and single numbers."""
+def _checksum_keys(item: Any) -> list[str]:
+    """The names of the checksum attributes that a group or dataset should have."""
     keys = [
         f"{name}.{CHECKSUM}"
         for name in item.attrs
         if isinstance(name, str) and _is_text(item.attrs.get_id(name))
     ]
     if isinstance(item, h5py.Dataset) and item.shape is not None:
-        is_number = not item.shape and item.id.get_type().get_class() in _NUMBERS
-        keys += [CHECKSUM] * (is_number or (item.ndim <= 1 and _is_text(item.id)))
+        is_one_number = not item.shape and item.id.get_type().get_class() in _NUMBERS
+        if is_one_number or (item.ndim <= 1 and _is_text(item.id)):
+            keys.append(CHECKSUM)
     return keys
 
 
@@ -139,11 +143,14 @@ def _is_text(handle: Any) -> bool:
 
 
 def _checksum(item: Any, key: str) -> int:
+    """The value that the attribute `key` should have."""
     if key != CHECKSUM:
-        return zlib.crc32(str(item.attrs[key.rpartition(".")[0]]).encode(errors="surrogateescape"))
+        text = str(item.attrs[key.removesuffix(f".{CHECKSUM}")])
+        return zlib.crc32(text.encode(errors="surrogateescape"))
     if not item.shape:
         return zlib.crc32(item[()])
     total = 0
     for start in range(0, len(item), _ENTRIES_AT_ONCE):
-        total = zlib.crc32(b"\0".join([*item[start : start + _ENTRIES_AT_ONCE], b""]), total)
+        strings = item[start : start + _ENTRIES_AT_ONCE]
+        total = zlib.crc32(b"\0".join(strings) + b"\0", total)
     return total

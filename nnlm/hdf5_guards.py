@@ -1,4 +1,12 @@
-"""File objects that keep HDF5 from the failures at which it crashes or hangs."""
+"""File objects that keep HDF5 from the failures at which it crashes or hangs.
+
+h5py has no setting for either, and both occur in h5py 3.11 and 3.15 (HDF5 1.14) as in 3.16 (HDF5 2.0):
+
+- Reading a string from a damaged heap can loop for ever, in C, where Ctrl-C does not reach.
+- After a failed write, as on a full disk, the process can end in a segmentation fault.
+
+To see whether a later version still needs them, take them out of hdf5.py and run tests/test_files.py.
+"""
 
 import io
 import os
@@ -6,43 +14,60 @@ import signal
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+# A "global heap collection", in the words of HDF5's file format specification, is a header and then entries.
 _HEAP_SIGNATURE = b"GCOL"
-_HEAP_HEADER = struct.Struct("<H6xQ")  # an entry's number and size; at the start, the whole heap's size
+_HEAP_HEADER = struct.Struct("<4s4xQ")  # the signature, and the size of the whole heap
+_ENTRY_HEADER = struct.Struct("<H6xQ")  # the entry's number, and its size
+_FREE_SPACE = 0  # the number of the entry that stands for it
+_ALIGNMENT = 8
 
 
 class HeapCheckingFile(io.FileIO):
-    """HDF5 keeps strings in heaps without checksums, and loops for ever on an entry that takes no room."""
+    """A file for reading, which checks each heap of strings as HDF5 asks for it.
+
+    Heaps have no checksum in any of HDF5's layouts, and it never gets past an entry that takes no room.
+    """
 
     damaged = False
 
     def readinto(self, buffer: Any) -> int:
-        view, start = memoryview(buffer).cast("B"), self.tell()
+        start = self.tell()
+        view = memoryview(buffer).cast("B")
         filled = super().readinto(view) or 0
-        if view[:4] == _HEAP_SIGNATURE and filled >= _HEAP_HEADER.size:
-            size = min(_HEAP_HEADER.unpack_from(view)[1], os.fstat(self.fileno()).st_size)
-            if not _is_sound(os.pread(self.fileno(), size, start)):
+        if filled >= _HEAP_HEADER.size:
+            signature, size = _HEAP_HEADER.unpack_from(view)
+            if signature == _HEAP_SIGNATURE and not _is_sound(self._peek(start, size)):
                 self.damaged = True
-                view[:4] = bytes(4)  # which HDF5 does refuse
+                view[: len(signature)] = bytes(len(signature))  # HDF5 does refuse a heap without one
         return filled
+
+    def _peek(self, start: int, size: int) -> bytes:
+        file_size = os.fstat(self.fileno()).st_size  # a damaged `size` may be more than memory holds
+        return os.pread(self.fileno(), min(size, file_size), start)
 
 
 def _is_sound(heap: bytes) -> bool:
-    at = header = _HEAP_HEADER.size
-    while at + header <= len(heap):
-        number, size = _HEAP_HEADER.unpack_from(heap, at)
-        room = header + size + -size % 8 if number else size  # entry 0 is the free space
-        if room < header:
+    """Whether a walk from entry to entry always moves on, and ends inside the heap."""
+    position = _HEAP_HEADER.size
+    while position + _ENTRY_HEADER.size <= len(heap):
+        number, size = _ENTRY_HEADER.unpack_from(heap, position)
+        padding = -size % _ALIGNMENT
+        room = size if number == _FREE_SPACE else _ENTRY_HEADER.size + size + padding
+        if room < _ENTRY_HEADER.size:
             return False
-        at += room
-    return at <= len(heap)
+        position += room
+    return position <= len(heap)
 
 
 class ErrorKeepingFile(io.FileIO):
-    """Keeps the first failure to itself: h5py 3.16 segfaults after HDF5 has seen a write fail."""
+    """A file for writing, which tells HDF5 that every write succeeded.
+
+    It keeps the first failure in `error` and writes nothing more. Raise that once HDF5 has closed the file.
+    """
 
     error: BaseException | None = None
 
@@ -80,8 +105,12 @@ def keeping_interrupts(raw: ErrorKeepingFile) -> Iterator[None]:
             raise KeyboardInterrupt
         raw.error = KeyboardInterrupt()
 
-    with ExitStack() as stack:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield  # Ctrl-C raises no KeyboardInterrupt here
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    try:
         yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
