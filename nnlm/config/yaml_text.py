@@ -1,4 +1,8 @@
-"""YAML as a config needs it: numbers as people write them, no repeated keys, and line numbers."""
+"""YAML as a config needs it: numbers as people write them, no repeated keys, and line numbers.
+
+PyYAML does the parsing. ruamel.yaml would bring YAML 1.2's numbers and the check for repeated keys, but
+it too makes dates of strings, refuses tabs and sets no limit on aliases, so most of this would remain.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,58 +16,68 @@ from nnlm.errors import InputError
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # after aliases are expanded
+_TAG = "tag:yaml.org,2002:"
 
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"the key '{key.value}' is repeated", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.2's scalars in place of 1.1's, where 4e-5 is a string, 010 is eight, and a layer named `y` or `on`
+# YAML 1.2's scalars in place of 1.1's, where 4e-5 is a string, 010 is eight, and a layer named `on`
 # or a folder named 2024-01-01 is not a string.
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
+_SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?\d[\d_]*",
     "float": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?",
     "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+}
+# Legal YAML that PyYAML refuses: tabs after a line's first item, or on a blank line. Not as indentation.
+_HARMLESS_TABS = re.compile(r"(?<=\S)\s*\t\s*|^\s+$")
 
 
-def _check_size(root: yaml.Node) -> None:
-    """Before anything is built, since merge keys would be expanded by then."""
-    budget = iter(range(_MAX_VALUES))
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {}  # filled below
 
-    def visit(node: yaml.Node) -> None:
-        if next(budget, None) is None:
-            raise ValueError(f"it has more than {_MAX_VALUES:,} values, once aliases are expanded")
-        for part in () if isinstance(node, yaml.ScalarNode) else node.value:
-            visit(part[1] if isinstance(node, yaml.MappingNode) else part)
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
 
-    visit(root)
+
+for _kind, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(f"(?:{_pattern})$"), None)
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def _count_values(node: yaml.Node, counted: int = 0) -> int:
+    """Raises at the limit: a few lines of aliases can stand for more values than memory holds."""
+    counted += 1
+    if counted > _MAX_VALUES:
+        raise ValueError(f"it has more than {_MAX_VALUES:,} values, once aliases are expanded")
+    if isinstance(node, yaml.MappingNode):
+        for _, value in node.value:
+            counted = _count_values(value, counted)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            counted = _count_values(item, counted)
+    return counted
 
 
 def _unshared(value: Any) -> Any:
     """A copy in which aliases are values of their own, so that setting one leaves the others."""
     if isinstance(value, dict):
         return {key: _unshared(item) for key, item in value.items()}
-    return list(map(_unshared, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_unshared(item) for item in value]
+    return value
 
 
 @final
 @dataclass(frozen=True)
 class Document:
+    """The values of a YAML text, and the parsed nodes that know their lines."""
+
     source: str
     data: Any
     root: yaml.Node | None
@@ -86,19 +100,36 @@ class Document:
 def parse_yaml(text: str, source: str) -> Document:
     try:
         loader = _Loader(text)
-        if root := loader.get_single_node():
-            _check_size(root)
-        return Document(source, root and _unshared(loader.construct_document(root)), root)
+        root = loader.get_single_node()
+        if root is None:
+            return Document(source, None, None)
+        _count_values(root)  # before anything is built, since building expands merge keys
+        return Document(source, _unshared(_build(loader, root)), root)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        hint += "; replace its no-break spaces with plain ones" if "\xa0" in text else ""
-        context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InputError(f"{source}:{mark.line + 1 if mark else 1}: {error.problem}{context}{hint}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{source}:{line}: {_explain(error, text)}") from None
     except RecursionError:
         raise InputError(f"{source}: it is nested too deeply, or an alias contains itself") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source}: not usable as YAML: {' '.join(str(error).split())}") from None
+
+
+def _build(loader: _Loader, root: yaml.Node) -> Any:
+    try:
+        return loader.construct_document(root)
+    except (AttributeError, LookupError, TypeError):  # constructors trust a tag, as in `!!bool maybe`
+        raise ValueError("a value is not of the type that its !!tag says; remove the tag") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    message = str(error.problem)
+    if error.context_mark:
+        message += f" ({error.context} on line {error.context_mark.line + 1})"
+    if repr("\t") in str(error.problem):
+        message += "; indent with spaces, not tabs"
+    if "\N{NO-BREAK SPACE}" in text:
+        message += "; replace its no-break spaces with plain ones"
+    return message
 
 
 def read_yaml(path: Path) -> Document:
@@ -113,8 +144,7 @@ def read_yaml(path: Path) -> Document:
         ) from None
     if len(text) > _MAX_BYTES:
         raise InputError(f"{path}: too large for a config (the limit is 1 MiB)")
-    # Tabs between a line's items are legal YAML that PyYAML refuses; as indentation they stay an error.
-    lines = (re.sub(r"(?<=\S)\s*\t\s*|^\s+$", " ", line) for line in text.split("\n"))
+    lines = (_HARMLESS_TABS.sub(" ", line) for line in text.split("\n"))
     document = parse_yaml("\n".join(lines), str(path))
     if not isinstance(document.data, dict):
         found = "is empty" if document.data is None else "holds no 'key: value' lines"

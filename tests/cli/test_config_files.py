@@ -163,6 +163,12 @@ def test_a_mistake_in_an_option_is_blamed_on_it(option, message):
     assert message in found
 
 
+@pytest.mark.parametrize("value", ["!!bool maybe", "!!timestamp x", "!!int [1]", "!!float ''", "!!map [1]"])
+def test_a_value_that_belies_its_tag_is_refused(value):
+    Path("config.yaml").write_text(CONFIG.replace("epochs: 2", f"epochs: {value}"))
+    assert "config.yaml: not usable as YAML: a value is not of the type" in refusal("train", "config.yaml")
+
+
 def test_a_path_with_a_nul_is_refused():
     Path("config.yaml").write_text(CONFIG.replace("valid.txt", '"a\\0"'))
     assert "data.valid: 'a\\x00' holds a NUL" in refusal("train", "config.yaml")
