@@ -1,10 +1,15 @@
-"""Reading one table, a block of rows at a time. docs/data.md says which forms are understood."""
+"""Reading one table, a block of rows at a time. docs/data.md says which forms are understood.
+
+The csv module splits the cells. The rest is what pandas' and DuckDB's readers must be told file by file,
+or do not offer: where the header is, which rows are units, repeats or totals, and how numbers are spelled.
+"""
 
 import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,46 +23,68 @@ from nnlm.formats.text import display_name, read_lines
 
 HEAD_LINES = 200  # in which the header must be
 BLOCK_CELLS = 1 << 16
-UNIT_ROWS, FOOTER_ROWS = 2, 5  # at most
+UNIT_ROWS = 2  # at most, below the header
+FOOTER_ROWS = 5  # the last ones, which are searched for totals
 
 _POSITIONS = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 _TOTAL = re.compile(r"(grand |sub)?(totals?( .*)?|sum|summe|gesamt|average|mean):?")
+
+_Row = tuple[int, list[str]]  # a line number, and cells
 
 log = logging.getLogger("nnlm")
 
 
 class Block(NamedTuple):
-    lines: Sequence[int]
+    lines: Sequence[int]  # each row's line number
     columns: list[tuple[str, ...]]
 
 
+class _Repeats:
+    """Titles, the header and units, which come again in files that were joined."""
+
+    def __init__(self, rows: Iterable[list[str]]) -> None:
+        self._rows: set[tuple[str, ...]] = set()
+        self._first_cells: set[str] = set()  # to dismiss most rows quickly
+        for cells in rows:
+            self.add(cells)
+
+    def add(self, cells: list[str]) -> None:
+        self._rows.add(tuple(map(plain, trimmed(cells))))
+        self._first_cells.add(plain(cells[0]))
+
+    def __contains__(self, cells: list[str]) -> bool:
+        return plain(cells[0]) in self._first_cells and tuple(map(plain, trimmed(cells))) in self._rows
+
+
 class Table:
+    """A file of rows and columns, which can be read once."""
+
     def __init__(self, path: Path, dialect: Dialect, wanted: Sequence[str]) -> None:
         """`wanted` has the names, positions and ranges that the user gave."""
         self.name = display_name(path)
         lines = (f"{line}\n" for batch in read_lines(path) for line in batch)
         head = list(itertools.islice(lines, HEAD_LINES))
-        matches = {item: _POSITIONS.fullmatch(item) for item in wanted}
-        names = [item for item, match in matches.items() if not match]
-        last_position = max((int(match[2] or match[1]) for match in matches.values() if match), default=0)
+        names = [item for item in wanted if _positions(item) is None]
+        last_position = max((span[1] for span in map(_positions, wanted) if span), default=0)
         self._layout = find_layout(head, dialect, names, last_position, self.name)
         self._body = itertools.chain(head[self._layout.preamble_lines :], lines)
         self._decimal = dialect.decimal
-        self.header, self.width = self._layout.header, self._layout.width
+        self.header = self._layout.header
+        self.width = self._layout.width
         if not self.width:
             raise self._empty()
 
     def find(self, item: str) -> list[int]:
         """The columns that a name, position or range stands for."""
-        match = _POSITIONS.fullmatch(item)
-        if match and 1 <= int(match[1]) <= int(match[2] or match[1]) <= self.width:
-            return list(range(int(match[1]) - 1, int(match[2] or match[1])))
+        span = _positions(item)
+        if span and 1 <= span[0] <= span[1] <= self.width:
+            return list(range(span[0] - 1, span[1]))
         found = [column for column, name in enumerate(self.header or ()) if plain(name) == plain(item)]
         if len(found) == 1:
             return found
         if found:
             cause = f"columns {found[0] + 1} and {found[1] + 1} are both called '{item}'; give the number"
-        elif match:
+        elif span:
             cause = f"there is no column {item}; count upwards from 1 to {self.width}, or give --separator"
         elif not self.header:
             cause = f"there is no header to find '{item}' in; give column numbers, or --separator"
@@ -75,10 +102,11 @@ class Table:
     def blocks(self, numeric: Sequence[int], label: int | None) -> Iterator[Block]:
         """The rows of data. Units are known by the `numeric` columns; a `label` may be any word."""
         rows = self._rows(numeric)
-        last: list[tuple[int, list[str]]] = []
-        while batch := list(itertools.islice(rows, max(1, BLOCK_CELLS // self.width))):
-            last = (last + batch[-FOOTER_ROWS - 1 :])[-FOOTER_ROWS - 1 :]
-            if len(batch) < BLOCK_CELLS // self.width:  # before a total's other cells cause vaguer errors
+        block_rows = BLOCK_CELLS // self.width
+        last: deque[_Row] = deque(maxlen=FOOTER_ROWS + 1)  # each is compared with the one above
+        while batch := list(itertools.islice(rows, max(1, block_rows))):
+            last.extend(batch)
+            if len(batch) < block_rows:  # at the end, but before a total's other cells cause vaguer errors
                 self._refuse_totals(last, label)
             lines, cells = zip(*batch, strict=True)
             yield Block(lines, list(zip(*cells, strict=True)))
@@ -92,20 +120,27 @@ class Table:
         values = np.empty((len(block.lines), len(columns)))
         for index, column in enumerate(columns):
             values[:, index] = read_numbers(block.columns[column], self._decimal or ".")
-        for row, index in np.argwhere(np.isinf(values))[:1]:
+        bad = np.argwhere(np.isinf(values))
+        if len(bad):
+            row, index = bad[0]
             cell = block.columns[columns[index]][row].strip()
-            cause = (
-                f"does not have the decimal mark '{self._decimal}'; use one mark in a file, or give --decimal"
-                if is_number(cell)
-                else "is not a finite number; correct it, delete the row if it is a footer, "
-                "or leave the column out"
-            )
+            if is_number(cell):
+                cause = (
+                    f"does not have the decimal mark '{self._decimal}'; "
+                    "use one mark in a file, or give --decimal"
+                )
+            else:
+                cause = (
+                    "is not a finite number; correct it, delete the row if it is a footer, "
+                    "or leave the column out"
+                )
             raise self.error(block.lines[row], columns[index], f"{cell!r:.60} {cause}")
         return values
 
     def _find_decimal(self, block: Block, columns: Sequence[int]) -> str | None:
         """The mark of the first number that can be read in only one way; None while all are whole."""
-        doubt, found = None, None
+        doubt = None
+        found = None
         for column in columns:
             for line, cell in zip(block.lines, block.columns[column], strict=True):
                 marks = possible_decimals(cell)
@@ -124,57 +159,63 @@ class Table:
             raise doubt
         return found
 
-    def _rows(self, numeric: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
-        """Each row of data, at the table's width, after the number of its line."""
-        layout, width = self._layout, self.width
-        repeats = {tuple(map(plain, cells)) for cells in layout.preamble}
-        openings = {cells[0] for cells in repeats}
+    def _rows(self, numeric: Sequence[int]) -> Iterator[_Row]:
+        """Each row of data, at the table's width."""
+        repeats = _Repeats(self._layout.preamble)
+        units_left = UNIT_ROWS if self.header else 0
+        first_blank_line = None
+        for line, cells in self._split_body():
+            is_quoted_gap = self.width == 1 and cells == [""]
+            if not any(map(str.strip, cells)) and not is_quoted_gap:
+                first_blank_line = first_blank_line or line
+                continue
+            if cells in repeats:
+                first_blank_line = None
+                continue
+            if len(cells) != self.width:
+                cells = self._fitted(cells, line)
+            if units_left and _holds_units(cells, numeric):
+                log.warning("%s, line %d: skipped as units: %.60s", self.name, line, " ".join(cells))
+                repeats.add(cells)
+                units_left -= 1
+                continue
+            if first_blank_line and self.width == 1:
+                cause = "in a single column, a blank line may be a missing value; write NA or delete it"
+                raise self.error(first_blank_line, None, cause)
+            units_left = 0
+            yield line, cells
+
+    def _split_body(self) -> Iterator[_Row]:
+        """Line numbers and cells below the header, without comments."""
+        # A comment's text goes, as it may hold a quote. Its line stays until it has been counted.
         body = (COMMENT if text.startswith(COMMENT) else text for text in self._body)
-        units_left, blank, line = UNIT_ROWS if self.header else 0, 0, layout.preamble_lines
+        line = start = self._layout.preamble_lines
         try:
-            for count, cells in split_lines(body, layout.separator, strict=True):
-                line = layout.preamble_lines + count
-                opening = cells[0].strip() if cells else ""
-                if not opening and not "".join(cells).strip() and not (width == 1 and cells == [""]):
-                    blank = blank or line
-                    continue
-                if opening == "#" and len(cells) == 1:
-                    continue
-                if openings and plain(opening) in openings and tuple(map(plain, trimmed(cells))) in repeats:
-                    blank = 0
-                    continue
-                if len(cells) != width:
-                    cells = self._fitted(cells, line)
-                if units_left and _holds_units(cells, numeric):
-                    log.warning("%s, line %d: skipped as units: %.60s", self.name, line, " ".join(cells))
-                    repeats.add(tuple(map(plain, trimmed(cells))))
-                    openings.add(plain(opening))
-                    units_left -= 1
-                    continue
-                if blank and width == 1:
-                    cause = "in a single column, a blank line may be a missing value; write NA or delete it"
-                    raise self.error(blank, None, cause)
-                units_left = 0
-                yield line, cells
+            for count, cells in split_lines(body, self._layout.separator, strict=True):
+                line = start + count
+                if len(cells) != 1 or cells[0].strip() != COMMENT.strip():
+                    yield line, cells
         except csv.Error as error:
-            raise self.error(
-                line + 1, None, f"a quote is misplaced or not closed ({error}); mend it"
-            ) from None
+            cause = f"a quote is misplaced or not closed ({error}); mend it"
+            raise self.error(line + 1, None, cause) from None
 
     def _fitted(self, cells: list[str], line: int) -> list[str]:
         """Empty cells at the end may be left out or added, but spaces can't show which one is empty."""
-        short = len(cells) < self.width
-        if self._layout.separator == " " if short else "".join(cells[self.width :]).strip():
-            raise self.error(
-                line,
-                None,
-                f"{len(trimmed(cells))} cells, but the table has {self.width} columns; "
-                + ("write NA for a missing value" if short else "quote cells that hold the separator")
-                + f", or give --separator if it is not {self._layout.separator!r}",
-            )
-        return cells + [""] * (self.width - len(cells)) if short else cells[: self.width]
+        if len(cells) < self.width:
+            if self._layout.separator != " ":
+                return cells + [""] * (self.width - len(cells))
+            advice = "write NA for a missing value"
+        else:
+            if not trimmed(cells[self.width :]):
+                return cells[: self.width]
+            advice = "quote cells that hold the separator"
+        cause = (
+            f"{len(trimmed(cells))} cells, but the table has {self.width} columns; {advice}, "
+            f"or give --separator if it is not {self._layout.separator!r}"
+        )
+        raise self.error(line, None, cause)
 
-    def _refuse_totals(self, last: Sequence[tuple[int, list[str]]], label: int | None) -> None:
+    def _refuse_totals(self, last: Iterable[_Row], label: int | None) -> None:
         """A total would pass for data when its caption is in a column that holds no numbers."""
         for (_, above), (line, cells) in itertools.pairwise(last):
             column = next((column for column, cell in enumerate(cells) if cell.strip()), 0)
@@ -184,6 +225,12 @@ class Table:
 
     def _empty(self) -> InputError:
         return InputError(f"{self.name} has no rows of data; give a table with one frame a row")
+
+
+def _positions(item: str) -> tuple[int, int] | None:
+    """The first and last position in `3` or `2-5`; None for a name."""
+    match = _POSITIONS.fullmatch(item)
+    return (int(match[1]), int(match[2] or match[1])) if match else None
 
 
 def _holds_units(cells: Sequence[str], numeric: Sequence[int]) -> bool:

@@ -1,4 +1,7 @@
-"""Finding a table's separator, header and first row of data from its first lines."""
+"""Finding a table's separator, header and first row of data from its first lines.
+
+csv.Sniffer is of no use here: a title, a row of units or a decimal comma misleads it.
+"""
 
 import csv
 import re
@@ -26,6 +29,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Layout:
+    """What a file's first lines show."""
+
     separator: str
     header: list[str] | None
     width: int
@@ -34,10 +39,12 @@ class Layout:
 
 
 class _Row(NamedTuple):
+    """One of the first rows, as some separator splits it."""
+
     cells: list[str]
-    last_line: int
-    filled: int
-    numbers: int
+    last_line: int  # a quoted cell may span lines
+    filled: int  # how many cells are not empty
+    numbers: int  # and how many are numbers
 
 
 def plain(name: str) -> str:
@@ -85,7 +92,8 @@ def find_layout(
             header = _find_header(readings[separator])
     rows = readings[separator]
     if header:
-        start, width = header.last_line, len(header.cells)
+        start = header.last_line
+        width = len(header.cells)
     else:
         data = [row for row in rows if _is_data(row, head)] or rows
         start = data[0].last_line - 1 if data else len(head)
@@ -107,25 +115,36 @@ def _read_head(head: Sequence[str], separator: str) -> list[_Row]:
 
 def _find_names(readings: dict[str, list[_Row]], names: set[str]) -> tuple[str, _Row] | None:
     """The row that has most of the names. Spaces lose a tie, because they also split a title into words."""
-    best, found = (0, True, 0), None
+    best_score = (0, True, 0)
+    found = None
     for separator, rows in readings.items():
         for row in rows:
-            score = (len(names.intersection(map(plain, row.cells))), separator != " ", row.filled)
-            if score[0] and score > best:
-                best, found = score, (separator, row)
+            matches = len(names.intersection(map(plain, row.cells)))
+            score = (matches, separator != " ", row.filled)
+            if matches and score > best_score:
+                best_score = score
+                found = separator, row
     return found
 
 
 def _likeliest_separator(readings: dict[str, list[_Row]]) -> str:
-    def splits(separator: str, only_numbers: bool) -> bool:
-        rows = readings.get(separator, [])
-        count = sum(len(row.cells) > 1 and row.numbers >= (row.filled if only_numbers else 1) for row in rows)
-        return count > 0 and 2 * count >= most_numeric_rows
+    """The first that splits at least half of the rows that have numbers."""
+    numeric_rows = max(sum(row.numbers > 0 for row in rows) for rows in readings.values())
 
-    most_numeric_rows = max(sum(row.numbers > 0 for row in rows) for rows in readings.values())
-    found = next((separator for separator in readings if splits(separator, False)), next(iter(readings)))
-    spaced = any(row.numbers > 1 and not row.cells[0].endswith(",") for row in readings.get(" ", []))
-    return " " if found == "," and spaced and splits(" ", True) else found  # as in 1,5 2,5
+    def splits_enough(rows: Iterable[_Row]) -> bool:
+        count = sum(len(row.cells) > 1 for row in rows)
+        return count > 0 and 2 * count >= numeric_rows
+
+    fitting = [each for each, rows in readings.items() if splits_enough(row for row in rows if row.numbers)]
+    if not fitting:
+        return next(iter(readings))
+    separator = fitting[0]
+    if separator == ",":  # which may be a decimal mark between spaces, as in `1,5 2,5` but not `1, 2`
+        spaced = readings.get(" ", [])
+        has_no_list_comma = any(row.numbers > 1 and not row.cells[0].endswith(",") for row in spaced)
+        if has_no_list_comma and splits_enough(row for row in spaced if row.numbers == row.filled):
+            return " "
+    return separator
 
 
 def _find_header(rows: Sequence[_Row]) -> _Row | None:
@@ -134,13 +153,14 @@ def _find_header(rows: Sequence[_Row]) -> _Row | None:
     if not data:
         return rows[0] if rows else None
     usual = statistics.median_low(row.numbers for row in data)
-    first = next(row for row in data if row.numbers >= usual)
+    typical = [row for row in data if row.numbers >= usual]  # unlike a title with a number in it
+    narrowest = min(len(row.cells) for row in typical)
     above = [
         row
         for row in rows
-        if row.last_line < first.last_line
+        if row.last_line < typical[0].last_line
         and not row.numbers
-        and len(row.cells) >= min(len(row.cells) for row in data if row.numbers >= usual)
+        and len(row.cells) >= narrowest
         and not all(map(is_missing, row.cells))
         and not _EXCEL_HINT.fullmatch(row.cells[0])
     ]
@@ -149,9 +169,9 @@ def _find_header(rows: Sequence[_Row]) -> _Row | None:
 
 
 def _is_data(row: _Row, head: Sequence[str]) -> bool:
-    return not head[row.last_line - 1].startswith(COMMENT) and (
-        row.numbers > 0 or all(map(is_missing, row.cells))
-    )
+    if head[row.last_line - 1].startswith(COMMENT):
+        return False
+    return row.numbers > 0 or all(map(is_missing, row.cells))
 
 
 def _single_number(head: Sequence[str], rows: Sequence[_Row]) -> int | None:

@@ -13,9 +13,12 @@ NOT_A_NUMBER = math.inf  # no cell may be infinite, so this can stand for a bad 
 
 
 def _spelling(decimal: str, grouping: str) -> re.Pattern[str]:
-    mark = f"[{grouping}'\u2019 \u00a0\u2009\u202f]"
-    grouped = rf"[1-9]\d{{0,2}}(?:{mark}\d{{3}})+|[1-9]\d?(?:,\d\d)+{mark}\d{{3}}"  # the second is India's
-    return re.compile(rf"([-+]?)(?=[{decimal}]?\d)(\d*|{grouped})(?:[{decimal}](\d*))?([eE][-+]?\d+)?")
+    """Its groups are the sign, the whole part, the fraction and the exponent."""
+    mark = f"[{grouping}'\u2019 \u00a0\u2009\u202f]"  # also apostrophes, and spaces of any width
+    thousands = rf"[1-9]\d{{0,2}}(?:{mark}\d{{3}})+"  # 1,234,567
+    lakhs = rf"[1-9]\d?(?:,\d\d)+{mark}\d{{3}}"  # 12,34,567, as in India
+    has_a_digit = rf"(?=[{decimal}]?\d)"
+    return re.compile(rf"([-+]?){has_a_digit}(\d*|{thousands}|{lakhs})(?:[{decimal}](\d*))?([eE][-+]?\d+)?")
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
@@ -31,7 +34,7 @@ def is_number(cell: str) -> bool:
 
 def read_number(cell: str, decimal: str) -> float:
     """NaN if the cell is empty, and NOT_A_NUMBER if it is not a number with this decimal mark."""
-    match = _SPELLINGS[decimal].fullmatch(cell.strip().replace("\u2212", "-"))
+    match = _SPELLINGS[decimal].fullmatch(cell.strip().replace("\N{MINUS SIGN}", "-"))
     if not match:
         return math.nan if is_missing(cell) else NOT_A_NUMBER
     sign, whole, fraction, exponent = match.groups("")
@@ -42,7 +45,8 @@ def read_number(cell: str, decimal: str) -> float:
 def read_numbers(cells: Sequence[str], decimal: str) -> NDArray[np.float64]:
     """`read_number` of each cell, several times faster where they are plain."""
     joined = "\0".join(cells)
-    if "_" not in joined and (decimal == "." or "." not in joined):
+    float_would_misread = "_" in joined or (decimal == "," and "." in joined)
+    if not float_would_misread:
         with suppress(ValueError):
             return np.array([float(cell or "nan") for cell in joined.replace(decimal, ".").split("\0")])
     return np.array([read_number(cell, decimal) for cell in cells])

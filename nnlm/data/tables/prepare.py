@@ -43,7 +43,8 @@ class TableSummary:
 
     def __str__(self) -> str:
         streams = "; ".join(f"{name}: {content}" for name, content in self.streams.items())
-        return f"{self.sequences:,} sequence{'s' * (self.sequences != 1)}, {self.frames:,} frames; {streams}"
+        noun = "sequence" if self.sequences == 1 else "sequences"
+        return f"{self.sequences:,} {noun}, {self.frames:,} frames; {streams}"
 
 
 def prepare_table(
@@ -70,17 +71,22 @@ def prepare_table(
 
 
 class _Builder:
-    """SymbolOutput and masks are known only at the end, so their ids wait in the spool."""
+    """Adds tables to a corpus, one after another.
+
+    Which classes and masks there are is known only at the end, so their ids wait in the spool.
+    """
 
     def __init__(self, writer: CorpusWriter, spool: IO[bytes], selection: Selection) -> None:
-        self._writer, self._spool, self._selection = writer, spool, selection
+        self._writer = writer
+        self._spool = spool
+        self._selection = selection
         self._streams: dict[str, StreamWriter] = {}
         self._names: dict[str, list[str]] = {}  # of each stream's columns in the first file
-        self._contents: dict[str, str] = {}
+        self._contents: dict[str, str] = {}  # for the summary
         self._classes: dict[str, int] = {}
         self._mask_frames = np.zeros(len(MASKS), np.int64)
         self._keys: set[str] = set()
-        self._key: str | None = None
+        self._key: str | None = None  # of the sequence being read
         self._frames = self._sequences = self._blocks = 0
 
     def add(self, table: Table, file_key: str) -> None:
@@ -92,15 +98,18 @@ class _Builder:
         self._open_streams(table, streams)
         numeric = [column for columns in streams.values() for column in columns]
         for index, block in enumerate(table.blocks(numeric, label)):
-            values, first = table.numbers(block, numeric), 0
+            values = table.numbers(block, numeric)
             if sequence is None:
                 starts = {0: file_key} if index == 0 else {}
             else:
                 starts = self._sequence_starts(table, block, sequence)
-            ends = np.array([row for row in starts if self._frames + row], np.int64)
+            # A sequence ends where the next starts. None ends at the corpus's first frame.
+            ends = np.array([row for row in starts if self._frames + row > 0], np.int64)
             self._writer.append_keys(list(starts.values()))
+            first = 0
             for name, columns in streams.items():
-                frames, first = values[:, first : first + len(columns)], first + len(columns)
+                frames = values[:, first : first + len(columns)]
+                first += len(columns)
                 if name in (FEATURES, WEIGHTS):
                     _refuse_gaps(table, block, name, columns, frames)
                 self._streams[name].append(frames, ends)
@@ -135,6 +144,7 @@ class _Builder:
         return TableSummary(self._sequences, self._frames, self._contents)
 
     def _spooled(self) -> Iterator[list[NDArray[np.integer]]]:
+        """Each block's sequence ends, class ids and mask ids."""
         self._spool.seek(0)
         for _ in range(self._blocks):
             yield [np.load(self._spool) for _ in range(3)]
@@ -146,8 +156,9 @@ class _Builder:
         }
         if FEATURES not in streams:
             named = {column for item in self._selection.wanted() for column in table.find(item)}
-            # A column without a name is usually the row number that pandas or R wrote.
-            rest = [c for c in range(table.width) if c not in named and (not table.header or table.header[c])]
+            rest = [column for column in range(table.width) if column not in named]
+            if table.header:  # a column without a name is usually the row number that pandas or R wrote
+                rest = [column for column in rest if table.header[column]]
             streams = {FEATURES: self._in_first_order(table, rest), **streams}
         if not any(streams.values()):
             raise InputError(f"{table.name}: no column is left to store; give --features or --targets")
@@ -178,16 +189,16 @@ class _Builder:
                 self._contents[name] = _listing(names)
 
     def _sequence_starts(self, table: Table, block: Block, column: int) -> dict[int, str]:
+        """The keys of the sequences that start in the block, by row."""
         starts = {}
         for row, key in enumerate(map(str.strip, block.columns[column])):
             if key == self._key:
                 continue
-            if not key or key in self._keys:
-                cause = (
-                    f"sequence '{key}' comes back; sort the rows by this column, or give it another name"
-                    if key
-                    else "the cell is empty; name the sequence in every row"
-                )
+            if not key:
+                cause = "the cell is empty; name the sequence in every row"
+                raise table.error(block.lines[row], column, cause)
+            if key in self._keys:
+                cause = f"sequence '{key}' comes back; sort the rows by this column, or give it another name"
                 raise table.error(block.lines[row], column, cause)
             self._keys.add(key)
             self._key = starts[row] = key
@@ -202,7 +213,8 @@ class _Builder:
 
 
 def _mask_ids(table: Table, block: Block, column: int) -> NDArray[np.int8]:
-    cells, ids = block.columns[column], {}
+    cells = block.columns[column]
+    ids = {}
     for cell in dict.fromkeys(cells):
         if plain(cell) not in MASKS and not is_missing(cell):
             cause = f"{cell!r:.60} is not a split; {suggest(cell, MASKS)}"
@@ -214,7 +226,9 @@ def _mask_ids(table: Table, block: Block, column: int) -> NDArray[np.int8]:
 def _refuse_gaps(
     table: Table, block: Block, stream: str, columns: Sequence[int], frames: NDArray[np.float64]
 ) -> None:
-    for row, index in np.argwhere(np.isnan(frames))[:1]:
+    gaps = np.argwhere(np.isnan(frames))
+    if len(gaps):
+        row, index = gaps[0]
         cause = f"no value, but {stream} need one in every row; fill it, or leave out the row or the column"
         raise table.error(block.lines[row], columns[index], cause)
 
