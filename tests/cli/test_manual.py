@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
 from pathlib import Path
 
 import click
@@ -200,11 +199,8 @@ def test_a_recipe_takes_paths_with_spaces_and_may_be_run_again():
     assert snapshot("my runs/fast-unordered") == before
 
 
-@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
 def test_shell_scripts_are_clean():
-    with chdir(ROOT):
-        scripts = [".ci/run", *Path("scripts").glob("*.sh"), *Path("recipes").rglob("*.sh")]
-        result = subprocess.run(
-            ["shellcheck", "--external-sources", *scripts], capture_output=True, text=True
-        )
+    scripts = [ROOT / ".ci/run", *ROOT.glob("scripts/*.sh"), *ROOT.glob("recipes/**/*.sh")]
+    command = ["shellcheck", "--external-sources", *scripts]
+    result = subprocess.run(command, cwd=ROOT, env=WITH_NNLM, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
