@@ -1,9 +1,10 @@
-"""The devices that tests run on."""
+"""The devices that tests run on, and the folders that they work in."""
 
 import numpy as np
 import pytest
 from cuda_twin import TwinDriver
 from operation_bench import Bench
+from runs import write_project
 
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice, open_cuda
@@ -45,3 +46,11 @@ def bench(request):
     """Not the CPU in float64, which would compile every kernel again; gradient checks run those."""
     device, real = request.param
     return Bench(request.getfixturevalue(device), real)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A working folder of the test's own, which holds a tiny project."""
+    write_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,6 +1,7 @@
 """Running the commands as a user would, on a tiny project."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -91,6 +92,15 @@ def refusal(*arguments):
 def start(*arguments, python=(), stdout=subprocess.PIPE):
     command = [sys.executable, *python, "-m", "nnlm", *arguments]
     return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, text=True)
+
+
+def into_closed_pipe(*arguments):
+    """The log and exit code of a command whose reader has gone."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    with start(*arguments, stdout=writer) as process:
+        os.close(writer)
+        return process.stderr.read().replace(", MKL", ""), process.wait()
 
 
 def snapshot(folder="."):

@@ -8,10 +8,8 @@ from runs import train, write_project
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    write_project(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+def _in_project(project):
+    """Without each test asking for it."""
 
 
 @pytest.fixture(scope="session")

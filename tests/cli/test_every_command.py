@@ -1,6 +1,5 @@
 """What holds for all commands. A new one is tested once GOOD has its required parameters."""
 
-import os
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 import soundfile
 from click.testing import CliRunner
 from language_rig import arpa
-from runs import nnlm, refusal, snapshot, start, train_arguments
+from runs import into_closed_pipe, nnlm, refusal, snapshot, start, train_arguments
 
 from nnlm.backend.cuda import open_cuda
 from nnlm.cli.main import main
@@ -179,8 +178,4 @@ def test_the_shell_completes_words(typed, offered):
 
 
 def test_a_closed_pipe_is_quiet():
-    reader, writer = os.pipe()
-    os.close(reader)
-    with start("info", "config.yaml", stdout=writer) as process:
-        os.close(writer)
-        assert (process.stderr.read(), process.wait()) == ("", 141)
+    assert into_closed_pipe("info", "config.yaml") == ("", 141)

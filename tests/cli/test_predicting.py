@@ -1,13 +1,12 @@
 import csv
 import io
-import os
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm, start, train
+from runs import ONE_CORE, evaluate, into_closed_pipe, nnlm, train
 from series import LENGTHS, NARX, integers, noise, simulate_narx, write_corpus, write_series
 
 KEYS = ["z", "with, comma", "é", "a"]
@@ -93,11 +92,7 @@ def test_delay_lines_start_from_initial_states_in_the_units_of_the_user(initial)
 
 
 def test_predicting_into_a_closed_pipe_is_quiet(trained):
-    reader, writer = os.pipe()
-    os.close(reader)
-    with start("predict", "run", "test.txt", "-o", "-", *ONE_CORE, stdout=writer) as process:
-        os.close(writer)
-        assert (process.stderr.read().replace(", MKL", ""), process.wait()) == (
-            "device: cpu, 1 thread\n",
-            141,
-        )
+    assert into_closed_pipe("predict", "run", "test.txt", "-o", "-", *ONE_CORE) == (
+        "device: cpu, 1 thread\n",
+        141,
+    )

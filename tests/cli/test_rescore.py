@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from edit_distance import distance
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api import load
@@ -24,15 +25,6 @@ def write(folder, files):
     for name, text in files.items():
         if text is not None:
             Path(folder, name).write_text(text, "utf-8")
-
-
-def distance(reference, words):
-    row = list(range(len(words) + 1))
-    for i, expected in enumerate(reference, 1):
-        above, row = row, [i]
-        for j, word in enumerate(words):
-            row.append(min(above[j] + (word != expected), above[j + 1] + 1, row[j] + 1))
-    return row[-1]
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import gzip
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from language_rig import CPU, Reference, score, scores
 from pytest import approx
-from runs import ONE_CORE, WORDS, evaluate, nnlm, refusal, start, train
+from runs import ONE_CORE, WORDS, evaluate, into_closed_pipe, nnlm, refusal, train
 from series import ELMAN, write_corpus, write_series
 
 from nnlm import InputError, build, load
@@ -128,14 +127,7 @@ def test_a_pipe_is_answered_line_by_line(reference):
 
 
 def test_scoring_into_a_closed_pipe_is_quiet(trained):
-    reader, writer = os.pipe()
-    os.close(reader)
-    with start("score", "run", "test.txt", *ONE_CORE, stdout=writer) as process:
-        os.close(writer)
-        assert (process.stderr.read().replace(", MKL", ""), process.wait()) == (
-            "device: cpu, 1 thread\n",
-            141,
-        )
+    assert into_closed_pipe("score", "run", "test.txt", *ONE_CORE) == ("device: cpu, 1 thread\n", 141)
 
 
 @pytest.mark.parametrize("command", ["score", "eval"])

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from edit_distance import distance
 from pytest import approx
 from runs import ONE_CORE, bits, evaluate, nnlm, refusal, report, train, train_arguments
 from scipy.special import log_softmax
@@ -34,15 +35,6 @@ TRANSCRIPTS = ["abb a", "aa", "b ab a", "", "a", "ab"]  # the second is too long
 
 def spelled(transcripts, letters=LETTERS):
     return [np.int32([letters.index(c.strip() or "<space>") for c in text]) for text in transcripts]
-
-
-def distance(a, b):
-    row = list(range(len(b) + 1))
-    for i, x in enumerate(a, 1):
-        above, row = row, [i]
-        for j, y in enumerate(b):
-            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
-    return row[-1]
 
 
 def ctc_losses(log_probs, transcripts):

@@ -9,9 +9,11 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
-from runs import evaluate, nnlm, refusal, write_project
+from runs import evaluate, nnlm, refusal
 
 from nnlm.api import build
+
+pytestmark = pytest.mark.usefixtures("project")
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,12 +25,6 @@ model:
     - {type: ctc}
 data: {train: speech.h5, normalize: mean-variance, splice: {left: 2, right: 4}, subsample: 3}
 """
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    write_project(tmp_path)
-    monkeypatch.chdir(tmp_path)
 
 
 def saved(*settings, config="config.yaml"):
