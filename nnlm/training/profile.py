@@ -1,12 +1,11 @@
 """Where a step's time goes: `train --profile`."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
+from time import perf_counter
 
 import numpy as np
 
-from nnlm.backend.device import Call
+from nnlm.backend.device import Call, Program
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import longest_transcript
@@ -20,41 +19,45 @@ _REPEATS = 15
 
 def step_calls(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettings) -> list[Call]:
     """The calls of one step, on weights and buffers of their own, with the first chunk loaded."""
-    parameters, chunker = Parameters(ops, graph), training_chunker(graph, examples, settings)
+    parameters = Parameters(ops, graph)
     parameters.initialize(settings.seed)
-    stepper = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
-    return stepper.engine.calls(next(chunker.epoch(0)))
+    chunker = training_chunker(graph, examples, settings)
+    step = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
+    return step.engine.calls(next(chunker.epoch(0)))
 
 
-def _table(title: str, seconds: Counter[str], calls: Counter[str]) -> Iterator[str]:
-    width = max(map(len, [title, *seconds]))
-    yield f"{title:{width}}  {'calls':>6} {'ms':>9} {'share':>7}"
-    for name, taken in seconds.most_common():
-        yield f"{name:{width}}  {calls[name]:6} {1000 * taken:9.3f} {taken / seconds.total():7.1%}"
+def _median_seconds(ops: Ops, programs: list[Program]) -> list[float]:
+    """They take turns, so that each finds the caches as the one before it leaves them."""
+    marker = ops.zeros(1)
+    seconds = np.zeros((_REPEATS, len(programs)))
+    for repeat in range(_REPEATS):
+        for index, program in enumerate(programs):
+            start = perf_counter()
+            program()
+            ops.read(marker)  # waits for the device
+            seconds[repeat, index] = perf_counter() - start
+    return list(np.median(seconds, axis=0))
+
+
+def _table(title: str, names: list[str], seconds: list[float]) -> str:
+    """The calls' seconds, summed by name, the slowest first."""
+    calls = Counter(names)
+    totals = dict.fromkeys(names, 0.0)
+    for name, taken in zip(names, seconds, strict=True):
+        totals[name] += taken
+    width = max(map(len, [title, *names]))
+    lines = [f"{title:{width}}  {'calls':>6} {'ms':>9} {'share':>7}"]
+    for name, taken in sorted(totals.items(), key=lambda item: -item[1]):
+        lines.append(f"{name:{width}}  {calls[name]:6} {1000 * taken:9.3f} {taken / sum(seconds):7.1%}")
+    return "\n".join(lines)
 
 
 def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettings) -> str:
     """Each call is run and waited for alone, so small ones look slower than they are in a real step."""
     calls = step_calls(ops, graph, examples, settings)
-    programs, marker = (
-        [*(ops.device.compile([call]) for call in calls), ops.device.compile(calls)],
-        ops.zeros(1),
-    )
-    times = np.zeros((_REPEATS, len(programs)))
-    for row in times:
-        for index, program in enumerate(programs):
-            start = time.perf_counter()
-            program()
-            ops.read(marker)
-            row[index] = time.perf_counter() - start
-    *each, whole = np.median(times, axis=0).tolist()
-    lines = [f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls"]
-    for title, names in (
-        ("layer", [call.label for call in calls]),
-        ("operation", [call.kernel for call in calls]),
-    ):
-        seconds: Counter[str] = Counter()
-        for name, taken in zip(names, each, strict=True):
-            seconds[name] += taken
-        lines += ["", *_table(title, seconds, Counter(names))]
-    return "\n".join(lines)
+    alone = [ops.device.compile([call]) for call in calls]
+    *seconds, whole = _median_seconds(ops, [*alone, ops.device.compile(calls)])
+    heading = f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls"
+    by_layer = _table("layer", [call.label for call in calls], seconds)
+    by_operation = _table("operation", [call.kernel for call in calls], seconds)
+    return "\n\n".join([heading, by_layer, by_operation])
