@@ -63,7 +63,8 @@ def check_fit(source: Checkpoint, graph: Graph) -> None:
 def starting_values(graph: Graph, seed: int, source: Checkpoint | None) -> Iterator[tuple[str, HostArray]]:
     """The source's weights, by name; initial values for those that it lacks."""
     own, given = graph.parameters, source.parameters if source else {}
-    for fate, names in {"start afresh": own.keys() - given, "are not used": given.keys() - own}.items():
-        if source and names:
-            log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
+    if source:
+        for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
+            if names:
+                log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
     return ((name, given.get(name, values)) for name, values in initial_values(graph, seed))

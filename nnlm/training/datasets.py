@@ -27,8 +27,11 @@ log = logging.getLogger(__name__)
 def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
     """How the training text becomes a corpus."""
     data, rule = config.data, VocabularyRule(**dict(config.data.vocabulary))
-    changed = {"data.vocabulary": rule != VocabularyRule(), "data.units": data.units != UnitSettings()}
-    given = next(filter(changed.get, changed), None)
+    given = None
+    if rule != VocabularyRule():
+        given = "data.vocabulary"
+    elif data.units != UnitSettings():
+        given = "data.units"
     if given and is_corpus(data.train):
         raise InputError(
             f"{given} applies to text, but {data.train} is a corpus; set it when you prepare that"
@@ -46,21 +49,14 @@ def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = N
     if source and config.init_from:
         schema = dict(inherit_schema(source.graph, schema, corpus))
     if data.subsample > 1 or data.splice != Splice():
-        if (
-            FEATURES not in schema
-            or schema[FEATURES].symbolic
-            or schema[FEATURES].per_sequence
-            or TOKENS in schema
-        ):
+        features = schema.get(FEATURES)
+        if features is None or features.symbolic or features.per_sequence or TOKENS in schema:
             raise InputError(
                 "data.splice and data.subsample apply to a corpus of real-valued 'features', one a frame"
             )
-        framing = {
-            "splice_left": data.splice.left,
-            "splice_right": data.splice.right,
-            "subsample": data.subsample,
-        }
-        schema[FEATURES] = replace(schema[FEATURES], **framing)  # type: ignore[arg-type]
+        schema[FEATURES] = replace(
+            features, splice_left=data.splice.left, splice_right=data.splice.right, subsample=data.subsample
+        )
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)
     return graph
@@ -93,9 +89,8 @@ class Datasets:
         data = config.data
         named = {"train": data.train, "valid": data.valid, "test": data.test}
         paths = {split: path for split, path in named.items() if path}
-        for key, path in (
-            paths | {"vocabulary.file": data.vocabulary.file, "units.model": data.units.model}
-        ).items():
+        other_files = {"vocabulary.file": data.vocabulary.file, "units.model": data.units.model}
+        for key, path in (paths | other_files).items():
             if path and not path.is_file():
                 cause = "is not a regular file" if path.exists() else "does not exist"
                 raise InputError(f"data.{key}: {path} {cause}; a path in a config is relative to that config")
@@ -124,6 +119,9 @@ class Datasets:
         stack.enter_context(scratch(staged))
         log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
         return staged
+
+    def digests(self) -> dict[str, str]:
+        return {split: corpus.digest() for split, corpus in self.corpora.items()}
 
     def path(self, split: str) -> Path:
         """Where a corpus is after `keep`."""

@@ -22,12 +22,12 @@ _CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.best, self.last, self.data = path / "best.h5", path / "last.h5", path / "data"
-        self.test, self._config, self._metrics = (
-            path / "test.json",
-            path / "config.yaml",
-            path / "metrics.jsonl",
-        )
+        self.best = path / "best.h5"
+        self.last = path / "last.h5"
+        self.data = path / "data"
+        self.test = path / "test.json"
+        self._config = path / "config.yaml"
+        self._metrics = path / "metrics.jsonl"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,7 +84,13 @@ class RunFolder:
     def _is_source(self, source: Path | None) -> bool:
         return source is not None and self._config.exists() and self._config.samefile(source)
 
-    def write_config(self, config: Config, source: Path | None) -> None:
+    def begin(self, config: Config, source: Path | None, validations: int) -> None:
+        """Make the small files match a run that goes on after so many validations."""
+        self.test.unlink(missing_ok=True)
+        self._write_config(config, source)
+        self.write_metrics(keep=validations)
+
+    def _write_config(self, config: Config, source: Path | None) -> None:
         """The resolved config, unless that would replace the very file the user wrote."""
         if not self._is_source(source):
             plain = config.plain()

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 from tqdm import tqdm
 
 from nnlm.backend.codes import Status
-from nnlm.backend.device import HostArray
 from nnlm.config.run import Config
-from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
+from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.batching.source import ReadAhead, Source
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.metrics.figures import headline, summary
@@ -23,7 +23,7 @@ from nnlm.network.parameters import Parameters
 from nnlm.training.folder import RunFolder
 from nnlm.training.progress import Progress
 from nnlm.training.signals import deferred_signals
-from nnlm.training.step import TrainingStep, training_chunker
+from nnlm.training.step import TrainingStep
 
 log = logging.getLogger(__name__)
 
@@ -32,26 +32,58 @@ def _due(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
 
 
+class _Totals(NamedTuple):
+    """Of a stretch of training."""
+
+    loss: float = 0.0
+    targets: float = 0.0
+    seconds: float = 0.0
+
+    def since(self, earlier: "_Totals") -> "_Totals":
+        return _Totals(
+            self.loss - earlier.loss, self.targets - earlier.targets, self.seconds - earlier.seconds
+        )
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / max(self.targets, 1)
+
+    @property
+    def speed(self) -> float:
+        return self.targets / self.seconds
+
+
+class _Validation(NamedTuple):
+    """Empty if there is no validation data."""
+
+    figure: float | None = None  # the one that is minimized
+    metrics: Mapping[str, Any] = {}
+    line: str = ""  # for the log
+
+
 @final
 class Trainer:
+    """Takes a run from `progress` to its horizon. Only the leading rank is given validation data."""
+
     def __init__(
         self,
         config: Config,
         parameters: Parameters,
-        examples: Mapping[str, AlignedExamples],
+        source: Source,
         progress: Progress,
+        *,
+        labels: int | None,  # in the longest transcript
+        valid: AlignedExamples | None = None,
     ) -> None:
-        self.config, self.parameters, self.progress = config, parameters, progress
+        self.config = config
         self.settings = settings = config.training
+        self.parameters = parameters
+        self.source = source
+        self.progress = progress
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
-        self.chunker = training_chunker(
-            parameters.graph, examples["train"], settings, self.ranks.lanes(settings.batch_size)
-        )
-        self.stepper = TrainingStep(
-            parameters, settings, self.chunker.frames, longest_transcript(examples["train"])
-        )
-        self._valid = examples.get("valid")
+        self._step = TrainingStep(parameters, settings, source.frames, labels)
+        self._valid = valid
         self._evaluator = (
             Evaluator(parameters, settings.mode, min(16, self._valid.corpus.sequences))
             if self._valid
@@ -60,60 +92,74 @@ class Trainer:
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
-        self._logged = np.zeros(3)  # loss, count and seconds since the last validation, at the last log line
+        self._logged = _Totals()  # at the last log line
 
     def resume(self, last: Checkpoint) -> None:
-        if not 0 <= self.progress.chunk < self.chunker.count(self.progress.epoch):
+        if not 0 <= self.progress.chunk < self.source.count(self.progress.epoch):
             raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
         self.parameters.write(last.parameters)
-        self.stepper.write_state(last.training)
+        self._step.write_state(last.training)
         self._fallback = last.training["fallback"]
 
     def run(self) -> None:
         self._clock = time.perf_counter()
-        with deferred_signals() as received:
+        with (
+            deferred_signals() as received_signal,
+            ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks,
+        ):
             while not self.progress.at_horizon(self.settings):
-                self._run_epoch(received)
+                self._run_epoch(chunks, received_signal)
 
-    def _run_epoch(self, received: Callable[[], int]) -> None:
-        progress, settings = self.progress, self.settings
-        chunks, label = self.chunker.count(progress.epoch), f"epoch {progress.epoch + 1}"
-        chunks_a_step = settings.chunks_a_step(chunks)
+    def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
+        progress = self.progress
+        chunks_in_epoch = chunks.chunks_in_epoch()
         with tqdm(
-            desc=label,
-            total=chunks,
+            desc=f"epoch {progress.epoch + 1}",
+            total=chunks_in_epoch,
             initial=progress.chunk,
             unit="chunk",
             disable=None if self.ranks.leads else True,
             leave=False,
         ) as bar:
-            for chunk in self.chunker.epoch(progress.epoch, progress.chunk):
-                if progress.chunk % chunks_a_step == 0:
-                    self._rate = progress.learning_rate(settings, chunks)
-                progress.chunk += 1
-                bar.update()
-                if progress.chunk % chunks_a_step and progress.chunk < chunks:
-                    self.stepper.accumulate(chunk, progress.step)
-                    continue
-                self.stepper.step(chunk, progress.step, self._rate)
-                progress.step += 1
-                if progress.chunk == chunks:
-                    progress.epoch, progress.chunk = progress.epoch + 1, 0
-                if _due(progress.step, settings.log_every):
-                    self._log_step()
-                validating = self._ends_round() or progress.at_horizon(settings)
-                validating |= _due(progress.step, settings.validate_every)
-                if validating:
-                    self._validate(
-                        progress.epoch + progress.chunk / chunks if progress.chunk else progress.epoch
-                    )
-                signal = self.ranks.largest(received())
-                if validating or signal or _due(progress.step, settings.checkpoint_every):
-                    self._save_last()
-                if signal:
-                    raise Interrupted(signal, f"saved at step {progress.step}; the same command resumes")
-                if progress.at_horizon(settings):
+            while True:
+                self._take_step(chunks, chunks_in_epoch, bar.update)
+                self._after_step(chunks_in_epoch, received_signal)
+                if progress.chunk == 0 or progress.at_horizon(self.settings):
                     return
+
+    def _take_step(self, chunks: ReadAhead, chunks_in_epoch: int, count_chunk: Callable[[], object]) -> None:
+        """One update, from as many chunks as `accumulate` says and the epoch has left."""
+        progress = self.progress
+        self._rate = progress.learning_rate(self.settings, chunks_in_epoch)
+        taken = min(self.settings.chunks_a_step(chunks_in_epoch), chunks_in_epoch - progress.chunk)
+        for _ in range(taken - 1):
+            self._step.accumulate(next(chunks), progress.step)
+            count_chunk()
+        self._step.step(next(chunks), progress.step, self._rate)
+        count_chunk()
+        progress.step += 1
+        progress.chunk += taken
+        if progress.chunk == chunks_in_epoch:
+            progress.epoch += 1
+            progress.chunk = 0
+
+    def _after_step(self, chunks_in_epoch: int, received_signal: Callable[[], int]) -> None:
+        """Log, validate, save and stop, whichever are due."""
+        progress, settings = self.progress, self.settings
+        if _due(progress.step, settings.log_every):
+            self._log_step()
+        validating = (
+            self._ends_round()
+            or progress.at_horizon(settings)
+            or _due(progress.step, settings.validate_every)
+        )
+        if validating:
+            self._validate(progress.epochs_done(chunks_in_epoch))
+        signal = self.ranks.largest(received_signal())
+        if validating or signal or _due(progress.step, settings.checkpoint_every):
+            self._save_last()
+        if signal:
+            raise Interrupted(signal, f"saved at step {progress.step}; the same command resumes")
 
     def _ends_round(self) -> bool:
         """Whether this is a validation that newbob and patience go by."""
@@ -122,7 +168,8 @@ class Trainer:
     def _tick(self, training: bool) -> None:
         now = time.perf_counter()
         self.progress.seconds += now - self._clock
-        self.progress.seconds_since_validation += (now - self._clock) * training
+        if training:
+            self.progress.seconds_since_validation += now - self._clock
         self._clock = now
 
     def _diverged(self, cause: str) -> RunError:
@@ -135,65 +182,72 @@ class Trainer:
             f"training diverged: {cause}; {kept}. Lower the learning rate or clip harder, in a new folder"
         )
 
-    def _totals(self) -> HostArray:
-        """Wait for the device. Returns the loss, targets and seconds since the last validation."""
-        status = self.parameters.ops.read(self.stepper.optimizer.status)
+    def _totals(self) -> _Totals:
+        """Since the last validation. Waits for the device, and fails if a step has."""
+        status = self.parameters.ops.read(self._step.optimizer.status)
         self._tick(training=True)
         if status[Status.FAILED_AT]:
             raise self._diverged(
                 f"the loss or gradient was not finite at step {int(status[Status.FAILED_AT])}"
             )
-        return np.array(
-            [status[Status.TOTAL_LOSS], status[Status.TOTAL_COUNT], self.progress.seconds_since_validation]
+        return _Totals(
+            status[Status.TOTAL_LOSS], status[Status.TOTAL_COUNT], self.progress.seconds_since_validation
         )
+
+    def _clear_totals(self) -> None:
+        self.parameters.ops.clear(self._step.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
+        self.progress.seconds_since_validation = 0.0
+        self._logged = _Totals()
 
     def _log_step(self) -> None:
         totals = self._totals()
-        loss, count, seconds = totals - self._logged
+        recent = totals.since(self._logged)
         self._logged = totals
-        line = f"loss {loss / max(count, 1):.5g}, rate {self._rate:.3g}, {count / seconds:,.0f} tokens/s"
+        line = f"loss {recent.mean_loss:.5g}, rate {self._rate:.3g}, {recent.speed:,.0f} tokens/s"
         log.info("step %d: %s", self.progress.step, line)
+
+    def _evaluate(self) -> _Validation:
+        if not (self._evaluator and self._valid):
+            return _Validation()
+        report = self._evaluator.evaluate(self._valid)
+        report = report.get("valid", report)
+        figure, line = report[headline(report)], f"; valid {summary(report)}"
+        if figure is None:
+            raise InputError("the validation data has no target that counts; check its masks and targets")
+        if not math.isfinite(figure):
+            raise self._diverged(
+                f"the validation {headline(report)} is {figure} at step {self.progress.step}"
+            )
+        metrics = {
+            f"valid_{name}": value for name, value in report.items() if isinstance(value, float | dict)
+        }
+        return _Validation(figure, metrics, line)
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress
-        loss, count, seconds = self._totals()
-        figures, figure, line = {}, None, ""
-        if self._evaluator and self._valid:
-            report = self._evaluator.evaluate(self._valid)
-            report = report.get("valid", report)
-            figure, line = report[headline(report)], f"; valid {summary(report)}"
-            if figure is None:
-                raise InputError("the validation data has no target that counts; check its masks and targets")
-            if not math.isfinite(figure):
-                raise self._diverged(f"the validation {headline(report)} is {figure} at step {progress.step}")
-            figures = {
-                f"valid_{name}": value for name, value in report.items() if isinstance(value, float | dict)
-            }
-        figure = self.ranks.share(figure)
+        totals = self._totals()
+        validation = self._evaluate()
+        figure = self.ranks.share(validation.figure)
         self._tick(training=False)
         metrics = {
             "epoch": round(epoch, 4),
             "step": progress.step,
             "seconds": round(progress.seconds, 3),
             "learning_rate": self._rate,
-            "train_loss": loss / max(count, 1),
-            "tokens_per_second": round(count / seconds, 1),
+            "train_loss": totals.mean_loss,
+            "tokens_per_second": round(totals.speed, 1),
+            **validation.metrics,
         }
-        log.info(
-            "epoch %g, step %d: train loss %.5g%s",
-            round(epoch, 2),
-            progress.step,
-            metrics["train_loss"],
-            line,
-        )
+        line = f"train loss {totals.mean_loss:.5g}{validation.line}"
+        log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
         if figure is None or progress.best is None or figure < progress.best:
-            progress.best, progress.best_step = figure, progress.step
-            self._save(self.folder.best)
+            progress.best = figure
+            progress.best_step = progress.step
+            self._save(self.folder.best, training_state={})
         if self.ranks.leads:
-            self.folder.write_metrics(progress.validations, metrics | figures)
+            self.folder.write_metrics(progress.validations, metrics)
         progress.validations += 1
-        progress.seconds_since_validation, self._logged = 0.0, np.zeros(3)
-        self.parameters.ops.clear(self.stepper.optimizer.status[Status.TOTAL_LOSS : Status.TOTAL_COUNT + 1])
+        self._clear_totals()
         if figure is not None and self._ends_round():
             self._judge_epoch(figure)
         self._tick(training=False)
@@ -205,24 +259,23 @@ class Trainer:
         if go_back:
             log.info("newbob: back to the weights of the best epoch, at half the rate")
             self.parameters.write(self._fallback)
-            self.stepper.optimizer.reset()
+            self._step.optimizer.reset()
 
-    def _save(self, path: Path, training: bool = False) -> None:
-        state = (
-            {**self.stepper.read_state(), "fallback": self._fallback} if training else {}
-        )  # from all ranks
+    def _save(self, path: Path, training_state: Tree) -> None:
         if not self.ranks.leads:
             return
         values = self.parameters.read()
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise self._diverged(f"'{name}' is not finite at step {self.progress.step}")
-        save_checkpoint(
-            Checkpoint(self.config, self.parameters.graph, values, asdict(self.progress), state), path
+        checkpoint = Checkpoint(
+            self.config, self.parameters.graph, values, asdict(self.progress), training_state
         )
+        save_checkpoint(checkpoint, path)
 
     def _save_last(self) -> None:
-        self._totals()
-        self._save(self.folder.last, training=True)
+        self._totals()  # a diverged run must not replace its last good checkpoint
+        state = self._step.read_state()  # every rank takes part in this
+        self._save(self.folder.last, {**state, "fallback": self._fallback})
         self.ranks.share(None)  # so that no rank ends, and with it the job, while the leader writes
         self._tick(training=False)

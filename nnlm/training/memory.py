@@ -12,10 +12,16 @@ from nnlm.network.graph import Graph
 def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) -> None:
     """Counts the weights, gradients and moments, and on the CPU the copy that saving makes."""
     optimizer, specs = settings.optimizer, graph.parameters
-    copies = 1 + bool(optimizer.momentum) if optimizer.type == "sgd" else 3
+    moments = 2
+    if optimizer.type == "sgd":
+        moments = 1 if optimizer.momentum else 0
+    copies = 1 + moments
     if device.uses_host_memory:
-        copies = 2 * copies + (settings.schedule.type == "newbob")
-    needed = 4 * (copies * graph.parameter_count + sum(spec.size for spec in specs.values() if not spec.rows))
+        copies *= 2
+        if settings.schedule.type == "newbob":
+            copies += 1  # the weights that it goes back to
+    dense_gradients = sum(spec.size for spec in specs.values() if not spec.rows)
+    needed = 4 * (copies * graph.parameter_count + dense_gradients)
     if needed > device.memory_bytes():
         largest = max(specs, key=lambda name: specs[name].size)
         raise InputError(

@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass, field
 from typing import final
 
-from nnlm.config.run import Decay, Newbob, TrainingSettings
+from nnlm.config.run import Newbob, TrainingSettings
+from nnlm.data.batching.source import Position
+from nnlm.optim.schedules import newbob_verdict, scheduled_rate
 
 
 @final
 @dataclass
 class Progress:
+    """A checkpoint saves these fields by name."""
+
     digests: dict[str, str] = field(default_factory=dict)  # of each corpus's content
     step: int = 0
     epoch: int = 0  # finished ones
@@ -25,6 +29,13 @@ class Progress:
     halvings: int = 0
     stopped: str = ""  # why the run ended before its horizon
 
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.chunk)
+
+    def epochs_done(self, chunks_in_epoch: int) -> float:
+        return self.epoch + self.chunk / chunks_in_epoch if self.chunk else self.epoch
+
     def at_horizon(self, settings: TrainingSettings) -> bool:
         return (
             bool(self.stopped)
@@ -34,34 +45,29 @@ class Progress:
 
     def learning_rate(self, settings: TrainingSettings, chunks_in_epoch: int) -> float:
         """The rate of the next step."""
-        schedule, horizon = settings.schedule, settings.max_steps or math.inf
-        rate, warmup = (
-            settings.optimizer.learning_rate * 0.5**self.halvings,
-            float(schedule.warmup_steps or 0),
+        return scheduled_rate(
+            settings,
+            step=self.step,
+            epochs_done=self.epochs_done(chunks_in_epoch),
+            steps_an_epoch=math.ceil(chunks_in_epoch / settings.chunks_a_step(chunks_in_epoch)),
+            halvings=self.halvings,
         )
-        if isinstance(schedule, Decay):
-            if schedule.warmup_steps is None:
-                per_step = settings.chunks_a_step(chunks_in_epoch)
-                warmup = min(100, horizon / 10, settings.epochs * math.ceil(chunks_in_epoch / per_step) / 10)
-            done = max(self.step / horizon, (self.epoch + self.chunk / chunks_in_epoch) / settings.epochs)
-            left = min(1.0, (1 - done) / schedule.decay_fraction)
-            height = left if schedule.type == "linear" else (1 - math.cos(math.pi * left)) / 2
-            rate *= schedule.final_scale + (1 - schedule.final_scale) * height
-        return rate * min(1.0, (self.step + 1) / max(warmup, 1))
 
     def judge_epoch(self, settings: TrainingSettings, figure: float) -> bool:
         """Note an epoch's validation figure. Returns whether to go back to the best weights."""
-        previous, schedule = self.best_epoch_figure, settings.schedule
-        improved = previous is None or figure < previous
-        self.stale_epochs = 0 if improved else self.stale_epochs + 1
-        self.best_epoch_figure = figure if improved else previous
+        best_before = self.best_epoch_figure
+        if best_before is None or figure < best_before:
+            self.best_epoch_figure = figure
+            self.stale_epochs = 0
+        else:
+            self.stale_epochs += 1
         if settings.patience and self.stale_epochs >= settings.patience:
             self.stopped = f"validation has not improved for {self.stale_epochs} epochs"
-        if not isinstance(schedule, Newbob) or previous is None:
+        if not isinstance(settings.schedule, Newbob) or best_before is None:
             return False
-        if self.halvings == schedule.halvings:
+        verdict = newbob_verdict(settings.schedule, self.halvings, best_before, figure)
+        if verdict.stop:
             self.stopped = f"newbob has halved the rate {self.halvings} times"
-        elif self.halvings or figure >= previous * (1 - schedule.min_improvement):
+        if verdict.halve:
             self.halvings += 1
-            return self.halvings == 1 or not improved
-        return False
+        return verdict.go_back

@@ -43,32 +43,41 @@ def _vocabulary_differences(old: Schema, new: Schema) -> Iterator[str]:
                 break
 
 
-def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: Mapping[str, str]) -> None:
-    old, new = last.config, config
-    training = [{k: v for k, v in c.training.plain().items() if k not in _MAY_CHANGE} for c in (old, new)]
-    differences = [
-        *_differences("model", old.model.plain(), new.model.plain()),
-        *_differences("data", *({key: c.data.plain()[key] for key in _DATA_SETTINGS} for c in (old, new))),
-        *_differences("training", *training),
-        *_vocabulary_differences(last.graph.schema, schema),
-    ]
-    saved = last.progress.get("digests", {})
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    """Those that cannot change during a run, by section."""
+    data, training = config.data.plain(), config.training.plain()
+    return {
+        "model": config.model.plain(),
+        "data": {key: data[key] for key in _DATA_SETTINGS},
+        "training": {key: value for key, value in training.items() if key not in _MAY_CHANGE},
+    }
+
+
+def _content_differences(config: Config, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
     for split in ("train", "valid", "test"):
-        was, now = saved.get(split), digests.get(split)
-        if was != now:
-            path = getattr(new.data, split)
-            change = "was removed" if not now else f"({path}) has other content" if was else "was added"
-            differences.append(f"data.{split} {change}")
-    if saved.get("init_from") != digests.get("init_from"):
-        differences.append("init_from is another model, or was added or removed")
+        if old.get(split) == new.get(split):
+            continue
+        if split not in new:
+            yield f"data.{split} was removed"
+        elif split not in old:
+            yield f"data.{split} was added"
+        else:
+            yield f"data.{split} ({getattr(config.data, split)}) has other content"
+    if old.get("init_from") != new.get("init_from"):
+        yield "init_from is another model, or was added or removed"
+
+
+def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: Mapping[str, str]) -> None:
+    old, new = _fixed_settings(last.config), _fixed_settings(config)
+    differences = [line for section in old for line in _differences(section, old[section], new[section])]
+    differences += _vocabulary_differences(last.graph.schema, schema)
+    differences += _content_differences(config, last.progress.get("digests", {}), digests)
     if differences:
         more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise InputError(
             f"{config.output} holds a different run: {'; '.join(differences[:5])}{more}. "
             "Undo the change to resume it, or give another --output"
         )
-    horizons = [(c.training.epochs, c.training.max_steps) for c in (old, new)]
-    if horizons[0] != horizons[1] and isinstance(new.training.schedule, Decay):
-        log.info(
-            "the horizon has changed, so the %s schedule is recomputed for it", new.training.schedule.type
-        )
+    before, now = last.config.training, config.training
+    if (before.epochs, before.max_steps) != (now.epochs, now.max_steps) and isinstance(now.schedule, Decay):
+        log.info("the horizon has changed, so the %s schedule is recomputed for it", now.schedule.type)

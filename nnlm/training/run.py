@@ -4,36 +4,44 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter
+from typing import Any, NamedTuple
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
-from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.corpus.schema import Schema
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.hdf5 import reading
-from nnlm.lm.text_report import per_word, report_oovs
+from nnlm.lm.text_report import per_word
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.metrics.figures import summary
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runner import wired_for_inference
-from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import check_weights_fit, refusing_large_chunks
 from nnlm.training.profile import profile
 from nnlm.training.progress import Progress
-from nnlm.training.resume import check_resumable
+from nnlm.training.start import Start, choose_start
+from nnlm.training.step import training_chunker
 
 log = logging.getLogger(__name__)
+
+
+class _Orders(NamedTuple):
+    """What the leader tells the other ranks."""
+
+    config: Config
+    start: type[Start]
+    schema: Schema
+    corpus: Path
+    progress: Progress
 
 
 def train(
@@ -46,75 +54,67 @@ def train(
 
     Among several ranks, this is the leader's part; the others `follow`.
     """
-    folder = RunFolder(config.output)
-    with ExitStack() as stack:
-        stack.enter_context(folder.locked())
-        last = load_checkpoint(folder.last, training=True) if folder.last.exists() else None
-        if not last:
-            folder.check_unused(source)
-        with reading(f"the checkpoint {folder.last}"):
-            progress = TypeAdapter(Progress).validate_python(last.progress if last else {})
-        # Once a run has saved, it no longer needs the model that it started from.
-        wanted = config.init_from if config.init_from and (not last or config.init_from.exists()) else None
-        initial = load_checkpoint(wanted) if wanted else None
-        datasets = Datasets(config, last or initial, folder.data, stack)
-        digests = {split: corpus.digest() for split, corpus in datasets.corpora.items()}
-        if config.init_from:
-            kept = progress.digests.get("init_from", "?")
-            digests["init_from"] = weights_digest(initial) if initial else kept
-        graph = training_graph(config, datasets.corpora["train"], last or initial)
+    folder, settings = RunFolder(config.output), config.training
+    with folder.locked(), ExitStack() as stack:
+        # 1. Read and check everything. A run that is refused leaves the folder as it was.
+        start = choose_start(config, source)
+        datasets = Datasets(config, start.model, folder.data, stack)
+        digests = datasets.digests() | start.digests()
+        graph = training_graph(config, datasets.corpora["train"], start.model)
         examples = _examples(config, graph, datasets.corpora)
-        if initial and not last:
-            check_fit(initial, graph)
-        if last:
-            check_resumable(last, config, graph.schema, digests)
-        elif folder.best.exists():
-            _check_first_validation(folder, config, graph, digests)
-
-        progress.digests = digests
-        if show_profile or not progress.at_horizon(config.training):
-            check_weights_fit(graph, config.training, device)
+        start.check(graph, digests)
+        progress = replace(start.progress, digests=digests)
+        finished = progress.at_horizon(settings)
+        if show_profile or not finished:
+            check_weights_fit(graph, settings, device)
         if show_profile:
-            with refusing_large_chunks(config.training, device):
-                show_profile(profile(Ops(device), graph, examples["train"], config.training))
+            with refusing_large_chunks(settings, device):
+                show_profile(profile(Ops(device), graph, examples["train"], settings))
+
+        # 2. Train.
         parameters = Parameters(Ops(device), graph)
-        if progress.at_horizon(config.training):
+        if finished:
             mend = progress.stopped or "raise training.epochs or max_steps to go on"
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
             device.ranks.share(None)
         else:
-            with refusing_large_chunks(config.training, device):
-                trainer = Trainer(config, parameters, examples, progress)
-            _start(trainer, last, initial)
+            with refusing_large_chunks(settings, device):
+                trainer = _trainer(config, parameters, examples, progress)
+            start.load_into(trainer)
             datasets.keep()
-            if not last and TOKENS in graph.needs.targets:
-                known = {**graph.schema, **(initial.graph.schema if initial else {})}[TOKENS]
-                for split, corpus in datasets.corpora.items():
-                    report_oovs(corpus, known, str(getattr(config.data, split)))
-            device.ranks.share((config, graph.schema, datasets.path("train"), progress))
-            del last, initial
-            folder.test.unlink(missing_ok=True)
-            folder.write_config(config, source)
-            folder.write_metrics(keep=progress.validations)
+            start.report_oovs(graph, datasets.corpora)
+            device.ranks.share(_Orders(config, type(start), graph.schema, datasets.path("train"), progress))
+            del start  # and with it a copy of the weights
+            folder.begin(config, source, progress.validations)
             stack.enter_context(folder.logging())
             _run(trainer, examples["train"])
-            del trainer
+            del trainer  # and with it the step's buffers
+
+        # 3. Test.
         return _test(config, parameters, examples["test"]) if "test" in examples else None
 
 
 def follow(device: Device) -> None:
     """Take every step of the run that the leader has checked, on this rank's lanes."""
-    start: Any = device.ranks.share(None)
-    if start is None:
+    orders: _Orders | None = device.ranks.share(None)
+    if orders is None:
         return
-    config, schema, corpus_path, progress = start
-    graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
-    with Corpus(corpus_path) as corpus:
-        trainer = Trainer(config, Parameters(Ops(device), graph), {"train": graph.examples(corpus)}, progress)
-        last = load_checkpoint(trainer.folder.last, training=True) if progress.step else None
-        _start(trainer, last, load_checkpoint(config.init_from) if config.init_from and not last else None)
-        del last
+    config = orders.config
+    graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
+    with Corpus(orders.corpus) as corpus:
+        examples = {"train": graph.examples(corpus)}
+        trainer = _trainer(config, Parameters(Ops(device), graph), examples, orders.progress)
+        orders.start(config).load_into(trainer)
         trainer.run()
+
+
+def _trainer(
+    config: Config, parameters: Parameters, examples: Mapping[str, AlignedExamples], progress: Progress
+) -> Trainer:
+    own_lanes = parameters.ops.device.ranks.lanes(config.training.batch_size)
+    source = training_chunker(parameters.graph, examples["train"], config.training, own_lanes)
+    labels = longest_transcript(examples["train"])
+    return Trainer(config, parameters, source, progress, labels=labels, valid=examples.get("valid"))
 
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
@@ -127,65 +127,46 @@ def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> di
     return examples
 
 
-def _check_first_validation(
-    folder: RunFolder, config: Config, graph: Graph, digests: Mapping[str, str]
-) -> None:
-    """A best.h5 without a last.h5 is replaced only if this very run was killed between writing the two."""
-    best = load_checkpoint(folder.best)
-    check_resumable(best, config, graph.schema, digests)
-    if best.progress.get("validations"):
-        raise InputError(f"{folder.path} has a model but no last.h5 to resume from; give another --output")
-
-
-def _start(trainer: Trainer, last: Checkpoint | None, initial: Checkpoint | None) -> None:
-    if not last:
-        return trainer.parameters.write(
-            dict(starting_values(trainer.parameters.graph, trainer.settings.seed, initial))
-        )
-    try:
-        trainer.resume(last)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"{trainer.folder.last} lacks the state to resume from ({error}); restore it"
-        ) from None
-
-
 def _run(trainer: Trainer, examples: AlignedExamples) -> None:
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
-    frames = int(examples.offsets[-1])
+    device = parameters.ops.device
     log.info(
         "%s %s: %s parameters, %s frames an epoch, %s, on %s",
         f"resuming at step {progress.step} in" if progress.step else "training in",
         trainer.folder.path,
         f"{parameters.graph.parameter_count:,}",
-        f"{frames:,}",
+        f"{examples.offsets[-1]:,}",
         settings.mode,
-        parameters.ops.device.description,
+        device.description,
     )
-    if settings.precision not in parameters.ops.device.precisions:
+    if settings.precision not in device.precisions:
         log.info("training.precision: %s is for GPUs; the CPU computes in float32", settings.precision)
-    chunks = trainer.chunker.count(0)
-    if (
-        not trainer.chunker.whole
-        and chunks > 1
-        and 2 * frames < chunks * settings.batch_size * trainer.chunker.frames
-    ):
-        log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
-    for short in (each.too_short for each in examples.transcripts.values() if len(each.too_short)):
-        first = examples.corpus.name_of(short[0])
-        log.warning(
-            "%d utterances, such as %s, are too short for their transcripts, and are left out",
-            len(short),
-            first,
-        )
-    if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
-        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
+    _warn_of_waste(trainer, examples)
     try:
         trainer.run()
     except (RunError, Interrupted) as error:
         log.error("%s", error, extra={"file_only": True})
         raise
     log.info("%s; the best model is from step %d", progress.stopped or "finished", progress.best_step)
+
+
+def _warn_of_waste(trainer: Trainer, examples: AlignedExamples) -> None:
+    """Of settings and data that work, but badly."""
+    settings = trainer.settings
+    chunks = trainer.source.count(0)
+    if settings.chunk_size and not trainer.parameters.graph.trains_on_whole_sequences and chunks > 1:
+        room = chunks * settings.batch_size * settings.chunk_size
+        if 2 * int(examples.offsets[-1]) < room:
+            log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
+    for transcripts in examples.transcripts.values():
+        if len(transcripts.too_short):
+            log.warning(
+                "%d utterances, such as %s, are too short for their transcripts, and are left out",
+                len(transcripts.too_short),
+                examples.corpus.name_of(transcripts.too_short[0]),
+            )
+    if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
+        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
 
 
 def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> dict[str, Any]:

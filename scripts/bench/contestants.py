@@ -15,6 +15,7 @@ from nnlm.backend.codes import Status
 from nnlm.backend.device import unrolled
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
+from nnlm.data.batching.source import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.layers.softmax import Nce
 from nnlm.metrics.evaluate import Evaluator
@@ -36,7 +37,7 @@ class Contestant:
         self.chunker = chunker = training_chunker(self.graph, self.graph.examples(corpus), settings)
         self.epoch_steps = chunker.count(0)
         self.first_chunk = next(chunker.epoch(0))
-        self.chunks = itertools.chain.from_iterable(map(chunker.epoch, itertools.count()))
+        self.chunks = ReadAhead(chunker, Position())
 
     def time(self, seconds):
         """Train for about this long, reading data as in a real run. Returns the frames a second."""

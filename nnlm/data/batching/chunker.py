@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -69,13 +70,20 @@ class Chunker:
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
         """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
-        slab: list[Plan] = []
-        for plan in self._plans(number, start):
-            slab.append(plan)
-            if sum(len(each.sequence) for each in slab) >= self._slab_chunks * self.frames:
-                yield from self._chunks(slab)
-                slab = []
-        yield from self._chunks(slab) if slab else ()
+        return chain.from_iterable(self.slabs(number, start))
+
+    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
+        """The same chunks, in the lists in which they are built."""
+        plans: list[Plan] = []
+        times = 0
+        for plan in self._plans(epoch, start):
+            plans.append(plan)
+            times += len(plan.sequence)
+            if times >= self._slab_chunks * self.frames:
+                yield list(self._chunks(plans))
+                plans, times = [], 0
+        if plans:
+            yield list(self._chunks(plans))
 
     def count(self, epoch: int) -> int:
         """The chunks in an epoch. Unordered lanes end at different times, so it depends on the order."""

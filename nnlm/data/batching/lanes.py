@@ -105,7 +105,11 @@ def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[I
 @functools.cache
 def _lane_filler() -> Any:
     return compiled(
-        numba.njit, _fill_lanes, "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])"
+        numba.njit,
+        _fill_lanes,
+        "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])",
+        "nogil",
+        nogil=True,
     )
 
 

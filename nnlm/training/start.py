@@ -1,0 +1,147 @@
+"""The three ways in which a run starts: afresh, from another run's model, or from its own last checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import final
+
+from pydantic import TypeAdapter
+
+from nnlm.config.run import Config
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.errors import InputError
+from nnlm.hdf5 import reading
+from nnlm.lm.text_report import report_oovs
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.graph import Graph
+from nnlm.training.adapt import check_fit, starting_values, weights_digest
+from nnlm.training.folder import RunFolder
+from nnlm.training.loop import Trainer
+from nnlm.training.progress import Progress
+from nnlm.training.resume import check_resumable
+
+
+class Start(ABC):
+    """Every rank builds its own, from the config alone."""
+
+    model: Checkpoint | None = None  # whose vocabulary and units the run keeps
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.folder = RunFolder(config.output)
+        self.progress = Progress()
+
+    @abstractmethod
+    def digests(self) -> dict[str, str]:
+        """Of the model in `init_from`, if there is one."""
+
+    @abstractmethod
+    def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
+        """Refuse a model or data that cannot go on from here."""
+
+    @abstractmethod
+    def load_into(self, trainer: Trainer) -> None:
+        """Set the weights, and whatever else training goes on from."""
+
+    @abstractmethod
+    def report_oovs(self, graph: Graph, corpora: Mapping[str, Corpus]) -> None:
+        """Say how many words of each corpus the model lacks."""
+
+
+class _New(Start):
+    """A run that has saved nothing yet."""
+
+    def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
+        """A best.h5 without a last.h5 is replaced only if this run was killed between writing the two."""
+        if not self.folder.best.exists():
+            return
+        best = load_checkpoint(self.folder.best)
+        check_resumable(best, self.config, graph.schema, digests)
+        if best.progress.get("validations"):
+            raise InputError(
+                f"{self.folder.path} has a model but no last.h5 to resume from; give another --output"
+            )
+
+    def load_into(self, trainer: Trainer) -> None:
+        values = starting_values(trainer.parameters.graph, self.config.training.seed, self.model)
+        trainer.parameters.write(dict(values))
+
+    def report_oovs(self, graph: Graph, corpora: Mapping[str, Corpus]) -> None:
+        if TOKENS not in graph.needs.targets:
+            return
+        inherited = self.model.graph.schema if self.model else {}
+        known = inherited.get(TOKENS, graph.schema[TOKENS])
+        for split, corpus in corpora.items():
+            report_oovs(corpus, known, str(getattr(self.config.data, split)))
+
+
+@final
+class Fresh(_New):
+    """From random weights."""
+
+    def digests(self) -> dict[str, str]:
+        return {}
+
+
+@final
+class Adapted(_New):
+    """From the weights of `init_from`."""
+
+    model: Checkpoint
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        assert config.init_from
+        self.model = load_checkpoint(config.init_from)
+
+    def digests(self) -> dict[str, str]:
+        return {"init_from": weights_digest(self.model)}
+
+    def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
+        check_fit(self.model, graph)
+        super().check(graph, digests)
+
+
+@final
+class Resumed(Start):
+    """From the folder's last.h5."""
+
+    model: Checkpoint
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.model = load_checkpoint(self.folder.last, training=True)
+        with reading(f"the checkpoint {self.folder.last}"):
+            self.progress = TypeAdapter(Progress).validate_python(self.model.progress)
+
+    def digests(self) -> dict[str, str]:
+        init_from = self.config.init_from
+        if not init_from:
+            return {}
+        if init_from.exists():
+            return {"init_from": weights_digest(load_checkpoint(init_from))}
+        # Once a run has saved, it no longer needs the model that it started from.
+        return {"init_from": self.progress.digests.get("init_from", "?")}
+
+    def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
+        check_resumable(self.model, self.config, graph.schema, digests)
+
+    def load_into(self, trainer: Trainer) -> None:
+        try:
+            trainer.resume(self.model)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"{self.folder.last} lacks the state to resume from ({error}); restore it"
+            ) from None
+
+    def report_oovs(self, graph: Graph, corpora: Mapping[str, Corpus]) -> None:
+        """That was said when the run began."""
+
+
+def choose_start(config: Config, config_file: Path | None) -> Start:
+    folder = RunFolder(config.output)
+    if folder.last.exists():
+        return Resumed(config)
+    folder.check_unused(config_file)
+    return Adapted(config) if config.init_from else Fresh(config)
