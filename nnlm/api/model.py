@@ -1,8 +1,8 @@
 """A model on a device. This is the Python API, and what the commands that use a model call."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -20,17 +20,21 @@ from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speec
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError, suggest
 from nnlm.formats.text import display_name, split_words, without_markers
-from nnlm.layers.ctc import BLANK, Ctc
-from nnlm.lm import text_report
 from nnlm.lm.cache import Cache
+from nnlm.lm.interpolation import both_models, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
-from nnlm.metrics.evaluate import Evaluator
+from nnlm.lm.token_sweep import TokenSweep
+from nnlm.metrics.evaluate import Evaluator, with_per_word
+from nnlm.metrics.oov import report_oovs
+from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
-from nnlm.runtime.predict import Prediction, Predictor
-from nnlm.runtime.runner import Mode
-from nnlm.runtime.stepping import State, Stepping
+from nnlm.runtime import stepping
+from nnlm.runtime.predict import Prediction, predictions
+from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.stepping import State
+from nnlm.runtime.sweep import Mode
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
 Data: TypeAlias = str | PathLike[str] | Arrays
@@ -46,14 +50,13 @@ class Model:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
         self._progress = checkpoint.progress
         self._parameters = checkpoint.place(ops)
+        self.runtime = Runtime(self._parameters)
         self._scorers: dict[tuple[bool, int | None], Scorer] = {}
 
     @property
     def vocabulary(self) -> list[str] | None:
         """The symbols that the first output predicts, in the order of its columns, if they have names."""
-        output = self.graph.outputs[self.output_name(None)]
-        symbols = self.graph.schema[output.stream].vocabulary
-        return symbols and [BLANK] * isinstance(output, Ctc) + symbols
+        return self.graph.outputs[self.output_name(None)].symbols(self.graph.schema)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -72,7 +75,6 @@ class Model:
             raise InputError(f"the model has {self.graph.parameter_count} parameters, not {flat.shape}")
         parts = np.split(flat, np.cumsum([spec.size for spec in specs.values()])[:-1])
         self._parameters.write(dict(zip(specs, parts, strict=True)))
-        self._scorers.clear()  # each holds a copy of the output table
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint with the current parameters."""
@@ -121,8 +123,42 @@ class Model:
         cache: Cache | None = None,
     ) -> dict[str, Any]:
         """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
-        known = self._known(closed_loop, warmup)
-        name = self.config.data.valid or self.config.data.train if data is None else data
+        evaluation = self.evaluation(
+            data,
+            references=references,
+            allow_pipes=allow_pipes,
+            mode=mode,
+            batch_size=batch_size,
+            chunk_size=chunk_size,
+            closed_loop=closed_loop,
+            warmup=warmup,
+            ngram=ngram,
+            cache=cache,
+        )
+        return {"data": self.data_name(data)} | evaluation.plain()
+
+    def data_name(self, data: Data | None) -> str | None:
+        """The path of what is evaluated; None for arrays."""
+        if data is None:
+            return str(self.config.data.valid or self.config.data.train)
+        return None if isinstance(data, Mapping) else str(data)
+
+    def evaluation(
+        self,
+        data: Data | None = None,
+        *,
+        references: str | PathLike[str] | None = None,
+        allow_pipes: bool = False,
+        mode: Mode | None = None,
+        batch_size: int | None = None,
+        chunk_size: int | None = None,
+        closed_loop: bool = False,
+        warmup: int | None = None,
+        ngram: Ngram | None = None,
+        cache: Cache | None = None,
+    ) -> Evaluation:
+        """What `evaluate` gives, as a typed report."""
+        runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
         if ngram and cache:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
         if references and data is None:
@@ -131,36 +167,36 @@ class Model:
             raise InputError(f"{data} holds no targets; give them with --references")
         with self._validation_data() if data is None else self.open(data, allow_pipes, references) as corpus:
             lanes = min(batch_size or 16, corpus.sequences)
-            evaluator = Evaluator(self._parameters, self._mode(mode), lanes, chunk_size, known)
-            examples = evaluator.graph.examples(corpus)
+            examples = runtime.graph.examples(corpus)
             if TOKENS in self.graph.needs.targets:
-                source = "the data" if isinstance(name, Mapping) else display_name(Path(name))
-                text_report.report_oovs(corpus, self.graph.schema[TOKENS], source)
-            cached = {}
-            if cache:
-                cached = cache.report(Evaluator(self._parameters, self._mode(mode), 1, chunk_size), corpus)
-            report = (
-                text_report.interpolated(evaluator, corpus, ngram) if ngram else evaluator.evaluate(examples)
-            )
-            report |= text_report.per_word(corpus, report) | cached
-        return {"data": None if isinstance(name, Mapping) else str(name)} | report
+                name = self.data_name(data)
+                report_oovs(
+                    corpus, self.graph.schema[TOKENS], display_name(Path(name)) if name else "the data"
+                )
+            cached = cache and cache.report(TokenSweep(self.runtime, corpus, mode, "a cache", 1, chunk_size))
+            if ngram:
+                evaluation = interpolated(
+                    TokenSweep(runtime, corpus, mode, "an n-gram", lanes, chunk_size), ngram
+                )
+            else:
+                evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size).evaluate()
+            return replace(with_per_word(evaluation, corpus), cache=cached)
 
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
         """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
         with self.open(data) as corpus:
-            ngram.fit(
-                *text_report.both_models(Evaluator(self._parameters, self._mode(mode)), corpus, ngram)[:2]
-            )
+            both = both_models(TokenSweep(self.runtime, corpus, self._mode(mode), "an n-gram"), ngram)
+        ngram.fit(both.neural, both.ngram)
         return ngram.weight
 
     def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:
         """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
         with self.open(data) as corpus:
-            cache.fit(Evaluator(self._parameters, self._mode(mode), 1), corpus)
+            cache.fit(TokenSweep(self.runtime, corpus, self._mode(mode), "a cache", lanes=1))
 
     def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
         if (normalized, batch_size) not in self._scorers:
-            self._scorers[normalized, batch_size] = Scorer(self._parameters, normalized, batch_size)
+            self._scorers[normalized, batch_size] = Scorer(self.runtime, normalized, batch_size)
         return self._scorers[normalized, batch_size]
 
     def score_tokens(
@@ -189,10 +225,6 @@ class Model:
         scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
         return [each.total for each in scored]
 
-    @cached_property
-    def _stepping(self) -> Stepping:
-        return Stepping(self._parameters)
-
     def step(
         self,
         inputs: ArrayLike | Mapping[str, ArrayLike],
@@ -206,10 +238,22 @@ class Model:
         Returns [frames, width] of outputs, and the state to go on from. A model that looks ahead answers that
         many frames late, and gives the rest when `final` says that the sequence has ended.
         """
-        first = (self.graph.needs.inputs or self._stepping.streams)[0]
-        encoded = self._stepping.encode(inputs if isinstance(inputs, Mapping) else {first: inputs})
-        outputs, state = self._stepping.step(encoded, state or State(), final)
-        return outputs[self.output_name(output)], state
+        streams = inputs if isinstance(inputs, Mapping) else {self.runtime.inputs.streams[0]: inputs}
+        return stepping.step(self.runtime, streams, state or State(), self.output_name(output), final)
+
+    def step_many(
+        self,
+        symbols: ArrayLike,
+        states: Sequence[State | None],
+        targets: ArrayLike | None = None,
+        normalized: bool = True,
+    ) -> tuple[HostArray, list[State]]:
+        """Feed a language model one symbol for each of n states, where None is the start.
+
+        Returns the log-probabilities of the next symbol, and the n new states. They are [n, vocabulary] or,
+        for `targets` of [n, k] ids, [n, k]. Without `normalized`, an NCE model computes no other symbol's.
+        """
+        return stepping.step_many(self.runtime, symbols, states, targets, normalized)
 
     def generate(
         self,
@@ -224,7 +268,7 @@ class Model:
     ) -> Iterator[str]:
         """Sampled sentences, as `nnlm generate` prints them."""
         sampling, streamed = Sampling(temperature, top_k, top_p), self.config.training.mode == "streamed"
-        return islice(generate(self._stepping, streamed, prompt, sampling, seed, max_tokens), count)
+        return islice(generate(self.runtime, streamed, prompt, sampling, seed, max_tokens), count)
 
     def predict(
         self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
@@ -233,7 +277,7 @@ class Model:
         name = self.output_name(output)
         with self.open(data) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
-            for piece in self.pieces(corpus, closed_loop=closed_loop, warmup=warmup):
+            for piece in self.pieces(corpus, output=name, closed_loop=closed_loop, warmup=warmup):
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
 
@@ -241,16 +285,19 @@ class Model:
         self,
         corpus: Corpus,
         *,
+        output: str | None = None,
         batch_size: int | None = None,
         chunk_size: int | None = None,
         closed_loop: bool = False,
         warmup: int | None = None,
     ) -> Iterator[Prediction]:
-        """The predictions a piece at a time, in bounded memory."""
+        """The predictions of one output or all, a piece at a time, in bounded memory."""
         lanes = min(batch_size or self._prediction_lanes(corpus), corpus.sequences)
-        known = self._known(closed_loop, warmup)
-        predictor = Predictor(self._parameters, self._mode(None), lanes, chunk_size, known)
-        return predictor.pieces(predictor.graph.examples(corpus, scoring=False))
+        runtime = self._runtime_for(closed_loop, warmup)
+        sweep = runtime.sweep(
+            runtime.graph.examples(corpus, scoring=False), self._mode(None), lanes, chunk_size
+        )
+        return predictions(sweep, [output] if output else list(self.graph.outputs))
 
     def _prediction_lanes(self, corpus: Corpus) -> int:
         """Lanes finish out of turn, and pay only where frames must run one at a time."""
@@ -267,12 +314,13 @@ class Model:
             raise InputError(f"mode '{mode}': choose from unordered, streamed")
         return mode or self.config.training.mode
 
-    def _known(self, closed_loop: bool, warmup: int | None) -> int | None:
+    def _runtime_for(self, closed_loop: bool, warmup: int | None) -> Runtime:
         if warmup is not None and not closed_loop:
             raise InputError("--warmup says when a closed loop closes; give --closed-loop too")
         if not closed_loop:
-            return None
-        return max(self.graph.warmup, self.graph.target_lag) if warmup is None else warmup
+            return self.runtime
+        closed_after = max(self.graph.warmup, self.graph.target_lag) if warmup is None else warmup
+        return Runtime(self._parameters, closed_after)
 
     @contextmanager
     def _validation_data(self) -> Iterator[Corpus]:

@@ -64,7 +64,6 @@ def evaluate(
       nnlm eval exp/ctc data/test/wav.scp --references data/test/text
     """
     from nnlm.api import load
-    from nnlm.metrics.figures import summary
 
     if options["ngram"] and options["cache"]:  # before either is fitted
         raise InputError("--ngram and --cache cannot be combined; give one of them")
@@ -72,8 +71,7 @@ def evaluate(
     for partner, opener in (("ngram", open_ngram), ("cache", _open_cache)):
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}
         options[partner] = opener(model, options["mode"], **settings)
-    report = model.evaluate(data, **options)
     if as_json:
-        echo_json(report)
+        echo_json(model.evaluate(data, **options))
     else:
-        click.echo(f"{report['data']}: {summary(report)}")
+        click.echo(f"{model.data_name(data)}: {model.evaluation(data, **options).summary()}")

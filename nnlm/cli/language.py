@@ -51,7 +51,6 @@ def open_ngram(
 ) -> "Ngram | None":
     from nnlm.data.corpus.schema import TOKENS
     from nnlm.lm.ngram import Ngram
-    from nnlm.lm.scoring import language_output
 
     if ngram is None:
         if ngram_weight is not None or ngram_fit or ngram_unk:
@@ -59,7 +58,7 @@ def open_ngram(
         return None
     if ngram_fit and ngram_weight is not None:
         raise InputError("--ngram-fit finds the weight; leave out --ngram-weight")
-    language_output(model.graph)  # refuse any other model before a long load
+    model.runtime.language_output()  # refuse any other model before a long load
     opened = Ngram(ngram, 0.5 if ngram_weight is None else ngram_weight, ngram_unk or "<unk>")
     opened.check_symbols(model.graph.schema[TOKENS])
     if ngram_fit:

@@ -75,7 +75,8 @@ def predict(
     graph, name = model.graph, model.output_name(layer)
     check_output(output, data, model.path)
     with model.open(data, allow_pipes) as corpus:
-        pieces, keys = model.pieces(corpus, **options), corpus.keys()
+        only = name if kind in ("text", "ark") else None
+        pieces, keys = model.pieces(corpus, output=only, **options), corpus.keys()
         if probabilities:
             pieces = outputs.exponentiated(pieces, graph)
         if kind == "hdf5":

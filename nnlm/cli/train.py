@@ -33,7 +33,6 @@ def train(
     from nnlm.backend.ranks import join_ranks
     from nnlm.backend.select import open_device
     from nnlm.config.load import load_config
-    from nnlm.metrics.figures import summary
     from nnlm.training import run
 
     ranks = join_ranks()
@@ -46,4 +45,4 @@ def train(
         config = load_config(path, settings, output)
         report = run.train(config, open_device(device, threads, ranks), path, click.echo if profile else None)
     if report:
-        click.echo(f"test {summary(report)}")
+        click.echo(f"test {report.summary()}")

@@ -10,9 +10,10 @@ from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
+from nnlm.layers.nce import Nce
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression
-from nnlm.layers.softmax import Nce, Softmax
+from nnlm.layers.softmax import Softmax
 from nnlm.layers.utterance import SpecAugment
 from nnlm.settings import Count, Natural, Settings
 
@@ -43,6 +44,9 @@ class BlockUse(Entry):
     type: Literal["block"] = Field(default="block", exclude=True)
     block: str
     repeat: Count = 1
+
+    def default_name(self) -> str:
+        return self.block
 
 
 def _mark_block(entry: Any) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from kaldialign import edit_distance
 from tqdm import tqdm
 
 from nnlm.backend.device import HostArray
@@ -14,6 +13,7 @@ from nnlm.formats.nbest import Nbest
 from nnlm.formats.text import split_words
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.scoring import Scorer
+from nnlm.metrics.figures import edit_errors
 
 _RESAMPLES = 2000
 _RATES = ("wer_before", "wer_after", "wer_oracle")
@@ -58,7 +58,7 @@ def _word_errors(nbest: Nbest) -> HostArray:
     for utterance, hypotheses in nbest.lists.items():
         reference = split_words(nbest.references[utterance])
         for words in (split_words(hypothesis.text) for hypothesis in hypotheses):
-            errors.append(edit_distance(reference, words)["total"] if reference else len(words))
+            errors.append(edit_errors(reference, words))
     return np.array(errors)
 
 

@@ -12,10 +12,10 @@ from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.errors import RunError, import_extra
 from nnlm.export.onnx_streams import Interface
 from nnlm.network.graph import Graph
-from nnlm.network.parameters import Parameters
-from nnlm.runtime.predict import Predictor
+from nnlm.runtime.predict import predictions
+from nnlm.runtime.runtime import Runtime
 
-runtime = import_extra("onnxruntime", "export")
+onnxruntime = import_extra("onnxruntime", "export")
 
 Arrays: TypeAlias = Mapping[str, HostArray]
 
@@ -37,9 +37,7 @@ class _Examples:
         length = len(given[next(iter(interface.streams))])
         centres = np.arange(0, length, interface.subsample)
         for name, spec in interface.streams.items():
-            rows = np.clip(
-                centres[:, None] + np.arange(-spec.splice_left, spec.splice_right + 1), 0, length - 1
-            )
+            rows = spec.spliced_frames(centres, length)
             values = spec.normalized(given[name])[rows].reshape(len(rows), -1)
             yield name, values[:, 0].astype(np.int32) if spec.symbolic else values
         for key, (name, frames, units) in graph.needs.initial.items():
@@ -50,11 +48,10 @@ class _Examples:
         return {name: values[self.offsets[sequence] + frame] for name, values in self._streams.items()}
 
 
-def _own_outputs(parameters: Parameters, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
-    predictor = Predictor(parameters, "unordered", len(sequences), frames=32)
-    predictor.shows_progress = False
-    pieces = predictor.pieces(_Examples(predictor.graph, sequences))
-    groups = itertools.groupby(pieces, lambda piece: piece.sequence)
+def _own_outputs(runtime: Runtime, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
+    examples = _Examples(runtime.graph, sequences)
+    sweep = runtime.sweep(examples, "unordered", len(sequences), frames=32, progress=False)
+    groups = itertools.groupby(predictions(sweep, [name]), lambda piece: piece.sequence)
     return [np.concatenate([piece.outputs[name] for piece in group]) for _, group in groups]
 
 
@@ -76,10 +73,10 @@ def _failure(cause: str) -> RunError:
 
 @contextmanager
 def _session(model: bytes) -> Iterator[Any]:
-    options = runtime.SessionOptions()
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        yield runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        yield onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's have no base class of their own
         raise _failure(f"onnxruntime says: {error}") from None
 
@@ -121,9 +118,9 @@ def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Array
     }
 
 
-def check_onnx(model: bytes, parameters: Parameters) -> float:
+def check_onnx(model: bytes, runtime: Runtime) -> float:
     """Returns the largest difference. The sequences outlast every delay line, and end apart if they can."""
-    graph, generator = parameters.graph, np.random.default_rng(0)
+    graph, generator = runtime.graph, np.random.default_rng(0)
     interface = Interface(graph)
     history = max(node.layer.history(at) for node in graph.nodes.values() for at in range(len(node.sources)))
     rows, every = sum(_CHUNKS) + history + interface.delay + graph.warmup, interface.subsample
@@ -138,17 +135,17 @@ def check_onnx(model: bytes, parameters: Parameters) -> float:
         expected = np.full(
             (len(lengths), rows + interface.delay, graph.nodes[layer].width), np.nan, np.float32
         )
-        for lane, own in zip(expected, _own_outputs(parameters, sequences, layer), strict=True):
+        for lane, own in zip(expected, _own_outputs(runtime, sequences, layer), strict=True):
             lane[interface.delay :][: len(own)] = own
         differences.append(_compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
     return max(differences)
 
 
-def check_sherpa(model: bytes, parameters: Parameters, output: str, end: int) -> float:
-    lengths, spec = np.array([9, 20, 0, 1]), parameters.graph.schema[TOKENS]
+def check_sherpa(model: bytes, runtime: Runtime, output: str, end: int) -> float:
+    lengths, spec = np.array([9, 20, 0, 1]), runtime.graph.schema[TOKENS]
     x = np.random.default_rng(0).integers(spec.width, size=(len(lengths), lengths.max()))
     texts = [np.array([end, *row[:length], end]) for row, length in zip(x, lengths, strict=True)]
-    own = _own_outputs(parameters, [{TOKENS: text[:-1]} for text in texts], output)
+    own = _own_outputs(runtime, [{TOKENS: text[:-1]} for text in texts], output)
     expected = [
         -np.take_along_axis(each, text[1:, None], 1).sum() for each, text in zip(own, texts, strict=True)
     ]

@@ -14,17 +14,16 @@ from nnlm.export.onnx_scope import Main
 from nnlm.export.onnx_streams import Interface
 from nnlm.files import atomic_write
 from nnlm.formats.text import END
-from nnlm.layers.ctc import BLANK, Ctc
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
-from nnlm.runtime.runner import wired_for_inference
+from nnlm.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
 
 def export_onnx(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
     """`ops` runs nnlm's side of the check."""
-    graph = wired_for_inference(checkpoint.graph)
+    graph = checkpoint.graph.for_inference()
     interface = Interface(graph)
     main = Main(stateful=interface.streaming)
     network = Translation(main, graph, checkpoint.parameters, interface.declare(main))
@@ -43,11 +42,11 @@ def export_onnx(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
     if frontend := next(iter(interface.streams.values())).frontend:
         metadata["frontend"] = frontend
     model = main.finish(metadata)
-    _write(model, path, check_onnx(model, checkpoint.place(ops).shared_with(graph)))
+    _write(model, path, check_onnx(model, Runtime(checkpoint.place(ops))))
 
 
 def export_sherpa(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
-    graph, main = wired_for_inference(checkpoint.graph), Main(stateful=False)
+    graph, main = checkpoint.graph.for_inference(), Main(stateful=False)
     interface = Interface(graph)
     output = next((name for name, layer in graph.outputs.items() if layer.stream == TOKENS), None)
     if not output or [*interface.streams, *interface.initial] != [TOKENS] or graph.lookahead:
@@ -65,7 +64,7 @@ def export_sherpa(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
     scored = op("Where", op("LessOrEqual", places, lengths), scores, 0.0)
     main.output("nll", op("Neg", op("ReduceSum", scored, [1], keepdims=0)), ["N"])
     model = main.finish({"vocabulary": json.dumps(vocabulary)})
-    _write(model, path, check_sherpa(model, checkpoint.place(ops), output, end))
+    _write(model, path, check_sherpa(model, Runtime(checkpoint.place(ops)), output, end))
 
 
 def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
@@ -77,8 +76,8 @@ def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
     names = {}
     for prefix, stream in streams.items():
         spec = graph.schema[stream]
-        if spec.vocabulary:
-            names[f"{prefix}vocabulary"] = [BLANK] * isinstance(outputs.get(prefix), Ctc) + spec.vocabulary
+        if symbols := outputs[prefix].symbols(graph.schema) if prefix in outputs else spec.vocabulary:
+            names[f"{prefix}vocabulary"] = symbols
         if spec.columns:
             names[f"{prefix}columns"] = spec.columns
     return names

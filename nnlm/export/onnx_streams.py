@@ -11,8 +11,7 @@ import numpy as np
 
 from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.errors import InputError
-from nnlm.export.onnx_scope import Main, Operand
-from nnlm.layers.regression import Teacher
+from nnlm.export.onnx_scope import Main, Operand, Shape
 from nnlm.network.graph import Graph
 
 
@@ -29,11 +28,10 @@ class Interface:
 
     def __init__(self, graph: Graph) -> None:
         inputs = sorted(graph.needs.inputs, key=lambda name: (name != FEATURES, name != TOKENS))
-        taught = [node.layer.stream for node in graph.nodes.values() if isinstance(node.layer, Teacher)]
-        self.streams = {name: graph.schema[name] for name in inputs + taught}
+        self.streams = {name: graph.schema[name] for name in inputs + graph.taught}
         self.initial = {each.name: each.units for each in graph.needs.initial.values()}
         self.streaming = graph.latency is not None
-        framing = self.streams[FEATURES] if FEATURES in inputs else StreamSpec(0)
+        framing = graph.framing
         self.subsample = framing.subsample
         self.delay = graph.lookahead + framing.splice_right // self.subsample if self.streaming else 0
         if graph.latency != 0 and not inputs:
@@ -49,7 +47,8 @@ class Interface:
 
     def declare(self, main: Main) -> dict[str, str]:
         for name, spec in self.streams.items():
-            main.input(name, ["batch", "time", *[spec.width] * (not spec.symbolic)], spec.symbolic)
+            shape: Shape = ["batch", "time"] if spec.symbolic else ["batch", "time", spec.width]
+            main.input(name, shape, spec.symbolic)
         for name, spec in self.initial.items():
             main.input(name, ["batch", f"{name}_frames", spec.width])
         return {name: name for name in self.streams | self.initial}
@@ -104,7 +103,7 @@ class Streams:
         values, flags = main.ops("Split", 2, window, [spec.width, 1], axis=2)
         exists = main.op("Greater", flags, 0.0)
         frames = {0: main.cut(values, left, -ahead, every)}
-        for offset in (*range(1, right + 1), *range(-1, -left - 1, -1)):  # outward, so that the edges repeat
+        for offset in sorted(spec.splice_offsets, key=abs)[1:]:  # outward, so that the edges repeat
             there, frame = (main.cut(each, left + offset, offset - ahead, every) for each in (exists, values))
             frames[offset] = main.op("Where", there, frame, frames[offset - 1 if offset > 0 else offset + 1])
         return Signal(main.joined([frames[offset] for offset in sorted(frames)]), spec.input_width, delay)

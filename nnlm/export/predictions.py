@@ -12,7 +12,6 @@ import numpy as np
 
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.files import atomic_write
-from nnlm.layers.ctc import BLANK, Ctc
 from nnlm.network.graph import Graph
 from nnlm.runtime.predict import Prediction
 
@@ -24,14 +23,6 @@ def open_output(path: Path) -> Iterator[BinaryIO]:
     else:
         with atomic_write(path) as file:
             yield file
-
-
-def _columns(graph: Graph, name: str) -> list[str]:
-    stream = graph.outputs[name].stream
-    spec = graph.schema[stream]
-    numbered = [stream] if spec.width == 1 else [f"{stream}{index}" for index in range(spec.width)]
-    names = spec.columns or spec.vocabulary or numbered
-    return [BLANK, *names] if isinstance(graph.outputs[name], Ctc) else names
 
 
 def exponentiated(pieces: Iterable[Prediction], graph: Graph) -> Iterator[Prediction]:
@@ -49,7 +40,7 @@ def write_hdf5(pieces: Iterable[Prediction], graph: Graph, keys: list[str] | Non
             spec = graph.schema[output.stream]
             real = np.float32 if spec.shift is None else np.float64  # a large shift needs the digits
             streams[name] = writer.add_stream(
-                name, real, graph.nodes[name].width, columns=_columns(graph, name)
+                name, real, graph.nodes[name].width, columns=output.columns(graph.schema)
             )
         for piece in pieces:
             for name, frames in piece.outputs.items():
@@ -63,7 +54,11 @@ def write_table(
 ) -> None:
     """A row a frame. Columns are named as the targets' were, with their output's name if several."""
     prefix = "{}." if len(graph.outputs) > 1 else ""
-    names = [prefix.format(name) + column for name in graph.outputs for column in _columns(graph, name)]
+    names = [
+        prefix.format(name) + column
+        for name, output in graph.outputs.items()
+        for column in output.columns(graph.schema)
+    ]
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0

@@ -5,13 +5,12 @@ from pathlib import Path
 from nnlm.errors import InputError, suggest
 from nnlm.files import atomic_write
 from nnlm.formats.text import split_words
-from nnlm.layers.embedding import Embedding
 from nnlm.network.checkpoint import Checkpoint
 
 
 def export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> None:
     graph = checkpoint.graph
-    embeddings = {name: node for name, node in graph.nodes.items() if isinstance(node.layer, Embedding)}
+    embeddings = graph.embeddings
     if not embeddings:
         raise InputError("the model has no embedding, and so no word vectors; export ONNX or safetensors")
     if layer is None and len(embeddings) > 1:
@@ -20,9 +19,9 @@ def export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> Non
         )
     if layer is not None and layer not in embeddings:
         raise InputError(f"--layer: there is no embedding '{layer}'; {suggest(layer, embeddings)}")
-    node = embeddings[layer or next(iter(embeddings))]
-    table = checkpoint.parameters[node.parameters["table"]]
-    symbols = graph.schema[node.sources[0].name].vocabulary or map(str, range(len(table)))
+    layer = layer or next(iter(embeddings))
+    table = checkpoint.parameters[embeddings[layer]]
+    symbols = graph.schema[graph.nodes[layer].sources[0].name].symbols
     with atomic_write(path) as file:
         file.write(f"{len(table)} {table.shape[1]}\n".encode())
         for symbol, row in zip(symbols, table, strict=True):

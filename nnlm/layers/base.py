@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, final
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -65,6 +65,7 @@ class ParameterSpec:
     decays: bool = True
     matrix: bool = False  # what Muon orthogonalizes
     rows: RowUse | None = None  # None if every element gets a gradient
+    embeds: bool = False  # whether it is an embedding's table, with a vector for each symbol
     tie: str | bool = False  # use this embedding's table instead; True for the only one
 
     @property
@@ -99,6 +100,14 @@ class Entry(UpdateOverrides):
         default=None, alias="from"
     )
 
+    def default_name(self) -> str:
+        """If it is given no name, it gets this one and a number."""
+        return self.type
+
+    def with_defaults(self, schema: Schema) -> Self:
+        """With the settings filled in that depend on the data."""
+        return self
+
     def expand(self) -> list["Entry"]:
         """The block of simpler layers that this one stands for, if it does."""
         return []
@@ -114,6 +123,17 @@ class Layer(Entry):
 
     reads: ClassVar[Reads] = Reads.JOINED
     own_history: ClassVar[int] = 0  # earlier frames of its output that it reads
+    regularizes: ClassVar[bool] = (
+        False  # whether it adds noise in training, and otherwise passes its input on
+    )
+    transparent: ClassVar[bool] = False  # whether its output still stands for its input, as after a norm
+
+    def sources_used(self, feeders: Sequence["Layer | None"]) -> int:
+        """How many of its sources, from the first, it keeps.
+
+        A feeder is the layer behind a source, past any transparent ones; None for a stream or a delay.
+        """
+        return len(feeders)
 
     def width(self, sizing: Sizing) -> int:
         return sizing.inputs[0]
@@ -125,9 +145,12 @@ class Layer(Entry):
         """For one frame, forward, in training."""
         return 0
 
+    def input_lags(self, source: int) -> Sequence[int]:
+        """How many frames back it reads an input, in rising order."""
+        return [0]
+
     def history(self, source: int) -> int:
-        """Earlier frames of an input that it reads."""
-        return 0
+        return self.input_lags(source)[-1]
 
     def future(self) -> int:
         """Later frames of its input that it reads."""

@@ -1,9 +1,8 @@
 """The device memory that a layer works on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple, final
 
 import numpy as np
@@ -12,13 +11,6 @@ from numpy.typing import DTypeLike
 from nnlm.backend.device import Array
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import Schema
-
-
-class Purpose(Enum):
-    TRAIN = auto()
-    EVALUATE = auto()
-    PREDICT = auto()
-    SCORE = auto()  # as far as the input of a softmax or NCE output
 
 
 @final
@@ -45,13 +37,15 @@ class Value:
     """
 
     def __init__(
-        self, space: "Workspace", data: Array, history: int, wants_error: bool, cleared: bool
+        self, space: "Workspace", owner: str, data: Array, lags: Set[int], wants_error: bool, cleared: bool
     ) -> None:
         self._space = space
+        self.owner = owner  # the layer or stream that a profile counts it with
         self.data = data  # [(history + frames) * lanes, ...]
-        self.history = history
+        self.lags = lags  # how many frames back it is read
+        self.history = max(lags, default=0)
         self.wants_error = wants_error
-        self.cleared = wants_error and (cleared or history > 0)
+        self.cleared = wants_error and (cleared or self.history > 0)
         self.errors = space.ops.zeros(*data.shape) if self.cleared else None
 
     @property
@@ -107,7 +101,7 @@ class Workspace:
         schema: Schema,
         frames: int,
         lanes: int,
-        purpose: Purpose,
+        training: bool,
         error_clip: float | None,
         history_errors: bool,
     ) -> None:
@@ -115,7 +109,7 @@ class Workspace:
         self.schema = schema
         self.frames = frames
         self.lanes = lanes
-        self.purpose = purpose
+        self.training = training
         self.error_clip = error_clip
         self.history_errors = history_errors
         self.first_lane, self.all_lanes = 0, lanes  # where these lanes are among those of all ranks
@@ -124,7 +118,7 @@ class Workspace:
         self.values: dict[str, Value] = {}
         self.streams: dict[str, Value] = {}  # filled from each chunk
         self.targets: dict[str, Value] = {}  # likewise, but blank at the frames that do not count
-        self.position = self.new_value(dtype=np.int32)
+        self.position = self.new_value("position", dtype=np.int32)
         self.advance = ops.zeros(lanes, dtype=np.int32)  # each lane's real frames
         self.labels = frames  # the most in a transcript
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
@@ -140,21 +134,22 @@ class Workspace:
 
     def new_value(
         self,
+        owner: str,
         *width: int,
-        history: int = 0,
+        lags: Iterable[int] = (),
         error: bool = False,
         cleared: bool = False,
         dtype: DTypeLike | None = None,
     ) -> Value:
-        shape = (history + self.frames) * self.lanes, *width
-        wants_error = error and self.purpose is Purpose.TRAIN
-        return Value(self, self.ops.zeros(*shape, dtype=dtype), history, wants_error, cleared)
+        lags = set(lags) - {0}
+        data = self.ops.zeros((max(lags, default=0) + self.frames) * self.lanes, *width, dtype=dtype)
+        return Value(self, owner, data, lags, error and self.training, cleared)
 
     def _loaded(self, values: dict[str, Value], name: str, width: int | None, error: bool) -> Value:
-        if name not in values:
-            values[name] = (
-                self.new_value(width, error=error, cleared=True) if width else self.new_value(dtype=np.int32)
-            )
+        if name not in values and width:
+            values[name] = self.new_value(name, width, error=error, cleared=True)
+        elif name not in values:
+            values[name] = self.new_value(name, dtype=np.int32)
         return values[name]
 
     def stream(self, name: str, width: int | None = None, error: bool = False) -> Value:
@@ -168,7 +163,7 @@ class Workspace:
 @final
 @dataclass
 class LayerIO:
-    """One layer's place in one network."""
+    """What one layer reads and writes in one network: inputs, output, parameters and buffers of its own."""
 
     name: str
     salt: int  # sets the layer's random numbers apart
@@ -183,7 +178,7 @@ class LayerIO:
 
     @property
     def training(self) -> bool:
-        return self.space.purpose is Purpose.TRAIN
+        return self.space.training
 
     @property
     def input(self) -> Value:
@@ -213,7 +208,7 @@ class LayerIO:
         name = f"{self.name}:{role}"
         if name not in self.space.values:
             self.space.values[name] = self.space.new_value(
-                *width, history=history, error=error, cleared=True, dtype=dtype
+                self.name, *width, lags=range(history + 1), error=error, cleared=True, dtype=dtype
             )
         return self.space.values[name]
 

@@ -5,9 +5,10 @@ from typing import Literal, final
 import numpy as np
 
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.corpus.schema import TOKENS, Schema
 from nnlm.layers.base import ParameterSpec, Sizing, constant, normal
-from nnlm.layers.buffers import LayerIO, Purpose, Span
+from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.output import Task
 from nnlm.layers.softmax import FullSoftmax
 
 BLANK = "<blank>"
@@ -36,37 +37,40 @@ class Ctc(FullSoftmax):
             "bias": ParameterSpec((classes, 1), constant(0), decays=False),
         }
 
-    def _marks(self, io: LayerIO, span: Span) -> Array:
-        return io.signal("marks", dtype=np.int32)[span]
+    def task(self, schema: Schema) -> Task:
+        return Task.TRANSCRIPT
 
-    def forward(self, io: LayerIO, span: Span) -> None:
-        self.infer(io, span)
-        if io.space.purpose in (Purpose.PREDICT, Purpose.SCORE):
-            return
-        states, log_probs, marks = 2 * io.space.labels + 1, self.logits(io, span), self._marks(io, span)
-        alphas = io.signal("alphas", states, dtype=np.float64)[span]
-        shared = (
-            log_probs,
-            self.targets(io, span),
-            io.space.advance,
-            self.weight if io.training else 1.0,
-            alphas,
-        )
-        io.ops.ctc_forward(*shared, self.losses(io, span), marks)
-        if io.training:
-            io.ops.ctc_backward(
-                *shared, marks, io.scratch("betas", 2 * io.space.lanes, states, dtype=np.float64)
-            )
-            self.weigh(io, span, log_probs, self.losses(io, span))
+    def symbols(self, schema: Schema) -> list[str] | None:
+        vocabulary = super().symbols(schema)
+        return [BLANK, *vocabulary] if vocabulary else None
+
+    def columns(self, schema: Schema) -> list[str]:
+        return [BLANK, *super().columns(schema)]
+
+    def prior_counts(self, schema: Schema) -> None:
+        """No frame has a target of its own."""
+
+    def _marks(self, io: LayerIO) -> Value:
+        return io.signal("marks", dtype=np.int32)
+
+    def _alphas(self, io: LayerIO) -> Value:
+        return io.signal("alphas", 2 * io.space.labels + 1, dtype=np.float64)
+
+    def _sum_paths(self, io: LayerIO, span: Span, targets: Array, weight: float) -> None:
+        results = self._alphas(io)[span], self.losses(io, span), self._marks(io)[span]
+        io.ops.ctc_forward(self.logits(io, span), targets, io.space.advance, weight, *results)
+
+    def loss_forward(self, io: LayerIO, span: Span) -> None:
+        log_probs, targets = self.predict(io, span)[span], self.targets(io, span)
+        self._sum_paths(io, span, targets, self.weight)
+        alphas, marks = self._alphas(io)[span], self._marks(io)[span]
+        betas = io.scratch("betas", 2 * io.space.lanes, alphas.shape[1], dtype=np.float64)
+        io.ops.ctc_backward(log_probs, targets, io.space.advance, self.weight, alphas, marks, betas)
+        self.weigh(io, span, log_probs, self.losses(io, span))
 
     def tally(self, io: LayerIO, span: Span, status: Array) -> None:
-        io.ops.tally(self.losses(io, span), self._marks(io, span), status)
+        io.ops.tally(self.losses(io, span), self._marks(io)[span], status)
 
-    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
-        found = super().measure(io, span)
-        if io.space.purpose is Purpose.EVALUATE:
-            found |= {
-                "loss": io.ops.read(self.losses(io, span)),
-                "counts": io.ops.read(self._marks(io, span)) == 0,
-            }
-        return found
+    def transcript_losses(self, io: LayerIO, span: Span, targets: Array) -> tuple[Value, Value]:
+        self._sum_paths(io, span, targets, 1.0)
+        return io.signal("losses"), self._marks(io)

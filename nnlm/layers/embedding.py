@@ -25,7 +25,8 @@ class Embedding(Layer):
 
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         rows = RowUse(a_frame=1) if self.update == "rows" else None
-        return {"table": ParameterSpec((sizing.inputs[0], self.size), normal(self.init_std), rows=rows)}
+        shape = sizing.inputs[0], self.size
+        return {"table": ParameterSpec(shape, normal(self.init_std), rows=rows, embeds=True)}
 
     def _vectors(self, io: LayerIO) -> Value:
         if self.context == 1:

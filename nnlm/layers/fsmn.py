@@ -1,5 +1,6 @@
 """Memory without recurrent weights: FSMN filters and FOFE codes."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, final
 
 import numpy as np
@@ -46,8 +47,8 @@ class Memory(FilterShape, Layer):
     def multiply_adds(self, sizing: Sizing) -> int:
         return (self.order + 1 + self.lookahead) * sizing.inputs[0]
 
-    def history(self, source: int) -> int:
-        return self.order * self.stride
+    def input_lags(self, source: int) -> Sequence[int]:
+        return range(0, self.order * self.stride + 1, self.stride)
 
     def future(self) -> int:
         return self.lookahead * self.stride
@@ -98,6 +99,11 @@ class BlockSum(Add):
     chained: bool
     size: int
 
+    def sources_used(self, feeders: Sequence[Layer | None]) -> int:
+        before = feeders[2] if len(feeders) == 3 else None
+        follows_its_like = isinstance(before, BlockSum) and before.size == self.size
+        return 2 if self.chained and not follows_its_like else len(feeders)
+
 
 @final
 class Dfsmn(FilterShape, Entry):
@@ -112,13 +118,16 @@ class Dfsmn(FilterShape, Entry):
 
     def expand(self) -> list[Entry]:
         skip = self.type == "dfsmn" if self.skip is None else self.skip
-        terms = reads_from("projection", "memory", *["input"] * skip)
+        terms = ["projection", "memory", "input"] if skip else ["projection", "memory"]
+        chained = skip and self.skip is None
+        layers: list[Entry] = [Linear(name="hidden", size=self.size, activation="relu")]
+        if self.dropout:
+            layers.append(Dropout(name="dropout", rate=self.dropout))
         return [
-            Linear(name="hidden", size=self.size, activation="relu"),
-            *[Dropout(name="dropout", rate=self.dropout)] * (self.dropout > 0),
+            *layers,
             Linear(name="projection", size=self.projection),
             self.memory(self.filter_updates),
-            BlockSum(name="sum", chained=skip and self.skip is None, size=self.projection, **terms),
+            BlockSum(name="sum", chained=chained, size=self.projection, **reads_from(*terms)),
         ]
 
 

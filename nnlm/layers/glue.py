@@ -10,6 +10,8 @@ from nnlm.settings import Fraction, Positive
 
 @final
 class Dropout(Layer):
+    regularizes: ClassVar[bool] = True
+    transparent: ClassVar[bool] = True
     type: Literal["dropout"] = "dropout"
     rate: Fraction = 0.1
 
@@ -32,6 +34,7 @@ class Dropout(Layer):
 class Norm(Layer):
     """Scales each frame to a mean square of one; `layernorm` centres it first, and has a bias."""
 
+    transparent: ClassVar[bool] = True
     type: Literal["rmsnorm", "layernorm"]
     epsilon: Positive = 1e-5
 

@@ -1,20 +1,39 @@
-"""What output layers have in common: a target stream, weights, and a loss a frame."""
+"""What an output layer says about itself, and what can be asked of it. Nothing else needs its class."""
 
 from abc import abstractmethod
+from enum import Enum, auto
 from typing import ClassVar, Self
 
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema
+from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema, StreamSpec
 from nnlm.layers.base import Layer
-from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.settings import NonNegative
+
+FIRST_OUTPUT = "output"
+
+
+class Task(Enum):
+    """What an output predicts."""
+
+    TEXT = auto()  # the next token
+    FRAME_LABELS = auto()
+    SEQUENCE_LABEL = auto()
+    TRANSCRIPT = auto()  # symbols that are not aligned with the frames
+    VALUES = auto()  # real numbers
 
 
 class Output(Layer):
+    """Outside training, `forward` computes only what other layers read. The rest is asked for afterwards."""
+
     readable: ClassVar[bool] = False  # whether other layers may read it
+    self_normalizing: ClassVar[bool] = False  # whether its scores can stand in for log-probabilities
     target: str | None = None
     weight: NonNegative = 1.0
     error_weights: str | None = None  # a stream, or "none"
+
+    def default_name(self) -> str:
+        return FIRST_OUTPUT
 
     def with_defaults(self, schema: Schema) -> Self:
         target = self.target or (TOKENS if TOKENS in schema and TARGETS not in schema else TARGETS)
@@ -33,6 +52,26 @@ class Output(Layer):
         """The target's name in a chunk."""
         return NEXT if self.stream == TOKENS else self.stream
 
+    @abstractmethod
+    def task(self, schema: Schema) -> Task: ...
+
+    def symbols(self, schema: Schema) -> list[str] | None:
+        """The symbol of each column, if they have names."""
+        return schema[self.stream].vocabulary
+
+    def columns(self, schema: Schema) -> list[str]:
+        """A heading for each column, whatever they hold."""
+        spec = schema[self.stream]
+        if names := spec.columns or spec.vocabulary:
+            return names
+        return [self.stream] if spec.width == 1 else [f"{self.stream}{index}" for index in range(spec.width)]
+
+    def prior_counts(self, schema: Schema) -> HostArray | None:
+        """How many training frames had each column as their target, if that is known."""
+        return schema[self.stream].counts
+
+    # Training
+
     def weigh(self, io: LayerIO, span: Span, *arrays: Array) -> None:
         """Multiply losses and their gradients by the error weights."""
         if self.error_weights:
@@ -48,6 +87,35 @@ class Output(Layer):
     def tally(self, io: LayerIO, span: Span, status: Array) -> None:
         """After a training pass, add the loss and the number of targets to the optimizer's status."""
 
+    # After a pass without training. These ask for operations, and return where the result will be.
+
     @abstractmethod
-    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
-        """After any other pass, what was found at each frame."""
+    def predict(self, io: LayerIO, span: Span) -> Value:
+        """Every column: values in normalized units, or log-probabilities."""
+
+    def all_scores(self, io: LayerIO, span: Span) -> Value:
+        """Every symbol's score: its log-probability plus the frame's ln Z."""
+        raise self._lacks("scores")
+
+    def chosen_scores(self, io: LayerIO, span: Span, pairs: Array, out: Array) -> None:
+        """Only the scores of these (row, symbol) pairs."""
+        raise self._lacks("scores")
+
+    def summarize(self, io: LayerIO, span: Span) -> Value:
+        """A `Summary` of each frame's scores, which gives its ln Z."""
+        raise self._lacks("scores")
+
+    def assumed_ln_z(self) -> float:
+        """What training has taught ln Z to be near."""
+        return 0.0
+
+    def transcript_losses(self, io: LayerIO, span: Span, targets: Array) -> tuple[Value, Value]:
+        """After `predict`: each frame's share of its utterance's loss, and -1 where that does not count."""
+        raise self._lacks("transcripts")
+
+    def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
+        """On the host: the losses of predictions that are this far off, in normalized units."""
+        raise self._lacks("real values")
+
+    def _lacks(self, what: str) -> TypeError:
+        return TypeError(f"a '{self.type}' output has no {what}")

@@ -6,11 +6,11 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
-from nnlm.data.corpus.schema import StreamSpec
+from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing
-from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.linear import Linear, project, project_backward, project_gradients
-from nnlm.layers.output import Output
+from nnlm.layers.output import Output, Task
 from nnlm.settings import NonNegative
 
 
@@ -24,6 +24,9 @@ class Regression(Output):
     bias: bool = True
     init_std: NonNegative | None = None
     error_scale: Literal["none", "range"] = "none"
+
+    def task(self, schema: Schema) -> Task:
+        return Task.VALUES
 
     def width(self, sizing: Sizing) -> int:
         if sizing.schema[self.stream].symbolic:
@@ -70,8 +73,12 @@ class Regression(Output):
     def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, io.output.error(span))
 
-    def measure(self, io: LayerIO, span: Span) -> dict[str, HostArray]:
-        return {"outputs": io.ops.read(io.output[span])}
+    def predict(self, io: LayerIO, span: Span) -> Value:
+        return io.output
+
+    def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
+        errors = np.abs(differences) * self.units(target)
+        return np.asarray(errors * errors if self.type == "mse" else errors)
 
 
 @final

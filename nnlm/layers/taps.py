@@ -34,8 +34,8 @@ class Taps(Layer):
     def width(self, sizing: Sizing) -> int:
         return sum(sizing.inputs) if all(sizing.inputs) else 0
 
-    def history(self, source: int) -> int:
-        return self.lags[source]
+    def input_lags(self, source: int) -> Sequence[int]:
+        return [self.lags[source]]
 
     def forward(self, io: LayerIO, span: Span) -> None:
         join(io, io.inputs, self.lags, io.output, span)

@@ -1,6 +1,6 @@
 """Layers that treat a lane's frames in a chunk as one utterance."""
 
-from typing import Annotated, Literal, final
+from typing import Annotated, ClassVar, Literal, final
 
 import numpy as np
 from pydantic import Field
@@ -32,6 +32,7 @@ class Reverse(Layer):
 class SpecAugment(Layer):
     """In training, zeroes a few runs of frames and bands of columns, of random widths up to a limit."""
 
+    regularizes: ClassVar[bool] = True
     type: Literal["specaugment"] = "specaugment"
     time_masks: Masks = 2
     time_width: Natural = 20

@@ -3,18 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import NEXT
 from nnlm.errors import InputError
-from nnlm.layers.buffers import Span
 from nnlm.lm.mixture import best_weight, mix
-from nnlm.lm.text_report import plain_text
-from nnlm.metrics.evaluate import Evaluator
+from nnlm.lm.token_sweep import TokenSweep
 from nnlm.metrics.figures import perplexity
+from nnlm.metrics.reports import CacheReport
 
 MAX_SIZE = 100_000
 _SHARPNESSES = (0, 2, 4, 6, 8, 10, 12, 14, 17, 20, 25, 32, 45, 64)
@@ -40,47 +39,41 @@ class Cache:
         if not 0 <= self.sharpness <= 1e6:
             raise InputError(f"the cache's sharpness is {self.sharpness}; give one from 0 to a million")
 
-    def _log_probs(
-        self, evaluator: Evaluator, corpus: Corpus, sharpnesses: Sequence[float]
-    ) -> Iterator[HostArray]:
-        """[1 + sharpnesses, frames] a chunk: the network's, then the cache's. The evaluator has one lane."""
-        name, examples = plain_text(evaluator, corpus, "a cache")
+    def _log_probs(self, sweep: TokenSweep, sharpnesses: Sequence[float]) -> Iterator[HostArray]:
+        """[1 + sharpnesses, frames] a chunk: the network's, then the cache's. The sweep has one lane."""
         states, words = np.empty(0, np.float32), np.empty(0, np.int32)
-        for chunk, found in evaluator.chunks(examples):
-            real, io = chunk.mask.ravel(), evaluator.network.ios[name]
-            new = io.ops.read(io.input[Span(0, len(real))])[real]
+        for frames, neural, found in sweep:
+            # 1. The chunk's states and words join those remembered.
+            new, targets = found.hidden[frames.rows], frames.stream(NEXT)
             new /= np.maximum(np.linalg.norm(new, axis=1, keepdims=True), 1e-30)
-            targets = chunk.streams[evaluator.graph.outputs[name].target_key].ravel()[real]
             states = np.concatenate([states.reshape(-1, new.shape[1])[-self.size :], new])
             words = np.append(words[-self.size :], targets)
 
-            frames = np.arange(len(words), dtype=np.int32)
-            ages, reach = frames[-len(new) :, None] - frames, np.minimum(chunk.position[real], self.size)
-            held = (ages > 0) & (ages <= reach)
+            # 2. [new, remembered]: which earlier frames may vote, and how alike their states are.
+            times = np.arange(len(words), dtype=np.int32)
+            ages, reach = times[-len(new) :, None] - times, np.minimum(frames.position, self.size)
+            may_vote = (ages > 0) & (ages <= reach[:, None])
             cosines = new @ states.T
-            cosines -= cosines.max(1, keepdims=True, where=held, initial=-1)
-            rows = np.tile(found[name]["log_prob"][real], (1 + len(sharpnesses), 1))  # also if it is empty
-            hits, filled = words == targets[:, None], reach[:, 0] > 0
+            cosines -= cosines.max(1, keepdims=True, where=may_vote, initial=-1)
+
+            # 3. The target's share of the votes. Where the cache is empty, the network's figure stands.
+            rows = np.tile(neural, (1 + len(sharpnesses), 1))
+            hits, filled = words == targets[:, None], reach > 0
             for row, sharpness in zip(rows[1:], sharpnesses, strict=True):
-                votes = np.exp(sharpness * np.minimum(cosines, 0)) * held
+                votes = np.exp(sharpness * np.minimum(cosines, 0)) * may_vote
                 with np.errstate(divide="ignore"):
                     row[filled] = np.log((votes * hits).sum(1)[filled] / votes.sum(1)[filled])
             yield rows
 
-    def fit(self, evaluator: Evaluator, corpus: Corpus) -> None:
-        neural, *candidates = np.hstack(list(self._log_probs(evaluator, corpus, _SHARPNESSES)))
+    def fit(self, sweep: TokenSweep) -> None:
+        neural, *candidates = np.hstack(list(self._log_probs(sweep, _SHARPNESSES)))
         weights = [best_weight(neural, cached) for cached in candidates]
         best = int(np.argmax([mix(neural, *pair).sum() for pair in zip(candidates, weights, strict=True)]))
         self.weight, self.sharpness = weights[best], float(_SHARPNESSES[best])
 
-    def report(self, evaluator: Evaluator, corpus: Corpus) -> dict[str, Any]:
+    def report(self, sweep: TokenSweep) -> CacheReport:
         total, tokens = 0.0, 0
-        for neural, cached in self._log_probs(evaluator, corpus, [self.sharpness]):
-            total, tokens = total + math.fsum(mix(neural, cached, self.weight)), tokens + len(neural)
-        return {
-            "cache_size": self.size,
-            "cache_weight": self.weight,
-            "cache_sharpness": self.sharpness,
-            "log_prob_with_cache": total,
-            "perplexity_with_cache": perplexity(total, tokens),
-        }
+        for neural, cached in self._log_probs(sweep, [self.sharpness]):
+            total += math.fsum(mix(neural, cached, self.weight))
+            tokens += len(neural)
+        return CacheReport(self.size, self.weight, self.sharpness, total, perplexity(total, tokens))

@@ -13,8 +13,8 @@ from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import END
 from nnlm.errors import InputError
 from nnlm.formats.text import split_words, without_markers
-from nnlm.lm.scoring import language_output
-from nnlm.runtime.stepping import State, Stepping
+from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.stepping import State, step
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ class Sampling:
 
 
 def generate(
-    stepping: Stepping, streamed: bool, prompt: str, sampling: Sampling, seed: int | None, max_tokens: int
+    runtime: Runtime, streamed: bool, prompt: str, sampling: Sampling, seed: int | None, max_tokens: int
 ) -> Iterator[str]:
     """Sentences without end, each starting with the prompt. A streamed model remembers those before."""
-    name, spec = language_output(stepping.graph)[0], stepping.graph.schema[TOKENS]
+    name, spec = runtime.language_output(), runtime.graph.schema[TOKENS]
     units, symbols, generator = Units(spec.frontend), spec.vocabulary or [], np.random.default_rng(seed)
     opening, state = list(units.encode(without_markers(split_words(prompt)))), State()
     if unknown := sorted(set(opening).difference(symbols)):
@@ -59,11 +59,11 @@ def generate(
         sentence, state = [END, *opening], state if streamed else State()
         unread = list(sentence)
         for _ in range(max_tokens):
-            outputs, state = stepping.step(stepping.encode({TOKENS: unread}), state, final=False)
-            unread = [symbols[sampling.draw(outputs[name][-1], generator)]]
+            log_probs, state = step(runtime, {TOKENS: unread}, state, name)
+            unread = [symbols[sampling.draw(log_probs[-1], generator)]]
             if unread == [END]:
                 break
             sentence += unread
         else:
-            state = stepping.step(stepping.encode({TOKENS: unread}), state, final=False)[1]
+            _, state = step(runtime, {TOKENS: unread}, state, name)
         yield units.decode(sentence[1:])

@@ -1,71 +1,99 @@
 """A model's figures on a corpus."""
 
 from collections import defaultdict
-from typing import Any, final
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import final
 
 import numpy as np
 
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.examples import Examples
+from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import MASKS
-from nnlm.metrics.figures import Figures, TextFigures, figures_for
+from nnlm.layers.output import Task
+from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
+from nnlm.metrics.reports import Evaluation, Headline, PerplexityReport, PerWord
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
-from nnlm.runtime.runner import Runner
+from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.sweep import Mode
+
+_ROWS = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
+_ALL_FRAMES = ""  # in place of a mask's name
 
 
 def check_output_names(graph: Graph) -> None:
     """Further outputs' figures nest under their names, beside those of the first."""
     first, *others = graph.outputs
-    figures = figures_for(graph.outputs[first], graph.schema[graph.outputs[first].stream]).report()
+    figures = figures_for(graph.outputs[first], graph.schema).report().plain()
     for name in others:
         if name in ("data", "step", "mode", "sequences", "loss", "tokens", "perplexity", *MASKS, *figures):
             raise model_error(name, "reports use this name for something else; choose another")
 
 
-def _report(figures: dict[str, Figures]) -> dict[str, Any]:
-    """The first output's figures, with those of further outputs nested under their names."""
-    (_, first), *others = figures.items()
-    report = first.report()
-    if not all(isinstance(each, TextFigures) and not each.output.error_weights for each in figures.values()):
-        count = sum(each.count for each in figures.values())
-        report["loss"] = sum(each.loss for each in figures.values()) / count if count else None
-    return report | {name: each.report() for name, each in others}
+def with_per_word(evaluation: Evaluation, corpus: Corpus) -> Evaluation:
+    """Add the perplexity a word, if the corpus is of characters or pieces."""
+    report, words = evaluation.first, corpus.attributes.get("words", "")
+    if not isinstance(report, PerplexityReport) or not words.isdecimal():
+        return evaluation
+    count = int(words) + (evaluation.sequences or 0)
+    return replace(evaluation, per_word=PerWord(count, perplexity(report.log_prob, count)))
 
 
 @final
-class Evaluator(Runner):
-    chunk_frames = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
+class Evaluator:
+    """Planned once for its examples, and run whenever the weights have changed."""
 
-    def evaluate(self, examples: Examples) -> dict[str, Any]:
-        """The figures over all frames, with those of each mask nested under its name."""
-        outputs, schema = self.graph.outputs, self.graph.schema
-        references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
-        left = np.diff(examples.offsets)
-        figures: dict[str, dict[str, Figures]] = defaultdict(
-            lambda: {
-                name: figures_for(output, schema[output.stream], references.get(output.stream))
-                for name, output in outputs.items()
-            }
-        )
+    def __init__(
+        self,
+        runtime: Runtime,
+        examples: Examples,
+        mode: Mode,
+        lanes: int | None = None,
+        frames: int | None = None,
+    ) -> None:
+        self._graph = runtime.graph
+        self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
+        whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
+        self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
+
+    def evaluate(self) -> Evaluation:
+        lengths = np.diff(self.sweep.examples.offsets)
+        left, figures = lengths.copy(), defaultdict[str, dict[str, Figures]](self._new_figures)
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports
-            for chunk, found in self.chunks(examples):
-                streams = {name: rows.reshape(-1, *rows.shape[2:]) for name, rows in chunk.streams.items()}
-                scored = chunk.position.ravel() >= self.graph.warmup
-                masks = {"": scored} | {name: scored & streams[name] for name in MASKS if name in streams}
+            for chunk, found in self.sweep:
                 sequences, counts = np.unique(chunk.sequence[chunk.mask], return_counts=True)
                 left[sequences] -= counts
-                for name, output in outputs.items():
-                    frames = found[name] | {
-                        "target": streams[output.target_key],
-                        "sequence": chunk.sequence.ravel(),
-                    }
-                    frames |= {key: streams[key] for key in ("oov", output.error_weights) if key in streams}
-                    for mask, rows in masks.items():
-                        figures[mask][name].add({key: values[rows] for key, values in frames.items()})
-                        figures[mask][name].finish(sequences[left[sequences] == 0].tolist())
-        overall = {
-            "mode": self.mode,
-            "sequences": int(np.count_nonzero(np.diff(examples.offsets))),
-        } | _report(figures.pop(""))
-        return overall | {mask: _report(each) for mask, each in figures.items()}
+                ended = sequences[left[sequences] == 0].tolist()
+                scored = chunk.position >= self._graph.warmup
+                masks = {name: scored & chunk.streams[name] for name in MASKS if name in chunk.streams}
+                for mask, counted in ({_ALL_FRAMES: scored} | masks).items():
+                    for name, each in figures[mask].items():
+                        each.add(found[name], Frames(chunk, counted))
+                        each.finish(ended)
+        return replace(
+            self._sum_up(figures.pop(_ALL_FRAMES)),
+            mode=self.sweep.mode,
+            sequences=int(np.count_nonzero(lengths)),
+            masks={mask: self._sum_up(each) for mask, each in figures.items()},
+        )
+
+    def _new_figures(self) -> dict[str, Figures]:
+        return {
+            name: figures_for(output, self._graph.schema, self._references.get(output.stream))
+            for name, output in self._graph.outputs.items()
+        }
+
+    def _sum_up(self, figures: Mapping[str, Figures]) -> Evaluation:
+        """Plain language models are compared by perplexity, and all others by their training loss."""
+        graph, reports = self._graph, {name: each.report() for name, each in figures.items()}
+        first = next(iter(reports.values()))
+        all_text = all(graph.task(name) is Task.TEXT for name in figures)
+        if isinstance(first, PerplexityReport) and all_text and not graph.needs.weights:
+            return Evaluation(reports, Headline("perplexity", first.perplexity))
+        loss, count = (
+            sum(each.loss for each in figures.values()),
+            sum(each.count for each in figures.values()),
+        )
+        return Evaluation(reports, Headline("loss", loss / count if count else None))

@@ -4,8 +4,11 @@ import logging
 from collections import Counter
 from typing import final
 
-from nnlm.data.corpus.schema import StreamSpec
-from nnlm.data.text.vocabulary import UNKNOWN
+import numpy as np
+
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS, StreamSpec
+from nnlm.data.text.vocabulary import UNKNOWN, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -39,3 +42,15 @@ class OovCounter:
         log.warning(
             "%s does not look like the training text: %s%s; commonest: %s", source, share, hint, listed
         )
+
+
+def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
+    stream, counter = corpus.streams[TOKENS], OovCounter(spec)
+    words = stream.vocabulary or []
+    counts = np.zeros(len(words), np.int64)
+    for block in stream.blocks():
+        np.add.at(counts, block, 1)
+    unknown = np.flatnonzero((Vocabulary(spec.vocabulary or ()).ids(words) < 0) & (counts > 0))
+    counter.words = stream.frames
+    counter.unknown.update({words[index]: int(counts[index]) for index in unknown})
+    counter.report(source)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
@@ -10,9 +10,7 @@ from nnlm.config.model import BlockUse, ModelSettings
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema
 from nnlm.errors import InputError, suggest
 from nnlm.layers.base import Entry, Layer
-from nnlm.layers.fsmn import BlockSum
-from nnlm.layers.glue import Dropout, Norm
-from nnlm.layers.output import Output
+from nnlm.layers.output import FIRST_OUTPUT
 from nnlm.settings import UpdateOverrides
 
 _MAX_LAYERS = 2000
@@ -32,6 +30,8 @@ class Source(NamedTuple):
 @final
 @dataclass(frozen=True)
 class FlatLayer:
+    """A layer outside its blocks, under its full name."""
+
     name: str
     layer: Layer
     sources: list[Source]
@@ -64,15 +64,13 @@ class _Flattener:
         for entry in entries:
             texts = entry.sources or [previous]
             repeat = entry.repeat if isinstance(entry, BlockUse) else 1
-            stem = entry.block if isinstance(entry, BlockUse) else entry.type
-            stem = entry.name or ("output" if isinstance(entry, Output) else stem)
+            stem = entry.name or entry.default_name()
             for _ in range(repeat):
                 previous = stem
                 while not (entry.name and repeat == 1):
                     numbers[stem] += 1
-                    previous = (
-                        "output" if stem == "output" and numbers[stem] == 1 else f"{stem}{numbers[stem]}"
-                    )
+                    unnumbered = stem == FIRST_OUTPUT and numbers[stem] == 1
+                    previous = stem if unnumbered else f"{stem}{numbers[stem]}"
                     if previous not in taken:
                         break
                 references = [_Reference(text, scope, scope + previous) for text in texts]
@@ -96,8 +94,7 @@ class _Flattener:
         self._claim(name)
         inner: Sequence[Entry] = entry.expand()
         if isinstance(entry, Layer) and not inner:
-            layer = entry.with_defaults(self.streams) if isinstance(entry, Output) else entry
-            self.layers[name] = layer, references, clip_scope
+            self.layers[name] = entry.with_defaults(self.streams), references, clip_scope
             return
         if name.count(".") >= _MAX_DEPTH:
             cause = f"blocks are nested more than {_MAX_DEPTH} deep; does one contain itself?"
@@ -138,30 +135,26 @@ class _Flattener:
         return [Source(stream, lag, stream=True)]
 
 
-def _drop_unchained_skip(block: FlatLayer, placed: dict[str, FlatLayer]) -> None:
-    """A DFSMN block adds its input only if that is a like block's output, perhaps after dropout or a norm."""
-    assert isinstance(block.layer, BlockSum)
-    sources = block.sources[2:]
-    for _ in placed:
-        if len(sources) != 1 or sources[0].stream or sources[0].lag:
+def _feeder(source: Source, layers: Mapping[str, FlatLayer]) -> Layer | None:
+    """The layer that a source comes from, past any transparent ones."""
+    for _ in layers:  # bounded, since a loop without a delay is only refused later
+        if source.stream or source.lag:
             break
-        before = placed[sources[0].name]
-        if isinstance(before.layer, BlockSum) and before.layer.size == block.layer.size:
-            return
-        sources = before.sources if isinstance(before.layer, Dropout | Norm) else []
-    del block.sources[2:]
+        before = layers[source.name]
+        if not before.layer.transparent or len(before.sources) != 1:
+            return before.layer
+        source = before.sources[0]
+    return None
 
 
 def flatten(model: ModelSettings, schema: Schema) -> list[FlatLayer]:
     flattener = _Flattener(model, schema)
     flattener.add(model.layers, "", UpdateOverrides(), "")
-    placed = {
-        name: FlatLayer(
-            name, layer, [source for text in texts for source in flattener.resolve(text)], clip_scope
-        )
-        for name, (layer, texts, clip_scope) in flattener.layers.items()
-    }
-    for each in placed.values():
-        if isinstance(each.layer, BlockSum) and each.layer.chained:
-            _drop_unchained_skip(each, placed)
-    return list(placed.values())
+    layers = {}
+    for name, (layer, references, clip_scope) in flattener.layers.items():
+        sources = [source for reference in references for source in flattener.resolve(reference)]
+        layers[name] = FlatLayer(name, layer, sources, clip_scope)
+    for each in layers.values():
+        used = each.layer.sources_used([_feeder(source, layers) for source in each.sources])
+        del each.sources[used:]
+    return list(layers.values())

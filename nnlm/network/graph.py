@@ -14,13 +14,10 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.errors import InputError, suggest
 from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Sizing
-from nnlm.layers.ctc import Ctc
-from nnlm.layers.embedding import Embedding
 from nnlm.layers.glue import Dropout
-from nnlm.layers.output import Output
-from nnlm.layers.utterance import SpecAugment
+from nnlm.layers.output import Output, Task
 from nnlm.network.flatten import model_error
-from nnlm.network.nodes import Node, NodeBuilder
+from nnlm.network.nodes import Feedback, Node, NodeBuilder
 from nnlm.network.schedule import ancestors, schedule
 
 
@@ -34,21 +31,20 @@ def _blame(node: Node) -> Iterator[None]:
 
 @final
 class Graph:
-    """`known` is as for NodeBuilder. With `dense`, no table has row updates."""
+    """A model's layers, wired, sized and ordered. With `dense`, no table has row updates."""
 
     def __init__(
-        self, model: ModelSettings, schema: Schema, known: int | None = None, dense: bool = False
+        self, model: ModelSettings, schema: Schema, feedback: Feedback | None = None, dense: bool = False
     ) -> None:
         self.model, self.schema = model, schema
-        builder = NodeBuilder(model, schema, known)
-        self.nodes, self.warmup = builder.nodes, builder.warmup
+        builder = NodeBuilder(model, schema, feedback or Feedback())
+        self.nodes, self.warmup, self.taught = builder.nodes, builder.warmup, builder.taught
         self.target_lag = max((builder.lags.get(stream, 0) for stream in builder.predictors), default=0)
         self.outputs = {
             name: node.layer for name, node in self.nodes.items() if isinstance(node.layer, Output)
         }
-        self._sources = {name: node.sources for name, node in self.nodes.items()}
         self._check_all_used()
-        self.stages = schedule(self._sources)
+        self.stages = schedule(self.nodes)
         self._infer_widths()
         self.lookahead = self._find_lookahead()
         self.parameters: dict[str, ParameterSpec] = {}
@@ -59,6 +55,15 @@ class Graph:
         for name in model.initial:
             self._add_initial_state(name, builder.lags[name])
 
+    def for_inference(self, closed_after: int | None = None, dense: bool = False) -> "Graph":
+        """The same model, reading back its own predictions where past targets are missing or not allowed."""
+        if not self.target_lag and closed_after is None and not dense:
+            return self
+        return Graph(self.model, self.schema, Feedback(fills_gaps=True, closed_after=closed_after), dense)
+
+    def task(self, output: str) -> Task:
+        return self.outputs[output].task(self.schema)
+
     def sizing(self, node: Node) -> Sizing:
         widths = [
             self.schema[s.name].input_width if s.stream else self.nodes[s.name].width for s in node.sources
@@ -66,26 +71,33 @@ class Graph:
         return Sizing(widths, self.schema)
 
     def upstream(self, name: str) -> set[str]:
-        return ancestors(self._sources, name)
+        return ancestors(self.nodes, name)
 
     def switch_off_regularizers(self) -> None:
-        """Make dropout and SpecAugment pass their input on, also in training."""
+        """Make layers such as dropout pass their input on, also in training."""
         for node in self.nodes.values():
-            if isinstance(node.layer, Dropout | SpecAugment):
+            if node.layer.regularizes:
                 node.layer = Dropout(rate=0)
 
     def examples(self, corpus: Corpus, scoring: bool = True) -> AlignedExamples:
         return AlignedExamples(corpus, self.schema, self.needs, scoring)
 
     @property
+    def framing(self) -> StreamSpec:
+        """The stream whose splicing and subsampling set the network's frames, or one that has neither."""
+        return self.schema[FEATURES] if FEATURES in self.needs.inputs else StreamSpec(0)
+
+    @property
     def latency(self) -> int | None:
         """How many input frames after its own an output waits for; None if for the whole sequence."""
-        features = self.schema[FEATURES] if FEATURES in self.needs.inputs else StreamSpec(0)
-        return (
-            None
-            if self.lookahead == UNBOUNDED
-            else self.lookahead * features.subsample + features.splice_right
-        )
+        if self.lookahead == UNBOUNDED:
+            return None
+        return self.lookahead * self.framing.subsample + self.framing.splice_right
+
+    @property
+    def embeddings(self) -> dict[str, str]:
+        """The name of each embedding's table, by the layer's."""
+        return {self.owners[name].name: name for name, spec in self.parameters.items() if spec.embeds}
 
     @property
     def trains_on_whole_sequences(self) -> bool:
@@ -101,8 +113,8 @@ class Graph:
 
     def _check_all_used(self) -> None:
         used = set(self.outputs).union(*map(self.upstream, self.outputs))
-        for name in self.nodes:
-            if name not in used and ":" not in name:
+        for name, node in self.nodes.items():
+            if name not in used and not node.implied_by:
                 raise model_error(name, "no output depends on it; read it in a 'from', or remove it")
 
     def _infer_widths(self) -> None:
@@ -145,16 +157,14 @@ class Graph:
                     tied.append((node, role, spec))
                 else:
                     name = node.parameters[role] = f"{node.name}.{role}"
-                    self.parameters[name], self.owners[name] = (
-                        replace(spec, rows=None) if dense else spec,
-                        node,
-                    )
+                    self.parameters[name] = replace(spec, rows=None) if dense else spec
+                    self.owners[name] = node
         for node, role, spec in tied:
             with _blame(node):
                 node.parameters[role] = self._tie(spec)
 
     def _tie(self, spec: ParameterSpec) -> str:
-        embeddings = [name for name, node in self.nodes.items() if isinstance(node.layer, Embedding)]
+        embeddings = list(self.embeddings)
         if spec.tie is True and len(embeddings) != 1:
             raise ValueError(f"the model has {len(embeddings)} embeddings; name one in 'tie'")
         chosen = (
@@ -166,7 +176,7 @@ class Graph:
             raise ValueError(
                 f"there is no embedding '{chosen}' to tie to; {suggest(str(chosen), embeddings)}"
             )
-        name = f"{chosen}.table"
+        name = self.embeddings[str(chosen)]
         table = self.parameters[name]
         if table.shape != spec.shape:
             raise ValueError(
@@ -193,11 +203,11 @@ class Graph:
                 raise model_error(name, f"{cause}, or set error_weights: none")
         targets = {output.stream: 0 for output in self.outputs.values()}
         weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
-        transcripts = [output.stream for output in self.outputs.values() if isinstance(output, Ctc)]
+        transcribing = [name for name in self.outputs if self.task(name) is Task.TRANSCRIPT]
+        transcripts = [self.outputs[name].stream for name in transcribing]
         for name, output in self.outputs.items():
-            if output.stream in transcripts and (
-                self.warmup or output.stream in inputs or not isinstance(output, Ctc)
-            ):
+            other_use = self.warmup or output.stream in inputs or name not in transcribing
+            if output.stream in transcripts and other_use:
                 raise model_error(name, "a 'ctc' target can have no other use, and the model no 'warmup'")
             if self.schema[output.stream].input_width != self.schema[output.stream].width:
                 raise model_error(name, "its target is spliced; remove data.splice")

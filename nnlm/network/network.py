@@ -11,7 +11,7 @@ from nnlm.backend.device import Array, HostArray, Program
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.corpus.schema import training_mask
 from nnlm.layers.base import Layer
-from nnlm.layers.buffers import LayerIO, Parameter, Purpose, Span, Value, Workspace
+from nnlm.layers.buffers import LayerIO, Parameter, Span, Value, Workspace
 from nnlm.network.flatten import Source
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.network.schedule import Stage
@@ -21,8 +21,9 @@ _LENGTHS_KEPT = 64  # `padded_length` gives 16 for each doubling
 
 @final
 class Network:
-    """forward, tally, backward and carry only ask for operations: record them once, with `program`.
+    """A graph's buffers on a device. With `gradients`, it is for training.
 
+    forward, tally, backward and carry only ask for operations: record them once, with `program`.
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
     carried in. `labels` is the most in a CTC transcript.
     """
@@ -32,7 +33,6 @@ class Network:
         parameters: Parameters,
         frames: int,
         lanes: int,
-        purpose: Purpose,
         gradients: Gradients | None = None,
         *,
         labels: int | None = None,
@@ -43,7 +43,7 @@ class Network:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
         self.space = space = Workspace(
-            self.ops, graph.schema, frames, lanes, purpose, error_clip, history_errors
+            self.ops, graph.schema, frames, lanes, gradients is not None, error_clip, history_errors
         )
         self.span = Span(0, frames)
         space.labels = frames if labels is None else labels
@@ -72,20 +72,20 @@ class Network:
 
     def _plan_values(self) -> None:
         graph, nodes = self.graph, self.graph.nodes
-        history = {name: node.layer.own_history for name, node in nodes.items()}
+        lags = {name: set(range(node.layer.own_history + 1)) for name, node in nodes.items()}
         piecewise = {name for stage in graph.stages if stage.loop for name in stage.names}
         for node in [nodes[name] for name in piecewise]:
             piecewise.update(source.name for source in node.sources)
         for node in nodes.values():
             for index, source in enumerate(node.sources):
                 if not source.stream:
-                    history[source.name] = max(history[source.name], node.layer.history(index))
+                    lags[source.name].update(node.layer.input_lags(index))
         for name, node in nodes.items():
             if name not in graph.outputs or graph.outputs[name].readable:
                 learns = self._input_errors or any(nodes[n].parameters for n in graph.upstream(name) | {name})
                 cleared = name in piecewise or self.space.history_errors
                 self.space.values[name] = self.space.new_value(
-                    node.width, history=history[name], error=learns, cleared=cleared
+                    node.owner, node.width, lags=lags[name], error=learns, cleared=cleared
                 )
 
     def _value(self, source: Source) -> Value:
@@ -98,7 +98,7 @@ class Network:
         return [(self.graph.nodes[name].layer, self.ios[name]) for name in stage.names]
 
     def _label(self, name: str) -> None:
-        self.ops.label = name.partition(":")[0]
+        self.ops.label = self.graph.nodes[name].owner
 
     def program(self, *steps: Callable[[], None]) -> Program:
         """Runs the steps on the chunk last loaded, whatever its length.
@@ -120,7 +120,7 @@ class Network:
         for name, value in self.space.streams.items():
             self.ops.write(value[span], chunk.streams[name])
         scored = chunk.position >= self.graph.warmup
-        if self.space.purpose is Purpose.TRAIN and (mask := training_mask(chunk.streams)) is not None:
+        if self.space.training and (mask := training_mask(chunk.streams)) is not None:
             scored &= mask
         for name, value in self.space.targets.items():
             targets = chunk.streams[name]
@@ -153,9 +153,9 @@ class Network:
 
         With `seed`, the errors that it adds are passed back in place of the losses'.
         """
-        for name, value in (*self.space.streams.items(), *self.space.values.items()):
+        for value in (*self.space.streams.values(), *self.space.values.values()):
             if value.cleared:
-                self._label(name)
+                self.ops.label = value.owner
                 self.ops.clear(value.error(self.span.with_history(value.history)))
         if seed:
             seed()
@@ -183,15 +183,16 @@ class Network:
     def _pass_back(self, layers: list[tuple[Layer, LayerIO]], span: Span) -> None:
         for layer, io in layers:
             # Implied nodes only pass errors on, and layers with a history clip frame by frame.
-            if io.name in self.space.values and ":" not in io.name and not layer.own_history:
+            implied = self.graph.nodes[io.name].implied_by
+            if io.name in self.space.values and not implied and not layer.own_history:
                 io.clip_error(io.output, span)
             self._label(io.name)
             layer.backward(io, span)
 
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
-        for name, value in self.stateful().items():
-            self._label(name)
+        for value in self.stateful().values():
+            self.ops.label = value.owner
             self.ops.carry(value.data, value.history, self.space.advance)
 
     def stateful(self) -> dict[str, Value]:

@@ -9,43 +9,59 @@ from nnlm.data.corpus.schema import Schema
 from nnlm.errors import InputError, suggest
 from nnlm.layers.base import Layer, Reads
 from nnlm.layers.output import Output
-from nnlm.layers.regression import Regression, Teacher
+from nnlm.layers.regression import Teacher
 from nnlm.layers.taps import Taps
 from nnlm.network.flatten import FlatLayer, Source, flatten, model_error
 
-ALL_FRAMES = 2**31 - 1
+_ALL_FRAMES = 2**31 - 1
+
+
+@final
+@dataclass(frozen=True)
+class Feedback:
+    """When a model that reads its past targets gets its own predictions in their place.
+
+    By default, only where a target is missing, and only if some were missing in training.
+    """
+
+    fills_gaps: bool = False  # also if training had none missing
+    closed_after: int | None = None  # always, after this many frames of a sequence
 
 
 @final
 @dataclass
 class Node:
-    name: str  # nodes that the user did not write have a colon in theirs
+    name: str
     layer: Layer
     sources: list[Source]
     written: list[Source] = field(default_factory=list)  # the sources as the user gave them
     clip_scope: str = ""
+    implied_by: str | None = None  # if the user did not write it: the layer or stream that needs it
     width: int = 0
     parameters: dict[str, str] = field(default_factory=dict)  # the layer's word for each, and its full name
+
+    @property
+    def owner(self) -> str:
+        """What the user knows it by."""
+        return self.implied_by or self.name
 
 
 @final
 class NodeBuilder:
-    """`known` is how many of a sequence's targets a model may read back; after them it reads its own output.
+    """Makes a node for each layer, and for each thing that the layers imply."""
 
-    By default it reads all, and falls back on its own output only if training had missing targets.
-    """
-
-    def __init__(self, model: ModelSettings, schema: Schema, known: int | None) -> None:
-        self._model, self._schema, self._known = model, schema, known
-        placed = flatten(model, schema)
-        self._outputs = {each.name: each.layer for each in placed if isinstance(each.layer, Output)}
+    def __init__(self, model: ModelSettings, schema: Schema, feedback: Feedback) -> None:
+        self._model, self._schema, self._feedback = model, schema, feedback
+        self.taught: list[str] = []  # the target streams that it reads back
+        layers = flatten(model, schema)
+        self._outputs = {each.name: each.layer for each in layers if isinstance(each.layer, Output)}
         self._check_outputs()
-        reads = [source for each in placed for source in each.sources]
+        reads = [source for each in layers for source in each.sources]
         undelayed = {source.name for source in reads if source.stream and not source.lag}
         self.predictors = {
             layer.stream: name
             for name, layer in reversed(self._outputs.items())
-            if isinstance(layer, Regression) and layer.stream not in undelayed
+            if layer.readable and layer.stream not in undelayed
         }
         self.lags = {s.name: max(t.lag for t in reads if t.name == s.name) for s in reads if s.lag}
         for name in model.initial:
@@ -53,7 +69,7 @@ class NodeBuilder:
                 hint = suggest(name, self.lags) if self.lags else "remove it"
                 raise InputError(f"model.initial: nothing reads '{name}' with a delay; {hint}")
         self.nodes: dict[str, Node] = {}
-        for each in placed:
+        for each in layers:
             self.nodes[each.name] = Node(
                 each.name, each.layer, self._inputs(each), each.sources, each.clip_scope
             )
@@ -66,8 +82,8 @@ class NodeBuilder:
                 if stream not in self._schema:
                     raise model_error(name, f"there is no stream '{stream}'; {suggest(stream, self._schema)}")
 
-    def _inputs(self, placed: FlatLayer) -> list[Source]:
-        name, reads, sources = placed.name, placed.layer.reads, placed.sources
+    def _inputs(self, flat: FlatLayer) -> list[Source]:
+        name, reads, sources = flat.name, flat.layer.reads, flat.sources
         symbols = [source for source in sources if source.stream and self._schema[source.name].symbolic]
         delayed = any(source.lag for source in sources)
         if reads is Reads.SYMBOLS:
@@ -82,42 +98,49 @@ class NodeBuilder:
                 raise model_error(name, f"it cannot read the output '{source.name}'; set its 'from'")
         if reads is Reads.APART:
             return [
-                self._tap(f"{name}:in{at}", [s]) if s.lag else self._signal(s)
+                self._tap(name, f"in{at}", [s]) if s.lag else self._signal(s)
                 for at, s in enumerate(sources, 1)
             ]
         if delayed or (reads is Reads.JOINED and len(sources) > 1):
-            return [self._tap(f"{name}:in", sources)]
+            return [self._tap(name, "in", sources)]
         return list(map(self._signal, sources))
 
-    def _tap(self, name: str, sources: Sequence[Source]) -> Source:
+    def _imply(self, owner: str, role: str, layer: Layer, sources: list[Source]) -> str:
+        """Add a node unless it is there. No name that a user can write has a colon."""
+        name = f"{owner}:{role}"
+        self.nodes.setdefault(name, Node(name, layer, sources, implied_by=owner))
+        return name
+
+    def _tap(self, reader: str, role: str, sources: Sequence[Source]) -> Source:
         initial = [f"{s.name}:initial" if s.lag and s.name in self._model.initial else None for s in sources]
         layer = Taps(lags=[source.lag for source in sources], initial=initial)
-        self.nodes[name] = Node(name, layer, list(map(self._signal, sources)))
-        return Source(name)
+        return Source(self._imply(reader, role, layer, list(map(self._signal, sources))))
+
+    def _teach(self, owner: str, role: str, stream: str, frames: int, predictor: str) -> str:
+        if stream not in self.taught:
+            self.taught.append(stream)
+        return self._imply(owner, role, Teacher(stream=stream, frames=frames), [Source(predictor)])
+
+    def _is_fed_back(self, stream: str) -> bool:
+        return stream in self.predictors and (self._feedback != Feedback() or self._schema[stream].missing)
 
     def _signal(self, source: Source) -> Source:
         """The node that stands for a source."""
-        name, layer = source.name, self._outputs.get(source.name)
-        node: Node
-        if (
-            source.stream
-            and name in self.predictors
-            and (self._known is not None or self._schema[name].missing)
-        ):
-            teacher = Teacher(stream=name, frames=ALL_FRAMES if self._known is None else self._known)
-            node = Node(f"{name}:known", teacher, [Source(self.predictors[name])])
+        name, closed_after = source.name, self._feedback.closed_after
+        if source.stream and self._is_fed_back(name):
+            frames = _ALL_FRAMES if closed_after is None else closed_after
+            node = self._teach(name, "known", name, frames, self.predictors[name])
         elif source.stream:
-            node = Node(
-                f"{name}:stream", Taps(lags=[0], initial=[None]), [Source(name, stream=True)]
-            )  # zeroes holes
-        elif layer and source.lag and self.warmup:
-            node = Node(f"{name}:warmup", Teacher(stream=layer.stream, frames=self.warmup), [Source(name)])
+            without_holes = Taps(lags=[0], initial=[None])
+            node = self._imply(name, "stream", without_holes, [Source(name, stream=True)])
+        elif name in self._outputs and source.lag and self.warmup:
+            node = self._teach(name, "warmup", self._outputs[name].stream, self.warmup, name)
         else:
             return source
-        self.nodes.setdefault(node.name, node)
-        return Source(node.name, source.lag)
+        return Source(node, source.lag)
 
     @property
     def warmup(self) -> int:
         """A sequence's first frames, which only fill the delay lines."""
-        return self._model.warmup if self._known in (None, ALL_FRAMES) else self._known or 0
+        closed_after = self._feedback.closed_after
+        return self._model.warmup if closed_after is None else closed_after

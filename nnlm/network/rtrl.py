@@ -14,7 +14,7 @@ import numpy as np
 from nnlm.backend.device import Array, Call, unrolled
 from nnlm.data.batching.chunker import Chunk
 from nnlm.errors import InputError
-from nnlm.layers.buffers import Purpose, Span, Value
+from nnlm.layers.buffers import Span, Value
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 
@@ -26,7 +26,7 @@ _BYTES_A_CALL = 1000  # on the host, for each recorded operation; a backward pas
 class _Lane:
     def __init__(self, parameters: Parameters, scratch: Gradients) -> None:
         self.ops, self._scratch = parameters.ops, scratch.flat
-        self.network = Network(parameters, 1, 1, Purpose.TRAIN, scratch, history_errors=True)
+        self.network = Network(parameters, 1, 1, scratch, history_errors=True)
         self.network.program(self.network.forward)  # layers make their own delay lines on first use
         self.state = {name: value for name, value in self.network.stateful().items() if value.wants_error}
         self.fresh = sum(value.width for value in self.state.values())

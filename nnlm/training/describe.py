@@ -46,7 +46,7 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
             "loop": next((number for number, loop in enumerate(loops, 1) if name in loop), None),
         }
         for name, node in graph.nodes.items()
-        if ":" not in name
+        if not node.implied_by
     ]
     return {
         "mode": config.training.mode,
@@ -54,6 +54,6 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
         "parameters": graph.parameter_count,
         "multiply_adds_per_frame": graph.multiply_adds,
         "latency_frames": "whole sequence" if graph.latency is None else graph.latency,
-        "loops": [[name for name in loop if ":" not in name] for loop in loops],
+        "loops": [[name for name in loop if not graph.nodes[name].implied_by] for loop in loops],
         "layers": layers,
     }

@@ -11,10 +11,8 @@ from nnlm.data.batching.aligned import longest_transcript
 from nnlm.data.batching.chunker import Chunker
 from nnlm.data.corpus.reader import Corpus
 from nnlm.errors import InputError
-from nnlm.layers.buffers import Purpose
-from nnlm.network.graph import Graph
+from nnlm.network.bptt import Bptt
 from nnlm.network.network import Network
-from nnlm.network.nodes import ALL_FRAMES
 from nnlm.network.parameters import Gradients, Parameters
 
 _FRAMES_AT_ONCE = 4096
@@ -25,40 +23,28 @@ _FRAMES_AT_ONCE = 4096
 class Gradient:
     loss: float
     parameters: HostArray  # laid out like Model.parameters
-    inputs: dict[
-        str, HostArray
-    ]  # of each real-valued input, in the user's units, shaped like its stream's data
+    inputs: dict[str, HostArray]  # of each real-valued input, in the user's units, shaped like its data
 
 
 def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
     """The training loss without dropout, differentiated through whole sequences, each taken alone."""
-    ops, model, schema = parameters.ops, parameters.graph.model, parameters.graph.schema
-    graph = Graph(model, schema, ALL_FRAMES if parameters.graph.target_lag else None, dense=True)
+    ops, schema = parameters.ops, parameters.graph.schema
+    graph = parameters.graph.for_inference(dense=True)  # a new one, so it can be changed
     graph.switch_off_regularizers()
     parameters = parameters.shared_with(graph)
     examples = graph.examples(corpus)
     lanes = min(corpus.sequences, max(1, _FRAMES_AT_ONCE // int(np.diff(examples.offsets).max())))
     chunker = Chunker(examples, lanes=lanes, frames=None, mode="unordered", seed=None)
-    gradients, status = (
-        Gradients(parameters, chunker.frames * lanes),
-        ops.zeros(len(Status), dtype=np.float64),
-    )
-    network = Network(
-        parameters,
-        chunker.frames,
-        lanes,
-        Purpose.TRAIN,
-        gradients,
-        labels=longest_transcript(examples),
-        input_errors=True,
-    )
-    step = network.program(network.forward, lambda: network.tally(status), network.backward)
+    gradients = Gradients(parameters, chunker.frames * lanes)
+    status = ops.zeros(len(Status), dtype=np.float64)
+    labels = longest_transcript(examples)
+    network = Network(parameters, chunker.frames, lanes, gradients, labels=labels, input_errors=True)
+    bptt = Bptt(network, status, update=lambda _: None)
 
     real = [name for name in graph.needs.inputs if not schema[name].symbolic]
     inputs = {name: np.zeros((corpus.streams[name].frames, schema[name].width)) for name in real}
     for chunk in chunker.epoch(0):
-        network.load(chunk)
-        step()
+        bptt.run(chunk, random=(0, 0), update=True)
         sequence, frame = chunk.sequence[chunk.mask], chunk.position[chunk.mask].astype(np.int64)
         for name, total in inputs.items():
             errors = ops.read(network.space.streams[name].error(network.span))[chunk.mask.ravel()]

@@ -17,9 +17,9 @@ from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.source import ReadAhead, Source
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import Evaluator
-from nnlm.metrics.figures import headline, summary
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
+from nnlm.runtime.runtime import Runtime
 from nnlm.training.folder import RunFolder
 from nnlm.training.progress import Progress
 from nnlm.training.signals import deferred_signals
@@ -83,12 +83,10 @@ class Trainer:
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
         self._step = TrainingStep(parameters, settings, source.frames, labels)
-        self._valid = valid
-        self._evaluator = (
-            Evaluator(parameters, settings.mode, min(16, self._valid.corpus.sequences))
-            if self._valid
-            else None
-        )
+        self._evaluator = None
+        if valid:
+            lanes = min(16, valid.corpus.sequences)
+            self._evaluator = Evaluator(Runtime(parameters), valid, settings.mode, lanes)
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
@@ -207,21 +205,18 @@ class Trainer:
         log.info("step %d: %s", self.progress.step, line)
 
     def _evaluate(self) -> _Validation:
-        if not (self._evaluator and self._valid):
+        if not self._evaluator:
             return _Validation()
-        report = self._evaluator.evaluate(self._valid)
-        report = report.get("valid", report)
-        figure, line = report[headline(report)], f"; valid {summary(report)}"
+        whole = self._evaluator.evaluate()
+        evaluation = whole.masks.get("valid", whole)
+        name, figure = evaluation.headline.name, evaluation.headline.value
         if figure is None:
             raise InputError("the validation data has no target that counts; check its masks and targets")
         if not math.isfinite(figure):
-            raise self._diverged(
-                f"the validation {headline(report)} is {figure} at step {self.progress.step}"
-            )
-        metrics = {
-            f"valid_{name}": value for name, value in report.items() if isinstance(value, float | dict)
-        }
-        return _Validation(figure, metrics, line)
+            raise self._diverged(f"the validation {name} is {figure} at step {self.progress.step}")
+        figures = evaluation.plain().items()
+        metrics = {f"valid_{key}": value for key, value in figures if isinstance(value, float | dict)}
+        return _Validation(figure, metrics, f"; valid {evaluation.summary()}")
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress

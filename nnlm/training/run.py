@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
@@ -15,13 +15,12 @@ from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Schema
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.lm.text_report import per_word
-from nnlm.metrics.evaluate import Evaluator
-from nnlm.metrics.figures import summary
+from nnlm.metrics.evaluate import Evaluator, with_per_word
+from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
-from nnlm.runtime.runner import wired_for_inference
+from nnlm.runtime.runtime import Runtime
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.loop import Trainer
@@ -49,7 +48,7 @@ def train(
     device: Device,
     source: Path | None = None,
     show_profile: Callable[[str], None] | None = None,
-) -> dict[str, Any] | None:
+) -> Evaluation | None:
     """Returns the test figures, if any. `source` is the config's file, which is never replaced.
 
     Among several ranks, this is the leader's part; the others `follow`.
@@ -119,7 +118,7 @@ def _trainer(
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
     """A mask of the training corpus stands in for validation or test data that was not given."""
-    training, inference = graph.examples(corpora["train"]), wired_for_inference(graph)
+    training, inference = graph.examples(corpora["train"]), graph.for_inference()
     examples = dict.fromkeys(["train", *training.masks], training)
     examples |= {split: inference.examples(corpus) for split, corpus in corpora.items() if split != "train"}
     if "valid" not in examples and (config.training.patience or config.training.schedule.type == "newbob"):
@@ -169,18 +168,16 @@ def _warn_of_waste(trainer: Trainer, examples: AlignedExamples) -> None:
         log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
 
 
-def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> dict[str, Any]:
+def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> Evaluation:
     """Evaluate the best model, unless test.json has its figures already."""
     folder = RunFolder(config.output)
     with suppress(OSError, ValueError, TypeError, KeyError):
-        kept = dict(json.loads(folder.test.read_bytes()))
-        summary(kept)  # fails if the file is damaged
-        return kept
+        return Evaluation.from_plain(json.loads(folder.test.read_bytes()), parameters.graph)
     best = load_checkpoint(folder.best)
     parameters.write(best.parameters)
-    figures = Evaluator(parameters, config.training.mode).evaluate(examples)
-    report = {"data": str(config.data.test or config.data.train), "step": best.progress.get("step")}
-    report |= figures.get("test", figures | per_word(examples.corpus, figures))
-    log.info("test %s", summary(report), extra={"file_only": True})
-    write_text(folder.test, json.dumps(report) + "\n")
-    return report
+    whole = Evaluator(Runtime(parameters), examples, config.training.mode).evaluate()
+    evaluation = whole.masks.get("test") or with_per_word(whole, examples.corpus)
+    log.info("test %s", evaluation.summary(), extra={"file_only": True})
+    source = {"data": str(config.data.test or config.data.train), "step": best.progress.get("step")}
+    write_text(folder.test, json.dumps(source | evaluation.plain()) + "\n")
+    return evaluation

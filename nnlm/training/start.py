@@ -12,7 +12,7 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.hdf5 import reading
-from nnlm.lm.text_report import report_oovs
+from nnlm.metrics.oov import report_oovs
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, starting_values, weights_digest

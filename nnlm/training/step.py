@@ -7,7 +7,6 @@ from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.errors import InputError
-from nnlm.layers.buffers import Purpose
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
@@ -77,7 +76,6 @@ class TrainingStep:
                 parameters,
                 frames,
                 len(own),
-                Purpose.TRAIN,
                 gradients,
                 labels=labels,
                 error_clip=settings.error_clip,

@@ -6,6 +6,7 @@ import resource
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,10 +18,11 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.batching.source import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
-from nnlm.layers.softmax import Nce
+from nnlm.layers.nce import Nce
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.runtime.runtime import Runtime
 from nnlm.training.datasets import training_graph
 from nnlm.training.step import TrainingStep, training_chunker
 
@@ -84,7 +86,7 @@ class Nnlm(Contestant):
         self.parameters = Parameters(Ops(open_device(device, threads)), self.graph)
         self.numbers = itertools.count()
         self.stepper, self.products = None, {}
-        self.evaluator = Evaluator(self.parameters, self.settings.mode)
+        self.evaluator = None
         chunks = itertools.islice(self.chunker.epoch(0), 101)
         self.typical = statistics.median_low((len(c.position), at, c) for at, c in enumerate(chunks))[2]
 
@@ -132,20 +134,24 @@ class Nnlm(Contestant):
 
     def evaluate(self, seconds):
         """Frames a second of exactly normalized evaluation, and the same for its products alone."""
-        examples, frames = self.chunker.examples, int(3 * seconds * self.time(seconds / 4))
-        part = SimpleNamespace(offsets=examples.offsets[examples.offsets <= frames], fetch=examples.fetch)
-        if "evaluate" not in self.products:
-            self.evaluator.evaluate(part)
+        if not self.evaluator:
+            examples, frames = self.chunker.examples, int(3 * seconds * self.time(seconds / 4))
+            part = SimpleNamespace(offsets=examples.offsets[examples.offsets <= frames], fetch=examples.fetch)
+            self.evaluator = Evaluator(Runtime(self.parameters), part, self.settings.mode)
+            self.evaluator.evaluate()
         start = time.perf_counter()
-        speed = self.evaluator.evaluate(part)["tokens"] / (time.perf_counter() - start)
-        network = self.evaluator.network
-        chunk_frames = network.space.frames * network.space.lanes
-        return speed, self._products_alone(
-            "evaluate", lambda: unrolled(network.ops.collect(network.forward)), chunk_frames, seconds
-        )
+        speed = self.evaluator.evaluate().first.tokens / (time.perf_counter() - start)
+        network = self.evaluator.sweep.network
+
+        def collect():
+            summarize = partial(self.graph.outputs["output"].summarize, network.ios["output"], network.span)
+            return unrolled(network.ops.collect(network.forward, summarize))
+
+        rows = network.space.frames * network.space.lanes
+        return speed, self._products_alone("evaluate", collect, rows, seconds)
 
     def perplexity(self):
-        return self.evaluator.evaluate(self.valid)["perplexity"]
+        return Evaluator(Runtime(self.parameters), self.valid, self.settings.mode).evaluate().first.perplexity
 
     def wait(self):
         status = self.parameters.ops.read(self.stepper.optimizer.status)

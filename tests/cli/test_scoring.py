@@ -14,6 +14,7 @@ from nnlm import InputError, build, load
 from nnlm.backend.ops import Ops
 from nnlm.lm import scoring
 from nnlm.network.checkpoint import load_checkpoint
+from nnlm.runtime.runtime import Runtime
 
 LINES = ["a b c", "", "a zebra é", "d", "b <unk> b"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -112,7 +113,7 @@ def test_no_score_depends_on_its_company(reference, device, monkeypatch, lanes, 
         ending = random.choice([*WORDS, "zebra"], random.choice([0, 1, 3, 40])).tolist()
         sentences += [earlier[: random.integers(len(earlier) + 1)] + ending] * random.integers(1, 3)
     random.shuffle(sentences)
-    scorer = scoring.Scorer(load_checkpoint(Path("run")).place(Ops(device)), lanes=lanes)
+    scorer = scoring.Scorer(Runtime(load_checkpoint(Path("run")).place(Ops(device))), lanes=lanes)
     for words, scored in zip(sentences, scorer.score(sentences), strict=True):
         assert scored.log_probs == approx(reference.log_probs(words), abs=1e-4)
 

@@ -27,7 +27,7 @@ from speech import (
 
 from nnlm import build
 from nnlm.api import model
-from nnlm.runtime import runner
+from nnlm.runtime import sweep
 
 FRONTEND = "--mel-bins", 5, "--frame-shift", 20, "--window", "hamming", "--sample-rate", 4000
 REFERENCES = {
@@ -173,7 +173,7 @@ def test_features_made_otherwise_are_refused():
 )
 def test_memory_does_not_grow_with_the_length_of_a_recording(body, out, monkeypatch):
     monkeypatch.setattr("nnlm.data.corpus.reader.BLOCK_BYTES", 1 << 14)
-    monkeypatch.setattr(runner, "_SLAB_BYTES", 1 << 16)
+    monkeypatch.setattr(sweep, "_SLAB_BYTES", 1 << 16)
     monkeypatch.setattr(model, "_HELD_VALUES", 1 << 14)
     write_utterances(integers(1, 0, 8, LENGTHS))
     write_config(body=body)

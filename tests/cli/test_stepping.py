@@ -1,3 +1,5 @@
+import copy
+import pickle
 from itertools import pairwise
 
 import numpy as np
@@ -73,6 +75,61 @@ def test_a_state_can_be_branched(trained):
         expected = reference.logits(["a", *ending]) - reference.ln_z(["a", *ending])[:, None]
         for given in ending, reference.ids(ending):
             assert np.vstack([opening, model.step(given, state)[0]]) == approx(expected, abs=1e-5)
+
+
+def test_many_states_step_at_once_and_mix_with_those_of_step(trained):
+    model, reference = nnlm.load("run", **CPU), Reference()
+    _, opening = model.step(["</s>", "a"])
+    found, states = model.step_many(["b", "</s>", "zebra"], [opening, None, opening])
+    for row, words in zip(found, [["a", "b"], [], ["a", "zebra"]], strict=True):
+        assert row == approx(reference.logits(words)[-1] - reference.ln_z(words)[-1], abs=1e-5)
+    logits = reference.logits(["a", "b", "c"])[-1]
+    chosen, _ = model.step_many(reference.ids(["c"]), states[:1], targets=[[3, 0]], normalized=False)
+    assert chosen == approx(logits[None, [3, 0]], abs=1e-5)
+    assert model.step(["c"], states[0])[0][0] == approx(
+        logits - reference.ln_z(["a", "b", "c"])[-1], abs=1e-5
+    )
+    assert model.step_many([], [])[0].shape == (0, len(model.vocabulary))
+
+
+@pytest.mark.parametrize("words", [["</s>"], ["</s>", "a", "b", "c", "d", "a"]])
+def test_a_state_can_be_copied_pickled_or_given_to_another_model(trained, words):
+    model, other = nnlm.load("run", **CPU), nnlm.load("run", **CPU)
+    _, state = model.step(words)
+    expected, _ = model.step(["b", "c"], state)
+    for twin in state, copy.copy(state), copy.deepcopy(state), pickle.loads(pickle.dumps(state)):
+        for each in model, other:
+            assert each.step(["b", "c"], twin)[0] == approx(expected, abs=1e-6)
+            assert each.step_many(["b"], [twin])[0] == approx(expected[:1], abs=1e-6)
+    with pytest.raises(nnlm.InputError, match="other layers"):
+        nnlm.build("config.yaml", ["model.layers.1.order=2"], **CPU).step(["b"], state)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((["a", "b"], [None]), "list of 2 states"),
+        ((["a"], None), "list of 1 states"),
+        ((["a"], ["b"]), "not str"),
+        (([99], [None]), "ids below"),
+        ((["a"], [None], [1]), "targets are ids"),
+        ((["a"], [None], [[-1]]), "targets are ids"),
+        ((["a"], [None], [[99]]), "targets are ids"),
+        ((["a"], [None], [["b"]]), "targets are ids"),
+        ((["a", "b"], [None, None], [[1], [1, 2]]), "rows of one length"),
+    ],
+)
+def test_wrong_hypotheses_are_refused(arguments, message):
+    with pytest.raises(nnlm.InputError, match=message):
+        nnlm.build("config.yaml", **CPU).step_many(*arguments)
+
+
+def test_only_a_language_model_steps_many_and_only_nce_unnormalized():
+    softmax = nnlm.build("config.yaml", ["model.layers.2={type: softmax}"], **CPU)
+    with pytest.raises(nnlm.InputError, match="only an NCE model"):
+        softmax.step_many(["a"], [None], normalized=False)
+    with pytest.raises(nnlm.InputError, match="needs a language model"):
+        build(ELMAN).step_many([0], [None])
 
 
 @pytest.mark.parametrize("given", ["a b", [99], [-1], [0.5], [["a"]], {"token": ["a"]}])

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,13 @@ from nnlm.network.checkpoint import load_checkpoint
 def validations(monkeypatch):
     """A list to fill with the perplexities that validation is to find."""
     figures, real = [], Evaluator.evaluate
-    monkeypatch.setattr(Evaluator, "evaluate", lambda *args: real(*args) | {"perplexity": figures.pop(0)})
+
+    def evaluate(evaluator):
+        found, perplexity = real(evaluator), figures.pop(0)
+        outputs = {"output": replace(found.first, perplexity=perplexity)}
+        return replace(found, outputs=outputs, headline=replace(found.headline, value=perplexity))
+
+    monkeypatch.setattr(Evaluator, "evaluate", evaluate)
     return figures
 
 

@@ -7,7 +7,7 @@ from oracle import Oracle
 
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
-from nnlm.layers.buffers import Purpose, Span
+from nnlm.layers.buffers import Span
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
@@ -59,7 +59,7 @@ class Rig:
     def __init__(self, parameters, chunks=1, frames=None, lanes=LANES, **options):
         self.ops, frames = parameters.ops, frames or chunk_size(parameters.graph)
         self.gradients = Gradients(parameters, frames * lanes, chunks)
-        self.network = network = Network(parameters, frames, lanes, Purpose.TRAIN, self.gradients, **options)
+        self.network = network = Network(parameters, frames, lanes, self.gradients, **options)
         self.forward, self.backward, self.carry = map(
             network.program, (network.forward, network.backward, network.carry)
         )

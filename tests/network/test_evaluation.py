@@ -23,17 +23,33 @@ from cases import (
 from network_rig import assert_close, random_parameters, unpack
 from oracle import Oracle
 
-from nnlm.layers.buffers import Purpose
+from nnlm.layers.output import Task
 from nnlm.layers.softmax import TILE_CLASSES
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.network import Network
+from nnlm.runtime.findings import Findings, OutputReader
+from nnlm.runtime.runtime import Runtime
+
+
+def read_all(graph, chunk, findings, losses=True):
+    """Each (output, figure), with a row a frame. A log-probability comes before its ln Z."""
+    figures = {}
+    for name, found in findings.items():
+        task, targets = graph.task(name), chunk.streams[graph.outputs[name].target_key]
+        if task is Task.TEXT:
+            figures[name, "log_prob"] = found.log_probs(np.arange(targets.size), targets.ravel())
+            figures[name, "ln_z"] = found.ln_z
+        else:
+            figures[name, "outputs" if task is Task.VALUES else "log_probs"] = found.predictions
+        if task is Task.TRANSCRIPT and losses:
+            figures[name, "loss"], figures[name, "counts"] = found.transcript_losses(targets)
+    return figures
 
 
 def figures(parameters, sequences, mode, lanes=3, frames=4, known=None):
     """Each output's figures, at every frame in the order of `sequences`."""
-    evaluator = Evaluator(parameters, mode, lanes, frames, known)
-    data, found = zip(*evaluator.chunks(InMemory(sequences)), strict=True)
-    flat = [{(name, key): rows for name in each for key, rows in each[name].items()} for each in found]
+    sweep = Evaluator(Runtime(parameters, known), InMemory(sequences), mode, lanes, frames).sweep
+    data, flat = zip(*((chunk, read_all(sweep.graph, chunk, found)) for chunk, found in sweep), strict=True)
     runs = sorted(unpack(data, flat), key=lambda run: run["sequence"][0])
     return {key: np.concatenate([run[key] for run in runs]) for key in flat[0]}
 
@@ -46,16 +62,17 @@ def expected_figures(parameters, sequences, mode, known=None):
     return {key: np.concatenate([each[key].numpy() for each in found]) for key in found[0]}
 
 
-def outputs(parameters, data, purpose=Purpose.EVALUATE):
-    """[frames, lanes, all figures] for each chunk in turn. A log-probability comes before its ln Z."""
-    frames, lanes = max(chunk.position.shape for chunk in data)
-    network = Network(parameters, frames, lanes, purpose)
-    step, layers = network.program(network.forward, network.carry), parameters.graph.outputs.items()
+def outputs(parameters, data, losses=True):
+    """[frames, lanes, all figures] for each chunk in turn."""
+    network = Network(parameters, *max(chunk.position.shape for chunk in data))
+    step = network.program(network.forward, network.carry)
+    readers = {name: OutputReader(network, name) for name in parameters.graph.outputs}
     for chunk in data:
         network.load(chunk)
         step()
-        found = [layer.measure(network.ios[name], network.span) for name, layer in layers]
-        yield np.dstack([rows.reshape(*chunk.mask.shape, -1) for each in found for rows in each.values()])
+        findings = {name: Findings(reader, chunk.mask.size) for name, reader in readers.items()}
+        found = read_all(parameters.graph, chunk, findings, losses)
+        yield np.dstack([rows.reshape(*chunk.mask.shape, -1) for rows in found.values()])
 
 
 def with_streams(chunk, **streams):
@@ -87,7 +104,7 @@ def test_cuda_evaluates_like_the_cpu(cpu, cuda, case):
     assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize("words", [TILE_CLASSES, 2 * TILE_CLASSES + 1])
+@pytest.mark.parametrize("words", [TILE_CLASSES, 2 * TILE_CLASSES + 1, 5 * TILE_CLASSES + 1])
 @pytest.mark.parametrize("name", ["softmax-tied", "nce-ln-z"])
 def test_a_vocabulary_of_several_tiles(device, name, words):
     parameters, text = random_parameters(device, CASES[name], np.float32, words), sentences((9, 5), words)
@@ -113,7 +130,7 @@ def test_the_report_sums_up_the_frames(cpu, mode):
         }
         for name in ("output", "output2")
     )
-    report = Evaluator(parameters, mode).evaluate(InMemory(text))
+    report = Evaluator(Runtime(parameters), InMemory(text), mode).evaluate().plain()
     assert oov.any() and report.pop("mode") == mode
     assert_close(report, {"sequences": len(text), "output2": second} | first)
 
@@ -165,7 +182,7 @@ def test_outputs_depend_on_frames_up_to_the_lookahead_and_no_later(cpu, case):
     parameters, [chunk] = random_parameters(cpu, case), chunks_of(case, [14], lanes=1)
     features, bumps = chunk.streams["features"], np.eye(14)[:, :, None, None]
     changed = [with_streams(chunk, features=features + bump) for bump in bumps]
-    expected, *others = outputs(parameters, [chunk, *changed], Purpose.PREDICT)
+    expected, *others = outputs(parameters, [chunk, *changed], losses=False)
     inputs, moved = np.nonzero([(found != expected).any(axis=(1, 2)) for found in others])
     assert (inputs - moved).max() == min(parameters.graph.lookahead, 13)
 

@@ -27,7 +27,7 @@ def _paragraphs() -> list[list[str]]:
 
 
 def write_starter(folder: Path) -> None:
-    texts = {"config.yaml": resources.files("nnlm.data").joinpath("starter.yaml").read_text("utf-8")}
+    texts = {"config.yaml": resources.files(__package__).joinpath("starter.yaml").read_text("utf-8")}
     for index, sentences in enumerate(_paragraphs()):
         name = {4: "valid.txt", 9: "test.txt"}.get(index // _PARAGRAPHS_A_PASSAGE % 10, "train.txt")
         texts[name] = texts.get(name, "") + "".join(f"{sentence}\n" for sentence in sentences)

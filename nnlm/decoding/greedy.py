@@ -1,0 +1,30 @@
+"""The words that an output's likeliest symbols make."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.corpus.schema import StreamSpec
+from nnlm.data.text.units import SPACE, spell
+from nnlm.layers.ctc import collapse
+from nnlm.layers.output import Task
+
+
+def _transcript(parts: Iterable[HostArray]) -> Iterator[int]:
+    before = 0
+    for log_probs in parts:
+        best = log_probs.argmax(axis=1)
+        yield from collapse(best, before).tolist()
+        before = best[-1]
+
+
+def best_words(parts: Iterable[HostArray], task: Task, target: StreamSpec) -> Iterable[str]:
+    """A sequence's transcript, its label, or each frame's class. `parts` are its log-probabilities."""
+    symbols = target.symbols
+    if task is Task.TRANSCRIPT:
+        return spell((symbols[index] for index in _transcript(parts)), SPACE in symbols)
+    if task is Task.SEQUENCE_LABEL:
+        total = sum((part.sum(axis=0, dtype=np.float64) for part in parts), np.float64(0))
+        return [symbols[total.argmax()]] if total.ndim else []
+    return (symbols[index] for part in parts for index in part.argmax(axis=1))

@@ -1,0 +1,230 @@
+"""What an evaluation finds. Field names are those of `nnlm eval --json`; a figure over no targets is None."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, final
+
+from pydantic import TypeAdapter
+
+from nnlm.data.corpus.schema import MASKS
+from nnlm.layers.output import Task
+from nnlm.network.graph import Graph
+
+_NO_TARGETS = "no targets"
+
+
+@dataclass(frozen=True)
+class Report(ABC):
+    """The figures of one output."""
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @abstractmethod
+    def clauses(self, mode: str | None) -> list[str]:
+        """Its part of the one-line summary."""
+
+
+@dataclass(frozen=True)
+class PerplexityReport(Report):
+    tokens: int
+    oov: int
+    log_prob: float
+    perplexity: float | None
+    perplexity_without_oov: float | None
+
+    @abstractmethod
+    def last_clause(self) -> str: ...
+
+    def clauses(self, mode: str | None) -> list[str]:
+        if not self.tokens:
+            return [_NO_TARGETS]
+        clauses = [
+            f"perplexity {self.perplexity:.2f} over {self.tokens:,} tokens" + (f", {mode}" if mode else "")
+        ]
+        if self.oov and self.perplexity_without_oov:
+            known = self.tokens - self.oov
+            clauses.append(f"{self.perplexity_without_oov:.2f} over the {known:,} without {self.oov:,} OOVs")
+        return [*clauses, self.last_clause()]
+
+
+@final
+@dataclass(frozen=True)
+class TextReport(PerplexityReport):
+    ln_z_mean: float
+    ln_z_std: float
+
+    def last_clause(self) -> str:
+        return f"ln Z {self.ln_z_mean:.3f} +- {self.ln_z_std:.3f}"
+
+
+@final
+@dataclass(frozen=True)
+class MixtureReport(PerplexityReport):
+    """Of a network mixed with an n-gram."""
+
+    ngram_weight: float
+    perplexity_neural: float | None
+    perplexity_ngram: float | None
+
+    def last_clause(self) -> str:
+        parts = f"network {self.perplexity_neural:.2f}, n-gram {self.perplexity_ngram:.2f}"
+        return f"{parts} at weight {self.ngram_weight:.3f}"
+
+
+@final
+@dataclass(frozen=True)
+class LabelReport(Report):
+    targets: int
+    accuracy: float | None
+    error_rate: float | None
+
+    def clauses(self, mode: str | None) -> list[str]:
+        if not self.targets:
+            return [_NO_TARGETS]
+        return [
+            f"accuracy {self.accuracy:.2f}%, error rate {self.error_rate:.2f}% over {self.targets:,} targets"
+        ]
+
+
+@dataclass(frozen=True)
+class TranscriptReport(Report):
+    targets: int
+    errors: int
+    error_rate: float | None
+    accuracy: float | None  # of whole utterances
+    without_loss: int  # utterances that are too short for their transcript, or have unknown symbols
+
+    def clauses(self, mode: str | None) -> list[str]:
+        if not self.targets:
+            return [_NO_TARGETS]
+        errors = f"error rate {self.error_rate:.2f}% over {self.targets:,} symbols"
+        return [errors, f"{self.accuracy:.2f}% of utterances right"]
+
+
+@final
+@dataclass(frozen=True)
+class SpelledTranscriptReport(TranscriptReport):
+    """Of transcripts whose symbols spell words."""
+
+    word_error_rate: float | None
+
+    def clauses(self, mode: str | None) -> list[str]:
+        clauses = super().clauses(mode)
+        if self.word_error_rate is not None:
+            clauses.insert(1, f"word error rate {self.word_error_rate:.2f}%")
+        return clauses
+
+
+@final
+@dataclass(frozen=True)
+class RegressionReport(Report):
+    targets: int
+    rmse: float | None
+    mae: float | None
+
+    def clauses(self, mode: str | None) -> list[str]:
+        if not self.targets:
+            return [_NO_TARGETS]
+        return [f"RMSE {self.rmse:.5g}, MAE {self.mae:.5g} over {self.targets:,} targets"]
+
+
+@final
+@dataclass(frozen=True)
+class PerWord:
+    """For a model of characters or pieces. Like tokens, words include one `</s>` a sentence."""
+
+    words: int
+    perplexity_per_word: float | None
+
+
+@final
+@dataclass(frozen=True)
+class CacheReport:
+    cache_size: int
+    cache_weight: float
+    cache_sharpness: float
+    log_prob_with_cache: float
+    perplexity_with_cache: float | None
+
+
+@final
+@dataclass(frozen=True)
+class Headline:
+    """The figure that models are compared by. Lower is better."""
+
+    name: str
+    value: float | None
+
+
+_REPORTS: dict[Task, Any] = {
+    Task.TEXT: TextReport,
+    Task.FRAME_LABELS: LabelReport,
+    Task.SEQUENCE_LABEL: LabelReport,
+    Task.TRANSCRIPT: SpelledTranscriptReport | TranscriptReport,
+    Task.VALUES: RegressionReport,
+}
+
+
+@final
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's figures over a corpus, or over one of its masks, which has no mode or sequences."""
+
+    outputs: Mapping[str, Report]
+    headline: Headline
+    mode: str | None = None
+    sequences: int | None = None
+    masks: Mapping[str, "Evaluation"] = field(default_factory=dict)
+    per_word: PerWord | None = None
+    cache: CacheReport | None = None
+
+    @property
+    def first(self) -> Report:
+        return next(iter(self.outputs.values()))
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON: the first output's figures, with further outputs and masks nested under their names."""
+        plain: dict[str, Any] = {"mode": self.mode, "sequences": self.sequences} if self.mode else {}
+        plain |= self.first.plain() | {self.headline.name: self.headline.value}
+        plain |= {name: report.plain() for name, report in list(self.outputs.items())[1:]}
+        plain |= {name: evaluation.plain() for name, evaluation in self.masks.items()}
+        for extra in (self.per_word, self.cache):
+            plain |= asdict(extra) if extra else {}
+        return plain
+
+    @staticmethod
+    def from_plain(plain: Mapping[str, Any], graph: Graph) -> "Evaluation":
+        """What `plain` gave for a network alone. Anything else is a KeyError, TypeError or ValueError."""
+        first, *further = graph.outputs
+        parts = {first: plain} | {name: plain[name] for name in further}
+        headline = "loss" if "loss" in plain else "perplexity"
+        return Evaluation(
+            {name: TypeAdapter(_REPORTS[graph.task(name)]).validate_python(parts[name]) for name in parts},
+            Headline(headline, plain[headline]),
+            plain.get("mode"),
+            plain.get("sequences"),
+            {
+                name: Evaluation.from_plain(plain[name], graph)
+                for name in MASKS
+                if name in plain.keys() - parts
+            },
+            TypeAdapter(PerWord).validate_python(plain) if "perplexity_per_word" in plain else None,
+        )
+
+    def summary(self) -> str:
+        """All of it in one line."""
+        clauses = self.first.clauses(self.mode)
+        if self.per_word:
+            clauses.insert(
+                -1, f"{self.per_word.perplexity_per_word:.2f} a word, over {self.per_word.words:,}"
+            )
+        if self.cache:
+            clauses.append(
+                f"{self.cache.perplexity_with_cache:.2f} with a cache of {self.cache.cache_size:,}"
+            )
+        for name, report in list(self.outputs.items())[1:]:
+            clauses.append(f"{name} ({'; '.join(report.clauses(None))})")
+        clauses += [f"{name} ({evaluation.summary()})" for name, evaluation in self.masks.items()]
+        return "; ".join(clauses)

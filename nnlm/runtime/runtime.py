@@ -1,0 +1,64 @@
+"""A trained model on a device. Evaluating, predicting, scoring and searching are functions over it."""
+
+from functools import cached_property, partial
+from typing import final
+
+from nnlm.backend.device import HostArray
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.errors import InputError
+from nnlm.layers.output import Task
+from nnlm.network.network import Network
+from nnlm.network.parameters import Parameters
+from nnlm.runtime.branching import Brancher, Chains, Extension, history_shapes
+from nnlm.runtime.inputs import InputEncoder
+from nnlm.runtime.sweep import Sweep
+from nnlm.runtime.tree import PrefixTree
+
+
+def _planned_lanes(count: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16...: few networks are needed, and under a third of the lanes are idle."""
+    unit = 1 << max(0, count.bit_length() - 2)
+    return -(-count // unit) * unit
+
+
+@final
+class Runtime:
+    """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Findings`.
+
+    It uses the parameters' own memory, so it follows when they change. With `closed_after`, a model that
+    reads past targets gets its own predictions after so many frames.
+    """
+
+    def __init__(self, parameters: Parameters, closed_after: int | None = None) -> None:
+        self.graph = parameters.graph.for_inference(closed_after)
+        self.ops = parameters.ops
+        self._parameters = parameters.shared_with(self.graph)
+        self._branchers: dict[tuple[int, int], Brancher] = {}
+        self.sweep = partial(Sweep, self._parameters)
+
+    @cached_property
+    def inputs(self) -> InputEncoder:
+        return InputEncoder(self.graph)
+
+    @cached_property
+    def tree(self) -> PrefixTree:
+        return PrefixTree(self.ops, history_shapes(Network(self._parameters, 1, 1)))
+
+    def extend(self, chains: Chains, most_frames: int = 1, also_held: HostArray | None = None) -> Extension:
+        """Run each chain's frames, and add them to the tree. Buffers are planned for `most_frames`."""
+        shape = most_frames, _planned_lanes(len(chains.parents))
+        if shape not in self._branchers:
+            self._branchers[shape] = Brancher(Network(self._parameters, *shape), self.tree)
+        return self._branchers[shape].extend(chains, also_held)
+
+    def language_output(self, normalized: bool = True) -> str:
+        """The output that predicts the next token, if the model can do that from text alone."""
+        graph = self.graph
+        names = [name for name in graph.outputs if graph.task(name) is Task.TEXT]
+        if not names or graph.needs.inputs != [TOKENS] or graph.needs.initial or graph.taught:
+            raise InputError(
+                "this needs a language model, which reads and predicts 'tokens' alone; use `nnlm predict`"
+            )
+        if not normalized and not graph.outputs[names[0]].self_normalizing:
+            raise InputError("only an NCE model normalizes itself; leave out --unnormalized")
+        return names[0]
