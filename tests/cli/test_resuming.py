@@ -3,11 +3,14 @@ import itertools
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
+import h5py
 import pytest
 from runs import bits, chain_text, metrics, nnlm, refusal, saved_step, snapshot, start, train, train_arguments
 
+from nnlm.data.batching.chunker import Chunker
 from nnlm.training.folder import RunFolder
 
 
@@ -68,6 +71,35 @@ def test_a_run_survives_the_failure_of_any_one_write(trained, monkeypatch):
         assert all(map(bits, Path(run).glob("*.h5")))
         train(f"output={run}")
         assert (bits(run), history(run)) == (bits(trained), history(trained))
+
+
+def test_a_corpus_that_is_damaged_during_a_run_ends_it_with_the_usual_message(monkeypatch, capfd):
+    nnlm("prepare", "text", "train.txt", "-o", "train.h5")
+    intact, count = Path("train.h5").read_bytes(), Chunker.count
+    with h5py.File("train.h5") as file:
+        offset = file["tokens/data"].id.get_chunk_info(0).byte_offset
+
+    def damage_before_the_second_epoch(chunker, epoch):
+        if epoch == 1:
+            with Path("train.h5").open("r+b") as file:
+                file.seek(offset)
+                file.write(b"\x07\x07\x07")
+        return count(chunker, epoch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("nnlm.hdf5._CACHE_BYTES", 0)
+        patch.setattr("nnlm.data.corpus.reader.BUFFER_BYTES", 1)
+        patch.setattr("nnlm.data.corpus.reader.PAGE_BYTES", 1024)
+        patch.setattr(Chunker, "count", damage_before_the_second_epoch)
+        assert "train.h5, stream 'tokens' is damaged" in train("data.train=train.h5", code=2).stderr
+    assert "HDF5-DIAG" not in capfd.readouterr().err
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("nnlm-reader")]
+    assert [line["epoch"] for line in metrics()] == [1]
+
+    Path("train.h5").write_bytes(intact)
+    train("data.train=train.h5")
+    train("data.train=train.h5", "output=whole")
+    assert bits("run/last.h5") == bits("whole/last.h5")
 
 
 def test_rerunning_a_finished_run_does_nothing(trained):

@@ -1,6 +1,8 @@
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -86,6 +88,45 @@ def test_take_is_indexing(tmp_path, monkeypatch, buffer_bytes, dtype, row):
         for count in (0, 1, 10, 1000):
             indices = rng.integers(0, 301, count)
             np.testing.assert_array_equal(stream.take(indices), expected[indices])
+
+
+@pytest.fixture
+def numbered(tmp_path, monkeypatch):
+    """A stream whose frames hold their own indices, in pages of eight."""
+    monkeypatch.setattr("nnlm.data.corpus.reader.PAGE_BYTES", 64)
+    with Corpus(by_hand(tmp_path / "c.h5", {"x/data": np.arange(4000), "x/offsets": [0, 4000]})) as corpus:
+        yield corpus.streams["x"]
+
+
+def test_lanes_that_read_on_read_each_page_once(numbered, monkeypatch):
+    read, frames_read = h5py.Dataset.__getitem__, []
+
+    def counting_read(dataset, rows):
+        frames_read.extend(values := read(dataset, rows))
+        return values
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", counting_read)
+    for time in range(0, 200, 2):
+        indices = (np.arange(0, 4000, 200)[:, None] + [time, time + 1]).ravel()
+        np.testing.assert_array_equal(numbered.take(indices), indices)
+    assert sorted(frames_read) == list(range(4000))
+
+
+def test_threads_may_take_from_one_stream_at_once(numbered):
+    requests = np.random.default_rng(0).integers(0, 4000, (400, 30))
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(numbered.take, requests)), requests)
+
+
+def test_a_failed_read_spoils_no_later_one(numbered, monkeypatch):
+    first, second = np.arange(0, 800, 8), np.arange(800, 1600, 8)
+    numbered.take(first)
+    with monkeypatch.context() as patch:
+        patch.setattr(h5py.Dataset, "__getitem__", Mock(side_effect=OSError("bad sector")))
+        with pytest.raises(InputError, match=r"c\.h5, stream 'x' is damaged \(bad sector\)"):
+            numbered.take(second)
+    for indices in (second, first):
+        np.testing.assert_array_equal(numbered.take(indices), indices)
 
 
 def test_the_digest_follows_values_and_not_storage(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from nnlm.errors import InputError
 Indices: TypeAlias = NDArray[np.int64]
 Reader: TypeAlias = Callable[[Indices, Indices], NDArray[Any]]  # of sequences and frames
 
+_VALUES_AT_ONCE = 1 << 15
+
 
 class InitialStream(NamedTuple):
     name: str
@@ -173,13 +175,15 @@ class AlignedExamples:
             self._check(name, lambda block: ~np.isfinite(block), "an input must be finite in every frame")
         else:
             self._check(name, np.isinf, "a target must be finite, or NaN where it does not matter")
-        read, real = (
-            self._aligned(name, is_input, 0 if is_input else np.nan),
-            np.result_type(stream.dtype, np.float32),
-        )
-        return lambda sequence, frame: spec.normalized(
-            read(sequence, frame).reshape(-1, spec.width).astype(real, copy=False)
-        ).reshape(-1, spec.input_width)
+        read = self._aligned(name, is_input, 0 if is_input else np.nan)
+        real = np.result_type(stream.dtype, np.float32)
+
+        def read_normalized(sequence: Indices, frame: Indices) -> NDArray[Any]:
+            values = read(sequence, frame).reshape(-1, spec.width).astype(real, copy=False)
+            _normalize_in_place(values, spec)
+            return values.reshape(-1, spec.input_width)
+
+        return read_normalized
 
     def _check_columns(self, name: str, spec: StreamSpec) -> None:
         stream = self._stream(name)
@@ -268,6 +272,15 @@ class AlignedExamples:
 def longest_transcript(examples: Examples) -> int | None:
     transcripts = examples.transcripts.values() if isinstance(examples, AlignedExamples) else ()
     return max((each.longest for each in transcripts), default=None)
+
+
+def _normalize_in_place(values: NDArray[Any], spec: StreamSpec) -> None:
+    """A few rows at a time, so that the float64 intermediates stay in the processor's cache."""
+    if spec.shift is None:
+        return
+    rows = max(1, _VALUES_AT_ONCE // spec.width)
+    for start in range(0, len(values), rows):
+        values[start : start + rows] = spec.normalized(values[start : start + rows])
 
 
 def _nothing(spec: StreamSpec) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Cutting examples into chunks of [frames, lanes]. Many chunks are built at once, as one slab."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -30,6 +31,12 @@ class Chunk:
         return self.position >= 0
 
 
+def _bytes_a_frame(examples: Examples) -> int:
+    nothing = np.empty(0, np.int64)
+    streams = examples.fetch(nothing, nothing).values()
+    return INDEX_BYTES + sum(values.itemsize * math.prod(values.shape[1:]) for values in streams)
+
+
 class Chunker:
     """Gives every frame once an epoch. Without a seed, it keeps the corpus's order.
 
@@ -53,20 +60,19 @@ class Chunker:
     ) -> None:
         self.whole = frames is None
         frames = frames or padded_length(int(np.diff(examples.offsets).max()))
-        self.examples, self.lanes, self.frames, self.mode = examples, lanes, frames, mode
-        self._seed, self._reset, self._random_offset = seed, reset, random_offset
+        self.examples = examples
+        self.lanes = lanes
+        self.frames = frames
+        self.mode = mode
+        self._seed = seed
+        self._reset = reset
+        self._random_offset = random_offset
         self._hole_value = hole_value
         self._own = slice(own.start, own.stop) if own else slice(None)
         self._total = int(examples.offsets[-1])
         self._fewest_chunks = -(-self._total // (lanes * frames))
-        nothing = np.empty(0, np.int64)
-        frame_bytes = INDEX_BYTES + sum(
-            values.itemsize * int(np.prod(values.shape[1:]))
-            for values in examples.fetch(nothing, nothing).values()
-        )
-        self._slab_chunks = max(
-            1, min(self._fewest_chunks, (slab_bytes or SLAB_BYTES) // (frame_bytes * lanes * frames))
-        )
+        chunks_that_fit = (slab_bytes or SLAB_BYTES) // (_bytes_a_frame(examples) * lanes * frames)
+        self._slab_chunks = max(1, min(self._fewest_chunks, chunks_that_fit))
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
         """The chunks of epoch `number` (the first is 0), less the first `start`, whose data is not read."""
@@ -95,7 +101,9 @@ class Chunker:
         return -(-int(times) // self.frames)
 
     def _plans(self, number: int, start: int) -> Iterator[Plan]:
-        offsets, times, skip = self.examples.offsets, self._slab_chunks * self.frames, start * self.frames
+        offsets = self.examples.offsets
+        times = self._slab_chunks * self.frames
+        skip = start * self.frames
         if self.whole:
             return plan_whole(offsets, self.lanes, skip=start, random=self._random(number))
         if self.mode == "unordered":
@@ -110,18 +118,15 @@ class Chunker:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
     def _chunks(self, plans: list[Plan]) -> Iterator[Chunk]:
-        sequence, frame, position = (
-            np.ascontiguousarray(np.concatenate(parts)[:, self._own]) for parts in zip(*plans, strict=True)
-        )
+        sequence, frame, position = (self._own_lanes(parts) for parts in zip(*plans, strict=True))
         position = np.minimum(position, MAX_POSITION).astype(np.int32)
         real = sequence >= 0
         fetched = self.examples.fetch(sequence[real], frame[real])
         streams = {name: self._with_holes(values, real) for name, values in fetched.items()}
-        lengths = (
-            [len(plan.sequence) for plan in plans]
-            if self.whole
-            else [self.frames] * (len(real) // self.frames)
-        )
+        if self.whole:
+            lengths = [len(plan.sequence) for plan in plans]
+        else:
+            lengths = [self.frames] * (len(real) // self.frames)
         starts = np.cumsum([0, *lengths[:-1]])
         advances = np.add.reduceat(real, starts, dtype=np.int32)
         busy = np.concatenate([plan.sequence.max(axis=1) for plan in plans]) >= 0
@@ -135,10 +140,15 @@ class Chunker:
                     {name: slab[rows] for name, slab in streams.items()},
                 )
 
+    def _own_lanes(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return np.ascontiguousarray(joined[:, self._own])
+
     def _with_holes(self, values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
         shape = real.shape + values.shape[1:]
         if len(values) == real.size:
             return np.ascontiguousarray(values).reshape(shape)
-        slab = np.full(shape, {"f": self._hole_value, "i": -1}.get(values.dtype.kind, 0), values.dtype)
+        slab = np.empty(shape, values.dtype)
+        slab[~real] = {"f": self._hole_value, "i": -1}.get(values.dtype.kind, 0)
         slab[real] = values
         return slab

@@ -53,19 +53,19 @@ class TextExamples:
         self.offsets[1:] += np.cumsum(tokens.offsets[1:] > tokens.offsets[:-1])
 
     def fetch(self, sequence: NDArray[np.int64], frame: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
-        index = self._tokens.offsets[sequence] + frame
-        first, last = frame == 0, index == self._tokens.offsets[sequence + 1]
+        index = self._tokens.offsets.take(sequence) + frame
+        first = frame == 0
+        last = index == self._tokens.offsets[1:].take(sequence)
         # At a sentence's edges, read a neighbour and put </s> in its place.
-        previous, following = np.split(self._tokens.take(np.append(index - ~first, index - last)), 2)
-        oov = self._unseen[following]
+        previous, following = index - ~first, index - last
+        words = self._tokens.take(np.concatenate([previous, following]))
+        tokens, next_tokens = self._model_ids.take(words).reshape(2, -1)
+        tokens[first] = self._vocabulary.end
+        next_tokens[last] = self._vocabulary.end
+        oov = self._unseen.take(words[len(index) :])
         if self._replaced:
-            oov |= self._replaced.take(index - last) != 0
-        end = np.int32(self._vocabulary.end)
-        return {
-            "tokens": np.where(first, end, self._model_ids[previous]),
-            "next": np.where(last, end, self._model_ids[following]),
-            "oov": oov & ~last,
-        }
+            oov |= self._replaced.take(following) != 0
+        return {"tokens": tokens, "next": next_tokens, "oov": oov & ~last}
 
     def counts(self) -> NDArray[np.int64]:
         """How often each word of the vocabulary is `next`."""

@@ -35,15 +35,13 @@ def plan_streamed(
     total = int(offsets[-1])
     origin = np.arange(lanes) * total // lanes
     bounds = np.arange(turn, turn + lanes + 1) * total // lanes
-    starts, lengths = bounds[:-1, None], np.diff(bounds)[:, None]
+    starts, lengths = bounds[:-1], np.diff(bounds)
     for first in range(skip, int(lengths.max()), times):
-        time = np.arange(first, first + times)
-        # [lanes, time], because sorted keys are found faster.
-        index = (starts + rotation + time) % total
-        sequence = np.searchsorted(offsets, index, side="right") - 1
-        real = time < lengths
-        position = np.where(real, starts - origin[:, None] + time, -1)
-        yield Plan(np.where(real, sequence, -1).T, (index - offsets[sequence]).T, position.T)
+        sequence, frame = np.full((2, times, lanes), -1, np.int64)
+        _compiled(_walk_lanes)(offsets, (starts + rotation + first) % total, lengths - first, sequence, frame)
+        position = np.arange(first, first + times)[:, None] + (starts - origin)
+        position[sequence < 0] = -1
+        yield Plan(sequence, frame, position)
 
 
 def plan_unordered(
@@ -59,7 +57,7 @@ def plan_unordered(
         while len(queue) < rows * lanes and (window := next(windows, None)) is not None:
             queue = np.append(queue, window)
         sequence, frame = np.full((2, rows, lanes), -1, np.int64)
-        queue = queue[_lane_filler()(offsets, queue, state, sequence, frame) :]
+        queue = queue[_compiled(_fill_lanes)(offsets, queue, state, sequence, frame) :]
         if sequence[0].max() < 0:
             return
         if skip:
@@ -102,15 +100,22 @@ def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[I
         yield random.permutation(sequences) if random else sequences
 
 
-@functools.cache
-def _lane_filler() -> Any:
-    return compiled(
-        numba.njit,
-        _fill_lanes,
-        "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])",
-        "nogil",
-        nogil=True,
-    )
+def _walk_lanes(offsets: Indices, starts: Indices, left: Indices, sequence: Indices, frame: Indices) -> None:
+    """Each lane reads on from its start, wrapping at the corpus's end, while it has frames `left`."""
+    index = starts.copy()  # [lanes]: the next frame, counted in the corpus
+    current = np.searchsorted(offsets, starts, side="right") - 1  # [lanes]: its sequence
+    for time in range(sequence.shape[0]):
+        for lane in range(sequence.shape[1]):
+            if time >= left[lane]:
+                continue
+            if index[lane] == offsets[-1]:
+                index[lane] = 0
+                current[lane] = 0
+            while index[lane] == offsets[current[lane] + 1]:
+                current[lane] += 1
+            sequence[time, lane] = current[lane]
+            frame[time, lane] = index[lane] - offsets[current[lane]]
+            index[lane] += 1
 
 
 def _fill_lanes(offsets: Indices, queue: Indices, state: Indices, sequence: Indices, frame: Indices) -> int:
@@ -129,3 +134,15 @@ def _fill_lanes(offsets: Indices, queue: Indices, state: Indices, sequence: Indi
             frame[time, lane] = state[lane, 1]
             state[lane, 1] += 1
     return taken
+
+
+_SIGNATURES = {
+    _walk_lanes: "void(int64[:], int64[:], int64[:], int64[:, :], int64[:, :])",
+    _fill_lanes: "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])",
+}
+
+
+@functools.cache
+def _compiled(function: Any) -> Any:
+    """It releases the interpreter's lock, which the training step needs meanwhile."""
+    return compiled(numba.njit, function, _SIGNATURES[function], nogil=True)

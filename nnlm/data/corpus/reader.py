@@ -10,13 +10,14 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.corpus.pages import PageCache
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError
 from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
 
 VERSION = 1
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
-BUFFER_BYTES = 1 << 24  # the most that is held while gathering frames
+BUFFER_BYTES = 1 << 27  # the most that a stream keeps: a page for each of 8,192 streamed lanes
 BLOCK_BYTES = 1 << 20  # what a pass over a stream reads at a time
 
 
@@ -31,7 +32,11 @@ class Stream:
             raise self._error(f"'data' has shape {shape}; store integers [frames] or floats [frames, width]")
         self._row_bytes: int = stored.itemsize * int(np.prod(shape[1:]))
         self.frames: int = shape[0]
-        self.width: int | None = shape[1] if len(shape) == 2 else 1 if stored.kind == "f" else None
+        self.width: int | None = None
+        if len(shape) == 2:
+            self.width = shape[1]
+        elif stored.kind == "f":
+            self.width = 1
         self.dtype = np.dtype(np.int64) if self.width is None else np.result_type(stored, np.float32)
         self.offsets = self._read_offsets(group)
         self.vocabulary = self._read_vocabulary(group) if "vocabulary" in group else None
@@ -43,23 +48,16 @@ class Stream:
         if self.frontend and not isinstance(json.loads(self.frontend), dict):
             raise self._error("its attribute 'frontend' is not a JSON object; remove it")
         self._lowest_id = 0 if name == "tokens" else -1  # a target of -1 means "don't care"
+        self._pages = PageCache(
+            self._data,
+            page_frames=max(1, PAGE_BYTES // self._row_bytes),
+            most_frames=BUFFER_BYTES // self._row_bytes,
+        )
 
     def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
-        """The frames at `indices`, in any order, for one read of each run of pages that holds some."""
-        page_frames = max(1, PAGE_BYTES // self._row_bytes)
-        capacity = max(1, BUFFER_BYTES // (page_frames * self._row_bytes))
-        page = indices // page_frames
-        needed = np.bincount(page) > 0
-        pages = np.flatnonzero(needed)
-        # Where each frame would be if the needed pages lay end to end.
-        packed = indices - (np.cumsum(~needed) * page_frames)[page]
-        frames = np.empty((len(indices), *self._data.shape[1:]), self._data.dtype)
-        for first in range(0, len(pages), capacity):
-            low, high = first * page_frames, (first + capacity) * page_frames
-            inside = slice(None) if len(pages) <= capacity else (low <= packed) & (packed < high)
-            frames[inside] = self._read_pages(pages[first : first + capacity], page_frames)[
-                packed[inside] - low
-            ]
+        """A new array of the frames at `indices`, which may be in any order."""
+        with reading(self._where):
+            frames = self._pages.take(indices)
         return self._checked(frames)
 
     def blocks(self) -> Iterator[NDArray[Any]]:
@@ -69,16 +67,6 @@ class Stream:
             with reading(self._where):
                 block = self._data[start : start + step]
             yield self._checked(block)
-
-    def _read_pages(self, pages: NDArray[np.intp], page_frames: int) -> NDArray[Any]:
-        buffer = np.empty((len(pages) * page_frames, *self._data.shape[1:]), self._data.dtype)
-        filled = 0
-        with reading(self._where):
-            for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1):
-                start, stop = run[0] * page_frames, min((run[-1] + 1) * page_frames, self.frames)
-                buffer[filled : filled + stop - start] = self._data[start:stop]
-                filled += stop - start
-        return buffer
 
     def _checked(self, frames: NDArray[Any]) -> NDArray[Any]:
         if self.vocabulary is not None and len(frames):
@@ -100,9 +88,8 @@ class Stream:
         return dataset
 
     def _read_offsets(self, group: h5py.Group) -> NDArray[np.int64]:
-        stored = self._numbers(
-            group, "offsets"
-        )  # read whole only after its ends, as its length may be damaged
+        """They are read whole only after their ends, as their length may be damaged."""
+        stored = self._numbers(group, "offsets")
         if stored.ndim != 1 or not len(stored):
             problem = f"have shape {stored.shape}"
         elif stored[0] != 0 or stored[-1] != self.frames:
@@ -130,7 +117,7 @@ class Stream:
 
 
 class Corpus:
-    """A context manager. Only offsets and vocabularies are held in memory."""
+    """A context manager. Only offsets, vocabularies and the pages last read are held in memory."""
 
     def __init__(self, path: Path, file: h5py.File | None = None) -> None:
         self.path = Path(path)
