@@ -11,6 +11,8 @@ from nnlm.backend.device import unrolled
 from network_rig import Rig, assert_close, random_parameters
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from nnlm.backend.device import unrolled
+
 TORCH_NAMES = {
     "c.weight": "weight_ih_l0",
     "c.recurrent": "weight_hh_l0",
