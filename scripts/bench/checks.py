@@ -14,7 +14,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from bench.feeding import feeding
 from bench.remote import NNLM, Remote, medians
+from bench.runtime import lengths, stepping
 from bench.workloads import WORKLOADS
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import prepare_text
@@ -106,4 +108,6 @@ def ranks(options):
     )
 
 
-CHECKS = {check.__name__: check for check in (vocabulary, evaluation, prepare, ranks)}
+CHECKS = {
+    check.__name__: check for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths)
+}

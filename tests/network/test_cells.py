@@ -7,7 +7,6 @@ import pytest
 import torch
 from case_data import LANES, chunks, recordings
 from cases import CASES
-from nnlm.backend.device import unrolled
 from network_rig import Rig, assert_close, random_parameters
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 

@@ -1,9 +1,13 @@
 """Chunks that hold one whole sequence a lane, and so differ in length."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from case_data import InMemory, recordings
-from network_rig import assert_close
+from cases import CASES, chunks_of, for_cases
+from network_rig import assert_close, make_stepper, random_parameters
 
 from nnlm.data.batching import lanes
 from nnlm.data.batching.chunker import Chunker
@@ -40,3 +44,29 @@ def test_an_epoch_resumes_at_any_chunk(chunker):
     whole = order(0)
     for start in range(1, len(whole) + 1):
         assert order(start) == whole[start:]
+
+
+@for_cases({name: CASES[name] for name in ("bidirectional", "lookahead-branches")})
+def test_a_long_utterance_is_recorded_as_briefly_as_a_short_one(cpu, case, monkeypatch):
+    step, sizes, compile_calls = make_stepper(random_parameters(cpu, case), chunk_size=64), [], cpu.compile
+    monkeypatch.setattr(cpu, "compile", lambda calls: sizes.append(len(calls)) or compile_calls(calls))
+    for length in 5, 60:
+        step.step(chunks_of(case, [length])[0], 0, 0.1)
+    assert len(sizes) == 2 and sizes[0] == sizes[1]
+
+
+def test_memory_does_not_grow_with_the_lengths_met(cpu, monkeypatch):
+    monkeypatch.setattr("nnlm.network.network._LENGTHS_KEPT", 4)
+    case = CASES["bidirectional"]
+    step, held = make_stepper(random_parameters(cpu, case), chunk_size=32), []
+    data = [chunks_of(case, [length])[0] for length in range(5, 32)]
+    tracemalloc.start()
+    try:
+        for chunk in data:
+            step.step(chunk, 0, 0.1)
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    one_length = held[2] - held[1]
+    assert held[-1] - held[5] < 2 * one_length
