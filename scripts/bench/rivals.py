@@ -1,7 +1,5 @@
 """The benchmark's models as a PyTorch user would write them for speed. They start from nnlm's weights."""
 
-import itertools
-
 import numpy as np
 import torch
 from torch import nn
@@ -68,12 +66,14 @@ class Nce(nn.Module):
         self.register_buffer("cumulative", q.cumsum(0))
         self.register_buffer("baseline", (settings.ln_z + torch.log(settings.noise * q)).float())
         self.noise, self.sparse = settings.noise, settings.update == "rows"
-        self.phases = itertools.count(0.0, (5**0.5 - 1) / 2) if settings.draw == "even" else None
+        self.register_buffer("phase", torch.zeros((), dtype=torch.float64))
+        self.even = settings.draw == "even"
 
     def draw(self):
         like = {"dtype": torch.float64, "device": self.cumulative.device}
-        if self.phases:
-            uniform = (torch.arange(self.noise, **like) + next(self.phases) % 1) / self.noise
+        if self.even:
+            uniform = (torch.arange(self.noise, **like) + self.phase % 1) / self.noise
+            self.phase += (5**0.5 - 1) / 2
         else:
             uniform = torch.rand(self.noise, **like)
         return torch.searchsorted(self.cumulative, uniform).clamp_(max=len(self.cumulative) - 1)
@@ -96,6 +96,10 @@ class Rival(nn.Module):
     """Table look-ups stand apart from the dense work, because torch.compile refuses sparse gradients."""
 
     sparse = True
+
+    def use_dense_gradients(self):
+        """On a GPU they cost less than sparse ones, and let the whole model be compiled."""
+        self.sparse = self.output.sparse = False
 
     def embed(self, tokens):
         return F.embedding(tokens, self.table, sparse=self.sparse)

@@ -27,13 +27,19 @@ class Torch(Contestant):
         self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
             device
         )
+        if device != "cpu":
+            torch.cuda.set_device(torch.device(device).index or 0)
+            torch.backends.cudnn.benchmark = not self.chunker.whole
+            self.model.use_dense_gradients()
         self.state = self.model.initial_state(self.settings.batch_size)
 
     def place(self, values):
         """Batch first, and without making the host wait for a GPU."""
-        tensor = torch.from_numpy(values).transpose(0, 1).contiguous()
-        tensor = tensor if tensor.is_floating_point() else tensor.long()
-        return tensor if self.device == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
+        tensor = torch.from_numpy(values)
+        if self.device != "cpu":
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        tensor = tensor.transpose(0, 1).contiguous()
+        return tensor if tensor.is_floating_point() else tensor.long()
 
     def tensors(self, chunk):
         """The inputs and the targets."""
@@ -46,10 +52,13 @@ class Torch(Contestant):
         loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
         return loss.item()
 
+    def compile_mode(self):
+        """On a GPU, the forward and the backward pass each become a CUDA graph."""
+        return "default" if self.device == "cpu" else "reduce-overhead"
+
     def start(self):
         if self.compiled:
-            mode = "default" if self.device == "cpu" else "reduce-overhead"
-            self.model.compile_dense_part(mode=mode, dynamic=self.chunker.whole)
+            self.model.compile_dense_part(mode=self.compile_mode(), dynamic=self.chunker.whole)
         settings, optim = self.settings.optimizer, torch.optim
         self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
         groups = {}
@@ -58,11 +67,11 @@ class Torch(Contestant):
             groups.setdefault(key, {"params": [], "weight_decay": key[0], "scale": key[1]})["params"].append(
                 p
             )
-        groups = list(groups.values())
+        groups, on_gpu = list(groups.values()), self.device != "cpu"
         if settings.type == "adamw":
-            self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True)
+            self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True, capturable=on_gpu)
         else:
-            self.optimizer = optim.SGD(groups, self.rate, settings.momentum)
+            self.optimizer = optim.SGD(groups, self.rate, settings.momentum, fused=on_gpu or None)
 
     def clip(self):
         """As clip_grad_norm_, which refuses sparse gradients."""
@@ -73,14 +82,20 @@ class Torch(Contestant):
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         torch._foreach_mul_(gradients, (self.settings.clip.threshold / norm).clamp(max=1))
 
-    def step(self, chunk):
+    def learn(self, inputs, targets):
+        """Returns the state to go on from."""
         with self.autocast:
-            self.loss, self.state = self.model(*self.tensors(chunk), self.state, self.model.output.draw())
-        self.loss.backward()
+            loss, state = self.model(inputs, targets, self.state, self.model.output.draw())
+        loss.backward()
+        self.loss = loss.detach()
         if self.settings.clip:
             self.clip()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return state
+
+    def step(self, chunk):
+        self.state = self.learn(*self.tensors(chunk))
         if self.compiled and self.device != "cpu":  # the next replay of its graph reuses this memory
             self.state = [part.clone() for part in self.state]
 
@@ -118,3 +133,36 @@ class Torch(Contestant):
 
     def wait(self):
         return self.loss.item()
+
+
+class CapturedTorch(Torch):
+    """Compiled, and then the whole step with its optimizer captured by hand as one CUDA graph.
+
+    It needs chunks of one shape.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments, compiled=True)
+
+    def compile_mode(self):
+        return "default"
+
+    def start(self):
+        super().start()
+        self.placed = self.tensors(self.first_chunk)
+        stream, self.captured = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):  # compiles, and makes the optimizer's state
+                self.learn_in_place()
+        with torch.cuda.graph(self.captured, stream=stream):
+            self.learn_in_place()
+
+    def learn_in_place(self):
+        for part, following in zip(self.state, self.learn(*self.placed), strict=True):
+            part.copy_(following)
+
+    def step(self, chunk):
+        for placed, tensor in zip(self.placed, self.tensors(chunk), strict=True):
+            placed.copy_(tensor)
+        self.captured.replay()
