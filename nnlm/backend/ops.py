@@ -3,6 +3,8 @@
 Matrices have a row a frame, time-major: row `t * lanes + lane`. `position` (int32, one a row) counts
 frames since the last reset, and is -1 in holes. An id or target of -1 means none. With `add`, a result is
 added to `out`; without it, what `out` held does not matter. Parameter gradients are always added.
+
+A method marked `@operation` is the one declaration of its kernels' parameters, and needs no body.
 """
 
 import math
@@ -11,12 +13,9 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.codes import Activation, Method
-from nnlm.backend.device import (
-    ALL_GATHER,
-    ALL_REDUCE,
-    Array,
-)
+from nnlm.backend.device import Array
 from nnlm.backend.recorder import Recorder
+from nnlm.backend.signature import AnyArray, Doubles, FlatInts, FlatReals, Ints, Longs, Out, Reals, operation
 
 
 @final
@@ -30,39 +29,52 @@ class Ops(Recorder):
         rows, inner = a.shape[::-1] if transpose_a else a.shape
         if (b.shape[::-1] if transpose_b else b.shape) != (inner, out.shape[1]) or rows != len(out):
             raise ValueError(f"cannot multiply {a.shape} and {b.shape} into {out.shape}")
-        self._call("gemm", a, b, out, add, transpose_a, transpose_b)
+        self._gemm(a, b, out, add, transpose_a, transpose_b)
+
+    @operation
+    def _gemm(
+        self, a: Reals, b: Reals, out: Out[Reals], add: bool, transpose_a: bool, transpose_b: bool
+    ) -> None: ...
 
     def clear(self, x: Array) -> None:
         """Zero an array of any type of four or eight bytes."""
-        self._call("clear", Array(x.address, (x.nbytes // 4,), np.dtype(np.int32), x.owner))
+        self._clear(Array(x.address, (x.nbytes // 4,), np.dtype(np.int32), x.owner))
 
-    def total(self, a: Array, b: Array | None, out: Array, add: bool) -> None:
+    @operation
+    def _clear(self, x: Out[Ints]) -> None: ...
+
+    @operation
+    def total(self, a: FlatReals, b: FlatReals | None, out: Out[FlatReals], add: bool) -> None:
         """out = a + b, or a alone."""
-        self._call("total", a.flat, None if b is None else b.flat, out.flat, add)
 
-    def product(self, a: Array, b: Array, out: Array, add: bool) -> None:
+    @operation
+    def product(self, a: FlatReals, b: FlatReals, out: Out[FlatReals], add: bool) -> None:
         """out = a * b, element by element."""
-        self._call("product", a.flat, b.flat, out.flat, add)
 
-    def clamp(self, x: Array, limit: float) -> None:
+    @operation
+    def clamp(self, x: Out[FlatReals], limit: float) -> None:
         """Keep x within +-limit, in place. NaN stays NaN."""
-        self._call("clamp", x.flat, float(limit))
 
     def weigh(self, x: Array, weights: Array) -> None:
         """x *= weights, which has x's shape or one column."""
-        self._call("weigh", x.view(len(x), math.prod(x.shape[1:])), weights)
+        self._weigh(x.view(len(x), math.prod(x.shape[1:])), weights)
 
-    def column_sums(self, x: Array, out: Array) -> None:
+    @operation
+    def _weigh(self, x: Out[Reals], weights: Reals) -> None: ...
+
+    @operation
+    def column_sums(self, x: Reals, out: Out[FlatReals]) -> None:
         """out[j] += sum of x[:, j]."""
-        self._call("column_sums", x, out.flat)
 
-    def activate(self, x: Array, bias: Array | None, kind: Activation, before: Array | None) -> None:
+    @operation
+    def activate(
+        self, x: Out[Reals], bias: Reals | None, kind: Activation, before: Out[Reals] | None
+    ) -> None:
         """x = f(x + bias), in place. GELU needs `before`, and keeps x + bias there."""
-        self._call("activate", x, bias, kind, before)
 
-    def activate_backward(self, error: Array, saved: Array, kind: Activation) -> None:
+    @operation
+    def activate_backward(self, error: Out[FlatReals], saved: FlatReals, kind: Activation) -> None:
         """error *= f', from the activation's output or, for GELU, its input."""
-        self._call("activate_backward", error.flat, saved.flat, kind)
 
     def dropout(
         self,
@@ -79,120 +91,162 @@ class Ops(Recorder):
 
         A rank gives `lanes`: how many it has, its first, and how many there are in all.
         """
-        self._call("dropout", x, out, add, float(rate), random, salt, first_row, *lanes)
+        self._dropout(x, out, add, rate, random, salt, first_row, *lanes)
 
+    @operation
+    def _dropout(
+        self,
+        x: Reals,
+        out: Out[Reals],
+        add: bool,
+        rate: float,
+        random: Longs,
+        salt: int,
+        first_row: int,
+        lanes: int,
+        first_lane: int,
+        all_lanes: int,
+    ) -> None: ...
+
+    @operation
     def normalize(
-        self, x: Array, gain: Array, bias: Array | None, out: Array, moments: Array, epsilon: float
+        self, x: Reals, gain: Reals, bias: Reals | None, out: Out[Reals], moments: Out[Reals], epsilon: float
     ) -> None:
         """Layer norm, or RMS norm if there is no bias. moments [rows, 2] gets mean and 1 / deviation."""
-        self._call("normalize", x, gain, bias, out, moments, float(epsilon))
 
+    @operation
     def normalize_backward(
-        self, error: Array, x: Array, gain: Array, moments: Array, centered: bool, out: Array, add: bool
+        self, error: Reals, x: Reals, gain: Reals, moments: Reals, centered: bool, out: Out[Reals], add: bool
     ) -> None:
-        self._call("normalize_backward", error, x, gain, moments, centered, out, add)
+        """The error of x. `centered` is for layer norm."""
 
-    def gain_gradient(self, error: Array, x: Array, moments: Array, gradient: Array) -> None:
-        self._call("gain_gradient", error, x, moments, gradient)
+    @operation
+    def gain_gradient(self, error: Reals, x: Reals, moments: Reals, gradient: Out[Reals]) -> None:
+        """The gradient of normalize's gain."""
 
     # Across time
 
-    def tap(self, x: Array, position: Array, lag: int, out: Array, column: int) -> None:
+    @operation
+    def tap(self, x: Reals, position: Ints, lag: int, out: Out[Reals], column: int) -> None:
         """Copy x, already shifted by `lag` frames, into out from `column` on; zero where position < lag."""
-        self._call("tap", x, position, lag, out, column)
 
+    @operation
     def tap_backward(
-        self, error: Array, column: int, position: Array, lag: int, out: Array, add: bool
+        self, error: Reals, column: int, position: Ints, lag: int, out: Out[Reals], add: bool
     ) -> None:
-        self._call("tap_backward", error, column, position, lag, out, add)
+        """The error of a tap's x, from the columns of `error` that it filled."""
 
+    @operation
     def tap_initial(
-        self, initial: Array, width: int, position: Array, lag: int, out: Array, column: int
+        self, initial: Reals, width: int, position: Ints, lag: int, out: Out[Reals], column: int
     ) -> None:
         """After a tap, fill in the frames that reach back before the start.
 
         initial has one row for all frames, or one for each. A row is the last frames before the start, oldest
         first, each `width` wide; its oldest also stands for any before it.
         """
-        self._call("tap_initial", initial, width, position, lag, out, column)
 
-    def teach(self, x: Array, truth: Array, position: Array, frames: int, out: Array) -> None:
+    @operation
+    def teach(self, x: Reals, truth: Reals, position: Ints, frames: int, out: Out[Reals]) -> None:
         """out = truth where it is not NaN and 0 <= position < frames, and x elsewhere."""
-        self._call("teach", x, truth, position, frames, out)
 
+    @operation
     def teach_backward(
-        self, error: Array, truth: Array, position: Array, frames: int, out: Array, add: bool
+        self, error: Reals, truth: Reals, position: Ints, frames: int, out: Out[Reals], add: bool
     ) -> None:
-        self._call("teach_backward", error, truth, position, frames, out, add)
+        """out = error where teach took x, and zero elsewhere."""
 
-    def carry(self, x: Array, history: int, advance: Array) -> None:
+    @operation
+    def carry(self, x: Out[Reals], history: int, advance: Ints) -> None:
         """Move each lane's frames back by advance[lane] (int32), into the first `history` frames of x."""
-        self._call("carry", x, history, advance)
 
+    @operation
     def memory(
-        self, x: Array, taps: Array, position: Array, lanes: int, order: int, stride: int, out: Array
+        self, x: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: Out[Reals]
     ) -> None:
         """The FSMN filter. x has order * stride frames more than out, in front.
 
         taps is [count] or [count, width]: first those for 0..order strides back, then 1.. strides ahead.
         A tap joins two frames only if the later one's position is at least the distance between them.
         """
-        self._call("memory", x, taps, position, lanes, order, stride, out)
 
+    @operation
     def memory_backward(
-        self, error: Array, taps: Array, position: Array, lanes: int, order: int, stride: int, out: Array
+        self, error: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: Out[Reals]
     ) -> None:
         """Add the error of x to out, which ends where `error` ends and may start earlier."""
-        self._call("memory_backward", error, taps, position, lanes, order, stride, out)
 
+    @operation
     def memory_gradient(
-        self, error: Array, x: Array, position: Array, lanes: int, order: int, stride: int, gradient: Array
+        self,
+        error: Reals,
+        x: Reals,
+        position: Ints,
+        lanes: int,
+        order: int,
+        stride: int,
+        gradient: Out[Reals],
     ) -> None:
-        self._call("memory_gradient", error, x, position, lanes, order, stride, gradient)
+        """The gradient of the filter's taps."""
 
-    def fofe(self, x: Array, alphas: Array, position: Array, z: Array) -> None:
+    @operation
+    def fofe(self, x: Reals, alphas: Reals, position: Ints, z: Out[Reals]) -> None:
         """z(t) = alpha z(t-1) + x(t), the alphas side by side. z has one frame more than x, in front."""
-        self._call("fofe", x, alphas, position, z)
 
-    def fofe_backward(self, error: Array, alphas: Array, position: Array, out: Array, add: bool) -> None:
+    @operation
+    def fofe_backward(
+        self, error: Out[Reals], alphas: Reals, position: Ints, out: Out[Reals], add: bool
+    ) -> None:
         """Pass the error of z (shaped like it) back through time in place, and on to x."""
-        self._call("fofe_backward", error, alphas, position, out, add)
 
     # Cells, for one frame. `gates` comes in as sums, a block of columns a gate, and is left activated.
 
-    def lstm_cell(self, gates: Array, position: Array, cell: Array, out: Array) -> None:
+    @operation
+    def lstm_cell(self, gates: Out[Reals], position: Ints, cell: Out[Reals], out: Out[Reals]) -> None:
         """The gates are input, forget, candidate and output. cell holds the frame before, then this one."""
-        self._call("lstm_cell", gates, position, cell, out)
 
+    @operation
     def lstm_cell_backward(
-        self, error: Array, gates: Array, position: Array, cell: Array, cell_error: Array, out: Array
+        self, error: Reals, gates: Reals, position: Ints, cell: Reals, cell_error: Out[Reals], out: Out[Reals]
     ) -> None:
         """Write the error of the gates' sums to out, and add to both frames of cell_error."""
-        self._call("lstm_cell_backward", error, gates, position, cell, cell_error, out)
 
-    def gru_cell(self, gates: Array, recurrent: Array, previous: Array, out: Array) -> None:
+    @operation
+    def gru_cell(self, gates: Out[Reals], recurrent: Reals, previous: Reals, out: Out[Reals]) -> None:
         """The gates are reset, update and candidate; `recurrent` has the last output's part of each."""
-        self._call("gru_cell", gates, recurrent, previous, out)
 
     def gru_cell_backward(
         self, error: Array, saved: tuple[Array, Array, Array], errors: tuple[Array, Array, Array]
     ) -> None:
         """Write the errors of gru_cell's three inputs."""
-        self._call("gru_cell_backward", error, *saved, *errors)
+        self._gru_cell_backward(error, *saved, *errors)
+
+    @operation
+    def _gru_cell_backward(
+        self,
+        error: Reals,
+        gates: Reals,
+        recurrent: Reals,
+        previous: Reals,
+        gate_errors: Out[Reals],
+        recurrent_errors: Out[Reals],
+        previous_error: Out[Reals],
+    ) -> None: ...
 
     # Utterances. A lane holds one, of lengths[lane] frames (int32).
 
-    def reverse(self, x: Array, lengths: Array, out: Array, add: bool) -> None:
+    @operation
+    def reverse(self, x: Reals, lengths: Ints, out: Out[Reals], add: bool) -> None:
         """Each utterance backwards, and zero after its end."""
-        self._call("reverse", x, lengths, out, add)
 
+    @operation
     def mask_bands(
         self,
-        x: Array,
-        lengths: Array,
+        x: Out[Reals],
+        lengths: Ints,
         first_frame: int,
-        shape: Array,
-        random: Array,
+        shape: Longs,
+        random: Longs,
         salt: int,
         first_lane: int = 0,
     ) -> None:
@@ -201,90 +255,97 @@ class Ops(Recorder):
         shape is int64: the number of runs, their greatest length, and that as a percentage of the utterance;
         the number of bands, their greatest width, and the number of columns after which they repeat.
         """
-        self._call("mask_bands", x, lengths, first_frame, shape, random, salt, first_lane)
 
+    @operation
     def ctc_forward(
         self,
-        log_probs: Array,
-        targets: Array,
-        lengths: Array,
+        log_probs: Reals,
+        targets: Ints,
+        lengths: Ints,
         weight: float,
-        alphas: Array,
-        losses: Array,
-        marks: Array,
+        alphas: Out[Doubles],
+        losses: Out[Reals],
+        marks: Out[Ints],
     ) -> None:
         """Spread weight times each utterance's loss over its frames, and mark them for `tally`.
 
         A lane's targets are its labels and then zeros; class 0 is the blank. An utterance with a -1, or too
         short for its labels, does not count. alphas is float64 [rows, 2 * most labels + 1].
         """
-        self._call("ctc_forward", log_probs, targets, lengths, float(weight), alphas, losses, marks)
 
+    @operation
     def ctc_backward(
         self,
-        log_probs: Array,
-        targets: Array,
-        lengths: Array,
+        log_probs: Out[Reals],
+        targets: Ints,
+        lengths: Ints,
         weight: float,
-        alphas: Array,
-        marks: Array,
-        betas: Array,
+        alphas: Out[Doubles],
+        marks: Ints,
+        betas: Out[Doubles],
     ) -> None:
         """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames."""
-        self._call("ctc_backward", log_probs, targets, lengths, float(weight), alphas, marks, betas)
 
     # A prefix tree. A node is a row number, the same in every store; -1 is none. All ids are int32.
 
-    def link_nodes(self, nodes: Array, parents: Array, parent_of: Array, ancestors: Array) -> None:
+    @operation
+    def link_nodes(self, nodes: Ints, parents: Ints, parent_of: Out[Ints], ancestors: Out[Ints]) -> None:
         """Hang each lane's new nodes, one a frame, in a chain from parents[lane], by setting parent_of.
 
         ancestors [depth, lanes] gets that parent, its parent, and so on.
         """
-        self._call("link_nodes", nodes, parents, parent_of, ancestors)
 
-    def recall_frames(self, store: Array, ancestors: Array, lags: Array, history: Array) -> None:
+    @operation
+    def recall_frames(self, store: Reals, ancestors: Ints, lags: Ints, history: Out[Reals]) -> None:
         """For each lag, copy the lanes' ancestors so far back into `history`, whose last frame is lag 1."""
-        self._call("recall_frames", store, ancestors, lags, history)
 
-    def store_frames(self, x: Array, nodes: Array, store: Array) -> None:
+    @operation
+    def store_frames(self, x: Reals, nodes: Ints, store: Out[Reals]) -> None:
         """store[nodes[i]] = x[i]."""
-        self._call("store_frames", x, nodes, store)
 
     # Tables
 
-    def gather_rows(self, table: Array, ids: Array, scale: float, out: Array) -> None:
+    @operation
+    def gather_rows(self, table: Reals, ids: Ints, scale: float, out: Out[Reals]) -> None:
         """out[i] = scale * table[ids[i]], or zero."""
-        self._call("gather_rows", table, ids, float(scale), out)
 
-    def claim_rows(self, ids: Array, slot_of: Array, claimed: Array, count: Array) -> None:
+    @operation
+    def claim_rows(self, ids: Ints, slot_of: Out[Ints], claimed: Out[Ints], count: Out[Ints]) -> None:
         """Give each id a slot, unless it has one: slot_of[id] = count++ and claimed[slot] = id."""
-        self._call("claim_rows", ids, slot_of, claimed, count)
 
     def release_rows(self, slot_of: Array, claimed: Array, count: Array) -> None:
         """Free all slots. `claimed` keeps the ids that had one, followed by -1."""
-        self._call("release_rows", slot_of, claimed, count)
+        self._release_rows(slot_of, claimed, count)
         self.clear(count)
 
-    def scatter_rows(self, x: Array, ids: Array, slot_of: Array | None, scale: float, out: Array) -> None:
+    @operation
+    def _release_rows(self, slot_of: Out[Ints], claimed: Out[Ints], count: Ints) -> None: ...
+
+    @operation
+    def scatter_rows(self, x: Reals, ids: Ints, slot_of: Ints | None, scale: float, out: Out[Reals]) -> None:
         """out[slot_of[ids[i]]] += scale * x[i]; without slot_of, an id is its own slot."""
-        self._call("scatter_rows", x, ids, slot_of, float(scale), out)
 
     # Losses. Each writes a loss a row, and overwrites its scores with `weight` times their gradient.
 
-    def softmax_loss(self, logits: Array, bias: Array, targets: Array, weight: float, losses: Array) -> None:
-        self._call("softmax_loss", logits, bias.flat, targets, float(weight), losses)
+    @operation
+    def softmax_loss(
+        self, logits: Out[Reals], bias: FlatReals, targets: Ints, weight: float, losses: Out[Reals]
+    ) -> None:
+        """Cross-entropy of the softmax of logits + bias."""
 
-    def summarize_logits(self, logits: Array, bias: Array, add: bool, out: Array) -> None:
+    @operation
+    def summarize_logits(self, logits: Reals, bias: FlatReals, add: bool, out: Out[Reals]) -> None:
         """Fold some classes' logits into out [rows, Summary]."""
-        self._call("summarize_logits", logits, bias.flat, add, out)
 
-    def chosen_logits(self, hidden: Array, table: Array, bias: Array, pairs: Array, out: Array) -> None:
+    @operation
+    def chosen_logits(
+        self, hidden: Reals, table: Reals, bias: FlatReals, pairs: Ints, out: Out[Reals]
+    ) -> None:
         """out[p] = hidden[row] . table[id] + bias[id], for pairs[p] = (row, id); 0 if the id is -1."""
-        self._call("chosen_logits", hidden, table, bias.flat, pairs, out)
 
-    def log_softmax(self, logits: Array, bias: Array) -> None:
+    @operation
+    def log_softmax(self, logits: Out[Reals], bias: FlatReals) -> None:
         """Add the bias and normalize, in place."""
-        self._call("log_softmax", logits, bias.flat)
 
     def regression_loss(
         self, y: Array, targets: Array, units: Array, squared: bool, weight: float, out: tuple[Array, ...]
@@ -293,65 +354,87 @@ class Ops(Recorder):
 
         out is three arrays shaped like y: the losses, their slopes, and int32 marks for `tally`.
         """
-        self._call("regression_loss", y, targets, units, squared, float(weight), *out)
+        self._regression_loss(y, targets, units, squared, weight, *out)
 
-    def draw_noise(self, cumulative: Array, random: Array, salt: int, ids: Array, even: bool = False) -> None:
+    @operation
+    def _regression_loss(
+        self,
+        y: Reals,
+        targets: Reals,
+        units: Reals,
+        squared: bool,
+        weight: float,
+        losses: Out[Reals],
+        slopes: Out[Reals],
+        marks: Out[Ints],
+    ) -> None: ...
+
+    @operation
+    def draw_noise(
+        self, cumulative: Doubles, random: Longs, salt: int, ids: Out[Ints], even: bool = False
+    ) -> None:
         """Sample ids from a float64 distribution function, as a function of random = [seed, step].
 
         `even` takes equally spaced quantiles, which each step moves on by 0.618 of their spacing.
         """
-        self._call("draw_noise", cumulative, random, salt, ids, even)
 
-    def noise_offsets(self, noise: Array, bias: Array, baseline: Array, out: Array) -> None:
+    @operation
+    def noise_offsets(self, noise: Ints, bias: FlatReals, baseline: Reals, out: Out[Reals]) -> None:
         """out[k] = bias[noise[k]] - baseline[noise[k]]."""
-        self._call("noise_offsets", noise, bias.flat, baseline, out)
 
+    @operation
     def nce_loss(
         self,
-        scores: Array,
-        offsets: Array,
-        hidden: Array,
-        table: Array,
-        bias: Array,
-        baseline: Array,
-        targets: Array,
+        scores: Out[Reals],
+        offsets: Reals,
+        hidden: Reals,
+        table: Reals,
+        bias: FlatReals,
+        baseline: Reals,
+        targets: Ints,
         weight: float,
-        target_errors: Array,
-        losses: Array,
+        target_errors: Out[FlatReals],
+        losses: Out[Reals],
     ) -> None:
         """The noise words' logits are scores + offsets; a target's is hidden . table + bias - baseline."""
-        arrays = scores, offsets, hidden, table, bias.flat, baseline, targets
-        self._call("nce_loss", *arrays, float(weight), target_errors.flat, losses)
 
+    @operation
     def nce_target_backward(
-        self, target_errors: Array, targets: Array, hidden: Array, table: Array, out: Array, rows: Array
+        self,
+        target_errors: FlatReals,
+        targets: Ints,
+        hidden: Reals,
+        table: Reals,
+        out: Out[Reals],
+        rows: Out[Reals],
     ) -> None:
         """out[i] += target_errors[i] * table[targets[i]], and rows[i] = target_errors[i] * hidden[i]."""
-        self._call("nce_target_backward", target_errors.flat, targets, hidden, table, out, rows)
 
-    def tally(self, losses: Array, targets: Array, status: Array) -> None:
+    @operation
+    def tally(self, losses: FlatReals, targets: FlatInts, status: Out[Doubles]) -> None:
         """Add the losses, and the number of targets, to Status.LOSS and Status.COUNT."""
-        self._call("tally", losses.flat, targets.flat, status)
 
     # Between ranks
 
-    def all_reduce(self, x: Array) -> None:
+    @operation
+    def all_reduce(self, x: Out[AnyArray]) -> None:
         """x = the sum of every rank's x."""
-        self._call(ALL_REDUCE, x)
 
-    def all_gather(self, x: Array, out: Array) -> None:
+    @operation
+    def all_gather(self, x: AnyArray, out: Out[AnyArray]) -> None:
         """out = every rank's x, end to end."""
-        self._call(ALL_GATHER, x, out)
 
     # Updates. `codes` gives the layouts of status, rules and pieces.
 
-    def square_sums(self, gradient: Array, pieces: Array, sums: Array) -> None:
+    @operation
+    def square_sums(self, gradient: Reals, pieces: Longs, sums: Out[Doubles]) -> None:
         """The float64 sum of squares of each piece."""
-        self._call("square_sums", gradient, pieces, sums)
 
-    def plan_update(self, sums: Array, pieces: Array, rules: Array, random: Array, status: Array) -> None:
+    @operation
+    def plan_update(
+        self, sums: Doubles, pieces: Longs, rules: Out[Doubles], random: Longs, status: Out[Doubles]
+    ) -> None:
         """Decide whether to update, and set each parameter's scale: 1 / count, clipped by norm."""
-        self._call("plan_update", sums, pieces, rules, random, status)
 
     def update_dense(
         self,
@@ -368,22 +451,44 @@ class Ops(Recorder):
         control is float64: the learning rate, then AdamW's second beta and epsilon, or Rprop's increase,
         decrease, and least and most step. Rprop keeps its last sign, and its step in units of the rate.
         """
-        self._call("update_dense", method, *state, pieces, rules, control, status)
+        values, gradient, first, second = state
+        self._update_dense(method, values, gradient, first, second, pieces, rules, control, status)
 
-    def nesterov(self, gradient: Array, velocity: Array, rule: Array, status: Array, out: Array) -> None:
+    @operation
+    def _update_dense(
+        self,
+        method: Method,
+        values: Out[Reals],
+        gradient: Out[Reals],
+        first: Out[Reals],
+        second: Out[Reals],
+        pieces: Longs,
+        rules: Doubles,
+        control: Doubles,
+        status: Doubles,
+    ) -> None: ...
+
+    @operation
+    def nesterov(
+        self,
+        gradient: FlatReals,
+        velocity: Out[FlatReals],
+        rule: Doubles,
+        status: Doubles,
+        out: Out[FlatReals],
+    ) -> None:
         """velocity = momentum velocity + g; out = g + momentum velocity, for the scaled, clipped gradient g.
 
         Nothing is written unless the update is to be made.
         """
-        self._call("nesterov", gradient.flat, velocity.flat, rule, status, out.flat)
 
-    def newton_schulz(self, gram: Array, squares: Array | None, factor: Array) -> None:
+    @operation
+    def newton_schulz(self, gram: Reals, squares: Doubles | None, factor: Out[Reals]) -> None:
         """Given gram = x x' and factor = gram^2, make the factor that brings x nearer to orthogonal.
 
         `squares` is gram's sum of squares, in float64 parts. With it, the factor first scales x by that sum's
         inverse fourth root, which leaves no singular value above 1.
         """
-        self._call("newton_schulz", gram, squares, factor)
 
     def update_rows(
         self,
@@ -395,5 +500,22 @@ class Ops(Recorder):
         status: Array,
     ) -> None:
         """The same for a table's claimed rows, whose slots (slot_of, claimed, count) are then released."""
-        self._call("update_rows", method, *state, *slots, rule, control, status)
+        values, gradient, first, second = state
+        self._update_rows(method, values, gradient, first, second, *slots, rule, control, status)
         self.clear(slots[2])
+
+    @operation
+    def _update_rows(
+        self,
+        method: Method,
+        values: Out[Reals],
+        gradient: Out[Reals],
+        first: Out[Reals],
+        second: Out[Reals],
+        slot_of: Out[Ints],
+        claimed: Ints,
+        count: Ints,
+        rule: Doubles,
+        control: Doubles,
+        status: Doubles,
+    ) -> None: ...

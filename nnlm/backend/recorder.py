@@ -68,7 +68,7 @@ class Recorder:
             raise RuntimeError(f"the turns of a loop in '{self.label}' differ by more than their rows")
         self._recording.append(loop)
 
-    def _call(self, kernel: str, *arguments: Argument) -> None:
+    def call(self, kernel: str, *arguments: Argument) -> None:
         call = Call(kernel, arguments, self.real, self.precision, self.label)
         if self._recording is None:
             self.device.compile([call])()

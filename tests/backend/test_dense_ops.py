@@ -5,7 +5,8 @@ from nnlm.backend.codes import Activation
 from nnlm.backend.ops import Ops
 
 ADD = pytest.mark.parametrize("add", [False, True])
-SHAPES = pytest.mark.parametrize("shape", [(5, 1), (3, 7), (71, 301)], ids=str)
+# A GPU takes widths that divide by four in packs.
+SHAPES = pytest.mark.parametrize("shape", [(5, 1), (3, 7), (71, 301), (70, 76), (3, 1100)], ids=str)
 
 FUNCTIONS = {
     Activation.NONE: lambda x: x,
@@ -75,10 +76,10 @@ def test_activation_saturates_and_passes_nan(bench, kind):
     np.testing.assert_allclose(bench.ops.read(x)[0], [*expected, np.nan], atol=1e-6)
 
 
-def dropout_mask(ops, seed=1, step=2, salt=3, first_row=0):
-    out = ops.zeros(71, 301)
+def dropout_mask(ops, seed=1, step=2, salt=3, first_row=0, width=301, lanes=(1, 0, 1)):
+    out = ops.zeros(71, width)
     random = ops.array([seed, step], np.int64)
-    ops.dropout(ops.array(np.ones(out.shape)), out, False, 0.3, random, salt, first_row)
+    ops.dropout(ops.array(np.ones(out.shape)), out, False, 0.3, random, salt, first_row, lanes)
     return ops.read(out) != 0
 
 
@@ -100,13 +101,16 @@ def test_dropout_depends_on_seed_step_salt_and_row(device):
         assert agreement == pytest.approx(0.7**2 + 0.3**2, abs=0.015), change
 
 
-def test_devices_drop_the_same_elements(cpu, cuda):
+@pytest.mark.parametrize("width", [301, 300])
+@pytest.mark.parametrize("lanes", [(1, 0, 1), (3, 2, 7)])
+def test_devices_drop_the_same_elements(cpu, cuda, width, lanes):
     settings = {"seed": 2**40 + 1, "step": 2**33, "salt": 2**35, "first_row": 11}
+    settings |= {"width": width, "lanes": lanes}
     assert (dropout_mask(Ops(cpu), **settings) == dropout_mask(Ops(cuda), **settings)).all()
 
 
 @ADD
-@pytest.mark.parametrize("shape", [(3, 7), (71, 301)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 7), (71, 301), (70, 76), (3, 520)], ids=str)
 @pytest.mark.parametrize("centered", [False, True])
 def test_normalize_and_its_gradients(bench, centered, shape, add):
     ops, (rows, width) = bench.ops, shape

@@ -5,25 +5,32 @@ import inspect
 import re
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from nnlm.backend.cpu.blas import load_mkl
 from nnlm.backend.cpu.jit import KERNELS
-from nnlm.backend.cuda.source import declarations
+from nnlm.backend.cuda.launch_table import LAYOUTS
+from nnlm.backend.device import ALL_GATHER, ALL_REDUCE
 from nnlm.backend.ops import Ops
+from nnlm.backend.signature import SIGNATURES
 
-NAMED = set(re.findall(r'_call\(\s*"(\w+)"', inspect.getsource(Ops)))
+NAMED = set(SIGNATURES) - {ALL_GATHER, ALL_REDUCE, "round_to_bfloat16"}
 
 
 def test_every_operation_has_a_kernel_on_both_devices():
-    assert set(KERNELS) == {*declarations(), "gemm"} == NAMED
+    assert set(KERNELS) == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"} == NAMED
 
 
-def test_both_devices_name_their_parameters_alike():
-    for name, declaration in declarations().items():
-        assert ["part", *declaration.parameters] == list(inspect.signature(KERNELS[name]).parameters), name
+def test_cpu_kernels_take_the_declared_parameters():
+    for name in NAMED - {"gemm"}:  # which takes BLAS's own
+        part, *taken = inspect.signature(KERNELS[name]).parameters.values()
+        assert part.name == "part"
+        assert [(each.name, type(None) in get_args(each.annotation)) for each in taken] == [
+            (each.name, each.optional) for each in SIGNATURES[name]
+        ], name
 
 
 def test_every_operation_has_a_test():

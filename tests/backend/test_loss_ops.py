@@ -7,7 +7,7 @@ from scipy.special import expit, log_softmax, logsumexp
 from nnlm.backend.codes import Status, Summary
 from nnlm.backend.ops import Ops
 
-SHAPES = pytest.mark.parametrize("rows, classes", [(4, 3), (37, 301), (5, 4999)])
+SHAPES = pytest.mark.parametrize("rows, classes", [(4, 3), (37, 301), (5, 4999), (6, 2000)])
 
 
 @SHAPES
@@ -87,7 +87,9 @@ def test_noise_offsets(bench):
     bench.check(out, (bias - baseline)[noise])
 
 
-@pytest.mark.parametrize("rows, noise, width", [(4, 1, 3), (37, 301, 19), (37, 7, 301)])
+@pytest.mark.parametrize(
+    "rows, noise, width", [(4, 1, 3), (37, 301, 19), (37, 7, 301), (37, 300, 20), (6, 8, 600)]
+)
 @pytest.mark.parametrize("spread", [1, 100])
 def test_nce_loss_and_the_targets_backward(bench, spread, rows, noise, width):
     ops, words = bench.ops, 23

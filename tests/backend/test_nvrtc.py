@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnlm.backend.cuda.source import OPTIONS, declarations, source
+from nnlm.backend.cuda.launch_table import LAYOUTS
+from nnlm.backend.cuda.source import OPTIONS, entry_name, pack_sizes, source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the test extra has NVRTC on Linux only")
 
@@ -38,4 +39,5 @@ def test_kernels_compile_without_warnings(nvrtc, real, architecture):
     log, cubin = fetch(nvrtc, program, "ProgramLog"), fetch(nvrtc, program, "CUBIN")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     assert (status, log.decode().strip("\0\n")) == (0, "")
-    assert all(f".text.{name}\0".encode() in cubin for name in declarations())
+    entries = [entry_name(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, np.dtype(real))]
+    assert all(f".text.{entry}\0".encode() in cubin for entry in entries)

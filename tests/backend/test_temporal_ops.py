@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 ADD = pytest.mark.parametrize("add", [False, True])
-SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267)])
+SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267), (9, 5, 12)])
 
 
 def positions(bench, frames, lanes, restarts=0.15):
@@ -17,18 +17,18 @@ def positions(bench, frames, lanes, restarts=0.15):
 
 @ADD
 @SHAPES
-@pytest.mark.parametrize("lag", [0, 2])
-def test_tap_and_its_backward(bench, lag, frames, lanes, width, add):
+@pytest.mark.parametrize("lag, column, spare", [(0, 3, 5), (2, 3, 5), (2, 4, 8), (2, 3, 8)])
+def test_tap_and_its_backward(bench, lag, column, spare, frames, lanes, width, add):
     rows, (position, on_position) = frames * lanes, positions(bench, frames, lanes)
-    (x, on_x), (wide, on_wide) = bench.normal(rows, width), bench.normal(rows, width + 5)
+    (x, on_x), (wide, on_wide) = bench.normal(rows, width), bench.normal(rows, width + spare)
     kept = position[:, None] >= lag
 
     before, out = bench.output(add, rows, width)
-    bench.ops.tap_backward(on_wide, 3, on_position, lag, out, add)
-    bench.check(out, before + wide[:, 3:-2] * kept)
+    bench.ops.tap_backward(on_wide, column, on_position, lag, out, add)
+    bench.check(out, before + wide[:, column : column + width] * kept)
 
-    bench.ops.tap(on_x, on_position, lag, on_wide, 3)
-    wide[:, 3:-2] = x * kept
+    bench.ops.tap(on_x, on_position, lag, on_wide, column)
+    wide[:, column : column + width] = x * kept
     bench.check(on_wide, wide)
 
 
@@ -61,7 +61,7 @@ def tap_matrices(position, lanes, order, lookahead, stride):
     [(1, 1, 1, 0), (4, 3, 5, 0.15), (23, 5, 267, 0.15), (45, 4, 96, 0.01), (150, 1, 32, 0.02)],
 )  # in the last two, the CPU takes frames and taps in groups
 @pytest.mark.parametrize("vector", [False, True])
-@pytest.mark.parametrize("order, lookahead, stride", [(0, 0, 1), (9, 0, 1), (2, 5, 1), (3, 2, 2)])
+@pytest.mark.parametrize("order, lookahead, stride", [(0, 0, 1), (9, 0, 1), (2, 5, 1), (3, 2, 2), (16, 9, 3)])
 def test_memory_and_its_gradients(bench, order, lookahead, stride, vector, frames, lanes, width, restarts):
     ops, rows, (position, on_position) = bench.ops, frames * lanes, positions(bench, frames, lanes, restarts)
     joins = tap_matrices(position, lanes, order, lookahead, stride)

@@ -122,7 +122,7 @@ def test_update_dense(bench, method, momentum, active):
 
 @ACTIVE
 @METHODS
-@pytest.mark.parametrize("width", [1, 301])
+@pytest.mark.parametrize("width", [1, 301, 200])
 def test_update_rows(bench, width, method, momentum, active):
     words, capacity, count = 41, 23, 17
     ops, optimizer = bench.ops, Optimizer(bench, method, momentum, active, [words, width])

@@ -10,11 +10,20 @@ from pathlib import Path
 HEADER = Path(__file__).with_name("fibers.h")
 CACHE = Path(__file__).with_name(".build_cache")
 # A fortified _longjmp refuses to change stacks.
-COMMAND = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+COMMAND = [
+    "g++",
+    "-std=c++17",
+    "-O1",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+]
 
 
 def build(source):
-    exports = [f"EXPORT_KERNEL({name})" for name in re.findall(r"^KERNEL\((\w+)", source, re.MULTILINE)]
+    exports = [f"EXPORT_KERNEL({name})" for name in re.findall(r"__launch_bounds__\(.*?\) (\w+)", source)]
     text = "\n".join([HEADER.read_text(), source, *exports])
     library = CACHE / f"{hashlib.sha256(repr((COMMAND, text)).encode()).hexdigest()[:20]}.so"
     CACHE.mkdir(exist_ok=True)

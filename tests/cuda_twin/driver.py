@@ -12,20 +12,33 @@ from cuda_twin.build import build
 
 CAPACITY = 8 << 30
 GRID_LIMITS, BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
-SCALARS = {
-    (0, 68): ctypes.c_float,
-    (0, 75): ctypes.c_float,
-    (0, 77): ctypes.c_float,
-    (1, 70): ctypes.c_double,
-}  # by cuBLAS's types
-DROPPED_BITS = {75: 16, 77: 13}  # bfloat16 and TF32
+BFLOAT16, TF32 = 14, 77
+ELEMENTS = {0: ctypes.c_float, 1: ctypes.c_double, BFLOAT16: ctypes.c_uint16}  # by cudaDataType
+SUPPORTED = {(0, 0, 68), (0, 0, TF32), (BFLOAT16, 0, 68), (1, 1, 70)}  # operands, result, compute type
 
 
-def rounded(x, compute):
-    if compute not in DROPPED_BITS:
-        return x
-    unit = np.uint32(1 << DROPPED_BITS[compute])
-    return ((x.view(np.uint32) + unit // 2) // unit * unit).view(np.float32)
+def as_multiplied(x, element, compute):
+    if element == BFLOAT16:
+        return (x.astype(np.uint32) << 16).view(np.float32)
+    if compute == TF32:
+        unit = np.uint32(1 << 13)
+        return ((x.view(np.uint32) + unit // 2) // unit * unit).view(np.float32)
+    return x
+
+
+def most_disordered(places):
+    """An order that the streams allow, in which a step runs only once a later one waits for it."""
+    last, needs = {}, []
+    for number, place in enumerate(places):
+        needs.append({*place.waits_for, last.get(place.stream)} - {None})
+        last[place.stream] = number
+    order, wanted = {}, list(range(len(places)))
+    while wanted:
+        if missing := needs[wanted[-1]] - order.keys():
+            wanted += sorted(missing)
+        else:
+            order[wanted.pop()] = None
+    return list(order)
 
 
 def column_major(address, scalar, rows, columns, leading, transposed):
@@ -103,13 +116,11 @@ class TwinDriver:
             0 < n <= limit for n, limit in zip(grid + block, GRID_LIMITS + BLOCK_LIMITS, strict=True)
         )
         assert within and math.prod(block) <= 1024, f"{name}: no GPU launches {launch.shape}"
-        frozen = [
-            ctypes.create_string_buffer(ctypes.string_at(pointer, ctypes.sizeof(value)))
-            for pointer, value in zip(launch.pointers, launch.values, strict=True)
-        ]
+        words = launch.words.copy()  # as a launch copies its arguments
+        offsets = launch.pointers - launch.words.ctypes.data
 
         def run():
-            pointers = (ctypes.c_void_p * len(frozen))(*map(ctypes.addressof, frozen))
+            pointers = (ctypes.c_void_p * len(offsets))(*(words.ctypes.data + offsets).tolist())
             failure = library.launch(kernel, (ctypes.c_uint * 6)(*grid, *block), pointers)
             assert not failure, f"{name}: {failure.decode()}"
 
@@ -119,15 +130,16 @@ class TwinDriver:
         op_a, op_b, m, n, k, alpha, a, type_a, lda, b, type_b, ldb, beta, c, type_c, ldc, compute, _ = (
             arguments
         )
-        assert type_a == type_b == type_c and {op_a, op_b} <= {0, 1}
-        scalar = SCALARS[type_c, compute]
+        assert type_a == type_b and (type_a, type_c, compute) in SUPPORTED and {op_a, op_b} <= {0, 1}
+        operand, scalar = ELEMENTS[type_a], ELEMENTS[type_c]
         alpha, beta = (ctypes.cast(x, ctypes.POINTER(scalar))[0] for x in (alpha, beta))
-        a, b = column_major(a, scalar, m, k, lda, op_a), column_major(b, scalar, k, n, ldb, op_b)
+        a, b = column_major(a, operand, m, k, lda, op_a), column_major(b, operand, k, n, ldb, op_b)
         c = column_major(c, scalar, m, n, ldc, False)
 
         def run():
             with np.errstate(all="ignore"):
-                c[:] = alpha * (rounded(a, compute) @ rounded(b, compute)) + (beta * c if beta else 0)
+                product = as_multiplied(a, type_a, compute) @ as_multiplied(b, type_b, compute)
+                c[:] = alpha * product + (beta * c if beta else 0)
 
         self._submit(run)
 
@@ -140,11 +152,12 @@ class TwinDriver:
     def all_gather(self, x, out):
         self._submit(partial(self._ranks.concatenate, x.address, x.nbytes, out.address))
 
-    def capture(self, work):
+    def capture(self, steps, places):
         assert self._graph is None, "capturing during capture"
         self._graph = nodes = []
         try:
-            work()
+            for number in most_disordered(places):
+                steps[number]()
         finally:
             self._graph = None
 

@@ -14,7 +14,7 @@
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -111,6 +111,11 @@ __attribute__((noinline, cold)) static void out_of_bounds(long long i, long long
     suspend(FAILED);
 }
 
+__attribute__((noinline, cold)) static void misaligned() {
+    fail("an address is not aligned to its pack");
+    suspend(FAILED);
+}
+
 template <class... Parameters, size_t... I>
 void unpack(void (*function)(Parameters...), void** values, std::index_sequence<I...>) {
     function(*static_cast<Parameters*>(values[I])...);
@@ -140,6 +145,13 @@ EXPORTED const char* launch(void (*kernel)(void**), const Dim3* shape, void** ar
 
 #define EXPORT_KERNEL(name) EXPORTED void run_##name(void** values) { twin::call(name, values); }
 #define CHECK_INDEX(i, count) if ((i) < 0 || (i) >= (count)) twin::out_of_bounds(i, count)
+#define CHECK_ALIGNMENT(pointer) if (size_t(pointer) % alignof(decltype(*(pointer)))) twin::misaligned()
+
+static unsigned __float_as_uint(float value) {
+    unsigned bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
 
 static void __syncthreads() { twin::suspend(twin::AT_BARRIER); }
 

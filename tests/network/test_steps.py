@@ -10,8 +10,10 @@ from network_rig import assert_close, make_stepper, random_parameters, train
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.ops import Ops
+from nnlm.config.run import TrainingSettings
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.training.step import TrainingStep
 
 OPTIMIZERS = {
     "sgd": {"type": "sgd", "momentum": 0.9, "weight_decay": 0.01},
@@ -26,7 +28,9 @@ def outcome(stepper):
 @every_case
 def test_cuda_trains_like_the_cpu_and_neither_allocates_nor_reads(cpu, cuda, case, monkeypatch):
     data, outcomes = chunks_of(case, (11, 2, 1, 7, 9)), []
-    forbidden = ["allocate", "read"] + ["compile"] * (not is_whole(case))  # each new length is recorded
+    forbidden = ["allocate", "read"]
+    if not is_whole(case):  # there, each new length is recorded
+        forbidden.append("compile")
     for device in cuda, cpu:
         stepper = make_stepper(random_parameters(device, case, np.float32), optimizer=OPTIMIZERS["adamw"])
         with monkeypatch.context() as patch:
@@ -37,6 +41,26 @@ def test_cuda_trains_like_the_cpu_and_neither_allocates_nor_reads(cpu, cuda, cas
         outcomes.append(outcome(stepper))
     assert outcomes[1]["optimizer"]["status"]["updates"] == len(data)
     assert_close(*outcomes, 2e-5)
+
+
+def test_steps_that_the_cpu_shares_among_threads_allocate_only_when_first_recorded(monkeypatch):
+    """Each thread sums a gradient into a copy of its own, which is allocated when the step is recorded."""
+    sizes, allocate = [], CpuDevice.allocate
+    monkeypatch.setattr(CpuDevice, "allocate", lambda self, size: sizes.append(size) or allocate(self, size))
+    layers = model("type: embedding, size: 64", "type: memory, order: 3", "type: softmax")
+
+    def allocations(stepper, length):
+        before = len(sizes)
+        (chunk,) = chunks(sentences([length] * 8, 64), frames=None, lanes=8)
+        stepper.step(chunk, 0, 0.05)
+        return len(sizes) - before
+
+    parameters = Parameters(Ops(CpuDevice(4)), Graph(layers, schema(64)))
+    parameters.initialize(0)
+    stepper = TrainingStep(parameters, TrainingSettings(batch_size=8, chunk_size=None), frames=128)
+    assert allocations(stepper, 127) == 0  # the greatest length is recorded when the step is built
+    assert allocations(stepper, 23) > 0  # a new length may be cut into another number of parts
+    assert [allocations(stepper, length) for length in (23, 127, 23)] == [0, 0, 0]
 
 
 @every_case
@@ -92,12 +116,14 @@ def test_the_seed_changes_the_steps(cpu):
     assert not np.allclose(first["weights"]["e.table"], second["weights"]["e.table"])
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("case", [CASES[name] for name in ("blocks", "nce-tied")])
-def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case):
+def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case, precision):
+    """The twin runs a graph's branches as far out of order as their waits allow."""
     data, outcomes = chunks(), []
     for graphs in (True, False):
         device = CudaDevice(TwinDriver(), graphs)
-        stepper = make_stepper(random_parameters(device, case, np.float32))
+        stepper = make_stepper(random_parameters(device, case, np.float32), precision=precision)
         for number, chunk in enumerate(data):
             stepper.step(chunk, number, 0.05 / (1 + number))
         assert device.driver.graph_launches == graphs * (len(data) - 1)
@@ -106,12 +132,21 @@ def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case):
 
 
 def test_lower_precision_rounds_training_products_only(cuda):
-    def weights(precision):
-        parameters = random_parameters(cuda, CASES["blocks"], np.float32)
-        train(parameters, chunks()[:1], 0.05, optimizer="sgd", precision=precision)
-        assert parameters.ops.precision == "float32" and parameters.flat.dtype == np.float32
-        return parameters.ops.read(parameters.flat)
+    """Wide enough for cuBLAS to use the tensor cores, which it may leave out for small products."""
+    layers = model("type: embedding, size: 256", "type: linear, size: 256, activation: tanh", "type: softmax")
+    data = chunks(sentences([16] * 16, 256), frames=16, lanes=16)[:1]
 
-    exact = weights("float32")
-    tf32, bfloat16 = (np.abs(weights(name) - exact).max() for name in ("tf32", "bfloat16"))
-    assert tf32 <= bfloat16 < 1e-2 and (bfloat16 > 0 or not isinstance(cuda.driver, TwinDriver))
+    def change(precision):
+        parameters = Parameters(Ops(cuda), Graph(layers, schema(256)))
+        parameters.initialize(0)
+        before = parameters.ops.read(parameters.flat)
+        train(parameters, data, 10, optimizer="sgd", precision=precision, batch_size=16, chunk_size=16)
+        assert parameters.ops.precision == "float32" and parameters.flat.dtype == np.float32
+        return parameters.ops.read(parameters.flat) - before
+
+    exact = change("float32")
+    again, tf32, bfloat16 = (
+        np.linalg.norm(change(name) - exact) / np.linalg.norm(exact)
+        for name in ("float32", "tf32", "bfloat16")
+    )
+    assert again < 1e-5 < tf32 < bfloat16 / 3 < 3e-3  # their units of rounding are 2^-24, 2^-11 and 2^-8

@@ -1,6 +1,6 @@
-// One frame of a gated recurrent cell, after its matrix products. `Ops` says what each computes.
+// One frame of a gated recurrent cell, after its matrix products. `Ops` says what each takes and computes.
 
-KERNEL(lstm_cell, cells(out.rows, out.columns))(Reals gates, Ints position, Reals cell, Reals out) {
+KERNEL(lstm_cell) {
     Index width = out.columns;
     FOR_ROWS(i, out.rows) FOR_COLUMNS(j, width) {
         Real enter = gates(i, j) = sigmoid(gates(i, j));
@@ -12,9 +12,7 @@ KERNEL(lstm_cell, cells(out.rows, out.columns))(Reals gates, Ints position, Real
     }
 }
 
-KERNEL(lstm_cell_backward, cells(error.rows, error.columns))(
-    Reals error, Reals gates, Ints position, Reals cell, Reals cell_error, Reals out
-) {
+KERNEL(lstm_cell_backward) {
     Index lanes = error.rows, width = error.columns;
     FOR_ROWS(i, lanes) FOR_COLUMNS(j, width) {
         Real enter = gates(i, j), forget = gates(i, width + j);
@@ -30,7 +28,7 @@ KERNEL(lstm_cell_backward, cells(error.rows, error.columns))(
     }
 }
 
-KERNEL(gru_cell, cells(out.rows, out.columns))(Reals gates, Reals recurrent, Reals previous, Reals out) {
+KERNEL(gru_cell) {
     Index width = out.columns;
     FOR_ROWS(i, out.rows) FOR_COLUMNS(j, width) {
         Index k = width + j, n = 2 * width + j;
@@ -41,10 +39,7 @@ KERNEL(gru_cell, cells(out.rows, out.columns))(Reals gates, Reals recurrent, Rea
     }
 }
 
-KERNEL(gru_cell_backward, cells(error.rows, error.columns))(
-    Reals error, Reals gates, Reals recurrent, Reals previous,
-    Reals gate_errors, Reals recurrent_errors, Reals previous_error
-) {
+KERNEL(gru_cell_backward) {
     Index width = error.columns;
     FOR_ROWS(i, error.rows) FOR_COLUMNS(j, width) {
         Index k = width + j, n = 2 * width + j;

@@ -1,51 +1,62 @@
-// What all kernels share. source.py puts `Real` and the enums of codes.py in front of this file.
+// What all kernels share. source.py puts `Real`, the enums of codes.py and the sizes of shapes.py in front.
 
-// KERNEL(name, shape)(parameters) declares a kernel. source.py reads the parameters, and the shape: a call
-// of a function in shapes.py, on the parameters and their .rows, .columns and .size.
-#define KERNEL(name, shape) extern "C" __global__ void __launch_bounds__(1024) name
+// A kernel's parameters are those of its operation in ops.py, and launch_table.py lays out its threads.
+// The arrays that the table calls packed have elements of type Pack.
+#define KERNEL(name) template <class Pack> __device__ inline void name##_body(PARAMETERS_##name)
 
 #ifndef CHECK_INDEX  // the tests' host build checks every access
 #define CHECK_INDEX(i, count)
+#define CHECK_ALIGNMENT(pointer)
 #endif
 
 typedef long long Index;
 typedef unsigned long long Bits;
 
-// A vector has one column.
+// For reading. A vector has one column.
 template <class T>
 struct Array {
+    typedef T Element;
     T* data;
     Index rows, columns;
 
     __device__ Index size() const { return rows * columns; }
     __device__ explicit operator bool() const { return data != nullptr; }
-    __device__ T& operator[](Index i) const {
+    __device__ const T& operator[](Index i) const {
         CHECK_INDEX(i, size());
+        CHECK_ALIGNMENT(data);
         return data[i];
     }
-    __device__ T& operator()(Index i, Index j) const {
+    __device__ const T& operator()(Index i, Index j) const {
         CHECK_INDEX(j, columns);
         return (*this)[i * columns + j];
     }
-    __device__ Array row(Index i) const { return {&(*this)(i, 0), columns, 1}; }
+    __device__ Array row(Index i) const { return {const_cast<T*>(&(*this)(i, 0)), columns, 1}; }
+};
+
+// For writing too. So a kernel that writes to an array which its operation only reads does not compile.
+template <class A, class T = typename A::Element>
+struct Out : A {
+    __device__ T& operator[](Index i) const { return const_cast<T&>(A::operator[](i)); }
+    __device__ T& operator()(Index i, Index j) const { return const_cast<T&>(A::operator()(i, j)); }
+    __device__ Out row(Index i) const { return {A::row(i)}; }
 };
 
 typedef Array<Real> Reals;
 typedef Array<double> Doubles;
+typedef Array<unsigned short> Shorts;
 typedef Array<int> Ints;
 typedef Array<Index> Longs;
-template <class A>
-using Optional = A;  // may be None, and is false then
 
-// Each loop strides over the grid, so a grid may be smaller than the work.
+// Each loop strides over the grid, so a grid may be smaller than the work. Most take a single turn, and
+// to unroll one the compiler would count its turns by a slow division.
 #define STRIDE(i, count, block, thread) \
-    for (Index i = Index(blockIdx.block) * blockDim.thread + threadIdx.thread; i < (count); \
-         i += Index(gridDim.block) * blockDim.thread)
-#define FOR_EACH(i, count) STRIDE(i, count, x, x)     // with the shape `each`
-#define FOR_ROWS(i, count) STRIDE(i, count, x, y)     // with the other shapes
-#define FOR_COLUMNS(j, count) STRIDE(j, count, y, x)
-
-constexpr int WARP = 32;
+    _Pragma("unroll 1") for (Index i = Index(blockIdx.block) * blockDim.thread + threadIdx.thread; \
+                             i < (count); i += Index(gridDim.block) * blockDim.thread)
+#define FOR_EACH(i, count) STRIDE(i, count, x, x)        // with the shape `each`
+#define FOR_ROWS(i, count) STRIDE(i, count, x, y)        // with `cells`, `rows` and `blocks`
+#define FOR_COLUMNS(j, count) STRIDE(j, count, y, x)     // with the same
+#define FOR_STRIP_ROWS(i, count) STRIDE(i, count, z, y)  // with `strips`
+#define UNROLLED(k, count) _Pragma("unroll") for (int k = 0; k < (count); k++)
 
 template <class T>
 __device__ inline T larger(T a, T b) { return a < b ? b : a; }
@@ -53,11 +64,58 @@ __device__ inline T larger(T a, T b) { return a < b ? b : a; }
 template <class T>
 __device__ inline T smaller(T a, T b) { return b < a ? b : a; }
 
-__device__ inline void store(Real& out, Real value, bool add) { out = add ? out + value : value; }
-
 __device__ inline Real sigmoid(Real x) { return 1 / (1 + exp(-x)); }
 
-// Reductions. Every thread of the warp or block must take part, and every one gets the result.
+// N neighboring columns, which are loaded and stored by one instruction. Arithmetic is column by column.
+template <int N>
+struct alignas(N * sizeof(Real)) PackOf {
+    static constexpr int SIZE = N;
+    Real values[N];
+
+    PackOf() = default;
+    __device__ PackOf(Real value) { UNROLLED(k, N) values[k] = value; }
+    __device__ Real& operator[](int k) { return values[k]; }
+    __device__ Real operator[](int k) const { return values[k]; }
+    __device__ Real sum() const {
+        Real total = values[0];
+        UNROLLED(k, N - 1) total += values[k + 1];
+        return total;
+    }
+    __device__ void operator+=(PackOf other) { *this = *this + other; }
+    __device__ friend PackOf operator+(PackOf a, PackOf b) {
+        UNROLLED(k, N) a[k] += b[k];
+        return a;
+    }
+    __device__ friend PackOf operator-(PackOf a, PackOf b) {
+        UNROLLED(k, N) a[k] -= b[k];
+        return a;
+    }
+    __device__ friend PackOf operator*(PackOf a, PackOf b) {
+        UNROLLED(k, N) a[k] *= b[k];
+        return a;
+    }
+};
+
+// The packs of `count` reals from x[first] on. `first` must be a multiple of the pack's size.
+template <class Pack>
+__device__ inline Array<Pack> packs_of(Reals x, Index first, Index count) {
+    if (count) CHECK_INDEX(first + count - 1, x.size());
+    return {reinterpret_cast<Pack*>(x.data + first), count / Pack::SIZE, 1};
+}
+
+template <class Pack>
+__device__ inline Out<Array<Pack>> packs_of(Out<Reals> x, Index first, Index count) {
+    return {packs_of<Pack>(Reals(x), first, count)};
+}
+
+template <class T, class Value>
+__device__ inline void store(T& out, Value value, bool add) {
+    T result = value;
+    if (add) result += out;
+    out = result;
+}
+
+// Reductions. Every thread of the warp or row must take part, and every one gets the result.
 
 template <class T, class Join>
 __device__ inline T warp_reduce(T value, Join join) {
@@ -66,9 +124,9 @@ __device__ inline T warp_reduce(T value, Join join) {
     return value;
 }
 
-// For the shape `rows`.
+// For the shapes `rows` and `blocks`, where a row has one warp or a whole block.
 template <class T, class Join>
-__device__ inline T block_reduce(T value, T neutral, Join join) {
+__device__ inline T row_reduce(T value, T neutral, Join join) {
     __shared__ T of_warp[WARP];
     value = warp_reduce(value, join);
     if (blockDim.x == WARP) return value;
@@ -81,26 +139,43 @@ __device__ inline T block_reduce(T value, T neutral, Join join) {
 }
 
 template <class T>
-__device__ inline T block_sum(T value) {
-    return block_reduce(value, T(0), [](T a, T b) { return a + b; });
+__device__ inline T row_sum(T value) {
+    return row_reduce(value, T(0), [](T a, T b) { return a + b; });
 }
 
-// For the shape `strips`: out[j] += the sum over i of term(i, j). An `out` of one element gets all columns.
-template <class Term>
-__device__ inline void add_column_sums(Index rows, Index columns, Reals out, Term term) {
-    __shared__ Real partial[WARP][WARP];
-    for (Index first = Index(blockIdx.y) * WARP; first < columns; first += Index(gridDim.y) * WARP) {
-        Index j = first + threadIdx.x;
-        Real sum = 0;
-        if (j < columns) FOR_ROWS(i, rows) sum += term(i, j);
-        partial[threadIdx.y][threadIdx.x] = sum;
-        __syncthreads();
-        if (threadIdx.y == 0) {
-            for (unsigned k = 1; k < blockDim.y; k++) sum += partial[k][threadIdx.x];
-            if (out.size() == 1) sum = warp_reduce(sum, [](Real a, Real b) { return a + b; });
-            if (out.size() == 1 ? threadIdx.x == 0 : j < columns) atomicAdd(&out[j % out.size()], sum);
-        }
-        __syncthreads();
+// For the shape `strips`. Every thread of a block takes each turn, even if its column j is past the last.
+#define FOR_STRIP_COLUMNS(j, count) \
+    for (Index j = Index(blockIdx.y) * STRIP + threadIdx.x; j - threadIdx.x < (count); j += Index(gridDim.y) * STRIP)
+
+// Adds up the sums that a block's threads have for their columns j. An `out` of one element gets all columns.
+template <class Pack>
+__device__ inline void add_strip_sums(Pack own, Index j, Out<Reals> out) {
+    __shared__ Pack sums[STRIP][STRIP];
+    sums[threadIdx.y][threadIdx.x] = own;
+    __syncthreads();
+    // From here on a thread has one real, so that a warp's atomic additions lie side by side.
+    unsigned thread = threadIdx.y * STRIP + threadIdx.x;
+    bool has_column = thread < STRIP * Pack::SIZE;
+    Real sum = 0;
+    if (has_column)
+        for (unsigned y = 0; y < blockDim.y; y++) sum += sums[y][thread / Pack::SIZE][thread % Pack::SIZE];
+    __syncthreads();  // the next call reuses sums
+    Index column = (j - threadIdx.x) * Pack::SIZE + thread;
+    if (out.size() == 1) {
+        sum = warp_reduce(sum, [](Real a, Real b) { return a + b; });
+        if (has_column && thread % WARP == 0) atomicAdd(&out[0], sum);
+    } else if (has_column && column < out.size()) {
+        atomicAdd(&out[column], sum);
+    }
+}
+
+// out[j] += the sum over i of term(i, j), where j counts packs.
+template <class Pack, class Term>
+__device__ inline void add_column_sums(Index rows, Index columns, Out<Reals> out, Term term) {
+    FOR_STRIP_COLUMNS(j, columns) {
+        Pack sum = 0;
+        if (j < columns) FOR_STRIP_ROWS(i, rows) sum += term(i, j);
+        add_strip_sums(sum, j, out);
     }
 }
 

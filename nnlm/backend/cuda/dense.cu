@@ -1,19 +1,21 @@
-// Kernels that treat each frame alone. `Ops` says what each computes.
+// Kernels that treat each frame alone. `Ops` says what each takes and computes.
 
-KERNEL(clear, each(x.size))(Ints x) {
-    FOR_EACH(i, x.size()) x[i] = 0;
+KERNEL(clear) {
+    constexpr int RUN = 4;  // words a thread, each in another part of the array
+    Index part = (x.size() + RUN - 1) / RUN;
+    FOR_EACH(i, part) UNROLLED(k, RUN) if (k * part + i < x.size()) x[k * part + i] = 0;
 }
 
-KERNEL(total, each(out.size))(Reals a, Optional<Reals> b, Reals out, Index add) {
+KERNEL(total) {
     FOR_EACH(i, out.size()) store(out[i], b ? a[i] + b[i] : a[i], add);
 }
 
-KERNEL(product, each(out.size))(Reals a, Reals b, Reals out, Index add) {
+KERNEL(product) {
     FOR_EACH(i, out.size()) store(out[i], a[i] * b[i], add);
 }
 
-KERNEL(column_sums, strips(x.rows, x.columns))(Reals x, Reals out) {
-    add_column_sums(x.rows, x.columns, out, [&](Index i, Index j) { return x(i, j); });
+KERNEL(column_sums) {
+    add_column_sums<Pack>(x.rows, x.columns, out, [&](Index i, Index j) { return x(i, j); });
 }
 
 // gelu(x) = x sigmoid(a x + b x^3)
@@ -21,7 +23,7 @@ constexpr Real GELU_LINEAR = 1.5957691216057308, GELU_CUBIC = 0.0713548162726002
 
 __device__ inline Real gelu_gate(Real x) { return sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)); }
 
-__device__ inline Real activation(Index kind, Real x) {
+__device__ inline Real activation(int kind, Real x) {
     switch (kind) {
         case Activation::RELU: return x < 0 ? 0 : x;  // NaN gets through
         case Activation::SIGMOID: return sigmoid(x);
@@ -31,7 +33,7 @@ __device__ inline Real activation(Index kind, Real x) {
     }
 }
 
-__device__ inline Real activation_slope(Index kind, Real saved) {
+__device__ inline Real activation_slope(int kind, Real saved) {
     switch (kind) {
         case Activation::RELU: return saved > 0;
         case Activation::SIGMOID: return saved * (1 - saved);
@@ -44,78 +46,102 @@ __device__ inline Real activation_slope(Index kind, Real saved) {
     }
 }
 
-KERNEL(activate, cells(x.rows, x.columns))(
-    Reals x, Optional<Reals> bias, Index kind, Optional<Reals> before
-) {
+KERNEL(activate) {
     FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) {
-        Real value = bias ? x(i, j) + bias[j] : x(i, j);
+        Pack value = x(i, j);
+        if (bias) value += bias[j];
         if (kind == Activation::GELU) before(i, j) = value;
-        x(i, j) = activation(kind, value);
+        UNROLLED(k, Pack::SIZE) value[k] = activation(kind, value[k]);
+        x(i, j) = value;
     }
 }
 
-KERNEL(activate_backward, each(error.size))(Reals error, Reals saved, Index kind) {
-    FOR_EACH(i, error.size()) error[i] *= activation_slope(kind, saved[i]);
+KERNEL(activate_backward) {
+    FOR_EACH(i, error.size()) {
+        Pack value = error[i], at = saved[i];
+        UNROLLED(k, Pack::SIZE) value[k] *= activation_slope(kind, at[k]);
+        error[i] = value;
+    }
 }
 
-KERNEL(dropout, rows(x.rows, x.columns))(
-    Reals x, Reals out, Index add, Real rate, Longs random, Index salt,
-    Index first_row, Index lanes, Index first_lane, Index all_lanes
-) {
+KERNEL(dropout) {
     unsigned threshold = unsigned(double(rate) * 4294967295.0);
     Real scale = 1 / (1 - rate);
     FOR_ROWS(i, x.rows) {
-        Index frame = (first_row + i) / lanes, lane = (first_row + i) % lanes;
-        unsigned key = unsigned(random_bits(random, salt, frame * all_lanes + first_lane + lane));
+        Index row = first_row + i;  // among all ranks' lanes
+        if (lanes != all_lanes) row = row / lanes * all_lanes + row % lanes;
+        unsigned key = unsigned(random_bits(random, salt, row + first_lane));
         FOR_COLUMNS(j, x.columns) {
-            bool kept = mix32(key + unsigned(j) * 0x9E3779B9u) >= threshold;
-            store(out(i, j), x(i, j) * (kept ? scale : 0), add);
+            Pack mask;
+            UNROLLED(k, Pack::SIZE) {
+                unsigned column = unsigned(j) * Pack::SIZE + k;
+                mask[k] = mix32(key + column * 0x9E3779B9u) >= threshold ? scale : 0;
+            }
+            store(out(i, j), x(i, j) * mask, add);
         }
     }
 }
 
-KERNEL(normalize, rows(x.rows, x.columns))(
-    Reals x, Reals gain, Optional<Reals> bias, Reals out, Reals moments, Real epsilon
-) {
+KERNEL(normalize) {
+    Real width = x.columns * Pack::SIZE;
     FOR_ROWS(i, x.rows) {
         Real mean = 0, squares = 0;
         if (bias) {
-            FOR_COLUMNS(j, x.columns) mean += x(i, j);
-            mean = block_sum(mean) / x.columns;
+            FOR_COLUMNS(j, x.columns) mean += x(i, j).sum();
+            mean = row_sum(mean) / width;
         }
-        FOR_COLUMNS(j, x.columns) squares += (x(i, j) - mean) * (x(i, j) - mean);
-        Real scale = 1 / sqrt(block_sum(squares) / x.columns + epsilon);
+        FOR_COLUMNS(j, x.columns) {
+            Pack deviation = x(i, j) - mean;
+            squares += (deviation * deviation).sum();
+        }
+        Real scale = 1 / sqrt(row_sum(squares) / width + epsilon);
         FOR_COLUMNS(j, x.columns) out(i, j) = (x(i, j) - mean) * scale * gain[j] + (bias ? bias[j] : 0);
         if (threadIdx.x == 0) moments(i, 0) = mean, moments(i, 1) = scale;
     }
 }
 
-KERNEL(normalize_backward, rows(x.rows, x.columns))(
-    Reals error, Reals x, Reals gain, Reals moments, Index centered, Reals out, Index add
-) {
+KERNEL(normalize_backward) {
+    Real width = x.columns * Pack::SIZE;
     FOR_ROWS(i, x.rows) {
         Real mean = moments(i, 0), scale = moments(i, 1), shift = 0, slope = 0;
         FOR_COLUMNS(j, x.columns) {
-            shift += error(i, j) * gain[j];
-            slope += error(i, j) * gain[j] * (x(i, j) - mean);
+            Pack passed = error(i, j) * gain[j];
+            shift += passed.sum();
+            slope += (passed * (x(i, j) - mean)).sum();
         }
-        shift = centered ? block_sum(shift) / x.columns : 0;
-        slope = block_sum(slope) * scale * scale / x.columns;
+        shift = centered ? row_sum(shift) / width : 0;
+        slope = row_sum(slope) * scale * scale / width;
         FOR_COLUMNS(j, x.columns)
             store(out(i, j), scale * (error(i, j) * gain[j] - shift - slope * (x(i, j) - mean)), add);
     }
 }
 
-KERNEL(gain_gradient, strips(x.rows, x.columns))(Reals error, Reals x, Reals moments, Reals gradient) {
-    add_column_sums(x.rows, x.columns, gradient, [&](Index i, Index j) {
+KERNEL(gain_gradient) {
+    add_column_sums<Pack>(x.rows, x.columns, gradient, [&](Index i, Index j) {
         return error(i, j) * (x(i, j) - moments(i, 0)) * moments(i, 1);
     });
 }
 
-KERNEL(clamp, each(x.size))(Reals x, Real limit) {
+KERNEL(clamp) {
     FOR_EACH(i, x.size()) x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
 }
 
-KERNEL(weigh, cells(x.rows, x.columns))(Reals x, Reals weights) {
+KERNEL(weigh) {
     FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) x(i, j) *= weights(i, weights.columns == 1 ? 0 : j);
+}
+
+// To the nearest, and ties to even. NaN stays NaN.
+KERNEL(round_to_bfloat16) {
+    struct alignas(Pack::SIZE * sizeof(unsigned short)) Halves {
+        unsigned short values[Pack::SIZE];
+    };
+    FOR_EACH(i, x.size()) {
+        Pack value = x[i];
+        Halves halves;
+        UNROLLED(k, Pack::SIZE) {
+            unsigned bits = __float_as_uint(value[k]);
+            halves.values[k] = value[k] == value[k] ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+        }
+        reinterpret_cast<Halves&>(out[i * Pack::SIZE]) = halves;
+    }
 }

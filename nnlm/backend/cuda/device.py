@@ -1,4 +1,4 @@
-"""A GPU as a device. All work goes in order into one stream, and only `read` waits for it."""
+"""A GPU as a device. Programs and copies go in order into one stream, and only `read` waits for it."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,8 +7,11 @@ from typing import Any, final
 
 import numpy as np
 
+from nnlm.backend.cuda.bfloat16 import with_rounded_operands
+from nnlm.backend.cuda.branches import place_in_streams
 from nnlm.backend.cuda.driver import Driver
-from nnlm.backend.cuda.launch import plan_gemm, plan_launch
+from nnlm.backend.cuda.launch import Launch, Product
+from nnlm.backend.cuda.memory import Allocation
 from nnlm.backend.cuda.source import source
 from nnlm.backend.device import (
     ALL_GATHER,
@@ -19,7 +22,6 @@ from nnlm.backend.device import (
     HostArray,
     Loop,
     Program,
-    unrolled,
 )
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import RunError
@@ -55,21 +57,18 @@ class _Staging:
 class _Replay:
     """Launches its steps one by one the first time, which loads their code, and as one graph from then on."""
 
-    def __init__(self, steps: list[Program], capture: Callable[[Program], Program] | None, calls: object):
+    def __init__(self, steps: list[Program], capture: Callable[[], Program] | None, calls: object) -> None:
         self._steps = steps
-        self._capture = capture
         self._calls = calls  # a graph holds addresses, not the arrays behind them
+        self._capture = capture
         self._warm = False
         self._graph: Program | None = None
 
-    def _launch_steps(self) -> None:
-        for step in self._steps:
-            step()
-
     def __call__(self) -> None:
         if self._warm and self._capture and not self._graph:
-            self._graph = self._capture(self._launch_steps)  # records, but runs nothing
-        (self._graph or self._launch_steps)()
+            self._graph = self._capture()  # records, but runs nothing
+        for step in [self._graph] if self._graph else self._steps:
+            step()
         self._warm = True
 
 
@@ -92,13 +91,20 @@ class CudaDevice(Device):
         self.ranks = ranks
 
     def allocate(self, nbytes: int) -> tuple[int, object]:
+        allocation = self._allocation(nbytes)
+        return allocation.address, allocation
+
+    def _allocation(self, nbytes: int) -> Allocation:
         try:
-            return self.driver.allocate(max(1, nbytes))  # a null address would mean None to a kernel
+            address, memory = self.driver.allocate(
+                max(1, nbytes)
+            )  # a null address would mean None to a kernel
         except MemoryError:
             raise RunError(
                 f"{self.description} is out of memory: {nbytes / 2**20:,.0f} MiB more were needed; "
                 "lower batch_size or chunk_size, or see in nvidia-smi what else is using it"
             ) from None
+        return Allocation(address, nbytes, memory)
 
     def memory_bytes(self) -> int:
         return self.driver.memory_bytes()
@@ -112,18 +118,44 @@ class CudaDevice(Device):
         return copy
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
-        steps = [step for call in unrolled(calls) if (step := self._step(call))]
-        return _Replay(steps, self.driver.capture if self.graphs and steps else None, list(calls))
+        items = list(with_rounded_operands(calls, self._allocation))
+        steps = [self._step(item) for item in items]
 
-    def _step(self, call: Call) -> Program | None:
-        """None if the call has no work to do."""
+        def capture() -> Program:
+            return self.driver.capture(steps, place_in_streams(items))
+
+        return _Replay(steps, capture if self.graphs and items else None, items)
+
+    def _step(self, item: Call | Loop) -> Program:
+        """A loop's body is planned once, however many turns it takes."""
+        if isinstance(item, Call):
+            return partial(self._plan(item, item), 0)
+        body = list(map(self._plan, item.first, item.second))
+
+        def run_loop() -> None:
+            for turn in range(item.turns):
+                for launch in body:
+                    launch(turn)
+
+        return run_loop
+
+    def _plan(self, call: Call, following: Call) -> Callable[[int], None]:
+        """A function that queues the call of a given turn."""
         if call.kernel == "gemm":
-            return partial(self.driver.gemm, *plan_gemm(*call.arguments, precision=call.precision))  # type: ignore[arg-type, misc]
+            product = Product(call, following)
+            return lambda turn: self.driver.gemm(*product.arguments(turn))
         if call.kernel in (ALL_REDUCE, ALL_GATHER):
-            return partial(getattr(self.driver, call.kernel), *call.arguments)
-        launch = plan_launch(call)
+            exchange = getattr(self.driver, call.kernel)
+            return lambda turn: exchange(*next(Loop([call], [following], turn + 1).turn(turn)).arguments)
+        launch = Launch(call, following)
         if 0 in launch.shape.grid:
-            return None
+            return lambda turn: None
         if call.real not in self._modules:
             self._modules[call.real] = self.driver.load(source(call.real))
-        return partial(self.driver.launch, self._modules[call.real](call.kernel), launch)
+        kernel = self._modules[call.real](launch.entry)
+
+        def queue(turn: int) -> None:
+            launch.move_to(turn)
+            self.driver.launch(kernel, launch)
+
+        return queue

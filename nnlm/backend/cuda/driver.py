@@ -1,10 +1,11 @@
 """All that touches CuPy, cuBLAS or NCCL. The tests swap this one class for a twin that runs on the host."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, final
 
+from nnlm.backend.cuda.branches import STREAMS, Place
 from nnlm.backend.cuda.launch import Launch
 from nnlm.backend.cuda.source import OPTIONS
 from nnlm.backend.device import Array, Program
@@ -38,7 +39,10 @@ def needing(what: str, mend: str) -> Iterator[None]:
 
 @final
 class Driver:
-    """One GPU and one stream. Use it from the thread that made it: CUDA's current device is per thread."""
+    """One GPU. All work goes into one stream, except within a graph.
+
+    Use it from the thread that made it: CUDA's current device is per thread.
+    """
 
     def __init__(self, index: int, wrap: bool = False) -> None:
         """With `wrap`, the index goes round the visible GPUs: a scheduler may show each rank only its own."""
@@ -55,9 +59,10 @@ class Driver:
             self._runtime.setDevice(index)
             self.description = f"cuda:{index}, {self._runtime.getDeviceProperties(index)['name'].decode()}"
             self.bus: str = self._runtime.deviceGetPCIBusId(index)
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+            self._stream = self._streams[0]
             self._pool = cupy.cuda.MemoryPool()  # freed memory is reused in stream order, without a wait
-            self._workspace = self.allocate(_WORKSPACE_BYTES)
+            self._workspaces = [self.allocate(_WORKSPACE_BYTES) for _ in self._streams]
         with needing("NVRTC", _INSTALL):
             cupy.cuda.nvrtc.getVersion()
         with needing("cuBLAS", _INSTALL):
@@ -68,8 +73,15 @@ class Driver:
             self._library.cublasGetStatusString.restype = ctypes.c_char_p
             self._handle = ctypes.c_void_p()
             self._cublas("cublasCreate_v2", ctypes.byref(self._handle))
-            self._cublas("cublasSetStream_v2", self._handle, self._stream.ptr)  # discards any workspace
-            self._cublas("cublasSetWorkspace_v2", self._handle, self._workspace[0], _WORKSPACE_BYTES)
+            self._use_stream(0)
+
+    def _use_stream(self, number: int) -> None:
+        self._stream = self._streams[number]
+        self._cublas("cublasSetStream_v2", self._handle, self._stream.ptr)  # discards any workspace
+        self._cublas("cublasSetWorkspace_v2", self._handle, self._workspaces[number][0], _WORKSPACE_BYTES)
+
+    def _event(self) -> Any:
+        return self._stream.record(self._cupy.cuda.Event(disable_timing=True))
 
     def _cublas(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
@@ -101,7 +113,7 @@ class Driver:
 
     def mark(self) -> Callable[[], None]:
         """A function that waits for the work queued up to now."""
-        wait: Callable[[], None] = self._stream.record(self._cupy.cuda.Event(disable_timing=True)).synchronize
+        wait: Callable[[], None] = self._event().synchronize
         return wait
 
     def load(self, source: str) -> Callable[[str], int]:
@@ -111,8 +123,10 @@ class Driver:
         return lambda name: int(module.get_function(name).kernel.ptr)
 
     def launch(self, kernel: int, launch: Launch) -> None:
-        (grid, block), pointers = launch.shape, ctypes.addressof(launch.pointers)
-        self._cupy.cuda.driver.launchKernel(kernel, *grid, *block, 0, self._stream.ptr, pointers, 0)
+        grid, block = launch.shape
+        self._cupy.cuda.driver.launchKernel(
+            kernel, *grid, *block, 0, self._stream.ptr, launch.pointers_address, 0
+        )
 
     def gemm(self, *arguments: Any) -> None:
         self._cublas("cublasGemmEx", self._handle, *arguments)
@@ -137,12 +151,27 @@ class Driver:
     def all_gather(self, x: Array, out: Array) -> None:
         self._peers.allGather(x.address, out.address, x.nbytes, self._nccl.NCCL_UINT8, self._stream.ptr)
 
-    def capture(self, work: Program) -> Program:
-        """Record the launches and products of `work` as a graph, without running them."""
-        with self._stream:
-            self._stream.begin_capture()
+    def capture(self, steps: Sequence[Program], places: Sequence[Place]) -> Program:
+        """Record the steps' launches and products as a graph, without running them."""
+        main, done = self._streams[0], list[Any]()
+        branches = sorted({place.stream for place in places} - {0})
+        with main:
+            main.begin_capture()
             try:
-                work()
+                start = self._event()
+                for number in branches:
+                    self._streams[number].wait_event(start)
+                for step, place in zip(steps, places, strict=True):
+                    self._use_stream(place.stream)
+                    for earlier in place.waits_for:
+                        self._stream.wait_event(done[earlier])
+                    step()
+                    done.append(self._event())
+                for number in branches:
+                    self._use_stream(number)
+                    done.append(self._event())
+                    main.wait_event(done[-1])
             finally:
-                graph = self._stream.end_capture()
-        return lambda: graph.launch(self._stream)
+                self._use_stream(0)
+                graph = main.end_capture()
+        return lambda: graph.launch(main)

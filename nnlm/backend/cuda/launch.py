@@ -2,78 +2,148 @@
 
 import ctypes
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from nnlm.backend.cuda import shapes
-from nnlm.backend.cuda.source import declarations
-from nnlm.backend.device import Argument, Array, Call, Precision
+from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
+from nnlm.backend.cuda.shapes import Shape
+from nnlm.backend.cuda.source import entry_name, pack_sizes
+from nnlm.backend.device import Argument, Array, Call
+from nnlm.backend.signature import SIGNATURES, Kind, Parameter
 
-_ELEMENTS = {"Doubles": np.float64, "Ints": np.int32, "Longs": np.int64}
-# cudaDataType and cublasComputeType_t. The fast ones keep float32 operands and sums, and round to multiply.
-_CUBLAS_TYPES = {"float32": (0, 68), "tf32": (0, 77), "bfloat16": (0, 75), "float64": (1, 70)}
+_ELEMENTS = {Kind.DOUBLES: np.float64, Kind.SHORTS: np.uint16, Kind.INTS: np.int32, Kind.LONGS: np.int64}
+_CUDA_TYPES = {"float32": 0, "float64": 1, "uint16": 14}  # cudaDataType; bfloat16 is kept as uint16
+_FLOAT32, _FLOAT64, _TF32 = 68, 70, 77  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
 
 
-@final
-class PackedArray(ctypes.Structure):
+class _PackedArray(NamedTuple):
     """`Array` of common.cuh."""
 
-    _fields_ = (("data", ctypes.c_void_p), ("rows", ctypes.c_int64), ("columns", ctypes.c_int64))
+    address: int
+    rows: int
+    columns: int
 
     @property
     def size(self) -> int:
-        return int(self.rows * self.columns)
+        return self.rows * self.columns
 
 
-class Launch(NamedTuple):
-    shape: shapes.Shape
-    pointers: "ctypes.Array[ctypes.c_void_p]"  # one an argument
-    values: tuple[Any, ...]  # what they point to
-
-
-def _pack(argument: Argument, kind: str, real: np.dtype[Any]) -> Any:
-    """The argument as a C value of this kind, or None if it is of another."""
-    if kind.startswith("Optional<"):
-        return PackedArray() if argument is None else _pack(argument, kind[len("Optional<") : -1], real)
+def _fits(argument: Argument, parameter: Parameter, real: np.dtype[Any]) -> bool:
+    if argument is None:
+        return parameter.optional
     if isinstance(argument, Array):
-        elements = {"Reals": real, **_ELEMENTS}
-        if kind in elements and argument.dtype == elements[kind]:
-            return PackedArray(argument.address, len(argument), math.prod(argument.shape[1:]))
-    elif isinstance(argument, float):
-        if kind == "Real":
-            return np.ctypeslib.as_ctypes_type(real)(argument)
-    elif isinstance(argument, int | np.integer | np.bool_) and kind == "Index":
-        return ctypes.c_int64(int(argument))
-    return None
+        elements = {Kind.REALS: real, **_ELEMENTS}
+        return parameter.kind in elements and argument.dtype == elements[parameter.kind]
+    if isinstance(argument, float):
+        return parameter.kind is Kind.REAL
+    return isinstance(argument, int | np.integer | np.bool_) and parameter.kind is Kind.INDEX
 
 
-def plan_launch(call: Call) -> Launch:
-    shape, extents, parameters = declarations()[call.kernel]
+def _check(call: Call) -> None:
+    """A launch checks nothing: a wrong argument would just be misread."""
+    parameters = SIGNATURES[call.kernel]
     if len(call.arguments) != len(parameters):
         raise TypeError(f"{call.kernel} takes {len(parameters)} arguments, not {len(call.arguments)}")
-    values = {}
-    for (name, kind), argument in zip(parameters.items(), call.arguments, strict=True):
-        values[name] = _pack(argument, kind, call.real)
-        if values[name] is None:
+    for parameter, argument in zip(parameters, call.arguments, strict=True):
+        if not _fits(argument, parameter, call.real):
+            kind = f"Optional<{parameter.kind.value}>" if parameter.optional else parameter.kind.value
             given = f"an array of {argument.dtype}" if isinstance(argument, Array) else repr(argument)
-            raise TypeError(f"{call.kernel} in {call.real} takes {kind} {name}, not {given}")
-    names = {name: getattr(value, "value", value) for name, value in values.items()}
-    # The text is from our own .cu files. The function is looked up apart, so a parameter cannot hide it.
-    threads = eval(f"_shape{extents}", {"_shape": getattr(shapes, shape)}, names)
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values.values()))
-    return Launch(threads, pointers, tuple(values.values()))
+            raise TypeError(f"{call.kernel} in {call.real} takes {kind} {parameter.name}, not {given}")
 
 
-def plan_gemm(
-    a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool, precision: Precision = "float32"
-) -> tuple[Any, ...]:
-    """cublasGemmEx's arguments after the handle. It is column-major, so it computes out' = op(b)' op(a)'."""
-    if not a.dtype == b.dtype == out.dtype:
-        raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
-    element, compute = _CUBLAS_TYPES[precision if out.dtype == np.float32 else "float64"]
-    alpha, beta = (ctypes.pointer(np.ctypeslib.as_ctypes_type(out.dtype)(x)) for x in (1.0, float(add)))
-    at_a, at_b, at_out = ((x.address, element, max(1, x.shape[1])) for x in (a, b, out))
-    sizes = out.shape[1], len(out), a.shape[0 if flip_a else 1]
-    return int(flip_b), int(flip_a), *sizes, alpha, *at_b, *at_a, beta, *at_out, compute, _DEFAULT_ALGORITHM
+def _pack_size(call: Call) -> int:
+    if PACK not in pack_sizes(call.kernel, call.real):
+        return 1
+    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
+        if argument is None:
+            continue
+        if isinstance(argument, Array) and parameter.kind is Kind.REALS and argument.address % (4 * PACK):
+            return 1
+        columns = argument.shape[-1] if isinstance(argument, Array) else argument
+        if LAYOUTS[call.kernel].is_packed(parameter.name) and columns % PACK:
+            return 1
+    return PACK
+
+
+def _values(call: Call, pack: int) -> dict[str, Any]:
+    """The arguments as the kernel sees them."""
+    values: dict[str, Any] = {}
+    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
+        unit = pack if LAYOUTS[call.kernel].is_packed(parameter.name) else 1
+        if argument is None:
+            values[parameter.name] = _PackedArray(0, 0, 0)
+        elif isinstance(argument, Array):
+            rows, *columns = *argument.shape[:-1], argument.shape[-1] // unit
+            values[parameter.name] = _PackedArray(argument.address, rows, math.prod(columns))
+        elif isinstance(argument, float):  # its bits, at the front of a word
+            values[parameter.name] = int.from_bytes(call.real.type(argument).tobytes(), "little", signed=True)
+        else:
+            values[parameter.name] = int(argument) // unit
+    return values
+
+
+def _words(values: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """The values as 64-bit words, and the word at which each starts."""
+    words, starts = list[int](), []
+    for value in values.values():
+        starts.append(len(words))
+        words += value if isinstance(value, _PackedArray) else [value]
+    return words, starts
+
+
+@final
+class Launch:
+    """A kernel's launch in any turn of a loop, from its calls in the first two; or one call, given twice."""
+
+    def __init__(self, call: Call, following: Call) -> None:
+        _check(call)
+        pack = _pack_size(call) if following is call else min(_pack_size(call), _pack_size(following))
+        values = _values(call, pack)
+        self.entry = entry_name(call.kernel, pack)
+        self.shape: Shape = LAYOUTS[call.kernel].shape(SimpleNamespace(**values))
+        words, starts = _words(values)
+        self.words = np.array(words, np.int64)
+        self.pointers = self.words.ctypes.data + 8 * np.array(starts, np.int64)  # one an argument
+        self.pointers_address = self.pointers.ctypes.data
+        self._first = self.words.copy()
+        self._move = None if following is call else _words(_values(following, pack))[0] - self._first
+
+    def move_to(self, turn: int) -> None:
+        if self._move is not None:
+            self.words[:] = self._first + turn * self._move
+
+
+@final
+class Product:
+    """The same for a matrix product. Operands of uint16 are bfloat16."""
+
+    def __init__(self, call: Call, following: Call) -> None:
+        a, b, out, add, flip_a, flip_b = call.arguments
+        assert isinstance(a, Array) and isinstance(b, Array) and isinstance(out, Array)
+        if a.dtype != b.dtype or a.dtype not in (out.dtype, np.uint16):
+            raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
+        self._compute = _FLOAT64 if out.dtype == np.float64 else _FLOAT32
+        if a.dtype == np.float32 and call.precision != "float32":
+            self._compute = _TF32
+        scalar = np.ctypeslib.as_ctypes_type(out.dtype)
+        self._alpha, self._beta = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(1 if add else 0))
+        self._sizes = (
+            int(bool(flip_b)),
+            int(bool(flip_a)),
+            out.shape[1],
+            len(out),
+            a.shape[0 if flip_a else 1],
+        )
+        self._matrices = [
+            (x.address, then.address - x.address, _CUDA_TYPES[x.dtype.name], max(1, x.shape[1]))
+            for x, then in zip((a, b, out), following.arguments, strict=False)
+            if isinstance(then, Array)
+        ]
+
+    def arguments(self, turn: int) -> tuple[Any, ...]:
+        """cublasGemmEx's, after the handle. It is column-major, so it computes out' = op(b)' op(a)'."""
+        a, b, out = ((start + turn * move, element, width) for start, move, element, width in self._matrices)
+        return *self._sizes, self._alpha, *b, *a, self._beta, *out, self._compute, _DEFAULT_ALGORITHM

@@ -1,25 +1,26 @@
-// Losses with their gradients. `Ops` says what each computes.
+// Losses with their gradients. `Ops` says what each takes and computes.
 
 struct Normalizer {
     Real maximum, exp_sum;  // the sum is of exp(logit - maximum)
 };
 
 // One pass over the row: each thread rescales its sum whenever its maximum rises.
-__device__ inline Normalizer row_normalizer(Reals logits, Reals bias) {
+template <class Pack>
+__device__ inline Normalizer row_normalizer(Array<Pack> logits, Array<Pack> bias) {
     constexpr Real LOWEST = -3e38;  // finite, so that a thread without a logit contributes 0, not NaN
     Real maximum = LOWEST, sum = 0;
     FOR_COLUMNS(j, logits.size()) {
-        Real logit = logits[j] + bias[j], ratio = exp(-fabs(logit - maximum));
-        sum = logit > maximum ? sum * ratio + 1 : sum + ratio;
-        maximum = larger(maximum, logit);
+        Pack logit = logits[j] + bias[j];
+        Real earlier = maximum;
+        UNROLLED(k, Pack::SIZE) maximum = larger(maximum, logit[k]);
+        sum *= exp(earlier - maximum);
+        UNROLLED(k, Pack::SIZE) sum += exp(logit[k] - maximum);
     }
-    Real overall = block_reduce(maximum, LOWEST, [](Real a, Real b) { return larger(a, b); });
-    return {overall, block_sum(sum * exp(maximum - overall))};
+    Real overall = row_reduce(maximum, LOWEST, [](Real a, Real b) { return larger(a, b); });
+    return {overall, row_sum(sum * exp(maximum - overall))};
 }
 
-KERNEL(softmax_loss, rows(logits.rows, logits.columns))(
-    Reals logits, Reals bias, Ints targets, Real weight, Reals losses
-) {
+KERNEL(softmax_loss) {
     FOR_ROWS(i, logits.rows) {
         Index target = targets[i];
         if (target < 0) {
@@ -30,18 +31,22 @@ KERNEL(softmax_loss, rows(logits.rows, logits.columns))(
         Normalizer row = row_normalizer(logits.row(i), bias);
         Real scale = weight / row.exp_sum;
         FOR_COLUMNS(j, logits.columns) {
-            Real margin = row.maximum - (logits(i, j) + bias[j]);
-            if (j == target) losses[i] = weight * (margin + log(row.exp_sum));
-            logits(i, j) = scale * exp(-margin) - (j == target ? weight : 0);
+            Pack margin = row.maximum - (logits(i, j) + bias[j]), slope;
+            UNROLLED(k, Pack::SIZE) {
+                bool is_target = j * Pack::SIZE + k == target;
+                if (is_target) losses[i] = weight * (margin[k] + log(row.exp_sum));
+                slope[k] = scale * exp(-margin[k]) - (is_target ? weight : 0);
+            }
+            logits(i, j) = slope;
         }
     }
 }
 
-KERNEL(summarize_logits, rows(logits.rows, logits.columns))(Reals logits, Reals bias, Index add, Reals out) {
+KERNEL(summarize_logits) {
     FOR_ROWS(i, logits.rows) {
         Normalizer row = row_normalizer(logits.row(i), bias);
         if (threadIdx.x) continue;
-        Reals summary = out.row(i);
+        Out<Reals> summary = out.row(i);
         if (add) {
             Real earlier = summary[Summary::MAXIMUM], maximum = larger(earlier, row.maximum);
             Real earlier_sum = summary[Summary::EXP_SUM] * exp(earlier - maximum);
@@ -52,19 +57,17 @@ KERNEL(summarize_logits, rows(logits.rows, logits.columns))(Reals logits, Reals 
     }
 }
 
-KERNEL(chosen_logits, rows(pairs.rows, hidden.columns))(
-    Reals hidden, Reals table, Reals bias, Ints pairs, Reals out
-) {
+KERNEL(chosen_logits) {
     FOR_ROWS(p, pairs.rows) {
         Index row = pairs(p, 0), symbol = pairs(p, 1);
         Real sum = 0;
-        if (symbol >= 0) FOR_COLUMNS(j, hidden.columns) sum += hidden(row, j) * table(symbol, j);
-        sum = block_sum(sum);
+        if (symbol >= 0) FOR_COLUMNS(j, hidden.columns) sum += (hidden(row, j) * table(symbol, j)).sum();
+        sum = row_sum(sum);
         if (threadIdx.x == 0) out[p] = symbol < 0 ? 0 : sum + bias[symbol];
     }
 }
 
-KERNEL(log_softmax, rows(logits.rows, logits.columns))(Reals logits, Reals bias) {
+KERNEL(log_softmax) {
     FOR_ROWS(i, logits.rows) {
         Normalizer row = row_normalizer(logits.row(i), bias);
         Real shift = log(row.exp_sum);
@@ -72,9 +75,7 @@ KERNEL(log_softmax, rows(logits.rows, logits.columns))(Reals logits, Reals bias)
     }
 }
 
-KERNEL(regression_loss, cells(y.rows, y.columns))(
-    Reals y, Reals targets, Reals units, Index squared, Real weight, Reals losses, Reals slopes, Ints marks
-) {
+KERNEL(regression_loss) {
     FOR_ROWS(i, y.rows) FOR_COLUMNS(j, y.columns) {
         bool missing = targets(i, j) != targets(i, j);
         Real error = missing ? 0 : (y(i, j) - targets(i, j)) * units[j];
@@ -84,7 +85,7 @@ KERNEL(regression_loss, cells(y.rows, y.columns))(
     }
 }
 
-KERNEL(draw_noise, each(ids.rows))(Doubles cumulative, Longs random, Index salt, Ints ids, Index even) {
+KERNEL(draw_noise) {
     Bits phase = mix64(mix64(random[0]) + salt) + Bits(random[1]) * 0x9E3779B97F4A7C15ull;
     FOR_EACH(k, ids.rows) {
         double uniform = double((even ? phase : random_bits(random, salt, k)) >> 11) / double(1ull << 53);
@@ -99,7 +100,7 @@ KERNEL(draw_noise, each(ids.rows))(Doubles cumulative, Longs random, Index salt,
     }
 }
 
-KERNEL(noise_offsets, each(noise.rows))(Ints noise, Reals bias, Reals baseline, Reals out) {
+KERNEL(noise_offsets) {
     FOR_EACH(k, noise.rows) out[k] = bias[noise[k]] - baseline[noise[k]];
 }
 
@@ -112,26 +113,27 @@ __device__ inline Softplus softplus(Real x) {
     return {(x > 0 ? x : 0) + log1p(small), (x > 0 ? 1 : small) / (1 + small)};
 }
 
-KERNEL(nce_loss, rows(scores.rows, max(scores.columns, hidden.columns)))(
-    Reals scores, Reals offsets, Reals hidden, Reals table, Reals bias, Reals baseline, Ints targets,
-    Real weight, Reals target_errors, Reals losses
-) {
+KERNEL(nce_loss) {
     FOR_ROWS(i, scores.rows) {
         Index target = targets[i];
         if (target < 0) {
-            FOR_COLUMNS(k, scores.columns) scores(i, k) = 0;
+            FOR_COLUMNS(j, scores.columns) scores(i, j) = 0;
             if (threadIdx.x == 0) target_errors[i] = losses[i] = 0;
             continue;
         }
         Real score = 0, noise_loss = 0;
-        FOR_COLUMNS(j, hidden.columns) score += hidden(i, j) * table(target, j);
-        FOR_COLUMNS(k, scores.columns) {
-            Softplus noise = softplus(scores(i, k) + offsets[k]);
-            noise_loss += noise.value;
-            scores(i, k) = weight * noise.slope;
+        FOR_COLUMNS(j, hidden.columns) score += (hidden(i, j) * table(target, j)).sum();
+        FOR_COLUMNS(j, scores.columns) {
+            Pack logit = scores(i, j) + offsets[j], slope;
+            UNROLLED(k, Pack::SIZE) {
+                Softplus noise = softplus(logit[k]);
+                noise_loss += noise.value;
+                slope[k] = weight * noise.slope;
+            }
+            scores(i, j) = slope;
         }
-        score = block_sum(score);
-        noise_loss = block_sum(noise_loss);
+        score = row_sum(score);
+        noise_loss = row_sum(noise_loss);
         if (threadIdx.x) continue;
         Softplus own = softplus(baseline[target] - bias[target] - score);
         target_errors[i] = -weight * own.slope;
@@ -139,19 +141,24 @@ KERNEL(nce_loss, rows(scores.rows, max(scores.columns, hidden.columns)))(
     }
 }
 
-KERNEL(nce_target_backward, cells(targets.rows, out.columns))(
-    Reals target_errors, Ints targets, Reals hidden, Reals table, Reals out, Reals rows
-) {
+KERNEL(nce_target_backward) {
     FOR_ROWS(i, targets.rows) FOR_COLUMNS(j, out.columns) {
-        if (targets[i] >= 0) out(i, j) += target_errors[i] * table(targets[i], j);
-        rows(i, j) = targets[i] >= 0 ? target_errors[i] * hidden(i, j) : 0;
+        if (targets[i] < 0) {
+            rows(i, j) = 0;
+            continue;
+        }
+        Pack passed = out(i, j) + target_errors[i] * table(targets[i], j);
+        rows(i, j) = target_errors[i] * hidden(i, j);
+        out(i, j) = passed;
     }
 }
 
-KERNEL(tally, rows(1, losses.rows))(Reals losses, Ints targets, Doubles status) {
+KERNEL(tally) {
     double loss = 0, count = 0;
-    FOR_COLUMNS(i, losses.rows) loss += losses[i], count += targets[i] >= 0;
-    loss = block_sum(loss);
-    count = block_sum(count);
-    if (threadIdx.x == 0) status[Status::LOSS] += loss, status[Status::COUNT] += count;
+    FOR_EACH(i, losses.rows) loss += losses[i], count += targets[i] >= 0;
+    loss = row_sum(loss);
+    count = row_sum(count);
+    if (threadIdx.x) return;
+    atomicAdd(&status[Status::LOSS], loss);
+    atomicAdd(&status[Status::COUNT], count);
 }

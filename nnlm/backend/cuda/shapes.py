@@ -3,10 +3,16 @@
 import math
 from typing import NamedTuple
 
+# The kernels know these four.
 WARP = 32
-_BLOCK = 256
-_LARGEST_BLOCK = 1024
+STRIP = 16  # the width of a block of `strips`, and its greatest height
+TILE = 8  # frames that a thread of the FSMN filter has
+TAP_GROUP = 8  # taps that it takes at a time
+
+LARGEST_BLOCK = 512  # which leaves a thread 128 registers
 MOST_BLOCKS = 65535  # in one direction; loops stride over the rest
+_BLOCK = 256
+_MOST_SUMMING_BLOCKS = 1024  # enough to fill a GPU; more would only add atomic additions
 
 
 class Shape(NamedTuple):
@@ -23,7 +29,7 @@ def _whole_warps(threads: float, limit: int) -> int:
     return min(limit, WARP * max(1, math.ceil(threads / WARP)))
 
 
-def each(count: int) -> Shape:
+def each(count: float) -> Shape:
     """A thread an element, for FOR_EACH."""
     threads = _whole_warps(count, _BLOCK)
     return _shape((count / threads, 1, 1), threads)
@@ -31,17 +37,28 @@ def each(count: int) -> Shape:
 
 def cells(rows: int, columns: int) -> Shape:
     """A thread a cell of a matrix. Narrow rows share a block."""
-    across = _whole_warps(columns, _BLOCK) if columns > WARP // 2 else max(1, columns)
+    across = max(1, min(columns, _BLOCK))
     down = max(1, min(rows, _BLOCK // across))
     return _shape((rows / down, columns / across, 1), across, down)
 
 
+def blocks(rows: int, columns: float) -> Shape:
+    """A block a row, for row_sum and for barriers; a thread takes four columns or more."""
+    return _shape((rows, 1, 1), _whole_warps(columns / 4, LARGEST_BLOCK))
+
+
 def rows(rows: int, columns: float) -> Shape:
-    """A block a row, so that block_sum sums along it; a thread takes four columns or more."""
-    return _shape((rows, 1, 1), _whole_warps(columns / 4, _LARGEST_BLOCK))
+    """The same for row_sum alone: rows that need just one warp share a block."""
+    across = _whole_warps(columns / 4, LARGEST_BLOCK)
+    down = max(1, min(rows, 4)) if across == WARP else 1
+    return _shape((rows / down, 1, 1), across, down)
 
 
-def strips(rows: int, columns: int, sums: int = 1) -> Shape:
-    """For add_column_sums: a block takes a warp's width of columns, and a thread eight of their rows."""
-    down = max(1, min(math.ceil(rows / 8), _BLOCK // WARP))
-    return _shape((rows / (8 * down), columns / WARP, sums), WARP, down)
+def strips(rows: float, columns: int, sums: int = 1) -> Shape:
+    """For add_strip_sums: a block has STRIP columns of one of the sums, and a thread a row or more.
+
+    Blocks that read the same rows are numbered together, so that they run together and share the cache.
+    """
+    down = min(STRIP, 4 * max(1, math.ceil(rows / 4)))  # a thread at least for each real of the strip
+    across = math.ceil(columns / STRIP)
+    return _shape((sums, across, min(rows / down, _MOST_SUMMING_BLOCKS / max(1, sums * across))), STRIP, down)

@@ -1,25 +1,30 @@
-"""The kernels' source as one unit, and what each kernel declares about itself."""
+"""The kernels' source as one unit: the .cu files, with parameters and entry points made from `Ops`."""
 
 import functools
-import re
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nnlm.backend import codes
+from nnlm.backend import codes, ops  # noqa: F401 (importing ops declares the operations)
+from nnlm.backend.cuda import bfloat16, shapes  # noqa: F401 (and bfloat16 one more)
+from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
+from nnlm.backend.signature import SIGNATURES, Kind
 
 OPTIONS = ("--std=c++17",)
 
 _FOLDER = Path(__file__).parent
-_DECLARATION = re.compile(r"^KERNEL\((\w+),\s*(\w+)(\(.*?\))\)\((.*?)\)\s*\{", re.MULTILINE | re.DOTALL)
+_SIZES = "WARP", "STRIP", "TILE", "TAP_GROUP"
 
 
-class Declaration(NamedTuple):
-    shape: str  # the name of a function in shapes.py
-    extents: str  # its arguments, in parentheses
-    parameters: dict[str, str]  # C types by name
+def pack_sizes(kernel: str, real: np.dtype[Any]) -> tuple[int, ...]:
+    """Those that the kernel is compiled for."""
+    return (1, PACK) if LAYOUTS[kernel].packed is not None and real == np.float32 else (1,)
+
+
+def entry_name(kernel: str, pack: int) -> str:
+    return kernel if pack == 1 else f"{kernel}_packed"
 
 
 def _enum(kind: type[IntEnum]) -> str:
@@ -27,24 +32,35 @@ def _enum(kind: type[IntEnum]) -> str:
     return f"namespace {kind.__name__} {{ enum {{ {members} }}; }}"
 
 
+def _parameters(kernel: str, pack: str) -> str:
+    declared = []
+    for name, kind, _, written, _ in SIGNATURES[kernel]:
+        packed = kind is Kind.REALS and LAYOUTS[kernel].is_packed(name)
+        type_name = f"Array<{pack}>" if packed else kind.value
+        declared.append(f"Out<{type_name}> {name}" if written else f"{type_name} {name}")
+    return ", ".join(declared)
+
+
+def _entry_point(kernel: str, pack: int) -> str:
+    """Without the 1 in its launch bounds, the compiler spills registers to fit more blocks."""
+    pack_type, names = f"PackOf<{pack}>", ", ".join(parameter.name for parameter in SIGNATURES[kernel])
+    return (
+        f'extern "C" __global__ void __launch_bounds__({shapes.LARGEST_BLOCK}, 1) {entry_name(kernel, pack)}'
+        f"({_parameters(kernel, pack_type)}) {{ {kernel}_body<{pack_type}>({names}); }}"
+    )
+
+
 @functools.cache
-def _kernel_text() -> str:
-    files = [_FOLDER / "common.cuh", *sorted(_FOLDER.glob("*.cu"))]
-    return "".join(f'#line 1 "{file.name}"\n{file.read_text("utf-8")}' for file in files)
-
-
 def source(real: np.dtype[Any]) -> str:
     """Every kernel at this precision. It includes no header, so it needs no CUDA toolkit."""
-    enums = [_enum(kind) for kind in IntEnum.__subclasses__() if kind.__module__ == codes.__name__]
-    precision = {"float32": "float", "float64": "double"}[real.name]
-    return "\n".join([f"typedef {precision} Real;", *enums, _kernel_text()])
-
-
-@functools.cache
-def declarations() -> dict[str, Declaration]:
-    return {
-        name: Declaration(
-            shape, extents, {word: kind for kind, word in map(str.split, parameters.split(","))}
-        )
-        for name, shape, extents, parameters in _DECLARATION.findall(_kernel_text())
-    }
+    files = [_FOLDER / "common.cuh", *sorted(_FOLDER.glob("*.cu"))]
+    lines = [
+        f"typedef {'float' if real == np.float32 else 'double'} Real;",
+        *(_enum(kind) for kind in IntEnum.__subclasses__() if kind.__module__ == codes.__name__),
+        *(f"constexpr int {name} = {getattr(shapes, name)};" for name in _SIZES),
+        *(f"#define PARAMETERS_{kernel} {_parameters(kernel, 'Pack')}" for kernel in LAYOUTS),
+        *(f'#line 1 "{file.name}"\n{file.read_text("utf-8")}' for file in files),
+        '#line 1 "entry points"',
+        *(_entry_point(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, real)),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,23 +1,22 @@
-// Reading rows of a table, and collecting their gradients. `Ops` says what each computes.
+// Reading rows of a table, and collecting their gradients. `Ops` says what each takes and computes.
 
-KERNEL(gather_rows, cells(ids.rows, out.columns))(Reals table, Ints ids, Real scale, Reals out) {
+KERNEL(gather_rows) {
     FOR_ROWS(i, ids.rows) FOR_COLUMNS(j, out.columns) out(i, j) = ids[i] < 0 ? 0 : scale * table(ids[i], j);
 }
 
 // Of the threads that hold an id, the first to mark it gives it a slot. The order of slots varies.
-KERNEL(claim_rows, each(ids.rows))(Ints ids, Ints slot_of, Ints claimed, Ints count) {
+KERNEL(claim_rows) {
     constexpr int FREE = -1, MARKED = -2;
     FOR_EACH(i, ids.rows) {
-        if (ids[i] < 0 || atomicCAS(&slot_of[ids[i]], FREE, MARKED) != FREE) continue;
+        if (ids[i] < 0 || slot_of[ids[i]] != FREE) continue;  // spares a frequent word most of its atomics
+        if (atomicCAS(&slot_of[ids[i]], FREE, MARKED) != FREE) continue;
         int slot = atomicAdd(&count[0], 1);
         slot_of[ids[i]] = slot;
         claimed[slot] = ids[i];
     }
 }
 
-KERNEL(scatter_rows, cells(ids.rows, out.columns))(
-    Reals x, Ints ids, Optional<Ints> slot_of, Real scale, Reals out
-) {
+KERNEL(scatter_rows) {
     FOR_ROWS(i, ids.rows) {
         if (ids[i] < 0) continue;
         Index slot = slot_of ? slot_of[ids[i]] : ids[i];
@@ -25,7 +24,7 @@ KERNEL(scatter_rows, cells(ids.rows, out.columns))(
     }
 }
 
-KERNEL(release_rows, each(claimed.rows))(Ints slot_of, Ints claimed, Ints count) {
+KERNEL(release_rows) {
     FOR_EACH(slot, claimed.rows) {
         if (slot < count[0]) slot_of[claimed[slot]] = -1;
         else claimed[slot] = -1;

@@ -1,6 +1,6 @@
-// Moving frames between a chunk's buffers and a prefix tree. `Ops` says what each computes.
+// Moving frames between a chunk's buffers and a prefix tree. `Ops` says what each takes and computes.
 
-KERNEL(link_nodes, each(parents.rows))(Ints nodes, Ints parents, Ints parent_of, Ints ancestors) {
+KERNEL(link_nodes) {
     Index lanes = parents.rows;
     FOR_EACH(lane, lanes) {
         int node = parents[lane];
@@ -13,9 +13,7 @@ KERNEL(link_nodes, each(parents.rows))(Ints nodes, Ints parents, Ints parent_of,
     }
 }
 
-KERNEL(recall_frames, cells(lags.rows * ancestors.columns, history.columns))(
-    Reals store, Ints ancestors, Ints lags, Reals history
-) {
+KERNEL(recall_frames) {
     Index lanes = ancestors.columns;
     FOR_ROWS(i, lags.rows * lanes) {
         Index lag = lags[i / lanes], lane = i % lanes, node = ancestors(lag - 1, lane);
@@ -23,6 +21,6 @@ KERNEL(recall_frames, cells(lags.rows * ancestors.columns, history.columns))(
     }
 }
 
-KERNEL(store_frames, cells(x.rows, x.columns))(Reals x, Ints nodes, Reals store) {
+KERNEL(store_frames) {
     FOR_ROWS(i, x.rows) if (nodes[i] >= 0) FOR_COLUMNS(j, x.columns) store(nodes[i], j) = x(i, j);
 }

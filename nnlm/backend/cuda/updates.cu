@@ -1,19 +1,32 @@
-// Clipping and optimizer steps. `Ops` says what each computes.
+// Clipping and optimizer steps. `Ops` says what each takes and computes.
 
-// Only the device knows the pieces' lengths, so blocks are sized for the mean.
-KERNEL(square_sums, rows(pieces.rows, gradient.size / max(pieces.rows, 1)))(
-    Reals gradient, Longs pieces, Doubles sums
-) {
+// A piece of the flat arrays. Its first `packed` elements are whole packs, and the rest go one by one.
+struct Run {
+    Index start, length, packed;
+};
+
+template <class Pack>
+__device__ inline Run run_of(Longs pieces, Index p) {
+    Index start = pieces(p, Piece::START), length = pieces(p, Piece::STOP) - start;
+    return {start, length, start % Pack::SIZE ? 0 : length - length % Pack::SIZE};
+}
+
+KERNEL(square_sums) {
     FOR_ROWS(p, pieces.rows) {
-        Index start = pieces(p, Piece::START), length = pieces(p, Piece::STOP) - start;
+        Run run = run_of<Pack>(pieces, p);
+        Array<Pack> packs = packs_of<Pack>(gradient, run.start, run.packed);
         Real sum = 0;
-        FOR_COLUMNS(j, length) sum += gradient[start + j] * gradient[start + j];
-        sum = block_sum(sum);
+        FOR_COLUMNS(j, packs.size()) sum += (packs[j] * packs[j]).sum();
+        FOR_COLUMNS(j, run.length - run.packed) {
+            Real value = gradient[run.start + run.packed + j];
+            sum += value * value;
+        }
+        sum = row_sum(sum);
         if (threadIdx.x == 0) sums[p] = sum;
     }
 }
 
-__device__ inline void close_status(Doubles status, double squares, Index step) {
+__device__ inline void close_status(Out<Doubles> status, double squares, Index step) {
     double loss = status[Status::LOSS], count = status[Status::COUNT];
     if (!isfinite(loss + squares) && !status[Status::FAILED_AT]) status[Status::FAILED_AT] = step + 1;
     status[Status::ACTIVE] = count > 0 && !status[Status::FAILED_AT];
@@ -23,9 +36,7 @@ __device__ inline void close_status(Doubles status, double squares, Index step) 
     status[Status::LOSS] = status[Status::COUNT] = 0;
 }
 
-KERNEL(plan_update, rows(1, pieces.rows))(
-    Doubles sums, Longs pieces, Doubles rules, Longs random, Doubles status
-) {
+KERNEL(plan_update) {
     double scale = 1 / larger(status[Status::COUNT], 1.0), squares = 0;
     FOR_COLUMNS(i, rules.rows) rules(i, Rule::SQUARES) = 0;
     __syncthreads();
@@ -41,7 +52,7 @@ KERNEL(plan_update, rows(1, pieces.rows))(
         squares += sums[p];
     }
     if (group >= 0) atomicAdd(&rules(group, Rule::SQUARES), run);
-    squares = block_sum(squares);
+    squares = row_sum(squares);
     __syncthreads();
 
     if (threadIdx.x == 0) close_status(status, squares, random[1]);
@@ -57,32 +68,52 @@ struct Step {
     Real scale, limit, rate, decay, epsilon, momentum, first_gain, beta, second_gain;
     Real increase, decrease, least, most;
 
-    // Updates element i, and clears its gradient.
-    __device__ void apply(Reals values, Reals first, Reals second, Index i, Real& gradient) const {
+    __device__ void update(Real& value, Real& first, Real& second, Real gradient) const {
         Real g = gradient * scale;
-        gradient = 0;
-        if (!active) return;
         if (limit) g = smaller(larger(g, -limit), limit);
-        Real value = values[i];
         if (adam) {
-            Real mean = momentum * first[i] + first_gain * g, square = beta * second[i] + second_gain * g * g;
-            first[i] = mean, second[i] = square;
-            values[i] = value - (decay * value + rate * mean / (sqrt(square) + epsilon));
+            first = momentum * first + first_gain * g;
+            second = beta * second + second_gain * g * g;
+            value -= decay * value + rate * first / (sqrt(second) + epsilon);
         } else if (rprop) {
-            Real sign = (g > 0) - (g < 0), agreement = sign * first[i];
-            Real step = (second[i] ? second[i] : 1) * (agreement > 0 ? increase : agreement < 0 ? decrease : 1);
-            first[i] = agreement < 0 ? 0 : sign;
-            second[i] = smaller(larger(step, least), most);
-            values[i] = value - rate * second[i] * first[i];
+            Real sign = (g > 0) - (g < 0), agreement = sign * first;
+            Real step = (second ? second : 1) * (agreement > 0 ? increase : agreement < 0 ? decrease : 1);
+            first = agreement < 0 ? 0 : sign;
+            second = smaller(larger(step, least), most);
+            value -= rate * second * first;
         } else {
             g += decay * value;
-            if (momentum) first[i] = g += momentum * first[i];
-            values[i] = value - rate * g;
+            if (momentum) first = g += momentum * first;
+            value -= rate * g;
         }
+    }
+
+    // Updates element i of the arrays, and clears its gradient. A moment that is not used may be empty.
+    template <class Packs, class Pack>
+    __device__ void apply(Packs values, Packs firsts, Packs seconds, Index i, Pack& gradient) const {
+        bool has_second = adam || rprop, has_first = has_second || momentum;
+        Pack g = gradient;
+        if (active) {
+            Pack value = values[i], first = has_first ? firsts[i] : 0, second = has_second ? seconds[i] : 0;
+            UNROLLED(k, Pack::SIZE) update(value[k], first[k], second[k], g[k]);
+            values[i] = value;
+            if (has_first) firsts[i] = first;
+            if (has_second) seconds[i] = second;
+        }
+        gradient = 0;
+    }
+
+    // The same for `count` elements of the flat arrays, from `start` on.
+    template <class Pack>
+    __device__ void apply_to_run(
+        Out<Reals> values, Out<Reals> gradient, Out<Reals> firsts, Out<Reals> seconds, Index start, Index count
+    ) const {
+        auto part = [&](Out<Reals> x) { return packs_of<Pack>(x, start, x.size() ? count : 0); };
+        FOR_COLUMNS(j, count / Pack::SIZE) apply(part(values), part(firsts), part(seconds), j, part(gradient)[j]);
     }
 };
 
-// For the shape `rows`. One thread does the float64 arithmetic, which is slow on most GPUs.
+// For the shape `blocks`. One thread does the float64 arithmetic, which is slow on most GPUs.
 __device__ inline Step block_step(Index method, Doubles rule, Doubles control, Doubles status) {
     __shared__ Step shared;
     __syncthreads();  // the last call's result may still be being read
@@ -109,21 +140,16 @@ __device__ inline Step block_step(Index method, Doubles rule, Doubles control, D
     return shared;
 }
 
-KERNEL(update_dense, rows(pieces.rows, gradient.size / max(pieces.rows, 1)))(
-    Index method, Reals values, Reals gradient, Reals first, Reals second,
-    Longs pieces, Doubles rules, Doubles control, Doubles status
-) {
+KERNEL(update_dense) {
     FOR_ROWS(p, pieces.rows) {
         Step step = block_step(method, rules.row(pieces(p, Piece::PARAMETER)), control, status);
-        Index start = pieces(p, Piece::START), length = pieces(p, Piece::STOP) - start;
-        FOR_COLUMNS(j, length) step.apply(values, first, second, start + j, gradient[start + j]);
+        Run run = run_of<Pack>(pieces, p);
+        step.apply_to_run<Pack>(values, gradient, first, second, run.start, run.packed);
+        step.apply_to_run<PackOf<1>>(values, gradient, first, second, run.start + run.packed, run.length - run.packed);
     }
 }
 
-KERNEL(update_rows, rows(claimed.rows, values.columns))(
-    Index method, Reals values, Reals gradient, Reals first, Reals second,
-    Ints slot_of, Ints claimed, Ints count, Doubles rule, Doubles control, Doubles status
-) {
+KERNEL(update_rows) {
     if (Index(blockIdx.x) >= count[0]) return;
     Step step = block_step(method, rule, control, status);
     FOR_ROWS(slot, count[0]) {
@@ -134,7 +160,7 @@ KERNEL(update_rows, rows(claimed.rows, values.columns))(
     }
 }
 
-KERNEL(nesterov, each(out.size))(Reals gradient, Reals velocity, Doubles rule, Doubles status, Reals out) {
+KERNEL(nesterov) {
     if (!status[Status::ACTIVE]) return;
     Real scale = rule[Rule::SCALE], momentum = rule[Rule::MOMENTUM], limit = rule[Rule::MAX_VALUE];
     FOR_EACH(i, out.size()) {
@@ -145,12 +171,12 @@ KERNEL(nesterov, each(out.size))(Reals gradient, Reals velocity, Doubles rule, D
     }
 }
 
-KERNEL(newton_schulz, rows(gram.rows, gram.columns))(Reals gram, Optional<Doubles> squares, Reals factor) {
+KERNEL(newton_schulz) {
     Real scale = 1;
     if (squares) {
         double total = 0;
         FOR_COLUMNS(p, squares.size()) total += squares[p];
-        scale = 1 / sqrt(sqrt(Real(block_sum(total) + 1e-24)));  // keeps the fifth power within float32
+        scale = 1 / sqrt(sqrt(Real(row_sum(total) + 1e-24)));  // keeps the fifth power within float32
     }
     Real square = scale * scale;
     Real a = Real(3.4445) * scale, b = Real(-4.775) * scale * square, c = Real(2.0315) * scale * square * square;

@@ -1,6 +1,6 @@
-// Kernels that see a lane as one utterance of lengths[lane] frames. `Ops` says what each computes.
+// Kernels that see a lane as one utterance of lengths[lane] frames. `Ops` says what each takes and computes.
 
-KERNEL(reverse, cells(out.rows, out.columns))(Reals x, Ints lengths, Reals out, Index add) {
+KERNEL(reverse) {
     Index lanes = lengths.rows;
     FOR_ROWS(i, out.rows) FOR_COLUMNS(j, out.columns) {
         Index mirror = lengths[i % lanes] - 1 - i / lanes;
@@ -14,9 +14,7 @@ __device__ inline bool in_band(Bits bits, Index widest, Index extent, Index at) 
     return start <= at && at < start + width;
 }
 
-KERNEL(mask_bands, cells(x.rows, x.columns))(
-    Reals x, Ints lengths, Index first_frame, Longs shape, Longs random, Index salt, Index first_lane
-) {
+KERNEL(mask_bands) {
     Index lanes = lengths.rows, times = shape[0], bands = shape[3], bins = shape[5];
     FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) {
         Index length = lengths[i % lanes], index = (first_lane + i % lanes) * (times + bands);
@@ -51,18 +49,16 @@ struct Transcript {
     }
 };
 
-// For the shape `rows`. It has no states if the utterance does not count.
+// For the shape `blocks`. It has no states if the utterance does not count.
 __device__ inline Transcript read_transcript(Ints targets, Index lanes, Index lane, Index frames) {
     int labels = 0, ignored = 0;
     FOR_COLUMNS(t, frames) labels += targets[t * lanes + lane] > 0, ignored += targets[t * lanes + lane] < 0;
-    labels = block_sum(labels);
-    ignored = block_sum(ignored);
+    labels = row_sum(labels);
+    ignored = row_sum(ignored);
     return {targets, lanes, lane, frames && !ignored ? 2 * labels + 1 : 0};
 }
 
-KERNEL(ctc_forward, rows(lengths.rows, 4 * alphas.columns))(
-    Reals log_probs, Ints targets, Ints lengths, Real weight, Doubles alphas, Reals losses, Ints marks
-) {
+KERNEL(ctc_forward) {
     Index lanes = lengths.rows;
     FOR_ROWS(lane, lanes) {
         Index frames = lengths[lane];
@@ -86,9 +82,7 @@ KERNEL(ctc_forward, rows(lengths.rows, 4 * alphas.columns))(
     }
 }
 
-KERNEL(ctc_backward, rows(lengths.rows, max(4 * alphas.columns, log_probs.columns)))(
-    Reals log_probs, Ints targets, Ints lengths, Real weight, Doubles alphas, Ints marks, Doubles betas
-) {
+KERNEL(ctc_backward) {
     Index lanes = lengths.rows;
     FOR_ROWS(lane, lanes) {
         Index frames = marks[lane] == 0 ? lengths[lane] : 0;

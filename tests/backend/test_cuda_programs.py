@@ -1,0 +1,77 @@
+"""What the CUDA device does to a recorded program: branches, packs in loops, and bfloat16 operands."""
+
+import numpy as np
+import pytest
+import torch
+
+from nnlm.backend.cuda.bfloat16 import round_to_bfloat16
+from nnlm.backend.cuda.branches import place_in_streams
+from nnlm.backend.ops import Ops
+
+
+def as_bfloat16(values):
+    return torch.tensor(values, dtype=torch.float32).bfloat16().double().numpy()
+
+
+def test_only_calls_that_share_no_written_memory_run_side_by_side(cpu):
+    ops = Ops(cpu)
+    x, y = ops.zeros(8), ops.zeros(8)
+
+    def program():
+        ops.total(x[:4], None, y[:4], False)
+        ops.total(x[:4], None, y[4:], False)  # reads the same, and writes elsewhere
+        ops.total(y, None, x, False)
+
+    assert place_in_streams(ops.collect(program)) == [(0, []), (1, []), (1, [0])]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_graph_of_random_calls_and_loops_gives_the_result_of_their_order(cuda, seed):
+    rng, ops = np.random.default_rng(seed), Ops(cuda)
+    expected = rng.integers(-3, 4, (3, 24, 6)).astype(np.float32)  # rows of 6 are aligned only by turns
+    arrays = [ops.array(values) for values in expected]
+    moves = [(*rng.permutation(3)[:2], *rng.integers(17, size=2), rng.choice([1, 4])) for _ in range(40)]
+
+    def program():
+        for source, target, start, place, turns in moves:
+            rows, out = arrays[source][start:], arrays[target][place:]
+            ops.repeat(
+                range(turns), lambda t, a=rows, b=out: ops.total(a[t : t + 2], None, b[t : t + 2], True)
+            )
+
+    replay = ops.record(program)
+    for _ in range(3):
+        replay()
+        for source, target, start, place, turns in moves:
+            for t in range(turns):
+                expected[target, place + t :][:2] += expected[source, start + t :][:2]
+    np.testing.assert_array_equal([ops.read(array) for array in arrays], expected)
+
+
+@pytest.mark.parametrize("count", [1001, 1000])
+def test_rounding_to_bfloat16_is_pytorchs(cuda, count):
+    values = np.random.default_rng(0).normal(size=count).astype(np.float32)
+    values[:7] = np.nan, np.inf, -np.inf, 0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38  # two ties, and an overflow
+    ops = Ops(cuda)
+    out = ops.zeros(count, dtype=np.uint16)
+    round_to_bfloat16(ops, ops.array(values), out)
+    found = (ops.read(out).astype(np.uint32) << 16).view(np.float32)
+    np.testing.assert_array_equal(found, as_bfloat16(values))
+
+
+@pytest.mark.parametrize("width", [7, 64])
+def test_bfloat16_products_round_their_operands_again_when_they_change(cuda, width):
+    ops = Ops(cuda, precision="bfloat16")
+    a, b = np.random.default_rng(0).normal(size=(2, width + 1, width)).astype(np.float32)
+    on_a, on_b = ops.array(a), ops.array(b)
+    first, second = ops.zeros(width + 1, width), ops.zeros(width, width)
+    program = ops.record(
+        lambda: ops.gemm(on_a, on_b[1:], first, add=False),
+        lambda: ops.total(on_b[:1], None, on_a[2:3], add=True),
+        lambda: ops.gemm(on_a, on_b, second, add=False, transpose_a=True),
+    )
+    for _ in range(3):
+        program()
+        np.testing.assert_allclose(ops.read(first), as_bfloat16(a) @ as_bfloat16(b[1:]), atol=1e-4)
+        a[2] += b[0]
+        np.testing.assert_allclose(ops.read(second), as_bfloat16(a).T @ as_bfloat16(b), atol=1e-4)
