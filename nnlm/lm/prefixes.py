@@ -11,9 +11,8 @@ from nnlm.runtime.branching import Chains
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.tree import ROOT
 
-_FEWEST_ROWS = (
-    32  # with fewer prefixes at hand, each takes several frames, so the weights are read less often
-)
+_FEWEST_FRAMES = 4  # of a lane in a step: more would leave more holes, and fewer fetch more history
+_FEWEST_ROWS = 32  # with few lanes each takes more frames, so that the weights are read less often
 
 
 @final
@@ -69,7 +68,7 @@ def log_probs(
     ready = np.array([0])  # prefixes whose parent is done. The newest go first, so that few nodes are needed
     while len(ready):
         ready, heads = ready[:-most_lanes], ready[-most_lanes:]
-        frames = max(1, _FEWEST_ROWS >> (len(heads) - 1).bit_length())
+        frames = max(_FEWEST_FRAMES, _FEWEST_ROWS >> (len(heads) - 1).bit_length())
         counts, time = np.minimum(trie.left_in_run[heads], frames), np.arange(frames)[:, None]
         real = time < counts
         prefixes = np.where(real, heads + time, 0)

@@ -15,7 +15,7 @@ from nnlm.metrics.oov import OovCounter
 from nnlm.runtime.runtime import Runtime
 
 _BATCH_TOKENS = 50_000
-_LANES = 256
+_LANES = 128
 
 
 class Scored(NamedTuple):
