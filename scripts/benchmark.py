@@ -10,6 +10,7 @@ Example:
 
 import math
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from nnlm.backend.cpu.device import available_cores
 from nnlm.data.text.prepare import prepare_text
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+CAPTURED_TORCH = "bench.torch_contestant:CapturedTorch"
 LOSS_TOLERANCES = {"float32": 1e-4, "tf32": 1e-3, "bfloat16": 1e-2}
 
 
@@ -57,6 +59,10 @@ def compare(name, options):
         rivals = {"PyTorch eager": stack.enter_context(Remote(TORCH, *arguments))}
         if options.compiled:
             rivals["PyTorch compiled"] = stack.enter_context(Remote(TORCH, *arguments, True))
+        if (
+            options.compiled and options.device != "cpu" and WORKLOADS[name].words
+        ):  # utterances vary in length
+            rivals["PyTorch captured"] = stack.enter_context(Remote(CAPTURED_TORCH, *arguments))
         loss, noise = nnlm("first_loss")
         rival_loss = rivals["PyTorch eager"]("first_loss", noise)
         if not math.isclose(loss, rival_loss, rel_tol=LOSS_TOLERANCES[options.precision]):
@@ -64,9 +70,13 @@ def compare(name, options):
         yield f"first loss {loss:.5f}, in PyTorch {rival_loss:.5f}; {nnlm('padding'):.1%} padding"
 
         trainers = {"nnlm": nnlm} | rivals
-        for trainer in trainers.values():
+
+        def warm_up(trainer):
             trainer("start")
             trainer("warm_up", options.seconds / 2)
+
+        with ThreadPoolExecutor() as pool:  # compiling takes long, so all do it at once
+            list(pool.map(warm_up, trainers.values()))
         memory = [trainer("peak_megabytes") for trainer in trainers.values()]  # before `limit` adds its own
 
         def turn():
@@ -77,9 +87,9 @@ def compare(name, options):
 
         limit, *speeds = medians(options.rounds, turn)
     for label, speed, peak in zip(trainers, speeds, memory, strict=True):
-        ratio = f"; nnlm is {speeds[0] / speed:.2f} times as fast" * (label != "nnlm")
-        yield f"{label:17}{speed:>10,.0f} tokens/s, {peak:>5,.0f} MB on the host{ratio}"
-    yield f"{speeds[0] / max(speeds[1:]):.2f} times the better PyTorch; {speeds[0] / limit:.0%} of the limit"
+        ratio = "" if label == "nnlm" else f"; nnlm is {speeds[0] / speed:.2f} times as fast"
+        yield f"{label:17}{speed:>11,.0f} tokens/s, {peak:>5,.0f} MB on the host{ratio}"
+    yield f"{speeds[0] / max(speeds[1:]):.2f} times the fastest PyTorch; {speeds[0] / limit:.0%} of the limit"
 
 
 def follow(name, options):

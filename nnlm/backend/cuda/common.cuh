@@ -145,7 +145,8 @@ __device__ inline T row_sum(T value) {
 
 // For the shape `strips`. Every thread of a block takes each turn, even if its column j is past the last.
 #define FOR_STRIP_COLUMNS(j, count) \
-    for (Index j = Index(blockIdx.y) * STRIP + threadIdx.x; j - threadIdx.x < (count); j += Index(gridDim.y) * STRIP)
+    for (Index j = Index(blockIdx.y) * STRIP + threadIdx.x; j - threadIdx.x < (count); \
+         j += Index(gridDim.y) * STRIP)
 
 // Adds up the sums that a block's threads have for their columns j. An `out` of one element gets all columns.
 template <class Pack>

@@ -16,44 +16,58 @@ struct Tiling {
     unsigned along_time, count;
 
     __device__ Tiling(int rows, int step)
-        : step(step), along_time((rows + TILE * step - 1) / (TILE * step)), count(along_time * smaller(step, rows)) {}
+        : step(step),
+          along_time((rows + TILE * step - 1) / (TILE * step)),
+          count(along_time * smaller(step, rows)) {}
     __device__ Tile operator[](unsigned number) const {
         return {int(number / along_time + number % along_time * TILE * step), step};
     }
 };
 
-// A signal with `rows` rows in the chunk, at these positions, and perhaps a history in front.
+// One column of an array, for reading with little arithmetic. Outside its rows it has a given value.
+template <class T>
+struct Column {
+    const char* top;
+    unsigned rows, row_bytes;
+
+    __device__ Column(Array<T> x, Index j)
+        : top(reinterpret_cast<const char*>(&x(0, j))), rows(x.rows), row_bytes(x.columns * sizeof(T)) {}
+    __device__ T at(unsigned row, T outside) const {
+        return row < rows ? *reinterpret_cast<const T*>(top + Bits(row) * row_bytes) : outside;
+    }
+};
+
+// A column of a signal that has `rows` rows in the chunk, at these positions, and perhaps a history in front.
 template <class Pack>
 struct Signal {
-    Array<Pack> values;
-    Ints position;
-    int rows, stride;
+    Column<Pack> values;
+    Column<int> positions;
+    int history, stride;
 
-    __device__ Pack value(int row, Index j) const {
-        int history = int(values.rows) - rows;
-        return -history <= row && row < rows ? values(history + row, j) : 0;
-    }
-    __device__ int position_at(int row) const { return 0 <= row && row < rows ? position[row] : -1; }
+    __device__ Signal(Array<Pack> x, Index j, Ints position, Index rows, int stride)
+        : values(x, j), positions({position.data, rows, 1}, 0), history(x.rows - rows), stride(stride) {}
+    __device__ Pack value(int row) const { return values.at(history + row, 0); }
+    __device__ int position(int row) const { return positions.at(row, -1); }
 };
 
 enum Side { EARLIER, LATER };
 
-// What lies `nearest` to `nearest + TAP_GROUP - 1` strides to one side of each frame of a tile.
-template <Side SIDE, class Pack>
+// What lies `nearest` to `nearest + TAPS - 1` strides to one side of each frame of a tile.
+template <Side SIDE, int TAPS, class Pack>
 struct Window {
-    static constexpr int FRAMES = TILE + TAP_GROUP - 1;
+    static constexpr int FRAMES = TILE + TAPS - 1;
     Pack values[FRAMES];
     int positions[FRAMES];  // of the later of two frames: the window's or the tile's
     int nearest, stride;
 
-    __device__ Window(Signal<Pack> signal, Tile tile, Index j, int nearest) : nearest(nearest), stride(signal.stride) {
-        int start = SIDE == LATER ? nearest : -(nearest + TAP_GROUP - 1);
+    __device__ Window(Signal<Pack> signal, Tile tile, int nearest) : nearest(nearest), stride(signal.stride) {
+        int start = SIDE == LATER ? nearest : -(nearest + TAPS - 1);
         UNROLLED(u, FRAMES) {
-            values[u] = signal.value(tile.row(start + u), j);
-            positions[u] = signal.position_at(tile.row(SIDE == LATER ? start + u : u));
+            values[u] = signal.value(tile.row(start + u));
+            positions[u] = signal.position(tile.row(SIDE == LATER ? start + u : u));
         }
     }
-    __device__ Pack value(int t, int tap) const { return values[SIDE == LATER ? t + tap : t + TAP_GROUP - 1 - tap]; }
+    __device__ Pack value(int t, int tap) const { return values[SIDE == LATER ? t + tap : t + TAPS - 1 - tap]; }
     __device__ bool joins(int t, int tap) const {
         return positions[SIDE == LATER ? t + tap : t] >= (nearest + tap) * stride;
     }
@@ -64,7 +78,7 @@ struct TapRange {
     int first_row, nearest, farthest;
 
     __device__ int row(int distance) const { return first_row + distance - nearest; }
-    __device__ int groups() const { return (farthest - nearest + TAP_GROUP) / TAP_GROUP; }
+    __device__ int groups() const { return (farthest - nearest + GRADIENT_TAPS) / GRADIENT_TAPS; }
 };
 
 __device__ inline TapRange taps_back(int order) { return {0, 0, order}; }
@@ -73,71 +87,81 @@ __device__ inline TapRange taps_ahead(int order, int count) { return {order + 1,
 
 template <Side SIDE, class Pack>
 __device__ inline void filter(Signal<Pack> signal, Tile tile, Index j, Reals taps, TapRange range, Pack* sums) {
-    for (int nearest = range.nearest; nearest <= range.farthest; nearest += TAP_GROUP) {
-        Window<SIDE, Pack> window(signal, tile, j, nearest);
-        UNROLLED(tap, TAP_GROUP) {
-            if (nearest + tap > range.farthest) break;
-            Index k = range.row(nearest + tap);
-            Pack weight = taps.columns == 1 ? taps[k] : packs_of<Pack>(taps, k * taps.columns, taps.columns)[j];
-            UNROLLED(t, TILE) if (window.joins(t, tap)) sums[t] += weight * window.value(t, tap);
+    constexpr int TAPS = 4;  // the weights of more would not fit the registers
+    for (int nearest = range.nearest; nearest <= range.farthest; nearest += TAPS) {
+        Pack weights[TAPS];
+        if (taps.columns == 1) {
+            UNROLLED(tap, TAPS) weights[tap] = Column<Real>(taps, 0).at(range.row(nearest + tap), 0);
+        } else {
+            Array<Pack> packs = {reinterpret_cast<Pack*>(taps.data), taps.rows, taps.columns / Pack::SIZE};
+            UNROLLED(tap, TAPS) weights[tap] = Column<Pack>(packs, j).at(range.row(nearest + tap), 0);
+        }
+        Window<SIDE, TAPS, Pack> window(signal, tile, nearest);
+        UNROLLED(tap, TAPS) UNROLLED(t, TILE) {
+            bool counts = nearest + tap <= range.farthest && window.joins(t, tap);
+            if (counts) sums[t] += weights[tap] * window.value(t, tap);
         }
     }
 }
 
 KERNEL(memory) {
-    Signal<Pack> signal{x, position, int(out.rows), int(stride)};
     Tiling tiles(out.rows, stride * lanes);
     FOR_ROWS(number, tiles.count) FOR_COLUMNS(j, out.columns) {
+        Signal<Pack> signal(x, j, position, out.rows, stride);
         Tile tile = tiles[number];
         Pack sums[TILE] = {};
         filter<EARLIER>(signal, tile, j, taps, taps_back(order), sums);
         filter<LATER>(signal, tile, j, taps, taps_ahead(order, taps.rows), sums);
-        UNROLLED(t, TILE) if (tile.row(t) < signal.rows) out(tile.row(t), j) = sums[t];
+        UNROLLED(t, TILE) if (tile.row(t) < out.rows) out(tile.row(t), j) = sums[t];
     }
 }
 
 // The same filter, mirrored in time.
 KERNEL(memory_backward) {
-    Signal<Pack> signal{error, position, int(error.rows), int(stride)};
     Tiling tiles(out.rows, stride * lanes);
-    int history = out.rows - error.rows;
     FOR_ROWS(number, tiles.count) FOR_COLUMNS(j, out.columns) {
-        Tile target = tiles[number], tile = {target.first_row - history, target.step};
+        Signal<Pack> signal(error, j, position, error.rows, stride);
+        Tile target = tiles[number], tile = {target.first_row - int(out.rows - error.rows), target.step};
         Pack sums[TILE];
-        UNROLLED(t, TILE) sums[t] = tile.row(t) < signal.rows ? out(target.row(t), j) : 0;
+        UNROLLED(t, TILE) sums[t] = Column<Pack>(out, j).at(target.row(t), 0);
         filter<LATER>(signal, tile, j, taps, taps_back(order), sums);
         filter<EARLIER>(signal, tile, j, taps, taps_ahead(order, taps.rows), sums);
-        UNROLLED(t, TILE) if (tile.row(t) < signal.rows) out(target.row(t), j) = sums[t];
+        UNROLLED(t, TILE) if (target.row(t) < out.rows) out(target.row(t), j) = sums[t];
     }
 }
 
 template <Side SIDE, class Pack>
 __device__ inline void add_group_gradient(
-    Array<Pack> error, Signal<Pack> signal, Tiling tiles, TapRange range, int group, Out<Reals> gradient
+    Array<Pack> error, Array<Pack> x, Ints position, Index lanes, int stride, TapRange range, int group,
+    Out<Reals> gradient
 ) {
-    int nearest = range.nearest + group * TAP_GROUP;
+    Tiling tiles(error.rows, stride * lanes);
+    int nearest = range.nearest + group * GRADIENT_TAPS;
     FOR_STRIP_COLUMNS(j, error.columns) {
-        Pack sums[TAP_GROUP] = {};
+        Pack sums[GRADIENT_TAPS] = {};
         if (j < error.columns) FOR_STRIP_ROWS(number, tiles.count) {
+            Signal<Pack> signal(x, j, position, error.rows, stride);
             Tile tile = tiles[number];
-            Window<SIDE, Pack> window(signal, tile, j, nearest);
+            Window<SIDE, GRADIENT_TAPS, Pack> window(signal, tile, nearest);
             UNROLLED(t, TILE) {
-                Pack own = tile.row(t) < signal.rows ? error(tile.row(t), j) : 0;
-                UNROLLED(tap, TAP_GROUP) if (window.joins(t, tap)) sums[tap] += own * window.value(t, tap);
+                Pack own = Column<Pack>(error, j).at(tile.row(t), 0);
+                UNROLLED(tap, GRADIENT_TAPS) if (window.joins(t, tap)) sums[tap] += own * window.value(t, tap);
             }
         }
-        UNROLLED(tap, TAP_GROUP)
-            if (nearest + tap <= range.farthest) add_strip_sums(sums[tap], j, gradient.row(range.row(nearest + tap)));
+        UNROLLED(tap, GRADIENT_TAPS) {
+            if (nearest + tap > range.farthest) break;
+            add_strip_sums(sums[tap], j, gradient.row(range.row(nearest + tap)));
+        }
     }
 }
 
 // A block has one group of taps.
 KERNEL(memory_gradient) {
-    Signal<Pack> signal{x, position, int(error.rows), int(stride)};
-    Tiling tiles(error.rows, stride * lanes);
     TapRange back = taps_back(order), ahead = taps_ahead(order, gradient.rows);
     for (int group = blockIdx.x; group < back.groups() + ahead.groups(); group += gridDim.x) {
-        if (group < back.groups()) add_group_gradient<EARLIER>(error, signal, tiles, back, group, gradient);
-        else add_group_gradient<LATER>(error, signal, tiles, ahead, group - back.groups(), gradient);
+        if (group < back.groups())
+            add_group_gradient<EARLIER>(error, x, position, lanes, stride, back, group, gradient);
+        else
+            add_group_gradient<LATER>(error, x, position, lanes, stride, ahead, group - back.groups(), gradient);
     }
 }

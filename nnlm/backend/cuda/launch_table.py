@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnlm.backend.cuda.shapes import TAP_GROUP, TILE, Shape, blocks, cells, each, rows, strips
+from nnlm.backend.cuda.shapes import GRADIENT_TAPS, TILE, Shape, blocks, cells, each, rows, strips
 
 PACK = 4  # float32 columns in one 16-byte load
 
@@ -39,7 +39,8 @@ def _tiles(a: Any, rows: int) -> int:
 
 
 def _filter_gradient(a: Any) -> Shape:
-    groups = math.ceil((a.order + 1) / TAP_GROUP) + math.ceil((a.gradient.rows - a.order - 1) / TAP_GROUP)
+    back, ahead = a.order + 1, a.gradient.rows - a.order - 1
+    groups = math.ceil(back / GRADIENT_TAPS) + math.ceil(ahead / GRADIENT_TAPS)
     return strips(_tiles(a, a.error.rows), a.error.columns, groups)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 WARP = 32
 STRIP = 16  # the width of a block of `strips`, and its greatest height
 TILE = 8  # frames that a thread of the FSMN filter has
-TAP_GROUP = 8  # taps that it takes at a time
+GRADIENT_TAPS = 8  # taps whose gradient it sums
 
 LARGEST_BLOCK = 512  # which leaves a thread 128 registers
 MOST_BLOCKS = 65535  # in one direction; loops stride over the rest

@@ -15,7 +15,7 @@ from nnlm.backend.signature import SIGNATURES, Kind
 OPTIONS = ("--std=c++17",)
 
 _FOLDER = Path(__file__).parent
-_SIZES = "WARP", "STRIP", "TILE", "TAP_GROUP"
+_SIZES = "WARP", "STRIP", "TILE", "GRADIENT_TAPS"
 
 
 def pack_sizes(kernel: str, real: np.dtype[Any]) -> tuple[int, ...]:

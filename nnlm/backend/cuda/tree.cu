@@ -17,7 +17,8 @@ KERNEL(recall_frames) {
     Index lanes = ancestors.columns;
     FOR_ROWS(i, lags.rows * lanes) {
         Index lag = lags[i / lanes], lane = i % lanes, node = ancestors(lag - 1, lane);
-        if (node >= 0) FOR_COLUMNS(j, history.columns) history(history.rows - lag * lanes + lane, j) = store(node, j);
+        if (node < 0) continue;
+        FOR_COLUMNS(j, history.columns) history(history.rows - lag * lanes + lane, j) = store(node, j);
     }
 }
 

@@ -145,7 +145,8 @@ KERNEL(update_dense) {
         Step step = block_step(method, rules.row(pieces(p, Piece::PARAMETER)), control, status);
         Run run = run_of<Pack>(pieces, p);
         step.apply_to_run<Pack>(values, gradient, first, second, run.start, run.packed);
-        step.apply_to_run<PackOf<1>>(values, gradient, first, second, run.start + run.packed, run.length - run.packed);
+        Index rest = run.length - run.packed;
+        step.apply_to_run<PackOf<1>>(values, gradient, first, second, run.start + run.packed, rest);
     }
 }
 
