@@ -29,15 +29,31 @@ def fetch(nvrtc, program, what):
     return buffer.raw
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("real", ["float32", "float64"])
-def test_kernels_compile_without_warnings(nvrtc, real, architecture):
-    program, text = ctypes.c_void_p(), source(np.dtype(real)).encode()
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None) == 0
-    options = [option.encode() for option in (*OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}")]
+def compiled(nvrtc, text, architecture, *more_options):
+    """The status, the log and the machine code."""
+    program = ctypes.c_void_p()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernels.cu", 0, None, None) == 0
+    options = [
+        option.encode() for option in (*OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}", *more_options)
+    ]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     log, cubin = fetch(nvrtc, program, "ProgramLog"), fetch(nvrtc, program, "CUBIN")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    assert (status, log.decode().strip("\0\n")) == (0, "")
+    return status, log.decode().strip("\0\n"), cubin
+
+
+def test_a_kernel_cannot_write_to_what_its_operation_only_reads(nvrtc):
+    text = source(np.dtype("float64")).replace("store(out[i], a[i] * b[i], add)", "a[i] = b[i]")
+    status, log, _ = compiled(nvrtc, text, "sm_90")
+    assert status and "dense.cu" in log and "const Pack" in log
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("real", ["float32", "float64"])
+def test_kernels_compile_without_warnings(nvrtc, real, architecture):
+    """For what they are tuned for, a spilled register is a warning too."""
+    spills = ["--ptxas-options=--warn-on-spills"] if (real, architecture) == ("float32", "sm_90") else []
+    status, log, cubin = compiled(nvrtc, source(np.dtype(real)), architecture, *spills)
+    assert (status, log) == (0, "")
     entries = [entry_name(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, np.dtype(real))]
     assert all(f".text.{entry}\0".encode() in cubin for entry in entries)
