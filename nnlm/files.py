@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -52,8 +53,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
             raise InputError(f"{path} is a folder or a device; give the name of a file to write")
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch(temporary):
+            if target.exists():
+                temporary.touch(0o600)  # private until it has the old file's permissions
             yield temporary
             _sync(temporary)
+            _copy_permissions(target, temporary)
             temporary.replace(target)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
@@ -72,6 +76,15 @@ def remove_leftovers(folder: Path) -> None:
     """Delete the temporaries of a process that was killed while writing into `folder`."""
     for leftover in Path(folder).glob(f".*{TEMPORARY_SUFFIX}"):
         leftover.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    with suppress(OSError):  # there is no old file, or the file system has no permissions
+        status = old.stat()
+        for owner in (status.st_uid, -1), (-1, status.st_gid):
+            with suppress(PermissionError):
+                os.chown(new, *owner)
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def _sync(path: Path) -> None:

@@ -16,6 +16,7 @@ import h5py
 from nnlm.errors import InputError
 from nnlm.files import atomic_path
 from nnlm.hdf5_guards import ErrorKeepingFile, HeapCheckingFile, keeping_interrupts
+from nnlm.outputs import note_input
 
 CHECKSUM = "nnlm_crc32"  # this attribute has a dataset's checksum, and NAME.nnlm_crc32 its attribute NAME's
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -57,6 +58,7 @@ def is_hdf5(path: Path) -> bool:
 
 def read_hdf5(path: Path, what: str) -> h5py.File:
     """Open read-only and without locks, which cluster file systems lack. `what` is for messages."""
+    note_input(path)
     try:
         file = h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES)
     except OSError as error:

@@ -26,12 +26,13 @@ from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
 from nnlm.lm.token_sweep import TokenSweep
-from nnlm.metrics.evaluate import Evaluator, with_per_word
+from nnlm.metrics.errors import ErrorRules, ErrorUnit
+from nnlm.metrics.evaluate import Evaluator, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
 from nnlm.runtime import stepping
-from nnlm.runtime.predict import Prediction, predictions
+from nnlm.runtime.predict import Prediction, at_input_rate, predictions
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
 from nnlm.runtime.sweep import Mode
@@ -39,7 +40,8 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 
 Data: TypeAlias = str | PathLike[str] | Arrays
 
-_HELD_VALUES = 1 << 22  # about the most outputs that wait for an earlier sequence to end
+_HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
+_ROWS = 512
 
 
 @final
@@ -108,34 +110,9 @@ class Model:
         with self.open(data) as corpus:
             return loss_and_gradient(self._parameters, corpus)
 
-    def evaluate(
-        self,
-        data: Data | None = None,
-        *,
-        references: str | PathLike[str] | None = None,
-        allow_pipes: bool = False,
-        mode: Mode | None = None,
-        batch_size: int | None = None,
-        chunk_size: int | None = None,
-        closed_loop: bool = False,
-        warmup: int | None = None,
-        ngram: Ngram | None = None,
-        cache: Cache | None = None,
-    ) -> dict[str, Any]:
-        """The figures that `nnlm eval --json` prints; without data, on the run's validation set."""
-        evaluation = self.evaluation(
-            data,
-            references=references,
-            allow_pipes=allow_pipes,
-            mode=mode,
-            batch_size=batch_size,
-            chunk_size=chunk_size,
-            closed_loop=closed_loop,
-            warmup=warmup,
-            ngram=ngram,
-            cache=cache,
-        )
-        return {"data": self.data_name(data)} | evaluation.plain()
+    def evaluate(self, data: Data | None = None, **options: Any) -> dict[str, Any]:
+        """The figures that `nnlm eval --json` prints. It takes the arguments of `evaluation`."""
+        return {"data": self.data_name(data)} | self.evaluation(data, **options).plain()
 
     def data_name(self, data: Data | None) -> str | None:
         """The path of what is evaluated; None for arrays."""
@@ -156,8 +133,19 @@ class Model:
         warmup: int | None = None,
         ngram: Ngram | None = None,
         cache: Cache | None = None,
+        oov_penalty: float = 0.0,
+        error_unit: ErrorUnit = "word",
+        ignore: Sequence[str] = (),
+        fold_case: bool = False,
     ) -> Evaluation:
-        """What `evaluate` gives, as a typed report."""
+        """The model's figures on the data or, without any, on the run's validation set."""
+        rules = ErrorRules(error_unit, ignore, fold_case)
+        if not rules.is_plain and not self.graph.needs.transcripts:
+            raise InputError(
+                "--error-unit, --ignore and --fold-case are for transcripts, and this model has no ctc output"
+            )
+        if oov_penalty and TOKENS not in self.graph.needs.targets:
+            raise InputError("--oov-penalty is for language models; leave it out")
         runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
         if ngram and cache:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
@@ -179,8 +167,8 @@ class Model:
                     TokenSweep(runtime, corpus, mode, "an n-gram", lanes, chunk_size), ngram
                 )
             else:
-                evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size).evaluate()
-            return replace(with_per_word(evaluation, corpus), cache=cached)
+                evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size, rules).evaluate()
+            return with_per_word(with_oov_penalty(replace(evaluation, cache=cached), oov_penalty), corpus)
 
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
         """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
@@ -271,13 +259,21 @@ class Model:
         return islice(generate(self.runtime, streamed, prompt, sampling, seed, max_tokens), count)
 
     def predict(
-        self, data: Data, *, output: str | None = None, closed_loop: bool = False, warmup: int | None = None
+        self,
+        data: Data,
+        *,
+        output: str | None = None,
+        input_rate: bool = False,
+        closed_loop: bool = False,
+        warmup: int | None = None,
     ) -> list[HostArray]:
         """For each sequence, [frames, width] of the first output, or of the one named."""
         name = self.output_name(output)
         with self.open(data) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
-            for piece in self.pieces(corpus, output=name, closed_loop=closed_loop, warmup=warmup):
+            for piece in self.pieces(
+                corpus, output=name, input_rate=input_rate, closed_loop=closed_loop, warmup=warmup
+            ):
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
 
@@ -286,6 +282,7 @@ class Model:
         corpus: Corpus,
         *,
         output: str | None = None,
+        input_rate: bool = False,
         batch_size: int | None = None,
         chunk_size: int | None = None,
         closed_loop: bool = False,
@@ -294,10 +291,13 @@ class Model:
         """The predictions of one output or all, a piece at a time, in bounded memory."""
         lanes = min(batch_size or self._prediction_lanes(corpus), corpus.sequences)
         runtime = self._runtime_for(closed_loop, warmup)
-        sweep = runtime.sweep(
-            runtime.graph.examples(corpus, scoring=False), self._mode(None), lanes, chunk_size
-        )
-        return predictions(sweep, [output] if output else list(self.graph.outputs))
+        names = [output] if output else list(self.graph.outputs)
+        rows = min(_ROWS, _HELD_VALUES // sum(self.graph.nodes[name].width for name in names))
+        examples = runtime.graph.examples(corpus, scoring=False)
+        pieces = predictions(runtime.sweep(examples, self._mode(None), lanes, chunk_size, rows=rows), names)
+        if input_rate and (every := self.graph.framing.subsample) > 1:
+            return at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
+        return pieces
 
     def _prediction_lanes(self, corpus: Corpus) -> int:
         """Lanes finish out of turn, and pay only where frames must run one at a time."""

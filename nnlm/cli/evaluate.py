@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nnlm.cli.language import ngram_options, number_option, open_ngram
-from nnlm.cli.options import PATH, checkpoint_argument, compute_options, echo_json, json_option, pass_options
+from nnlm.cli.options import (
+    PATH,
+    checkpoint_argument,
+    compute_options,
+    echo_json,
+    error_options,
+    json_option,
+    pass_options,
+)
 from nnlm.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,6 +52,8 @@ def _open_cache(
 @click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
 @pass_options
+@error_options
+@number_option("--oov-penalty", default=0.0, help="Take this natural log off each OOV, as score does.")
 @ngram_options
 @click.option("--cache", type=int, metavar="N", help="Also give the perplexity with a cache of N states.")
 @number_option("--cache-weight", help="Its share of each probability; by default 0.1.")

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from nnlm.cli.options import PATH, check_output, checkpoint_argument, choose_format
+from nnlm.cli.options import PATH, checkpoint_argument, choose_format
 from nnlm.errors import InputError
+from nnlm.outputs import note_output
 
 _FORMATS = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "word2vec", ".txt": "word2vec"}
 
@@ -34,15 +35,15 @@ def export(checkpoint: Path, output: Path, kind: str | None, sherpa: bool, layer
     from nnlm.backend.ops import Ops
     from nnlm.export.tensors import export_safetensors
     from nnlm.export.vectors import export_vectors
-    from nnlm.network.checkpoint import checkpoint_path, load_checkpoint
+    from nnlm.network.checkpoint import load_checkpoint
 
     if sherpa and kind not in (None, "onnx", "sherpa"):
         raise InputError(f"--sherpa writes ONNX; leave out --format {kind}")
-    kind = choose_format(output, "sherpa" if sherpa else kind, _FORMATS)
+    kind = choose_format(output, "sherpa" if sherpa else kind, _FORMATS, streamed="onnx")
     if layer is not None and kind != "word2vec":
         raise InputError(f"--layer {layer} chooses word vectors; leave it out, or give --format word2vec")
     loaded = load_checkpoint(checkpoint)
-    check_output(output, checkpoint_path(checkpoint))
+    note_output(output)
     if kind == "safetensors":
         export_safetensors(loaded, output)
     elif kind == "word2vec":

@@ -29,6 +29,7 @@ from nnlm.cli import (
 )
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.files import remove_scratch
+from nnlm.outputs import STDOUT, guarding_inputs, note_output
 
 
 class _StderrHandler(logging.Handler):
@@ -66,7 +67,9 @@ class _Commands(click.Group):
             ):
                 ctx.call_on_close(partial(signal.signal, number, signal.signal(number, _end_at_once)))
         try:
-            super().invoke(ctx)
+            with guarding_inputs():
+                note_output(STDOUT)
+                super().invoke(ctx)
             sys.stdout.flush()
         except InputError as error:
             _fail(f"error: {error}", 2)

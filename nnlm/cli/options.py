@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from nnlm.errors import InputError
+from nnlm.outputs import format_suffix, is_stream
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,22 +55,23 @@ def pass_options(command: F) -> F:
     return combine(*options)(command)
 
 
-def choose_format(
-    output: Path, given: str | None, formats: Mapping[str, str], streamed: Sequence[str] = ()
-) -> str:
-    """--format, or the one for the suffix. Standard output takes those in `streamed`."""
-    if str(output) == "-":
-        if not streamed or (given and given not in streamed):
-            raise InputError("this format cannot be written to standard output; give the name of a file")
-        return given or streamed[0]
-    if not (given or output.suffix.lower() in formats):
+def error_options(command: F) -> F:
+    """What counts as an error in a transcript."""
+    return combine(
+        click.option(
+            "--error-unit", type=click.Choice(["word", "char"]), default="word", help="char counts no spaces."
+        ),
+        click.option(
+            "--ignore", metavar="WORD", multiple=True, help="Leave out a word such as [laugh]; repeatable."
+        ),
+        click.option("--fold-case", is_flag=True, help="Letter case makes no error."),
+    )(command)
+
+
+def choose_format(output: Path, given: str | None, formats: Mapping[str, str], streamed: str) -> str:
+    """--format, or the one for the suffix. A stream without such a suffix takes the format `streamed`."""
+    if chosen := given or formats.get(format_suffix(output)):
+        return chosen
+    if not is_stream(output):
         raise InputError(f"{output}: its suffix names no format; use {', '.join(formats)}, or give --format")
-    return given or formats[output.suffix.lower()]
-
-
-def check_output(output: Path, *inputs: Path) -> None:
-    for path in inputs:
-        if output.exists() and path.exists() and output.samefile(path):
-            raise InputError(
-                f"{output} is also an input, and would be replaced; give the output another name"
-            )
+    return streamed

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from nnlm.cli.options import PATH, check_output
+from nnlm.cli.options import PATH
 
 
 @click.command()
@@ -26,5 +26,4 @@ def plot(runs: tuple[Path, ...], output: Path, by: str, metric: str | None) -> N
     """
     from nnlm.training import curves
 
-    check_output(output, *map(curves.metrics_path, runs))
     curves.plot(runs, output, by, metric)

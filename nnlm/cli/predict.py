@@ -1,18 +1,16 @@
 """`nnlm predict`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from nnlm.cli.options import (
-    PATH,
-    check_output,
-    checkpoint_argument,
-    choose_format,
-    compute_options,
-    pass_options,
-)
+from nnlm.cli.options import PATH, checkpoint_argument, choose_format, compute_options, pass_options
+from nnlm.errors import InputError
+from nnlm.outputs import check_hdf5_output, note_output, open_output
+
+if TYPE_CHECKING:
+    from nnlm.formats.ark_writer import Destination
 
 _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt": "text", ".ark": "ark"}
 
@@ -21,7 +19,12 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 @checkpoint_argument
 @click.argument("data", type=PATH)
 @click.option(
-    "-o", "--output", metavar="OUT", type=PATH, required=True, help="A file, or - for standard output."
+    "-o",
+    "--output",
+    metavar="OUT",
+    type=PATH,
+    required=True,
+    help="A file, - for standard output, or ark:FILE as in Kaldi.",
 )
 @click.option(
     "--format", "kind", type=click.Choice(sorted({*_FORMATS.values()})), help="By default, OUT's suffix."
@@ -33,6 +36,9 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 )
 @click.option(
     "--prior-floor", type=click.FloatRange(0, 1), default=1e-6, help="For ark: rarer classes are suppressed."
+)
+@click.option(
+    "--input-rate", is_flag=True, help="Repeat a subsampling model's frames, to one an input frame."
 )
 @click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
 @pass_options
@@ -62,30 +68,45 @@ def predict(
     Examples:
       nnlm predict exp/narx test.h5 --closed-loop -o forecast.csv
       nnlm predict exp/ctc recordings/ -o - --format text
-      nnlm predict exp/dfsmn feats.scp -o - --format ark | latgen-faster-mapped MDL FST ark:- ark:lat
+      nnlm predict exp/dfsmn feats.scp --input-rate -o ark:- | latgen-faster-mapped MDL FST ark:- ark:lat
     """
     from nnlm.api import load
-    from nnlm.export import predictions as outputs
-    from nnlm.export import speech_predictions as speech_outputs
+    from nnlm.export import predictions, speech_predictions
+    from nnlm.formats.ark_writer import open_matrices, parse_destination
 
-    kind = choose_format(output, kind, _FORMATS, streamed=["csv", "tsv", "text", "ark"])
+    destination = parse_destination(output)
+    kind = _choose_format(destination, kind)
     if probabilities and kind in ("text", "ark"):
         raise click.UsageError(f"--probabilities does not apply to the format {kind}")
+    for path in filter(None, (destination.path, destination.script)):
+        note_output(path)
     model = load(checkpoint, device=device, threads=threads)
     graph, name = model.graph, model.output_name(layer)
-    check_output(output, data, model.path)
     with model.open(data, allow_pipes) as corpus:
         only = name if kind in ("text", "ark") else None
         pieces, keys = model.pieces(corpus, output=only, **options), corpus.keys()
         if probabilities:
-            pieces = outputs.exponentiated(pieces, graph)
+            pieces = predictions.exponentiated(pieces, graph)
         if kind == "hdf5":
-            return outputs.write_hdf5(pieces, graph, keys, output)
-        with outputs.open_output(output) as file:
-            if kind == "text":
-                speech_outputs.write_text(pieces, graph, name, keys, file)
-            elif kind == "ark":
-                offsets = speech_outputs.prior_offsets(graph, name, prior_scale, prior_floor)
-                speech_outputs.write_ark(pieces, name, offsets, keys, file)
-            else:
-                outputs.write_table(pieces, graph, keys, file, "," if kind == "csv" else "\t")
+            predictions.write_hdf5(pieces, graph, keys, destination.path)
+        elif kind == "ark":
+            offsets = speech_predictions.prior_offsets(graph, name, prior_scale, prior_floor)
+            with open_matrices(destination, allow_pipes) as writer:
+                speech_predictions.write_ark(pieces, name, offsets, keys, writer)
+        else:
+            with open_output(destination.path, allow_pipes) as file:
+                if kind == "text":
+                    speech_predictions.write_text(pieces, graph, name, keys, file)
+                else:
+                    predictions.write_table(pieces, graph, keys, file, "," if kind == "csv" else "\t")
+
+
+def _choose_format(destination: "Destination", given: str | None) -> str:
+    if not destination.is_table:
+        kind = choose_format(destination.path, given, _FORMATS, streamed="csv")
+        if kind == "hdf5":
+            check_hdf5_output(destination.path)
+        return kind
+    if given in (None, "ark") or (given == "text" and not destination.script):
+        return given or "ark"
+    raise InputError(f"--format {given} cannot be written to this Kaldi table; give a plain file name")

@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from nnlm.cli.options import COUNT, PATH, F
+from nnlm.cli.target_options import pop_targets, target_options
 from nnlm.errors import InputError
-
-if TYPE_CHECKING:
-    from nnlm.data.speech.targets import Targets
-
-TARGET_OPTIONS = ("labels", "transcripts", "units", "alignments", "classes", "subsampled")
 
 
 def _shared_options(command: F) -> F:
@@ -21,16 +17,7 @@ def _shared_options(command: F) -> F:
         click.option(
             "-o", "--output", metavar="OUT.h5", required=True, type=PATH, help="The corpus to write."
         ),
-        click.option("--labels", type=PATH, metavar="FILE", help="A class an utterance: 'key label' lines."),
-        click.option("--transcripts", type=PATH, metavar="FILE", help="For CTC: 'key words...' lines."),
-        click.option(
-            "--units", type=click.Choice(["words", "chars"]), help="Of transcripts; default: words."
-        ),
-        click.option("--alignments", type=PATH, metavar="FILE", help="A class a frame: a Kaldi ark or scp."),
-        click.option(
-            "--classes", type=click.IntRange(1, 1 << 24), metavar="N", help="Alignments count from 0 to N-1."
-        ),
-        click.option("--subsampled", type=COUNT, metavar="K", help="Alignments may have every Kth frame."),
+        target_options,
         click.option("--skip-bad", is_flag=True, help="Leave out bad utterances, with a warning."),
         click.option("--allow-pipes", is_flag=True, help="Run the shell commands that end in |."),
     ]
@@ -75,7 +62,7 @@ def audio(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
         first = error.errors()[0]
         option = str(first["loc"][0]).replace("_", "-")
         raise InputError(f"--{option} {first['input']}: {first['msg'].removeprefix('Input ')}") from None
-    targets = _pop_targets(options)
+    targets = pop_targets(options)
     click.echo(f"{output}: {prepare_audio(inputs, output, frontend, targets=targets, **options)}")
 
 
@@ -93,12 +80,5 @@ def kaldi(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
     """
     from nnlm.data.speech.kaldi import prepare_kaldi
 
-    targets = _pop_targets(options)
+    targets = pop_targets(options)
     click.echo(f"{output}: {prepare_kaldi(inputs, output, targets=targets, **options)}")
-
-
-def _pop_targets(options: dict[str, Any]) -> "Targets | None":
-    from nnlm.data.speech.targets import Targets
-
-    given = {name: value for name in TARGET_OPTIONS if (value := options.pop(name)) is not None}
-    return Targets(**given) if given else None

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from nnlm.cli.language import ngram_options, number_option, open_ngram, unnormalized_option
-from nnlm.cli.options import PATH, check_output, checkpoint_argument, compute_options, echo_json, json_option
+from nnlm.cli.options import PATH, checkpoint_argument, compute_options, echo_json, error_options, json_option
 from nnlm.errors import InputError
+from nnlm.outputs import is_stdout, open_output
 
 
 @click.command()
@@ -22,9 +23,12 @@ from nnlm.errors import InputError
 @click.option("-o", "--output", type=PATH, metavar="FILE|-", help="Write the best hypotheses, 'utt words'.")
 @json_option
 @number_option("--lm-weight", help="Weight of the model's cost; untuned, 0.3.")
-@number_option("--lm-cost-weight", help="Weight of the list's own LM cost; untuned, 0.")
+@number_option(
+    "--lm-cost-weight", help="Weight of the list's own LM cost; untuned, 0. Below 0 subtracts that LM."
+)
 @number_option("--word-penalty", help="Cost of each word; untuned, 0.")
 @number_option("--oov-penalty", help="Further cost of each OOV; untuned, 0.")
+@error_options
 @unnormalized_option
 @ngram_options
 @compute_options
@@ -36,6 +40,9 @@ def rescore(
     tune_ref: Path | None,
     output: Path | None,
     as_json: bool,
+    error_unit: Any,
+    ignore: tuple[str, ...],
+    fold_case: bool,
     unnormalized: bool,
     device: str,
     threads: int | None,
@@ -54,32 +61,34 @@ def rescore(
     from nnlm.api import load
     from nnlm.decoding import nbest as rescoring
     from nnlm.decoding.weights import Weights
-    from nnlm.files import atomic_write
+    from nnlm.formats.ark_writer import parse_destination
     from nnlm.formats.nbest import read_nbest
+    from nnlm.metrics.errors import ErrorRules
 
     given = {name: value for name in Weights._fields if (value := options.pop(name)) is not None}
-    for name in ("lm_weight", "lm_cost_weight"):
-        if given.get(name, 0) < 0:
-            raise InputError(f"--{name.replace('_', '-')} is {given[name]:g}; give 0 or more")
+    if given.get("lm_weight", 0) < 0:
+        raise InputError(f"--lm-weight is {given['lm_weight']:g}; give 0 or more")
     if tune_ref and not tune:
         raise InputError(f"--tune-ref {tune_ref} is for the lists to tune on; give --tune too")
+    rules = ErrorRules(error_unit, ignore, fold_case)
+    destination = parse_destination(output) if output else None
+    if destination and destination.script:
+        raise InputError(f"{output}: hypotheses are lines of text, which need no scp; give ark,t:FILE")
     lists, tuning = read_nbest(nbest, ref), read_nbest(tune, tune_ref) if tune else None
     if tuning and not tuning.references:
         raise InputError(f"{tune} has no references to tune on; add a file 'ref' to it, or give --tune-ref")
-    to_stdout = str(output) == "-" or not (output or lists.references)
-    model = load(checkpoint, device=device, threads=threads)
-    if output and not to_stdout:
-        texts = filter(None, (options["ngram"], options["ngram_fit"]))
-        check_output(output, model.path, *lists.files, *(tuning.files if tuning else ()), *texts)
-    scorer, ngram = model.scorer(not unnormalized), open_ngram(model, "unordered", **options)
+    to_stdout = is_stdout(destination.path) if destination else not lists.references
+
     # Opened first, so that a name that cannot be written costs no scoring.
-    with atomic_write(output) if output and not to_stdout else nullcontext() as file:
+    with open_output(destination.path) if destination and not to_stdout else nullcontext() as file:
+        model = load(checkpoint, device=device, threads=threads)
+        scorer, ngram = model.scorer(not unnormalized), open_ngram(model, "unordered", **options)
         if not tune and "lm_weight" not in given:
             logging.getLogger(__name__).warning(
                 "the LM weight is %g, which may not suit these acoustic costs; give --tune or --lm-weight",
                 Weights().lm_weight,
             )
-        best, report = rescoring.rescore(scorer, ngram, lists, tuning, given)
+        best, report = rescoring.rescore(scorer, ngram, lists, tuning, given, rules)
         lines = "".join(f"{key} {text}".rstrip(" ") + "\n" for key, text in best.items()).encode()
         if file:
             file.write(lines)

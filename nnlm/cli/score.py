@@ -59,7 +59,7 @@ def score(
     ngram = open_ngram(model, "unordered", **ngram_settings)
     factor = (-1 if costs else 1) / (math.log(10) if log_base == "10" else 1)
     for lines in read_lines(text):
-        rows = list(map(split_words, lines))
+        rows = [row for row in map(split_words, lines) if row or not keys]  # a blank line has no key
         scores = scorer.score((without_markers(row[keys:]) for row in rows), ngram, oov_penalty)
         for row, scored in zip(rows, scores, strict=True):
             numbers = [f"{factor * x:.6f}" for x in (scored.log_probs if per_token else [scored.total])]

@@ -1,50 +1,73 @@
 """Reranking n-best lists with a language model, and the word error rates that result."""
 
+import logging
+import re
 from collections.abc import Mapping
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from nnlm.backend.device import HostArray
 from nnlm.decoding.weights import Costs, Weights, tune
-from nnlm.errors import RunError
-from nnlm.formats.nbest import Nbest
+from nnlm.errors import InputError, RunError
+from nnlm.formats.nbest import Hypothesis, Nbest
 from nnlm.formats.text import split_words
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.scoring import Scorer
-from nnlm.metrics.figures import edit_errors
+from nnlm.metrics.errors import ErrorRules, edit_errors
 
+log = logging.getLogger(__name__)
+
+_UNSPACED_SCRIPTS = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Han
 _RESAMPLES = 2000
 _RATES = ("wer_before", "wer_after", "wer_oracle")
 
 
+class _Errors(NamedTuple):
+    of_hypotheses: HostArray
+    reference_lengths: HostArray
+
+
 def rescore(
-    scorer: Scorer, ngram: Ngram | None, nbest: Nbest, tuning: Nbest | None, given: Mapping[str, float]
+    scorer: Scorer,
+    ngram: Ngram | None,
+    nbest: Nbest,
+    tuning: Nbest | None,
+    given: Mapping[str, float],
+    rules: ErrorRules,
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Each utterance's best hypothesis, and the report. Weights not `given` are tuned, or the defaults."""
     weights, tuning_report = Weights(**given), None
-    if tuning:
-        costs, errors = _costs(scorer, ngram, tuning), _word_errors(tuning)
-        weights = tune(costs, errors, given)
-        tuning_report = _figures(tuning, costs.starts, costs.choose(weights), errors)
-    costs = _costs(scorer, ngram, nbest)
+    tuning_errors, errors = (_count_errors(each, rules) for each in (tuning, nbest))
+    if tuning and tuning_errors:
+        costs = _costs(scorer, ngram, tuning, rules)
+        weights = tune(costs, tuning_errors.of_hypotheses, given)
+        tuning_report = _figures(tuning, costs.starts, costs.choose(weights), tuning_errors)
+    costs = _costs(scorer, ngram, nbest, rules)
     scorer.oovs.report(f"{nbest.path} (with {tuning.path})" if tuning else str(nbest.path))
     chosen = costs.choose(weights)
     ranks = (chosen - costs.starts).tolist()
     best = {key: each[rank].text for (key, each), rank in zip(nbest.lists.items(), ranks, strict=True)}
-    report = _figures(nbest, costs.starts, chosen, _word_errors(nbest) if nbest.references else None)
-    report |= weights._asdict() | {"ngram_weight": ngram and ngram.weight, "tune": tuning_report}
-    return best, report
+    report = _figures(nbest, costs.starts, chosen, errors) | weights._asdict()
+    return best, report | {
+        "ngram_weight": ngram and ngram.weight,
+        "error_unit": rules.unit,
+        "tune": tuning_report,
+    }
 
 
-def _costs(scorer: Scorer, ngram: Ngram | None, nbest: Nbest) -> Costs:
+def _costs(scorer: Scorer, ngram: Ngram | None, nbest: Nbest, rules: ErrorRules) -> Costs:
+    def words(hypothesis: Hypothesis) -> list[str]:
+        return rules.spoken(split_words(hypothesis.text))
+
     hypotheses = [hypothesis for each in nbest.lists.values() for hypothesis in each]
-    scores = scorer.score((split_words(hypothesis.text) for hypothesis in hypotheses), ngram)
     progress = tqdm(hypotheses, nbest.path.name, unit=" hypotheses", leave=False, disable=None)
     rows = [
-        (each.ac_cost, -scored.total, each.lm_cost, len(split_words(each.text)), scored.oov.sum())
-        for each, scored in zip(progress, scores, strict=True)
+        (each.ac_cost, -scored.total, each.lm_cost, len(words(each)), scored.oov.sum())
+        for each, scored in zip(progress, scorer.score(map(words, hypotheses), ngram), strict=True)
     ]
     columns = np.array(rows).T.copy()
     if not np.isfinite(columns).all():
@@ -52,26 +75,56 @@ def _costs(scorer: Scorer, ngram: Ngram | None, nbest: Nbest) -> Costs:
     return Costs(columns[0], columns[1:], list(map(len, nbest.lists.values())))
 
 
-def _word_errors(nbest: Nbest) -> HostArray:
-    assert nbest.references
-    errors = []
-    for utterance, hypotheses in nbest.lists.items():
-        reference = split_words(nbest.references[utterance])
-        for words in (split_words(hypothesis.text) for hypothesis in hypotheses):
-            errors.append(edit_errors(reference, words))
-    return np.array(errors)
+def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
+    if nbest is None or nbest.references is None:
+        return None
+    references = [rules.units(split_words(nbest.references[utterance])) for utterance in nbest.lists]
+    hypotheses = [[rules.units(split_words(each.text)) for each in listed] for listed in nbest.lists.values()]
+    if not any(references):
+        raise InputError(f"{nbest.path}: all of its references' words are ignored, so there is no error rate")
+    _warn_about_case(nbest.path, references, [listed[0] for listed in hypotheses])
+    if rules.unit == "word":
+        _warn_about_unspaced(nbest.path, references)
+    errors = [
+        edit_errors(truth, each)
+        for truth, listed in zip(references, hypotheses, strict=True)
+        for each in listed
+    ]
+    return _Errors(np.array(errors), np.array(list(map(len, references))))
 
 
-def _figures(nbest: Nbest, first: HostArray, chosen: HostArray, errors: HostArray | None) -> dict[str, Any]:
+def _warn_about_case(path: Path, references: list[list[str]], hypotheses: list[list[str]]) -> None:
+    expected, found = list(chain(*references)), set(chain(*hypotheses))
+    folded = {word.casefold(): word for word in sorted(found)}
+    differing = [word for word in expected if word not in found and word.casefold() in folded]
+    if len(differing) > 0.01 * len(expected):  # cased text has a few by chance
+        log.warning(
+            "%s: the references and the hypotheses differ in letter case, as in '%s' and '%s'; "
+            "that counts as an error, unless you give --fold-case",
+            path,
+            differing[0],
+            folded[differing[0].casefold()],
+        )
+
+
+def _warn_about_unspaced(path: Path, references: list[list[str]]) -> None:
+    text = "".join(chain(*references))
+    if 2 * len(_UNSPACED_SCRIPTS.findall(text)) > len(text):
+        log.warning(
+            "%s: errors in this script are usually counted by character; give --error-unit char", path
+        )
+
+
+def _figures(nbest: Nbest, first: HostArray, chosen: HostArray, counted: _Errors | None) -> dict[str, Any]:
     report = {
         "data": str(nbest.path),
         "utterances": len(first),
         "hypotheses": sum(map(len, nbest.lists.values())),
         "changed": int((chosen != first).sum()),
     }
-    if errors is None or nbest.references is None:
+    if counted is None:
         return report | dict.fromkeys(_RATES)
-    words = np.array([len(split_words(nbest.references[utterance])) for utterance in nbest.lists])
+    errors, words = counted
     stages = {"before": errors[first], "after": errors[chosen], "oracle": np.minimum.reduceat(errors, first)}
     report["words"] = int(words.sum())
     report |= {f"errors_{stage}": int(counts.sum()) for stage, counts in stages.items()}
@@ -94,6 +147,7 @@ def gain_interval(saved: HostArray, words: HostArray) -> list[float]:
 def summary(report: Mapping[str, Any]) -> str:
     """The weights, as the options that would repeat them, and then a line or two for each set."""
     lines = ["weights: " + " ".join(f"--{name.replace('_', '-')} {report[name]}" for name in Weights._fields)]
+    rate, units = ("WER", "words") if report["error_unit"] == "word" else ("CER", "characters")
     for part in filter(None, (report["tune"], report)):
         role = "" if part is report else " (tuning set)"
         lines.append(
@@ -103,8 +157,8 @@ def summary(report: Mapping[str, Any]) -> str:
             before, after, oracle = (part[name] for name in _RATES)
             low, high = part["gain_interval"]
             lines.append(
-                f"  WER {before:.2f}% before, {after:.2f}% after, {oracle:.2f}% oracle "
-                f"over {part['words']:,} words; "
+                f"  {rate} {before:.2f}% before, {after:.2f}% after, {oracle:.2f}% oracle "
+                f"over {part['words']:,} {units}; "
                 f"gain {part['gain']:.2f} (95% interval {low:.2f} to {high:.2f})"
             )
     return "\n".join(lines)

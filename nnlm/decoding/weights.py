@@ -60,7 +60,7 @@ def tune(costs: Costs, errors: HostArray, fixed: Mapping[str, float]) -> Weights
 
     def weights_at(point: _Point) -> Weights:
         lm, lm_cost, word, oov = (axis[index] for axis, index in zip(_AXES, point, strict=True))
-        unit = fixed.get("lm_weight", lm) + fixed.get("lm_cost_weight", lm_cost) or 1.0
+        unit = abs(fixed.get("lm_weight", lm)) + abs(fixed.get("lm_cost_weight", lm_cost)) or 1.0
         return Weights(lm, lm_cost, round(word * unit, 4), round(oov * unit, 4))._replace(**fixed)
 
     @cache

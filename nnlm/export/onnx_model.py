@@ -12,10 +12,10 @@ from nnlm.export.onnx_check import check_onnx, check_sherpa
 from nnlm.export.onnx_graph import Translation
 from nnlm.export.onnx_scope import Main
 from nnlm.export.onnx_streams import Interface
-from nnlm.files import atomic_write
 from nnlm.formats.text import END
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
+from nnlm.outputs import open_output
 from nnlm.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,6 @@ def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
 
 
 def _write(model: bytes, path: Path, difference: float) -> None:
-    with atomic_write(path) as file:
+    with open_output(path) as file:
         file.write(model)
     log.info("%s: checked in onnxruntime; the largest difference from nnlm is %.1e", path, difference)

@@ -2,27 +2,22 @@
 
 import csv
 import io
-import sys
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
 
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.files import atomic_write
 from nnlm.network.graph import Graph
 from nnlm.runtime.predict import Prediction
 
 
-@contextmanager
-def open_output(path: Path) -> Iterator[BinaryIO]:
-    if str(path) == "-":
-        yield sys.stdout.buffer
-    else:
-        with atomic_write(path) as file:
-            yield file
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell such as `=1+1` as a formula, unless it has an apostrophe in front."""
+    is_formula = cell.lstrip(" ").startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[-+]\d+(\.\d+)?", cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def exponentiated(pieces: Iterable[Prediction], graph: Graph) -> Iterator[Prediction]:
@@ -50,7 +45,7 @@ def write_hdf5(pieces: Iterable[Prediction], graph: Graph, keys: list[str] | Non
 
 
 def write_table(
-    pieces: Iterable[Prediction], graph: Graph, keys: list[str] | None, file: BinaryIO, separator: str
+    pieces: Iterable[Prediction], graph: Graph, keys: list[str] | None, file: IO[bytes], separator: str
 ) -> None:
     """A row a frame. Columns are named as the targets' were, with their output's name if several."""
     prefix = "{}." if len(graph.outputs) > 1 else ""
@@ -62,9 +57,9 @@ def write_table(
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0
-        table.writerow(["sequence", "frame", *names])
+        table.writerow(["sequence", "frame", *map(_as_text, names)])
         for piece in pieces:
-            key = keys[piece.sequence] if keys else piece.sequence
+            key = _as_text(keys[piece.sequence]) if keys else piece.sequence
             rows = np.hstack([values.astype(str) for values in piece.outputs.values()]).tolist()
             table.writerows([key, frame + at, *row] for at, row in enumerate(rows))
             frame = 0 if piece.last else frame + len(rows)

@@ -1,15 +1,17 @@
 """Writing predictions for speech tools: `key words` lines, and Kaldi archives."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import BinaryIO
+from itertools import chain, groupby
+from typing import IO
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.text.vocabulary import repeated_word
 from nnlm.decoding.greedy import best_words
 from nnlm.errors import InputError
-from nnlm.formats.ark import matrix_header, matrix_rows
+from nnlm.formats.ark_writer import MatrixWriter
+from nnlm.formats.text import as_one_word
 from nnlm.network.graph import Graph
 from nnlm.runtime.predict import Prediction
 
@@ -18,24 +20,28 @@ SUPPRESSED = -1e10  # the log-likelihood of a class that training hardly saw
 
 def _key(keys: Sequence[str] | None, sequence: int) -> str:
     key = keys[sequence] if keys else str(sequence)
-    if len(key.encode().split()) != 1:
+    if key.encode().split() != [key.encode()]:
         raise InputError(f"the key {key!r} is empty or has a space, which this format cannot hold; rename it")
     return key
 
 
 def write_text(
-    pieces: Iterable[Prediction], graph: Graph, name: str, keys: Sequence[str] | None, file: BinaryIO
+    pieces: Iterable[Prediction], graph: Graph, name: str, keys: Sequence[str] | None, file: IO[bytes]
 ) -> None:
     """A line a sequence: CTC's greedy transcript, the utterance's label, or each frame's best class."""
     output = graph.outputs[name]
     spec = graph.schema[output.stream]
     if not spec.symbolic:
         raise InputError(f"the output '{name}' is real numbers, not symbols; write .h5, .csv or .ark")
+    if repeated := repeated_word(list(map(as_one_word, spec.symbols))):
+        raise InputError(
+            f"two of the model's labels would both be written as '{repeated}'; write .csv or .h5"
+        )
     for sequence, group in groupby(pieces, lambda piece: piece.sequence):
         file.write(_key(keys, sequence).encode())
         parts = (piece.outputs[name] for piece in group if piece.length)
         words = best_words(parts, graph.task(name), spec)
-        file.writelines(f" {word}".encode() for word in words)
+        file.writelines(f" {as_one_word(word)}".encode() for word in words)
         file.write(b"\n")
 
 
@@ -50,12 +56,14 @@ def prior_offsets(graph: Graph, name: str, scale: float, floor: float) -> HostAr
 
 
 def write_ark(
-    pieces: Iterable[Prediction], name: str, offsets: HostArray, keys: Sequence[str] | None, file: BinaryIO
+    pieces: Iterable[Prediction],
+    name: str,
+    offsets: HostArray,
+    keys: Sequence[str] | None,
+    writer: MatrixWriter,
 ) -> None:
-    """A binary float matrix a sequence."""
+    """A matrix a sequence."""
     for sequence, group in groupby(pieces, lambda piece: piece.sequence):
-        for index, piece in enumerate(group):
-            if not index:
-                file.write(matrix_header(_key(keys, sequence), piece.length, len(offsets)))
-            file.write(matrix_rows(piece.outputs[name] + offsets))
-        file.flush()  # a decoder at the other end of a pipe can start
+        first = next(group)
+        blocks = (piece.outputs[name] + offsets for piece in chain([first], group))
+        writer.write(_key(keys, sequence), (first.length, len(offsets)), blocks)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import import_extra
-from nnlm.files import atomic_write
 from nnlm.network.checkpoint import Checkpoint
+from nnlm.outputs import open_output
 
 
 def export_safetensors(checkpoint: Checkpoint, path: Path) -> None:
@@ -16,5 +16,5 @@ def export_safetensors(checkpoint: Checkpoint, path: Path) -> None:
         for fact in ("vocabulary", "columns", "shift", "scale"):
             if (value := getattr(stream, fact)) is not None:
                 metadata[fact if name == TOKENS else f"{name}.{fact}"] = json.dumps(list(value))
-    with atomic_write(path) as file:
+    with open_output(path) as file:
         file.write(safetensors.save(dict(checkpoint.parameters), metadata))

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from nnlm.errors import InputError, suggest
-from nnlm.files import atomic_write
-from nnlm.formats.text import split_words
+from nnlm.formats.text import as_one_word
 from nnlm.network.checkpoint import Checkpoint
+from nnlm.outputs import open_output
 
 
 def export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> None:
@@ -22,8 +22,7 @@ def export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> Non
     layer = layer or next(iter(embeddings))
     table = checkpoint.parameters[embeddings[layer]]
     symbols = graph.schema[graph.nodes[layer].sources[0].name].symbols
-    with atomic_write(path) as file:
+    with open_output(path) as file:
         file.write(f"{len(table)} {table.shape[1]}\n".encode())
         for symbol, row in zip(symbols, table, strict=True):
-            word = "_".join(split_words(symbol))  # a label may hold spaces, which the format cannot
-            file.write(f"{word} {' '.join(map(str, row))}\n".encode())
+            file.write(f"{as_one_word(symbol)} {' '.join(map(str, row))}\n".encode())

@@ -92,15 +92,6 @@ def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
     return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
 
 
-def matrix_header(key: str, rows: int, columns: int) -> bytes:
-    """The start of a binary float matrix. Its rows can follow a few at a time, so none is ever held whole."""
-    return key.encode() + b" \0BFM " + struct.pack("<bibi", 4, rows, 4, columns if rows else 0)
-
-
-def matrix_rows(rows: NDArray[Any]) -> bytes:
-    return rows.astype("<f4").tobytes()
-
-
 def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
     """The next key, and whether its line ends with it."""
     key = bytearray()

@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 from nnlm.errors import InputError
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN, display_name, read_lines
+from nnlm.outputs import KALDI_SPECIFIER, note_input
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
@@ -47,9 +48,8 @@ def plain_suffix(path: Path) -> str:
 
 def split_specifier(path: Path) -> tuple[str | None, str]:
     """`ark,t:x` gives ("ark", "x"). Without a prefix, the suffix tells the kind if it can."""
-    options, colon, rest = str(path).partition(":")
-    if colon and re.fullmatch(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*", options):
-        return "scp" if "scp" in options else "ark", rest.strip()
+    if match := KALDI_SPECIFIER.fullmatch(str(path)):
+        return "scp" if "scp" in match[1] else "ark", match[2].strip()
     return {".ark": "ark", ".scp": "scp"}.get(plain_suffix(path)), str(path)
 
 
@@ -86,6 +86,7 @@ def open_location(location: str, allow_pipes: bool, scratch: Path) -> Iterator[I
 def open_input(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[bytes]]:
     """As open_location, for the command line, where `-` is standard input."""
     if location == STDIN:
+        note_input(STDIN)
         yield sys.stdin.buffer
     else:
         with open_location(location, allow_pipes, scratch) as file:
@@ -96,6 +97,7 @@ def _open_file(location: str) -> IO[bytes]:
     if not location:
         raise BadUtterance("no file is named; write lines of 'key path'")
     path = Path(location)
+    note_input(path)
     opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
     try:
         file: IO[bytes] = opener(path, "rb")

@@ -32,7 +32,6 @@ class Nbest(NamedTuple):
     path: Path
     lists: dict[str, list[Hypothesis]]
     references: dict[str, str] | None
-    files: list[Path]
 
 
 def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
@@ -43,7 +42,6 @@ def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
     reference_file = reference_file or own_references
     text, ac_cost, lm_cost = (_find(path, name) for name in ("text", "ac_cost", "lm_cost"))
     if text and ac_cost:
-        files = [text, ac_cost, *filter(None, [lm_cost])]
         lists, origins = _read_kaldi(text, ac_cost, lm_cost)
     elif text or ac_cost or lm_cost:
         raise InputError(
@@ -51,14 +49,9 @@ def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
             "(utt-K words) and 'ac_cost' (utt-K cost)"
         )
     else:
-        files = _srilm_files(path, [reference_file, own_references])
-        lists, origins = _read_srilm(files)
+        lists, origins = _read_srilm(_srilm_files(path, [reference_file, own_references]))
     lists = dict(sorted(lists.items()))
-    if reference_file is None:
-        return Nbest(path, lists, None, files)
-    references = _read_references(reference_file, origins, path)
-    _warn_about_case(reference_file, references.values(), (each[0].text for each in lists.values()))
-    return Nbest(path, lists, references, [*files, reference_file])
+    return Nbest(path, lists, _read_references(reference_file, origins, path) if reference_file else None)
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -176,22 +169,17 @@ def _srilm_hypothesis(entry: Entry) -> Hypothesis:
 def _read_references(file: Path, origins: Mapping[str, str], nbest: Path) -> dict[str, str]:
     entries = _read_keyed(file)
     _require_keys(origins, entries, file)
-    if nbest.is_dir():  # a single list may be looked up in a whole set's references
-        _require_keys(_origins(entries), origins, nbest)
+    extra = [key for key in entries if key not in origins]
+    if extra and nbest.is_dir():  # a single list is often looked up in a whole set's references
+        log.warning(
+            "%s: %d of %d references, such as '%s', have no list in %s, and are left out",
+            file,
+            len(extra),
+            len(entries),
+            extra[0],
+            nbest,
+        )
     references = {key: _sentence(entries[key].words()) for key in origins}
     if not any(references.values()):
         raise InputError(f"{file} has no words, so there is no error rate; write lines of 'utt words'")
     return references
-
-
-def _warn_about_case(file: Path, references: Iterable[str], hypotheses: Iterable[str]) -> None:
-    expected, found = split_words(" ".join(references)), set(split_words(" ".join(hypotheses)))
-    folded = {word.casefold(): word for word in sorted(found)}
-    differing = [word for word in expected if word not in found and word.casefold() in folded]
-    if len(differing) > 0.01 * len(expected):  # cased text has a few by chance
-        log.warning(
-            "%s and the hypotheses differ in letter case, as in '%s' and '%s'; that counts as an error",
-            file,
-            differing[0],
-            folded[differing[0].casefold()],
-        )

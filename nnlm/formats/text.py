@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
+from nnlm.outputs import note_input
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 BLOCK_CHARACTERS = 1 << 16  # small enough for a block's words to stay in cache
@@ -36,6 +37,11 @@ _RESERVED = [END.encode(), UNKNOWN.encode(), START.encode(), b"\0"]
 def split_words(line: str) -> list[str]:
     """At ASCII whitespace only."""
     return re.findall(r"\S+", line, re.ASCII)
+
+
+def as_one_word(symbol: str) -> str:
+    """A label may hold spaces, which a line of words cannot."""
+    return "_".join(split_words(symbol))
 
 
 def without_markers(words: list[str]) -> list[str]:
@@ -126,6 +132,7 @@ class WordNumbering:
 
 @contextmanager
 def _open_binary(path: Path) -> Iterator[Any]:
+    note_input(path)
     opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(Path(path).suffix.lower(), open)
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opener(path, "rb") as raw:

@@ -17,6 +17,7 @@ from nnlm.data.corpus.schema import StreamSpec
 from nnlm.errors import InputError, import_extra
 from nnlm.formats.text import UNKNOWN
 from nnlm.lm.mixture import best_weight, mix
+from nnlm.outputs import note_input
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Ngram:
             raise InputError(f"the n-gram's weight is {weight}; give one from 0 to 1")
         if not Path(path).is_file():
             raise InputError(f"the n-gram model {path} is not a file; check the path")
+        note_input(Path(path))
         self.weight, self._unknown = weight, unknown
         config = kenlm.Config()
         config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE

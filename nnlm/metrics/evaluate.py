@@ -12,6 +12,7 @@ from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import MASKS
 from nnlm.layers.output import Task
+from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
 from nnlm.metrics.reports import Evaluation, Headline, PerplexityReport, PerWord
 from nnlm.network.flatten import model_error
@@ -41,6 +42,27 @@ def with_per_word(evaluation: Evaluation, corpus: Corpus) -> Evaluation:
     return replace(evaluation, per_word=PerWord(count, perplexity(report.log_prob, count)))
 
 
+def with_oov_penalty(evaluation: Evaluation, penalty: float) -> Evaluation:
+    """Take `penalty` off the log-probability of each OOV."""
+    outputs, headline, cache = dict(evaluation.outputs), evaluation.headline, evaluation.cache
+    for name, report in evaluation.outputs.items():
+        if isinstance(report, PerplexityReport):
+            log_prob = report.log_prob - penalty * report.oov
+            penalized = outputs[name] = replace(
+                report, log_prob=log_prob, perplexity=perplexity(log_prob, report.tokens)
+            )
+            if report is evaluation.first and headline.name == "perplexity":
+                headline = replace(headline, value=penalized.perplexity)
+    if cache:
+        text = next(report for report in outputs.values() if isinstance(report, PerplexityReport))
+        total = cache.log_prob_with_cache - penalty * text.oov
+        cache = replace(
+            cache, log_prob_with_cache=total, perplexity_with_cache=perplexity(total, text.tokens)
+        )
+    masks = {name: with_oov_penalty(each, penalty) for name, each in evaluation.masks.items()}
+    return replace(evaluation, outputs=outputs, headline=headline, cache=cache, masks=masks)
+
+
 @final
 class Evaluator:
     """Planned once for its examples, and run whenever the weights have changed."""
@@ -52,8 +74,9 @@ class Evaluator:
         mode: Mode,
         lanes: int | None = None,
         frames: int | None = None,
+        rules: ErrorRules | None = None,
     ) -> None:
-        self._graph = runtime.graph
+        self._graph, self._rules = runtime.graph, rules
         self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
         self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
@@ -81,7 +104,7 @@ class Evaluator:
 
     def _new_figures(self) -> dict[str, Figures]:
         return {
-            name: figures_for(output, self._graph.schema, self._references.get(output.stream))
+            name: figures_for(output, self._graph.schema, self._references.get(output.stream), self._rules)
             for name, output in self._graph.outputs.items()
         }
 

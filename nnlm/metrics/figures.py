@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, final
 
 import numpy as np
@@ -15,7 +16,9 @@ from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.data.text.units import SPACE, spell
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
+from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.metrics.reports import (
+    CharacterTranscriptReport,
     LabelReport,
     RegressionReport,
     Report,
@@ -34,12 +37,6 @@ def perplexity(log_prob: float, tokens: float) -> float | None:
     if not tokens:
         return None
     return math.inf if -log_prob / tokens > 700 else math.exp(-log_prob / tokens)
-
-
-def edit_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
-    from kaldialign import edit_distance
-
-    return int(edit_distance(reference, hypothesis)["total"]) if reference else len(hypothesis)
 
 
 @final
@@ -155,8 +152,11 @@ class SequenceLabelFigures(LabelFigures):
 class TranscriptFigures(Figures):
     """Each chunk holds whole utterances."""
 
-    def __init__(self, output: Output, target: StreamSpec, references: Transcripts | None) -> None:
+    def __init__(
+        self, output: Output, target: StreamSpec, references: Transcripts | None, rules: ErrorRules
+    ) -> None:
         super().__init__(output, target)
+        self._rules = rules
         self._references, self._symbols = references, target.symbols
         self._spells_words = SPACE in self._symbols
 
@@ -171,10 +171,18 @@ class TranscriptFigures(Figures):
                 continue
             rows = sequences == sequence
             guess = [self._symbols[index] for index in collapse(best[rows])]
-            self._compare("symbol", reference, guess)
-            if self._spells_words:
-                self._compare("word", spell(reference, True), spell(guess, True))
-            self.add_sums(judged=np.True_, wrong=np.bool_(guess != reference), without_loss=~counts[rows][:1])
+            self._judge(reference, guess)
+            self.add_sums(without_loss=~counts[rows][:1])
+
+    def _judge(self, reference: Sequence[str], guess: Sequence[str]) -> None:
+        truth, said = (self._rules.units(spell(each, self._spells_words)) for each in (reference, guess))
+        self._compare("word", truth, said)
+        if not self._spells_words:  # the symbols are words, so the rules hold for them too
+            by_word = replace(self._rules, unit="word")
+            reference, guess = by_word.units(reference), by_word.units(guess)
+        self._compare("symbol", reference, guess)
+        wrong = guess != reference if self._rules.is_plain else said != truth
+        self.add_sums(judged=np.True_, wrong=np.bool_(wrong))
 
     def _compare(self, unit: str, reference: Sequence[str], guess: Sequence[str]) -> None:
         self.sums[f"{unit}s"] += len(reference)
@@ -189,6 +197,9 @@ class TranscriptFigures(Figures):
             accuracy=_ratio(100 * (sums["judged"] - sums["wrong"]), sums["judged"]),
             without_loss=sums["without_loss"],
         )
+        if self._rules.unit == "char":
+            rate = _ratio(100 * sums["word_errors"], sums["words"])
+            return CharacterTranscriptReport(**report.plain(), word_error_rate=rate)
         if not self._spells_words:
             return report
         word_error_rate = _ratio(100 * sums["word_errors"], sums["words"])
@@ -210,7 +221,9 @@ class RegressionFigures(Figures):
         return RegressionReport(self.count, rmse, _ratio(self.sums["absolute"], self.count))
 
 
-def figures_for(output: Output, schema: Schema, references: Transcripts | None = None) -> Figures:
+def figures_for(
+    output: Output, schema: Schema, references: Transcripts | None = None, rules: ErrorRules | None = None
+) -> Figures:
     target = schema[output.stream]
     match output.task(schema):
         case Task.TEXT:
@@ -220,6 +233,6 @@ def figures_for(output: Output, schema: Schema, references: Transcripts | None =
         case Task.SEQUENCE_LABEL:
             return SequenceLabelFigures(output, target)
         case Task.TRANSCRIPT:
-            return TranscriptFigures(output, target, references)
+            return TranscriptFigures(output, target, references, rules or ErrorRules())
         case Task.VALUES:
             return RegressionFigures(output, target)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 from pydantic import TypeAdapter
 
@@ -103,18 +103,29 @@ class TranscriptReport(Report):
         return [errors, f"{self.accuracy:.2f}% of utterances right"]
 
 
-@final
 @dataclass(frozen=True)
 class SpelledTranscriptReport(TranscriptReport):
     """Of transcripts whose symbols spell words."""
 
+    unit: ClassVar[str] = "word"
     word_error_rate: float | None
 
     def clauses(self, mode: str | None) -> list[str]:
         clauses = super().clauses(mode)
         if self.word_error_rate is not None:
-            clauses.insert(1, f"word error rate {self.word_error_rate:.2f}%")
+            clauses.insert(1, f"{self.unit} error rate {self.word_error_rate:.2f}%")
         return clauses
+
+
+@final
+@dataclass(frozen=True)
+class CharacterTranscriptReport(SpelledTranscriptReport):
+    """`word_error_rate` counts characters, without spaces."""
+
+    unit: ClassVar[str] = "character"
+
+    def plain(self) -> dict[str, Any]:
+        return super().plain() | {"error_unit": "char"}
 
 
 @final

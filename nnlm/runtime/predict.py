@@ -1,7 +1,7 @@
 """A model's outputs at each frame, in the corpus's order."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,16 @@ class Prediction(NamedTuple):
     outputs: dict[str, HostArray]  # [frames, width]
     last: bool
     length: int  # of the whole sequence
+
+
+def at_input_rate(pieces: Iterable[Prediction], every: int, lengths: HostArray) -> Iterator[Prediction]:
+    """A subsampling model's frames, each `every` times, up to its sequence's length before subsampling."""
+    done = 0
+    for piece in pieces:
+        length = int(lengths[piece.sequence])
+        outputs = {name: rows.repeat(every, 0)[: length - done] for name, rows in piece.outputs.items()}
+        done = 0 if piece.last else done + len(next(iter(outputs.values())))
+        yield piece._replace(outputs=outputs, length=length)
 
 
 def predictions(sweep: Sweep, names: Sequence[str]) -> Iterator[Prediction]:

@@ -49,7 +49,7 @@ class Sweep:
             frames, self._lookahead = None, 0
         else:
             self._lookahead = self.graph.lookahead
-            frames = frames or max(_FEWEST_FRAMES, rows // lanes, 4 * self._lookahead)
+            frames = frames or max(1, min(rows, _FEWEST_FRAMES), rows // lanes, 4 * self._lookahead)
             frames = min(frames, max(_FEWEST_FRAMES, self._total))
         self._chunker = Chunker(
             examples, lanes=lanes, frames=frames, mode=mode, seed=None, slab_bytes=_SLAB_BYTES

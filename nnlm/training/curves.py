@@ -1,5 +1,6 @@
 """Learning curves, from the metrics.jsonl of runs."""
 
+import io
 import json
 import logging
 import math
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nnlm.errors import InputError, import_extra, suggest
-from nnlm.files import atomic_write
 from nnlm.formats.text import read_lines
+from nnlm.outputs import format_suffix, is_stream, open_output
 
 log = logging.getLogger(__name__)
 
@@ -98,11 +99,15 @@ def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
 
 def plot(runs: Sequence[Path], output: Path, by: str, metric: str | None) -> None:
     figure = draw({str(run): read_metrics(run) for run in runs}, by, metric)
-    formats, suffix = figure.canvas.get_supported_filetypes(), output.suffix.lower()[1:]
+    formats, suffix = figure.canvas.get_supported_filetypes(), format_suffix(output)[1:]
+    if not suffix and is_stream(output):
+        suffix = "png"
     if suffix not in formats:
         raise InputError(f"{output}: its suffix names no image format; use .{', .'.join(formats)}")
-    with atomic_write(output) as file:
-        try:
-            figure.savefig(file, format=suffix)
-        except RuntimeError as error:  # .pgf needs TeX
-            raise InputError(f"cannot draw {output}: {error}") from None
+    image = io.BytesIO()  # some formats' writers seek
+    try:
+        figure.savefig(image, format=suffix)
+    except RuntimeError as error:  # .pgf needs TeX
+        raise InputError(f"cannot draw {output}: {error}") from None
+    with open_output(output) as file:
+        file.write(image.getvalue())

@@ -33,7 +33,7 @@ GOOD_FOR = {
     "prepare kaldi": {"inputs": "features.ark"},
 }
 WRITTEN = {"folder", "output"}
-FREE_TEXT = {"prompt", "ngram_unk"}
+FREE_TEXT = {"prompt", "ngram_unk", "ignore"}
 
 
 def _leaves(group, words=()):

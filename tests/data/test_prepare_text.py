@@ -16,6 +16,7 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import TextSummary, prepare_text
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
+from nnlm.outputs import guarding_inputs
 
 TEXT = "the cat sat\nthe café\u00a0noir\nthe <unk> cat\n"
 SENTENCES = [["the", "cat", "sat"], ["the", "café\u00a0noir"], ["the", "<unk>", "cat"]]
@@ -122,14 +123,14 @@ def test_bad_text_is_explained_and_overwrites_nothing(tmp_path, monkeypatch, nam
     [
         ("missing", "out.h5", "does not exist"),
         (".", "out.h5", "is a folder"),
-        ("in.txt", "./in.txt", "both an input and the output"),
+        ("in.txt", "./in.txt", "also an input"),
         ("in.txt", "-", "standard output"),
     ],
 )
 def test_bad_paths_are_explained(tmp_path, monkeypatch, source, output, message):
     monkeypatch.chdir(tmp_path)
     Path("in.txt").write_text("a b")
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message), guarding_inputs():
         prepare_text([Path(source)], Path(output))
     assert Path("in.txt").read_text() == "a b"
 

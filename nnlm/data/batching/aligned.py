@@ -15,6 +15,7 @@ from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import FEATURES, MASKS, TOKENS, Schema, StreamSpec
 from nnlm.data.text.vocabulary import UNKNOWN, Vocabulary
 from nnlm.errors import InputError
+from nnlm.formats.text import as_one_word
 
 Indices: TypeAlias = NDArray[np.int64]
 Reader: TypeAlias = Callable[[Indices, Indices], NDArray[Any]]  # of sequences and frames
@@ -226,7 +227,10 @@ class AlignedExamples:
         spec, stream = self._schema[name], self._stream(name)
         if stream.vocabulary is None:
             raise self._error(name, "it has no vocabulary, and symbols are matched by spelling; add one")
-        known = {word: index for index, word in enumerate(spec.vocabulary or map(str, range(spec.width)))}
+        known = {
+            as_one_word(word): index for index, word in enumerate(spec.symbols)
+        }  # as `predict` writes them
+        known |= {word: index for index, word in enumerate(spec.symbols)}
         return np.array(
             [*(known.get(word, known.get(UNKNOWN, -2)) for word in stream.vocabulary), -1], np.int32
         )

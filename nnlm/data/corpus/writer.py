@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from nnlm.data.corpus.reader import VERSION
 from nnlm.hdf5 import write_hdf5
+from nnlm.outputs import check_hdf5_output
 
 STORAGE_CHUNK_BYTES = 1 << 15
 
@@ -38,6 +39,7 @@ class CorpusWriter:
         self._attributes = {**attributes, "version": VERSION}
 
     def __enter__(self) -> Self:
+        check_hdf5_output(self._path)
         with ExitStack() as stack:
             self._file = stack.enter_context(write_hdf5(self._path))
             self._file.attrs.update(self._attributes)

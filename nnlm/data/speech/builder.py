@@ -17,6 +17,7 @@ from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import split_specifier
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import STDIN
+from nnlm.outputs import check_hdf5_output, note_input
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
@@ -127,8 +128,7 @@ def build_corpus(
 
 
 def _check_paths(inputs: Sequence[Path], output: Path) -> None:
-    if str(output) == STDIN:
-        raise InputError("a corpus can't be written to standard output; give the name of a file")
+    check_hdf5_output(output)
     locations = [split_specifier(path)[1] for path in inputs]
     if locations.count(STDIN) > 1:
         raise InputError("standard input can be read only once; give files for the others")
@@ -137,5 +137,4 @@ def _check_paths(inputs: Sequence[Path], output: Path) -> None:
             continue
         if not Path(location).exists():
             raise InputError(f"{location} does not exist; check the path")
-        if output.exists() and output.samefile(location):
-            raise InputError(f"{output} is both an input and the output; give the output another name")
+        note_input(location)

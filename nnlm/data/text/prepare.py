@@ -15,6 +15,7 @@ from nnlm.data.text.units import SPACE, Units, UnitSettings
 from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
 from nnlm.errors import InputError
 from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN_ID, WordNumbering, display_name
+from nnlm.outputs import check_hdf5_output, note_input
 
 SPOOL_BLOCK_BYTES = 1 << 20
 
@@ -82,8 +83,7 @@ def check_paths(inputs: Sequence[Path], output: Path) -> None:
     """Refuse now what would otherwise fail only after the earlier files have been read."""
     if not inputs:
         raise InputError("there is no text to prepare; give at least one file")
-    if str(output) == STDIN:
-        raise InputError("a corpus can't be written to standard output; give the name of a file")
+    check_hdf5_output(output)
     for path in inputs:
         if str(path) == STDIN:
             continue
@@ -91,8 +91,7 @@ def check_paths(inputs: Sequence[Path], output: Path) -> None:
             raise InputError(f"{path} does not exist; check the path")
         if path.is_dir():
             raise InputError(f"{path} is a folder; name the text files in it, as in {path}/*.txt")
-        if output.exists() and output.samefile(path):
-            raise InputError(f"{output} is both an input and the output; give the output another name")
+        note_input(path)
 
 
 def _spool_ids(inputs: Sequence[Path], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:

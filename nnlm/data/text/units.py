@@ -13,6 +13,7 @@ from pydantic import model_validator
 from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
 from nnlm.formats.text import END, START, UNKNOWN
+from nnlm.outputs import note_input
 from nnlm.settings import Count, Settings
 
 SPACE = "<space>"  # between words, when the symbols are characters
@@ -95,6 +96,7 @@ class UnitSettings(Settings):
 
     def _read(self) -> bytes:
         assert self.model
+        note_input(self.model)
         try:
             model = self.model.read_bytes()
             if not model or not _load(model).get_piece_size():

@@ -1,0 +1,179 @@
+"""The one way to open what a user names as an output: a file, a stream or a command, but never an input."""
+
+import gzip
+import lzma
+import os
+import re
+import stat
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from nnlm.errors import InputError, RunError
+from nnlm.files import atomic_write
+
+STDOUT = Path("-")
+KALDI_SPECIFIER = re.compile(r"((?:[a-z]{1,3},)*(?:ark|scp)(?:,[a-z]{1,3})*):(.*)", re.DOTALL)
+
+_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),  # the same content gives the same bytes
+    ".xz": lambda file: lzma.LZMAFile(file, "wb"),
+}
+_MOST_LINKS = 40
+
+_FileId: TypeAlias = tuple[int, int]
+
+
+@dataclass
+class _Ledger:
+    """The regular files that a command reads and writes, each with the name that the user gave it."""
+
+    inputs: dict[_FileId, object] = field(default_factory=dict)
+    outputs: dict[_FileId, object] = field(default_factory=dict)
+
+
+_ledger: _Ledger | None = None  # not a context variable, since a command's threads must see it too
+
+
+@contextmanager
+def guarding_inputs() -> Iterator[None]:
+    """Around a command. Whichever is opened first, no file can then be both an input and an output."""
+    global _ledger
+    _ledger = _Ledger()
+    try:
+        yield
+    finally:
+        _ledger = None
+
+
+def _file_id(source: "os.PathLike[str] | str | IO[Any]") -> _FileId | None:
+    with suppress(OSError, ValueError, AttributeError):  # there is no such file, or the stream is closed
+        status = os.stat(source if isinstance(source, str | os.PathLike) else source.fileno())  # noqa: PTH116
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None
+
+
+def _both(output: object) -> InputError:
+    name = "standard output" if output == STDOUT else output
+    return InputError(f"{name} is also an input, and would be replaced; give the output another name")
+
+
+def note_input(path: Path | str) -> None:
+    """Every reader calls this before it opens a file. `-` is standard input."""
+    if _ledger and (file := _file_id(sys.stdin if str(path) == "-" else path)):
+        if file in _ledger.outputs:
+            raise _both(_ledger.outputs[file])
+        _ledger.inputs[file] = path
+
+
+def note_output(path: Path) -> None:
+    """`open_output` does this itself. Call it earlier to refuse before any long work."""
+    if _ledger and (file := _file_id(sys.stdout if path == STDOUT else path)):
+        if file in _ledger.inputs:
+            raise _both(path)
+        _ledger.outputs[file] = path
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open descriptor that a name such as /dev/stdout stands for."""
+    if path == STDOUT:
+        return 1
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def _is_command(path: Path) -> bool:
+    return str(path).startswith("|")
+
+
+def is_stdout(path: Path) -> bool:
+    return _descriptor(path) == 1
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is written as it comes, and can be neither sought nor replaced."""
+    if _is_command(path) or _descriptor(path) is not None:
+        return True
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _COMPRESSORS
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that names the format: that of `x.ark.gz` is `.ark`."""
+    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+
+
+def _refuse_specifier(path: Path) -> None:
+    if KALDI_SPECIFIER.fullmatch(str(path)):
+        raise InputError(f"{path} names a Kaldi table, which this output is not; give a plain file name")
+
+
+def check_hdf5_output(path: Path) -> None:
+    """HDF5 is written out of order, so it needs a real file."""
+    _refuse_specifier(path)
+    if is_stream(path):
+        name = "standard output" if path == STDOUT else f"the stream {path}"
+        raise InputError(f"HDF5 can't be written to {name}; give the name of a file")
+    if is_compressed(path):
+        raise InputError(f"{path}: nothing could read HDF5 inside {path.suffix}; leave that suffix out")
+    note_output(path)
+
+
+@contextmanager
+def _command_input(command: str) -> Iterator[IO[bytes]]:
+    process = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE)
+    assert process.stdin
+    try:
+        with process.stdin:
+            yield process.stdin
+    except BrokenPipeError:
+        if not process.wait():
+            raise
+    finally:
+        process.wait()
+    if process.returncode:
+        raise RunError(f"{command.strip()!r} failed with status {process.returncode}")
+
+
+def _open_target(path: Path, allow_pipes: bool) -> AbstractContextManager[IO[bytes]]:
+    if _is_command(path):
+        if not allow_pipes:
+            raise InputError(
+                f"{str(path)!r} is a shell command; use `-o - | COMMAND`, or predict's --allow-pipes"
+            )
+        return _command_input(str(path)[1:])
+    if is_stdout(path):
+        return nullcontext(sys.stdout.buffer)
+    if not is_stream(path):
+        return atomic_write(path)
+    try:
+        descriptor = _descriptor(path)  # opening its name anew would empty a file behind it
+        return path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb")
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def open_output(path: Path, allow_pipes: bool = False) -> Iterator[IO[bytes]]:
+    """A file appears only if the block succeeds. `-` is standard output, and .gz or .xz compresses."""
+    _refuse_specifier(path)
+    note_output(path)
+    with ExitStack() as stack:
+        file = stack.enter_context(_open_target(path, allow_pipes))
+        stack.callback(file.flush)
+        if is_compressed(path) and not _is_command(path):
+            file = stack.enter_context(_COMPRESSORS[path.suffix.lower()](file))
+        yield file
