@@ -119,7 +119,7 @@ def _native_cell(layer: Cell, at: FormContext, gates: list[int], **options: Any)
         return np.concatenate([np.split(values.T, layer.gates)[gate] for gate in gates])[None]
 
     scope, biases = at.scope, np.hstack([arranged("bias"), arranged("recurrent_bias")])
-    states = [scope.state(1, layer.size) for _ in range(1 + isinstance(layer, Lstm))]
+    states = [scope.state(1, layer.size) for _ in range(2 if isinstance(layer, Lstm) else 1)]
     operands: list[Operand] = [at.input, arranged("weight"), arranged("recurrent"), biases, "", *states]
     output, *last = scope.ops(
         layer.type.upper(), 1 + len(states), *operands, hidden_size=layer.size, **options

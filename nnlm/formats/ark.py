@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import READ_ERRORS, Entry, open_input, open_location
+from nnlm.formats.kaldi_tables import READ_ERRORS, TableEntry, open_input, open_location
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import display_name
 
@@ -51,7 +51,7 @@ def read_archive(
             yield key, where, None
 
 
-def read_entry(entry: Entry, read: Reader, allow_pipes: bool, scratch: Path) -> NDArray[Any]:
+def read_entry(entry: TableEntry, read: Reader, allow_pipes: bool, scratch: Path) -> NDArray[Any]:
     """The object at `file`, `file:offset` or `command |`, cut to its `[rows,columns]` if it has them."""
     match = _LOCATION.fullmatch(entry.value)
     assert match  # all but the path is optional

@@ -21,7 +21,7 @@ from nnlm.outputs import KALDI_SPECIFIER, note_input
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     key: str
     value: str
     where: str
@@ -30,13 +30,13 @@ class Entry(NamedTuple):
         return [word.decode() for word in self.value.encode().split()]  # at ASCII whitespace only
 
 
-def read_table(path: Path) -> Iterator[Entry]:
+def read_table(path: Path) -> Iterator[TableEntry]:
     """Blank lines are skipped."""
     name, is_empty = display_name(path), True
     for number, line in enumerate(itertools.chain.from_iterable(read_lines(path)), 1):
         if fields := line.encode().strip().split(maxsplit=1):
             is_empty = False
-            yield Entry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
+            yield TableEntry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
     if is_empty:
         raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
 
@@ -64,7 +64,7 @@ def check_command(location: str, where: str, allow_pipes: bool) -> None:
         )
 
 
-def read_script(location: str, allow_pipes: bool) -> list[Entry]:
+def read_script(location: str, allow_pipes: bool) -> list[TableEntry]:
     """An scp file's entries. Commands are refused here, before any work is done."""
     if is_command(location):
         raise InputError(f"{location!r} is a command; pipe its output into nnlm, and give scp:- instead")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import Entry, read_table
+from nnlm.formats.kaldi_tables import TableEntry, read_table
 from nnlm.formats.text import split_words, without_markers
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ def _find(folder: Path, name: str) -> Path | None:
     return next((path for path in candidates if path.exists() or path.is_symlink()), None)
 
 
-def _read_keyed(path: Path) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _read_keyed(path: Path) -> dict[str, TableEntry]:
+    entries: dict[str, TableEntry] = {}
     for entry in read_table(path):
         if (first := entries.setdefault(entry.key, entry)) is not entry:
             raise InputError(
@@ -78,7 +78,7 @@ def _require_keys(origins: Mapping[str, str], present: Mapping[str, object], pat
         )
 
 
-def _origins(entries: Mapping[str, Entry]) -> dict[str, str]:
+def _origins(entries: Mapping[str, TableEntry]) -> dict[str, str]:
     return {key: entry.where for key, entry in entries.items()}
 
 
@@ -153,7 +153,7 @@ def _read_srilm(files: list[Path]) -> tuple[dict[str, list[Hypothesis]], dict[st
     return lists, origins
 
 
-def _srilm_hypothesis(entry: Entry) -> Hypothesis:
+def _srilm_hypothesis(entry: TableEntry) -> Hypothesis:
     layout, fields = "acoustic lm word-count words", [entry.key, *entry.words()]
     if entry.key.startswith("NBestList"):
         raise InputError(f"{entry.where}: Decipher's format is not read; write lines of '{layout}'")

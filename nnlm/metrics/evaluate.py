@@ -115,8 +115,6 @@ class Evaluator:
         all_text = all(graph.task(name) is Task.TEXT for name in figures)
         if isinstance(first, PerplexityReport) and all_text and not graph.needs.weights:
             return Evaluation(reports, Headline("perplexity", first.perplexity))
-        loss, count = (
-            sum(each.loss for each in figures.values()),
-            sum(each.count for each in figures.values()),
-        )
+        loss = sum(each.loss for each in figures.values())
+        count = sum(each.count for each in figures.values())
         return Evaluation(reports, Headline("loss", loss / count if count else None))

@@ -110,6 +110,10 @@ class SpelledTranscriptReport(TranscriptReport):
     unit: ClassVar[str] = "word"
     word_error_rate: float | None
 
+    def plain(self) -> dict[str, Any]:
+        """With the two rates side by side."""
+        return dict.fromkeys(["targets", "errors", "error_rate", "word_error_rate"]) | super().plain()
+
     def clauses(self, mode: str | None) -> list[str]:
         clauses = super().clauses(mode)
         if self.word_error_rate is not None:

@@ -122,7 +122,8 @@ class NodeBuilder:
         return self._imply(owner, role, Teacher(stream=stream, frames=frames), [Source(predictor)])
 
     def _is_fed_back(self, stream: str) -> bool:
-        return stream in self.predictors and (self._feedback != Feedback() or self._schema[stream].missing)
+        may_be_unknown = self._feedback.fills_gaps or self._schema[stream].missing
+        return stream in self.predictors and (may_be_unknown or self._feedback.closed_after is not None)
 
     def _signal(self, source: Source) -> Source:
         """The node that stands for a source."""

@@ -128,7 +128,8 @@ class Findings:
 
     def transcript_losses(self, targets: HostArray) -> tuple[HostArray, HostArray]:
         """Each row's share of its utterance's loss, and whether that counts."""
-        reader, _ = self._reader, self.predictions  # the losses are worked out from them
+        reader = self._reader
+        _ = self.predictions  # the losses are worked out from them, on the device
         reader.network.ops.write(reader.transcripts[reader.network.span], targets)
         losses, marks = reader.transcript_losses()
         return self._read(losses), self._read(marks) == 0

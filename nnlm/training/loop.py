@@ -14,7 +14,7 @@ from tqdm import tqdm
 from nnlm.backend.codes import Status
 from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
-from nnlm.data.batching.source import ReadAhead, Source
+from nnlm.data.batching.source import ChunkSource, ReadAhead
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
@@ -69,7 +69,7 @@ class Trainer:
         self,
         config: Config,
         parameters: Parameters,
-        source: Source,
+        source: ChunkSource,
         progress: Progress,
         *,
         labels: int | None,  # in the longest transcript

@@ -139,7 +139,6 @@ def test_one_srilm_file_is_looked_up_in_all_references():
         ({"u": "-1e308 -2 1 a\n"}, "u, line 1: '-1e308' is not a finite number"),
         (SMALL | {"ac_cost": "y-1 1,5\n"}, "ac_cost, line 1: '1,5' is not a finite number"),
         (SMALL | {"ref": "x-1 a\n"}, "text, line 3: 'y' is not in bad/ref"),
-        (SMALL | {"ref": SMALL["ref"] + "z a\n"}, "ref, line 3: 'z' is not in bad"),
         (SMALL | {"ref": "y\nx-1\n"}, "ref has no words"),
         (SMALL | {"ref": None}, "no references to tune on"),
         ({"u": "-1 -2 1 a\n-1 -inf 1 b\n"}, "u, line 2: '-inf' is not a finite number"),

@@ -13,7 +13,7 @@ import numpy as np
 from nnlm.backend.cpu import cells, dense, filters, losses, tables, temporal, tree, updates, utterances  # noqa: F401
 from nnlm.backend.cpu.blas import count_parts, gemm, plan_gemm, sums_over_rows
 from nnlm.backend.cpu.jit import KERNELS, SERIAL, SUMMING, entry_point
-from nnlm.backend.cpu.team import Block, Task
+from nnlm.backend.cpu.team import KernelTask, TaskLoop
 from nnlm.backend.device import Argument, Array, Call, Loop
 
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
@@ -35,11 +35,13 @@ def _pack(argument: Argument, real: np.dtype[Any]) -> tuple[Any, Sequence[int]]:
     return numba.types.int64, (int(argument),)
 
 
-def _task(kernel: Callable[..., None], parts: Sequence[Sequence[Argument]], real: np.dtype[Any]) -> Task:
+def _task(
+    kernel: Callable[..., None], parts: Sequence[Sequence[Argument]], real: np.dtype[Any]
+) -> KernelTask:
     """`parts` holds each part's arguments."""
     packed = [[_pack(argument, real) for argument in arguments] for arguments in parts]
     words = [[word for _, group in part for word in group] for part in packed]
-    return Task(entry_point(kernel, tuple(kind for kind, _ in packed[0])).address, words)
+    return KernelTask(entry_point(kernel, tuple(kind for kind, _ in packed[0])).address, words)
 
 
 @final
@@ -61,24 +63,24 @@ class Planner:
         self._copies = WeakValueDictionary[tuple[int, int], _Copies]()  # programs share them
         self._owners: dict[int, object] = {}  # of the memory that the program being planned uses
 
-    def plan(self, calls: Iterable[Call | Loop]) -> tuple[list[Block], list[object]]:
+    def plan(self, calls: Iterable[Call | Loop]) -> tuple[list[TaskLoop], list[object]]:
         """The work, and the owners of all memory that it uses."""
         blocks = []
         for item in calls:
             if isinstance(item, Loop):
-                blocks.append(Block(self._tasks(item.first), self._tasks(item.second), item.turns))
+                blocks.append(TaskLoop(self._tasks(item.first), self._tasks(item.second), item.turns))
             else:
                 tasks = self._tasks([item])
-                blocks.append(Block(tasks, tasks, 1))
+                blocks.append(TaskLoop(tasks, tasks, 1))
         owners, self._owners = self._owners, {}
         return blocks, list(owners.values())
 
-    def _tasks(self, calls: Sequence[Call]) -> list[Task]:
+    def _tasks(self, calls: Sequence[Call]) -> list[KernelTask]:
         for call in calls:
             self._owners |= {id(each.owner): each.owner for each in call.arguments if isinstance(each, Array)}
         return [task for call in calls for task in self._divide(call)]
 
-    def _outputs(self, out: Array, parts: int) -> tuple[list[Array], list[Task]]:
+    def _outputs(self, out: Array, parts: int) -> tuple[list[Array], list[KernelTask]]:
         """Where each part adds its share of a sum, and the task that then joins them."""
         if parts == 1:
             return [out], []
@@ -91,7 +93,7 @@ class Planner:
         )
         return [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))], [fold]
 
-    def _divide(self, call: Call) -> Iterator[Task]:
+    def _divide(self, call: Call) -> Iterator[KernelTask]:
         if call.kernel == "gemm":
             yield from self._product(*call.arguments)  # type: ignore[arg-type]
             return
@@ -106,8 +108,8 @@ class Planner:
 
     def _product(
         self, a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool
-    ) -> Iterator[Task]:
-        parts, fold = count_parts(a, out, flip_a, self._threads), list[Task]()
+    ) -> Iterator[KernelTask]:
+        parts, fold = count_parts(a, out, flip_a, self._threads), list[KernelTask]()
         if flip_a and not flip_b and sums_over_rows(len(a), out, parts):
             outputs, fold = self._outputs(out, parts)
             cuts = [slice(len(a) * part // parts, len(a) * (part + 1) // parts) for part in range(parts)]

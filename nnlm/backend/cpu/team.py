@@ -25,16 +25,16 @@ _FLUSH_DENORMALS = 0x9FC0  # decaying moments and tiny probabilities would other
 _LINE = 8  # int64s in a cache line
 
 
-class Task(NamedTuple):
+class KernelTask(NamedTuple):
     function: int  # the address of an entry point
     words: list[list[int]]  # each part's packed arguments
 
 
-class Block(NamedTuple):
+class TaskLoop(NamedTuple):
     """Tasks that run in order, `turns` times. `second` has their arguments at the second turn."""
 
-    first: Sequence[Task]
-    second: Sequence[Task]
+    first: Sequence[KernelTask]
+    second: Sequence[KernelTask]
     turns: int
 
 
@@ -83,15 +83,15 @@ class Team:
         self.latest = np.zeros(1, np.int64)  # the last whose threads have started
 
 
-def _all_words(tasks: Iterable[Task]) -> Ints:
+def _all_words(tasks: Iterable[KernelTask]) -> Ints:
     return np.array([word for task in tasks for part in task.words for word in part], np.int64)
 
 
 @final
 class Replay:
-    """Blocks as three small tables. `owners` keeps the memory behind their addresses alive."""
+    """Loops of tasks as three small tables. `owners` keeps the memory behind their addresses alive."""
 
-    def __init__(self, blocks: Sequence[Block], team: Team, owners: object) -> None:
+    def __init__(self, blocks: Sequence[TaskLoop], team: Team, owners: object) -> None:
         tasks = [task for block in blocks for task in block.first]
         first, second = _all_words(tasks), _all_words(task for block in blocks for task in block.second)
         self._words = np.column_stack([first, second - first])

@@ -18,7 +18,7 @@ class Position(NamedTuple):
     chunk: int = 0  # within the epoch
 
 
-class Source(Protocol):
+class ChunkSource(Protocol):
     """Epochs of one or more chunks. A chunk depends only on its position, never on what was read before."""
 
     @property
@@ -37,7 +37,7 @@ class _Slab(NamedTuple):
     chunks_in_epoch: int
 
 
-def _slabs(source: Source, start: Position, epochs: int | None) -> Iterator[_Slab]:
+def _slabs(source: ChunkSource, start: Position, epochs: int | None) -> Iterator[_Slab]:
     for epoch in count(start.epoch) if epochs is None else range(start.epoch, epochs):
         chunks_in_epoch = source.count(epoch)
         for chunks in source.slabs(epoch, start.chunk if epoch == start.epoch else 0):
@@ -52,7 +52,7 @@ class ReadAhead:
     An error is raised when its slab is reached. Close this before the corpus that it reads.
     """
 
-    def __init__(self, source: Source, start: Position, epochs: int | None = None) -> None:
+    def __init__(self, source: ChunkSource, start: Position, epochs: int | None = None) -> None:
         self._slabs = _slabs(source, start, epochs)
         self._thread = ThreadPoolExecutor(1, "nnlm-reader")
         self._coming = deque(self._order_slab() for _ in range(SLABS_AHEAD))

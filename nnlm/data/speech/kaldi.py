@@ -17,7 +17,7 @@ from nnlm.data.speech.recordings import AUDIO_SUFFIXES
 from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError
 from nnlm.formats.ark import read_archive, read_entry, read_matrix
-from nnlm.formats.kaldi_tables import Entry, read_script, split_specifier
+from nnlm.formats.kaldi_tables import TableEntry, read_script, split_specifier
 from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import is_hdf5, read_hdf5, reading
 
@@ -64,7 +64,7 @@ class _Importer:
         self._own_targets: dict[str, TargetStream] | None = None  # of the first input
         self.streams: dict[str, StreamWriter] = {}
 
-    def admit_script(self, path: Path) -> list[Entry] | None:
+    def admit_script(self, path: Path) -> list[TableEntry] | None:
         kind, location = split_specifier(path)
         if path.name == "wav.scp" or path.suffix.lower() in AUDIO_SUFFIXES:
             raise InputError(f"{path} is audio, not features; use 'nnlm prepare audio'")
@@ -74,7 +74,7 @@ class _Importer:
         entries = read_script(location, self._allow_pipes)
         return [entry for entry in entries if self._builder.admit(entry.key, entry.where)]
 
-    def add_script(self, entries: Sequence[Entry]) -> None:
+    def add_script(self, entries: Sequence[TableEntry]) -> None:
         for entry in entries:
             with self._problems.noting(entry.key, entry.where):
                 self._add(entry.key, read_entry(entry, read_matrix, self._allow_pipes, self._scratch))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import Entry, is_command, read_script, read_table, split_specifier
+from nnlm.formats.kaldi_tables import TableEntry, is_command, read_script, read_table, split_specifier
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN
 
@@ -57,7 +57,7 @@ def _refuse_folder(error: OSError) -> None:
     raise InputError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
 
 
-def _recordings(path: Path, allow_pipes: bool) -> list[Entry]:
+def _recordings(path: Path, allow_pipes: bool) -> list[TableEntry]:
     kind, location = split_specifier(path)
     if (path / "wav.scp").exists():
         return read_script(str(path / "wav.scp"), allow_pipes)
@@ -72,13 +72,13 @@ def _recordings(path: Path, allow_pipes: bool) -> list[Entry]:
     return [_named_by_stem(path)]
 
 
-def _named_by_stem(path: Path) -> Entry:
+def _named_by_stem(path: Path) -> TableEntry:
     """A key is one word of UTF-8, which a file's name need not be."""
     key = re.sub(r"\s", "_", path.stem.encode(errors="replace").decode(), flags=re.ASCII)
-    return Entry(key, str(path), str(path))
+    return TableEntry(key, str(path), str(path))
 
 
-def _segments(path: Path, recordings: Sequence[Entry], builder: Builder) -> Iterator[Utterance]:
+def _segments(path: Path, recordings: Sequence[TableEntry], builder: Builder) -> Iterator[Utterance]:
     locations: dict[str, list[str]] = {}
     for recording in recordings:
         locations.setdefault(recording.key, []).append(recording.value)
@@ -90,7 +90,7 @@ def _segments(path: Path, recordings: Sequence[Entry], builder: Builder) -> Iter
             builder.mention(entry.key)
 
 
-def _segment(entry: Entry, locations: dict[str, list[str]]) -> Utterance:
+def _segment(entry: TableEntry, locations: dict[str, list[str]]) -> Utterance:
     try:
         recording, first, last, *rest = entry.words()
         start, end = float(first), float(last)
