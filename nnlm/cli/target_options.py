@@ -9,15 +9,27 @@ from nnlm.cli.options import COUNT, PATH, F, combine
 if TYPE_CHECKING:
     from nnlm.data.speech.targets import Targets
 
-TARGET_OPTIONS = ("labels", "transcripts", "units", "alignments", "classes", "subsampled")
+UNITS = click.Choice(["words", "chars", "unspaced-chars", "sentencepiece"])
+TARGET_OPTIONS = (
+    "labels",
+    "transcripts",
+    "units",
+    "vocab",
+    "sentencepiece",
+    "alignments",
+    "classes",
+    "subsampled",
+)
 
 
 def target_options(command: F) -> F:
     return combine(
         click.option("--labels", type=PATH, metavar="FILE", help="A class an utterance: 'key label' lines."),
         click.option("--transcripts", type=PATH, metavar="FILE", help="For CTC: 'key words...' lines."),
+        click.option("--units", type=UNITS, help="Of transcripts; default: words."),
+        click.option("--vocab", type=PATH, metavar="FILE", help="Their symbols: a recognizer's tokens.txt."),
         click.option(
-            "--units", type=click.Choice(["words", "chars"]), help="Of transcripts; default: words."
+            "--sentencepiece", type=PATH, metavar="MODEL", help="Split transcripts with this model."
         ),
         click.option("--alignments", type=PATH, metavar="FILE", help="A class a frame: a Kaldi ark or scp."),
         click.option(

@@ -68,16 +68,20 @@ def export_sherpa(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
 
 
 def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
-    """The symbols and columns of the first output, and with a prefix those of all other tensors."""
+    """The symbols, units and columns of the first output, and with a prefix those of all other tensors."""
     first, *further = graph.outputs
     outputs = {"": graph.outputs[first]} | {f"{name}.": graph.outputs[name] for name in further}
     streams = {prefix: layer.stream for prefix, layer in outputs.items()}
     streams |= {f"{name}.": name for name in interface.streams if name != streams[""]}
-    names = {}
+    names: dict[str, Any] = {}
     for prefix, stream in streams.items():
         spec = graph.schema[stream]
         if symbols := outputs[prefix].symbols(graph.schema) if prefix in outputs else spec.vocabulary:
             names[f"{prefix}vocabulary"] = symbols
+        if spec.symbolic and stream in (TOKENS, *graph.needs.transcripts):
+            names[f"{prefix}units"] = spec.units.kind
+        if stream in graph.needs.transcripts and spec.units.kind == "sentencepiece":
+            names[f"{prefix}sentencepiece"] = json.loads(spec.frontend or "")["model"]
         if spec.columns:
             names[f"{prefix}columns"] = spec.columns
     return names

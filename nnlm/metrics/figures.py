@@ -1,6 +1,7 @@
 """Summing up one output's findings, a chunk at a time, into its report."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.schema import Schema, StreamSpec
-from nnlm.data.text.units import SPACE, spell
+from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors
@@ -148,6 +149,15 @@ class SequenceLabelFigures(LabelFigures):
             self.add_sums(correct=total.argmax() == label, judged=np.True_)
 
 
+def _spellings(rules: ErrorRules) -> re.Pattern[str]:
+    """Finds the words to ignore in text without spaces, though not in the middle of a Latin word."""
+    patterns = (
+        f"(?<![a-zA-Z]){word}(?![a-zA-Z])" if word.isascii() and word.isalpha() else re.escape(word)
+        for word in sorted(rules.ignore, key=len, reverse=True)
+    )
+    return re.compile("|".join(patterns), re.IGNORECASE if rules.fold_case else re.NOFLAG)
+
+
 @final
 class TranscriptFigures(Figures):
     """Each chunk holds whole utterances."""
@@ -158,7 +168,7 @@ class TranscriptFigures(Figures):
         super().__init__(output, target)
         self._rules = rules
         self._references, self._symbols = references, target.symbols
-        self._spells_words = SPACE in self._symbols
+        self._units, self._ignored = target.units, _spellings(rules)
 
     def add(self, found: Findings, frames: Frames) -> None:
         assert self._references
@@ -175,14 +185,23 @@ class TranscriptFigures(Figures):
             self.add_sums(without_loss=~counts[rows][:1])
 
     def _judge(self, reference: Sequence[str], guess: Sequence[str]) -> None:
-        truth, said = (self._rules.units(spell(each, self._spells_words)) for each in (reference, guess))
+        truth, said = (self._rules.units(self._words(each)) for each in (reference, guess))
         self._compare("word", truth, said)
-        if not self._spells_words:  # the symbols are words, so the rules hold for them too
+        if self._units.kind == "words":  # the symbols are words, so the rules hold for them too
             by_word = replace(self._rules, unit="word")
             reference, guess = by_word.units(reference), by_word.units(guess)
+        elif self._units.kind == UNSPACED:
+            by_character = replace(self._rules, unit="char")
+            reference, guess = (by_character.units(self._words(each)) for each in (reference, guess))
         self._compare("symbol", reference, guess)
         wrong = guess != reference if self._rules.is_plain else said != truth
         self.add_sums(judged=np.True_, wrong=np.bool_(wrong))
+
+    def _words(self, symbols: Sequence[str]) -> list[str]:
+        words = self._units.words(symbols)
+        if self._rules.ignore and SPACE not in self._symbols and self._units.kind in ("chars", UNSPACED):
+            return [rest for word in words if (rest := self._ignored.sub("", word))]
+        return words
 
     def _compare(self, unit: str, reference: Sequence[str], guess: Sequence[str]) -> None:
         self.sums[f"{unit}s"] += len(reference)
@@ -200,7 +219,7 @@ class TranscriptFigures(Figures):
         if self._rules.unit == "char":
             rate = _ratio(100 * sums["word_errors"], sums["words"])
             return CharacterTranscriptReport(**report.plain(), word_error_rate=rate)
-        if not self._spells_words:
+        if self._units.kind in ("words", UNSPACED):  # the symbols' errors are all that there is to count
             return report
         word_error_rate = _ratio(100 * sums["word_errors"], sums["words"])
         return SpelledTranscriptReport(**report.plain(), word_error_rate=word_error_rate)

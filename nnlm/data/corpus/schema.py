@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from nnlm.data.batching.examples import TextExamples
 from nnlm.data.corpus.reader import Corpus, Stream
+from nnlm.data.text.transcript_units import saved_units
+from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError, suggest
 
@@ -50,6 +53,11 @@ class StreamSpec:
     def symbols(self) -> list[str]:
         """The vocabulary or, without one, the ids as text."""
         return self.vocabulary or list(map(str, range(self.width)))
+
+    @cached_property
+    def units(self) -> Units:
+        """Those of a stream of symbols."""
+        return saved_units(self.frontend, self.vocabulary or ())
 
     @property
     def splice_offsets(self) -> range:

@@ -1,16 +1,19 @@
 """Labels, transcripts and alignments by key. They come in any order, so they wait in a temporary file."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.text.units import SPACE
+from nnlm.data.text.transcript_units import TranscriptUnits
+from nnlm.data.text.units import UnitKind, UnitSettings
 from nnlm.errors import InputError
 from nnlm.formats.ark import read_archive, read_entry, read_integers
 from nnlm.formats.kaldi_tables import read_script, read_table, split_specifier
@@ -18,6 +21,8 @@ from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import display_name
 
 BATCH = 256  # sequences in one write
+
+log = logging.getLogger("nnlm")
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,21 @@ class Targets:
     labels: Path | None = None
     transcripts: Path | None = None
     alignments: Path | None = None
-    units: Literal["words", "chars"] | None = None  # of transcripts; words by default
+    units: UnitKind | None = None  # of transcripts; words by default
+    vocab: Path | None = None  # their symbols, if those are fixed
+    sentencepiece: Path | None = None
+    trained: TranscriptUnits | None = None  # a model's own, in place of those three
     classes: int | None = None
     subsampled: int | None = None
 
     def __post_init__(self) -> None:
         if self.units and not self.transcripts:
             raise InputError("--units says how to split transcripts; give --transcripts, or leave it out")
+        for option, path in {"--vocab": self.vocab, "--sentencepiece": self.sentencepiece}.items():
+            if path and not self.transcripts:
+                raise InputError(f"{option} {path} is for transcripts; give --transcripts, or leave it out")
+        if self.units and (self.units == "sentencepiece") != bool(self.sentencepiece):
+            raise InputError("--units sentencepiece takes --sentencepiece MODEL, and other units take none")
         if (self.classes or self.subsampled) and not self.alignments:
             raise InputError("--classes and --subsampled describe alignments; give --alignments too")
         if sum(path is not None for path in (self.labels, self.transcripts, self.alignments)) != 1:
@@ -43,6 +56,11 @@ class Targets:
     def path(self) -> Path:
         return next(path for path in (self.labels, self.transcripts, self.alignments) if path)
 
+    def transcript_units(self) -> TranscriptUnits:
+        kind = "sentencepiece" if self.sentencepiece else self.units or "words"
+        settings = UnitSettings(type=kind, model=self.sentencepiece)
+        return self.trained or TranscriptUnits.chosen(settings, self.vocab)
+
 
 class TargetTable:
     def __init__(
@@ -50,7 +68,9 @@ class TargetTable:
     ) -> None:
         self._targets, self._spool, self._problems = targets, spool, problems
         self._name = display_name(targets.path)
-        self._symbols: dict[str, int] = {}
+        self._units = targets.transcript_units()
+        self._symbols = {symbol: index for index, symbol in enumerate(self._units.listed or ())}
+        self._unlisted: Counter[str] = Counter()
         self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
         entries = self._alignments(allow_pipes, scratch) if targets.alignments else self._texts()
         for key, where, ids in entries:
@@ -80,10 +100,13 @@ class TargetTable:
                 self._places[key] = None
 
     def write(self, writer: CorpusWriter, keys: Sequence[str]) -> str:
-        """Returns a few words for the summary. The vocabulary holds only what these keys use."""
+        """Returns a few words for the summary. Unless listed, the vocabulary is what these keys use."""
         vocabulary, final_ids = None, None
         if self._targets.classes:
             vocabulary = list(map(str, range(self._targets.classes)))
+        elif self._units.listed:
+            vocabulary = list(self._units.listed)
+            self._report_unlisted(sum(len(self._ids(key)) for key in keys))
         elif not self._targets.alignments:
             used = np.zeros(len(self._symbols), bool)
             for key in keys:
@@ -93,7 +116,9 @@ class TargetTable:
                 raise InputError(f"{self._name} has keys, but no words; write lines of 'key words...'")
             final_ids = np.zeros(len(used), np.int32)
             final_ids[[self._symbols[symbol] for symbol in vocabulary]] = range(len(vocabulary))
-        stream = writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary)
+        stream = writer.add_stream(
+            TARGETS, np.int32, vocabulary=vocabulary, frontend=self._units.units.frontend
+        )
         for first in range(0, len(keys), BATCH):
             sequences = [self._ids(key) for key in keys[first : first + BATCH]]
             ids = np.concatenate(sequences)
@@ -101,6 +126,24 @@ class TargetTable:
         kind = "labels" if self._targets.labels else "transcripts"
         kind = "alignments" if self._targets.alignments else kind
         return f"{kind} of {len(vocabulary):,} symbols" if vocabulary else kind
+
+    def _report_unlisted(self, total: int) -> None:
+        if not (count := self._unlisted.total()):
+            return
+        commonest = ", ".join(f"{symbol} ({times:,})" for symbol, times in self._unlisted.most_common(5))
+        source = self._targets.vocab or self._targets.sentencepiece
+        if count >= total:
+            raise InputError(
+                f"{source} lists none of the symbols of {self._name}: {commonest}; check --units"
+            )
+        log.warning(
+            "%s of %s symbols are not in %s, and became %s: %s",
+            f"{count:,}",
+            f"{total:,}",
+            source,
+            self._units.unknown,
+            commonest,
+        )
 
     def _ids(self, key: str) -> NDArray[np.int32]:
         place = self._places[key]
@@ -120,11 +163,18 @@ class TargetTable:
 
     def _texts(self) -> Iterator[tuple[str, str, NDArray[np.int32] | None]]:
         for entry in read_table(self._targets.path):
-            symbols = entry.words()
-            if self._targets.units == "chars":
-                symbols = [SPACE if character == " " else character for character in " ".join(symbols)]
-            ids = [self._symbols.setdefault(symbol, len(self._symbols)) for symbol in symbols]
-            yield entry.key, entry.where, np.array(ids, np.int32)
+            ids = None
+            with self._problems.noting(entry.key, entry.where):
+                ids = np.array(list(map(self._symbol_id, self._units.encode(entry.words()))), np.int32)
+            yield entry.key, entry.where, ids
+
+    def _symbol_id(self, symbol: str) -> int:
+        if not self._units.listed or symbol in self._symbols:
+            return self._symbols.setdefault(symbol, len(self._symbols))
+        if not self._units.unknown:
+            raise BadUtterance(f"{symbol!r} is not in {self._targets.vocab}, which has no <unk>")
+        self._unlisted[symbol] += 1
+        return self._symbols[self._units.unknown]
 
     def _alignments(
         self, allow_pipes: bool, scratch: Path

@@ -3,11 +3,11 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, final
+from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
 
-from numpy.typing import NDArray
 from pydantic import model_validator
 
 from nnlm.errors import InputError, import_extra
@@ -17,18 +17,24 @@ from nnlm.outputs import note_input
 from nnlm.settings import Count, Settings
 
 SPACE = "<space>"  # between words, when the symbols are characters
+UNSPACED: Final = "unspaced-chars"  # characters without it, as Chinese is written
 _WORD_START = "\u2581"  # SentencePiece's mark
+_MARKERS = frozenset((UNKNOWN, START, END))
+
+UnitKind: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
+
+log = logging.getLogger("nnlm")
 
 
 @final
 class Units:
-    """`frontend` is the JSON that a corpus and a checkpoint keep; None for words."""
+    """How words become symbols, and back. A corpus and a checkpoint keep them as `frontend`, in JSON."""
 
     def __init__(self, frontend: str | None = None) -> None:
         self.frontend = frontend
         try:
             saved = json.loads(frontend or '{"units": "words"}')
-            self.kind: str = {name: name for name in ("words", "chars", "sentencepiece")}[saved["units"]]
+            self.kind: UnitKind = {name: name for name in get_args(UnitKind)}[saved["units"]]
             self._pieces = _load(base64.b64decode(saved["model"])) if self.kind == "sentencepiece" else None
         except InputError:
             raise
@@ -37,36 +43,56 @@ class Units:
                 "the text's units are not characters or a SentencePiece model; check the file"
             ) from None
 
+    @classmethod
+    def of(cls, kind: UnitKind, model: bytes | None = None) -> "Units":
+        if kind == "words":
+            return cls()
+        pieces = {"model": base64.b64encode(model).decode()} if model else {}
+        return cls(json.dumps({"units": kind, **pieces}))
+
     def inventory(self) -> list[str] | None:
         """All symbols, if they are known beforehand."""
         if self._pieces is None:
             return None
         return [self._pieces.id_to_piece(index) for index in range(self._pieces.get_piece_size())]
 
-    def split(self, word: str) -> list[str]:
-        """A word's symbols, as they are after another word."""
-        whole = word in (UNKNOWN, START, END)
+    def split(self, word: str, whole: Container[str] = _MARKERS) -> list[str]:
+        """A word's symbols, as they are after another word. A word in `whole` is one symbol."""
         if self._pieces is not None:
-            return (
-                [_WORD_START, word] if whole else list(self._pieces.encode(word, out_type=str)) or [UNKNOWN]
-            )
-        return [SPACE, *([word] if whole else word)] if self.kind == "chars" else [word]
+            if word in whole:
+                return [_WORD_START, word]
+            return list(self._pieces.encode(word, out_type=str)) or [UNKNOWN]
+        if self.kind == "words":
+            return [word]
+        characters = [word] if word in whole else list(word)
+        if self.kind == UNSPACED:  # without the ideographic space, too
+            return [character for character in characters if not character.isspace()]
+        return [SPACE, *characters]
 
-    def encode(self, words: Sequence[str]) -> Sequence[str]:
+    def encode(self, words: Sequence[str], whole: Container[str] = _MARKERS) -> Sequence[str]:
         if self.kind == "words":
             return words
-        return [symbol for word in words for symbol in self.split(word)][self.kind == "chars" :]
+        symbols = [symbol for word in words for symbol in self.split(word, whole)]
+        return symbols[1:] if self.kind == "chars" else symbols
+
+    def words(self, symbols: Iterable[str]) -> list[str]:
+        """The words that the symbols spell."""
+        if self.kind == "words":
+            return list(symbols)
+        return [word.decode(errors="replace") for word in b"".join(map(self._spelling, symbols)).split()]
 
     def decode(self, symbols: Iterable[str]) -> str:
-        return b" ".join(b"".join(map(self._spelling, symbols)).split()).decode(errors="replace")
+        return " ".join(self.words(symbols))
 
     def _spelling(self, symbol: str) -> bytes:
-        if self._pieces is None:
-            symbol = f" {symbol}" if self.kind == "words" else " " if symbol == SPACE else symbol
-        elif self._pieces.is_byte(self._pieces.piece_to_id(symbol)):
-            return bytes.fromhex(symbol[3:-1])  # <0xC3>
-        else:
+        if self._pieces is not None:
+            if self._pieces.is_byte(self._pieces.piece_to_id(symbol)):
+                return bytes.fromhex(symbol[3:-1])  # <0xC3>
             symbol = symbol.replace(_WORD_START, " ")
+        elif symbol == SPACE:
+            symbol = "" if self.kind == UNSPACED else " "
+        elif self.kind == UNSPACED and len(symbol) > 1:  # a tag such as <unk> stays a word
+            symbol = f" {symbol} "
         return symbol.encode(errors="replace")
 
 
@@ -78,7 +104,7 @@ def _load(model: bytes) -> Any:
 class UnitSettings(Settings):
     """SentencePiece takes a trained `model`, or the `size` of one to train on the text."""
 
-    type: Literal["words", "chars", "sentencepiece"] = "words"
+    type: UnitKind = "words"
     size: Count | None = None
     model: Path | None = None
 
@@ -88,11 +114,17 @@ class UnitSettings(Settings):
             raise ValueError("'sentencepiece' takes either a size or a model, and other units take neither")
         return self
 
-    def learn(self, words: Sequence[str], counts: NDArray[Any]) -> Units:
+    def for_list(self, listed: Sequence[str] | None, path: Path | None) -> Self:
+        """Characters go without spaces if the list of symbols has none."""
+        if self.type != "chars" or listed is None or SPACE in listed:
+            return self
+        log.info("%s has no %s, so the units are %s: spaces are left out", path, SPACE, UNSPACED)
+        return self.model_copy(update={"type": UNSPACED})
+
+    def learn(self, words: Sequence[str], counts: Iterable[int]) -> Units:
         if self.type != "sentencepiece":
-            return Units(json.dumps({"units": self.type}) if self.type == "chars" else None)
-        model = self._read() if self.model else self._train(words, counts)
-        return Units(json.dumps({"units": self.type, "model": base64.b64encode(model).decode()}))
+            return Units.of(self.type)
+        return Units.of(self.type, self._read() if self.model else self._train(words, counts))
 
     def _read(self) -> bytes:
         assert self.model
@@ -106,10 +138,10 @@ class UnitSettings(Settings):
             raise InputError(f"cannot read the SentencePiece model {self.model}: {cause}") from None
         return model
 
-    def _train(self, words: Sequence[str], counts: NDArray[Any]) -> bytes:
+    def _train(self, words: Sequence[str], counts: Iterable[int]) -> bytes:
         """From the word counts, on one thread to be repeatable, and without changing any character."""
-        counted = zip(words, counts.tolist(), strict=True)
-        lines = (f"{word}\t{count}" for word, count in counted if count and word not in (UNKNOWN, START, END))
+        counted = zip(words, counts, strict=True)
+        lines = (f"{word}\t{count}" for word, count in counted if count and word not in _MARKERS)
         model, trainer = io.BytesIO(), import_extra("sentencepiece", "subwords").SentencePieceTrainer
         with scratch_folder() as folder, (folder / "counts").open("w", encoding="utf-8") as file:
             print(*lines, sep="\n", file=file, flush=True)
@@ -132,10 +164,3 @@ class UnitSettings(Settings):
                     f"cannot make {self.size} SentencePiece units of this text: {cause}"
                 ) from None
         return model.getvalue()
-
-
-def spell(symbols: Iterable[str], characters: bool) -> list[str]:
-    """The words that the symbols make."""
-    if not characters:
-        return list(symbols)
-    return list(filter(None, "".join(" " if symbol == SPACE else symbol for symbol in symbols).split(" ")))

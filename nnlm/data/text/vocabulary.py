@@ -63,6 +63,10 @@ def repeated_word(words: Sequence[str]) -> str | None:
 
 
 def read_vocabulary(path: Path) -> Vocabulary:
+    return Vocabulary(read_symbols(path))
+
+
+def read_symbols(path: Path) -> list[str]:
     """Read one word a line, or a Kaldi table of `word id` lines, keeping the order or the ids."""
     lines = b"".join(read_blocks(path)).split(b"\n")
     rows = [(number, fields) for number, line in enumerate(lines, 1) if (fields := line.split())]
@@ -85,4 +89,4 @@ def read_vocabulary(path: Path) -> Vocabulary:
                 "If these are counts, or the ids don't matter, keep only the words: awk '{print $1}'"
             )
         words[index] = word
-    return Vocabulary(words[index] for index in range(len(words)))
+    return [words[index] for index in range(len(words))]
