@@ -33,7 +33,11 @@ _PATHS = (
 
 def _absolute(path: Path) -> str:
     """A link to a file keeps its own name, whose suffix says how to read it."""
-    return str(path.parent.resolve() / path.name) if path.is_file() else os.path.realpath(path)
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    if path.exists() and not path.is_dir():
+        return str(path.absolute())  # a pipe, whose link in /dev/fd leads to no path
+    return os.path.realpath(path)
 
 
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:

@@ -5,7 +5,10 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from nnlm.backend.device import HostArray
+from nnlm.data.batching.columns import Match, differences, match_columns
 from nnlm.data.batching.examples import TextExamples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
@@ -18,26 +21,62 @@ from nnlm.network.parameters import initial_values
 log = logging.getLogger(__name__)
 
 
-def _covers(old: StreamSpec, new: StreamSpec) -> bool:
-    if old.symbolic and new.symbolic:
-        return set(new.vocabulary or range(new.width)) <= set(old.vocabulary or range(old.width))
-    return (old.symbolic, old.width) == (new.symbolic, new.width)
+def _symbol_places(old: StreamSpec, new: StreamSpec) -> list[int] | None:
+    """The old id of each new symbol, if they all have one."""
+    if (old.vocabulary is None) != (new.vocabulary is None):
+        return None
+    ids = {symbol: index for index, symbol in enumerate(old.symbols)}
+    return [ids[symbol] for symbol in new.symbols] if ids.keys() >= set(new.symbols) else None
+
+
+def _inherited_symbols(old: StreamSpec, new: StreamSpec, is_input: bool) -> StreamSpec:
+    places = _symbol_places(old, new)
+    if places is None or new.counts is None:
+        return old if is_input else new
+    counts = np.zeros(old.width, np.int64)
+    counts[places] = new.counts
+    return replace(old, counts=counts)
+
+
+def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: Graph) -> StreamSpec:
+    match = match_columns(new.columns, old.columns)
+    if old.width == new.width and match in (Match.SAME, Match.REORDERED):
+        return old
+    if name in source.needs.targets or name not in source.needs.inputs:
+        return new  # another quantity, with units of its own
+    if match is Match.RENAMED:
+        changes = differences(new.columns, old.columns)
+        log.warning("init_from: in '%s', %s; they are taken by position", name, changes)
+        return replace(old, columns=new.columns)
+    return old  # which the corpus will be refused for not matching
 
 
 def inherit_schema(source: Graph, new: Schema, corpus: Corpus) -> Schema:
     """The weights need the old ids and units. Counts, for noise and priors, are the new data's."""
-    old, schema = source.schema, dict(new)
-    for name in old.keys() & new.keys():
-        spec, counts = old[name], old[name].counts
-        if name not in (TOKENS, *source.needs.inputs) and not _covers(spec, new[name]):
-            continue  # other targets, for a new output layer
+    schema = dict(new)
+    for name in source.schema.keys() & new.keys():
+        old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
         if name == TOKENS:
-            counts = TextExamples(corpus, Vocabulary(spec.vocabulary or ())).counts()
-        elif spec.symbolic and (spec.width, spec.vocabulary) == (new[name].width, new[name].vocabulary):
-            counts = new[name].counts
-        schema[name] = replace(
-            spec, counts=counts, missing=new[name].missing, per_sequence=new[name].per_sequence
-        )
+            spec = replace(old, counts=TextExamples(corpus, Vocabulary(old.vocabulary or ())).counts())
+        elif old.symbolic != learned.symbolic:
+            spec = old if is_input else learned
+        elif old.symbolic:
+            spec = _inherited_symbols(old, learned, is_input)
+        else:
+            spec = _inherited_numbers(name, old, learned, source)
+        schema[name] = replace(spec, missing=learned.missing, per_sequence=learned.per_sequence)
+    return schema
+
+
+def with_own_targets(graph: Graph, source: Graph, learned: Schema) -> Schema:
+    """A target whose output layers all start afresh has no use for the source's symbols or units."""
+    schema = dict(graph.schema)
+    for name in graph.needs.targets:
+        if name == TOKENS or name in graph.needs.inputs:
+            continue
+        layers = [layer for layer, output in graph.outputs.items() if output.stream == name]
+        if source.outputs.keys().isdisjoint(layers):
+            schema[name] = learned[name]
     return schema
 
 
@@ -60,6 +99,21 @@ def check_fit(source: Checkpoint, graph: Graph) -> None:
             )
 
 
+def _warn_of_unused_symbols(graph: Graph, source: Graph) -> None:
+    for name, output in graph.outputs.items():
+        old, new = source.schema.get(output.stream), graph.schema[output.stream]
+        if name not in source.outputs or output.stream == TOKENS or not old:
+            continue
+        if old.counts is None or new.counts is None or old.symbols != new.symbols:
+            continue
+        if unused := np.count_nonzero((old.counts > 0) & (new.counts == 0)):
+            log.warning(
+                "init_from: '%s' keeps %d symbols that the new data lacks; to drop them, rename the layer",
+                name,
+                unused,
+            )
+
+
 def starting_values(graph: Graph, seed: int, source: Checkpoint | None) -> Iterator[tuple[str, HostArray]]:
     """The source's weights, by name; initial values for those that it lacks."""
     own, given = graph.parameters, source.parameters if source else {}
@@ -67,4 +121,5 @@ def starting_values(graph: Graph, seed: int, source: Checkpoint | None) -> Itera
         for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
+        _warn_of_unused_symbols(graph, source.graph)
     return ((name, given.get(name, values)) for name, values in initial_values(graph, seed))

@@ -9,7 +9,7 @@ from typing import final
 
 from nnlm.config.run import Config, Splice
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import FEATURES, TOKENS, learn_schema
+from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings
@@ -19,9 +19,11 @@ from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.metrics.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit, inherit_schema
+from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
 
 log = logging.getLogger(__name__)
+
+_PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only once
 
 
 def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
@@ -43,11 +45,8 @@ def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyR
     return rule, data.units
 
 
-def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = None) -> Graph:
-    """`source` is the model that the run goes on from."""
-    data, schema = config.data, dict(learn_schema(corpus, config.data.normalize))
-    if source and config.init_from:
-        schema = dict(inherit_schema(source.graph, schema, corpus))
+def _graph(config: Config, schema: Schema) -> Graph:
+    data, schema = config.data, dict(schema)
     if data.subsample > 1 or data.splice != Splice():
         features = schema.get(FEATURES)
         if features is None or features.symbolic or features.per_sequence or TOKENS in schema:
@@ -60,6 +59,19 @@ def training_graph(config: Config, corpus: Corpus, source: Checkpoint | None = N
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     check_output_names(graph)
     return graph
+
+
+def training_graph(
+    config: Config, corpus: Corpus, source: Checkpoint | None = None, resuming: bool = False
+) -> Graph:
+    """`source` is the model that the run goes on from: that of init_from or, when `resuming`, its own."""
+    learned = learn_schema(corpus, config.data.normalize)
+    if not (source and config.init_from):
+        return _graph(config, learned)
+    if resuming:
+        return _graph(config, {name: source.graph.schema.get(name, spec) for name, spec in learned.items()})
+    inherited = _graph(config, inherit_schema(source.graph, learned, corpus))
+    return _graph(config, with_own_targets(inherited, source.graph, learned))
 
 
 def config_graph(config: Config, source: Checkpoint | None) -> Graph:
@@ -76,6 +88,8 @@ def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) 
     named = units.frontend if isinstance(units, Units) else f"{units.type} {units.size}"
     parts.append(hashlib.sha256(str(named).encode()).hexdigest())
     for path in filter(None, (text, rule.file, units.model if isinstance(units, UnitSettings) else None)):
+        if not path.is_file():
+            return _PIPED
         with path.open("rb") as file:
             parts.append(hashlib.file_digest(file, "sha256").hexdigest())
     return " ".join(parts)
@@ -91,10 +105,11 @@ class Datasets:
         paths = {split: path for split, path in named.items() if path}
         other_files = {"vocabulary.file": data.vocabulary.file, "units.model": data.units.model}
         for key, path in (paths | other_files).items():
-            if path and not path.is_file():
-                cause = "is not a regular file" if path.exists() else "does not exist"
+            if path and (path.is_dir() or not path.exists()):
+                cause = "is a folder" if path.exists() else "does not exist"
                 raise InputError(f"data.{key}: {path} {cause}; a path in a config is relative to that config")
         rule, units = _preparation(config, source)
+        self._given = {key: path for key, path in (paths | other_files).items() if path}
         self._staged: dict[Path, Path] = {}
         self.corpora: dict[str, Corpus] = {}
         for split, path in paths.items():
@@ -111,8 +126,11 @@ class Datasets:
         previous: str | None = ""  # a missing or damaged corpus is prepared again
         with suppress(InputError), Corpus(target) as existing:
             previous = existing.attributes.get("source")
-        if previous == source:
+        if previous == source != _PIPED:
             return target
+        for key, path in self._given.items():
+            if target.exists() and target.samefile(path):
+                raise InputError(f"data.{key}: {target} would be replaced; give another --output")
         if previous is None:
             raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")

@@ -55,6 +55,7 @@ def loss_and_gradient(parameters: Parameters, corpus: Corpus) -> Gradient:
         raise InputError(f"{corpus.path} has no target that counts, so there is no loss")
     for name, total in inputs.items():
         total /= count * (1 if (scale := schema[name].scale) is None else scale)
+        total[:, examples.columns(name)] = total.copy()  # in the corpus's order
     taken = gradients.take()
     flat = np.concatenate([taken[name].ravel() for name in graph.parameters])
     return Gradient(loss / count, flat / count, inputs)

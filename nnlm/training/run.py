@@ -59,7 +59,7 @@ def train(
         start = choose_start(config, source)
         datasets = Datasets(config, start.model, folder.data, stack)
         digests = datasets.digests() | start.digests()
-        graph = training_graph(config, datasets.corpora["train"], start.model)
+        graph = training_graph(config, datasets.corpora["train"], start.model, start.resumes)
         examples = _examples(config, graph, datasets.corpora)
         start.check(graph, digests)
         progress = replace(start.progress, digests=digests)

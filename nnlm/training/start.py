@@ -26,6 +26,7 @@ class Start(ABC):
     """Every rank builds its own, from the config alone."""
 
     model: Checkpoint | None = None  # whose vocabulary and units the run keeps
+    resumes = False
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -108,6 +109,7 @@ class Resumed(Start):
     """From the folder's last.h5."""
 
     model: Checkpoint
+    resumes = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

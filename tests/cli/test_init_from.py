@@ -6,9 +6,11 @@ import pytest
 from language_rig import CPU, vocabulary
 from pytest import approx
 from runs import CONFIG, bits, chain_text, evaluate, refusal, train, train_arguments
-from series import integers, noise, write_series
+from runs import nnlm as command
+from series import LINEAR, integers, noise, write_corpus, write_series
 
 import nnlm
+from nnlm.network.checkpoint import load_checkpoint
 
 ADAPT = ("init_from=run", "output=new")
 STILL = ("training.optimizer.learning_rate=0", "training.max_steps=1")
@@ -20,6 +22,10 @@ def source(trained):
     for seed, split in enumerate(("train", "valid")):
         Path(f"{split}.txt").write_text(chain_text(seed, 2500)[::-1], "utf-8")
     return evaluate("run", "valid.txt")["perplexity"]
+
+
+def schema(run):
+    return load_checkpoint(Path(run)).graph.schema
 
 
 def leave_out_the_model():
@@ -89,3 +95,42 @@ def test_features_keep_their_normalization_and_splicing_under_new_labels():
     train(*ADAPT, *STILL, "model.layers.1.name=five")
     assert nnlm.load("new", **CPU).predict(inputs)[0].shape[1] == 5
     assert bits("new")["linear1.weight"] == bits("run")["linear1.weight"]
+
+
+def classes(names, counts):
+    labels = np.repeat(np.arange(len(names)), counts)
+    vocabularies = {"targets": names}
+    write_corpus("train.h5", None, vocabularies, features=noise(0, 2, [len(labels)]), targets=[labels])
+
+
+def test_fewer_classes_have_their_own_priors_and_under_a_new_layer_their_own_symbols():
+    write_series("[{type: linear, size: 3}, {type: softmax}]")
+    classes(["a", "b", "c", "d"], [10, 11, 12, 13])
+    train(max_steps=2)
+    classes(["d", "b"], [30, 7])
+    assert "keeps 2 symbols that the new data lacks" in train(*ADAPT, *STILL).stderr
+    kept = schema("new")["targets"]
+    assert (kept.vocabulary, list(kept.counts)) == (["a", "b", "c", "d"], [0, 7, 0, 30])
+    assert bits("new") == bits("run")
+
+    renamed = ("init_from=run", "model.layers.1.name=two")
+    train(*renamed, "output=whole")
+    train(*renamed, "output=two", epochs=1)
+    train(*renamed, "output=two")
+    own = schema("two")["targets"]
+    assert (own.vocabulary, list(own.counts)) == (["d", "b"], [30, 7])
+    assert bits("two/last.h5") == bits("whole/last.h5")
+
+
+def test_another_target_column_has_its_own_name_and_units():
+    write_series(LINEAR)
+    rows = np.random.default_rng(0).normal([0, 0, 0, 1000], size=(40, 4))
+    np.savetxt("plant.csv", rows, delimiter=",", header="valve,pump,level,heat", comments="")
+    prepare = ("prepare", "table", "plant.csv", "-o", "train.h5")
+    command(*prepare, "--features", "valve,pump", "--targets", "level")
+    train(max_steps=2)
+    command(*prepare, "--features", "pump,valve", "--targets", "heat")
+    train(*ADAPT, *STILL)
+    new = schema("new")
+    assert (new["features"].columns, new["targets"].columns) == (["valve", "pump"], ["heat"])
+    assert new["targets"].shift == approx(rows[:, 3].mean())

@@ -1,6 +1,7 @@
 """A corpus as one model sees it: the streams that it needs, frame by frame, in its own ids and units."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.batching.columns import Match, column_order, differences, match_columns
 from nnlm.data.batching.examples import Examples, TextExamples
 from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.reader import Corpus, Stream
@@ -21,6 +23,8 @@ Indices: TypeAlias = NDArray[np.int64]
 Reader: TypeAlias = Callable[[Indices, Indices], NDArray[Any]]  # of sequences and frames
 
 _VALUES_AT_ONCE = 1 << 15
+
+log = logging.getLogger(__name__)
 
 
 class InitialStream(NamedTuple):
@@ -73,6 +77,7 @@ class AlignedExamples:
 
         self.transcripts: dict[str, Transcripts] = {}
         self._rows: dict[str, Reader] = {}
+        self._orders: dict[str, list[int]] = {}  # of the streams whose columns are not in the model's order
         self._readers: dict[str, Reader] = {}
         for name in dict.fromkeys(needs.inputs + needs.targets):
             if name not in corpus.streams or (
@@ -102,6 +107,10 @@ class AlignedExamples:
     def rows(self, name: str, sequence: Indices, frame: Indices) -> Indices:
         """Where in a stream's data these frames' entries are: [n, spliced frames]; -1 for none."""
         return self._rows[name](sequence, frame).reshape(len(frame), -1)
+
+    def columns(self, name: str) -> list[int] | slice:
+        """Which of a stream's columns the model's are."""
+        return self._orders.get(name, slice(None))
 
     def _error(self, name: str, cause: str) -> InputError:
         return InputError(f"{self.corpus.path}, stream '{name}': {cause}")
@@ -159,10 +168,13 @@ class AlignedExamples:
 
         def read(sequence: Indices, frame: Indices) -> NDArray[Any]:
             rows = locate(sequence, frame)
-            values = stream.take(np.maximum(rows, 0))
+            values = self._in_model_order(name, stream.take(np.maximum(rows, 0)))
             return np.where(rows < 0, missing, values.T).T if (rows < 0).any() else values  # type: ignore[arg-type]
 
         return read
+
+    def _in_model_order(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        return values.take(self._orders[name], axis=1) if name in self._orders else values
 
     def _values(self, name: str, is_input: bool) -> Reader:
         spec, stream = self._schema[name], self._stream(name)
@@ -196,9 +208,30 @@ class AlignedExamples:
             for key in (key for key in made if made[key] != wanted.get(key, made[key])):
                 cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
                 raise self._error(name, f"{cause}; prepare it alike, or give the recordings themselves")
-        given, trained = stream.columns or [], spec.columns or []
-        if given != trained and sorted(given) == sorted(trained):
-            raise self._error(name, f"its columns are in another order; the model takes {', '.join(trained)}")
+        self._match_columns(name)
+
+    def _match_columns(self, name: str) -> None:
+        given, trained = self._stream(name).columns, self._trained_columns(name)
+        match = match_columns(given, trained)
+        if match is Match.REORDERED:
+            self._orders[name] = column_order(given, trained)
+        elif match is Match.RENAMED:
+            log.warning("%s", self._error(name, f"{differences(given, trained)}; they are taken by position"))
+        elif match is Match.MIXED_UP:
+            raise self._error(name, f"{differences(given, trained)}; prepare it with the model's columns")
+
+    def _trained_columns(self, name: str) -> list[str] | None:
+        return self._schema[name].columns if name in self._schema else None
+
+    def _check_companion(self, name: str) -> None:
+        """Weights and initial states go with another stream's columns, so they must move when those do."""
+        stream = self._stream(name)
+        if stream.columns and self._trained_columns(name):
+            return
+        for other, order in self._orders.items():
+            if len(order) == stream.width:
+                cause = f"its columns can't be matched by name, and those of '{other}' are in another order"
+                raise self._error(name, f"{cause}; prepare it with the model's order")
 
     def _model_ids(self, name: str) -> NDArray[np.int32]:
         """The model's id for each of the corpus's, and a last entry that maps -1 to itself."""
@@ -248,6 +281,7 @@ class AlignedExamples:
         if name not in self.corpus.streams:
             return partial(_repeated, np.ones(width))
         self._check_columns(name, StreamSpec(width))
+        self._check_companion(name)
         self._check(name, lambda block: ~np.isfinite(block) | (block < 0), "a weight must be 0 or more")
         read = self._aligned(name)
         return lambda sequence, frame: read(sequence, frame).reshape(-1, width).astype(np.float64)
@@ -256,6 +290,7 @@ class AlignedExamples:
         """A sequence's last initial frames, side by side; the first stands in for any that it lacks."""
         stream = self._stream(name)
         self._check_columns(name, StreamSpec(units.width))
+        self._check_companion(name)
         self._check(name, lambda block: ~np.isfinite(block), "an initial state must be finite")
         lengths = np.diff(stream.offsets)
         if not lengths.all():
@@ -267,7 +302,8 @@ class AlignedExamples:
             rows = np.maximum(
                 stream.offsets[sequence + 1, None] - np.arange(frames, 0, -1), stream.offsets[sequence, None]
             )
-            values = stream.take(rows.ravel()).reshape(-1, units.width).astype(np.float64)
+            values = self._in_model_order(name, stream.take(rows.ravel()))
+            values = values.reshape(-1, units.width).astype(np.float64)
             return units.normalized(values).reshape(-1, frames * units.width)
 
         return read
