@@ -21,7 +21,7 @@ from nnlm.data.text.units import Units
 from nnlm.errors import InputError, suggest
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
-from nnlm.lm.interpolation import both_models, interpolated
+from nnlm.lm.interpolation import fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
@@ -173,8 +173,9 @@ class Model:
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
         """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
         with self.open(data) as corpus:
-            both = both_models(TokenSweep(self.runtime, corpus, self._mode(mode), "an n-gram"), ngram)
-        ngram.fit(both.neural, both.ngram)
+            ngram.weight = fitted_weight(
+                TokenSweep(self.runtime, corpus, self._mode(mode), "an n-gram"), ngram
+            )
         return ngram.weight
 
     def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:

@@ -50,6 +50,7 @@ def open_ngram(
     ngram_unk: str | None,
 ) -> "Ngram | None":
     from nnlm.data.corpus.schema import TOKENS
+    from nnlm.lm.interpolation import JointVocabulary
     from nnlm.lm.ngram import Ngram
 
     if ngram is None:
@@ -60,7 +61,7 @@ def open_ngram(
         raise InputError("--ngram-fit finds the weight; leave out --ngram-weight")
     model.runtime.language_output()  # refuse any other model before a long load
     opened = Ngram(ngram, 0.5 if ngram_weight is None else ngram_weight, ngram_unk or "<unk>")
-    opened.check_symbols(model.graph.schema[TOKENS])
+    JointVocabulary(model.graph.schema[TOKENS], opened).warn_of_mismatch()
     if ngram_fit:
         logging.getLogger(__name__).info("n-gram weight: %.4f", model.fit_ngram(opened, ngram_fit, mode=mode))
     return opened

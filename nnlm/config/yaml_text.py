@@ -13,6 +13,7 @@ from typing import Any, final
 import yaml
 
 from nnlm.errors import InputError
+from nnlm.outputs import note_input
 
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 200_000  # after aliases are expanded
@@ -134,6 +135,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
 
 def read_yaml(path: Path) -> Document:
     try:
+        note_input(path)
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_BYTES + 1)
     except OSError as error:

@@ -1,25 +1,90 @@
-"""The perplexity of a network mixed with an n-gram."""
+"""Mixing a network with an n-gram, over all the words that either knows.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+To one model, `<unk>` stands for the words that only the other knows, and for those that neither does. Its
+probability is shared equally among the former and one `<unk>` for the latter, so each model sums to one.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.corpus.schema import TOKENS, StreamSpec
+from nnlm.data.text.vocabulary import Vocabulary
+from nnlm.errors import InputError
+from nnlm.formats.text import START, UNKNOWN
+from nnlm.lm.mixture import best_weight, mix
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.token_sweep import TokenSweep
 from nnlm.metrics.figures import perplexity
 from nnlm.metrics.reports import Evaluation, Headline, MixtureReport
 
+log = logging.getLogger(__name__)
+
 
 class BothModels(NamedTuple):
-    """An entry for each token of a corpus."""
+    """An entry for each token."""
 
-    neural: HostArray  # log-probabilities
+    neural: HostArray  # log-probabilities, over the joint vocabulary
     ngram: HostArray
-    oov: HostArray  # to the network
+    ngram_oov: HostArray
+
+    def mixed(self, weight: float) -> HostArray:
+        return mix(self.neural, self.ngram, weight)
+
+
+@final
+class JointVocabulary:
+    def __init__(self, spec: StreamSpec, ngram: Ngram) -> None:
+        self._spec, self._ngram = spec, ngram
+        self._vocabulary = vocabulary = Vocabulary(spec.vocabulary or ())
+        self._unknown = vocabulary.words[vocabulary.unknown]
+        # The n-gram may have a word of its own for the network's unknown one.
+        named = self._unknown if ngram.unknown == UNKNOWN else ngram.unknown
+        self._counterpart = named if named in ngram.words else UNKNOWN
+        self._network_words = set(vocabulary.words) - {START, UNKNOWN, self._unknown}
+        self._ngram_words = ngram.words - {self._counterpart}
+        self._network_sharers = 1 + len(self._ngram_words - self._network_words)
+        self._ngram_sharers = 1 + len(self._network_words - self._ngram_words)
+
+    def warn_of_mismatch(self) -> None:
+        """If the n-gram hardly knows the network's training text, as when their case or units differ."""
+        words, counts = self._spec.vocabulary or [], self._spec.counts
+        unknown = [word in self._network_words and word not in self._ngram_words for word in words]
+        if counts is not None and (share := counts[unknown].sum() / counts.sum()) > 0.25:
+            log.warning(
+                "the n-gram does not know %.0f%% of the network's training text; "
+                "give one of the same case and units",
+                100 * share,
+            )
+        if self._ngram.is_closed and self._counterpart == UNKNOWN:
+            log.warning(
+                "%s has no %s, so a word that it lacks gets only the network's share of the probability",
+                self._ngram.path,
+                UNKNOWN,
+            )
+
+    def both_models(self, sentences: Iterable[Sequence[str]], neural: HostArray) -> BothModels:
+        """`neural` has the network's own log-probabilities of the sentences' words, each then its `</s>`."""
+        network_oov, ngram_oov = bytearray(), bytearray()
+
+        def respelled() -> Iterator[list[str]]:
+            for sentence in sentences:
+                words = [self._counterpart if word in (UNKNOWN, self._unknown) else word for word in sentence]
+                network_oov.extend([*(word not in self._network_words for word in sentence), False])
+                ngram_oov.extend([*(word not in self._ngram.words for word in words), False])
+                yield words
+
+        counted = self._ngram.log_probs(respelled())
+        return BothModels(
+            neural - math.log(self._network_sharers) * np.frombuffer(network_oov, bool),
+            counted - math.log(self._ngram_sharers) * np.frombuffer(ngram_oov, bool),
+            np.frombuffer(ngram_oov, bool),
+        )
 
 
 def _sentences(corpus: Corpus) -> Iterator[list[str]]:
@@ -29,7 +94,8 @@ def _sentences(corpus: Corpus) -> Iterator[list[str]]:
         yield [words[next(ids)] for _ in range(length)]
 
 
-def both_models(sweep: TokenSweep, ngram: Ngram) -> BothModels:
+def _score_corpus(sweep: TokenSweep, ngram: Ngram) -> tuple[BothModels, HostArray]:
+    """Also whether each token is an OOV to the network."""
     offsets = sweep.examples.offsets
     neural, oov, done = np.empty(offsets[-1]), np.empty(offsets[-1], bool), 0
     for frames, log_probs, _ in sweep:
@@ -39,21 +105,37 @@ def both_models(sweep: TokenSweep, ngram: Ngram) -> BothModels:
             places = offsets[frames.sequence] + frames.position
         neural[places], oov[places] = log_probs, frames.stream("oov")
         done += len(places)
-    return BothModels(neural, ngram.log_probs(_sentences(sweep.corpus)), oov)
+    return JointVocabulary(sweep.spec, ngram).both_models(_sentences(sweep.corpus), neural), oov
+
+
+def fitted_weight(sweep: TokenSweep, ngram: Ngram) -> float:
+    both, _ = _score_corpus(sweep, ngram)
+    return best_weight(both.neural, both.ngram)
+
+
+def _perplexity_of(log_probs: HostArray) -> float | None:
+    return perplexity(float(log_probs.sum()), len(log_probs))
 
 
 def interpolated(sweep: TokenSweep, ngram: Ngram) -> Evaluation:
-    neural, counted, oov = both_models(sweep, ngram)
-    mixed = ngram.mix(neural, counted)
+    both, oov = _score_corpus(sweep, ngram)
+    impossible = both.ngram_oov & ngram.is_closed
+    if ngram.weight == 1 and impossible.any():
+        raise InputError(
+            f"{ngram.path} has no {UNKNOWN}, so alone it gives {impossible.sum():,} of these tokens "
+            "no probability; give a weight below 1"
+        )
+    mixed = both.mixed(ngram.weight)
     report = MixtureReport(
         tokens=len(mixed),
         oov=int(oov.sum()),
         log_prob=float(mixed.sum()),
-        perplexity=perplexity(mixed.sum(), len(mixed)),
-        perplexity_without_oov=perplexity(mixed[~oov].sum(), int((~oov).sum())),
+        perplexity=_perplexity_of(mixed),
+        perplexity_without_oov=_perplexity_of(mixed[~oov]),
         ngram_weight=ngram.weight,
-        perplexity_neural=perplexity(neural.sum(), len(mixed)),
-        perplexity_ngram=perplexity(counted.sum(), len(mixed)),
+        perplexity_neural=_perplexity_of(both.neural),
+        perplexity_ngram=_perplexity_of(both.ngram[~impossible]),
+        ngram_left_out=int(impossible.sum()),
     )
     sequences = int(np.count_nonzero(np.diff(sweep.examples.offsets)))
     return Evaluation(

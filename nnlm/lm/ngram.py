@@ -1,42 +1,79 @@
-"""An ARPA or KenLM model, and mixing its probabilities with a network's, token by token."""
+"""An ARPA or KenLM model."""
 
-import logging
 import math
+import mmap
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.schema import StreamSpec
 from nnlm.errors import InputError, import_extra
-from nnlm.formats.text import UNKNOWN
-from nnlm.lm.mixture import best_weight, mix
+from nnlm.files import scratch_folder
+from nnlm.formats import arpa
+from nnlm.formats.text import START, UNKNOWN
 from nnlm.outputs import note_input
 
-log = logging.getLogger(__name__)
-
+_BINARY_START = b"mmap lm "
+_CLOSED_BELOW = -90  # a base-10 log-probability of <unk> that stands for zero
 # What KenLM puts around the cause: the path, and a place in its C++.
 _WRAPPING = re.compile(r"^Cannot read model '.*?' \((.* threw \w+( because `.*?'\.)?)?|( Byte: \d+)?\)$")
 
 
 @contextmanager
-def _stderr_as_warnings(source: object) -> Iterator[None]:
-    """KenLM writes its complaints straight to the descriptor. After a failure, its exception says enough."""
-    with tempfile.TemporaryFile() as caught, os.fdopen(os.dup(2)) as original:
-        os.dup2(caught.fileno(), 2)
+def _without_stderr() -> Iterator[None]:
+    """KenLM writes straight to the descriptor that a file has no <unk>. nnlm says what that means instead."""
+    with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(original.fileno(), 2)
-        caught.seek(0)
-        for line in caught:
-            log.warning("%s: %s", source, " ".join(line.decode(errors="replace").split()))
+
+
+def _load(path: Path, name: Path, quietly: bool = False) -> Any:
+    kenlm = import_extra("kenlm", "ngram")
+    config = kenlm.Config()
+    config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+    try:
+        with _without_stderr() if quietly else nullcontext():
+            return kenlm.Model(os.fsencode(path), config)
+    except (OSError, UnicodeDecodeError) as error:
+        cause = _WRAPPING.sub("", " ".join(str(error).split())).strip(" .")[:300]
+        raise InputError(
+            f"KenLM cannot read {name}: {cause!r}; give an ARPA file or a KenLM binary"
+        ) from None
+
+
+def _binary_words(path: Path) -> list[str] | None:
+    """A KenLM binary ends with its words, <unk> first. None for any other file."""
+    with path.open("rb") as file:
+        if file.read(len(_BINARY_START)) != _BINARY_START:
+            return None
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = content.rfind(UNKNOWN.encode() + b"\0")
+            if start < 0:
+                raise InputError(f"{path} is truncated, or was built without its words; build it again")
+            return content[start:].decode(errors="replace").split("\0")[:-1]
+
+
+def _open(path: Path) -> tuple[Any, list[str]]:
+    """KenLM's model, and its words."""
+    if words := _binary_words(path):
+        return _load(path, path), words
+    words = arpa.read_words(path)
+    with suppress(InputError):
+        return _load(path, path, quietly=UNKNOWN not in words), words
+    # KenLM reads a strict file many times faster than Python, and in less memory. Any other is rewritten.
+    ngrams = {(UNKNOWN,): (arpa.NEVER, 0.0)} | arpa.read_arpa(path)
+    with scratch_folder() as folder:
+        with (folder / "strict.arpa").open("w", encoding="utf-8") as file:
+            arpa.write_arpa(ngrams, file)
+        return _load(folder / "strict.arpa", path), words
 
 
 @final
@@ -44,48 +81,21 @@ class Ngram:
     """`weight` is its share of each probability, and `unknown` how it spells a literal `<unk>`."""
 
     def __init__(self, path: str | os.PathLike[str], weight: float = 0.5, unknown: str = UNKNOWN) -> None:
-        kenlm = import_extra("kenlm", "ngram")
+        import_extra("kenlm", "ngram")
         if not 0 <= weight <= 1:
             raise InputError(f"the n-gram's weight is {weight}; give one from 0 to 1")
-        if not Path(path).is_file():
+        self.path, self.weight, self.unknown = Path(path), weight, unknown
+        if not self.path.is_file():
             raise InputError(f"the n-gram model {path} is not a file; check the path")
-        note_input(Path(path))
-        self.weight, self._unknown = weight, unknown
-        config = kenlm.Config()
-        config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
-        try:
-            with _stderr_as_warnings(path):
-                self._model = kenlm.Model(os.fsencode(path), config)
-        except (OSError, UnicodeDecodeError) as error:
-            cause = _WRAPPING.sub("", " ".join(str(error).split())).strip(" .")[:300]
-            cause = cause if cause.isprintable() else "it has stray bytes, such as a byte order mark"
-            raise InputError(
-                f"KenLM cannot read {path}: {cause}. Give a KenLM binary, "
-                "or an ARPA file that starts with \\data\\ and has tabs between its columns"
-            ) from None
-
-    def check_symbols(self, spec: StreamSpec) -> None:
-        """Warn if it hardly knows the network's training text, as when their case or units differ."""
-        if spec.vocabulary and spec.counts is not None:
-            unknown = np.array([word != UNKNOWN and word not in self._model for word in spec.vocabulary])
-            if (share := spec.counts[unknown].sum() / spec.counts.sum()) > 0.25:
-                log.warning(
-                    "the n-gram does not know %.0f%% of the network's training text; "
-                    "give one of the same case and units",
-                    100 * share,
-                )
+        note_input(self.path)
+        self._model, words = _open(self.path)
+        self.words = frozenset(words) - {START, UNKNOWN}  # those that it predicts by name
+        if unknown != UNKNOWN and unknown not in self._model and unknown != "<UNK>":
+            raise InputError(f"{path} has no word '{unknown}'; give its own spelling of a literal {UNKNOWN}")
+        self.is_closed: bool = self._model.score(UNKNOWN, bos=False, eos=False) < _CLOSED_BELOW
 
     def log_probs(self, sentences: Iterable[Sequence[str]]) -> HostArray:
-        """Natural logs: of each sentence's symbols and then its `</s>`, end to end."""
-        lines = (
-            " ".join(self._unknown if word == UNKNOWN else word for word in words) for words in sentences
-        )
-        scores = (score for line in lines for score, _, _ in self._model.full_scores(line))
+        """Natural logs: of each sentence's words and then its `</s>`, end to end."""
+        scores = (score for words in sentences for score, _, _ in self._model.full_scores(" ".join(words)))
         # Some tools write "never" as -inf, and not as ARPA's -99.
-        return math.log(10) * np.nan_to_num(np.fromiter(scores, np.float64), neginf=-99)
-
-    def mix(self, neural: HostArray, ngram: HostArray) -> HostArray:
-        return mix(neural, ngram, self.weight)
-
-    def fit(self, neural: HostArray, ngram: HostArray) -> None:
-        self.weight = best_weight(neural, ngram)
+        return math.log(10) * np.nan_to_num(np.fromiter(scores, np.float64), neginf=arpa.NEVER)

@@ -10,6 +10,7 @@ from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import END, Vocabulary
 from nnlm.lm import prefixes
+from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.oov import OovCounter
 from nnlm.runtime.runtime import Runtime
@@ -40,6 +41,7 @@ class Scorer:
         spec = runtime.graph.schema[TOKENS]
         self.vocabulary, self.units = Vocabulary(spec.vocabulary or ()), Units(spec.frontend)
         self.oovs = OovCounter(spec)
+        self._joint: dict[Ngram, JointVocabulary] = {}  # with the last n-gram used
 
     def score(
         self, sentences: Iterable[Sequence[str]], ngram: Ngram | None = None, oov_penalty: float = 0.0
@@ -69,7 +71,10 @@ class Scorer:
             self._runtime, self._output, ids, lengths, self._normalized, self._lanes
         )
         if ngram:
-            log_probs = ngram.mix(log_probs, ngram.log_probs(sentence[:-1] for sentence in batch))
+            if ngram not in self._joint:
+                self._joint = {ngram: JointVocabulary(self._runtime.graph.schema[TOKENS], ngram)}
+            both = self._joint[ngram].both_models((sentence[:-1] for sentence in batch), log_probs)
+            log_probs = both.mixed(ngram.weight)
         log_probs -= oov_penalty * oov
         start = 0
         for sentence in batch:

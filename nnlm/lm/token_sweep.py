@@ -5,7 +5,7 @@ from typing import NamedTuple, final
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import NEXT
+from nnlm.data.corpus.schema import NEXT, TOKENS
 from nnlm.errors import InputError
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.metrics.figures import Frames
@@ -36,6 +36,7 @@ class TokenSweep:
         frames: int | None = None,
     ) -> None:
         self.output, self.corpus, self.mode = runtime.language_output(), corpus, mode
+        self.spec = runtime.graph.schema[TOKENS]
         self.examples = runtime.graph.examples(corpus)
         if self.examples.masks or runtime.graph.warmup:
             raise InputError(

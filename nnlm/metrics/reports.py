@@ -67,9 +67,12 @@ class MixtureReport(PerplexityReport):
     ngram_weight: float
     perplexity_neural: float | None
     perplexity_ngram: float | None
+    ngram_left_out: int  # tokens that an n-gram without <unk> cannot score, and perplexity_ngram skips
 
     def last_clause(self) -> str:
         parts = f"network {self.perplexity_neural:.2f}, n-gram {self.perplexity_ngram:.2f}"
+        if self.ngram_left_out:
+            parts += f" (without {self.ngram_left_out:,} tokens that it cannot score)"
         return f"{parts} at weight {self.ngram_weight:.3f}"
 
 

@@ -1,4 +1,4 @@
-"""What holds for all commands. A new one is tested once GOOD has its required parameters."""
+"""What holds for all commands."""
 
 import re
 from pathlib import Path
@@ -6,71 +6,18 @@ from pathlib import Path
 import click
 import h5py
 import pytest
-import soundfile
 from click.testing import CliRunner
-from language_rig import arpa
+from every_command import COMMANDS, FREE_TEXT, WRITTEN, arguments, each_parameter, good, write_inputs
 from runs import into_closed_pipe, nnlm, refusal, snapshot, start, train_arguments
 
 from nnlm.backend.cuda import open_cuda
 from nnlm.cli.main import main
 from nnlm.errors import InputError
 
-GOOD = {
-    "checkpoint": "run",
-    "path": "config.yaml",
-    "inputs": "train.txt",
-    "folder": "new",
-    "data": "test.txt",
-    "nbest": "utterance.nbest",
-    "runs": "run",
-    "output": "new.safetensors",
-}
-GOOD_FOR = {
-    "plot": {"output": "new.png"},
-    "predict": {"output": "new.csv"},
-    "prepare table": {"inputs": "table.csv"},
-    "prepare audio": {"inputs": "sound.wav"},
-    "prepare kaldi": {"inputs": "features.ark"},
-}
-WRITTEN = {"folder", "output"}
-FREE_TEXT = {"prompt", "ngram_unk", "ignore"}
-
-
-def _leaves(group, words=()):
-    for name, command in group.commands.items():
-        if isinstance(command, click.Group):
-            yield from _leaves(command, (*words, name))
-        else:
-            yield " ".join((*words, name)), command
-
-
-COMMANDS = dict(_leaves(main))
-PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMMANDS[command].params]
-
 
 @pytest.fixture(autouse=True)
-def _other_inputs(project):
-    Path("lm.arpa").write_text(arpa(), "utf-8")
-    Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
-
-
-def each_parameter(condition):
-    chosen = [(command, parameter.name) for command, parameter in PARAMETERS if condition(parameter)]
-    return pytest.mark.parametrize(("command", "name"), chosen)
-
-
-def good(command, **given):
-    return GOOD | GOOD_FOR.get(command, {}) | given
-
-
-def arguments(command, **given):
-    words = command.split()
-    for parameter in COMMANDS[command].params:
-        if parameter.required or parameter.name in given:
-            words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
-            words.append(good(command, **given)[parameter.name])
-    needed = {"ngram_": "--ngram=lm.arpa", "cache_": "--cache=5"}
-    return words + [option for prefix, option in needed.items() if any(n.startswith(prefix) for n in given)]
+def _inputs(project):
+    write_inputs()
 
 
 def _foreign_hdf5(path):
@@ -88,13 +35,6 @@ BAD_FILES = {
     "foreign": _foreign_hdf5,
 }
 each_bad_file = pytest.mark.parametrize("fault", BAD_FILES)
-
-
-@pytest.fixture(autouse=True)
-def _good_inputs(project):
-    Path("table.csv").write_text("x,y\n1,2\n3,4\n")
-    Path("features.ark").write_text("key [ 1 2 ]\n")
-    soundfile.write("sound.wav", [0.1, -0.1] * 400, 16000)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -133,8 +73,8 @@ def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
 )
 def test_a_bad_value_is_refused(trained, command, name, value):
     value = "99999" if (name, value) == ("high_frequency", "-1") else value  # which counts down from the top
-    if name.endswith("penalty") and value == "-1":
-        pytest.skip("a negative penalty is a bonus")
+    if name.endswith(("penalty", "lm_cost_weight")) and value == "-1":
+        value = "nan"  # a negative one has a meaning
     before = snapshot()
     result = nnlm(*arguments(command, **{name: value}), code=2)
     assert value in result.stderr.splitlines()[-1]

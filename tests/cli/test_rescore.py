@@ -189,3 +189,48 @@ def test_the_interval_matches_the_normal_approximation():
     saved = np.random.default_rng(0).integers(-1, 3, 900)
     mean, margin = 10 * saved.mean(), 1.96 * 10 * saved.std() / 30
     assert gain_interval(saved, np.full(900, 10)) == pytest.approx([mean - margin, mean + margin], abs=0.07)
+
+
+def one_list(hypotheses, reference):
+    text = "".join(f"u-{rank} {words}\n" for rank, words in enumerate(hypotheses, 1))
+    costs = "".join(f"u-{rank} {rank}\n" for rank in range(1, len(hypotheses) + 1))
+    write("one", {"text": text, "ac_cost": costs, "ref": f"u {reference}\n"})
+    return ["rescore", "run", "one", *ONE_CORE]
+
+
+def test_errors_can_be_counted_by_character(trained):
+    command = [*one_list(["今天 天汽 很好", "今天 天气 很好"], "今天天气很好"), "--lm-weight=0"]
+    assert "give --error-unit char" in nnlm(*command).stderr
+    found = report(*command, "--error-unit=char")
+    assert [found[name] for name in ("errors_after", "words", "wer_oracle")] == [1, 6, 0]
+    result = nnlm(*command, "--error-unit=char")
+    assert "CER 16.67% before" in result.stdout and "6 characters" in result.stdout
+    assert "--error-unit" not in result.stderr
+
+
+def test_ignored_words_count_neither_in_scores_nor_in_errors(trained):
+    command = [
+        *one_list(["d d [noise]", "a [laugh] b [LAUGH] c"], "[laugh] A b c"),
+        "--lm-weight=5",
+        "--oov-penalty=99",
+    ]
+    assert report(*command, "-o", "best")["changed"] == 0
+    found = report(*command, "--ignore=[laugh]", "--ignore=[noise]", "--fold-case", "-o", "best")
+    assert [found[name] for name in ("words", "errors_before", "errors_after")] == [3, 3, 0]
+    assert Path("best").read_text() == "u a [laugh] b [LAUGH] c\n"
+    everything = [f"--ignore={word}" for word in ("[laugh]", "A", "b", "c")]
+    assert "all of its references' words are ignored" in refusal(*command, *everything)
+
+
+def test_extra_references_are_left_out_with_a_count(trained):
+    write("plain", SMALL)
+    write("extra", SMALL | {"ref": SMALL["ref"] + "z a\nzz b\n"})
+    found, expected = (report("rescore", "run", folder, *ONE_CORE) for folder in ("extra", "plain"))
+    assert found | {"data": "plain"} == expected
+    assert "2 of 4 references, such as 'z'" in nnlm("rescore", "run", "extra", *ONE_CORE).stderr
+
+
+def test_a_negative_weight_subtracts_the_first_passs_model(trained):
+    command = [*one_list(["a", "b"], "b"), "--lm-weight=0"]
+    Path("one/lm_cost").write_text("u-1 1\nu-2 7\n")
+    assert [report(*command, f"--lm-cost-weight={x}")["errors_after"] for x in (-0.1, -0.2)] == [1, 0]

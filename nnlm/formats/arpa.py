@@ -1,0 +1,113 @@
+"""ARPA n-gram files as toolkits really write them, and the one strict form that KenLM reads."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import IO, TypeAlias
+
+from nnlm.errors import InputError
+from nnlm.formats.text import END, START, UNKNOWN, read_lines, split_words
+
+log = logging.getLogger(__name__)
+
+NEVER = -99.0  # ARPA's base-10 log of zero
+
+Words: TypeAlias = tuple[str, ...]
+Ngrams: TypeAlias = dict[Words, tuple[float, float]]  # base-10 logs: the probability, and the backoff weight
+
+_SECTION = re.compile(r"\\(\d{1,3})-grams:", re.IGNORECASE)
+_COUNT = re.compile(r"ngram\s*(\d{1,3})\s*=\s*(\d{1,18})", re.IGNORECASE)
+_SPELLINGS = {"<UNK>": UNKNOWN}  # as in KenLM
+_ROUNDING = 1e-3  # some toolkits write a probability of one as a little more
+
+
+def _entry(fields: list[str], order: int, where: str) -> tuple[Words, tuple[float, float]]:
+    try:
+        if len(fields) - order not in (1, 2):
+            raise ValueError
+        probability, backoff = float(fields[0]), float(fields[-1]) if len(fields) == order + 2 else 0.0
+        if not (probability < _ROUNDING and backoff < math.inf):
+            raise ValueError
+    except ValueError:
+        found = " ".join(fields)
+        raise InputError(
+            f"{where}: {found!r:.100} is not a {order}-gram, "
+            "which is a base-10 log-probability, the words, and perhaps a backoff weight"
+        ) from None
+    words = tuple(_SPELLINGS.get(word, word) for word in fields[1 : order + 1])
+    return words, (min(max(probability, NEVER), 0.0), max(backoff, NEVER))
+
+
+def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
+    """Each n-gram, its numbers and its place. Whatever stands above `\\data\\` is a comment."""
+    lines = enumerate((line.strip(" \t") for batch in read_lines(path) for line in batch), 1)
+    if not any(line.lower() == "\\data\\" for _, line in lines):
+        raise InputError(f"{path} has no line \\data\\; give an ARPA file or a KenLM binary")
+    order, missing = 0, dict[int, int]()  # how many of each order the header promises beyond those seen
+    for number, line in lines:
+        where = f"{path}, line {number}"
+        if line.lower() == "\\end\\":
+            if any(missing.values()):
+                log.warning("%s: its header's counts are not those of its n-grams", path)
+            return
+        if section := _SECTION.fullmatch(line):
+            if int(section[1]) <= order:
+                raise InputError(
+                    f"{where}: the {section[1]}-grams follow the {order}-grams; list shorter ones first"
+                )
+            order = int(section[1])
+        elif line and order:
+            missing[order] = missing.get(order, 0) - 1
+            yield *_entry(split_words(line), order, where), where
+        elif count := _COUNT.fullmatch(line):
+            missing[int(count[1])] = int(count[2])
+    raise InputError(f"{path} is truncated: it has no line \\end\\; copy it again")
+
+
+def read_words(path: Path) -> list[str]:
+    """The unigrams. The rest of the file is not read."""
+    return [words[0] for words, _, _ in takewhile(lambda entry: len(entry[0]) == 1, _entries(path))]
+
+
+def _backed_off(ngrams: Ngrams, words: Words) -> float:
+    if words in ngrams:
+        return ngrams[words][0]
+    return ngrams.get(words[:-1], (0.0, 0.0))[1] + _backed_off(ngrams, words[1:])
+
+
+def read_arpa(path: Path) -> Ngrams:
+    """All of it, in memory, with the entries added that KenLM needs. They change no probability."""
+    ngrams: Ngrams = {(START,): (NEVER, 0.0)}
+    for words, numbers, where in _entries(path):
+        if len(words) > 1 and (unlisted := [word for word in words if (word,) not in ngrams]):
+            raise InputError(f"{where}: {unlisted[0]!r:.100} is not among the 1-grams; list it there")
+        ngrams[words] = numbers
+    if (END,) not in ngrams:
+        raise InputError(f"{path} has no 1-gram {END}, so it cannot score a sentence; give a model that has")
+    longest = max(map(len, ngrams))
+    ngrams |= {
+        words: (numbers[0], 0.0) for words, numbers in ngrams.items() if len(words) == longest
+    }  # never used
+    for words in chain(list(ngrams), [(START, END)]):  # KenLM needs a bigram, and every n-gram's context
+        for prefix in (words[:length] for length in range(2, len(words) + 1)):
+            if prefix not in ngrams:
+                ngrams[prefix] = min(0.0, _backed_off(ngrams, prefix)), 0.0
+    return ngrams
+
+
+def write_arpa(ngrams: Ngrams, file: IO[str]) -> None:
+    orders: list[list[Words]] = [[] for _ in range(max(map(len, ngrams)))]
+    for words in ngrams:
+        orders[len(words) - 1].append(words)
+    file.write("\\data\\\n")
+    file.writelines(f"ngram {order}={len(entries)}\n" for order, entries in enumerate(orders, 1))
+    for order, entries in enumerate(orders, 1):
+        file.write(f"\n\\{order}-grams:\n")
+        for words in entries:
+            probability, backoff = ngrams[words]
+            ending = f"\t{backoff}\n" if backoff else "\n"
+            file.write(f"{probability}\t{' '.join(words)}{ending}")
+    file.write("\n\\end\\\n")

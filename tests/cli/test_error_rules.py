@@ -1,0 +1,60 @@
+"""What `eval` counts as an error in a transcript."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from language_rig import CPU
+from pytest import approx
+from runs import ONE_CORE, evaluate, nnlm, refusal
+from series import write_corpus
+
+from nnlm import build
+
+SYMBOLS = ["[noise]", "ab", "AB", "cd", "abc", "d"]
+
+
+@pytest.fixture
+def said():
+    """Makes a corpus with this reference, and a model that says this hypothesis on it."""
+
+    def prepare(reference, hypothesis):
+        frames = np.eye(7)[[column for word in hypothesis.split() for column in (SYMBOLS.index(word) + 1, 0)]]
+        targets = np.array([SYMBOLS.index(word) for word in reference.split()])
+        write_corpus("train.h5", vocabularies={"targets": SYMBOLS}, features=[frames], targets=[targets])
+        Path("config.yaml").write_text("model: {layers: [{type: ctc}]}\ndata: {train: train.h5}\n")
+        model = build("config.yaml", **CPU)
+        model.parameters = np.append(9 * np.eye(7), np.zeros(7))
+        model.save("model.h5")
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("options", "errors", "words"),
+    [
+        ([], 3, 3),
+        (["--fold-case"], 2, 3),
+        (["--ignore=[noise]"], 1, 2),
+        (["--ignore=[NOISE]", "--fold-case"], 0, 2),
+    ],
+)
+def test_words_can_be_ignored_and_case_folded(said, options, errors, words):
+    said("ab cd [noise]", "[noise] AB cd")
+    found = evaluate("model.h5", "train.h5", *options)
+    assert (found["errors"], found["targets"], found["accuracy"]) == (errors, words, 0 if errors else 100)
+
+
+def test_characters_are_counted_without_spaces(said):
+    said("ab cd d", "abc d")
+    assert evaluate("model.h5", "train.h5", "--error-unit=char")["word_error_rate"] == approx(100 / 5)
+    assert (
+        "character error rate 20.00%"
+        in nnlm("eval", "model.h5", "train.h5", "--error-unit=char", *ONE_CORE).stdout
+    )
+
+
+def test_options_that_do_not_apply_are_refused(said, trained):
+    said("ab", "ab")
+    assert "no ctc output" in refusal("eval", "run", "--fold-case", *ONE_CORE)
+    assert "for language models" in refusal("eval", "model.h5", "train.h5", "--oov-penalty=1", *ONE_CORE)
