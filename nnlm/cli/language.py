@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _finite(_: Any, parameter: click.Parameter, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
-        raise click.BadParameter("give a finite number")
+        raise click.BadParameter(f"{value} is not a finite number")
     return value
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -78,6 +78,15 @@ def _backed_off(ngrams: Ngrams, words: Words) -> float:
     return ngrams.get(words[:-1], (0.0, 0.0))[1] + _backed_off(ngrams, words[1:])
 
 
+def _add_with_parts(ngrams: Ngrams, words: Words) -> None:
+    """KenLM looks an n-gram up by way of its beginning and its end, so both must be listed."""
+    if words not in ngrams:
+        ngrams[words] = min(0.0, _backed_off(ngrams, words)), 0.0
+    for part in words[:-1], words[1:]:
+        if part and part not in ngrams:
+            _add_with_parts(ngrams, part)
+
+
 def read_arpa(path: Path) -> Ngrams:
     """All of it, in memory, with the entries added that KenLM needs. They change no probability."""
     ngrams: Ngrams = {(START,): (NEVER, 0.0)}
@@ -91,10 +100,9 @@ def read_arpa(path: Path) -> Ngrams:
     ngrams |= {
         words: (numbers[0], 0.0) for words, numbers in ngrams.items() if len(words) == longest
     }  # never used
-    for words in chain(list(ngrams), [(START, END)]):  # KenLM needs a bigram, and every n-gram's context
-        for prefix in (words[:length] for length in range(2, len(words) + 1)):
-            if prefix not in ngrams:
-                ngrams[prefix] = min(0.0, _backed_off(ngrams, prefix)), 0.0
+    for words in list(ngrams):
+        _add_with_parts(ngrams, words)
+    _add_with_parts(ngrams, (START, END))  # KenLM needs a bigram
     return ngrams
 
 

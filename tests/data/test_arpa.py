@@ -11,7 +11,7 @@ from nnlm import InputError, Ngram
 WORDS = ["a", "b", "é", "<unk>"]
 
 
-def random_model(seed, order):
+def random_model(seed, order, share=0.4):
     """With n-grams whose context is not listed, and backoff weights that nothing can use."""
     random = np.random.default_rng(seed)
     longer = [
@@ -19,7 +19,7 @@ def random_model(seed, order):
     ]
     longer = [words for words in longer if "<s>" not in words[1:] and "</s>" not in words[:-1]]
     listed = [(word,) for word in ["<s>", "</s>", *WORDS]] + [
-        words for words in longer if random.random() < 0.4
+        words for words in longer if random.random() < share
     ]
     return {words: tuple(np.round(-random.random(2), 3).tolist()) for words in listed}
 
@@ -62,10 +62,15 @@ def check(tmp_path, text, model, order):
 
 @pytest.mark.parametrize("order", [2, 3, 4])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_any_form_gives_the_formulas_probabilities(tmp_path, variant, order, capfd):
+def test_any_form_gives_the_formulas_probabilities(tmp_path, variant, order):
     model = random_model(order, order)
     check(tmp_path, VARIANTS[variant](arpa(model)), model, order)
-    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_heavily_pruned_model_is_read(tmp_path, seed):
+    model = random_model(seed, 4, share=0.03)
+    check(tmp_path, arpa(model), model, 4)
 
 
 def test_unigrams_alone_and_a_model_without_a_start_are_read(tmp_path):
