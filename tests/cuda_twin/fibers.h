@@ -16,6 +16,7 @@
 #define __device__
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
+#define UNWATCHED __attribute__((no_sanitize("thread"), noinline))  // by races.h
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 struct Dim3 {
@@ -32,7 +33,10 @@ struct Fiber {
     bool started;
 };
 
+constexpr size_t STACK_BYTES = 65536 + 320;  // not a power of two, or all stacks share cache sets
+static char stacks[1024][STACK_BYTES];
 static Fiber fibers[1024];
+static unsigned long long blocks, barriers, first_block;  // counts so far, and this launch's first block
 static jmp_buf scheduler;
 static unsigned current;
 static State state;  // why the current fiber stopped
@@ -42,18 +46,16 @@ static void (*kernel)(void**);
 static void** arguments;
 
 // swapcontext makes a system call, so it only starts fibers; _longjmp switches between them.
-__attribute__((noinline)) static void suspend(State reason) {
+UNWATCHED static void suspend(State reason) {
     state = reason;
     if (!_setjmp(fibers[current].resume_at)) _longjmp(scheduler, 1);
 }
 
-static void serve() {
+UNWATCHED static void serve() {
     for (;;) kernel(arguments), suspend(FINISHED);
 }
 
-static void start(unsigned thread) {
-    constexpr size_t STACK_BYTES = 65536 + 320;  // not a power of two, or all stacks share cache sets
-    static char stacks[1024][STACK_BYTES];
+UNWATCHED static void start(unsigned thread) {
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_sp = stacks[thread];
@@ -63,7 +65,7 @@ static void start(unsigned thread) {
     setcontext(&context);
 }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
+UNWATCHED static void resume(unsigned thread) {
     current = thread;
     threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / blockDim.x / blockDim.y};
     if (_setjmp(scheduler)) return;
@@ -71,12 +73,12 @@ __attribute__((noinline)) static void resume(unsigned thread) {
     start(current);
 }
 
-static State fail(const char* message) {
+UNWATCHED static State fail(const char* message) {
     snprintf(failure, sizeof failure, "%s", message);
     return FAILED;
 }
 
-static State run_warp(unsigned first, unsigned lanes, bool backwards) {
+UNWATCHED static State run_warp(unsigned first, unsigned lanes, bool backwards) {
     for (;;) {
         State common = FINISHED;
         for (unsigned k = 0; k < lanes; k++) {
@@ -91,9 +93,9 @@ static State run_warp(unsigned first, unsigned lanes, bool backwards) {
     }
 }
 
-static State run_block(bool backwards) {
+UNWATCHED static State run_block(bool backwards) {
     unsigned threads = blockDim.x * blockDim.y * blockDim.z, warps = (threads + 31) / 32;
-    for (;;) {
+    for (blocks++;; barriers++) {
         State common = FINISHED;
         for (unsigned k = 0; k < warps; k++) {
             unsigned first = 32 * (backwards ? warps - 1 - k : k);
@@ -106,12 +108,12 @@ static State run_block(bool backwards) {
     }
 }
 
-__attribute__((noinline, cold)) static void out_of_bounds(long long i, long long count) {
+UNWATCHED __attribute__((cold)) static void out_of_bounds(long long i, long long count) {
     snprintf(failure, sizeof failure, "index %lld is outside 0..%lld", i, count - 1);
     suspend(FAILED);
 }
 
-__attribute__((noinline, cold)) static void misaligned() {
+UNWATCHED __attribute__((cold)) static void misaligned() {
     fail("an address is not aligned to its pack");
     suspend(FAILED);
 }
@@ -129,9 +131,10 @@ void call(void (*function)(Parameters...), void** values) {
 }  // namespace twin
 
 // Returns what went wrong, or null.
-EXPORTED const char* launch(void (*kernel)(void**), const Dim3* shape, void** arguments) {
+EXPORTED UNWATCHED const char* launch(void (*kernel)(void**), const Dim3* shape, void** arguments) {
     twin::kernel = kernel, twin::arguments = arguments;
     gridDim = shape[0], blockDim = shape[1];
+    twin::first_block = twin::blocks + 1;
     bool backwards = false;
     for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
@@ -156,17 +159,9 @@ static unsigned __float_as_uint(float value) {
 static void __syncthreads() { twin::suspend(twin::AT_BARRIER); }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+UNWATCHED T __shfl_xor_sync(unsigned, T value, int distance) {
     memcpy(&twin::offered[twin::current % 32], &value, sizeof value);
     twin::suspend(twin::AT_SHUFFLE);
     memcpy(&value, &twin::exchanged[(twin::current % 32) ^ distance], sizeof value);
     return value;
-}
-
-template <class T>
-T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }
-
-template <class T>
-T atomicCAS(T* address, T expected, T value) {
-    return std::exchange(*address, *address == expected ? value : *address);
 }

@@ -151,15 +151,14 @@ __device__ inline T row_sum(T value) {
 // Adds up the sums that a block's threads have for their columns j. An `out` of one element gets all columns.
 template <class Pack>
 __device__ inline void add_strip_sums(Pack own, Index j, Out<Reals> out) {
-    __shared__ Pack sums[STRIP][STRIP];
-    sums[threadIdx.y][threadIdx.x] = own;
+    __shared__ Real sums[STRIP][STRIP * Pack::SIZE];
+    UNROLLED(k, Pack::SIZE) sums[threadIdx.y][threadIdx.x * Pack::SIZE + k] = own[k];
     __syncthreads();
     // From here on a thread has one real, so that a warp's atomic additions lie side by side.
     unsigned thread = threadIdx.y * STRIP + threadIdx.x;
     bool has_column = thread < STRIP * Pack::SIZE;
     Real sum = 0;
-    if (has_column)
-        for (unsigned y = 0; y < blockDim.y; y++) sum += sums[y][thread / Pack::SIZE][thread % Pack::SIZE];
+    if (has_column) for (unsigned y = 0; y < blockDim.y; y++) sum += sums[y][thread];
     __syncthreads();  // the next call reuses sums
     Index column = (j - threadIdx.x) * Pack::SIZE + thread;
     if (out.size() == 1) {

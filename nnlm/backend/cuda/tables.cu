@@ -8,10 +8,12 @@ KERNEL(gather_rows) {
 KERNEL(claim_rows) {
     constexpr int FREE = -1, MARKED = -2;
     FOR_EACH(i, ids.rows) {
-        if (ids[i] < 0 || slot_of[ids[i]] != FREE) continue;  // spares a frequent word most of its atomics
+        if (ids[i] < 0) continue;
+        volatile int& own_slot = slot_of[ids[i]];  // other threads use it meanwhile
+        if (own_slot != FREE) continue;            // spares a frequent word most of its atomics
         if (atomicCAS(&slot_of[ids[i]], FREE, MARKED) != FREE) continue;
         int slot = atomicAdd(&count[0], 1);
-        slot_of[ids[i]] = slot;
+        own_slot = slot;
         claimed[slot] = ids[i];
     }
 }
