@@ -5,17 +5,27 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, read_table
+from nnlm.formats.not_text import LATTICE_TO_NBEST
 from nnlm.formats.text import split_words, without_markers
 
 log = logging.getLogger(__name__)
 
 _SRILM_PAUSE = "-pau-"
 _SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
+_LATTICE_LINES = 50  # of a file's start, in which a lattice is looked for
+_LATTICES = (
+    (r"\A\S+ \n\d+ \d+\s+\S", f"a Kaldi lattice in text form, not an n-best list; {LATTICE_TO_NBEST}"),
+    (
+        r"^(I=\d|J=\d|N=\d+\s+L=\d|NODES=\d)",
+        "an HTK lattice, not an n-best list; make n-best lists of it with SRILM's lattice-tool",
+    ),
+)
 
 
 class Hypothesis(NamedTuple):
@@ -149,8 +159,21 @@ def _read_srilm(files: list[Path]) -> tuple[dict[str, list[Hypothesis]], dict[st
             raise InputError(f"{file}: its name is the utterance's id, so must be one word; rename it")
         if utterance in lists:
             raise InputError(f"{origins[utterance]} and {file} are both for '{utterance}'; keep one of them")
-        lists[utterance], origins[utterance] = list(map(_srilm_hypothesis, read_table(file))), str(file)
+        lists[utterance], origins[utterance] = _read_srilm_file(file), str(file)
     return lists, origins
+
+
+def _read_srilm_file(file: Path) -> list[Hypothesis]:
+    entries = read_table(file)
+    first = list(islice(entries, _LATTICE_LINES))
+    try:
+        return list(map(_srilm_hypothesis, chain(first, entries)))
+    except InputError:
+        start = "".join(f"{entry.key} {entry.value}\n" for entry in first)
+        for pattern, cause in _LATTICES:
+            if re.search(pattern, start, re.MULTILINE):
+                raise InputError(f"{file} is {cause}") from None
+        raise
 
 
 def _srilm_hypothesis(entry: TableEntry) -> Hypothesis:

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
+from nnlm.formats.not_text import HEAD_BYTES, explain
 from nnlm.outputs import note_input
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
@@ -55,23 +56,25 @@ def display_name(path: Path) -> str:
 
 def read_blocks(path: Path) -> Iterator[bytes]:
     """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
-    name, line, unfinished = display_name(path), 1, ""
+    name, line, unfinished, head = display_name(path), 1, "", b""
     # Bad bytes pass as surrogates, so that _encode can say on which line they are.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
     with _open_binary(path) as file:
         for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
+            head += arrived[: HEAD_BYTES - len(head)]
             fresh = decoder.decode(arrived, final=not arrived)
             text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
             cut = max(map(text.rfind, string.whitespace)) + 1
-            block, unfinished = _encode(text[:cut], name, line), text[cut:]
+            block, unfinished = _encode(text[:cut], name, line, head), text[cut:]
             line += block.count(b"\n")
             if len(unfinished) > MAX_WORD_CHARACTERS:
+                _encode(unfinished, name, line, head)  # it may not be text at all
                 raise InputError(
                     f"{name}, line {line}: over {MAX_WORD_CHARACTERS:,} characters without a space; "
                     "give text whose words are separated by spaces"
                 )
             yield block
-    yield _encode(unfinished, name, line)
+    yield _encode(unfinished, name, line, head)
 
 
 def read_lines(path: Path) -> Iterator[list[str]]:
@@ -148,15 +151,13 @@ def _open_binary(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _encode(text: str, name: str, first_line: int) -> bytes:
+def _encode(text: str, name: str, first_line: int, head: bytes) -> bytes:
+    """`head` is the file's start, which tells what it is if it is not text."""
     position = text.find("\0")
-    cause = "a NUL byte, so this is UTF-16 or not text; convert it, as in: iconv -f UTF-16 -t UTF-8"
     if position < 0:
         try:
             return text.encode()
         except UnicodeEncodeError as error:
             position = error.start
-            byte = text[position].encode(errors="surrogateescape").hex()
-            cause = f"byte 0x{byte} is not UTF-8; convert the file, as in: iconv -f WINDOWS-1252 -t UTF-8"
-    line = first_line + text.count("\n", 0, position)
-    raise InputError(f"{name}, line {line}: {cause}")
+    byte = text[position].encode(errors="surrogateescape")[0]
+    raise InputError(explain(name, first_line + text.count("\n", 0, position), byte, head))

@@ -94,7 +94,7 @@ def test_the_way_text_is_saved_does_not_matter(tmp_path, name):
 
 
 BAD_TEXT = {
-    "latin.txt": (b"one\r\ntwo\r\ncaf\xe9 noir\n", "line 3: byte 0xe9 is not UTF-8; convert"),
+    "latin.txt": (b"one\r\ntwo\r\ncaf\xe9 noir\n", "line 3: byte 0xe9 is not UTF-8; .*iconv"),
     "cut.txt": (b"one\n\xc3", "line 2: byte 0xc3"),
     "wide.txt": (TEXT.encode("utf-16"), "line 1: .*UTF-16"),
     "empty.txt": (b"", "is empty"),
