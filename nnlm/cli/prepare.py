@@ -7,6 +7,7 @@ import click
 
 from nnlm.cli.options import PATH
 from nnlm.cli.prepare_speech import audio, kaldi
+from nnlm.cli.target_options import UNITS
 from nnlm.errors import InputError
 
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
@@ -25,7 +26,8 @@ def prepare() -> None:
 )
 @click.option("--min-count", type=int, metavar="N", default=1, help="Keep the words seen at least N times.")
 @click.option("--vocab", type=PATH, metavar="FILE", help="Keep these words: one a line, or 'word id' lines.")
-@click.option("--units", type=click.Choice(["words", "chars", "sentencepiece"]), help="By default, words.")
+@click.option("--unk", metavar="WORD", default="<unk>", help="The word for all others; by default, <unk>.")
+@click.option("--units", type=UNITS, help="By default, words.")
 @click.option("--sentencepiece", "pieces", type=PATH, metavar="MODEL", help="Split words with this model.")
 def text(
     inputs: tuple[Path, ...],
@@ -33,6 +35,7 @@ def text(
     vocab_size: int | None,
     min_count: int,
     vocab: Path | None,
+    unk: str,
     units: Any,
     pieces: Path | None,
 ) -> None:
@@ -40,6 +43,7 @@ def text(
 
     INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
     says otherwise; then the others become <unk>. `--units sentencepiece --vocab-size N` trains N pieces.
+    `--units unspaced-chars` suits Chinese: characters, with no symbol between words.
 
     \b
     Example:
@@ -53,7 +57,7 @@ def text(
     size = vocab_size if units == "sentencepiece" else None
     if (size is not None and size < 3) or bool(size) + bool(pieces) != (units == "sentencepiece"):
         raise InputError("--units sentencepiece takes either --vocab-size N or --sentencepiece MODEL")
-    rule = VocabularyRule(None if size else vocab_size, min_count, vocab)
+    rule = VocabularyRule(None if size else vocab_size, min_count, vocab, unk)
     summary = prepare_text(inputs, output, rule, units=UnitSettings(type=units, size=size, model=pieces))
     click.echo(f"{output}: {summary}")
 

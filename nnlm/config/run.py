@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nnlm.backend.device import Precision
 from nnlm.config.model import ModelSettings
 from nnlm.data.corpus.schema import Normalization
 from nnlm.data.text.units import UnitSettings
+from nnlm.formats.text import UNKNOWN
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 
@@ -147,6 +148,12 @@ class VocabularySettings(Settings):
     size: Count | None = None
     min_count: Count = 1
     file: Path | None = None
+    unknown: str = UNKNOWN  # the word that stands for all others
+
+    @model_serializer(mode="wrap")
+    def _without_usual_unknown(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Readers of checkpoint format 1 refuse the key."""
+        return {key: value for key, value in dump(self).items() if (key, value) != ("unknown", UNKNOWN)}
 
 
 @final

@@ -22,7 +22,7 @@ def best_words(parts: Iterable[HostArray], task: Task, target: StreamSpec) -> It
     """A sequence's transcript, its label, or each frame's class. `parts` are its log-probabilities."""
     symbols = target.symbols
     if task is Task.TRANSCRIPT:
-        return target.units.words(symbols[index] for index in _transcript(parts))
+        return target.transcript_units.words(symbols[index] for index in _transcript(parts))
     if task is Task.SEQUENCE_LABEL:
         total = sum((part.sum(axis=0, dtype=np.float64) for part in parts), np.float64(0))
         return [symbols[total.argmax()]] if total.ndim else []

@@ -1,7 +1,6 @@
 """Reranking n-best lists with a language model, and the word error rates that result."""
 
 import logging
-import re
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from nnlm.backend.device import HostArray
+from nnlm.data.text.advice import UNSPACED_SCRIPT
 from nnlm.decoding.weights import Costs, Weights, tune
 from nnlm.errors import InputError, RunError
 from nnlm.formats.nbest import Hypothesis, Nbest
@@ -21,7 +21,6 @@ from nnlm.metrics.errors import ErrorRules, edit_errors
 
 log = logging.getLogger(__name__)
 
-_UNSPACED_SCRIPTS = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Han
 _RESAMPLES = 2000
 _RATES = ("wer_before", "wer_after", "wer_oracle")
 
@@ -109,7 +108,7 @@ def _warn_about_case(path: Path, references: list[list[str]], hypotheses: list[l
 
 def _warn_about_unspaced(path: Path, references: list[list[str]]) -> None:
     text = "".join(chain(*references))
-    if 2 * len(_UNSPACED_SCRIPTS.findall(text)) > len(text):
+    if 2 * len(UNSPACED_SCRIPT.findall(text)) > len(text):
         log.warning(
             "%s: errors in this script are usually counted by character; give --error-unit char", path
         )

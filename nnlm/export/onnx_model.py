@@ -63,7 +63,9 @@ def export_sherpa(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
     scores = op("Squeeze", op("GatherElements", log_probs, op("Unsqueeze", targets, [2]), axis=2), [2])
     scored = op("Where", op("LessOrEqual", places, lengths), scores, 0.0)
     main.output("nll", op("Neg", op("ReduceSum", scored, [1], keepdims=0)), ["N"])
-    model = main.finish({"vocabulary": json.dumps(vocabulary)})
+    units = graph.schema[TOKENS].units
+    facts = {"vocabulary": vocabulary, "units": units.kind, "unknown": units.unknown}
+    model = main.finish({key: json.dumps(value) for key, value in facts.items()})
     _write(model, path, check_sherpa(model, Runtime(checkpoint.place(ops)), output, end))
 
 
@@ -78,10 +80,13 @@ def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
         spec = graph.schema[stream]
         if symbols := outputs[prefix].symbols(graph.schema) if prefix in outputs else spec.vocabulary:
             names[f"{prefix}vocabulary"] = symbols
-        if spec.symbolic and stream in (TOKENS, *graph.needs.transcripts):
+        if stream == TOKENS:
             names[f"{prefix}units"] = spec.units.kind
-        if stream in graph.needs.transcripts and spec.units.kind == "sentencepiece":
-            names[f"{prefix}sentencepiece"] = json.loads(spec.frontend or "")["model"]
+            names[f"{prefix}unknown"] = spec.units.unknown
+        elif stream in graph.needs.transcripts:
+            names[f"{prefix}units"] = spec.transcript_units.kind
+            if spec.transcript_units.model:
+                names[f"{prefix}sentencepiece"] = spec.transcript_units.model
         if spec.columns:
             names[f"{prefix}columns"] = spec.columns
     return names

@@ -16,5 +16,7 @@ def export_safetensors(checkpoint: Checkpoint, path: Path) -> None:
         for fact in ("vocabulary", "columns", "shift", "scale"):
             if (value := getattr(stream, fact)) is not None:
                 metadata[fact if name == TOKENS else f"{name}.{fact}"] = json.dumps(list(value))
+    if tokens := checkpoint.graph.schema.get(TOKENS):
+        metadata |= {"units": json.dumps(tokens.units.kind), "unknown": json.dumps(tokens.units.unknown)}
     with open_output(path) as file:
         file.write(safetensors.save(dict(checkpoint.parameters), metadata))

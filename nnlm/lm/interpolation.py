@@ -14,7 +14,6 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError
 from nnlm.formats.text import START, UNKNOWN
 from nnlm.lm.mixture import best_weight, mix
@@ -41,12 +40,11 @@ class BothModels(NamedTuple):
 class JointVocabulary:
     def __init__(self, spec: StreamSpec, ngram: Ngram) -> None:
         self._spec, self._ngram = spec, ngram
-        self._vocabulary = vocabulary = Vocabulary(spec.vocabulary or ())
-        self._unknown = vocabulary.words[vocabulary.unknown]
+        self._unknown = spec.units.unknown
         # The n-gram may have a word of its own for the network's unknown one.
         named = self._unknown if ngram.unknown == UNKNOWN else ngram.unknown
         self._counterpart = named if named in ngram.words else UNKNOWN
-        self._network_words = set(vocabulary.words) - {START, UNKNOWN, self._unknown}
+        self._network_words = set(spec.text_vocabulary.words) - {START, self._unknown}
         self._ngram_words = ngram.words - {self._counterpart}
         self._network_sharers = 1 + len(self._ngram_words - self._network_words)
         self._ngram_sharers = 1 + len(self._network_words - self._ngram_words)
@@ -74,7 +72,7 @@ class JointVocabulary:
 
         def respelled() -> Iterator[list[str]]:
             for sentence in sentences:
-                words = [self._counterpart if word in (UNKNOWN, self._unknown) else word for word in sentence]
+                words = [self._counterpart if word == self._unknown else word for word in sentence]
                 network_oov.extend([*(word not in self._network_words for word in sentence), False])
                 ngram_oov.extend([*(word not in self._ngram.words for word in words), False])
                 yield words

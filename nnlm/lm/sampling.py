@@ -9,7 +9,6 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import END
 from nnlm.errors import InputError
 from nnlm.formats.text import split_words, without_markers
@@ -51,10 +50,10 @@ def generate(
 ) -> Iterator[str]:
     """Sentences without end, each starting with the prompt. A streamed model remembers those before."""
     name, spec = runtime.language_output(), runtime.graph.schema[TOKENS]
-    units, symbols, generator = Units(spec.frontend), spec.vocabulary or [], np.random.default_rng(seed)
+    units, symbols, generator = spec.units, spec.vocabulary or [], np.random.default_rng(seed)
     opening, state = list(units.encode(without_markers(split_words(prompt)))), State()
     if unknown := sorted(set(opening).difference(symbols)):
-        log.warning("the model reads these in the prompt as <unk>: %s", " ".join(unknown))
+        log.warning("the model reads these in the prompt as %s: %s", units.unknown, " ".join(unknown))
     while True:
         sentence, state = [END, *opening], state if streamed else State()
         unread = list(sentence)

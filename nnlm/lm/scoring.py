@@ -7,8 +7,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.data.text.units import Units
-from nnlm.data.text.vocabulary import END, Vocabulary
+from nnlm.data.text.vocabulary import END
 from nnlm.lm import prefixes
 from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.ngram import Ngram
@@ -39,7 +38,7 @@ class Scorer:
         self._runtime, self._output = runtime, runtime.language_output(normalized)
         self._normalized, self._lanes = normalized, lanes or _LANES
         spec = runtime.graph.schema[TOKENS]
-        self.vocabulary, self.units = Vocabulary(spec.vocabulary or ()), Units(spec.frontend)
+        self.vocabulary, self.units = spec.text_vocabulary, spec.units
         self.oovs = OovCounter(spec)
         self._joint: dict[Ngram, JointVocabulary] = {}  # with the last n-gram used
 

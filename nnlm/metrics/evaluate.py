@@ -10,7 +10,8 @@ import numpy as np
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import MASKS
+from nnlm.data.corpus.schema import MASKS, TOKENS
+from nnlm.data.text.units import Units
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
@@ -21,6 +22,7 @@ from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import Mode
 
 _ROWS = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
+_LONGEST_WORDS = 15  # symbols on average; a text with longer "words" is not divided into words
 _ALL_FRAMES = ""  # in place of a mask's name
 
 
@@ -35,10 +37,14 @@ def check_output_names(graph: Graph) -> None:
 
 def with_per_word(evaluation: Evaluation, corpus: Corpus) -> Evaluation:
     """Add the perplexity a word, if the corpus is of characters or pieces."""
-    report, words = evaluation.first, corpus.attributes.get("words", "")
-    if not isinstance(report, PerplexityReport) or not words.isdecimal():
+    report, words, tokens = evaluation.first, corpus.attributes.get("words", ""), corpus.streams.get(TOKENS)
+    if not isinstance(report, PerplexityReport) or tokens is None:
         return evaluation
-    count = int(words) + (evaluation.sequences or 0)
+    if not words.isdecimal() and Units(tokens.frontend).kind == "words":
+        return evaluation
+    count = int(words) + (evaluation.sequences or 0) if words.isdecimal() else 0
+    if report.tokens > _LONGEST_WORDS * count:
+        return replace(evaluation, per_word=PerWord(None, None))
     return replace(evaluation, per_word=PerWord(count, perplexity(report.log_prob, count)))
 
 

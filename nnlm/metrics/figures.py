@@ -168,7 +168,7 @@ class TranscriptFigures(Figures):
         super().__init__(output, target)
         self._rules = rules
         self._references, self._symbols = references, target.symbols
-        self._units, self._ignored = target.units, _spellings(rules)
+        self._units, self._ignored = target.transcript_units, _spellings(rules)
 
     def add(self, found: Findings, frames: Frames) -> None:
         assert self._references

@@ -8,12 +8,13 @@ import numpy as np
 
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.data.text.vocabulary import UNKNOWN, Vocabulary
+from nnlm.data.text.advice import Spacing, name_unknown, rival_unknown
+from nnlm.data.text.units import SPACE, UNSPACED
 
 log = logging.getLogger(__name__)
 
 _LISTED = 10
-_SUSPICIOUS_SHARE = 0.1  # beyond twice the training text's share of <unk>
+_SUSPICIOUS_SHARE = 0.1  # beyond twice the training text's share of the unknown word
 
 
 @final
@@ -29,19 +30,39 @@ class OovCounter:
         if not count or known is None or counts is None:
             return
         listed = ", ".join(f"{word} ({times:,})" for word, times in self.unknown.most_common(_LISTED))
-        units = "symbols" if self._spec.frontend else "words"
-        share = f"{count:,} of {self.words:,} {units} ({count / self.words:.1%}) are OOV"
-        usual = _SUSPICIOUS_SHARE + 2 * counts[known.index(UNKNOWN)] / counts.sum()
+        units, unknown = self._spec.units, self._spec.text_vocabulary.unknown
+        symbols = "words" if units.kind == "words" else "symbols"
+        share = f"{count:,} of {self.words:,} {symbols} ({count / self.words:.1%}) are OOV"
+        usual = _SUSPICIOUS_SHARE + 2 * counts[unknown] / counts.sum()
         if count <= 1 + usual * self.words:  # one more, lest a single OOV condemn a short text
             log.info("%s: %s; commonest: %s", source, share, listed)
-            return
-        hint, vocabulary = "", set(known)
-        for case, convert in (("lower", str.lower), ("upper", str.upper)):
+        else:
+            log.warning(
+                "%s does not look like the training text: %s%s; commonest: %s",
+                source,
+                share,
+                self._hint(set(known)),
+                listed,
+            )
+        trained = (known[index] for index in np.flatnonzero(counts).tolist())
+        if not counts[unknown] and (rival := rival_unknown(trained, units.unknown)):
+            log.warning(
+                "OOVs are scored as %s, which training never saw; to use its %s instead, train with %s",
+                units.unknown,
+                rival,
+                name_unknown(rival),
+            )
+
+    def _hint(self, vocabulary: set[str]) -> str:
+        count = self.unknown.total()
+        if 2 * self.unknown[SPACE] > count:
+            return f"; the model knows no spaces, so remove them, or train with the units {UNSPACED}"
+        if space := Spacing.of(self.unknown.items(), sentences=0).other_space:
+            return f"; they hold {space}, which does not divide words"
+        for case, convert in (("upper", str.upper), ("lower", str.lower)):
             if 2 * sum(times for word, times in self.unknown.items() if convert(word) in vocabulary) > count:
-                hint = f"; most would be known in {case} case"
-        log.warning(
-            "%s does not look like the training text: %s%s; commonest: %s", source, share, hint, listed
-        )
+                return f"; most would be known in {case} case"
+        return ""
 
 
 def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
@@ -50,7 +71,7 @@ def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
     counts = np.zeros(len(words), np.int64)
     for block in stream.blocks():
         np.add.at(counts, block, 1)
-    unknown = np.flatnonzero((Vocabulary(spec.vocabulary or ()).ids(words) < 0) & (counts > 0))
+    unknown = np.flatnonzero((spec.text_vocabulary.ids(words) < 0) & (counts > 0))
     counter.words = stream.frames
     counter.unknown.update({words[index]: int(counts[index]) for index in unknown})
     counter.report(source)

@@ -153,7 +153,7 @@ class RegressionReport(Report):
 class PerWord:
     """For a model of characters or pieces. Like tokens, words include one `</s>` a sentence."""
 
-    words: int
+    words: int | None  # None for a text that is not divided into words
     perplexity_per_word: float | None
 
 
@@ -234,7 +234,7 @@ class Evaluation:
     def summary(self) -> str:
         """All of it in one line."""
         clauses = self.first.clauses(self.mode)
-        if self.per_word:
+        if self.per_word and self.per_word.perplexity_per_word:
             clauses.insert(
                 -1, f"{self.per_word.perplexity_per_word:.2f} a word, over {self.per_word.words:,}"
             )

@@ -13,12 +13,13 @@ from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.text.units import format_version
 from nnlm.errors import InputError
 from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 
-FORMAT, VERSION = "nnlm checkpoint", 1
+FORMAT, VERSION = "nnlm checkpoint", 2  # the newest; a model is saved in the lowest that holds it
 
 Tree: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
 
@@ -61,8 +62,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         name: {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
         for name, spec in checkpoint.graph.schema.items()
     }
+    version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
     with write_hdf5(path) as file:
-        file.attrs.update(format=FORMAT, version=VERSION)
+        file.attrs.update(format=FORMAT, version=version)
         file["config"] = json.dumps(checkpoint.config.plain())
         file["progress"] = json.dumps(checkpoint.progress)
         _write(
@@ -77,9 +79,9 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             raise InputError(
                 f"{path} is not an nnlm checkpoint; give a run folder, or its best.h5 or last.h5"
             )
-        if (version := file.attrs["version"]) != VERSION:
+        if (version := file.attrs["version"]) not in range(1, VERSION + 1):
             raise InputError(
-                f"{path} has format version {version}, and this nnlm reads {VERSION}; upgrade nnlm"
+                f"{path} has format version {version}, and this nnlm reads up to {VERSION}; upgrade nnlm"
             )
         config = Config.model_validate(json.loads(file["config"][()]))
         schema: Schema = {name: StreamSpec(**parts) for name, parts in _read(file["streams"]).items()}

@@ -6,6 +6,7 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.text import UNKNOWN
 from nnlm.network.graph import Graph
@@ -45,7 +46,7 @@ class InputEncoder:
     def _symbols(self, name: str, values: HostArray) -> HostArray:
         ids, width = self._ids[name], self._schema[name].width
         if values.dtype.kind == "U" and values.ndim == 1:
-            unknown = ids.get(UNKNOWN, -1)
+            unknown = ids.get(self._schema[name].units.unknown if name == TOKENS else UNKNOWN, -1)
             values = np.array([ids.get(word, unknown) for word in values.tolist()])
         if values.ndim != 1 or not are_ids(values, width):
             raise InputError(f"'{name}' takes a list of the model's symbols, or of ids below {width}")

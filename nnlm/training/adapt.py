@@ -12,7 +12,6 @@ from nnlm.data.batching.columns import Match, differences, match_columns
 from nnlm.data.batching.examples import TextExamples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
-from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
@@ -57,7 +56,7 @@ def inherit_schema(source: Graph, new: Schema, corpus: Corpus) -> Schema:
     for name in source.schema.keys() & new.keys():
         old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
         if name == TOKENS:
-            spec = replace(old, counts=TextExamples(corpus, Vocabulary(old.vocabulary or ())).counts())
+            spec = replace(old, counts=TextExamples(corpus, old.text_vocabulary).counts())
         elif old.symbolic != learned.symbolic:
             spec = old if is_input else learned
         elif old.symbolic:

@@ -13,7 +13,7 @@ from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings
-from nnlm.data.text.vocabulary import VocabularyRule
+from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.metrics.evaluate import check_output_names
@@ -86,6 +86,8 @@ def config_graph(config: Config, source: Checkpoint | None) -> Graph:
 def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) -> str:
     parts = [f"{rule.size} {rule.min_count}"]
     named = units.frontend if isinstance(units, Units) else f"{units.type} {units.size}"
+    if rule.unknown != UNKNOWN:
+        parts.append(rule.unknown)
     parts.append(hashlib.sha256(str(named).encode()).hexdigest())
     for path in filter(None, (text, rule.file, units.model if isinstance(units, UnitSettings) else None)):
         if not path.is_file():

@@ -51,6 +51,8 @@ def _model(config: Config, graph: Graph) -> dict[str, Any]:
     return {
         "mode": config.training.mode,
         "vocabulary_size": graph.schema[TOKENS].width if TOKENS in graph.schema else None,
+        "units": graph.schema[TOKENS].units.kind if TOKENS in graph.schema else None,
+        "unknown_word": graph.schema[TOKENS].units.unknown if TOKENS in graph.schema else None,
         "parameters": graph.parameter_count,
         "multiply_adds_per_frame": graph.multiply_adds,
         "latency_frames": "whole sequence" if graph.latency is None else graph.latency,

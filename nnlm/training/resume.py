@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from nnlm.config.run import Config, Decay
-from nnlm.data.corpus.schema import Schema
+from nnlm.data.corpus.schema import TOKENS, Schema
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
 
@@ -41,6 +41,8 @@ def _vocabulary_differences(old: Schema, new: Schema) -> Iterator[str]:
                 )
                 yield f"the vocabulary of '{name}' differs: {change}"
                 break
+    if TOKENS in old.keys() & new.keys():
+        yield from _differences("the unknown word", old[TOKENS].units.unknown, new[TOKENS].units.unknown)
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

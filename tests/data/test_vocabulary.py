@@ -3,8 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
+from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
 from nnlm.errors import InputError
+
+
+def test_a_table_whose_symbol_is_a_space_has_that_between_words(tmp_path):
+    (tmp_path / "tokens.txt").write_text("  0\na 1\n<blk> 2\n")
+    assert read_symbols(tmp_path / "tokens.txt") == ["<space>", "a", "<blk>"]
 
 
 def test_markers_are_appended_and_unseen_words_are_negative():
@@ -21,7 +26,7 @@ def test_markers_are_appended_and_unseen_words_are_negative():
 )
 def test_lists_and_tables_keep_their_ids(tmp_path, text):
     (tmp_path / "words").write_bytes(text.encode())
-    assert read_vocabulary(tmp_path / "words").words == ["b", "7", "é", "</s>", "<unk>"]
+    assert Vocabulary(read_symbols(tmp_path / "words")).words == ["b", "7", "é", "</s>", "<unk>"]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,7 @@ def test_lists_and_tables_keep_their_ids(tmp_path, text):
 def test_doubtful_lists_are_refused(tmp_path, text, message):
     (tmp_path / "words").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_vocabulary(tmp_path / "words")
+        read_symbols(tmp_path / "words")
 
 
 @pytest.mark.parametrize("rule", [{"size": 2}, {"min_count": 0}, {"size": 9, "file": Path("words")}])

@@ -15,7 +15,8 @@ from nnlm.data.batching.examples import Examples, TextExamples
 from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import FEATURES, MASKS, TOKENS, Schema, StreamSpec
-from nnlm.data.text.vocabulary import UNKNOWN, Vocabulary
+from nnlm.data.text.units import Units
+from nnlm.data.text.vocabulary import UNKNOWN
 from nnlm.errors import InputError
 from nnlm.formats.text import as_one_word
 
@@ -59,9 +60,9 @@ class AlignedExamples:
             self._stream(name)
         self._text = None
         if TOKENS in needs.targets:
-            self._text = TextExamples(corpus, Vocabulary(schema[TOKENS].vocabulary or ()))
+            self._text = TextExamples(corpus, schema[TOKENS].text_vocabulary)
             self.offsets: Indices = self._text.offsets
-            if corpus.streams[TOKENS].frontend != schema[TOKENS].frontend:
+            if not schema[TOKENS].units.splits_like(Units(corpus.streams[TOKENS].frontend)):
                 raise self._error(
                     TOKENS, "its words were split into other units than the model's; give the text itself"
                 )
@@ -264,9 +265,8 @@ class AlignedExamples:
             as_one_word(word): index for index, word in enumerate(spec.symbols)
         }  # as `predict` writes them
         known |= {word: index for index, word in enumerate(spec.symbols)}
-        return np.array(
-            [*(known.get(word, known.get(UNKNOWN, -2)) for word in stream.vocabulary), -1], np.int32
-        )
+        unknown = known.get(spec.units.unknown if name == TOKENS else UNKNOWN, -2)
+        return np.array([*(known.get(word, unknown) for word in stream.vocabulary), -1], np.int32)
 
     def _mask(self, name: str) -> Reader:
         if (self._stream(name).width or 1) != 1:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.reader import Corpus
+from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError
 
@@ -26,7 +27,7 @@ class TextExamples:
 
     tokens  </s> w1 ... wn
     next    w1 ... wn </s>
-    oov     whether `next` is `<unk>` in place of another word
+    oov     whether `next` is the unknown word in place of another word
     """
 
     def __init__(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
@@ -49,6 +50,8 @@ class TextExamples:
         # These two are indexed by the corpus's ids.
         self._unseen = ids < 0
         self._model_ids = np.where(self._unseen, np.int32(vocabulary.unknown), ids)
+        if self._replaced and (own := Units(tokens.frontend).unknown) in tokens.vocabulary:
+            self._model_ids[tokens.vocabulary.index(own)] = vocabulary.unknown  # however each spells it
         self.offsets: NDArray[np.int64] = tokens.offsets.copy()
         self.offsets[1:] += np.cumsum(tokens.offsets[1:] > tokens.offsets[:-1])
 

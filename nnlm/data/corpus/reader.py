@@ -15,7 +15,7 @@ from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError
 from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
 
-VERSION = 1
+VERSION = 2  # the newest; a corpus is written in the lowest that holds it
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
 BUFFER_BYTES = 1 << 27  # the most that a stream keeps: a page for each of 8,192 streamed lanes
 BLOCK_BYTES = 1 << 20  # what a pass over a stream reads at a time
@@ -184,9 +184,9 @@ class Corpus:
             name: _text(value) for name, value in self._file.attrs.items() if not name.endswith(CHECKSUM)
         }
         version = attributes.pop("version", "1")
-        if version.removesuffix(".0") != str(VERSION):
+        if version.removesuffix(".0") not in map(str, range(1, VERSION + 1)):
             raise InputError(
-                f"{self.path} has format version {version}, and this nnlm reads version {VERSION}; "
+                f"{self.path} has format version {version}, and this nnlm reads up to {VERSION}; "
                 "upgrade nnlm, or prepare the corpus again"
             )
         return attributes

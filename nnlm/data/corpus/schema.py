@@ -56,8 +56,16 @@ class StreamSpec:
 
     @cached_property
     def units(self) -> Units:
-        """Those of a stream of symbols."""
+        """Those of a text, with its unknown word."""
+        return Units(self.frontend)
+
+    @cached_property
+    def transcript_units(self) -> Units:
         return saved_units(self.frontend, self.vocabulary or ())
+
+    @cached_property
+    def text_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.vocabulary or (), self.units.unknown)
 
     @property
     def splice_offsets(self) -> range:
@@ -156,7 +164,7 @@ def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normali
     longest = max(stream.frames for stream in corpus.streams.values())
     for name, stream in corpus.streams.items():
         if name == TOKENS:
-            vocabulary = Vocabulary(stream.vocabulary or ())
+            vocabulary = Vocabulary(stream.vocabulary or (), Units(stream.frontend).unknown)
             schema[name] = StreamSpec(
                 len(vocabulary),
                 vocabulary.words,

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nnlm.data.corpus.reader import VERSION
+from nnlm.data.text.units import format_version
 from nnlm.hdf5 import write_hdf5
 from nnlm.outputs import check_hdf5_output
 
@@ -36,7 +36,7 @@ class CorpusWriter:
 
     def __init__(self, path: Path, attributes: Mapping[str, str] = {}) -> None:
         self._path = path
-        self._attributes = {**attributes, "version": VERSION}
+        self._attributes = {**attributes, "version": 1}
 
     def __enter__(self) -> Self:
         check_hdf5_output(self._path)
@@ -61,6 +61,7 @@ class CorpusWriter:
         group = self._file.create_group(name)
         if frontend is not None:
             group.attrs["frontend"] = frontend
+            self._file.attrs["version"] = max(self._file.attrs["version"], format_version(name, frontend))
         for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
             if names is not None:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())

@@ -3,7 +3,8 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import IO
 
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.text.advice import Spacing, warn_of_character_list, warn_of_rival
 from nnlm.data.text.units import SPACE, Units, UnitSettings
-from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_vocabulary
+from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
 from nnlm.errors import InputError
-from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN_ID, WordNumbering, display_name
+from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN, WordNumbering, display_name
 from nnlm.outputs import check_hdf5_output, note_input
 
 SPOOL_BLOCK_BYTES = 1 << 20
@@ -27,14 +29,15 @@ class TextSummary:
     sentences: int
     words: int  # without the `</s>` of each sentence
     vocabulary_size: int
-    oov: int  # the words, or smaller units, that became `<unk>`
+    oov: int  # the words, or smaller units, that became the unknown word
     units: int | None = None  # the characters or pieces that the words were split into
+    unknown: str = UNKNOWN
 
     def __str__(self) -> str:
         split, kind = (f" in {self.units:,} units", "units") if self.units else ("", "words")
         return (
             f"{self.sentences:,} sentences, {self.words:,} words{split}, {self.vocabulary_size:,} symbols, "
-            f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by <unk>"
+            f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by {self.unknown}"
         )
 
 
@@ -47,36 +50,48 @@ def prepare_text(
 ) -> TextSummary:
     """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
     check_paths([*inputs, rule.file] if rule.file else inputs, output)
-    listed = read_vocabulary(rule.file) if rule.file else None
+    listed = read_symbols(rule.file) if rule.file else None
+    source = ", ".join(map(display_name, inputs))
     # The spool goes beside the output, because /tmp is often small or held in memory.
     with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
         words, counts = _spool_ids(inputs, spool)
         sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
-        units = units.learn(words, counts) if isinstance(units, UnitSettings) else units or Units()
         markers, word_count, blocks = counts[START_ID] + counts[END_ID], int(counts.sum()), _read_spool(spool)
+        spacing = Spacing.of(zip(words, counts.tolist(), strict=True), sentences)
+        if not isinstance(units, Units):  # otherwise they are a model's, as is the unknown word
+            settings = (units or UnitSettings()).for_list(listed, rule.file)
+            units = settings.learn(words, counts.tolist(), rule.unknown)
+            warn_of_rival(source, list(compress(words, counts)), listed or [], units.unknown)
         if units.kind != "words":
             words, counts, blocks = _split(units, words, counts, sentences, blocks)
-            writer.set_attribute("words", str(word_count))
-        if pieces := units.inventory():
-            if rule != VocabularyRule():
-                raise InputError(
-                    "a SentencePiece model sets the vocabulary; give no size, count or list with it"
-                )
-            listed = Vocabulary(pieces)
-        vocabulary = listed or rule.choose(words, counts)
+            if spacing.has_words:
+                writer.set_attribute("words", str(word_count))
+        vocabulary = _choose(replace(rule, unknown=units.unknown), listed, units, words, counts)
         final_ids = vocabulary.ids(words)
         oov = int(counts[final_ids < 0].sum())
-        if rule.file and listed and oov and oov == counts.sum() - counts[[END_ID, UNKNOWN_ID]].sum():
+        if listed and oov and not counts[~np.isin(final_ids, [-1, vocabulary.end, vocabulary.unknown])].any():
             raise InputError(
-                f"{rule.file} lists none of the text's words (it starts with {listed.words[0]!r}); "
-                "give one word a line, spelled as in the text"
+                f"{rule.file} lists none of the text's words (it starts with {listed[0]!r}); "
+                "give one word a line, spelled as in the text, or --units chars for a list of characters"
             )
         if markers:
             log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
+        spacing.warn(source, units)
+        if listed and units.kind == "words":
+            warn_of_character_list(str(rule.file), listed, zip(words, counts.tolist(), strict=True))
         _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
-    return TextSummary(
-        sentences, word_count, len(vocabulary), oov, int(counts.sum()) if units.frontend else None
-    )
+    split = None if units.kind == "words" else int(counts.sum())
+    return TextSummary(sentences, word_count, len(vocabulary), oov, split, units.unknown)
+
+
+def _choose(
+    rule: VocabularyRule, listed: list[str] | None, units: Units, words: list[str], counts: NDArray[np.int64]
+) -> Vocabulary:
+    if pieces := units.inventory():
+        if rule != VocabularyRule(unknown=rule.unknown):
+            raise InputError("a SentencePiece model sets the vocabulary; give no size, count or list with it")
+        return Vocabulary(pieces, rule.unknown)
+    return Vocabulary(listed, rule.unknown) if listed else rule.choose(words, counts)
 
 
 def check_paths(inputs: Sequence[Path], output: Path) -> None:

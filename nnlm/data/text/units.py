@@ -5,6 +5,7 @@ import io
 import json
 import logging
 from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
 
@@ -20,6 +21,7 @@ SPACE = "<space>"  # between words, when the symbols are characters
 UNSPACED: Final = "unspaced-chars"  # characters without it, as Chinese is written
 _WORD_START = "\u2581"  # SentencePiece's mark
 _MARKERS = frozenset((UNKNOWN, START, END))
+_DAMAGED = "the text's units are not characters or a SentencePiece model; check the file"
 
 UnitKind: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
 
@@ -28,27 +30,42 @@ log = logging.getLogger("nnlm")
 
 @final
 class Units:
-    """How words become symbols, and back. A corpus and a checkpoint keep them as `frontend`, in JSON."""
+    """How words become symbols and back, and which is the unknown one. Files keep this as `frontend`."""
 
     def __init__(self, frontend: str | None = None) -> None:
         self.frontend = frontend
         try:
             saved = json.loads(frontend or '{"units": "words"}')
             self.kind: UnitKind = {name: name for name in get_args(UnitKind)}[saved["units"]]
-            self._pieces = _load(base64.b64decode(saved["model"])) if self.kind == "sentencepiece" else None
+            self.model: str | None = saved["model"] if self.kind == "sentencepiece" else None  # in base64
+            self.unknown: str = saved.get("unknown", UNKNOWN).strip()  # the word for all that a model lacks
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(_DAMAGED) from None
+        self._whole = _MARKERS | {self.unknown}
+
+    @cached_property
+    def _pieces(self) -> Any:
+        """Loaded late, so that work on symbols alone does not need SentencePiece."""
+        try:
+            return _load(base64.b64decode(self.model or "")) if self.kind == "sentencepiece" else None
         except InputError:
             raise
-        except (KeyError, RuntimeError, TypeError, ValueError):
-            raise InputError(
-                "the text's units are not characters or a SentencePiece model; check the file"
-            ) from None
+        except (RuntimeError, TypeError, ValueError):
+            raise InputError(_DAMAGED) from None
 
     @classmethod
-    def of(cls, kind: UnitKind, model: bytes | None = None) -> "Units":
-        if kind == "words":
-            return cls()
-        pieces = {"model": base64.b64encode(model).decode()} if model else {}
-        return cls(json.dumps({"units": kind, **pieces}))
+    def of(cls, kind: UnitKind, model: bytes | None = None, unknown: str = UNKNOWN) -> "Units":
+        saved: dict[str, str] = {"units": kind}
+        if model:
+            saved["model"] = base64.b64encode(model).decode()
+        if unknown != UNKNOWN:
+            saved["unknown"] = unknown
+        return cls(None if saved == {"units": "words"} else json.dumps(saved))
+
+    def splits_like(self, other: "Units") -> bool:
+        """Smaller units keep the unknown word whole, so for them its spelling matters."""
+        alike = (self.kind, self.model) == (other.kind, other.model)
+        return alike and (self.kind == "words" or self.unknown == other.unknown)
 
     def inventory(self) -> list[str] | None:
         """All symbols, if they are known beforehand."""
@@ -56,12 +73,13 @@ class Units:
             return None
         return [self._pieces.id_to_piece(index) for index in range(self._pieces.get_piece_size())]
 
-    def split(self, word: str, whole: Container[str] = _MARKERS) -> list[str]:
-        """A word's symbols, as they are after another word. A word in `whole` is one symbol."""
+    def split(self, word: str, whole: Container[str] | None = None) -> list[str]:
+        """A word's symbols, as they are after another word. Those in `whole`, or else markers, are one."""
+        whole = self._whole if whole is None else whole
         if self._pieces is not None:
             if word in whole:
                 return [_WORD_START, word]
-            return list(self._pieces.encode(word, out_type=str)) or [UNKNOWN]
+            return list(self._pieces.encode(word, out_type=str)) or [self.unknown]
         if self.kind == "words":
             return [word]
         characters = [word] if word in whole else list(word)
@@ -69,7 +87,7 @@ class Units:
             return [character for character in characters if not character.isspace()]
         return [SPACE, *characters]
 
-    def encode(self, words: Sequence[str], whole: Container[str] = _MARKERS) -> Sequence[str]:
+    def encode(self, words: Sequence[str], whole: Container[str] | None = None) -> Sequence[str]:
         if self.kind == "words":
             return words
         symbols = [symbol for word in words for symbol in self.split(word, whole)]
@@ -94,6 +112,13 @@ class Units:
         elif self.kind == UNSPACED and len(symbol) > 1:  # a tag such as <unk> stays a word
             symbol = f" {symbol} "
         return symbol.encode(errors="replace")
+
+
+def format_version(stream: str, frontend: str | None) -> int:
+    """The lowest format of corpus or checkpoint whose readers all understand a stream's `frontend`."""
+    saved = json.loads(frontend or "{}")
+    known = ("words", "chars", "sentencepiece") if stream == "tokens" else ("words", "chars")
+    return 2 if "unknown" in saved or saved.get("units", "words") not in known else 1
 
 
 def _load(model: bytes) -> Any:
@@ -121,10 +146,12 @@ class UnitSettings(Settings):
         log.info("%s has no %s, so the units are %s: spaces are left out", path, SPACE, UNSPACED)
         return self.model_copy(update={"type": UNSPACED})
 
-    def learn(self, words: Sequence[str], counts: Iterable[int]) -> Units:
+    def learn(self, words: Sequence[str], counts: Iterable[int], unknown: str = UNKNOWN) -> Units:
         if self.type != "sentencepiece":
-            return Units.of(self.type)
-        return Units.of(self.type, self._read() if self.model else self._train(words, counts))
+            return Units.of(self.type, unknown=unknown)
+        return Units.of(
+            self.type, self._read() if self.model else self._train(words, counts, unknown), unknown
+        )
 
     def _read(self) -> bytes:
         assert self.model
@@ -138,10 +165,11 @@ class UnitSettings(Settings):
             raise InputError(f"cannot read the SentencePiece model {self.model}: {cause}") from None
         return model
 
-    def _train(self, words: Sequence[str], counts: Iterable[int]) -> bytes:
+    def _train(self, words: Sequence[str], counts: Iterable[int], unknown: str) -> bytes:
         """From the word counts, on one thread to be repeatable, and without changing any character."""
+        markers = _MARKERS | {unknown}
         counted = zip(words, counts, strict=True)
-        lines = (f"{word}\t{count}" for word, count in counted if count and word not in _MARKERS)
+        lines = (f"{word}\t{count}" for word, count in counted if count and word not in markers)
         model, trainer = io.BytesIO(), import_extra("sentencepiece", "subwords").SentencePieceTrainer
         with scratch_folder() as folder, (folder / "counts").open("w", encoding="utf-8") as file:
             print(*lines, sep="\n", file=file, flush=True)
@@ -155,6 +183,7 @@ class UnitSettings(Settings):
                     character_coverage=1.0,
                     normalization_rule_name="identity",
                     bos_id=-1,
+                    unk_piece=unknown,
                     num_threads=1,
                     minloglevel=2,
                 )

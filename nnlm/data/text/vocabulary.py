@@ -1,6 +1,7 @@
 """The symbols that a model knows, and the rules that choose them."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,23 +10,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.text.units import SPACE
 from nnlm.errors import InputError
-from nnlm.formats.text import END, UNKNOWN, read_blocks
+from nnlm.formats.text import END, START, UNKNOWN, read_blocks, split_words
 
-__all__ = ["END", "UNKNOWN", "Vocabulary", "VocabularyRule", "read_vocabulary", "repeated_word"]
+__all__ = ["END", "UNKNOWN", "Vocabulary", "VocabularyRule", "read_symbols", "repeated_word"]
 
 
 class Vocabulary:
-    """Words in the order of their ids. `</s>` and `<unk>` are appended if they are missing."""
+    """Words in the order of their ids. `</s>` and the unknown word are appended if they are missing."""
 
-    def __init__(self, words: Iterable[str]) -> None:
+    def __init__(self, words: Iterable[str], unknown: str = UNKNOWN) -> None:
         self.words = list(words)
-        self.words += [word for word in (END, UNKNOWN) if word not in self.words]
+        self.words += [word for word in (END, unknown) if word not in self.words]
         self._ids = {word: index for index, word in enumerate(self.words)}
         if len(self._ids) < len(self.words):
             raise InputError(f"the vocabulary repeats {repeated_word(self.words)!r}; list each word once")
         self.end = self._ids[END]
-        self.unknown = self._ids[UNKNOWN]
+        self.unknown = self._ids[unknown]
 
     def __len__(self) -> int:
         return len(self.words)
@@ -37,11 +39,12 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class VocabularyRule:
-    """Which words to keep: by default, all. `size` counts `</s>` and `<unk>`."""
+    """Which words to keep: by default, all. `size` counts `</s>` and the unknown word."""
 
     size: int | None = None
     min_count: int = 1
     file: Path | None = None
+    unknown: str = UNKNOWN
 
     def __post_init__(self) -> None:
         if self.size is not None and self.size < 3:
@@ -50,25 +53,28 @@ class VocabularyRule:
             raise InputError(f"the minimum count is {self.min_count}; give 1 or more")
         if self.file is not None and (self.size is not None or self.min_count > 1):
             raise InputError("a vocabulary file is used as it is; give no size or minimum count with it")
+        if split_words(self.unknown) != [self.unknown] or not self.unknown.isprintable():
+            raise InputError(f"the unknown word is {self.unknown!r}; give one word, as the text spells it")
+        if self.unknown in (START, END, SPACE):
+            raise InputError(f"{self.unknown} has another meaning, so it cannot be the unknown word")
 
     def choose(self, words: Sequence[str], counts: NDArray[np.int64]) -> Vocabulary:
-        """`</s>`, `<unk>`, then the words that size and count allow, by falling count; ties keep order."""
+        """The two markers, then the words that size and count allow, by falling count; ties keep order."""
         order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= self.min_count)]
-        kept = (words[index] for index in order.tolist() if words[index] not in (END, UNKNOWN))
-        return Vocabulary([END, UNKNOWN, *kept][: self.size])
+        kept = (words[index] for index in order.tolist() if words[index] not in (END, self.unknown))
+        return Vocabulary([END, self.unknown, *kept][: self.size], self.unknown)
 
 
 def repeated_word(words: Sequence[str]) -> str | None:
     return next((word for word, count in Counter(words).items() if count > 1), None)
 
 
-def read_vocabulary(path: Path) -> Vocabulary:
-    return Vocabulary(read_symbols(path))
-
-
 def read_symbols(path: Path) -> list[str]:
     """Read one word a line, or a Kaldi table of `word id` lines, keeping the order or the ids."""
-    lines = b"".join(read_blocks(path)).split(b"\n")
+    content = b"".join(read_blocks(path))
+    if re.search(rb"(?m)^\S+[ \t]+[0-9]+$", content):  # in a table, the symbol may itself be a space
+        content = re.sub(rb"(?m)^ (?=[ \t][0-9]+$)", SPACE.encode(), content)
+    lines = content.split(b"\n")
     rows = [(number, fields) for number, line in enumerate(lines, 1) if (fields := line.split())]
     if not rows:
         raise InputError(f"{path} lists no words; give one word a line")
