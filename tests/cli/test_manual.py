@@ -115,7 +115,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_command_in_the_manual_parses():
     scripts = "".join(block for page in PAGES for block in blocks(page, "sh"))
-    commands = re.findall(r"(?:^| )nnlm ([^|>#\n]*)", scripts, re.MULTILINE)
+    commands = re.findall(r"(?:^| )nnlm ((?:'[^'\n]*'|[^|>#\n])*)", scripts, re.MULTILINE)
     assert len(commands) > 30
     for words in map(shlex.split, commands):
         command = main
