@@ -3,6 +3,7 @@
 A verb imports what it needs only when it runs, so that --help is instant.
 """
 
+import io
 import logging
 import os
 import signal
@@ -97,6 +98,8 @@ def main() -> None:
     Completion in bash (or likewise zsh):
       eval "$(_NNLM_COMPLETE=bash_source nnlm)"
     """
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a summary may name what the locale cannot spell
 
 
 for _command in (

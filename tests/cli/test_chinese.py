@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from language_rig import Reference, generate, scores, vocabulary
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm, report, train
+from runs import ONE_CORE, evaluate, nnlm, report, start, train
 
 LINES = ["今天 天气 很 好", "明天 天气 不 好"] * 40
 TOKENS = ["<blk>", "<sos/eos>", "<unk>", *"今天气很好明不", "#0"]
@@ -115,3 +115,11 @@ def test_spaces_that_a_model_never_saw_are_named():
     train("data.units=chars", max_steps=1)
     write_texts(" ")
     assert "the model knows no spaces" in nnlm("eval", "run", "test.txt", *ONE_CORE).stderr
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):
+    Path("plant.csv").write_text("流量,level\n1,2\n3,4\n", "utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    with start("prepare", "table", "plant.csv", "--targets=level", "-o", "plant.h5") as process:
+        assert r"features: \u6d41\u91cf;" in process.communicate()[0]
+    assert process.returncode == 0
