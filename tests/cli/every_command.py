@@ -27,7 +27,7 @@ GOOD_FOR = {
     "prepare kaldi": {"inputs": "features.ark"},
 }
 WRITTEN = {"folder", "output"}
-FREE_TEXT = {"prompt", "ngram_unk", "ignore"}
+FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}
 
 
 def _leaves(group, words=()):
