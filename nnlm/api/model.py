@@ -6,18 +6,16 @@ from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlm.api.references import read_as_in_training
+from nnlm.api.opening import Data, Paths, SpeechOptions, name_of, open_for
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
-from nnlm.data.source import Arrays, is_corpus, is_speech, open_data, open_speech
-from nnlm.data.text.units import Units
 from nnlm.errors import InputError, suggest
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
@@ -38,15 +36,13 @@ from nnlm.runtime.stepping import State
 from nnlm.runtime.sweep import Mode
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
-Data: TypeAlias = str | PathLike[str] | Arrays
-
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
 
 
 @final
 class Model:
-    """Data is the path of a corpus or text, or each stream's name with an array or a list of arrays."""
+    """Data is the path of a corpus, paths of text or speech, or each stream's array or list of arrays."""
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path) -> None:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
@@ -90,20 +86,11 @@ class Model:
         return name or next(iter(self.graph.outputs))
 
     def open(
-        self, data: Data, allow_pipes: bool = False, references: str | PathLike[str] | None = None
+        self, data: Data, allow_pipes: bool = False, references: Paths | None = None, **speech: Any
     ) -> AbstractContextManager[Corpus]:
-        """Recordings become features, and words symbols, as the model's own did."""
-        if (
-            FEATURES in self.graph.needs.inputs
-            and not isinstance(data, Mapping)
-            and not is_corpus(Path(data))
-        ):
-            targets = read_as_in_training(Path(references), self.graph) if references else None
-            return open_speech(Path(data), self.graph.schema[FEATURES].frontend, allow_pipes, targets)
-        if references:
-            raise InputError(f"{references}: --references goes only with recordings or Kaldi features")
-        tokens = self.graph.schema.get(TOKENS)
-        return open_data(data, units=Units(tokens.frontend if tokens else None))
+        """Recordings become features, and words symbols, as the model's own did. See `SpeechOptions`."""
+        options = SpeechOptions(allow_pipes=allow_pipes, references=references, **speech)
+        return open_for(self.graph, data, options, with_targets=bool(references) or options.folder_labels)
 
     def loss_and_gradient(self, data: Data) -> Gradient:
         """The training loss without dropout, and its gradients by untruncated BPTT."""
@@ -118,14 +105,12 @@ class Model:
         """The path of what is evaluated; None for arrays."""
         if data is None:
             return str(self.config.data.valid or self.config.data.train)
-        return None if isinstance(data, Mapping) else str(data)
+        return None if isinstance(data, Mapping) else name_of(data)
 
     def evaluation(
         self,
         data: Data | None = None,
         *,
-        references: str | PathLike[str] | None = None,
-        allow_pipes: bool = False,
         mode: Mode | None = None,
         batch_size: int | None = None,
         chunk_size: int | None = None,
@@ -137,6 +122,7 @@ class Model:
         error_unit: ErrorUnit = "word",
         ignore: Sequence[str] = (),
         fold_case: bool = False,
+        **speech: Any,
     ) -> Evaluation:
         """The model's figures on the data or, without any, on the run's validation set."""
         rules = ErrorRules(error_unit, ignore, fold_case)
@@ -149,11 +135,15 @@ class Model:
         runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
         if ngram and cache:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
-        if references and data is None:
-            raise InputError(f"{references}: --references needs DATA, the recordings or features")
-        if not references and isinstance(data, str | PathLike) and is_speech(Path(data)):
-            raise InputError(f"{data} holds no targets; give them with --references")
-        with self._validation_data() if data is None else self.open(data, allow_pipes, references) as corpus:
+        options = SpeechOptions(**speech)
+        if data is None:
+            options.refuse_without_speech()
+        opened = (
+            self._validation_data()
+            if data is None
+            else open_for(self.graph, data, options, with_targets=True)
+        )
+        with opened as corpus:
             lanes = min(batch_size or 16, corpus.sequences)
             examples = runtime.graph.examples(corpus)
             if TOKENS in self.graph.needs.targets:
@@ -267,10 +257,11 @@ class Model:
         input_rate: bool = False,
         closed_loop: bool = False,
         warmup: int | None = None,
+        **speech: Any,
     ) -> list[HostArray]:
         """For each sequence, [frames, width] of the first output, or of the one named."""
         name = self.output_name(output)
-        with self.open(data) as corpus:
+        with self.open(data, **speech) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
             for piece in self.pieces(
                 corpus, output=name, input_rate=input_rate, closed_loop=closed_loop, warmup=warmup

@@ -9,12 +9,21 @@ from nnlm.errors import InputError
 from nnlm.network.graph import Graph
 
 
-def read_as_in_training(references: Path, graph: Graph) -> Targets:
-    """Transcripts, labels or alignments: whichever the model predicts."""
+def read_as_in_training(references: list[Path], folder_labels: bool, graph: Graph) -> Targets:
+    """Transcripts, labels or alignments: whichever the model predicts. Without any, the inputs' own."""
     if TARGETS not in graph.needs.targets or not (spec := graph.schema[TARGETS]).symbolic:
-        raise InputError(f"{references}: this model predicts no symbols in '{TARGETS}'; give a corpus")
+        if not references and not folder_labels:
+            return Targets()
+        given = references[0] if references else "--folder-labels"
+        raise InputError(f"{given}: this model predicts no symbols in '{TARGETS}'; give a corpus")
+    if folder_labels:
+        if references or TARGETS in graph.needs.transcripts or not spec.per_sequence:
+            raise InputError("--folder-labels is for a model of a label an utterance, without --references")
+        return Targets(folder_labels=True)
     if TARGETS in graph.needs.transcripts:
         return Targets(transcripts=references, trained=TranscriptUnits.trained(spec.frontend, spec.symbols))
+    if not references:
+        return Targets()
     if spec.per_sequence:
         return Targets(labels=references)
     classes = spec.width if spec.vocabulary else None

@@ -16,6 +16,7 @@ from nnlm.cli.options import (
     json_option,
     pass_options,
 )
+from nnlm.cli.speech_options import speech_options
 from nnlm.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,12 +45,17 @@ def _open_cache(
 
 @click.command("eval")
 @checkpoint_argument
-@click.argument("data", type=PATH, required=False)
+@click.argument("data", type=PATH, nargs=-1)
 @json_option
 @click.option(
-    "--references", type=PATH, metavar="FILE", help="For recordings or Kaldi features: their targets."
+    "--references",
+    type=PATH,
+    metavar="FILE",
+    multiple=True,
+    help="The targets of recordings or Kaldi features. Repeatable.",
 )
-@click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
+@click.option("--folder-labels", is_flag=True, help="A recording's class is its folder's name.")
+@speech_options
 @click.option("--mode", type=click.Choice(["unordered", "streamed"]), help="By default, as in training.")
 @pass_options
 @error_options
@@ -61,7 +67,7 @@ def _open_cache(
 @click.option("--cache-fit", type=PATH, metavar="TEXT", help="Fit those two on this held-out text.")
 @compute_options
 def evaluate(
-    checkpoint: Path, data: Path | None, as_json: bool, device: str, threads: int | None, **options: Any
+    checkpoint: Path, data: tuple[Path, ...], as_json: bool, device: str, threads: int | None, **options: Any
 ) -> None:
     """Measure a model on a corpus, text or speech; without DATA, on the run's validation set.
 
@@ -82,6 +88,6 @@ def evaluate(
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}
         options[partner] = opener(model, options["mode"], **settings)
     if as_json:
-        echo_json(model.evaluate(data, **options))
+        echo_json(model.evaluate(data or None, **options))
     else:
-        click.echo(f"{model.data_name(data)}: {model.evaluation(data, **options).summary()}")
+        click.echo(f"{model.data_name(data or None)}: {model.evaluation(data or None, **options).summary()}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nnlm.cli.options import PATH, checkpoint_argument, choose_format, compute_options, pass_options
+from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError
 from nnlm.outputs import check_hdf5_output, note_output, open_output
 
@@ -17,7 +18,7 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 
 @click.command()
 @checkpoint_argument
-@click.argument("data", type=PATH)
+@click.argument("data", type=PATH, nargs=-1, required=True)
 @click.option(
     "-o",
     "--output",
@@ -40,24 +41,25 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 @click.option(
     "--input-rate", is_flag=True, help="Repeat a subsampling model's frames, to one an input frame."
 )
-@click.option("--allow-pipes", is_flag=True, help="Run the commands in an scp file.")
+@speech_options
 @pass_options
 @compute_options
 def predict(
     checkpoint: Path,
-    data: Path,
+    data: tuple[Path, ...],
     output: Path,
     kind: str | None,
     layer: str | None,
     probabilities: bool,
     prior_scale: float,
     prior_floor: float,
-    allow_pipes: bool,
     device: str,
     threads: int | None,
     **options: Any,
 ) -> None:
     """Write a model's outputs for a corpus, recordings or Kaldi features.
+
+    Speech is any input of `prepare audio` or `prepare kaldi`, or several.
 
     \b
     hdf5, csv, tsv  each frame's values in the targets' units, or its natural-log posteriors
@@ -74,6 +76,8 @@ def predict(
     from nnlm.export import predictions, speech_predictions
     from nnlm.formats.ark_writer import open_matrices, parse_destination
 
+    speech = pop_speech_options(options)
+    allow_pipes = speech["allow_pipes"]
     destination = parse_destination(output)
     kind = _choose_format(destination, kind)
     if probabilities and kind in ("text", "ark"):
@@ -82,7 +86,7 @@ def predict(
         note_output(path)
     model = load(checkpoint, device=device, threads=threads)
     graph, name = model.graph, model.output_name(layer)
-    with model.open(data, allow_pipes) as corpus:
+    with model.open(data, **speech) as corpus:
         only = name if kind in ("text", "ark") else None
         pieces, keys = model.pieces(corpus, output=only, **options), corpus.keys()
         if probabilities:

@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 from nnlm.cli.options import COUNT, PATH, F
+from nnlm.cli.speech_options import speech_options, table_options
 from nnlm.cli.target_options import pop_targets, target_options
 from nnlm.errors import InputError
+from nnlm.outputs import check_hdf5_output
 
 
 def _shared_options(command: F) -> F:
@@ -18,8 +20,6 @@ def _shared_options(command: F) -> F:
             "-o", "--output", metavar="OUT.h5", required=True, type=PATH, help="The corpus to write."
         ),
         target_options,
-        click.option("--skip-bad", is_flag=True, help="Leave out bad utterances, with a warning."),
-        click.option("--allow-pipes", is_flag=True, help="Run the shell commands that end in |."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -28,8 +28,7 @@ def _shared_options(command: F) -> F:
 
 @click.command()
 @_shared_options
-@click.option("--segments", type=PATH, metavar="FILE", help="Utterances: 'key recording start end' lines.")
-@click.option("--channel", type=click.IntRange(0), metavar="N", help="From 0; default: the mean of all.")
+@speech_options
 @click.option("--sample-rate", type=int, metavar="HZ", help="Resample; default: the first recording's.")
 @click.option("--mel-bins", type=int, metavar="N", help="Features a frame; default: 40.")
 @click.option("--frame-length", type=float, metavar="MS", help="Default: 25.")
@@ -42,10 +41,10 @@ def _shared_options(command: F) -> F:
 @click.option("--dither", type=float, metavar="X", help="Noise, in 16-bit steps; default: 0.")
 @click.option("--threads", type=COUNT, metavar="N", help="CPU threads; by default, one a core.")
 def audio(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
-    """Build a corpus of Kaldi's log mel filterbanks from WAV and FLAC.
+    """Build a corpus of Kaldi's log mel filterbanks from WAV, FLAC, MP3 and other audio.
 
-    INPUT is a wav.scp, a Kaldi data folder, a folder to search, or a recording. Without a wav.scp,
-    a recording's key is its name less the suffix.
+    INPUT is a wav.scp, a Kaldi data folder, a folder to search, a recording, or a manifest of NeMo,
+    wenet, lhotse or Common Voice, with its transcripts. A file's key is its name less the suffix.
 
     \b
     Example:
@@ -53,7 +52,9 @@ def audio(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
     """
     from pydantic import ValidationError
 
-    from nnlm.data.speech.audio import Frontend, prepare_audio
+    from nnlm.data.speech.audio import prepare_audio
+    from nnlm.data.speech.frontend import Frontend
+    from nnlm.data.speech.sources import check_one_stdin, open_sources
 
     given = {name: value for name in Frontend.model_fields if (value := options.pop(name)) is not None}
     try:
@@ -63,11 +64,15 @@ def audio(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
         option = str(first["loc"][0]).replace("_", "-")
         raise InputError(f"--{option} {first['input']}: {first['msg'].removeprefix('Input ')}") from None
     targets = pop_targets(options)
-    click.echo(f"{output}: {prepare_audio(inputs, output, frontend, targets=targets, **options)}")
+    check_one_stdin([*inputs, *targets.paths, options["segments"]])
+    check_hdf5_output(output)
+    with open_sources(inputs, "audio", options["allow_pipes"], output.parent) as sources:
+        click.echo(f"{output}: {prepare_audio(sources, output, frontend, targets=targets, **options)}")
 
 
 @click.command()
 @_shared_options
+@table_options
 def kaldi(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
     """Build a corpus from Kaldi's, RETURNN's or other HDF5 features.
 
@@ -79,6 +84,10 @@ def kaldi(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
       nnlm prepare kaldi data/train/feats.scp --alignments pdfs.ark --classes 3400 -o train.h5
     """
     from nnlm.data.speech.kaldi import prepare_kaldi
+    from nnlm.data.speech.sources import check_one_stdin, open_sources
 
     targets = pop_targets(options)
-    click.echo(f"{output}: {prepare_kaldi(inputs, output, targets=targets, **options)}")
+    check_one_stdin([*inputs, *targets.paths])
+    check_hdf5_output(output)
+    with open_sources(inputs, "features", options["allow_pipes"], output.parent) as sources:
+        click.echo(f"{output}: {prepare_kaldi(sources, output, targets=targets, **options)}")

@@ -1,5 +1,6 @@
 """The options that say what a speech model is to predict."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 UNITS = click.Choice(["words", "chars", "unspaced-chars", "sentencepiece"])
 TARGET_OPTIONS = (
     "labels",
+    "folder_labels",
     "transcripts",
     "units",
     "vocab",
@@ -22,16 +24,21 @@ TARGET_OPTIONS = (
 )
 
 
+def _files_option(name: str, meaning: str) -> Callable[[F], F]:
+    return click.option(name, type=PATH, metavar="FILE", multiple=True, help=f"{meaning} Repeatable.")
+
+
 def target_options(command: F) -> F:
     return combine(
-        click.option("--labels", type=PATH, metavar="FILE", help="A class an utterance: 'key label' lines."),
-        click.option("--transcripts", type=PATH, metavar="FILE", help="For CTC: 'key words...' lines."),
+        _files_option("--labels", "A class an utterance: 'key label' lines."),
+        click.option("--folder-labels", is_flag=True, help="A recording's class is its folder's name."),
+        _files_option("--transcripts", "For CTC: 'key words...' lines."),
         click.option("--units", type=UNITS, help="Of transcripts; default: words."),
         click.option("--vocab", type=PATH, metavar="FILE", help="Their symbols: a recognizer's tokens.txt."),
         click.option(
             "--sentencepiece", type=PATH, metavar="MODEL", help="Split transcripts with this model."
         ),
-        click.option("--alignments", type=PATH, metavar="FILE", help="A class a frame: a Kaldi ark or scp."),
+        _files_option("--alignments", "A class a frame: a Kaldi ark or scp, or RETURNN's HDF5."),
         click.option(
             "--classes", type=click.IntRange(1, 1 << 24), metavar="N", help="Alignments count from 0 to N-1."
         ),
@@ -39,8 +46,7 @@ def target_options(command: F) -> F:
     )(command)
 
 
-def pop_targets(options: dict[str, Any]) -> "Targets | None":
+def pop_targets(options: dict[str, Any]) -> "Targets":
     from nnlm.data.speech.targets import Targets
 
-    given = {name: value for name in TARGET_OPTIONS if (value := options.pop(name)) is not None}
-    return Targets(**given) if given else None
+    return Targets(**{name: options.pop(name) for name in TARGET_OPTIONS})

@@ -12,25 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
-from nnlm.data.speech.kaldi import is_kaldi, prepare_kaldi
-from nnlm.data.speech.targets import Targets
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import scratch_folder
-from nnlm.hdf5 import is_hdf5, read_hdf5
+from nnlm.hdf5 import is_hdf5
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one sequence, or a list of them
 
 
 def is_corpus(path: Path) -> bool:
     return path.suffix.lower() in (".h5", ".hdf5", ".hdf") or is_hdf5(path)
-
-
-def is_speech(path: Path) -> bool:
-    return is_kaldi(path) or is_audio(path)
 
 
 def _in_memory(arrays: Arrays) -> Corpus:
@@ -49,40 +42,25 @@ def _in_memory(arrays: Arrays) -> Corpus:
 
 @contextmanager
 def open_data(
-    data: str | PathLike[str] | Arrays,
+    data: str | PathLike[str] | list[Path] | Arrays,
     rule: VocabularyRule | None = None,
     units: Units | UnitSettings | None = None,
 ) -> Iterator[Corpus]:
-    """Text is prepared into a temporary folder."""
-    if isinstance(data, Mapping) or is_corpus(Path(data)):
-        with _in_memory(data) if isinstance(data, Mapping) else Corpus(Path(data)) as corpus:
+    """Text, which may be several files, is prepared into a temporary folder."""
+    if isinstance(data, Mapping):
+        with _in_memory(data) as corpus:
+            yield corpus
+        return
+    paths = data if isinstance(data, list) else [Path(data)]
+    if corpora := list(filter(is_corpus, paths)):
+        if len(paths) > 1:
+            raise InputError(
+                f"{corpora[0]} is a corpus, which can't be joined with other data; give it alone"
+            )
+        with Corpus(paths[0]) as corpus:
             yield corpus
         return
     with scratch_folder() as folder:
-        prepare_text([Path(data)], Path(folder, "text.h5"), rule or VocabularyRule(), units=units)
+        prepare_text(paths, Path(folder, "text.h5"), rule or VocabularyRule(), units=units)
         with Corpus(Path(folder, "text.h5")) as corpus:
-            yield corpus
-
-
-@contextmanager
-def open_speech(
-    path: Path, frontend: str | None, allow_pipes: bool, targets: Targets | None
-) -> Iterator[Corpus]:
-    """Recordings or Kaldi features, prepared into a temporary folder."""
-    with scratch_folder() as folder:
-        prepared = Path(folder, "features.h5")
-        if is_kaldi(path):
-            prepare_kaldi([path], prepared, targets=targets, allow_pipes=allow_pipes)
-        elif not path.exists():
-            raise InputError(f"{path} does not exist; check the path")
-        elif not is_audio(path):
-            raise InputError(f"{path}: this model reads features; make a corpus with `nnlm prepare`")
-        elif frontend is None:
-            raise InputError(
-                f"{path}: the model's features were not made by `nnlm prepare audio`; give features"
-            )
-        else:
-            settings = Frontend.model_validate_json(frontend)
-            prepare_audio([path], prepared, settings, targets=targets, allow_pipes=allow_pipes)
-        with Corpus(path, read_hdf5(prepared, "corpus")) as corpus:
             yield corpus

@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import READ_ERRORS, TableEntry, open_input, open_location
+from nnlm.formats.kaldi_tables import READ_ERRORS, TableEntry, open_location
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.text import display_name
 
 Reader: TypeAlias = Callable[[IO[bytes]], NDArray[Any]]
 
@@ -26,29 +25,28 @@ _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:, ]{0,80})\])?", re.ASCI
 _PLAIN_TYPES = {b"FM": "<f4", b"DM": "<f8", b"FV": "<f4", b"DV": "<f8"}
 
 
-class _BadText(BadUtterance):
+class _BadObject(BadUtterance):
     """The object was read to its end, so the archive can be read on."""
 
 
 def read_archive(
-    location: str, read: Reader, problems: Problems, allow_pipes: bool, scratch: Path
+    file: IO[bytes], name: str, read: Reader, problems: Problems
 ) -> Iterator[tuple[str, str, NDArray[Any] | None]]:
     """Each key, where it is and its object, which is None if it is among the problems."""
-    where, key = display_name(Path(location)), None
-    with open_input(location, allow_pipes, scratch) as file:
-        try:
-            while (next_key := _read_key(file)) is not None:
-                key, empty_line = next_key
-                try:
-                    yield key, where, np.empty(0, np.int32) if empty_line else read(file)
-                except _BadText as error:
-                    problems.add(key, where, error)
-                    yield key, where, None
-        except (BadUtterance, *READ_ERRORS) as error:
-            if key is None:
-                raise InputError(f"{where} is not a Kaldi archive ({error}); check the path") from None
-            problems.add(key, where, f"{error}; the rest of the archive can't be read")
-            yield key, where, None
+    key = None
+    try:
+        while (next_key := _read_key(file)) is not None:
+            key, empty_line = next_key
+            try:
+                yield key, name, np.empty(0, np.int32) if empty_line else read(file)
+            except _BadObject as error:
+                problems.add(key, name, error)
+                yield key, name, None
+    except (BadUtterance, *READ_ERRORS) as error:
+        if key is None:
+            raise InputError(f"{name} is not a Kaldi archive ({error}); check the path") from None
+        problems.add(key, name, f"{error}; the rest of the archive can't be read")
+        yield key, name, None
 
 
 def read_entry(entry: TableEntry, read: Reader, allow_pipes: bool, scratch: Path) -> NDArray[Any]:
@@ -71,7 +69,10 @@ def read_matrix(file: IO[bytes]) -> NDArray[Any]:
     line = _text_line(file)
     if line is not None:
         return _text_matrix(line, file)
-    kind = _exactly(file, 3).rstrip()
+    return _binary_matrix(file, _exactly(file, 3).rstrip())
+
+
+def _binary_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:
     if kind in (b"CM2", b"CM3"):
         _exactly(file, 1)
     if kind in (b"CM", b"CM2", b"CM3"):
@@ -83,13 +84,38 @@ def read_matrix(file: IO[bytes]) -> NDArray[Any]:
 
 
 def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
+    """Also a vector of floats that are whole numbers, as Kaldi's compute-vad writes."""
     line = _text_line(file)
-    if line is None:
-        items = _array(file, [("bytes", "u1"), ("value", "<i4")], _size(file))
-        if (items["bytes"] != 4).any():
-            raise BadUtterance("not a vector of integers")
-        return items["value"].astype(np.int32)
-    return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
+    if line is not None:
+        return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
+    start = _exactly(file, 3)
+    if start in (b"FV ", b"DV "):
+        floats: NDArray[np.floating] = _binary_matrix(file, start.rstrip())[0]
+        if not ((np.abs(floats) < 2**31) & (floats == np.round(floats))).all():
+            raise _BadObject("it should hold only integers")
+        return floats.astype(np.int32)
+    if not start.startswith(b"\4"):
+        raise BadUtterance("damaged, or not a vector of integers")
+    (size,) = struct.unpack("<i", start[1:] + _exactly(file, 2))
+    items = _array(file, [("bytes", "u1"), ("value", "<i4")], size)
+    if (items["bytes"] != 4).any():
+        raise BadUtterance("not a vector of integers")
+    return items["value"].astype(np.int32)
+
+
+def list_wav_archive(path: Path, name: str) -> Iterator[TableEntry]:
+    """The scp that goes with an archive of recordings, as wav-copy writes one."""
+    with open_location(str(path), False, path.parent) as file:
+        try:
+            while (key := _read_key(file)) is not None:
+                start = file.tell()
+                mark, size = struct.unpack("<4sI", _exactly(file, 8))
+                if mark != b"RIFF":
+                    raise BadUtterance(f"no WAV follows the key {key[0]!r}")
+                yield TableEntry(key[0], f"{path}:{start}", name)
+                file.seek(start + 8 + size)
+        except (BadUtterance, *READ_ERRORS) as error:
+            raise InputError(f"{name} is damaged ({error}); copy it again, or give its scp") from None
 
 
 def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
@@ -129,7 +155,7 @@ def _text_matrix(line: bytes, file: IO[bytes]) -> NDArray[Any]:
     lines[-1] = lines[-1].rstrip()[:-1]
     rows = [_numbers(words, np.float64) for line in lines if (words := line.split())]
     if len({len(row) for row in rows}) > 1:
-        raise _BadText("the matrix's rows differ in length")
+        raise _BadObject("the matrix's rows differ in length")
     return np.array(rows, ndmin=2)
 
 
@@ -138,7 +164,7 @@ def _numbers(words: list[bytes], dtype: DTypeLike) -> NDArray[Any]:
         return np.array(words, dtype)
     except (ValueError, OverflowError) as error:
         kind = "integers" if dtype is np.int32 else "numbers"
-        raise _BadText(f"it should hold only {kind} ({error!s:.100})") from None
+        raise _BadObject(f"it should hold only {kind} ({error!s:.100})") from None
 
 
 def _compressed_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:

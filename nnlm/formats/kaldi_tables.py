@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -30,9 +30,10 @@ class TableEntry(NamedTuple):
         return [word.decode() for word in self.value.encode().split()]  # at ASCII whitespace only
 
 
-def read_table(path: Path) -> Iterator[TableEntry]:
-    """Blank lines are skipped."""
-    name, is_empty = display_name(path), True
+def read_table(path: Path, name: str | None = None) -> Iterator[TableEntry]:
+    """Blank lines are skipped. `name` is for messages, where the file is a temporary copy."""
+    name = name or display_name(path)
+    is_empty = True
     for number, line in enumerate(itertools.chain.from_iterable(read_lines(path)), 1):
         if fields := line.encode().strip().split(maxsplit=1):
             is_empty = False
@@ -41,9 +42,13 @@ def read_table(path: Path) -> Iterator[TableEntry]:
         raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
 
 
+def uncompressed(path: Path) -> Path:
+    """The name without the suffix of its compression, if any."""
+    return path.with_suffix("") if path.suffix.lower() in (".gz", ".xz") else path
+
+
 def plain_suffix(path: Path) -> str:
-    """The suffix under that of the compression, if any."""
-    return Path(re.sub(r"\.(gz|xz)$", "", path.name.lower())).suffix
+    return uncompressed(path).suffix.lower()
 
 
 def split_specifier(path: Path) -> tuple[str | None, str]:
@@ -51,6 +56,16 @@ def split_specifier(path: Path) -> tuple[str | None, str]:
     if match := KALDI_SPECIFIER.fullmatch(str(path)):
         return "scp" if "scp" in match[1] else "ark", match[2].strip()
     return {".ark": "ark", ".scp": "scp"}.get(plain_suffix(path)), str(path)
+
+
+def without_range(location: str) -> str:
+    return re.sub(r"\[[\d:, ]*\]$", "", location)
+
+
+def split_offset(location: str) -> tuple[str, int | None]:
+    """`wav.ark:6` gives ("wav.ark", 6)."""
+    match = re.fullmatch(r"(.*[^|]):(\d{1,18})", location, re.ASCII)
+    return (match[1], int(match[2])) if match else (location, None)
 
 
 def is_command(location: str) -> bool:
@@ -64,13 +79,21 @@ def check_command(location: str, where: str, allow_pipes: bool) -> None:
         )
 
 
-def read_script(location: str, allow_pipes: bool) -> list[TableEntry]:
+def note_locations(locations: Iterable[str]) -> None:
+    """What a list names is an input even if it is left out later, and so never opened."""
+    for file in {split_offset(without_range(location))[0] for location in locations}:
+        if file != STDIN:
+            note_input(file)
+
+
+def read_script(location: str, allow_pipes: bool, name: str | None = None) -> list[TableEntry]:
     """An scp file's entries. Commands are refused here, before any work is done."""
     if is_command(location):
         raise InputError(f"{location!r} is a command; pipe its output into nnlm, and give scp:- instead")
-    entries = list(read_table(Path(location)))
+    entries = list(read_table(Path(location), name))
     for entry in entries:
         check_command(entry.value, entry.where, allow_pipes)
+    note_locations(entry.value for entry in entries)
     return entries
 
 
@@ -94,7 +117,7 @@ def open_input(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[b
 
 
 def _open_file(location: str) -> IO[bytes]:
-    if not location:
+    if not location or "\0" in location:
         raise BadUtterance("no file is named; write lines of 'key path'")
     path = Path(location)
     note_input(path)

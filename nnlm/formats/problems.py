@@ -54,5 +54,7 @@ class Problems:
             log.warning("left out %s", self._listing())
 
     def _listing(self) -> str:
-        more = [f"and {self.count - SHOWN:,} more"] * (self.count > SHOWN)
-        return "\n  ".join([f"{self.count:,} bad utterance{'s' * (self.count > 1)}:", *self._shown, *more])
+        lines = ["1 bad utterance:" if self.count == 1 else f"{self.count:,} bad utterances:", *self._shown]
+        if self.count > SHOWN:
+            lines.append(f"and {self.count - SHOWN:,} more")
+        return "\n  ".join(lines)

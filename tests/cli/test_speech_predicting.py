@@ -8,6 +8,7 @@ import kaldi_native_io
 import numpy as np
 import pytest
 import soundfile
+from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, refusal, train
 from series import integers, noise, write_corpus
 from speech import (
@@ -25,7 +26,7 @@ from speech import (
     write_utterances,
 )
 
-from nnlm import build
+from nnlm import build, load
 from nnlm.api import model
 from nnlm.runtime import sweep
 
@@ -190,3 +191,33 @@ def test_memory_does_not_grow_with_the_length_of_a_recording(body, out, monkeypa
 
     peak(100)  # imports and compiles
     assert peak(30_000) < peak(3000) + 100_000
+
+
+@pytest.mark.parametrize("kind", ["labels", "characters"])
+def test_several_inputs_and_a_manifests_own_references(kind):
+    train_on_recordings(kind)
+    rows = [
+        f"sounds/{key}.wav\t{' '.join(words)}"
+        for key, *words in map(str.split, REFERENCES[kind][1].splitlines())
+    ]
+    Path("one.tsv").write_text("\n".join(["path\tsentence", *rows[:2]]))
+    Path("two.tsv").write_text("\n".join(["path\tsentence", *rows[2:]]))
+    assert evaluate("run", "one.tsv", "two.tsv") == evaluate("run", "train.h5") | {"data": "one.tsv, two.tsv"}
+    assert_same(predict("one.tsv", "sounds/c.wav"), predict("train.h5"))
+    assert_same(load("run", device="cpu", threads=1).predict(["one.tsv", "two.tsv"]), predict("train.h5"))
+    assert "separate commands" in refusal("predict", "run", "one.tsv", "f.ark", "-o", "out.ark", *ONE_CORE)
+    assert "give it alone" in refusal("predict", "run", "one.tsv", "train.h5", "-o", "out.ark", *ONE_CORE)
+    assert "only with recordings" in refusal(
+        "predict", "run", "f.ark", "--channel=0", "-o", "x.ark", *ONE_CORE
+    )
+
+
+def test_eval_takes_labels_from_folders_and_may_skip_a_short_file():
+    train_on_recordings("labels")
+    for key, label in map(str.split, REFERENCES["labels"][1].splitlines()):
+        Path("sounds", label).mkdir(exist_ok=True)
+        Path(f"sounds/{key}.wav").rename(f"sounds/{label}/{key}.wav")
+    soundfile.write("sounds/no/short.wav", np.zeros(80), 8000)
+    assert "--skip-bad" in refusal("eval", "run", "sounds", "--folder-labels", *ONE_CORE)
+    found = evaluate("run", "sounds", "--folder-labels", "--skip-bad")
+    assert found == approx(evaluate("run", "train.h5") | {"data": "sounds"})

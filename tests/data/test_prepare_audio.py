@@ -7,9 +7,9 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 from speech_rig import prepared, refusal
 
-from nnlm.data.speech.audio import Frontend, is_audio, prepare_audio
-from nnlm.data.speech.frontend import Filterbank
-from nnlm.data.speech.kaldi import is_kaldi
+from nnlm.data.speech.audio import prepare_audio
+from nnlm.data.speech.frontend import Filterbank, Frontend
+from nnlm.data.speech.sources import Kind, Source, open_sources
 
 
 @pytest.fixture(autouse=True)
@@ -192,20 +192,30 @@ def test_inputs_are_told_apart():
     }
     for name, value in lists.items():
         Path(name).write_text(f"key {value}\n")
-    paths = [*lists, "in", "x.FLAC", "x.ark.gz", "ark:-", "x.txt", "x.h5"]
-    assert [path for path in paths if is_audio(Path(path))] == ["a.scp", "b.scp", "in", "x.FLAC"]
-    assert [path for path in paths if is_kaldi(Path(path))] == ["c.scp", "d.scp", "x.ark.gz", "ark:-"]
+    Path("x.ark").write_bytes(b"some_long_k [ 1 ]")
+    for name in "x.FLAC", "x.ark.gz", "x.txt":
+        Path(name).touch()
+    for prefer in "audio", "features":
+        with open_sources(
+            list(map(Path, [*lists, "in", "x.FLAC", "x.ark.gz", "x.txt"])), prefer, False
+        ) as found:
+            assert [each.name for each in found if each.kind.is_audio] == ["a.scp", "b.scp", "in", "x.FLAC"]
+            assert [each.name for each in found if each.kind.is_features] == ["c.scp", "d.scp", "x.ark.gz"]
 
 
 def test_memory_does_not_grow_with_a_recording(monkeypatch):
-    for name in ("audio.SPOOL_BYTES", "builder.BATCH_BYTES", "sound.BLOCK_SAMPLES"):
+    for name in ("extraction.SPOOL_BYTES", "builder.BATCH_BYTES", "sound.BLOCK_SAMPLES"):
         monkeypatch.setattr(f"nnlm.data.speech.{name}", 1 << 12)
 
     def peak_bytes(seconds):
         record("a.wav", noise(4000 * seconds), 4000)
         tracemalloc.start()
         try:
-            prepare_audio([Path("a.wav")], Path("out.h5"), Frontend(sample_rate=2000, mel_bins=20))
+            prepare_audio(
+                [Source(Kind.RECORDING, "a.wav", "a.wav")],
+                Path("out.h5"),
+                Frontend(sample_rate=2000, mel_bins=20),
+            )
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -171,3 +171,65 @@ def test_returnn_files_bring_their_targets():
     with h5py.File("x.hdf", "r+") as file:
         file["seqLengths"][0, 0] = 11
     assert "seqLengths" in refusal("kaldi x.hdf")
+
+
+def write_returnn(path, inputs, **extra):
+    """As RETURNN's SimpleHDFWriter does: sizes and labels are dummies, and a string is one frame."""
+    lengths = [[len(inputs[key]) for key in inputs]]
+    with h5py.File(path, "w") as file:
+        file["inputs"], file["seqTags"] = np.concatenate(list(inputs.values())), list(inputs)
+        for name, values in extra.items():
+            are_strings = isinstance(values["a"], str)
+            sequences = [[values[key]] if are_strings else values[key] for key in inputs]
+            file[f"targets/data/{name}"] = [item for sequence in sequences for item in sequence]
+            file[f"targets/labels/{name}"] = np.array([b"dummy-label"])
+            file.require_group("targets/size").attrs[name] = [1, 1]
+            lengths.append(list(map(len, sequences)))
+        file["seqLengths"] = np.transpose(lengths if extra else [*lengths, [0] * len(inputs)])
+
+
+def test_returnn_sizes_may_be_dummies_and_a_stream_may_hold_strings():
+    write_returnn("extra.hdf", MATRICES, classes=ALIGNMENTS)
+    assert_same(prepared("kaldi extra.hdf").targets, {key: ALIGNMENTS[key] for key in MATRICES})
+    texts = {"b": "oh no", "é": "", "a": "no"}
+    write_returnn("orth.hdf", MATRICES, orth=texts)
+    found = prepared("kaldi orth.hdf")
+    assert_same(found.features, MATRICES)
+    assert_same(found.targets, {"b": [1, 0], "é": [], "a": [0]})
+    assert found.streams["targets"].vocabulary == ["no", "oh"]
+    write_returnn("both.hdf", MATRICES, classes=ALIGNMENTS, orth=texts)
+    assert_same(prepared("kaldi both.hdf").targets, {key: ALIGNMENTS[key] for key in MATRICES})
+
+
+def test_returnn_alignments_may_have_a_file_of_their_own():
+    write_returnn("feat.hdf", MATRICES)
+    write_returnn("ali.hdf", ALIGNMENTS)
+    found = prepared("kaldi feat.hdf --alignments ali.hdf")
+    assert_same(found.targets, {key: ALIGNMENTS[key] for key in MATRICES})
+    assert "give it as --alignments" in refusal("kaldi ali.hdf")
+    assert "holds no alignments" in refusal("kaldi feat.hdf --alignments feat.hdf")
+
+
+@pytest.mark.parametrize("specifier", ["ark:vad.ark", "ark,t:vad.ark"])
+def test_compute_vads_floats_are_alignments(specifier):
+    decisions = {key: np.float32(matrix[:, 0] > 0) for key, matrix in MATRICES.items()}
+    write(specifier, decisions, kaldi.FloatVectorWriter)
+    assert_same(prepared("kaldi f.ark --alignments vad.ark").targets, decisions)
+    write(specifier, decisions | {"a": np.full(5, 0.5, np.float32)}, kaldi.FloatVectorWriter)
+    assert "only integers" in refusal("kaldi f.ark --alignments vad.ark")
+    assert prepared("kaldi f.ark --alignments vad.ark --skip-bad").keys == ["b", "é"]
+
+
+def test_alignments_may_lie_in_several_files():
+    for job, key in enumerate(ALIGNMENTS, 1):
+        write(f"ark:| gzip > ali.{job}.gz", {key: ALIGNMENTS[key]}, kaldi.Int32VectorWriter)
+    repeated = " ".join(f"--alignments ali.{job}.gz" for job in (1, 2, 3))
+    for options in repeated, "--alignments ali.*.gz", "--alignments ark:ali.*.gz":
+        assert_same(prepared(f"kaldi f.scp {options}").targets, {key: ALIGNMENTS[key] for key in MATRICES})
+    assert "in quotes" in refusal("kaldi f.scp --alignments ali.1.gz ali.2.gz ali.3.gz")
+
+
+def test_features_on_a_pipe_are_read_past_the_part_that_shows_what_they_are():
+    matrices = {key: np.tile(matrix, (300, 1)) for key, matrix in MATRICES.items()}
+    write("ark:x.ark", matrices)
+    assert_same(prepared("kaldi -", stdin=Path("x.ark").read_bytes()).features, matrices)

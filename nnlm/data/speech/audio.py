@@ -1,53 +1,30 @@
-"""Recordings to corpus. Threads extract into temporary files, which are copied in the input's order."""
+"""Recordings to corpus."""
 
 import itertools
+import logging
 import os
-import tempfile
-import threading
-import zlib
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
+from nnlm.data.speech.extraction import Extracted, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.recordings import AUDIO_SUFFIXES, Utterance, audio_files, find_utterances
-from nnlm.data.speech.sound import Sound, open_sound
+from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
+from nnlm.data.speech.sound import open_sound
+from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets
-from nnlm.formats.kaldi_tables import is_command, open_location, read_table, split_specifier
+from nnlm.formats.kaldi_tables import TableEntry, is_command
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.text import STDIN
 
-__all__ = ["Frontend", "is_audio", "prepare_audio"]
-
-SPOOL_BYTES = 1 << 19  # the most of a job's features that stays in memory
-
-Outcome: TypeAlias = int | BadUtterance  # an utterance's number of frames, or why it has none
-_Result: TypeAlias = tuple[list[Utterance], IO[bytes], list[tuple[int, Outcome]]]  # with offsets in the spool
-
-
-def is_audio(path: Path) -> bool:
-    """A recording, a folder with recordings or a wav.scp, or a list whose first entry is a recording."""
-    if path.is_dir():
-        return (path / "wav.scp").exists() or any(audio_files(path))
-    kind, location = split_specifier(path)
-    if kind != "scp" or location == STDIN or not Path(location).is_file():
-        return path.suffix.lower() in AUDIO_SUFFIXES
-    first = next((entry.value.lower() for entry in read_table(Path(location))), "")
-    if is_command(first):
-        return "feats" not in first.split("|")[-2]  # Kaldi's feature programs have this in their names
-    return first.endswith(AUDIO_SUFFIXES) or Path(location).name == "wav.scp"
+log = logging.getLogger("nnlm")
 
 
 def prepare_audio(
-    inputs: Sequence[Path],
+    sources: Sequence[Source],
     output: Path,
     frontend: Frontend = Frontend(),  # noqa: B008 (it is frozen)
     *,
@@ -59,125 +36,104 @@ def prepare_audio(
     channel: int | None = None,
 ) -> SpeechSummary:
     """Write filterbanks as the stream `features`, which carries the frontend with its sample rate."""
-    named = [*inputs, segments] if segments else inputs
-    with build_corpus(named, output, targets, skip_bad, allow_pipes) as builder:
+    with build_corpus(sources, output, skip_bad, allow_pipes) as builder:
+        found = find_utterances(sources, segments, builder, allow_pipes)
+        if targets:
+            builder.read_targets(targets, _own_targets(found, targets))
         utterances = [
             utterance._replace(channel=channel) if utterance.channel is None else utterance
-            for utterance in find_utterances(inputs, segments, builder, allow_pipes)
+            for utterance in found
             if builder.admit(utterance.key, utterance.where)
         ]
         builder.end_admission()
-        if frontend.sample_rate is None:
-            rate = _first_rate(utterances, allow_pipes, output.parent)
-            frontend = frontend.model_copy(update={"sample_rate": rate})
-        builder.frontend = frontend.model_dump_json()
-        extractor = _Extractor(Filterbank(frontend), allow_pipes, output.parent)
-        utterances = [utterance for utterance in utterances if extractor.check_header(utterance, builder)]
+        rate = frontend.sample_rate or _first_rate(utterances, allow_pipes, output.parent)
+        at_rate = frontend.model_copy(update={"sample_rate": rate})
+        builder.frontend = at_rate.model_dump_json()
+        extractor = Extractor(Filterbank(at_rate), allow_pipes, output.parent)
+        jobs = _plan(utterances, extractor, builder)
         builder.problems.stop_if_fatal()
-        extractor.write(utterances, builder, threads or _cores())
-        return builder.finish()
+        remarks = _write(jobs, extractor, builder, threads or _cores())
+        summary = builder.finish()
+    remarks.warn(None if frontend.sample_rate else rate)
+    return summary
 
 
-class _Extractor:
-    def __init__(self, filterbank: Filterbank, allow_pipes: bool, scratch: Path) -> None:
-        self._filterbank, self._allow_pipes, self._scratch = filterbank, allow_pipes, scratch
-        self._stopped = threading.Event()
+class _Remarks:
+    """What is odd about recordings that could be read."""
 
-    def check_header(self, utterance: Utterance, builder: Builder) -> bool:
-        """Finds most problems before the long work. A command would have to run for that, so it passes."""
-        with builder.problems.noting(utterance.key, utterance.where):
-            if not is_command(utterance.location):
-                with (
-                    open_location(utterance.location, False, self._scratch) as raw,
-                    open_sound(raw, utterance) as sound,
-                ):
-                    builder.check_length(utterance.key, self._count_frames(sound))
-            return True
-        return False
+    def __init__(self) -> None:
+        self._rates: Counter[int] = Counter()
+        self._cancelled: list[str] = []
 
-    def write(self, utterances: Sequence[Utterance], builder: Builder, threads: int) -> None:
-        width = self._filterbank.width
-        bar = tqdm(total=len(utterances), unit=" utterances", disable=None, leave=False)
-        with bar, closing(self._in_order(_jobs(utterances), threads)) as results:
-            for job, spool, outcomes in results:
-                with spool:
-                    for utterance, (offset, outcome) in zip(job, outcomes, strict=True):
-                        with builder.problems.noting(utterance.key, utterance.where):
-                            if isinstance(outcome, BadUtterance):
-                                raise outcome
-                            spool.seek(offset)
-                            builder.add(utterance.key, outcome, width, _spooled(spool, outcome, width))
-                bar.update(len(job))
+    def note(self, key: str, extracted: Extracted) -> None:
+        self._rates[extracted.rate] += 1
+        if extracted.channels_cancel:
+            self._cancelled.append(key)
 
-    def _in_order(self, jobs: Iterator[list[Utterance]], threads: int) -> Generator[_Result, None, None]:
-        """Only a few jobs run ahead of the one that is due, which bounds memory."""
-        pending: deque[Future[_Result]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                for job in jobs:
-                    pending.append(pool.submit(self._run, job))
-                    if len(pending) > 4 * threads:
-                        yield pending.popleft().result()
-                while pending:
-                    yield pending.popleft().result()
-            finally:
-                self._stopped.set()
-                pool.shutdown(cancel_futures=True)
-
-    def _run(self, job: list[Utterance]) -> _Result:
-        spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=str(self._scratch))  # noqa: SIM115
-        try:
-            with open_location(job[0].location, self._allow_pipes, self._scratch) as raw:
-                return job, spool, [(spool.tell(), self._extract(raw, each, spool)) for each in job]
-        except BadUtterance as error:
-            return job, spool, [(0, error)] * len(job)
-
-    def _extract(self, raw: IO[bytes], utterance: Utterance, spool: IO[bytes]) -> Outcome:
-        frames = 0
-        try:
-            with open_sound(raw, utterance) as sound:
-                self._count_frames(sound)
-                samples = itertools.takewhile(lambda _: not self._stopped.is_set(), sound.blocks())
-                for block in self._filterbank.extract(
-                    samples, sound.rate, zlib.crc32(utterance.key.encode())
-                ):
-                    if not np.isfinite(block).all():
-                        raise BadUtterance("its samples are so large that the features overflow")
-                    spool.write(block.tobytes())
-                    frames += len(block)
-        except BadUtterance as error:
-            return error
-        return frames
-
-    def _count_frames(self, sound: Sound) -> int:
-        if frames := self._filterbank.count_frames(sound.samples, sound.rate):
-            return frames
-        raise BadUtterance(
-            f"shorter than a frame: {sound.samples} samples" if sound.samples else "it is empty"
-        )
+    def warn(self, implied_rate: int | None) -> None:
+        if implied_rate and set(self._rates) != {implied_rate}:
+            counts = ", ".join(f"{count:,} at {rate} Hz" for rate, count in self._rates.most_common())
+            log.warning(
+                "the sample rates differ (%s), and all became the first's, %d Hz; choose with --sample-rate",
+                counts,
+                implied_rate,
+            )
+        if self._cancelled:
+            others = f" and {len(self._cancelled) - 1:,} more" if len(self._cancelled) > 1 else ""
+            log.warning(
+                "the channels of %r%s cancel out when averaged; choose one, as with --channel 0",
+                self._cancelled[0],
+                others,
+            )
 
 
-def _jobs(utterances: Sequence[Utterance]) -> Iterator[list[Utterance]]:
-    """Neighbouring segments of a command's output share a job, so that it runs once for them."""
-    for location, group in itertools.groupby(utterances, lambda utterance: utterance.location):
+def _own_targets(utterances: Sequence[Utterance], targets: Targets) -> list[TableEntry]:
+    if targets.folder_labels:
+        files = [each for each in utterances if not is_command(each.location)]
+        return [TableEntry(each.key, folder_label(each), each.where) for each in files]
+    return [TableEntry(each.key, each.text, each.where) for each in utterances if each.text is not None]
+
+
+def _plan(utterances: Sequence[Utterance], extractor: Extractor, builder: Builder) -> list[list[Utterance]]:
+    """The jobs. Neighbouring segments share one if their recording must be decoded from its start.
+
+    Headers show most problems before the long work, and those utterances get no job.
+    """
+    jobs = []
+    for _, group in itertools.groupby(utterances, lambda utterance: utterance.location):
         neighbours = list(group)
-        yield from [neighbours] if is_command(location) else ([utterance] for utterance in neighbours)
+        counts = extractor.count_frames(neighbours)
+        if counts is None:
+            jobs.append(neighbours)
+            continue
+        for utterance, frames in zip(neighbours, counts, strict=True):
+            with builder.problems.noting(utterance.key, utterance.where):
+                if isinstance(frames, BadUtterance):
+                    raise frames
+                builder.check_length(utterance.key, frames)
+                jobs.append([utterance])
+    return jobs
 
 
-def _spooled(spool: IO[bytes], frames: int, width: int) -> Iterator[NDArray[np.float32]]:
-    step = max(1, SPOOL_BYTES // (4 * width))
-    for left in range(frames, 0, -step):
-        yield np.frombuffer(spool.read(4 * width * min(left, step)), np.float32).reshape(-1, width)
+def _write(jobs: Sequence[list[Utterance]], extractor: Extractor, builder: Builder, threads: int) -> _Remarks:
+    remarks = _Remarks()
+    bar = tqdm(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
+    with bar, closing(extractor.extract(jobs, threads)) as results:
+        for utterance, outcome in results:
+            with builder.problems.noting(utterance.key, utterance.where):
+                if isinstance(outcome, BadUtterance):
+                    raise outcome
+                builder.add(utterance.key, outcome.frames, outcome.width, outcome.blocks())
+                remarks.note(utterance.key, outcome)
+            bar.update()
+    return remarks
 
 
 def _first_rate(utterances: Sequence[Utterance], allow_pipes: bool, scratch: Path) -> int:
     for utterance in utterances:
-        with (
-            suppress(BadUtterance),  # it is reported when its turn comes
-            open_location(utterance.location, allow_pipes, scratch) as raw,
-            open_sound(raw, utterance) as sound,
-        ):
-            return sound.rate
+        # A bad recording is reported when its turn comes.
+        with suppress(BadUtterance), open_sound(utterance.location, allow_pipes, scratch) as sound:
+            return sound.recorded_rate
     return 16_000  # none can be read, so any rate will do to say why
 
 

@@ -5,19 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
+from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets, TargetTable
-from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import split_specifier
+from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.text import STDIN
-from nnlm.outputs import check_hdf5_output, note_input
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
@@ -31,12 +29,13 @@ class SpeechSummary:
     skipped: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.sequences:,} utterance{'s' * (self.sequences != 1)}, "
-            f"{self.frames:,} frames of {self.width} features"
-            + f"; {self.targets}" * bool(self.targets)
-            + f"; {self.skipped:,} left out" * bool(self.skipped)
-        )
+        utterances = "1 utterance" if self.sequences == 1 else f"{self.sequences:,} utterances"
+        parts = [f"{utterances}, {self.frames:,} frames of {self.width} features"]
+        if self.targets:
+            parts.append(self.targets)
+        if self.skipped:
+            parts.append(f"{self.skipped:,} left out")
+        return "; ".join(parts)
 
 
 class _Batches:
@@ -49,7 +48,8 @@ class _Batches:
     def append(self, block: NDArray[Any], is_last: bool) -> None:
         self._blocks.append(block.copy())  # a view would keep all of its matrix alive
         self._frames += len(block)
-        self._ends += [self._frames] * is_last
+        if is_last:
+            self._ends.append(self._frames)
         if self._frames * block[0].nbytes >= BATCH_BYTES:
             self.flush()
 
@@ -62,13 +62,25 @@ class _Batches:
 class Builder:
     """Each utterance is first admitted by its key, and later added."""
 
-    def __init__(self, writer: CorpusWriter, problems: Problems, table: TargetTable | None) -> None:
-        self.writer, self.problems, self._table = writer, problems, table
+    def __init__(
+        self, writer: CorpusWriter, problems: Problems, spool: IO[bytes], allow_pipes: bool, scratch: Path
+    ) -> None:
+        self.writer, self.problems = writer, problems
+        self._spool, self._allow_pipes, self._scratch = spool, allow_pipes, scratch
+        self._table: TargetTable | None = None
         self.frontend: str | None = None
         self._features: _Batches | None = None
         self._seen: set[str] = set()
         self._kept: list[str] = []
         self._frames = self._width = 0
+
+    def read_targets(self, targets: Targets, own: Sequence[TableEntry]) -> None:
+        """Before any is admitted. `own` are the inputs' labels or transcripts, which files would replace."""
+        if targets.is_given or any(entry.value for entry in own):
+            self._table = TargetTable(targets, self._spool, self.problems)
+            self._table.read(own, self._allow_pipes, self._scratch)
+        else:
+            targets.refuse_transcript_options()
 
     def admit(self, key: str, where: str) -> bool:
         with self.problems.noting(key, where):
@@ -117,24 +129,9 @@ class Builder:
 
 @contextmanager
 def build_corpus(
-    inputs: Sequence[Path], output: Path, targets: Targets | None, skip_bad: bool, allow_pipes: bool
+    sources: Sequence[Source], output: Path, skip_bad: bool, allow_pipes: bool
 ) -> Iterator[Builder]:
-    _check_paths([*inputs, targets.path] if targets else inputs, output)
-    problems = Problems(skip_bad, ", ".join(map(str, inputs)))
+    problems = Problems(skip_bad, ", ".join(source.name for source in sources))
     # The spool goes beside the output, because /tmp is often small or held in memory.
     with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
-        table = TargetTable(targets, spool, problems, allow_pipes, output.parent) if targets else None
-        yield Builder(writer, problems, table)
-
-
-def _check_paths(inputs: Sequence[Path], output: Path) -> None:
-    check_hdf5_output(output)
-    locations = [split_specifier(path)[1] for path in inputs]
-    if locations.count(STDIN) > 1:
-        raise InputError("standard input can be read only once; give files for the others")
-    for location in locations:
-        if location == STDIN or location.endswith("|"):
-            continue
-        if not Path(location).exists():
-            raise InputError(f"{location} does not exist; check the path")
-        note_input(location)
+        yield Builder(writer, problems, spool, allow_pipes, output.parent)

@@ -1,87 +1,143 @@
 """Finding the recordings among the inputs, and the utterances in the recordings."""
 
+import logging
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
+from nnlm.data.speech.sources import Kind, Source, audio_files
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import TableEntry, is_command, read_script, read_table, split_specifier
-from nnlm.formats.problems import BadUtterance
-from nnlm.formats.text import STDIN
+from nnlm.formats.ark import list_wav_archive
+from nnlm.formats.kaldi_tables import (
+    TableEntry,
+    check_command,
+    note_locations,
+    read_script,
+    read_table,
+    uncompressed,
+)
+from nnlm.formats.manifests import read_manifest
+from nnlm.formats.problems import BadUtterance, Problems
 
-AUDIO_SUFFIXES = (".wav", ".flac")
+log = logging.getLogger("nnlm")
 
 
 class Utterance(NamedTuple):
-    key: str
+    key: str  # empty until one is made from the file's name
     where: str
-    location: str  # a file or a command
+    location: str  # a file, `archive:offset` or a command
     channel: int | None = None
     start: float = 0.0  # seconds
     end: float | None = None
+    text: str | None = None  # from a manifest
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.end is None
 
 
 def find_utterances(
-    inputs: Sequence[Path], segments: Path | None, builder: Builder, allow_pipes: bool
-) -> Iterator[Utterance]:
-    if segments:
-        recordings = [entry for path in inputs for entry in _recordings(path, allow_pipes)]
-        yield from _segments(segments, recordings, builder)
-        return
-    for path in inputs:
-        recordings = _recordings(path, allow_pipes)
-        if (path / "wav.scp").exists() and (path / "segments").exists():
-            yield from _segments(path / "segments", recordings, builder)
+    sources: Sequence[Source], segments: Path | None, builder: Builder, allow_pipes: bool
+) -> list[Utterance]:
+    utterances: list[Utterance] = []
+    for source in sources:
+        recordings = list(_recordings(source, builder.problems, allow_pipes))
+        note_locations(recording.location for recording in recordings)
+        if source.segments and not segments:
+            utterances += _segments(source.segments, recordings, builder)
         else:
-            yield from (Utterance(entry.key, entry.where, entry.value) for entry in recordings)
+            utterances += recordings
+    utterances = _with_keys(utterances)
+    return list(_segments(segments, utterances, builder)) if segments else utterances
 
 
-def audio_files(folder: Path) -> Iterator[Path]:
-    """Follows links to folders, but visits each folder once. Hidden files are left out."""
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):
-                yield Path(parent, name)
+def folder_label(utterance: Utterance) -> str:
+    return _as_word(Path(os.path.abspath(utterance.location)).parent.name)  # noqa: PTH100 (links keep their names)
 
 
-def _refuse_folder(error: OSError) -> None:
-    raise InputError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
+def _recordings(source: Source, problems: Problems, allow_pipes: bool) -> Iterator[Utterance]:
+    path = Path(source.location)
+    match source.kind:
+        case Kind.RECORDING:
+            yield Utterance("", source.name, source.location)
+        case Kind.FOLDER:
+            yield from (Utterance("", str(file), str(file)) for file in audio_files(path))
+        case Kind.RECORDING_LIST:
+            yield from map(_listed, read_script(source.location, allow_pipes, source.name))
+        case Kind.RECORDING_ARCHIVE:
+            yield from map(_listed, list_wav_archive(path, source.name))
+        case Kind.MANIFEST:
+            for where, clip in read_manifest(path, source.name, problems):
+                check_command(clip.location, where, allow_pipes)
+                key = _as_word(clip.key or "")
+                yield Utterance(key, where, clip.location, clip.channel, clip.start, clip.end, clip.text)
+        case Kind.OTHER:
+            raise InputError(
+                f"{source.name} is {source.kind.value}; a list has lines of 'key path', "
+                f"with paths from the working directory, {Path.cwd()}"
+            )
+        case _:
+            raise InputError(f"{source.name} is {source.kind.value}, not audio; use 'nnlm prepare kaldi'")
 
 
-def _recordings(path: Path, allow_pipes: bool) -> list[TableEntry]:
-    kind, location = split_specifier(path)
-    if (path / "wav.scp").exists():
-        return read_script(str(path / "wav.scp"), allow_pipes)
-    if path.is_dir():
-        if files := list(audio_files(path)):
-            return list(map(_named_by_stem, files))
-        raise InputError(f"{path} has no wav.scp, and no .wav or .flac files; check the path")
-    if kind == "scp" or location == STDIN:
-        return read_script(location, allow_pipes)
-    if kind == "ark" or is_command(location):
-        raise InputError(f"{path} is not a recording; give a wav.scp, or for features use 'prepare kaldi'")
-    return [_named_by_stem(path)]
+def _listed(entry: TableEntry) -> Utterance:
+    return Utterance(entry.key, entry.where, entry.value)
 
 
-def _named_by_stem(path: Path) -> TableEntry:
+def _as_word(name: str) -> str:
     """A key is one word of UTF-8, which a file's name need not be."""
-    key = re.sub(r"\s", "_", path.stem.encode(errors="replace").decode(), flags=re.ASCII)
-    return TableEntry(key, str(path), str(path))
+    return re.sub(r"[\0- ]", "_", name.encode(errors="replace").decode())
 
 
-def _segments(path: Path, recordings: Sequence[TableEntry], builder: Builder) -> Iterator[Utterance]:
+def _with_keys(utterances: Sequence[Utterance]) -> list[Utterance]:
+    """Those without a key are named after their file and, if it holds several, their start in ms."""
+    counts = Counter(utterance.location for utterance in utterances if not utterance.key)
+    names = _file_names(list(counts))
+
+    def named(utterance: Utterance) -> Utterance:
+        key = names[utterance.location]
+        if counts[utterance.location] > 1 and not utterance.is_whole:
+            key += f"-{round(1000 * utterance.start):08}"
+        return utterance._replace(key=key)
+
+    return [utterance if utterance.key else named(utterance) for utterance in utterances]
+
+
+def _file_names(locations: Sequence[str]) -> dict[str, str]:
+    """Each file's stem. Files that share one get as much of their paths as tells them apart."""
+    by_stem = defaultdict(list)
+    for location in locations:
+        by_stem[_as_word(uncompressed(Path(location)).stem)].append(location)
+    names: dict[str, str] = {}
+    for stem, namesakes in by_stem.items():
+        names |= _told_apart(namesakes) if len(namesakes) > 1 else {namesakes[0]: stem}
+    if shared := [location for group in by_stem.values() if len(group) > 1 for location in group]:
+        log.info(
+            "%s files share names, so have longer keys, such as %s", f"{len(shared):,}", names[shared[0]]
+        )
+    return names
+
+
+def _told_apart(locations: Sequence[str]) -> dict[str, str]:
+    paths = [os.path.abspath(location) for location in locations]  # noqa: PTH100 (links keep their names)
+    folder = os.path.commonpath([Path(path).parent for path in paths])
+    names = [os.path.relpath(path, folder) for path in paths]
+    without_suffixes = [name.removesuffix(Path(name).suffix) for name in names]
+    if len(set(without_suffixes)) == len(set(names)):
+        names = without_suffixes
+    return dict(zip(locations, map(_as_word, names), strict=True))
+
+
+def _segments(path: Path, recordings: Sequence[Utterance], builder: Builder) -> Iterator[Utterance]:
     locations: dict[str, list[str]] = {}
     for recording in recordings:
-        locations.setdefault(recording.key, []).append(recording.value)
+        if not recording.is_whole:
+            raise InputError(f"{recording.where} is a segment already; leave out --segments {path}")
+        locations.setdefault(recording.key, []).append(recording.location)
     for entry in read_table(path):
         try:
             yield _segment(entry, locations)

@@ -1,66 +1,248 @@
-"""Reading an utterance's samples from a sound file, a block at a time."""
+"""Decoding a recording with FFmpeg, a block of samples at a time.
 
+FFmpeg gets an open file and never a name, may open nothing itself, and knows no format that names
+other files. So neither a file's name nor its content can send it to a URL or through a playlist.
+"""
+
+import itertools
 import os
-import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.speech.recordings import Utterance
 from nnlm.errors import import_extra
+from nnlm.formats.audio_headers import find_wav_data, stated_mp3_size
+from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, split_offset
 from nnlm.formats.problems import BadUtterance
 
+Samples: TypeAlias = NDArray[np.float32]  # [samples, channels], within ±1
+
 BLOCK_SAMPLES = 1 << 15
-MAX_OVERSHOOT = 0.5  # seconds by which a segment may outlast its recording, as in Kaldi
+_SUFFIXES_BY_FORMAT = {
+    "wav": ".wav .wave .rf64",
+    "w64": ".w64",
+    "flac": ".flac",
+    "nistsphere": ".sph .nist .wv1 .wv2",
+    "mp3": ".mp3 .mp2",
+    "ogg": ".ogg .oga .opus .spx",
+    "mov": ".m4a .mp4 .3gp",
+    "aac": ".aac",
+    "matroska": ".webm .mka .mkv",
+    "aiff": ".aif .aiff .aifc",
+    "au": ".au .snd",
+    "caf": ".caf",
+    "amr": ".amr",
+    "asf": ".wma",
+    "wv": ".wv",
+    "ircam": ".sf",
+    "voc": ".voc",
+}
+AUDIO_SUFFIXES = tuple(" ".join(_SUFFIXES_BY_FORMAT.values()).split())
+_OPTIONS = {
+    "format_whitelist": ",".join(_SUFFIXES_BY_FORMAT),
+    "protocol_whitelist": "none",
+    "max_probe_packets": "1",  # or most of a short WAV's time goes to a search for DTS among its samples
+}
+_FORMATS_WITH_LENGTH = ("wav", "w64", "flac", "nistsphere", "aiff", "au", "caf")  # others' may be a guess
+_OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
+_PADDING_SECONDS = 0.2  # by which a lossy file's samples may differ from its header's count
+_TRUNCATED = "truncated: the file is shorter than its header says"
+
+
+class _Window:
+    """The bytes of one recording, which may lie inside an archive, as the file that FFmpeg reads."""
+
+    def __init__(self, file: IO[bytes], offset: int | None, suffix: str) -> None:
+        self.name = "recording" + (suffix if suffix in AUDIO_SUFFIXES else "")  # a hint at the format
+        self._file, self._start = file, offset or 0
+        self._end = file.seek(0, os.SEEK_END)
+        self.wav = find_wav_data(file, self._start)
+        if self.wav and self.wav.is_size_known and self.wav.end > self._end:
+            raise BadUtterance(_TRUNCATED)
+        if stated_mp3_size(file) > self._end:
+            raise BadUtterance(_TRUNCATED)
+        if offset is not None:
+            if not self.wav:
+                raise BadUtterance(f"no WAV starts at byte {offset}")
+            self._end = min(self._end, self.wav.end)
+        if self._start == self._end:
+            raise BadUtterance("it is empty")
+        self._position = self._start
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._position)
+        content = self._file.read(max(0, min(size, self._end - self._position)))
+        self._position += len(content)
+        return content
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = {os.SEEK_SET: self._start, os.SEEK_CUR: self._position, os.SEEK_END: self._end}[whence]
+        self._position = max(self._start, min(origin + offset, self._end))
+        return self.tell()
+
+    def tell(self) -> int:
+        return self._position - self._start
 
 
 class Sound:
-    def __init__(self, file: Any, utterance: Utterance) -> None:
-        self._file, self._channel = file, utterance.channel
-        self.rate: int = file.samplerate
-        if self._channel is not None and not 0 <= self._channel < file.channels:
-            raise BadUtterance(f"it has no channel {self._channel}: its {file.channels} count from 0")
-        if _is_truncated(file.extra_info):
-            raise BadUtterance("truncated: the file is shorter than its header says")
-        duration = file.frames / self.rate
-        end = duration if utterance.end is None else utterance.end
-        if utterance.start > duration or end > duration + MAX_OVERSHOOT:
-            raise BadUtterance(f"it runs from {utterance.start:g} to {end:g} s of a {duration:g} s recording")
-        self._first = int(utterance.start * self.rate + 0.5)
-        self.samples: int = min(int(end * self.rate + 0.5), file.frames) - self._first
+    """A recording's first audio stream."""
 
-    def blocks(self) -> Iterator[NDArray[np.float32]]:
-        """One channel, or the mean of all."""
-        if self._first:
-            self._file.seek(self._first)
-        for left in range(self.samples, 0, -BLOCK_SAMPLES):
-            block = self._file.read(min(left, BLOCK_SAMPLES), "float32", always_2d=True)
-            if len(block) < min(left, BLOCK_SAMPLES):
-                raise BadUtterance("truncated: the file is shorter than its header says")
-            if not np.isfinite(block).all():
-                raise BadUtterance("it has samples that are NaN or infinite")
-            yield block.mean(axis=1) if self._channel is None else block[:, self._channel].copy()
+    def __init__(self, window: _Window, spool: IO[bytes], containers: ExitStack) -> None:
+        self._window, self._spool, self._containers = window, spool, containers
+        self._rewind()
+        self.rate: int = self._stream.rate
+        self.channels: int = self._stream.channels
+        if self.rate <= 0 or self.channels <= 0:
+            raise BadUtterance("damaged: it gives no sample rate or no channels")
+        self._is_spooled = False
+        self.samples: int | None = None  # known at once only for a file that can be sought to the sample
+        self._fewest_samples = 0
+        self._read_length()
+
+    @property
+    def recorded_rate(self) -> int:
+        """The sample rate before encoding. It differs from `rate` for Opus, which decodes at 48 kHz."""
+        header = self._stream.codec_context.extradata or b""
+        stated = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
+        return next((rate for rate in _OPUS_RATES if 0 < stated <= rate), self.rate)
+
+    def _rewind(self) -> None:
+        """By opening it anew, since not every format can be sought, even to its start."""
+        self._containers.close()
+        self._window.seek(0)
+        container = _av().open(self._window, "r", container_options=_OPTIONS, metadata_errors="ignore")
+        self._container = self._containers.enter_context(container)
+        if not container.streams.audio or not container.streams.audio[0].codec_context:
+            raise BadUtterance("it holds no audio that FFmpeg can decode")
+        self._stream = container.streams.audio[0]
+        self._stream.codec_context.thread_count = 1  # recordings are shared among threads instead
+        self._is_at_start = True
+
+    def _read_length(self) -> None:
+        kind, codec = self._container.format.name.split(",")[0], self._stream.codec_context.name
+        stated = round((self._stream.duration or 0) * self._stream.time_base * self.rate)
+        if self._window.wav and not self._window.wav.is_size_known:
+            self.samples = None if stated else 0
+        elif stated and kind in _FORMATS_WITH_LENGTH and codec.startswith(("pcm_", "flac")):
+            self.samples = self._fewest_samples = stated
+        elif kind in ("mov", "nistsphere"):
+            self._fewest_samples = stated - int(_PADDING_SECONDS * self.rate)
+
+    def measure(self) -> int:
+        """The number of samples. If the header lacks it, they are decoded once, into a temporary file."""
+        if self.samples is None:
+            for block in self._decoded(0):
+                self._spool.write(block.tobytes())
+            self.samples = self._spool.tell() // (4 * self.channels)
+            self._is_spooled = True
+        return self.samples
+
+    def blocks(self, first: int = 0, last: int | None = None) -> Iterator[Samples]:
+        """The samples from `first` to just before `last`. For a part of the recording, `measure` it first."""
+        if self.samples is None:
+            yield from self._decoded(0)
+            return
+        left = (self.samples if last is None else last) - first
+        source = self._spooled(first) if self._is_spooled else self._decoded(first)
+        while left > 0:
+            if (block := next(source, None)) is None:
+                raise BadUtterance(_TRUNCATED)
+            yield block[:left]
+            left -= len(block)
+
+    def _spooled(self, first: int) -> Iterator[Samples]:
+        self._spool.seek(4 * self.channels * first)
+        while content := self._spool.read(4 * self.channels * BLOCK_SAMPLES):
+            yield np.frombuffer(content, np.float32).reshape(-1, self.channels)
+
+    def _decoded(self, first: int) -> Iterator[Samples]:
+        """A codec's frames are short, so they are joined."""
+        pieces, held = [], 0
+        for piece in self._frames(first):
+            pieces.append(piece)
+            held += len(piece)
+            if held >= BLOCK_SAMPLES:
+                yield np.concatenate(pieces)
+                pieces, held = [], 0
+        if held:
+            yield np.concatenate(pieces)
+
+    def _frames(self, first: int) -> Iterator[Samples]:
+        with _decoding():
+            position, frames = self._seek(first)
+            for frame in frames:
+                if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
+                    raise BadUtterance("its sample rate or its channels change midway")
+                if position + frame.samples > first:
+                    yield _as_floats(frame, self.channels)[max(0, first - position) :]
+                position += frame.samples
+        if position < self._fewest_samples:
+            raise BadUtterance(_TRUNCATED)
+
+    def _seek(self, sample: int) -> tuple[int, Iterator[Any]]:
+        """The codec's frames from that sample or an earlier one, and the sample that they start at."""
+        if sample:
+            self._is_at_start = False
+            tick = self._stream.time_base * self.rate  # samples in a unit of the stream's time
+            with suppress(_av().FFmpegError, StopIteration):  # FFmpeg can't seek in a short FLAC file
+                self._container.seek(int(sample / tick), stream=self._stream)
+                frames = self._codec_frames()
+                frame = next(frames)
+                if frame.pts is not None and (position := round(frame.pts * tick)) <= sample:
+                    return position, itertools.chain([frame], frames)
+        if not self._is_at_start:
+            self._rewind()
+        self._is_at_start = False
+        return 0, self._codec_frames()
+
+    def _codec_frames(self) -> Iterator[Any]:
+        """An MP3 may have tags and padding among its frames, which its decoder takes for damage."""
+        harmless = (_av().InvalidDataError,) if self._container.format.name == "mp3" else ()
+        for packet in self._container.demux(self._stream):
+            with suppress(*harmless):
+                yield from packet.decode()
+
+
+def _av() -> Any:
+    return import_extra("av", "speech")
+
+
+def _as_floats(frame: Any, channels: int) -> Samples:
+    stored = frame.to_ndarray()
+    stored = stored.T if frame.format.is_planar else stored.reshape(-1, channels)
+    with np.errstate(over="ignore"):  # the caller checks the samples
+        samples: Samples = stored.astype(np.float32, order="C")
+    if stored.dtype.kind != "f":
+        samples /= 1 << (8 * stored.itemsize - 1)
+    if stored.dtype.kind == "u":
+        samples -= 1
+    return samples
 
 
 @contextmanager
-def open_sound(raw: IO[bytes], utterance: Utterance) -> Iterator[Sound]:
-    soundfile = import_extra("soundfile", "speech")
-    if not raw.seekable():
-        raise BadUtterance("it is a pipe; give a file, or a wav.scp with the command and --allow-pipes")
+def _decoding() -> Iterator[None]:
     try:
-        # The library gets the descriptor, which it reads without calling back into Python.
-        os.lseek(raw.fileno(), 0, os.SEEK_SET)
-        with soundfile.SoundFile(os.dup(raw.fileno())) as file:
-            yield Sound(file, utterance)
-    except soundfile.LibsndfileError as error:
-        raise BadUtterance(f"damaged, or not WAV or FLAC ({error.error_string.rstrip('.')})") from None
+        yield
+    except (_av().FFmpegError, *READ_ERRORS) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadUtterance(f"damaged or truncated, or not WAV, FLAC, MP3 or other audio ({cause})") from None
 
 
-def _is_truncated(header_log: str) -> bool:
-    """libsndfile reads a cut WAV file as a shorter one, and says so only in its log."""
-    match = re.search(r"^data : (\d+) \(should be (\d+)\)", header_log, re.MULTILINE)
-    # A program that writes to a pipe can't know the length, and claims about 2 or 4 GB.
-    return match is not None and int(match[2]) < int(match[1]) < 0x7FFF0000
+@contextmanager
+def open_sound(location: str, allow_pipes: bool, scratch: Path) -> Iterator[Sound]:
+    """A file, `archive:offset` or `command |`."""
+    location, offset = split_offset(location)
+    with ExitStack() as stack:
+        file = stack.enter_context(open_location(location, allow_pipes, scratch))
+        if not file.seekable():
+            raise BadUtterance("it is a pipe, which a list can't name; give it as an input by itself")
+        spool = stack.enter_context(tempfile.SpooledTemporaryFile(1, dir=str(scratch)))  # made on first use
+        with _decoding():
+            window = _Window(file, offset, Path(location).suffix.lower())
+            sound = Sound(window, spool, stack.enter_context(ExitStack()))
+        yield sound

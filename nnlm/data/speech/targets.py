@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.speech.target_files import KeyedIds, find_table_files, read_alignments
 from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.data.text.units import UnitKind, UnitSettings
 from nnlm.errors import InputError
-from nnlm.formats.ark import read_archive, read_entry, read_integers
-from nnlm.formats.kaldi_tables import read_script, read_table, split_specifier
+from nnlm.formats.kaldi_tables import TableEntry, read_table, split_specifier
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import display_name
 
@@ -27,11 +27,12 @@ log = logging.getLogger("nnlm")
 
 @dataclass(frozen=True)
 class Targets:
-    """One of the three files."""
+    """Files of one kind, or the names of folders. Without any, the inputs' own targets are taken."""
 
-    labels: Path | None = None
-    transcripts: Path | None = None
-    alignments: Path | None = None
+    labels: Sequence[Path] = ()
+    transcripts: Sequence[Path] = ()
+    alignments: Sequence[Path] = ()
+    folder_labels: bool = False
     units: UnitKind | None = None  # of transcripts; words by default
     vocab: Path | None = None  # their symbols, if those are fixed
     sentencepiece: Path | None = None
@@ -40,21 +41,33 @@ class Targets:
     subsampled: int | None = None
 
     def __post_init__(self) -> None:
-        if self.units and not self.transcripts:
-            raise InputError("--units says how to split transcripts; give --transcripts, or leave it out")
-        for option, path in {"--vocab": self.vocab, "--sentencepiece": self.sentencepiece}.items():
-            if path and not self.transcripts:
-                raise InputError(f"{option} {path} is for transcripts; give --transcripts, or leave it out")
+        if self.are_labels or self.alignments:
+            self.refuse_transcript_options()
         if self.units and (self.units == "sentencepiece") != bool(self.sentencepiece):
             raise InputError("--units sentencepiece takes --sentencepiece MODEL, and other units take none")
         if (self.classes or self.subsampled) and not self.alignments:
             raise InputError("--classes and --subsampled describe alignments; give --alignments too")
-        if sum(path is not None for path in (self.labels, self.transcripts, self.alignments)) != 1:
-            raise InputError("give only one of --labels, --transcripts and --alignments")
+        if sum(map(bool, (self.labels, self.transcripts, self.alignments, self.folder_labels))) > 1:
+            raise InputError("give only one of --labels, --folder-labels, --transcripts and --alignments")
+
+    def refuse_transcript_options(self) -> None:
+        if self.units:
+            raise InputError("--units says how to split transcripts; give --transcripts, or leave it out")
+        for option, path in {"--vocab": self.vocab, "--sentencepiece": self.sentencepiece}.items():
+            if path:
+                raise InputError(f"{option} {path} is for transcripts; give --transcripts, or leave it out")
 
     @property
-    def path(self) -> Path:
-        return next(path for path in (self.labels, self.transcripts, self.alignments) if path)
+    def paths(self) -> Sequence[Path]:
+        return self.labels or self.transcripts or self.alignments
+
+    @property
+    def are_labels(self) -> bool:
+        return bool(self.labels) or self.folder_labels
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.paths) or self.folder_labels
 
     def transcript_units(self) -> TranscriptUnits:
         kind = "sentencepiece" if self.sentencepiece else self.units or "words"
@@ -63,34 +76,47 @@ class Targets:
 
 
 class TargetTable:
-    def __init__(
-        self, targets: Targets, spool: IO[bytes], problems: Problems, allow_pipes: bool, scratch: Path
-    ) -> None:
+    def __init__(self, targets: Targets, spool: IO[bytes], problems: Problems) -> None:
         self._targets, self._spool, self._problems = targets, spool, problems
-        self._name = display_name(targets.path)
+        self._name = ", ".join(map(display_name, targets.paths)) or "the inputs' own targets"
+        self._lack = "it lies in no folder" if targets.folder_labels else "it has no transcript, as others do"
         self._units = targets.transcript_units()
         self._symbols = {symbol: index for index, symbol in enumerate(self._units.listed or ())}
         self._unlisted: Counter[str] = Counter()
         self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
-        entries = self._alignments(allow_pipes, scratch) if targets.alignments else self._texts()
+
+    def read(self, own: Sequence[TableEntry], allow_pipes: bool, scratch: Path) -> None:
+        """`own` are the inputs' labels or transcripts, and count only if no files are given."""
+        if not self._targets.paths:
+            # A repeated key is the input's fault, and its first use is kept.
+            self._store(self._encoded({entry.key: entry for entry in reversed(own)}.values()))
+        for path in self._targets.paths:
+            for file in find_table_files(path):
+                if self._targets.alignments:
+                    self._store(read_alignments(file, self._problems, allow_pipes, scratch))
+                else:
+                    self._store(self._encoded(read_table(Path(split_specifier(file)[1]))))
+
+    def _store(self, entries: Iterable[KeyedIds]) -> None:
         for key, where, ids in entries:
-            repeated, self._places[key] = key in self._places, None
+            is_repeated = key in self._places
+            self._places[key] = None
             if ids is not None:
-                with problems.noting(key, where):
-                    self._check(ids, repeated)
-                    self._places[key] = (spool.tell(), len(ids))
-                    spool.write(ids.tobytes())
+                with self._problems.noting(key, where):
+                    self._check(ids, is_repeated)
+                    self._places[key] = (self._spool.tell(), len(ids))
+                    self._spool.write(ids.tobytes())
 
     def has(self, key: str) -> bool:
         """False if the key's entry is already among the problems."""
         if key not in self._places:
-            raise BadUtterance(f"it is not in {self._name}")
+            raise BadUtterance(f"it is not in {self._name}" if self._targets.paths else self._lack)
         return self._places[key] is not None
 
     def check_length(self, key: str, frames: int) -> None:
         place, step = self._places[key], self._targets.subsampled or 1
         if self._targets.alignments and place and place[1] not in (frames, fewer := -(-frames // step)):
-            subsampled = f" ({fewer:,} subsampled)" * (step > 1)
+            subsampled = f" ({fewer:,} subsampled)" if step > 1 else ""
             raise BadUtterance(f"{frames:,} frames{subsampled}, but its alignment has {place[1]:,}")
 
     def note_unmatched(self, keys: set[str]) -> None:
@@ -123,7 +149,7 @@ class TargetTable:
             sequences = [self._ids(key) for key in keys[first : first + BATCH]]
             ids = np.concatenate(sequences)
             stream.append(ids if final_ids is None else final_ids[ids], np.cumsum([*map(len, sequences)]))
-        kind = "labels" if self._targets.labels else "transcripts"
+        kind = "labels" if self._targets.are_labels else "transcripts"
         kind = "alignments" if self._targets.alignments else kind
         return f"{kind} of {len(vocabulary):,} symbols" if vocabulary else kind
 
@@ -154,15 +180,15 @@ class TargetTable:
     def _check(self, ids: NDArray[np.int32], repeated: bool) -> None:
         if repeated:
             raise BadUtterance("the key is repeated")
-        if self._targets.labels and len(ids) != 1:
+        if self._targets.are_labels and len(ids) != 1:
             raise BadUtterance(f"{len(ids)} labels; write lines of 'key label', or use --transcripts")
         if (lowest := ids.min(initial=0)) < -1:
             raise BadUtterance(f"class {lowest} is negative")
         if self._targets.classes and (highest := ids.max(initial=0)) >= self._targets.classes:
             raise BadUtterance(f"class {highest} is beyond --classes {self._targets.classes}")
 
-    def _texts(self) -> Iterator[tuple[str, str, NDArray[np.int32] | None]]:
-        for entry in read_table(self._targets.path):
+    def _encoded(self, entries: Iterable[TableEntry]) -> Iterator[KeyedIds]:
+        for entry in entries:
             ids = None
             with self._problems.noting(entry.key, entry.where):
                 ids = np.array(list(map(self._symbol_id, self._units.encode(entry.words()))), np.int32)
@@ -175,16 +201,3 @@ class TargetTable:
             raise BadUtterance(f"{symbol!r} is not in {self._targets.vocab}, which has no <unk>")
         self._unlisted[symbol] += 1
         return self._symbols[self._units.unknown]
-
-    def _alignments(
-        self, allow_pipes: bool, scratch: Path
-    ) -> Iterator[tuple[str, str, NDArray[np.int32] | None]]:
-        kind, location = split_specifier(self._targets.path)
-        if kind != "scp":
-            yield from read_archive(location, read_integers, self._problems, allow_pipes, scratch)
-            return
-        for entry in read_script(location, allow_pipes):
-            ids = None
-            with self._problems.noting(entry.key, entry.where):
-                ids = read_entry(entry, read_integers, allow_pipes, scratch)
-            yield entry.key, entry.where, ids

@@ -1,0 +1,171 @@
+"""Utterances to features. Threads extract into temporary files, which are handed over in order."""
+
+import itertools
+import tempfile
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.speech.frontend import Filterbank
+from nnlm.data.speech.recordings import Utterance
+from nnlm.data.speech.sound import Samples, Sound, open_sound
+from nnlm.formats.kaldi_tables import is_command
+from nnlm.formats.problems import BadUtterance
+
+SPOOL_BYTES = 1 << 19  # the most of a job's features that stays in memory
+MAX_OVERSHOOT = 0.5  # seconds by which a segment may outlast its recording, as in Kaldi
+CANCELLED = 0.05  # of the channels' power; the mean of N unrelated channels keeps 1/N of it
+
+_T = TypeVar("_T")
+
+
+class Extracted(NamedTuple):
+    """An utterance's features, which wait in a temporary file."""
+
+    spool: IO[bytes]
+    offset: int
+    frames: int
+    width: int
+    rate: int  # the recording's own
+    channels_cancel: bool
+
+    def blocks(self) -> Iterator[NDArray[np.float32]]:
+        self.spool.seek(self.offset)
+        step = max(1, SPOOL_BYTES // (4 * self.width))
+        for left in range(self.frames, 0, -step):
+            content = self.spool.read(4 * self.width * min(left, step))
+            yield np.frombuffer(content, np.float32).reshape(-1, self.width)
+
+
+Outcome: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
+
+
+class _Mixer:
+    """Takes one channel or the mean of all, and sees whether the mean loses the signal."""
+
+    def __init__(self, channel: int | None) -> None:
+        self._channel = channel
+        self._power_before = self._power_after = 0.0
+        self.samples = 0
+
+    def mix(self, block: Samples) -> NDArray[np.float32]:
+        if not np.isfinite(block).all():
+            raise BadUtterance("it has samples that are NaN or infinite")
+        self.samples += len(block)
+        channels = block.shape[1]
+        if self._channel is not None or channels == 1:
+            return block[:, self._channel or 0].copy()
+        mean: NDArray[np.float32] = block.mean(axis=1)
+        self._power_before += np.square(block, dtype=float).sum() / channels**2  # if they were unrelated
+        self._power_after += np.square(mean, dtype=float).sum()
+        return mean
+
+    @property
+    def channels_cancel(self) -> bool:
+        return self._power_after < CANCELLED * self._power_before
+
+
+class Extractor:
+    """A job is a list of utterances of one recording."""
+
+    def __init__(self, filterbank: Filterbank, allow_pipes: bool, scratch: Path) -> None:
+        self._filterbank, self._allow_pipes, self._scratch = filterbank, allow_pipes, scratch
+        self._stopped = threading.Event()
+
+    def count_frames(self, job: list[Utterance]) -> Sequence[int | BadUtterance] | None:
+        """From the recording's header. None if only decoding, or running a command, would tell."""
+        if is_command(job[0].location):
+            return None
+
+        def count(sound: Sound, utterance: Utterance) -> int:
+            _check_channel(sound, utterance)
+            first, last = _span(sound, utterance)
+            return self._frames_in(last - first, sound.rate)
+
+        try:
+            with open_sound(job[0].location, False, self._scratch) as sound:
+                return None if sound.samples is None else [_attempt(count, sound, each) for each in job]
+        except BadUtterance as error:
+            return [error] * len(job)
+
+    def extract(self, jobs: Iterable[list[Utterance]], threads: int) -> Generator[Outcome, None, None]:
+        """Only a few jobs run ahead of the one that is due, which bounds memory."""
+        pending: deque[Future[tuple[IO[bytes], list[Outcome]]]] = deque()
+
+        def take_due() -> Iterator[Outcome]:
+            spool, outcomes = pending.popleft().result()
+            with spool:
+                yield from outcomes
+
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                for job in jobs:
+                    pending.append(pool.submit(self._run, job))
+                    if len(pending) > 4 * threads:
+                        yield from take_due()
+                while pending:
+                    yield from take_due()
+            finally:
+                self._stopped.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _run(self, job: list[Utterance]) -> tuple[IO[bytes], list[Outcome]]:
+        spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=str(self._scratch))  # noqa: SIM115
+        try:
+            with open_sound(job[0].location, self._allow_pipes, self._scratch) as sound:
+                if len(job) > 1 or not job[0].is_whole:
+                    sound.measure()
+                return spool, [(each, _attempt(self._extract, sound, each, spool)) for each in job]
+        except BadUtterance as error:
+            return spool, [(each, error) for each in job]
+
+    def _extract(self, sound: Sound, utterance: Utterance, spool: IO[bytes]) -> Extracted:
+        _check_channel(sound, utterance)
+        blocks = sound.blocks() if utterance.is_whole else sound.blocks(*_span(sound, utterance))
+        mixer = _Mixer(utterance.channel)
+        samples = map(mixer.mix, itertools.takewhile(lambda _: not self._stopped.is_set(), blocks))
+        offset = spool.tell()
+        frames = 0
+        for block in self._filterbank.extract(samples, sound.rate, zlib.crc32(utterance.key.encode())):
+            if not np.isfinite(block).all():
+                raise BadUtterance("its samples are so large that the features overflow")
+            spool.write(block.tobytes())
+            frames += len(block)
+        self._frames_in(mixer.samples, sound.rate)
+        return Extracted(
+            spool, offset, frames, self._filterbank.width, sound.recorded_rate, mixer.channels_cancel
+        )
+
+    def _frames_in(self, samples: int, rate: int) -> int:
+        if frames := self._filterbank.count_frames(samples, rate):
+            return frames
+        raise BadUtterance(f"shorter than a frame: {samples} samples" if samples else "it is empty")
+
+
+def _attempt(work: Callable[..., _T], *arguments: object) -> _T | BadUtterance:
+    try:
+        return work(*arguments)
+    except BadUtterance as error:
+        return error
+
+
+def _check_channel(sound: Sound, utterance: Utterance) -> None:
+    if utterance.channel is not None and not 0 <= utterance.channel < sound.channels:
+        raise BadUtterance(f"it has no channel {utterance.channel}: its {sound.channels} count from 0")
+
+
+def _span(sound: Sound, utterance: Utterance) -> tuple[int, int]:
+    """The utterance's first sample, and the one after its last."""
+    samples = sound.measure()
+    duration = samples / sound.rate
+    end = duration if utterance.end is None else utterance.end
+    if utterance.start > duration or end > duration + MAX_OVERSHOOT:
+        raise BadUtterance(f"it runs from {utterance.start:g} to {end:g} s of a {duration:g} s recording")
+    return int(utterance.start * sound.rate + 0.5), min(int(end * sound.rate + 0.5), samples)

@@ -1,0 +1,235 @@
+"""What each of the inputs that a user names as speech holds. Every command asks here."""
+
+import io
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, TypeAlias
+
+from nnlm.data.speech.sound import AUDIO_SUFFIXES
+from nnlm.errors import InputError
+from nnlm.files import scratch_folder
+from nnlm.formats.kaldi_tables import (
+    READ_ERRORS,
+    is_command,
+    open_input,
+    open_location,
+    plain_suffix,
+    split_offset,
+    split_specifier,
+    without_range,
+)
+from nnlm.formats.manifests import is_manifest
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.text import STDIN, display_name
+from nnlm.hdf5 import is_hdf5
+from nnlm.outputs import note_input
+
+Preference: TypeAlias = Literal["audio", "features"]  # settles an input that could be either
+
+_HEAD_BYTES = 1 << 13
+_KALDI_OBJECT = re.compile(rb"\0B|\s*\[")
+_ARCHIVE = re.compile(
+    rb"(\xef\xbb\xbf)?\s*[^\0- ]+[ \t](?:(?P<wav>RIFF....WAVE)|\0B(?P<integers>\x04)?|[ \t]*\[)", re.DOTALL
+)
+_AUDIO_MARKS = (b"RIFF", b"fLaC", b"NIST_1A", b"OggS", b"ID3")
+_MANIFEST_SUFFIXES = (".json", ".jsonl")
+
+
+class Kind(Enum):
+    RECORDING = "a recording"
+    FOLDER = "a folder of recordings"
+    RECORDING_LIST = "a list of recordings"
+    RECORDING_ARCHIVE = "an archive of recordings"
+    MANIFEST = "a manifest of recordings"
+    FEATURE_LIST = "a list of features"
+    FEATURE_ARCHIVE = "an archive of features"
+    FEATURE_HDF5 = "an HDF5 file"
+    OTHER = "neither audio, features nor a list of them"
+
+    @property
+    def is_features(self) -> bool:
+        return self in (Kind.FEATURE_LIST, Kind.FEATURE_ARCHIVE, Kind.FEATURE_HDF5)
+
+    @property
+    def is_audio(self) -> bool:
+        return not self.is_features and self is not Kind.OTHER
+
+
+_PREFERRED_LIST = {"audio": Kind.RECORDING_LIST, "features": Kind.FEATURE_LIST}
+
+
+class Source(NamedTuple):
+    kind: Kind
+    location: str  # what to open
+    name: str  # what to call it
+    segments: Path | None = None  # of a Kaldi data folder
+    stream: IO[bytes] | None = None  # to be read in place of the location
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream, with the bytes that were taken from it to see what it holds."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+@contextmanager
+def open_sources(
+    paths: Sequence[Path], prefer: Preference, allow_pipes: bool, scratch: Path | None = None
+) -> Iterator[list[Source]]:
+    """The output of a command waits in the folder `scratch`, if there is one."""
+    with ExitStack() as stack:
+        sources = []
+        for path in paths:
+            table, location = split_specifier(path)
+            if _is_stream(location):
+                folder = stack.enter_context(scratch_folder())
+                opened = open_input(
+                    location, allow_pipes, scratch if scratch and scratch.is_dir() else folder
+                )
+                sources.append(_identify_stream(table, stack.enter_context(opened), location, folder, prefer))
+            else:
+                sources.append(_identify(table, Path(location), location, prefer))
+        yield sources
+
+
+def check_one_stdin(paths: Sequence[Path | None]) -> None:
+    if [split_specifier(path)[1] for path in paths if path].count(STDIN) > 1:
+        raise InputError("standard input can be read only once; give files for the others")
+
+
+def audio_files(folder: Path) -> Iterator[Path]:
+    """Follows links to folders, but visits each folder once. Hidden files are left out."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("."):
+                yield Path(parent, name)
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
+
+
+def _is_stream(location: str) -> bool:
+    if location == STDIN or is_command(location):
+        return True
+    path = Path(location)
+    if not path.exists():
+        raise InputError(f"{location} does not exist; check the path")
+    return not path.is_file() and not path.is_dir()
+
+
+def _identify_stream(
+    table: str | None, stream: IO[bytes], location: str, folder: Path, prefer: Preference
+) -> Source:
+    """Features are read as they come. Anything else must be sought in, so it is copied into the folder."""
+    name, head = display_name(Path(location)), stream.read(_HEAD_BYTES)
+    if table != "scp" and _archive_kind(head, name) is Kind.FEATURE_ARCHIVE:
+        return Source(Kind.FEATURE_ARCHIVE, location, name, stream=io.BufferedReader(_Rejoined(head, stream)))
+    key = "stdin" if location == STDIN or is_command(location) else Path(location).stem  # of a recording
+    with (folder / key).open("wb") as copy:
+        copy.write(head)
+        shutil.copyfileobj(stream, copy)
+    return _identify(table, folder / key, name, prefer)
+
+
+def _identify(table: str | None, path: Path, name: str, prefer: Preference) -> Source:
+    """`table` is "ark" or "scp", if the user's prefix or suffix says so."""
+    if path.is_dir():
+        return _identify_folder(path, prefer)
+    note_input(path)
+    return Source(_file_kind(table, path, name, prefer), str(path), name)
+
+
+def _identify_folder(folder: Path, prefer: Preference) -> Source:
+    recordings, features, segments = folder / "wav.scp", folder / "feats.scp", folder / "segments"
+    if features.exists() and (prefer == "features" or not (recordings.exists() or any(audio_files(folder)))):
+        return Source(Kind.FEATURE_LIST, str(features), str(features))
+    if recordings.exists():
+        return Source(
+            Kind.RECORDING_LIST, str(recordings), str(recordings), segments if segments.exists() else None
+        )
+    if not any(audio_files(folder)):
+        raise InputError(f"{folder} has no wav.scp, no feats.scp and no recordings; check the path")
+    return Source(Kind.FOLDER, str(folder), str(folder))
+
+
+def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> Kind:
+    if table is None and plain_suffix(path) in AUDIO_SUFFIXES:
+        return Kind.RECORDING
+    if is_hdf5(path):
+        return Kind.FEATURE_HDF5
+    head = _head(str(path))
+    lines = re.split(r"\r\n?|\n", head.decode("utf-8-sig", "replace"))
+    if table == "scp":
+        return _list_kind(path, lines, prefer) or _PREFERRED_LIST[prefer]
+    if plain_suffix(path) in _MANIFEST_SUFFIXES or is_manifest(lines):
+        return Kind.MANIFEST
+    if kind := _archive_kind(head, name):
+        return kind
+    if table == "ark":
+        return Kind.FEATURE_ARCHIVE
+    if b"\0" in head or head.startswith(b"NIST_1A"):
+        return Kind.RECORDING if prefer == "audio" or head.startswith(_AUDIO_MARKS) else Kind.FEATURE_ARCHIVE
+    return _list_kind(path, lines, prefer) or Kind.OTHER
+
+
+def _archive_kind(head: bytes, name: str) -> Kind | None:
+    if not (archive := _ARCHIVE.match(head)):
+        return None
+    if archive["integers"]:  # as when the shell expands `--alignments ali.*.gz`
+        raise InputError(
+            f"{name} holds integers, not speech; if they are alignments, "
+            "repeat the option for each file, or put a pattern in quotes: 'ali.*.gz'"
+        )
+    return Kind.RECORDING_ARCHIVE if archive["wav"] else Kind.FEATURE_ARCHIVE
+
+
+def _list_kind(path: Path, lines: list[str], prefer: Preference) -> Kind | None:
+    """By the first entry that tells."""
+    if path.name == "wav.scp":
+        return Kind.RECORDING_LIST
+    for line in lines:
+        value = "".join(line.split(maxsplit=1)[1:]).strip()
+        if is_command(value):  # Kaldi's programs for features have telling names
+            if re.search("feats|matrix|cmvn|deltas", "".join(value.split("|")[-2].split()[:1])):
+                return Kind.FEATURE_LIST
+            return (
+                Kind.RECORDING_LIST
+                if re.search("wav|sox|flac|ffmpeg|sph", value)
+                else _PREFERRED_LIST[prefer]
+            )
+        if value.lower().endswith(AUDIO_SUFFIXES):
+            return Kind.RECORDING_LIST
+        location, offset = split_offset(without_range(value))
+        if os.path.isfile(location):  # noqa: PTH113 (a line of text may be too long for a name)
+            is_features = _KALDI_OBJECT.match(_head(location, offset or 0))
+            return Kind.FEATURE_LIST if is_features else Kind.RECORDING_LIST
+    return None
+
+
+def _head(location: str, offset: int = 0) -> bytes:
+    """Nothing if the file can't be read, which its reader will say."""
+    with suppress(BadUtterance, *READ_ERRORS), open_location(location, False, Path()) as file:
+        file.seek(offset)
+        return file.read(_HEAD_BYTES)
+    return b""

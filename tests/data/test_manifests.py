@@ -1,0 +1,133 @@
+"""Other toolkits' lists of recordings with transcripts."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from recorded import record, sweep
+from speech_rig import prepared, refusal
+
+SAMPLES = {"a": sweep(), "b": sweep()[::-1]}
+TEXTS = {"a": '"oh" yes, é', "b": "no"}
+
+
+@pytest.fixture(autouse=True)
+def _recordings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for key, samples in SAMPLES.items():
+        record(f"set/clips/{key}.wav", samples)
+
+
+def json_lines(*objects):
+    return "".join(f"{json.dumps(each)}\n" for each in objects)
+
+
+def lhotse_recording(key, source=None, kind="file", channels=(0,)):
+    sources = [{"type": kind, "channels": channels, "source": source or f"set/clips/{key}.wav"}]
+    return {"id": key, "sources": sources, "sampling_rate": 16000, "num_samples": 24000, "duration": 1.5}
+
+
+def lhotse_cut(key, recording, start=0, duration=1.5, channel=0, texts=("x",)):
+    supervisions = [{"id": f"s{n}", "start": n / 10, "text": text} for n, text in enumerate(texts)]
+    cut = {"id": key, "start": start, "duration": duration, "channel": channel, "type": "MonoCut"}
+    return cut | {"supervisions": supervisions[::-1], "recording": recording}
+
+
+def transcripts(found):
+    symbols = found.streams["targets"].vocabulary
+    return {key: " ".join(symbols[index] for index in ids) for key, ids in found.targets.items()}
+
+
+MANIFESTS = {
+    "nemo.json": json_lines(
+        *({"audio_filepath": f"clips/{key}.wav", "duration": 1.4, "text": TEXTS[key]} for key in TEXTS)
+    ),
+    "data.list": json_lines(
+        *({"key": key, "wav": f"set/clips/{key}.wav", "txt": TEXTS[key]} for key in TEXTS)
+    ),
+    "cuts.jsonl": json_lines(
+        *(lhotse_cut(key, lhotse_recording(key), texts=TEXTS[key].split()) for key in TEXTS)
+    ),
+    "train.tsv": "client_id\tpath\tsentence\tup_votes\tage\n"
+    + "".join(f"7f\t{key}.wav\t{text}\t2\t\n" for key, text in TEXTS.items()),
+    "saved.csv": 'My clips\nPath;Sentence\na.wav;"""oh"" yes, é"\n;\nb.wav;no\n',
+}
+SAVED = {
+    "plain": lambda text: text.encode(),
+    "windows": lambda text: f"\n{text}\n".replace("\n", "\r\n").encode("utf-8-sig"),
+    "gz": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_a_manifest_gives_recordings_and_transcripts(name, saved):
+    path = Path("set", f"{name}.gz" if saved == "gz" else name)
+    path.write_bytes(SAVED[saved](MANIFESTS[name]))
+    found, expected = prepared("audio", str(path)), prepared("audio set/clips")
+    assert transcripts(found) == TEXTS
+    for key in TEXTS:
+        assert_array_equal(found.features[key], expected.features[key])
+
+
+def test_target_options_apply_to_a_manifest():
+    Path("m.tsv").write_text("path\tsentence\nset/clips/b.wav\tno\n")
+    assert transcripts(prepared("audio m.tsv --units chars")) == {"b": "n o"}
+    Path("text").write_text("b other words\n")
+    assert transcripts(prepared("audio m.tsv --transcripts text")) == {"b": "other words"}
+
+
+def test_parts_and_channels_of_a_recording():
+    record("two.wav", np.stack([SAMPLES["a"], SAMPLES["b"]], axis=1))
+    Path("m.json").write_text(
+        json_lines(
+            {"audio_filepath": "set/clips/b.wav", "offset": 0.5, "duration": 0.5, "text": "x"},
+            {"audio_filepath": "set/clips/b.wav", "offset": 0, "duration": 0.5, "text": "x"},
+            {"key": "wenet", "wav": "set/clips/b.wav", "start": 0.5, "end": 1, "txt": "x"},
+            lhotse_cut("lhotse", lhotse_recording("two", "two.wav", channels=[0, 1]), 0.5, 0.5, channel=1),
+        )
+    )
+    found, whole = prepared("audio m.json").features, prepared("audio set/clips").features["b"]
+    assert_array_equal(found.pop("b-00000000"), whole[:48])
+    assert list(found) == ["b-00000500", "wenet", "lhotse"]
+    for features in found.values():
+        assert_array_equal(features, whole[50:98])
+
+
+def test_a_command_in_a_manifest_runs_only_when_allowed():
+    command = "touch ran; cat set/clips/a.wav"
+    for line in lhotse_recording("a", command, "command"), {"key": "a", "wav": f"{command} |"}:
+        Path("m.json").write_text(json_lines(line))
+        assert "--allow-pipes" in refusal("audio m.json --skip-bad")
+        assert not Path("ran").exists()
+    assert list(prepared("audio m.json --allow-pipes").streams) == ["features"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"audio_filepath": "set/clips/b.wav", "te', "not a JSON object"),
+        ({"audio_filepath": "gone.wav", "text": "x"}, "No such file"),
+        ({"audio_filepath": 7, "text": "x"}, "must be strings"),
+        ({"audio_filepath": "set/clips/b.wav"}, "no transcript"),
+        ({"audio_filepath": "set/clips/b.wav", "offset": "0,5", "text": "x"}, "seconds like 1.5"),
+        ({"wav": "set/clips/b.wav", "start": 1, "end": 0.5, "txt": "x"}, "runs from"),
+        (lhotse_recording("b", kind="url"), "only files and commands"),
+        (lhotse_cut("b", lhotse_recording("b") | {"transforms": [{"name": "Speed"}]}), "transforms"),
+        ({"id": "b", "tracks": []}, "mixed cut"),
+    ],
+)
+def test_a_bad_line_is_named_or_skipped(line, cause):
+    good = json_lines({"audio_filepath": "set/clips/a.wav", "text": "x"})
+    Path("m.json").write_text(good + (line if isinstance(line, str) else json.dumps(line)))
+    message = refusal("audio m.json")
+    assert "m.json, line 2" in message and cause in message
+    assert prepared("audio m.json --skip-bad").keys == ["a"]
+
+
+def test_other_json_is_told_what_a_manifest_has():
+    Path("m.json").write_text(json_lines({"id": "a", "recording_id": "a", "text": "x"}))
+    assert "audio_filepath" in refusal("audio m.json --skip-bad")
