@@ -107,6 +107,11 @@ def test_the_speech_pages_opening_commands_run():
     assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
 
 
+def test_the_kaldi_recipe_decodes_as_the_manual_says():
+    (pipeline,) = [block for block in blocks(ROOT / "docs/speech.md", "sh") if "latgen" in block]
+    assert " ".join(pipeline.split()) in " ".join((ROOT / "recipes/fsdd/kaldi.sh").read_text().split())
+
+
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     listed = re.findall(r"^\| \[(\S+)\]", readme.read_text("utf-8"), re.MULTILINE)
