@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlm.api.opening import Data, Paths, SpeechOptions, name_of, open_for
+from nnlm.api.turns import each_in_turn, in_turn
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.reader import Corpus
@@ -62,11 +63,13 @@ class Model:
         return {name: spec.shape for name, spec in self.graph.parameters.items()}
 
     @property
+    @in_turn
     def parameters(self) -> HostArray:
         """A copy of all parameters as one flat vector. Assign to change them."""
         return np.concatenate([values.ravel() for values in self._parameters.read().values()])
 
     @parameters.setter
+    @in_turn
     def parameters(self, values: ArrayLike) -> None:
         flat, specs = np.asarray(values), self.graph.parameters
         if flat.shape != (self.graph.parameter_count,):
@@ -74,6 +77,7 @@ class Model:
         parts = np.split(flat, np.cumsum([spec.size for spec in specs.values()])[:-1])
         self._parameters.write(dict(zip(specs, parts, strict=True)))
 
+    @in_turn
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint with the current parameters."""
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
@@ -92,6 +96,7 @@ class Model:
         options = SpeechOptions(allow_pipes=allow_pipes, references=references, **speech)
         return open_for(self.graph, data, options, with_targets=bool(references) or options.folder_labels)
 
+    @in_turn
     def loss_and_gradient(self, data: Data) -> Gradient:
         """The training loss without dropout, and its gradients by untruncated BPTT."""
         with self.open(data) as corpus:
@@ -107,6 +112,7 @@ class Model:
             return str(self.config.data.valid or self.config.data.train)
         return None if isinstance(data, Mapping) else name_of(data)
 
+    @in_turn
     def evaluation(
         self,
         data: Data | None = None,
@@ -160,6 +166,7 @@ class Model:
                 evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size, rules).evaluate()
             return with_per_word(with_oov_penalty(replace(evaluation, cache=cached), oov_penalty), corpus)
 
+    @in_turn
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
         """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
         with self.open(data) as corpus:
@@ -168,6 +175,7 @@ class Model:
             )
         return ngram.weight
 
+    @in_turn
     def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:
         """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
         with self.open(data) as corpus:
@@ -204,6 +212,7 @@ class Model:
         scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
         return [each.total for each in scored]
 
+    @in_turn
     def step(
         self,
         inputs: ArrayLike | Mapping[str, ArrayLike],
@@ -220,6 +229,7 @@ class Model:
         streams = inputs if isinstance(inputs, Mapping) else {self.runtime.inputs.streams[0]: inputs}
         return stepping.step(self.runtime, streams, state or State(), self.output_name(output), final)
 
+    @in_turn
     def step_many(
         self,
         symbols: ArrayLike,
@@ -247,7 +257,8 @@ class Model:
     ) -> Iterator[str]:
         """Sampled sentences, as `nnlm generate` prints them."""
         sampling, streamed = Sampling(temperature, top_k, top_p), self.config.training.mode == "streamed"
-        return islice(generate(self.runtime, streamed, prompt, sampling, seed, max_tokens), count)
+        sentences = generate(self.runtime, streamed, prompt, sampling, seed, max_tokens)
+        return each_in_turn(islice(sentences, count), self.runtime.ops.lock)
 
     def predict(
         self,
@@ -269,6 +280,7 @@ class Model:
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
 
+    @in_turn
     def pieces(
         self,
         corpus: Corpus,
@@ -288,8 +300,8 @@ class Model:
         examples = runtime.graph.examples(corpus, scoring=False)
         pieces = predictions(runtime.sweep(examples, self._mode(None), lanes, chunk_size, rows=rows), names)
         if input_rate and (every := self.graph.framing.subsample) > 1:
-            return at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
-        return pieces
+            pieces = at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
+        return each_in_turn(pieces, runtime.ops.lock)
 
     def _prediction_lanes(self, corpus: Corpus) -> int:
         """Lanes finish out of turn, and pay only where frames must run one at a time."""

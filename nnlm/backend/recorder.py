@@ -1,6 +1,7 @@
 """Arrays on a device, and kernel calls that either run at once or are recorded."""
 
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +19,7 @@ class Recorder:
         self.real = np.dtype(real)
         self.precision = precision
         self.label = ""  # goes with the calls made from now on
+        self.lock = threading.RLock()  # threads that share these arrays and programs hold it while they work
         self._recording: list[Call | Loop] | None = None
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:

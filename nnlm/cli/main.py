@@ -35,11 +35,11 @@ from nnlm.outputs import STDOUT, guarding_inputs, note_output
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
+        from nnlm.progress import ProgressBar
 
         if not getattr(record, "file_only", False):
             prefix = "warning: " if record.levelno == logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), sys.stderr)  # above a progress bar, not through it
+            ProgressBar.write(prefix + record.getMessage(), sys.stderr)  # above a bar, not through it
 
 
 def _fail(message: object, code: int) -> NoReturn:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from nnlm.backend.device import HostArray
 from nnlm.data.text.advice import UNSPACED_SCRIPT
@@ -18,6 +17,7 @@ from nnlm.formats.text import split_words
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.scoring import Scorer
 from nnlm.metrics.errors import ErrorRules, edit_errors
+from nnlm.progress import ProgressBar
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _costs(scorer: Scorer, ngram: Ngram | None, nbest: Nbest, rules: ErrorRules)
         return rules.spoken(split_words(hypothesis.text))
 
     hypotheses = [hypothesis for each in nbest.lists.values() for hypothesis in each]
-    progress = tqdm(hypotheses, nbest.path.name, unit=" hypotheses", leave=False, disable=None)
+    progress = ProgressBar(hypotheses, nbest.path.name, unit=" hypotheses", leave=False, disable=None)
     rows = [
         (each.ac_cost, -scored.total, each.lm_cost, len(words(each)), scored.oov.sum())
         for each, scored in zip(progress, scorer.score(map(words, hypotheses), ngram), strict=True)

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeAlias, final
 
-from tqdm import tqdm
-
 from nnlm.data.batching.aligned import longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.errors import InputError
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
+from nnlm.progress import ProgressBar
 from nnlm.runtime.findings import Findings, OutputReader
 from nnlm.runtime.overlap import with_lookahead
 
@@ -61,7 +60,8 @@ class Sweep:
 
     def __iter__(self) -> Iterator[tuple[Chunk, Mapping[str, Findings]]]:
         hidden = None if self._progress else True  # None shows the bar on a terminal only
-        with tqdm(total=self._total, unit="frame", unit_scale=True, disable=hidden, leave=False) as bar:
+        bar = ProgressBar(total=self._total, unit="frame", unit_scale=True, disable=hidden, leave=False)
+        with bar:
             for chunk, longer in with_lookahead(self._chunker.epoch(0), self._lookahead):
                 self.network.load(longer)
                 self._step()

@@ -83,9 +83,10 @@ class PrefixTree:
         line = [node]
         while len(line) < frames:
             line.append(ROOT if line[-1] == ROOT else int(self._parents[line[-1]]))
-        history = self._ops.zeros(frames, width)
-        self._ops.gather_rows(self.stores[name], self._ops.array(line[::-1], np.int32), 1.0, history)
-        return self._ops.read(history)
+        with self._ops.lock:  # any thread may pickle a state
+            history = self._ops.zeros(frames, width)
+            self._ops.gather_rows(self.stores[name], self._ops.array(line[::-1], np.int32), 1.0, history)
+            return self._ops.read(history)
 
     def adopt(self, history: Mapping[str, HostArray]) -> "Prefix":
         """The same history in this tree. One that was pickled, or is another `Model`'s, is copied in."""

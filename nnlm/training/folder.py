@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +25,7 @@ class RunFolder:
         self.last = path / "last.h5"
         self.data = path / "data"
         self.test = path / "test.json"
+        self.log = path / "train.log"
         self._config = path / "config.yaml"
         self._metrics = path / "metrics.jsonl"
 
@@ -55,23 +55,6 @@ class RunFolder:
             remove_leftovers(self.path)
             remove_leftovers(self.data)
             yield
-
-    @contextmanager
-    def logging(self) -> Iterator[None]:
-        handler = logging.FileHandler(self.path / "train.log", encoding="utf-8")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        handler.handleError = lambda record: None  # type: ignore[method-assign]  # a save will report a full disk
-        logger = logging.getLogger("nnlm")
-        level = logger.level
-        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-        logger.addHandler(handler)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-            with suppress(OSError):
-                handler.close()
 
     def check_unused(self, source: Path | None) -> None:
         """A new run must not replace a config that the user wrote."""

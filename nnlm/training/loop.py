@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, final
 
 import numpy as np
-from tqdm import tqdm
 
+from nnlm.backend.blas_threads import with_one_blas_thread
 from nnlm.backend.codes import Status
 from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
@@ -19,13 +19,15 @@ from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
+from nnlm.progress import ProgressBar
 from nnlm.runtime.runtime import Runtime
 from nnlm.training.folder import RunFolder
+from nnlm.training.log import RunLogger
 from nnlm.training.progress import Progress
 from nnlm.training.signals import deferred_signals
 from nnlm.training.step import TrainingStep
 
-log = logging.getLogger(__name__)
+log = RunLogger(logging.getLogger(__name__))
 
 
 def _due(step: int, interval: int | None) -> bool:
@@ -106,12 +108,12 @@ class Trainer:
             ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks,
         ):
             while not self.progress.at_horizon(self.settings):
-                self._run_epoch(chunks, received_signal)
+                with_one_blas_thread(self._run_epoch, chunks, received_signal)
 
     def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
         progress = self.progress
         chunks_in_epoch = chunks.chunks_in_epoch()
-        with tqdm(
+        with ProgressBar(
             desc=f"epoch {progress.epoch + 1}",
             total=chunks_in_epoch,
             initial=progress.chunk,

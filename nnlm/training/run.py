@@ -23,6 +23,7 @@ from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.folder import RunFolder, write_text
+from nnlm.training.log import RunLogger, logging_to
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import check_weights_fit, refusing_large_chunks
 from nnlm.training.profile import profile
@@ -30,7 +31,7 @@ from nnlm.training.progress import Progress
 from nnlm.training.start import Start, choose_start
 from nnlm.training.step import training_chunker
 
-log = logging.getLogger(__name__)
+log = RunLogger(logging.getLogger(__name__))
 
 
 class _Orders(NamedTuple):
@@ -85,7 +86,7 @@ def train(
             device.ranks.share(_Orders(config, type(start), graph.schema, datasets.path("train"), progress))
             del start  # and with it a copy of the weights
             folder.begin(config, source, progress.validations)
-            stack.enter_context(folder.logging())
+            stack.enter_context(logging_to(folder.log))
             _run(trainer, examples["train"])
             del trainer  # and with it the step's buffers
 

@@ -19,5 +19,6 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, note))
+                if signal.getsignal(number) is not None:  # one set from C could not be put back
+                    stack.callback(signal.signal, number, signal.signal(number, note))
         yield lambda: received

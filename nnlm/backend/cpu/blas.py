@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from numba.extending import get_cython_function_address
-from threadpoolctl import threadpool_limits
 
 from nnlm.backend.cpu.jit import Part, Real, kernel, share
 from nnlm.backend.cpu.native import by_reference, call
@@ -39,9 +38,7 @@ def _routine(itemsize: int) -> int:
     name = "sgemm" if itemsize == 4 else "dgemm"
     if mkl := load_mkl():
         return ctypes.cast(mkl[name], ctypes.c_void_p).value or 0
-    address = get_cython_function_address("scipy.linalg.cython_blas", name)
-    threadpool_limits(1, "blas")
-    return int(address)
+    return int(get_cython_function_address("scipy.linalg.cython_blas", name))
 
 
 def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:

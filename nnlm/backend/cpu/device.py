@@ -2,13 +2,10 @@
 
 import ctypes
 import os
-import resource
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import final
 
 import numpy as np
@@ -28,14 +25,15 @@ from nnlm.backend.device import (
     unrolled,
 )
 from nnlm.backend.ranks import Ranks
+from nnlm.machine import usable_cores, usable_memory, visible_cores
 
 _ALIGNMENT = 64
 
 
 def available_cores(ranks: Ranks | None = None) -> int:
     """The cores this process may use, divided among ranks that have the same; at most OMP_NUM_THREADS."""
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    cores = max(1, len(usable) // (ranks.count_on_node(usable) if ranks else 1))
+    sharing = ranks.count_on_node(visible_cores()) if ranks else 1
+    cores = max(1, usable_cores() // sharing)
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores, int(limit))) if limit.isdecimal() else cores
 
@@ -71,14 +69,7 @@ class CpuDevice(Device):
         return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
 
     def memory_bytes(self) -> int:
-        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-        with suppress(OSError):  # a container's or a cluster job's share
-            group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
-            for level in (group, *group.parents):
-                with suppress(OSError, ValueError):
-                    limits.append(int(Path(f"/sys/fs/cgroup/{level}/memory.max").read_text()))
-        return min(limit for limit in limits if limit > 0)
+        return usable_memory()
 
     def write(self, target: Array, source: HostArray) -> None:
         ctypes.memmove(target.address, source.ctypes.data, target.nbytes)

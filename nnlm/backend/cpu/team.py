@@ -5,15 +5,20 @@ takes its own part first, to find its rows still in cache, and then any that nob
 waits for another to arrive, only for work in progress, so a busy machine slows a run but never stalls it.
 """
 
+import atexit
 import ctypes
 import itertools
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, final
+from queue import SimpleQueue
+from typing import NamedTuple, TypeAlias, final
 
 import numba
 import numpy as np
 
+from nnlm.backend.blas_threads import with_one_blas_thread
 from nnlm.backend.cpu.jit import Ints, source_digest
 from nnlm.backend.cpu.native import atomic_increment, atomic_load, atomic_raise, call, swap_float_mode
 from nnlm.compiler import compiled
@@ -41,10 +46,22 @@ class TaskLoop(NamedTuple):
 def _work(
     blocks: Ints, tasks: Ints, counters: Ints, latest: Ints, ticket: int, thread: int, yield_address: int
 ) -> None:
-    """Row 0 of `counters` counts the finished parts, and row 1 + p has the last step that took part p."""
-    mode, latest_address = swap_float_mode((_FLUSH_DENORMALS,)), np.int64(latest.ctypes.data)
-    atomic_raise((latest_address, ticket))
-    finished, step, parts_so_far = np.int64(counters.ctypes.data), 0, 0
+    """Thread 0 is the caller. Row 0 of `counters` counts the finished parts, and says whether it has begun.
+
+    Row 1 + p has the last step that took part p.
+    """
+    finished, latest_address = np.int64(counters.ctypes.data), np.int64(latest.ctypes.data)
+    begun = finished + counters.strides[1]
+    if thread == 0:
+        atomic_increment((begun,))
+        atomic_raise((latest_address, ticket))
+    waits = 0
+    while not atomic_load((begun,)):  # after Ctrl-C the caller never comes, and nothing must be done
+        waits += 1
+        if waits > _YIELDS_BEFORE_SLEEP:
+            return
+        call((yield_address,))
+    mode, step, parts_so_far = swap_float_mode((_FLUSH_DENORMALS,)), 0, 0
     for start, stop, turns in blocks:
         for turn in range(turns):
             for function, words, part_bytes, parts in tasks[start:stop]:
@@ -75,12 +92,57 @@ _compiled_work: Callable[..., None] = compiled(
 )
 
 
+_Jobs: TypeAlias = SimpleQueue[tuple[object, ...] | None]  # arguments of `_work`, or None to end the threads
+
+
+@final
+class _Helper(threading.Thread):
+    def __init__(self, jobs: _Jobs) -> None:
+        super().__init__(name="nnlm", daemon=True)
+        self.jobs = jobs
+
+    def run(self) -> None:
+        while job := self.jobs.get():
+            _compiled_work(*job)
+        self.jobs.put(None)  # for the next one
+
+
+@atexit.register
+def _end_helpers() -> None:
+    """Before Python frees what they read. A team's finalizer must not wait, as it may run under any lock."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Helper):
+            thread.jobs.put(None)
+            thread.join()
+
+
 @final
 class Team:
+    """Not a ThreadPoolExecutor, whose locks a KeyboardInterrupt can leave taken."""
+
     def __init__(self, threads: int) -> None:
-        self.pool = ThreadPoolExecutor(max(1, threads - 1), "nnlm")
-        self.tickets = itertools.count(1)  # one for each replay that uses the pool
-        self.latest = np.zeros(1, np.int64)  # the last whose threads have started
+        self._threads = threads
+        self._jobs = _Jobs()
+        self._process = 0  # the one in which the helpers run: a forked child has none of them
+        self._tickets = itertools.count(1)  # one for each replay that uses the helpers
+        self._latest = np.zeros(1, np.int64)  # the last that has begun
+
+    def _start_helpers(self) -> None:
+        jobs = _Jobs()
+        weakref.finalize(self, jobs.put, None)
+        for _ in range(self._threads - 1):
+            _Helper(jobs).start()
+        self._jobs, self._process = jobs, os.getpid()
+
+    def run(self, blocks: Ints, tasks: Ints, threads: int) -> None:
+        if threads > 1 and self._process != os.getpid():
+            self._start_helpers()
+        # New ones, since a late thread may still be reading the last run's.
+        counters = np.zeros((1 + threads, _LINE), np.int64)
+        shared = blocks, tasks, counters, self._latest, next(self._tickets) if threads > 1 else 0
+        for thread in range(1, threads):
+            self._jobs.put((*shared, thread, _YIELD))
+        _compiled_work(*shared, 0, _YIELD)
 
 
 def _all_words(tasks: Iterable[KernelTask]) -> Ints:
@@ -107,12 +169,4 @@ class Replay:
         self._team, self._owners = team, owners
 
     def __call__(self) -> None:
-        # New ones, since a late thread may still be reading the last run's.
-        counters = np.zeros((1 + self._threads, _LINE), np.int64)
-        ticket = next(self._team.tickets) if self._threads > 1 else 0
-        shared = self._blocks, self._tasks, counters, self._team.latest, ticket
-        try:
-            for thread in range(1, self._threads):
-                self._team.pool.submit(_compiled_work, *shared, thread, _YIELD)
-        finally:  # even after Ctrl-C, or the other threads would work on behind the caller's back
-            _compiled_work(*shared, 0, _YIELD)
+        with_one_blas_thread(self._team.run, self._blocks, self._tasks, self._threads)
