@@ -105,6 +105,8 @@ def _json_clip(line: str, where: str) -> Clip:
         raise BadUtterance(f"a field has the wrong type ({error})") from None
     if not isinstance(clip.location, str) or not isinstance(clip.text, str | None):
         raise BadUtterance("its path and its transcript must be strings")
+    if re.search("[\0\ud800-\udfff]", f"{clip.key}{clip.location}{clip.text}"):  # JSON can escape these
+        raise BadUtterance("it holds a NUL, or half of a surrogate pair")
     if not 0 <= clip.start < (1e9 if clip.end is None else clip.end) <= 1e9:
         raise BadUtterance(f"it runs from {clip.start} to {clip.end} seconds")
     return clip

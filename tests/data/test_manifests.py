@@ -111,6 +111,8 @@ def test_a_command_in_a_manifest_runs_only_when_allowed():
     [
         ('{"audio_filepath": "set/clips/b.wav", "te', "not a JSON object"),
         ({"audio_filepath": "gone.wav", "text": "x"}, "No such file"),
+        ({"audio_filepath": "set/clips/b.wav", "text": "a\0b"}, "a NUL"),
+        ({"key": "\ud800", "wav": "set/clips/b.wav", "txt": "x"}, "surrogate"),
         ({"audio_filepath": 7, "text": "x"}, "must be strings"),
         ({"audio_filepath": "set/clips/b.wav"}, "no transcript"),
         ({"audio_filepath": "set/clips/b.wav", "offset": "0,5", "text": "x"}, "seconds like 1.5"),
@@ -128,6 +130,8 @@ def test_a_bad_line_is_named_or_skipped(line, cause):
     assert prepared("audio m.json --skip-bad").keys == ["a"]
 
 
-def test_other_json_is_told_what_a_manifest_has():
+def test_other_files_are_told_what_a_manifest_has():
     Path("m.json").write_text(json_lines({"id": "a", "recording_id": "a", "text": "x"}))
     assert "audio_filepath" in refusal("audio m.json --skip-bad")
+    Path("m.tsv").write_text("id\ttext\na\tx\n")
+    assert "'path' and 'sentence'" in refusal("audio m.tsv")

@@ -193,7 +193,8 @@ def test_inputs_are_told_apart():
     for name, value in lists.items():
         Path(name).write_text(f"key {value}\n")
     Path("x.ark").write_bytes(b"some_long_k [ 1 ]")
-    for name in "x.FLAC", "x.ark.gz", "x.txt":
+    Path("x.txt").write_text("some words\n")
+    for name in "x.FLAC", "x.ark.gz":
         Path(name).touch()
     for prefer in "audio", "features":
         with open_sources(
@@ -201,6 +202,11 @@ def test_inputs_are_told_apart():
         ) as found:
             assert [each.name for each in found if each.kind.is_audio] == ["a.scp", "b.scp", "in", "x.FLAC"]
             assert [each.name for each in found if each.kind.is_features] == ["c.scp", "d.scp", "x.ark.gz"]
+
+
+@pytest.mark.parametrize("command", ["audio", "kaldi"])
+def test_an_empty_pipe_is_named(command):
+    assert "standard input is empty" in refusal(command, "-")
 
 
 def test_memory_does_not_grow_with_a_recording(monkeypatch):

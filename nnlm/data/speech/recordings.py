@@ -77,8 +77,8 @@ def _recordings(source: Source, problems: Problems, allow_pipes: bool) -> Iterat
                 yield Utterance(key, where, clip.location, clip.channel, clip.start, clip.end, clip.text)
         case Kind.OTHER:
             raise InputError(
-                f"{source.name} is {source.kind.value}; a list has lines of 'key path', "
-                f"with paths from the working directory, {Path.cwd()}"
+                f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "
+                f"'key path' with paths from the working directory, {Path.cwd()}"
             )
         case _:
             raise InputError(f"{source.name} is {source.kind.value}, not audio; use 'nnlm prepare kaldi'")

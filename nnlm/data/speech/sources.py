@@ -176,6 +176,8 @@ def _identify_folder(folder: Path, prefer: Preference) -> Source:
 def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> Kind:
     if table is None and plain_suffix(path) in AUDIO_SUFFIXES:
         return Kind.RECORDING
+    if table is None and not path.stat().st_size:
+        raise InputError(f"{name} is empty; check what was to write it")
     if is_hdf5(path):
         return Kind.FEATURE_HDF5
     head = _head(str(path))
