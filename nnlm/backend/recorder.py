@@ -1,5 +1,6 @@
 """Arrays on a device, and kernel calls that either run at once or are recorded."""
 
+import gc
 import math
 import threading
 from collections.abc import Callable
@@ -24,7 +25,12 @@ class Recorder:
 
     def zeros(self, *shape: int, dtype: DTypeLike | None = None) -> Array:
         kind = self.real if dtype is None else np.dtype(dtype)
-        address, owner = self.device.allocate(math.prod(shape) * kind.itemsize)
+        nbytes = math.prod(shape) * kind.itemsize
+        try:
+            address, owner = self.device.allocate(nbytes)
+        except MemoryError:
+            gc.collect()  # a network's buffers refer to each other, so they outlive it until now
+            address, owner = self.device.allocate(nbytes)
         return Array(address, shape, kind, owner)
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
