@@ -2,13 +2,10 @@
 
 import itertools
 import logging
-import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-
-from tqdm import tqdm
 
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.extraction import Extracted, Extractor
@@ -19,6 +16,8 @@ from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets
 from nnlm.formats.kaldi_tables import TableEntry, is_command
 from nnlm.formats.problems import BadUtterance
+from nnlm.machine import usable_cores
+from nnlm.progress import ProgressBar
 
 log = logging.getLogger("nnlm")
 
@@ -52,7 +51,7 @@ def prepare_audio(
         extractor = Extractor(Filterbank(at_rate), allow_pipes, output.parent)
         jobs = _plan(utterances, extractor, builder)
         builder.problems.stop_if_fatal()
-        remarks = _write(jobs, extractor, builder, threads or _cores())
+        remarks = _write(jobs, extractor, builder, threads or usable_cores())
         summary = builder.finish()
     remarks.warn(None if frontend.sample_rate else rate)
     return summary
@@ -117,7 +116,7 @@ def _plan(utterances: Sequence[Utterance], extractor: Extractor, builder: Builde
 
 def _write(jobs: Sequence[list[Utterance]], extractor: Extractor, builder: Builder, threads: int) -> _Remarks:
     remarks = _Remarks()
-    bar = tqdm(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
+    bar = ProgressBar(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
     with bar, closing(extractor.extract(jobs, threads)) as results:
         for utterance, outcome in results:
             with builder.problems.noting(utterance.key, utterance.where):
@@ -135,7 +134,3 @@ def _first_rate(utterances: Sequence[Utterance], allow_pipes: bool, scratch: Pat
         with suppress(BadUtterance), open_sound(utterance.location, allow_pipes, scratch) as sound:
             return sound.recorded_rate
     return 16_000  # none can be read, so any rate will do to say why
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import StreamWriter
@@ -20,6 +19,7 @@ from nnlm.formats.ark import read_archive, read_entry, read_matrix
 from nnlm.formats.kaldi_tables import TableEntry, open_location, read_script
 from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import read_hdf5, reading
+from nnlm.progress import ProgressBar
 
 
 def prepare_kaldi(
@@ -39,7 +39,7 @@ def prepare_kaldi(
     with_own_targets = targets is not None and not targets.is_given
     with (
         build_corpus(sources, output, skip_bad, allow_pipes) as builder,
-        tqdm(unit=" utterances", disable=None, leave=False) as bar,
+        ProgressBar(unit=" utterances", disable=None, leave=False) as bar,
     ):
         if targets:
             builder.read_targets(targets, _own_transcripts(sources) if with_own_targets else [])
@@ -70,7 +70,7 @@ def _own_transcripts(sources: Sequence[Source]) -> list[TableEntry]:
 
 
 class _Importer:
-    def __init__(self, builder: Builder, bar: "tqdm[Any]", allow_pipes: bool, scratch: Path) -> None:
+    def __init__(self, builder: Builder, bar: ProgressBar, allow_pipes: bool, scratch: Path) -> None:
         self._builder, self._bar, self._allow_pipes, self._scratch = builder, bar, allow_pipes, scratch
         self._problems = builder.problems
         self._own_targets: dict[str, TargetStream] | None = None  # of the first input
