@@ -4,19 +4,20 @@ HDF5 can checksum its own structures and chunked arrays, but not strings of vari
 numbers. Those get a CRC-32 in an attribute, which is checked whenever the file is opened.
 """
 
+import io
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, final
 
 import h5py
 
 from nnlm.errors import InputError
 from nnlm.files import atomic_path
 from nnlm.hdf5_guards import ErrorKeepingFile, HeapCheckingFile, keeping_interrupts
-from nnlm.outputs import note_input
+from nnlm.outputs import is_stream, note_input
 
 CHECKSUM = "nnlm_crc32"  # this attribute has a dataset's checksum, and NAME.nnlm_crc32 its attribute NAME's
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -56,13 +57,50 @@ def is_hdf5(path: Path) -> bool:
         return False
 
 
+@final
+class _FileThroughPython(h5py.File):  # type: ignore[misc]
+    """Slower than HDF5's own reading, but it takes no lock and shares nothing with other open files."""
+
+    def __init__(self, path: Path) -> None:
+        with ExitStack() as stack:
+            super().__init__(stack.enter_context(io.FileIO(path)), "r", rdcc_nbytes=_CACHE_BYTES)
+            self._raw = stack.pop_all()
+
+    def close(self) -> None:
+        with self._raw:
+            super().close()
+
+
+def _is_being_written(path: Path) -> bool:
+    """By h5py, in this process."""
+    for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        with suppress(OSError, ValueError):
+            if handle.get_intent() != h5py.h5f.ACC_RDONLY and Path(path).samefile(os.fsdecode(handle.name)):
+                return True
+    return False
+
+
+def _open(path: Path) -> h5py.File:
+    """HDF5 refuses `locking=False` if h5py has the file open, and HDF5_USE_FILE_LOCKING overrules it."""
+    try:
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES)
+    except OSError:
+        if not is_hdf5(path) or _is_being_written(path):
+            raise
+    return _FileThroughPython(path)
+
+
 def read_hdf5(path: Path, what: str) -> h5py.File:
     """Open read-only and without locks, which cluster file systems lack. `what` is for messages."""
     note_input(path)
     try:
-        file = h5py.File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES)
+        file = _open(path)
     except OSError as error:
-        if is_hdf5(path):
+        if _is_being_written(path) or "already open for write" in str(error):
+            cause = "a program has it open for writing, or ended without closing it; close it first"
+        elif is_stream(path):
+            cause = "HDF5 is read out of order, so it can't come from a pipe; give a file"
+        elif is_hdf5(path):
             cause = f"it is truncated or damaged; copy or make it again. HDF5 says: {error}"
         elif error.errno:
             cause = f"{os.strerror(error.errno)}; check the path"

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 
@@ -143,3 +144,14 @@ def test_a_heap_entry_without_room_is_refused_and_does_not_hang(tmp_path):
     (tmp_path / "file.h5").write_bytes(data)
     command = [sys.executable, "-m", "nnlm", "info", tmp_path / "file.h5"]
     assert "is damaged" in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+
+
+def test_hdf5_that_the_program_has_open_is_read_unless_it_is_being_written(tmp_path):
+    with write_hdf5(path := tmp_path / "file.h5") as file:
+        file["values"], file["text"] = np.arange(1000), "some words"
+    with h5py.File(path) as theirs:
+        with read_hdf5(path, "corpus") as file:
+            assert (file["values"][-1], file["text"][()]) == (999, b"some words")
+        assert theirs["values"][5] == 5
+    with h5py.File(path, "r+"), pytest.raises(InputError, match="has it open for writing"):
+        read_hdf5(path, "corpus")

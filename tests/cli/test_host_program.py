@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from pytest import approx
-from runs import bits, chain_text
+from runs import bits, chain_text, evaluate
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import nnlm
@@ -179,3 +180,11 @@ def test_a_held_scorer_follows_the_parameters(trained):
     (new,) = scorer.score([words])
     (expected,) = nnlm.load("half.h5", device="cpu", threads=1).score(LINES[:1])
     assert new.total == expected != approx(old.total)
+
+
+def test_files_that_the_program_has_open_in_h5py_are_read(trained):
+    corpus, expected = "run/data/valid.h5", evaluate("run", "valid.txt")["log_prob"]
+    with h5py.File(corpus), h5py.File("run/best.h5"), h5py.File("run/data/train.h5"):
+        assert nnlm.load("run", device="cpu", threads=1).evaluate(corpus)["log_prob"] == approx(expected)
+        nnlm.train("config.yaml", ["data.train=run/data/train.h5"], output="again", device="cpu", threads=1)
+    assert bits("again") == bits("run")
