@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from click.testing import CliRunner
 
 from nnlm.cli.main import main
 from nnlm.network.checkpoint import load_checkpoint
+from nnlm.training.step import TrainingStep
 
 ONE_CORE = ("--device", "cpu", "--threads", "1")
 
@@ -74,6 +77,18 @@ def train_arguments(*settings, config="config.yaml", **training):
 
 def train(*settings, code=0, **options):
     return nnlm(*train_arguments(*settings, **options), code=code)
+
+
+def signal_in_step(step, *numbers):
+    """In this block, training gets these signals while it takes that step."""
+    take = TrainingStep.step
+
+    def signalling(self, chunk, done, rate):
+        for number in numbers if done + 1 == step else ():
+            signal.raise_signal(number)
+        take(self, chunk, done, rate)
+
+    return mock.patch.object(TrainingStep, "step", signalling)
 
 
 def refusal(*arguments):

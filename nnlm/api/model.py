@@ -26,7 +26,7 @@ from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
 from nnlm.lm.token_sweep import TokenSweep
 from nnlm.metrics.errors import ErrorRules, ErrorUnit
-from nnlm.metrics.evaluate import Evaluator, with_oov_penalty, with_per_word
+from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
@@ -150,8 +150,8 @@ class Model:
             else open_for(self.graph, data, options, with_targets=True)
         )
         with opened as corpus:
-            lanes = min(batch_size or 16, corpus.sequences)
             examples = runtime.graph.examples(corpus)
+            lanes = min(batch_size or evaluation_lanes(runtime.graph, examples), corpus.sequences)
             if TOKENS in self.graph.needs.targets:
                 name = self.data_name(data)
                 report_oovs(

@@ -3,13 +3,8 @@
 A verb imports what it needs only when it runs, so that --help is instant.
 """
 
-import io
-import logging
-import os
 import signal
 import sys
-import threading
-from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -28,54 +23,32 @@ from nnlm.cli import (
     score,
     train,
 )
+from nnlm.cli.streams import discard, logging_to_stderr, prepare_streams, say
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.files import remove_scratch
 from nnlm.outputs import STDOUT, guarding_inputs, note_output
-
-
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from nnlm.progress import ProgressBar
-
-        if not getattr(record, "file_only", False):
-            prefix = "warning: " if record.levelno == logging.WARNING else ""
-            ProgressBar.write(prefix + record.getMessage(), sys.stderr)  # above a bar, not through it
+from nnlm.signals import ending_at_once
 
 
 def _fail(message: object, code: int) -> NoReturn:
-    click.echo(f"nnlm: {message}", err=True)
+    say(f"nnlm: {message}")
     sys.exit(code)
 
 
-def _end_at_once(number: int, _: object) -> NoReturn:
-    """Not by an exception, which HDF5's callbacks and destructors can lose. Training has its own handler."""
-    try:
-        remove_scratch()
-        os.write(2, b"nnlm: interrupted\n")
-    finally:
-        os._exit(128 + number)
-
-
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        prepare_streams()
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
-        logger = logging.getLogger("nnlm")
-        logger.handlers = [_StderrHandler()]
-        logger.setLevel(logging.INFO)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if (
-                threading.current_thread() is threading.main_thread()
-                and signal.getsignal(number) != signal.SIG_IGN
-            ):
-                ctx.call_on_close(partial(signal.signal, number, signal.signal(number, _end_at_once)))
         try:
-            with guarding_inputs():
+            with logging_to_stderr(), ending_at_once(), guarding_inputs():
                 note_output(STDOUT)
                 super().invoke(ctx)
             sys.stdout.flush()
         except InputError as error:
             _fail(f"error: {error}", 2)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains at exit
+            discard(sys.stdout.fileno())
             sys.exit(128 + signal.SIGPIPE)
         except (RunError, OSError) as error:
             _fail(f"error: {error}", 1)
@@ -98,8 +71,6 @@ def main() -> None:
     Completion in bash (or likewise zsh):
       eval "$(_NNLM_COMPLETE=bash_source nnlm)"
     """
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a summary may name what the locale cannot spell
 
 
 for _command in (

@@ -7,6 +7,7 @@ import click
 
 from nnlm.cli.options import PATH, compute_options
 from nnlm.errors import InputError
+from nnlm.signals import ending_at_once
 
 
 @click.command()
@@ -36,7 +37,7 @@ def train(
     from nnlm.training import run
 
     ranks = join_ranks()
-    with ranks.ending_together():
+    with ending_at_once(outlive_terminal=True), ranks.ending_together():
         if not ranks.leads:
             logging.getLogger("nnlm").setLevel(logging.ERROR)
             return run.follow(open_device(device, threads, ranks))

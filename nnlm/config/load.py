@@ -11,45 +11,15 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from nnlm.config.paths import PATH_KEYS, anchor_paths, move_paths
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
-from nnlm.hdf5 import read_hdf5
+from nnlm.hdf5 import read_hdf5, reading
 
 Keys = tuple[str | int, ...]
 
-_PATHS = (
-    "model",
-    "output",
-    "data.train",
-    "data.valid",
-    "data.test",
-    "data.vocabulary.file",
-    "data.units.model",
-    "init_from",
-    "training.init_from",
-)
-
-
-def _absolute(path: Path) -> str:
-    """A link to a file keeps its own name, whose suffix says how to read it."""
-    if path.is_file():
-        return str(path.parent.resolve() / path.name)
-    if path.exists() and not path.is_dir():
-        return str(path.absolute())  # a pipe, whose link in /dev/fd leads to no path
-    return os.path.realpath(path)
-
-
-def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
-    for path in _PATHS:
-        *parents, last = path.split(".")
-        section: Any = data
-        for key in parents:
-            section = section.get(key) if isinstance(section, dict) else None
-        if isinstance(section, dict) and type(section.get(last)) in (str, int) and section[last] != "":
-            if "\0" in str(section[last]):
-                raise InputError(f"{path}: {section[last]!r} holds a NUL character; give the path of a file")
-            section[last] = _absolute(folder / os.path.expanduser(str(section[last])))  # noqa: PTH111
+RUN_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
 
 
 def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
@@ -137,11 +107,29 @@ def _model_of(checkpoint: Path) -> Any:
             ) from None
 
 
+def written_by_train(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(RUN_CONFIG_HEADER.encode())
+
+
+def _has_moved(path: Path, output: Any) -> bool:
+    """Whether this is the config in a run folder, and its output is where that folder used to be."""
+    folder = path.parent
+    if path.name != "config.yaml" or output in (None, str(folder)) or not written_by_train(path):
+        return False
+    if not (folder / "last.h5").exists():
+        return isinstance(output, str) and (folder / "metrics.jsonl").exists()
+    with read_hdf5(folder / "last.h5", "checkpoint") as file, reading(f"the checkpoint in {folder}"):
+        former = json.loads(file["config"][()])["output"]
+    return bool(output == os.path.realpath(former))  # any other is the user's own edit
+
+
 def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = None) -> Config:
     """`settings` are KEY=VALUE, with dotted keys and YAML values. All paths come out absolute."""
     document = read_yaml(path)
     data: dict[str, Any] = document.data
-    _anchor_paths(data, path.parent)
+    anchor_paths(data, path.parent)
+    if _has_moved(real := Path(os.path.realpath(path)), data.get("output")):
+        move_paths(data, real.parent)
     files: list[tuple[Keys, Document]] = [((), document)]
     options: list[tuple[Keys, str]] = []
 
@@ -162,12 +150,12 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
             raise InputError(f"--set {option}: write KEY=VALUE, as in --set training.epochs=3")
         if name != "model":
             include_model()
-        verbatim = name in _PATHS and text not in ("", "null") and not text.startswith("{")
+        verbatim = name in PATH_KEYS and text not in ("", "null") and not text.startswith("{")
         value = text if verbatim else parse_yaml(text, f"--set {option}").data
         options.append((_assign(data, keys, value, option), f"--set {option}"))
     include_model()
     data["output"] = str(output) if output else data.get("output") or f"exp/{path.stem}"
-    _anchor_paths(data, Path.cwd())
+    anchor_paths(data, Path.cwd())
     if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
         data["init_from"] = data["training"].pop("init_from")
     if "model" not in data and isinstance(data.get("init_from"), str):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import final
 
 import numpy as np
@@ -15,7 +15,7 @@ from nnlm.data.text.units import Units
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
-from nnlm.metrics.reports import Evaluation, Headline, PerplexityReport, PerWord
+from nnlm.metrics.reports import CacheReport, Evaluation, Headline, MixtureReport, PerplexityReport, PerWord
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
 from nnlm.runtime.runtime import Runtime
@@ -23,15 +23,21 @@ from nnlm.runtime.sweep import Mode
 
 _ROWS = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
 _LONGEST_WORDS = 15  # symbols on average; a text with longer "words" is not divided into words
+_LANES, _MOST_WHOLE_ROWS = 16, 1 << 15
 _ALL_FRAMES = ""  # in place of a mask's name
 
 
 def check_output_names(graph: Graph) -> None:
     """Further outputs' figures nest under their names, beside those of the first."""
     first, *others = graph.outputs
-    figures = figures_for(graph.outputs[first], graph.schema).report().plain()
+    taken = {"data", "step", "mode", "sequences", "loss", "tokens", "perplexity", "error_unit", *MASKS}
+    taken |= figures_for(graph.outputs[first], graph.schema).report().plain().keys()
+    if graph.task(first) is Task.TEXT:
+        taken |= {field.name for extra in (MixtureReport, CacheReport) for field in fields(extra)}
+        if graph.schema[TOKENS].units.kind != "words":
+            taken |= {field.name for field in fields(PerWord)}
     for name in others:
-        if name in ("data", "step", "mode", "sequences", "loss", "tokens", "perplexity", *MASKS, *figures):
+        if name in taken:
             raise model_error(name, "reports use this name for something else; choose another")
 
 
@@ -69,6 +75,14 @@ def with_oov_penalty(evaluation: Evaluation, penalty: float) -> Evaluation:
     return replace(evaluation, outputs=outputs, headline=headline, cache=cache, masks=masks)
 
 
+def evaluation_lanes(graph: Graph, examples: Examples) -> int:
+    """Every lane of whole sequences needs room for the longest, so long ones get few lanes."""
+    lengths = np.diff(examples.offsets)
+    whole = graph.needs.transcripts or graph.latency is None
+    fitting = _MOST_WHOLE_ROWS // int(lengths.max(initial=1)) if whole else _LANES
+    return max(1, min(_LANES, len(lengths), fitting))
+
+
 @final
 class Evaluator:
     """Planned once for its examples, and run whenever the weights have changed."""
@@ -86,6 +100,18 @@ class Evaluator:
         self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
         self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
+
+    def reserve(self) -> None:
+        """Take now the memory that the first evaluation would, or raise MemoryError."""
+        network, read_back = self.sweep.network, 0
+        for name, reader in self.sweep.readers.items():
+            task = self._graph.task(name)
+            _ = reader.summarize if task is Task.TEXT else reader.predict
+            if task is Task.TRANSCRIPT:
+                _ = reader.transcript_losses
+            read_back += 0 if task is Task.TEXT else self._graph.nodes[name].width
+        if network.ops.device.uses_host_memory:  # a trial of the room for two copies of the predictions
+            network.ops.zeros(network.space.frames * network.space.lanes, 2 * read_back)
 
     def evaluate(self) -> Evaluation:
         lengths = np.diff(self.sweep.examples.offsets)

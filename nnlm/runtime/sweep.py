@@ -56,7 +56,7 @@ class Sweep:
         frames = self._chunker.frames + self._lookahead
         self.network = network = Network(parameters, frames, lanes, labels=longest_transcript(examples))
         self._step = network.program(network.forward, network.carry)
-        self._readers = {name: OutputReader(network, name) for name in self.graph.outputs}
+        self.readers = {name: OutputReader(network, name) for name in self.graph.outputs}
 
     def __iter__(self) -> Iterator[tuple[Chunk, Mapping[str, Findings]]]:
         hidden = None if self._progress else True  # None shows the bar on a terminal only
@@ -66,5 +66,5 @@ class Sweep:
                 self.network.load(longer)
                 self._step()
                 rows = chunk.position.size
-                yield chunk, {name: Findings(reader, rows) for name, reader in self._readers.items()}
+                yield chunk, {name: Findings(reader, rows) for name, reader in self.readers.items()}
                 bar.update(int(chunk.advance.sum()))

@@ -97,6 +97,20 @@ def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) 
     return " ".join(parts)
 
 
+def input_files(config: Config) -> dict[str, Path]:
+    """The files that a config names, by their keys."""
+    data, model = config.data, config.init_from
+    named = {
+        "data.train": data.train,
+        "data.valid": data.valid,
+        "data.test": data.test,
+        "data.vocabulary.file": data.vocabulary.file,
+        "data.units.model": data.units.model,
+        "init_from": model / "best.h5" if model and model.is_dir() else model,
+    }
+    return {key: path for key, path in named.items() if path}
+
+
 @final
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
@@ -105,13 +119,12 @@ class Datasets:
         data = config.data
         named = {"train": data.train, "valid": data.valid, "test": data.test}
         paths = {split: path for split, path in named.items() if path}
-        other_files = {"vocabulary.file": data.vocabulary.file, "units.model": data.units.model}
-        for key, path in (paths | other_files).items():
-            if path and (path.is_dir() or not path.exists()):
+        self._given = input_files(config)
+        for key, path in self._given.items():
+            if key != "init_from" and (path.is_dir() or not path.exists()):
                 cause = "is a folder" if path.exists() else "does not exist"
-                raise InputError(f"data.{key}: {path} {cause}; a path in a config is relative to that config")
+                raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
         rule, units = _preparation(config, source)
-        self._given = {key: path for key, path in (paths | other_files).items() if path}
         self._staged: dict[Path, Path] = {}
         self.corpora: dict[str, Corpus] = {}
         for split, path in paths.items():
@@ -131,8 +144,8 @@ class Datasets:
         if previous == source != _PIPED:
             return target
         for key, path in self._given.items():
-            if target.exists() and target.samefile(path):
-                raise InputError(f"data.{key}: {target} would be replaced; give another --output")
+            if target.exists() and path.exists() and target.samefile(path):
+                raise InputError(f"{key}: {target} would be replaced; give another --output")
         if previous is None:
             raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")

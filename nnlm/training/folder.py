@@ -3,18 +3,18 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, final
 
 import yaml
 
+from nnlm.config.load import RUN_CONFIG_HEADER, written_by_train
 from nnlm.config.run import Config
+from nnlm.config.yaml_text import read_yaml
 from nnlm.errors import InputError, RunError
 from nnlm.files import atomic_write, remove_leftovers
-
-_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
 
 
 @final
@@ -57,31 +57,41 @@ class RunFolder:
             yield
 
     def check_unused(self, source: Path | None) -> None:
-        """A new run must not replace a config that the user wrote."""
-        written = self._config.exists() and not self._is_source(source)
-        if written and not self._config.read_bytes().startswith(_CONFIG_HEADER.encode()):
-            raise InputError(
-                f"{self._config} is not a run's own, and would be replaced; give another --output"
-            )
+        """A new run must not replace files that the user wrote."""
+        foreign = []
+        if self._has_users_config() and not (source and self._config.samefile(source)):
+            foreign.append(self._config)
+        if not self.log.exists() and not written_by_train(self._config):
+            foreign += [path for path in (self.test, self._metrics) if path.exists() and path.stat().st_size]
+        if foreign:
+            raise InputError(f"{foreign[0]} is not a run's own, and would be replaced; give another --output")
 
-    def _is_source(self, source: Path | None) -> bool:
-        return source is not None and self._config.exists() and self._config.samefile(source)
+    def check_inputs(self, inputs: Mapping[str, Path]) -> None:
+        """`inputs` are the files that the run reads, by their keys. `Datasets` guards those in `data`."""
+        for written in filter(Path.exists, (self.best, self.last, self.log, self.test, self._metrics)):
+            for key, path in inputs.items():
+                if path.exists() and written.samefile(path):
+                    raise InputError(f"{key}: {written} would be replaced; give another --output")
 
-    def begin(self, config: Config, source: Path | None, validations: int) -> None:
+    def _has_users_config(self) -> bool:
+        return self._config.exists() and not written_by_train(self._config)
+
+    def begin(self, config: Config, validations: int) -> None:
         """Make the small files match a run that goes on after so many validations."""
         self.test.unlink(missing_ok=True)
-        self._write_config(config, source)
+        if not self._has_users_config():
+            self._write_config(config)
         self.write_metrics(keep=validations)
 
-    def _write_config(self, config: Config, source: Path | None) -> None:
-        """The resolved config, unless that would replace the very file the user wrote."""
-        if not self._is_source(source):
-            plain = config.plain()
-            for layers in (plain["model"]["layers"], *plain["model"]["blocks"].values()):
-                layers[:] = map(_without_unset, layers)
-            write_text(
-                self._config, _CONFIG_HEADER + yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-            )
+    def _write_config(self, config: Config) -> None:
+        plain = config.plain()
+        for layers in (plain["model"]["layers"], *plain["model"]["blocks"].values()):
+            layers[:] = map(_without_unset, layers)
+        with suppress(OSError, InputError):
+            if read_yaml(self._config).data == plain:
+                return  # which keeps the comments of a user who has edited it
+        text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        write_text(self._config, RUN_CONFIG_HEADER + text)
 
     def write_metrics(self, keep: int, *more: dict[str, Any]) -> None:
         """Lines past `keep` are from steps that a killed run made after its last checkpoint."""

@@ -16,15 +16,14 @@ from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.source import ChunkSource, ReadAhead
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
-from nnlm.runtime.runtime import Runtime
+from nnlm.signals import deferred_signals
 from nnlm.training.folder import RunFolder
 from nnlm.training.log import RunLogger
+from nnlm.training.memory import planned_evaluator
 from nnlm.training.progress import Progress
-from nnlm.training.signals import deferred_signals
 from nnlm.training.step import TrainingStep
 
 log = RunLogger(logging.getLogger(__name__))
@@ -85,20 +84,19 @@ class Trainer:
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
         self._step = TrainingStep(parameters, settings, source.frames, labels)
-        self._evaluator = None
-        if valid:
-            lanes = min(16, valid.corpus.sequences)
-            self._evaluator = Evaluator(Runtime(parameters), valid, settings.mode, lanes)
+        self._evaluator = planned_evaluator(parameters, valid, settings, "valid") if valid else None
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
         self._logged = _Totals()  # at the last log line
 
     def resume(self, last: Checkpoint) -> None:
-        if not 0 <= self.progress.chunk < self.source.count(self.progress.epoch):
+        chunks_in_epoch = self.source.count(self.progress.epoch)
+        if not 0 <= self.progress.chunk < chunks_in_epoch:
             raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
         self.parameters.write(last.parameters)
         self._step.write_state(last.training)
+        self._rate = self.progress.learning_rate(last.config.training, chunks_in_epoch)
         self._fallback = last.training["fallback"]
 
     def run(self) -> None:
@@ -107,6 +105,8 @@ class Trainer:
             deferred_signals() as received_signal,
             ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks,
         ):
+            if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
+                self._between_steps(self.source.count(self.progress.epoch), received_signal)
             while not self.progress.at_horizon(self.settings):
                 with_one_blas_thread(self._run_epoch, chunks, received_signal)
 
@@ -123,7 +123,9 @@ class Trainer:
         ) as bar:
             while True:
                 self._take_step(chunks, chunks_in_epoch, bar.update)
-                self._after_step(chunks_in_epoch, received_signal)
+                if _due(progress.step, self.settings.log_every):
+                    self._log_step()
+                self._between_steps(chunks_in_epoch, received_signal)
                 if progress.chunk == 0 or progress.at_horizon(self.settings):
                     return
 
@@ -143,11 +145,9 @@ class Trainer:
             progress.epoch += 1
             progress.chunk = 0
 
-    def _after_step(self, chunks_in_epoch: int, received_signal: Callable[[], int]) -> None:
-        """Log, validate, save and stop, whichever are due."""
+    def _between_steps(self, chunks_in_epoch: int, received_signal: Callable[[], int]) -> None:
+        """Validate, save and stop, whichever are due."""
         progress, settings = self.progress, self.settings
-        if _due(progress.step, settings.log_every):
-            self._log_step()
         validating = (
             self._ends_round()
             or progress.at_horizon(settings)

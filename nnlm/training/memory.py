@@ -3,23 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from nnlm.backend.device import Device
+from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
+from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.errors import InputError
+from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
 from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters
+from nnlm.runtime.runtime import Runtime
+
+
+def _copies(settings: TrainingSettings, device: Device) -> tuple[int, int]:
+    """Of the weights' size: the weights and moments, and the host's copies where they share that memory."""
+    optimizer, moments = settings.optimizer, 2
+    if optimizer.type == "sgd":
+        moments = 1 if optimizer.momentum else 0
+    for_saving = 1 + moments + (settings.schedule.type == "newbob")  # which keeps weights to go back to
+    return 1 + moments, for_saving if device.uses_host_memory else 0
 
 
 def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) -> None:
-    """Counts the weights, gradients and moments, and on the CPU the copy that saving makes."""
-    optimizer, specs = settings.optimizer, graph.parameters
-    moments = 2
-    if optimizer.type == "sgd":
-        moments = 1 if optimizer.momentum else 0
-    copies = 1 + moments
-    if device.uses_host_memory:
-        copies *= 2
-        if settings.schedule.type == "newbob":
-            copies += 1  # the weights that it goes back to
+    specs, copies = graph.parameters, sum(_copies(settings, device))
     dense_gradients = sum(spec.size for spec in specs.values() if not spec.rows)
     needed = 4 * (copies * graph.parameter_count + dense_gradients)
     if needed > device.memory_bytes():
@@ -29,6 +36,35 @@ def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) 
             f"and {_room(device)}; lower the layers' sizes or the vocabulary. "
             f"The largest is '{largest}', of {' x '.join(map(str, specs[largest].shape))}"
         )
+
+
+def check_room_to_save(graph: Graph, settings: TrainingSettings, device: Device) -> None:
+    """Beside all that is planned, or MemoryError."""
+    if copies := _copies(settings, device)[1]:
+        Ops(device).zeros(copies * graph.parameter_count)
+
+
+def planned_evaluator(
+    parameters: Parameters, examples: AlignedExamples, settings: TrainingSettings, split: str
+) -> Evaluator:
+    """With all its buffers. It holds no more whole sequences at once than a step does."""
+    runtime = Runtime(parameters)
+    lanes = evaluation_lanes(runtime.graph, examples)
+    if runtime.graph.trains_on_whole_sequences:
+        lanes = min(lanes, settings.batch_size)
+    try:
+        evaluator = Evaluator(runtime, examples, settings.mode, lanes)
+        evaluator.reserve()
+    except MemoryError:
+        mend = "lower batch_size, or the model's sizes"
+        if runtime.graph.trains_on_whole_sequences:
+            lengths = np.diff(examples.offsets)
+            longest = examples.corpus.name_of(int(lengths.argmax()))
+            mend = f"shorten or leave out its longest, {longest}, of {lengths.max():,} frames, or {mend}"
+        raise InputError(
+            f"data.{split}: evaluating it needs too much memory, as {_room(parameters.ops.device)}; {mend}"
+        ) from None
+    return evaluator
 
 
 @contextmanager

@@ -15,17 +15,21 @@ from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Schema
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.metrics.evaluate import Evaluator, with_per_word
+from nnlm.metrics.evaluate import with_per_word
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
-from nnlm.runtime.runtime import Runtime
-from nnlm.training.datasets import Datasets, training_graph
+from nnlm.training.datasets import Datasets, input_files, training_graph
 from nnlm.training.folder import RunFolder, write_text
 from nnlm.training.log import RunLogger, logging_to
 from nnlm.training.loop import Trainer
-from nnlm.training.memory import check_weights_fit, refusing_large_chunks
+from nnlm.training.memory import (
+    check_room_to_save,
+    check_weights_fit,
+    planned_evaluator,
+    refusing_large_chunks,
+)
 from nnlm.training.profile import profile
 from nnlm.training.progress import Progress
 from nnlm.training.start import Start, choose_start
@@ -50,13 +54,14 @@ def train(
     source: Path | None = None,
     show_profile: Callable[[str], None] | None = None,
 ) -> Evaluation | None:
-    """Returns the test figures, if any. `source` is the config's file, which is never replaced.
+    """Returns the test figures, if any. `source` is the config's file.
 
     Among several ranks, this is the leader's part; the others `follow`.
     """
     folder, settings = RunFolder(config.output), config.training
     with folder.locked(), ExitStack() as stack:
         # 1. Read and check everything. A run that is refused leaves the folder as it was.
+        folder.check_inputs(input_files(config) | ({"the config": source} if source else {}))
         start = choose_start(config, source)
         datasets = Datasets(config, start.model, folder.data, stack)
         digests = datasets.digests() | start.digests()
@@ -64,7 +69,7 @@ def train(
         examples = _examples(config, graph, datasets.corpora)
         start.check(graph, digests)
         progress = replace(start.progress, digests=digests)
-        finished = progress.at_horizon(settings)
+        finished = progress.at_horizon(settings) and start.is_validated()
         if show_profile or not finished:
             check_weights_fit(graph, settings, device)
         if show_profile:
@@ -78,14 +83,17 @@ def train(
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
             device.ranks.share(None)
         else:
+            if "test" in examples:  # only a trial, since it needs no room beside the step's buffers
+                planned_evaluator(parameters, examples["test"], settings, "test")
             with refusing_large_chunks(settings, device):
                 trainer = _trainer(config, parameters, examples, progress)
+                check_room_to_save(graph, settings, device)
             start.load_into(trainer)
             datasets.keep()
             start.report_oovs(graph, datasets.corpora)
             device.ranks.share(_Orders(config, type(start), graph.schema, datasets.path("train"), progress))
             del start  # and with it a copy of the weights
-            folder.begin(config, source, progress.validations)
+            folder.begin(config, progress.validations)
             stack.enter_context(logging_to(folder.log))
             _run(trainer, examples["train"])
             del trainer  # and with it the step's buffers
@@ -176,7 +184,7 @@ def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> 
         return Evaluation.from_plain(json.loads(folder.test.read_bytes()), parameters.graph)
     best = load_checkpoint(folder.best)
     parameters.write(best.parameters)
-    whole = Evaluator(Runtime(parameters), examples, config.training.mode).evaluate()
+    whole = planned_evaluator(parameters, examples, config.training, "test").evaluate()
     evaluation = whole.masks.get("test") or with_per_word(whole, examples.corpus)
     log.info("test %s", evaluation.summary(), extra={"file_only": True})
     source = {"data": str(config.data.test or config.data.train), "step": best.progress.get("step")}

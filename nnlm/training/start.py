@@ -33,6 +33,10 @@ class Start(ABC):
         self.folder = RunFolder(config.output)
         self.progress = Progress()
 
+    def is_validated(self) -> bool:
+        """Whether the weights that the run starts with have been validated."""
+        return False
+
     @abstractmethod
     def digests(self) -> dict[str, str]:
         """Of the model in `init_from`, if there is one."""
@@ -116,6 +120,13 @@ class Resumed(Start):
         self.model = load_checkpoint(self.folder.last, training=True)
         with reading(f"the checkpoint {self.folder.last}"):
             self.progress = TypeAdapter(Progress).validate_python(self.model.progress)
+
+    def is_validated(self) -> bool:
+        """Validating clears the optimizer's totals. Without them there is nothing to resume either."""
+        try:
+            return not self.model.training["optimizer"]["status"]["total_count"]
+        except (LookupError, TypeError):
+            return True
 
     def digests(self) -> dict[str, str]:
         init_from = self.config.init_from

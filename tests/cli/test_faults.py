@@ -1,5 +1,6 @@
 """What an unattended run meets: kills, signals, damaged files, too little memory and absurd input."""
 
+import fcntl
 import json
 import os
 import signal
@@ -35,7 +36,7 @@ def test_a_short_round_of_a_check_passes(command, last_line):
     assert result.stdout.rstrip().endswith(last_line)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_outside_training_leaves_no_file(number):
     os.mkfifo("pipe")
     before = snapshot()
@@ -67,6 +68,16 @@ def test_a_full_disk_keeps_the_old_output(trained, command, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left on device" in nnlm(*command, code=1).stderr
     assert snapshot() == before
+
+
+def test_files_are_read_where_hdf5_must_lock_them_and_cannot(trained, monkeypatch):
+    monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "TRUE")
+    with Path("run/best.h5").open() as model, Path("run/data/valid.h5").open() as corpus:
+        for file in (model, corpus):
+            fcntl.flock(file, fcntl.LOCK_EX)  # so HDF5's own flock fails, as on a file system without locks
+        out, log = start("eval", "run", "--json", *ONE_CORE).communicate()
+    assert out, log
+    assert json.loads(out) == evaluate("run")
 
 
 def test_a_run_folder_that_cannot_be_made_is_a_failure():

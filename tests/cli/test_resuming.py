@@ -8,7 +8,19 @@ from pathlib import Path
 
 import h5py
 import pytest
-from runs import bits, chain_text, metrics, nnlm, refusal, saved_step, snapshot, start, train, train_arguments
+from runs import (
+    bits,
+    chain_text,
+    metrics,
+    nnlm,
+    refusal,
+    saved_step,
+    signal_in_step,
+    snapshot,
+    start,
+    train,
+    train_arguments,
+)
 
 from nnlm.data.batching.chunker import Chunker
 from nnlm.training.folder import RunFolder
@@ -34,6 +46,28 @@ def test_raising_the_horizon_gives_the_same_bits(settings):
         train(**settings, **horizon)
     assert len(metrics()) == 4
     assert bits("run/last.h5") == bits("whole/last.h5")
+
+
+@pytest.mark.parametrize(
+    ("step", "lowered", "settings"),
+    [
+        (9, {"max_steps": 5}, {}),
+        (9, {"max_steps": 9}, {}),
+        (9, {"max_steps": 8}, {"validate_every": 6}),
+        (29, {"epochs": 1}, {}),
+    ],
+)
+def test_under_a_lowered_horizon_the_saved_weights_are_validated(step, lowered, settings):
+    expected = train("output=whole", max_steps=step, **settings).stdout
+    with signal_in_step(step, signal.SIGTERM):
+        train(code=143, **settings)
+    assert train(**settings, **lowered).stdout == expected
+    assert saved_step("run") == step
+    assert (bits("run"), history("run")) == (bits("whole"), history("whole"))
+    assert metrics()[-1]["learning_rate"] == 0.02
+    before = snapshot()
+    assert "is finished" in train(**settings, **lowered).stderr
+    assert snapshot() == before
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])

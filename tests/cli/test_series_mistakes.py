@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from runs import ONE_CORE, refusal, train, train_arguments
+from runs import ONE_CORE, evaluate, metrics, refusal, train, train_arguments
 from series import ELMAN, LINEAR, NARX, integers, noise, write_corpus, write_series
 
 
@@ -69,3 +69,24 @@ def test_rtrl_refuses_what_will_not_fit():
     write_series(ELMAN)
     message = refusal(*train_arguments("model.layers.0.size=500", gradient="rtrl", batch_size=100_000))
     assert "GB for 100,000 lanes x 1,000 state values x 252,502 weights" in message
+
+
+def test_an_output_may_have_the_name_of_a_figure_that_the_first_output_lacks():
+    layers = "[{type: softmax, target: labels}, {name: rmse, type: mse, from: input}]"
+    write_series(layers, labels=integers(0, 0, 3))
+    given = "data.valid=train.h5", "data.test=train.h5"
+    printed = train(*given).stdout
+    figures = evaluate("run")
+    assert f"rmse (RMSE {figures['rmse']['rmse']:.5g}" in printed and "accuracy" in figures
+    assert metrics()[-1]["valid_rmse"] == pytest.approx(figures["rmse"])
+    assert train(*given).stdout == printed
+    assert "layer 'accuracy': reports use" in refusal(*train_arguments("model.layers.1.name=accuracy"))
+
+
+@pytest.mark.parametrize("name", ["oov", "words", "cache_size", "ngram_weight"])
+def test_an_output_cannot_have_the_name_of_a_language_models_figure(name):
+    layers = (
+        f"[{{name: e, type: embedding, size: 4}}, {{type: softmax}}, {{name: {name}, type: nce, from: e}}]"
+    )
+    message = refusal(*train_arguments(f"model.layers={layers}", "data.units=chars"))
+    assert f"layer '{name}': reports use" in message
