@@ -119,3 +119,17 @@ def test_a_killed_rank_ends_the_job_which_resumes_to_the_same_bits():
 def test_the_leaders_refusal_ends_all_ranks():
     _, log = on_two_ranks(*train_arguments("data.train=absent.txt"), code=2)
     assert log.count("nnlm: error") == 1 and "absent.txt" in log and "Traceback" not in log
+
+
+def test_a_warning_to_one_rank_saves_and_a_lowered_horizon_validates_that():
+    job = launch(*train_arguments(epochs=10**6, validate_epochs=10**6, log_every=5))
+    try:
+        assert any(line.startswith("step 5:") for line in job.stderr)
+        os.kill(max(rank_processes(job)), signal.SIGUSR1)
+        log = job.communicate(timeout=60)[1]
+    finally:
+        job.terminate()
+    step = saved_step("run/last.h5")
+    assert f"saved at step {step};" in log
+    on_two_ranks(*train_arguments(epochs=10**6, validate_epochs=10**6, max_steps=2))
+    assert [line["step"] for line in metrics()] == [saved_step("run")] == [step]
