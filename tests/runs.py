@@ -115,7 +115,7 @@ def into_closed_pipe(*arguments):
     os.close(reader)
     with start(*arguments, stdout=writer) as process:
         os.close(writer)
-        return process.stderr.read().replace(", MKL", ""), process.wait()
+        return process.stderr.read(), process.wait()
 
 
 def snapshot(folder="."):

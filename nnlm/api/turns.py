@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
-
-from nnlm.backend.blas_threads import with_one_blas_thread
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -17,7 +15,7 @@ def in_turn(method: Method) -> Method:
     @wraps(method)
     def locked(model: Any, *arguments: Any, **options: Any) -> Any:
         with model.runtime.ops.lock:
-            return with_one_blas_thread(partial(method, model, *arguments, **options))
+            return method(model, *arguments, **options)
 
     return cast(Method, locked)
 
@@ -26,7 +24,7 @@ def each_in_turn(items: Iterator[T], lock: AbstractContextManager[object]) -> It
     """The lock is free between items, which the caller may never ask for."""
     while True:
         with lock:
-            item = with_one_blas_thread(lambda: next(items, None))
+            item = next(items, None)
         if item is None:
             return
         yield item

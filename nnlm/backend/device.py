@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nnlm.backend.ranks import Ranks
 
 ALL_REDUCE, ALL_GATHER = "all_reduce", "all_gather"  # calls that involve all ranks, and are not kernels
+FUSED = "fused"  # a call that is made of others
 
 Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]
 HostArray: TypeAlias = NDArray[Any]
@@ -70,6 +71,11 @@ class Call(NamedTuple):
     real: np.dtype[Any]
     precision: Precision = "float32"  # of a float32 product's multiplications, on a GPU
     label: str = ""  # whose work it is
+    rows: int = 0  # if its operation works row by row
+    # Of a fused call. Its members work row by row on the same rows, so a device may take a few rows through
+    # them all. The first may instead be a product, whose result the second activates.
+    members: tuple["Call", ...] = ()
+    unkept: frozenset[int] = frozenset()  # addresses of arrays that only pass from member to member
 
 
 @final
@@ -84,13 +90,18 @@ class Loop:
     def turn(self, number: int) -> Iterator[Call]:
         def moved(start: Argument, then: Argument) -> Argument:
             if isinstance(start, Array) and isinstance(then, Array):
-                return replace(start, address=start.address + number * (then.address - start.address))
+                address = start.address + number * (then.address - start.address)
+                return Array(address, start.shape, start.dtype, start.owner)
             if isinstance(start, int) and isinstance(then, int) and start != then:
                 return start + number * (then - start)
             return start
 
-        for call, following in zip(self.first, self.second, strict=True):
-            yield call._replace(arguments=tuple(map(moved, call.arguments, following.arguments)))
+        def moved_call(call: Call, following: Call) -> Call:
+            arguments = tuple(map(moved, call.arguments, following.arguments))
+            members = tuple(map(moved_call, call.members, following.members))
+            return call._replace(arguments=arguments, members=members)
+
+        return map(moved_call, self.first, self.second)
 
 
 def unrolled(recording: Iterable[Call | Loop]) -> Iterator[Call]:
@@ -108,6 +119,7 @@ class Device(ABC):
     description: str
     uses_host_memory: bool
     precisions: tuple[Precision, ...]  # those that it has; at any other, it computes in float32
+    fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
     ranks: Ranks
 
     @abstractmethod

@@ -8,18 +8,54 @@ A method marked `@operation` is the one declaration of its kernels' parameters, 
 """
 
 import math
-from typing import final
+import os
+from collections.abc import Callable, Iterable
+from typing import TypeAlias, final
 
 import numpy as np
 
 from nnlm.backend.codes import Activation, Method
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, Call, Loop, Program
+from nnlm.backend.fusion import fuse
 from nnlm.backend.recorder import Recorder
-from nnlm.backend.signature import AnyArray, Doubles, FlatInts, FlatReals, Ints, Longs, Out, Reals, operation
+from nnlm.backend.signature import (
+    AnyArray,
+    ByRow,
+    Doubles,
+    FlatInts,
+    FlatReals,
+    Ints,
+    Longs,
+    New,
+    Out,
+    Reals,
+    RowNumber,
+    Sum,
+    operation,
+)
+
+Temporaries: TypeAlias = Callable[[], Iterable[Array]]
 
 
 @final
 class Ops(Recorder):
+    def plan(self, *steps: Callable[[], None], temporary: Temporaries = tuple) -> list[Call | Loop]:
+        """The calls that `steps` ask for, fused unless NNLM_FUSION is 0.
+
+        `temporary` then gives the arrays whose contents nobody needs once the calls have run.
+        """
+        calls = self.collect(*steps)
+        if os.environ.get("NNLM_FUSION") == "0":
+            return calls
+        return fuse(calls, temporary(), loops=self.device.fuses_loops)
+
+    def record(self, *steps: Callable[[], None], temporary: Temporaries = tuple) -> Program:
+        """Those calls as a program to replay.
+
+        Numbers are frozen into the program, so whatever changes between runs must be in an array.
+        """
+        return self.device.compile(self.plan(*steps, temporary=temporary))
+
     # Dense arithmetic
 
     def gemm(
@@ -33,26 +69,31 @@ class Ops(Recorder):
 
     @operation
     def _gemm(
-        self, a: Reals, b: Reals, out: Out[Reals], add: bool, transpose_a: bool, transpose_b: bool
+        self, a: Reals, b: Reals, out: New[Reals], add: bool, transpose_a: bool, transpose_b: bool
     ) -> None: ...
 
     def clear(self, x: Array) -> None:
         """Zero an array of any type of four or eight bytes."""
-        self._clear(Array(x.address, (x.nbytes // 4,), np.dtype(np.int32), x.owner))
+        shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4)
+        self._clear(Array(x.address, shape, np.dtype(np.int32), x.owner))
 
     @operation
-    def _clear(self, x: Out[Ints]) -> None: ...
+    def _clear(self, x: ByRow[New[FlatInts]]) -> None: ...
 
     @operation
-    def total(self, a: FlatReals, b: FlatReals | None, out: Out[FlatReals], add: bool) -> None:
+    def total(
+        self, a: ByRow[FlatReals], b: ByRow[FlatReals] | None, out: ByRow[New[FlatReals]], add: bool
+    ) -> None:
         """out = a + b, or a alone."""
 
     @operation
-    def product(self, a: FlatReals, b: FlatReals, out: Out[FlatReals], add: bool) -> None:
+    def product(
+        self, a: ByRow[FlatReals], b: ByRow[FlatReals], out: ByRow[New[FlatReals]], add: bool
+    ) -> None:
         """out = a * b, element by element."""
 
     @operation
-    def clamp(self, x: Out[FlatReals], limit: float) -> None:
+    def clamp(self, x: ByRow[Out[FlatReals]], limit: float) -> None:
         """Keep x within +-limit, in place. NaN stays NaN."""
 
     def weigh(self, x: Array, weights: Array) -> None:
@@ -60,20 +101,22 @@ class Ops(Recorder):
         self._weigh(x.view(len(x), math.prod(x.shape[1:])), weights)
 
     @operation
-    def _weigh(self, x: Out[Reals], weights: Reals) -> None: ...
+    def _weigh(self, x: ByRow[Out[Reals]], weights: ByRow[Reals]) -> None: ...
 
     @operation
-    def column_sums(self, x: Reals, out: Out[FlatReals]) -> None:
+    def column_sums(self, x: ByRow[Reals], out: Sum[FlatReals]) -> None:
         """out[j] += sum of x[:, j]."""
 
     @operation
     def activate(
-        self, x: Out[Reals], bias: Reals | None, kind: Activation, before: Out[Reals] | None
+        self, x: ByRow[Out[Reals]], bias: Reals | None, kind: Activation, before: ByRow[New[Reals]] | None
     ) -> None:
         """x = f(x + bias), in place. GELU needs `before`, and keeps x + bias there."""
 
     @operation
-    def activate_backward(self, error: Out[FlatReals], saved: FlatReals, kind: Activation) -> None:
+    def activate_backward(
+        self, error: ByRow[Out[FlatReals]], saved: ByRow[FlatReals], kind: Activation
+    ) -> None:
         """error *= f', from the activation's output or, for GELU, its input."""
 
     def dropout(
@@ -96,13 +139,13 @@ class Ops(Recorder):
     @operation
     def _dropout(
         self,
-        x: Reals,
-        out: Out[Reals],
+        x: ByRow[Reals],
+        out: ByRow[New[Reals]],
         add: bool,
         rate: float,
         random: Longs,
         salt: int,
-        first_row: int,
+        first_row: RowNumber,
         lanes: int,
         first_lane: int,
         all_lanes: int,
@@ -110,29 +153,52 @@ class Ops(Recorder):
 
     @operation
     def normalize(
-        self, x: Reals, gain: Reals, bias: Reals | None, out: Out[Reals], moments: Out[Reals], epsilon: float
+        self,
+        x: ByRow[Reals],
+        gain: Reals,
+        bias: Reals | None,
+        out: ByRow[New[Reals]],
+        moments: ByRow[New[Reals]],
+        epsilon: float,
     ) -> None:
         """Layer norm, or RMS norm if there is no bias. moments [rows, 2] gets mean and 1 / deviation."""
 
     @operation
     def normalize_backward(
-        self, error: Reals, x: Reals, gain: Reals, moments: Reals, centered: bool, out: Out[Reals], add: bool
+        self,
+        error: ByRow[Reals],
+        x: ByRow[Reals],
+        gain: Reals,
+        moments: ByRow[Reals],
+        centered: bool,
+        out: ByRow[New[Reals]],
+        add: bool,
     ) -> None:
         """The error of x. `centered` is for layer norm."""
 
     @operation
-    def gain_gradient(self, error: Reals, x: Reals, moments: Reals, gradient: Out[Reals]) -> None:
+    def gain_gradient(
+        self, error: ByRow[Reals], x: ByRow[Reals], moments: ByRow[Reals], gradient: Sum[Reals]
+    ) -> None:
         """The gradient of normalize's gain."""
 
     # Across time
 
     @operation
-    def tap(self, x: Reals, position: Ints, lag: int, out: Out[Reals], column: int) -> None:
+    def tap(
+        self, x: ByRow[Reals], position: ByRow[Ints], lag: int, out: ByRow[Out[Reals]], column: int
+    ) -> None:
         """Copy x, already shifted by `lag` frames, into out from `column` on; zero where position < lag."""
 
     @operation
     def tap_backward(
-        self, error: Reals, column: int, position: Ints, lag: int, out: Out[Reals], add: bool
+        self,
+        error: ByRow[Reals],
+        column: int,
+        position: ByRow[Ints],
+        lag: int,
+        out: ByRow[New[Reals]],
+        add: bool,
     ) -> None:
         """The error of a tap's x, from the columns of `error` that it filled."""
 
@@ -162,7 +228,7 @@ class Ops(Recorder):
 
     @operation
     def memory(
-        self, x: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: Out[Reals]
+        self, x: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: New[Reals]
     ) -> None:
         """The FSMN filter. x has order * stride frames more than out, in front.
 
@@ -185,7 +251,7 @@ class Ops(Recorder):
         lanes: int,
         order: int,
         stride: int,
-        gradient: Out[Reals],
+        gradient: Sum[Reals],
     ) -> None:
         """The gradient of the filter's taps."""
 
@@ -201,18 +267,50 @@ class Ops(Recorder):
 
     # Cells, for one frame. `gates` comes in as sums, a block of columns a gate, and is left activated.
 
-    @operation
-    def lstm_cell(self, gates: Out[Reals], position: Ints, cell: Out[Reals], out: Out[Reals]) -> None:
+    def lstm_cell(self, gates: Array, position: Array, cell: Array, out: Array) -> None:
         """The gates are input, forget, candidate and output. cell holds the frame before, then this one."""
+        self._lstm_cell(gates, position, cell[: len(out)], cell[len(out) :], out)
 
     @operation
+    def _lstm_cell(
+        self,
+        gates: ByRow[Out[Reals]],
+        position: ByRow[Ints],
+        last_cell: ByRow[Reals],
+        cell: ByRow[New[Reals]],
+        out: ByRow[New[Reals]],
+    ) -> None: ...
+
     def lstm_cell_backward(
-        self, error: Reals, gates: Reals, position: Ints, cell: Reals, cell_error: Out[Reals], out: Out[Reals]
+        self, error: Array, gates: Array, position: Array, cell: Array, cell_error: Array, out: Array
     ) -> None:
         """Write the error of the gates' sums to out, and add to both frames of cell_error."""
+        last, now = slice(len(out)), slice(len(out), None)
+        self._lstm_cell_backward(
+            error, gates, position, cell[last], cell[now], cell_error[last], cell_error[now], out
+        )
 
     @operation
-    def gru_cell(self, gates: Out[Reals], recurrent: Reals, previous: Reals, out: Out[Reals]) -> None:
+    def _lstm_cell_backward(
+        self,
+        error: ByRow[Reals],
+        gates: ByRow[Reals],
+        position: ByRow[Ints],
+        last_cell: ByRow[Reals],
+        cell: ByRow[Reals],
+        last_cell_error: ByRow[Out[Reals]],
+        cell_error: ByRow[Out[Reals]],
+        out: ByRow[New[Reals]],
+    ) -> None: ...
+
+    @operation
+    def gru_cell(
+        self,
+        gates: ByRow[Out[Reals]],
+        recurrent: ByRow[Reals],
+        previous: ByRow[Reals],
+        out: ByRow[New[Reals]],
+    ) -> None:
         """The gates are reset, update and candidate; `recurrent` has the last output's part of each."""
 
     def gru_cell_backward(
@@ -224,13 +322,13 @@ class Ops(Recorder):
     @operation
     def _gru_cell_backward(
         self,
-        error: Reals,
-        gates: Reals,
-        recurrent: Reals,
-        previous: Reals,
-        gate_errors: Out[Reals],
-        recurrent_errors: Out[Reals],
-        previous_error: Out[Reals],
+        error: ByRow[Reals],
+        gates: ByRow[Reals],
+        recurrent: ByRow[Reals],
+        previous: ByRow[Reals],
+        gate_errors: ByRow[Out[Reals]],
+        recurrent_errors: ByRow[Out[Reals]],
+        previous_error: ByRow[Out[Reals]],
     ) -> None: ...
 
     # Utterances. A lane holds one, of lengths[lane] frames (int32).
@@ -306,7 +404,7 @@ class Ops(Recorder):
     # Tables
 
     @operation
-    def gather_rows(self, table: Reals, ids: Ints, scale: float, out: Out[Reals]) -> None:
+    def gather_rows(self, table: Reals, ids: ByRow[Ints], scale: float, out: ByRow[New[Reals]]) -> None:
         """out[i] = scale * table[ids[i]], or zero."""
 
     @operation
@@ -329,7 +427,12 @@ class Ops(Recorder):
 
     @operation
     def softmax_loss(
-        self, logits: Out[Reals], bias: FlatReals, targets: Ints, weight: float, losses: Out[Reals]
+        self,
+        logits: ByRow[Out[Reals]],
+        bias: FlatReals,
+        targets: ByRow[Ints],
+        weight: float,
+        losses: ByRow[New[Reals]],
     ) -> None:
         """Cross-entropy of the softmax of logits + bias."""
 
@@ -385,28 +488,28 @@ class Ops(Recorder):
     @operation
     def nce_loss(
         self,
-        scores: Out[Reals],
+        scores: ByRow[Out[Reals]],
         offsets: Reals,
-        hidden: Reals,
+        hidden: ByRow[Reals],
         table: Reals,
         bias: FlatReals,
         baseline: Reals,
-        targets: Ints,
+        targets: ByRow[Ints],
         weight: float,
-        target_errors: Out[FlatReals],
-        losses: Out[Reals],
+        target_errors: ByRow[New[FlatReals]],
+        losses: ByRow[New[Reals]],
     ) -> None:
         """The noise words' logits are scores + offsets; a target's is hidden . table + bias - baseline."""
 
     @operation
     def nce_target_backward(
         self,
-        target_errors: FlatReals,
-        targets: Ints,
-        hidden: Reals,
+        target_errors: ByRow[FlatReals],
+        targets: ByRow[Ints],
+        hidden: ByRow[Reals],
         table: Reals,
-        out: Out[Reals],
-        rows: Out[Reals],
+        out: ByRow[Out[Reals]],
+        rows: ByRow[New[Reals]],
     ) -> None:
         """out[i] += target_errors[i] * table[targets[i]], and rows[i] = target_errors[i] * hidden[i]."""
 

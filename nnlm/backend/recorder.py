@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Loop, Precision, Program, unrolled
+from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Loop, Precision, unrolled
 
 
 class Recorder:
@@ -44,14 +44,8 @@ class Recorder:
     def read(self, source: Array) -> HostArray:
         return self.device.read(source)
 
-    def record(self, *steps: Callable[[], None]) -> Program:
-        """Collect the operations that `steps` ask for, without running them, as a program to replay.
-
-        Numbers are frozen into the program, so whatever changes between runs must be in an array.
-        """
-        return self.device.compile(self.collect(*steps))
-
     def collect(self, *steps: Callable[[], None]) -> list[Call | Loop]:
+        """The operations that `steps` ask for, without running them."""
         outer, calls = self._recording, list[Call | Loop]()
         self._recording = calls
         try:
@@ -76,8 +70,8 @@ class Recorder:
             raise RuntimeError(f"the turns of a loop in '{self.label}' differ by more than their rows")
         self._recording.append(loop)
 
-    def call(self, kernel: str, *arguments: Argument) -> None:
-        call = Call(kernel, arguments, self.real, self.precision, self.label)
+    def call(self, kernel: str, *arguments: Argument, rows: int = 0) -> None:
+        call = Call(kernel, arguments, self.real, self.precision, self.label, rows)
         if self._recording is None:
             self.device.compile([call])()
         else:

@@ -5,11 +5,11 @@ The CUDA kernels' parameters are made from these declarations, and the CPU kerne
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
-from nnlm.backend.device import Argument, Array, Call
+from nnlm.backend.device import Argument, Array
 from nnlm.backend.recorder import Recorder
 
 
@@ -29,6 +29,9 @@ class Kind(Enum):
 class _Use(Enum):
     WRITTEN = auto()
     FLAT = auto()
+    FRESH = auto()
+    BY_ROW = auto()
+    SUMMED = auto()
 
 
 T = TypeVar("T")
@@ -43,6 +46,11 @@ AnyArray: TypeAlias = Annotated[Array, Kind.ANY]
 FlatReals: TypeAlias = Annotated[Reals, _Use.FLAT]  # of any shape; the kernel gets a vector
 FlatInts: TypeAlias = Annotated[Ints, _Use.FLAT]
 Out: TypeAlias = Annotated[T, _Use.WRITTEN]  # the operation writes to it, and may also read it
+New: TypeAlias = Annotated[Out[T], _Use.FRESH]  # it writes all of it, and reads none unless told to `add`
+Sum: TypeAlias = Annotated[Out[T], _Use.SUMMED]  # it adds a sum over rows to it
+# An operation with these can be fused. They have as many rows each, and no row depends on another.
+ByRow: TypeAlias = Annotated[T, _Use.BY_ROW]
+RowNumber: TypeAlias = Annotated[int, _Use.BY_ROW]  # of the first row, among some larger whole
 
 
 class Parameter(NamedTuple):
@@ -51,6 +59,9 @@ class Parameter(NamedTuple):
     optional: bool
     written: bool
     flat: bool
+    fresh: bool
+    by_row: bool
+    summed: bool
 
     def convert(self, value: Any) -> Argument:
         if self.kind is Kind.REAL:
@@ -66,8 +77,12 @@ def _parameter(name: str, annotation: Any) -> Parameter:
     optional = type(None) in get_args(annotation)
     if optional:
         annotation = get_args(annotation)[0]
-    kind, *uses = get_args(annotation)[1:] or [Kind.REAL if annotation is float else Kind.INDEX]
-    return Parameter(name, kind, optional, written=_Use.WRITTEN in uses, flat=_Use.FLAT in uses)
+    base, *marks = get_args(annotation) or [annotation]
+    kind = next(
+        (mark for mark in marks if isinstance(mark, Kind)), Kind.REAL if base is float else Kind.INDEX
+    )
+    uses = _Use.WRITTEN, _Use.FLAT, _Use.FRESH, _Use.BY_ROW, _Use.SUMMED
+    return Parameter(name, kind, optional, *(use in marks for use in uses))
 
 
 def operation(method: F) -> F:
@@ -75,6 +90,7 @@ def operation(method: F) -> F:
     kernel, signature = method.__name__.lstrip("_"), inspect.signature(method)
     _self, *declared = signature.parameters.values()
     SIGNATURES[kernel] = parameters = tuple(_parameter(each.name, each.annotation) for each in declared)
+    by_row = next((index for index, each in enumerate(parameters) if each.by_row), None)
 
     @functools.wraps(method)
     def ask(recorder: Recorder, *values: Any, **named: Any) -> None:
@@ -82,13 +98,7 @@ def operation(method: F) -> F:
             bound = signature.bind(recorder, *values, **named)
             bound.apply_defaults()
             values = bound.args[1:]
-        recorder.call(kernel, *map(Parameter.convert, parameters, values))
+        rows = 0 if by_row is None else len(values[by_row])
+        recorder.call(kernel, *map(Parameter.convert, parameters, values), rows=rows)
 
     return cast(F, ask)
-
-
-def arrays_of(call: Call) -> Iterator[tuple[Array, bool]]:
-    """Each array that a call uses, and whether it is written to."""
-    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
-        if isinstance(argument, Array):
-            yield argument, parameter.written

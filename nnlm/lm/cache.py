@@ -8,6 +8,7 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import NEXT
 from nnlm.errors import InputError
 from nnlm.lm.mixture import best_weight, mix
@@ -17,6 +18,13 @@ from nnlm.metrics.reports import CacheReport
 
 MAX_SIZE = 100_000
 _SHARPNESSES = (0, 2, 4, 6, 8, 10, 12, 14, 17, 20, 25, 32, 45, 64)
+
+
+def _dot_products(ops: Ops, a: HostArray, b: HostArray) -> HostArray:
+    """Not by NumPy, whose BLAS would ignore --threads and --device."""
+    out = ops.zeros(len(a), len(b))
+    ops.gemm(ops.array(a), ops.array(b), out, add=False, transpose_b=True)
+    return ops.read(out)
 
 
 @final
@@ -53,7 +61,7 @@ class Cache:
             times = np.arange(len(words), dtype=np.int32)
             ages, reach = times[-len(new) :, None] - times, np.minimum(frames.position, self.size)
             may_vote = (ages > 0) & (ages <= reach[:, None])
-            cosines = new @ states.T
+            cosines = _dot_products(sweep.ops, new, states)
             cosines -= cosines.max(1, keepdims=True, where=may_vote, initial=-1)
 
             # 3. The target's share of the votes. Where the cache is empty, the network's figure stands.

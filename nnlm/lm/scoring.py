@@ -5,7 +5,6 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from nnlm.backend.blas_threads import with_one_blas_thread
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.text.vocabulary import END
@@ -59,7 +58,7 @@ class Scorer:
 
     def _score_batch(self, batch: list[list[str]], ngram: Ngram | None, oov_penalty: float) -> list[Scored]:
         with self._runtime.ops.lock:
-            return with_one_blas_thread(list, self._scored(batch, ngram, oov_penalty))
+            return list(self._scored(batch, ngram, oov_penalty))
 
     def _scored(self, batch: list[list[str]], ngram: Ngram | None, oov_penalty: float) -> Iterator[Scored]:
         symbols = [symbol for sentence in batch for symbol in sentence]

@@ -36,6 +36,7 @@ class TokenSweep:
         frames: int | None = None,
     ) -> None:
         self.output, self.corpus, self.mode = runtime.language_output(), corpus, mode
+        self.ops = runtime.ops
         self.spec = runtime.graph.schema[TOKENS]
         self.examples = runtime.graph.examples(corpus)
         if self.examples.masks or runtime.graph.warmup:

@@ -5,7 +5,7 @@ from typing import Any, final
 
 import numpy as np
 
-from nnlm.backend.device import Array, Call, unrolled
+from nnlm.backend.device import Array, Call, Program, unrolled
 from nnlm.data.batching.chunker import Chunk
 from nnlm.network.network import Network
 
@@ -18,19 +18,22 @@ class Bptt:
         self.network = network
         passes = network.forward, lambda: network.tally(status), network.backward, network.carry
         self._steps = {False: passes, True: (*passes, lambda: update(network.space.random))}
-        self._programs = {True: network.program(*self._steps[True])}
+        self._programs = {True: self._program(True)}
+
+    def _program(self, update: bool) -> Program:
+        return self.network.program(*self._steps[update], temporary=self.network.within_a_step)
 
     def run(self, chunk: Chunk, random: tuple[int, int], update: bool) -> None:
         self.network.load(chunk)
         self.network.ops.write(self.network.space.random, random)
         if update not in self._programs:
-            self._programs[update] = self.network.program(*self._steps[update])
+            self._programs[update] = self._program(update)
         self._programs[update]()
 
     def calls(self, chunk: Chunk) -> list[Call]:
         """What a step on this chunk consists of."""
         self.network.load(chunk)
-        return list(unrolled(self.network.ops.collect(*self._steps[True])))
+        return list(unrolled(self.network.ops.plan(*self._steps[True], temporary=self.network.within_a_step)))
 
     def read_state(self) -> Mapping[str, Any]:
         """On the leader, that of all ranks' lanes, as one rank would have it."""

@@ -1,13 +1,14 @@
 """A graph with buffers for chunks up to one shape, and the passes over it."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import final
 
 import numpy as np
 
 from nnlm.backend.device import Array, HostArray, Program
+from nnlm.backend.ops import Temporaries
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.corpus.schema import training_mask
 from nnlm.layers.base import Layer
@@ -100,7 +101,7 @@ class Network:
     def _label(self, name: str) -> None:
         self.ops.label = self.graph.nodes[name].owner
 
-    def program(self, *steps: Callable[[], None]) -> Program:
+    def program(self, *steps: Callable[[], None], temporary: Temporaries = tuple) -> Program:
         """Runs the steps on the chunk last loaded, whatever its length.
 
         Loops over frames are not unrolled, so a length costs a few kilobytes, and only the latest are kept.
@@ -108,7 +109,7 @@ class Network:
 
         @lru_cache(_LENGTHS_KEPT)
         def recorded(span: Span) -> Program:
-            return self.ops.record(*steps)
+            return self.ops.record(*steps, temporary=temporary)
 
         recorded(self.span)
         return lambda: recorded(self.span)()
@@ -156,7 +157,8 @@ class Network:
         for value in (*self.space.streams.values(), *self.space.values.values()):
             if value.cleared:
                 self.ops.label = value.owner
-                self.ops.clear(value.error(self.span.with_history(value.history)))
+                read_back = value.history if self.space.history_errors else 0  # else nothing reads those
+                self.ops.clear(value.error(self.span.with_history(read_back)))
         if seed:
             seed()
         else:
@@ -197,6 +199,11 @@ class Network:
 
     def stateful(self) -> dict[str, Value]:
         return {name: value for name, value in self.space.values.items() if value.history}
+
+    def within_a_step(self) -> Iterator[Array]:
+        """The buffers that a training step fills for its own use."""
+        yield from (value.data for value in self.space.values.values() if not value.history)
+        yield from (errors for spares in self.space.spare_errors.values() for errors in spares)
 
     def read_state(self) -> dict[str, HostArray]:
         """The carried history of each signal that has one: [frames * lanes, width]."""

@@ -124,7 +124,7 @@ class Rtrl:
     def calls(self, chunk: Chunk) -> list[Call]:
         """One frame of one lane, and an update."""
         self.run(chunk, (0, 0), update=False)
-        return list(unrolled(self._ops.collect(self._lanes[0].frame, self._ask_for_update)))
+        return list(unrolled(self._ops.plan(self._lanes[0].frame, self._ask_for_update)))
 
     def read_state(self) -> Mapping[str, Any]:
         own = {

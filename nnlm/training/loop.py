@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from nnlm.backend.blas_threads import with_one_blas_thread
 from nnlm.backend.codes import Status
 from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
@@ -108,7 +107,7 @@ class Trainer:
             if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
                 self._between_steps(self.source.count(self.progress.epoch), received_signal)
             while not self.progress.at_horizon(self.settings):
-                with_one_blas_thread(self._run_epoch, chunks, received_signal)
+                self._run_epoch(chunks, received_signal)
 
     def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
         progress = self.progress

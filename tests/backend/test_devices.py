@@ -10,8 +10,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from nnlm.backend.cpu.blas import load_mkl
-from nnlm.backend.cpu.jit import KERNELS
+from nnlm.backend.cpu.kernels.jit import KERNELS
 from nnlm.backend.cuda.launch_table import LAYOUTS
 from nnlm.backend.device import ALL_GATHER, ALL_REDUCE
 from nnlm.backend.ops import Ops
@@ -21,11 +20,11 @@ NAMED = set(SIGNATURES) - {ALL_GATHER, ALL_REDUCE, "round_to_bfloat16"}
 
 
 def test_every_operation_has_a_kernel_on_both_devices():
-    assert set(KERNELS) == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"} == NAMED
+    assert set(KERNELS) - {"thin_gemm", "fused", "fold"} == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"} == NAMED
 
 
 def test_cpu_kernels_take_the_declared_parameters():
-    for name in NAMED - {"gemm"}:  # which takes BLAS's own
+    for name in NAMED - {"gemm"}:  # whose kernel takes one block of the result
         part, *taken = inspect.signature(KERNELS[name]).parameters.values()
         assert part.name == "part"
         assert [(each.name, type(None) in get_args(each.annotation)) for each in taken] == [
@@ -110,10 +109,3 @@ def test_a_loop_of_uneven_turns_is_refused(cpu):
     x = ops.zeros(20)
     with pytest.raises(RuntimeError, match="differ by more than their rows"):
         ops.record(lambda: ops.repeat(range(4), lambda turn: ops.clear(x[turn * turn :][:1])))
-
-
-@pytest.mark.skipif(not load_mkl(), reason="the extra `mkl` is not in use")
-def test_mkl_is_named_and_can_be_switched_off(cpu, monkeypatch):
-    """With the extra installed, all other tests of products run on MKL."""
-    monkeypatch.setenv("NNLM_MKL", "0")
-    assert "MKL" in cpu.description and load_mkl.__wrapped__() is None

@@ -17,10 +17,8 @@ import numpy as np
 import pytest
 from pytest import approx
 from runs import bits, chain_text, evaluate
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import nnlm
-from nnlm.backend.blas_threads import with_one_blas_thread
 
 LINES = chain_text(5, 400).splitlines()
 WIDE = ["model.layers.0.size=64", "model.layers.1.size=256"]  # so that a second thread gets work
@@ -40,10 +38,6 @@ def ends(helper):
     gc.collect()
     helper.join(60)
     return not helper.is_alive()
-
-
-def blas_threads():
-    return {each["num_threads"] for each in threadpool_info() if each["internal_api"] == "openblas"}
 
 
 def interrupted(work, after):
@@ -68,11 +62,10 @@ def interrupted(work, after):
 def test_a_model_works_after_an_interrupt_at_any_point():
     before, model, lines = helpers(), wide_model(), LINES[:24]
     expected, after = model.score(lines), 0
-    with threadpool_limits(2, "blas"):
-        while interrupted(partial(model.score, lines), after):
-            assert model.score(lines) == expected
-            after += 5
-        assert after > 500 and blas_threads() == {2}
+    while interrupted(partial(model.score, lines), after):
+        assert model.score(lines) == expected
+        after += 5
+    assert after > 500
     (helper,) = helpers() - before
     del model
     assert ends(helper)
@@ -109,23 +102,12 @@ def test_a_forked_child_gets_threads_of_its_own():
     assert model.score(LINES) == expected
 
 
-def test_blas_has_one_thread_until_the_last_caller_returns():
-    def overlap():
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(with_one_blas_thread, blas_threads).result(), blas_threads()
-
-    with_one_blas_thread(int)  # loads SciPy's
-    with threadpool_limits(2, "blas"):
-        assert with_one_blas_thread(overlap) == ({1}, {1})
-        assert blas_threads() == {2}
-
-
 HOST = """
 import logging, multiprocessing, signal, threading
-import numpy, scipy.linalg, threadpoolctl
+import numpy, threadpoolctl
 
 def settings():
-    blas = [each["num_threads"] for each in threadpoolctl.threadpool_info() if each["prefix"] != "libmkl_rt"]
+    blas = [each["num_threads"] for each in threadpoolctl.threadpool_info()]
     loggers = [(each.level, each.handlers[:]) for each in map(logging.getLogger, (None, "nnlm"))]
     handlers = list(map(signal.getsignal, signal.valid_signals()))
     denormal = float(numpy.float32(1e-38) / numpy.float32(8))

@@ -43,6 +43,15 @@ def test_cuda_trains_like_the_cpu_and_neither_allocates_nor_reads(cpu, cuda, cas
     assert_close(*outcomes, 2e-5)
 
 
+@every_case
+def test_steps_are_the_same_without_fusion(cpu, case, monkeypatch):
+    outcomes = []
+    for switch in "10":
+        monkeypatch.setenv("NNLM_FUSION", switch)
+        outcomes.append(outcome(train(random_parameters(cpu, case), chunks_of(case), 0.05, optimizer="sgd")))
+    assert_close(*outcomes)
+
+
 def test_steps_that_the_cpu_shares_among_threads_allocate_only_when_first_recorded(monkeypatch):
     """Each thread sums a gradient into a copy of its own, which is allocated when the step is recorded."""
     sizes, allocate = [], CpuDevice.allocate
@@ -59,8 +68,9 @@ def test_steps_that_the_cpu_shares_among_threads_allocate_only_when_first_record
     parameters.initialize(0)
     stepper = TrainingStep(parameters, TrainingSettings(batch_size=8, chunk_size=None), frames=128)
     assert allocations(stepper, 127) == 0  # the greatest length is recorded when the step is built
-    assert allocations(stepper, 23) > 0  # a new length may be cut into another number of parts
-    assert [allocations(stepper, length) for length in (23, 127, 23)] == [0, 0, 0]
+    shorter = 23, 11, 7, 5
+    assert sum(allocations(stepper, length) for length in shorter) > 0  # cut into other numbers of parts
+    assert not any(allocations(stepper, length) for length in (127, *shorter))
 
 
 @every_case

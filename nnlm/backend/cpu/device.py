@@ -10,7 +10,6 @@ from typing import final
 
 import numpy as np
 
-from nnlm.backend.cpu.blas import load_mkl
 from nnlm.backend.cpu.tasks import Planner
 from nnlm.backend.cpu.team import Replay, Team
 from nnlm.backend.device import (
@@ -45,14 +44,13 @@ def _is_collective(item: Call | Loop) -> bool:
 @final
 class CpuDevice(Device):
     uses_host_memory = True
+    fuses_loops = False
     precisions = ("float32",)
 
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
         self.threads = threads or available_cores(self.ranks)
         self.description = "cpu, 1 thread" if self.threads == 1 else f"cpu, {self.threads} threads"
-        if load_mkl():
-            self.description += ", MKL"
         self._team, self._planner = Team(self.threads), Planner(self.threads, self.allocate)
         self._held, self._limit = 0, self.memory_bytes()
 

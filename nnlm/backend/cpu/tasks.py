@@ -1,52 +1,59 @@
-"""Turning recorded calls into tasks for the thread team."""
+"""Turning recorded calls into tasks for the thread team: each is a kernel, and every part's arguments."""
 
-import functools
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, final
 from weakref import WeakValueDictionary
 
-import numba
 import numpy as np
 
-from nnlm.backend.cpu import cells, dense, filters, losses, tables, temporal, tree, updates, utterances  # noqa: F401
-from nnlm.backend.cpu.blas import count_parts, gemm, plan_gemm, sums_over_rows
-from nnlm.backend.cpu.jit import KERNELS, SERIAL, SUMMING, entry_point
-from nnlm.backend.cpu.team import KernelTask, TaskLoop
-from nnlm.backend.device import Argument, Array, Call, Loop
+from nnlm.backend.codes import Activation
+from nnlm.backend.cpu.team import KERNELS, WORK, KernelTask, TaskLoop
+from nnlm.backend.device import FUSED, Array, Call, Loop
+from nnlm.backend.fusion import on_rows, row_bytes
+from nnlm.backend.signature import SIGNATURES
+from nnlm.compiler import library
+from nnlm.compiler.arguments import PART, pack
 
+_SERIAL = {"claim_rows", "release_rows", "link_nodes", "noise_offsets", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
+_MULTIPLY_ADDS_A_PART = 400_000
+_SCRATCH_BYTES = (
+    640 << 10
+)  # of each part: for a product's panel and block, or the rows that a fused call does not keep
+_BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time
+_LINE = 64
+_THIN_ROWS = 24
 
 
-@functools.cache
-def _array_type(dtype: np.dtype[Any], dimensions: int) -> Any:
-    return numba.types.Array(numba.from_dtype(dtype), dimensions, "C")
-
-
-def _pack(argument: Argument, real: np.dtype[Any]) -> tuple[Any, Sequence[int]]:
-    """An argument's Numba type, and its words as native.unpacker reads them."""
-    if argument is None:
-        return numba.types.none, ()
-    if isinstance(argument, Array):
-        return _array_type(argument.dtype, len(argument.shape)), (argument.address, *argument.shape)
-    if isinstance(argument, float):
-        return numba.from_dtype(real), struct.unpack("q", struct.pack("d", argument))
-    return numba.types.int64, (int(argument),)
-
-
-def _task(
-    kernel: Callable[..., None], parts: Sequence[Sequence[Argument]], real: np.dtype[Any]
-) -> KernelTask:
+def _task(kernel: str, parts: Sequence[Sequence[Any]], real: np.dtype[Any]) -> KernelTask:
     """`parts` holds each part's arguments."""
-    packed = [[_pack(argument, real) for argument in arguments] for arguments in parts]
-    words = [[word for _, group in part for word in group] for part in packed]
-    return KernelTask(entry_point(kernel, tuple(kind for kind, _ in packed[0])).address, words)
+    name = "float32" if real.itemsize == 4 else "float64"
+    packed = [pack(arguments, name) for arguments in parts]
+    return KernelTask(
+        library.Function(KERNELS, kernel, (PART, *packed[0][0])), [words for _, words in packed]
+    )
+
+
+def _cuts(count: int, parts: int, unit: int = 1) -> list[int]:
+    """Where each part starts, and where the last one stops."""
+    units = -(-count // unit)
+    return [min(count, units * part // parts * unit) for part in range(parts + 1)]
+
+
+def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
+    """How many ways to cut a product's rows and columns, so that each part reads little of the operands.
+
+    Rows are favoured, because the kernels before and after divide their work by rows.
+    """
+    grids = [(down, parts // down) for down in range(1, parts + 1) if parts % down == 0]
+    return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
 
 
 @final
 @dataclass
-class _Copies:
+class _Memory:
     address: int
     owner: object
 
@@ -60,64 +67,130 @@ class Planner:
 
     def __init__(self, threads: int, allocate: Callable[[int], tuple[int, object]]) -> None:
         self._threads, self._allocate = threads, allocate
-        self._copies = WeakValueDictionary[tuple[int, int], _Copies]()  # programs share them
-        self._owners: dict[int, object] = {}  # of the memory that the program being planned uses
+        self._shared = WeakValueDictionary[object, _Memory]()  # among programs
+        # Of the program being planned:
+        self._owners: dict[int, object] = {}
+        self._member_tables: list[tuple[Any, list[library.Function]]] = []
 
     def plan(self, calls: Iterable[Call | Loop]) -> tuple[list[TaskLoop], list[object]]:
-        """The work, and the owners of all memory that it uses."""
-        blocks = []
+        """The work, with its kernels loaded, and the owners of all memory that it uses."""
+        self._owners, self._member_tables, blocks = {}, [], []
         for item in calls:
             if isinstance(item, Loop):
                 blocks.append(TaskLoop(self._tasks(item.first), self._tasks(item.second), item.turns))
             else:
                 tasks = self._tasks([item])
                 blocks.append(TaskLoop(tasks, tasks, 1))
+        members = [function for _, functions in self._member_tables for function in functions]
+        library.load([*(task.function for block in blocks for task in block.first), *members, WORK])
+        for table, functions in self._member_tables:
+            table[:, 0] = list(map(library.address, functions))
         owners, self._owners = self._owners, {}
         return blocks, list(owners.values())
 
     def _tasks(self, calls: Sequence[Call]) -> list[KernelTask]:
         for call in calls:
-            self._owners |= {id(each.owner): each.owner for each in call.arguments if isinstance(each, Array)}
+            arguments = (each for member in call.members or [call] for each in member.arguments)
+            self._owners |= {id(each.owner): each.owner for each in arguments if isinstance(each, Array)}
         return [task for call in calls for task in self._divide(call)]
 
-    def _outputs(self, out: Array, parts: int) -> tuple[list[Array], list[KernelTask]]:
-        """Where each part adds its share of a sum, and the task that then joins them."""
-        if parts == 1:
-            return [out], []
-        key = parts, out.nbytes
-        memory = self._copies.get(key) or _Copies(*self._allocate((parts - 1) * out.nbytes))
-        self._copies[key] = self._owners[id(memory)] = memory
+    def _memory(self, key: object, nbytes: int) -> _Memory:
+        memory = self._shared.get(key) or _Memory(*self._allocate(nbytes))
+        self._shared[key] = self._owners[id(memory)] = memory
+        return memory
+
+    def _scratch(self, part: int) -> int:
+        return self._memory("scratch", self._threads * _SCRATCH_BYTES).address + part * _SCRATCH_BYTES
+
+    def _parts(self, calls: Sequence[Call]) -> int:
+        elements = sum(each.size for call in calls for each in call.arguments if isinstance(each, Array))
+        return min(self._threads, 1 + elements // _ELEMENTS_A_PART)
+
+    def _own_sums(self, call: Call, parts: int, number: int = 0) -> tuple[list[Call], list[KernelTask]]:
+        """Each part's call, and the task that then joins their sums. Sums made at once differ in `number`."""
+        *inputs, out = call.arguments
+        if parts == 1 or not SIGNATURES[call.kernel][-1].summed:
+            return [call] * parts, []
+        assert isinstance(out, Array)
+        memory = self._memory((parts, out.nbytes, number), (parts - 1) * out.nbytes)
         copies = Array(memory.address, (parts - 1, out.size), out.dtype, memory)
         fold = _task(
-            dense.fold, [(copies, out.flat)] * min(parts, 1 + copies.size // _ELEMENTS_A_PART), out.dtype
+            "fold", [(copies, out.flat)] * min(parts, 1 + copies.size // _ELEMENTS_A_PART), out.dtype
         )
-        return [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))], [fold]
+        outputs = [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))]
+        return [call._replace(arguments=(*inputs, own)) for own in outputs], [fold]
 
     def _divide(self, call: Call) -> Iterator[KernelTask]:
-        if call.kernel == "gemm":
-            yield from self._product(*call.arguments)  # type: ignore[arg-type]
-            return
-        elements = sum(argument.size for argument in call.arguments if isinstance(argument, Array))
-        parts = 1 if call.kernel in SERIAL else min(self._threads, 1 + elements // _ELEMENTS_A_PART)
-        *inputs, out = call.arguments
-        if call.kernel in SUMMING and isinstance(out, Array):
-            outputs, fold = self._outputs(out, parts)
-            yield from (_task(KERNELS[call.kernel], [(*inputs, own) for own in outputs], call.real), *fold)
-        else:
-            yield _task(KERNELS[call.kernel], [call.arguments] * parts, call.real)
+        members = list(call.members if call.kernel == FUSED else [call])
+        if members[0].kernel == "gemm":
+            product, bias, relu = members.pop(0), None, False
+            if members and members[0].arguments[2] in (Activation.NONE, Activation.RELU):
+                _, bias, kind, _ = members.pop(0).arguments  # done while each tile is at hand
+                relu = kind == Activation.RELU
+            yield self._product(*product.arguments, bias, relu)  # type: ignore[arg-type, call-arg]
+        if len(members) > 1:
+            yield from self._fused(members, call.unkept)
+        elif members:
+            (only,) = members
+            calls, fold = self._own_sums(only, 1 if only.kernel in _SERIAL else self._parts(members))
+            yield from (_task(only.kernel, [own.arguments for own in calls], only.real), *fold)
 
     def _product(
-        self, a: Array, b: Array, out: Array, add: bool, flip_a: bool, flip_b: bool
-    ) -> Iterator[KernelTask]:
-        parts, fold = count_parts(a, out, flip_a, self._threads), list[KernelTask]()
-        if flip_a and not flip_b and sums_over_rows(len(a), out, parts):
-            outputs, fold = self._outputs(out, parts)
-            cuts = [slice(len(a) * part // parts, len(a) * (part + 1) // parts) for part in range(parts)]
-            plans = [
-                plan
-                for rows, own in zip(cuts, outputs, strict=True)
-                for plan in plan_gemm(a[rows], b[rows], own, add or own is not out, True, False, 1)
-            ]
-        else:
-            plans = list(plan_gemm(a, b, out, add, flip_a, flip_b, parts))
-        yield from (_task(gemm, plans, out.dtype), *fold)
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        add: bool,
+        flip_a: bool,
+        flip_b: bool,
+        bias: Array | None,
+        relu: bool,
+    ) -> KernelTask:
+        """A part is one block of the result."""
+        rows, columns = out.shape
+        parts = min(self._threads, max(1, out.size * b.shape[flip_b] // _MULTIPLY_ADDS_A_PART))
+        down, across = _grid(rows, columns, parts)
+        tops, lefts = (
+            _cuts(rows, down, 8 if rows >= 64 else 1),
+            _cuts(columns, across, 16 if columns >= 64 else 1),
+        )
+        thin = rows <= _THIN_ROWS and flip_b and not flip_a
+        flips = () if thin else (flip_a, flip_b)
+        common = a, b, out, *flips, add, bias.address if bias else 0, relu
+        blocks = [(*tops[i : i + 2], *lefts[j : j + 2]) for i in range(down) for j in range(across)]
+        arguments = [(*common, *block, self._scratch(part)) for part, block in enumerate(blocks)]
+        return _task("thin_gemm" if thin else "gemm", arguments, out.dtype)
+
+    def _fused(self, members: Sequence[Call], unkept: frozenset[int]) -> Iterator[KernelTask]:
+        """Each part takes its rows through all members, a block at a time, as if blocks were turns."""
+        rows, parts, sizes = members[0].rows, self._parts(members), row_bytes(members)
+        block = max(1, min(_BLOCK_BYTES // max(1, sum(sizes.values())), rows // parts))
+        room = {
+            address: -(-block * sizes[address] // _LINE) * _LINE
+            for address in sorted(unkept & sizes.keys(), key=list(sizes).index)
+        }
+        ends = dict(zip(room, accumulate(room.values()), strict=True))
+        offsets = {address: end - room[address] for address, end in ends.items() if end <= _SCRATCH_BYTES}
+        shares = [self._own_sums(member, parts, number) for number, member in enumerate(members)]
+        cuts, arguments = _cuts(rows, parts), []
+        for part in range(parts):
+            first, count = cuts[part], cuts[part + 1] - cuts[part]
+            whole, rest = divmod(count, block)
+            moved = {address: self._scratch(part) + offset for address, offset in offsets.items()}
+            pieces = (first, block), (first + block, block), (first + whole * block, rest)
+            table, functions = np.zeros((len(members), 3), np.int64), []
+            for entry, (calls, _) in zip(table, shares, strict=True):
+                own = calls[part]
+                task = _task(own.kernel, [on_rows(own, *piece, moved) for piece in pieces], own.real)
+                words = np.array(task.words, np.int64)
+                pairs = np.stack(
+                    [words[0::2], words[[1, 2]] - words[0::2]], axis=-1
+                )  # whole blocks, and the rest
+                entry[1:] = pairs.ctypes.data, pairs.ctypes.data + pairs.strides[0]
+                functions.append(task.function)
+                self._owners[id(pairs)] = pairs
+            self._owners[id(table)] = table
+            self._member_tables.append((table, functions))
+            arguments.append((table, whole, rest))
+        yield _task(FUSED, arguments, members[0].real)
+        yield from (fold for _, folds in shares for fold in folds)

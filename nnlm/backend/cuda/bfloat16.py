@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from nnlm.backend.cuda.memory import Allocation, access, accesses
+from nnlm.backend.accesses import access, accesses
+from nnlm.backend.cuda.memory import Allocation
 from nnlm.backend.device import Array, Call, Loop
 from nnlm.backend.recorder import Recorder
 from nnlm.backend.signature import Out, Reals, Shorts, operation

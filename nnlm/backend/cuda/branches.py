@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nnlm.backend.cuda.memory import Access, accesses
+from nnlm.backend.accesses import Access, accesses
 from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Call, Loop
 
 STREAMS = 4

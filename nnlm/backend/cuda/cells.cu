@@ -7,24 +7,24 @@ KERNEL(lstm_cell) {
         Real forget = gates(i, width + j) = sigmoid(gates(i, width + j));
         Real fresh = gates(i, 2 * width + j) = tanh(gates(i, 2 * width + j));
         Real leave = gates(i, 3 * width + j) = sigmoid(gates(i, 3 * width + j));
-        Real now = cell(out.rows + i, j) = enter * fresh + (position[i] > 0 ? forget * cell(i, j) : 0);
+        Real now = cell(i, j) = enter * fresh + (position[i] > 0 ? forget * last_cell(i, j) : 0);
         out(i, j) = leave * tanh(now);
     }
 }
 
 KERNEL(lstm_cell_backward) {
-    Index lanes = error.rows, width = error.columns;
-    FOR_ROWS(i, lanes) FOR_COLUMNS(j, width) {
+    Index width = error.columns;
+    FOR_ROWS(i, error.rows) FOR_COLUMNS(j, width) {
         Real enter = gates(i, j), forget = gates(i, width + j);
         Real fresh = gates(i, 2 * width + j), leave = gates(i, 3 * width + j);
-        Real squashed = tanh(cell(lanes + i, j)), through = error(i, j) * leave;
-        Real now = cell_error(lanes + i, j) += through * (1 - squashed * squashed);
+        Real squashed = tanh(cell(i, j)), through = error(i, j) * leave;
+        Real now = cell_error(i, j) += through * (1 - squashed * squashed);
         Real back = position[i] > 0 ? now * forget : 0;
         out(i, j) = now * fresh * enter * (1 - enter);
-        out(i, width + j) = back * cell(i, j) * (1 - forget);
+        out(i, width + j) = back * last_cell(i, j) * (1 - forget);
         out(i, 2 * width + j) = now * enter * (1 - fresh * fresh);
         out(i, 3 * width + j) = through * squashed * (1 - leave);
-        cell_error(i, j) += back;
+        last_cell_error(i, j) += back;
     }
 }
 

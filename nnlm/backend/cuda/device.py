@@ -23,6 +23,7 @@ from nnlm.backend.device import (
     Loop,
     Program,
 )
+from nnlm.backend.fusion import unfused
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import RunError
 
@@ -75,6 +76,7 @@ class _Replay:
 @final
 class CudaDevice(Device):
     uses_host_memory = False
+    fuses_loops = True
     precisions = ("float32", "tf32", "bfloat16")
 
     def __init__(self, driver: Driver, graphs: bool = True) -> None:
@@ -118,7 +120,7 @@ class CudaDevice(Device):
         return copy
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
-        items = list(with_rounded_operands(calls, self._allocation))
+        items = list(with_rounded_operands(unfused(calls), self._allocation))
         steps = [self._step(item) for item in items]
 
         def capture() -> Program:

@@ -34,7 +34,7 @@ def _enum(kind: type[IntEnum]) -> str:
 
 def _parameters(kernel: str, pack: str) -> str:
     declared = []
-    for name, kind, _, written, _ in SIGNATURES[kernel]:
+    for name, kind, _, written, *_ in SIGNATURES[kernel]:
         packed = kind is Kind.REALS and LAYOUTS[kernel].is_packed(name)
         type_name = f"Array<{pack}>" if packed else kind.value
         declared.append(f"Out<{type_name}> {name}" if written else f"{type_name} {name}")

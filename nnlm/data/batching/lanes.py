@@ -1,14 +1,12 @@
 """Which frame of which sequence each lane reads at each time, worked out from the offsets alone."""
 
-import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.compiler import compiled
+from nnlm.compiler.library import bind
 
 # A shuffled window is up to 4M frames from 128 places, so reading it takes few seeks.
 BLOCK_FRAMES = 1 << 15
@@ -38,7 +36,9 @@ def plan_streamed(
     starts, lengths = bounds[:-1], np.diff(bounds)
     for first in range(skip, int(lengths.max()), times):
         sequence, frame = np.full((2, times, lanes), -1, np.int64)
-        _compiled(_walk_lanes)(offsets, (starts + rotation + first) % total, lengths - first, sequence, frame)
+        index = (starts + rotation + first) % total
+        current = np.searchsorted(offsets, index, side="right") - 1
+        _run_compiled(_walk_lanes, offsets, index, current, lengths - first, sequence, frame)
         position = np.arange(first, first + times)[:, None] + (starts - origin)
         position[sequence < 0] = -1
         yield Plan(sequence, frame, position)
@@ -57,7 +57,9 @@ def plan_unordered(
         while len(queue) < rows * lanes and (window := next(windows, None)) is not None:
             queue = np.append(queue, window)
         sequence, frame = np.full((2, rows, lanes), -1, np.int64)
-        queue = queue[_compiled(_fill_lanes)(offsets, queue, state, sequence, frame) :]
+        taken = np.zeros(1, np.int64)
+        _run_compiled(_fill_lanes, offsets, queue, taken, state, sequence, frame)
+        queue = queue[taken[0] :]
         if sequence[0].max() < 0:
             return
         if skip:
@@ -100,10 +102,13 @@ def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[I
         yield random.permutation(sequences) if random else sequences
 
 
-def _walk_lanes(offsets: Indices, starts: Indices, left: Indices, sequence: Indices, frame: Indices) -> None:
-    """Each lane reads on from its start, wrapping at the corpus's end, while it has frames `left`."""
-    index = starts.copy()  # [lanes]: the next frame, counted in the corpus
-    current = np.searchsorted(offsets, starts, side="right") - 1  # [lanes]: its sequence
+def _walk_lanes(
+    offsets: Indices, index: Indices, current: Indices, left: Indices, sequence: Indices, frame: Indices
+) -> None:
+    """Each lane reads on, wrapping at the corpus's end, while it has frames `left`.
+
+    `index` has each lane's next frame, counted in the corpus, and `current` that frame's sequence.
+    """
     for time in range(sequence.shape[0]):
         for lane in range(sequence.shape[1]):
             if time >= left[lane]:
@@ -118,31 +123,24 @@ def _walk_lanes(offsets: Indices, starts: Indices, left: Indices, sequence: Indi
             index[lane] += 1
 
 
-def _fill_lanes(offsets: Indices, queue: Indices, state: Indices, sequence: Indices, frame: Indices) -> int:
-    """Return how many sequences were taken. A row of `state` is a lane's sequence, next frame and length."""
-    taken = 0
+def _fill_lanes(
+    offsets: Indices, queue: Indices, taken: Indices, state: Indices, sequence: Indices, frame: Indices
+) -> None:
+    """taken[0] counts the sequences taken. A row of `state` is a lane's sequence, next frame and length."""
     for time in range(sequence.shape[0]):
         for lane in range(sequence.shape[1]):
             if state[lane, 1] == state[lane, 2]:
-                if taken == len(queue):
+                if taken[0] == len(queue):
                     continue
-                state[lane, 0] = queue[taken]
+                state[lane, 0] = chosen = queue[taken[0]]
                 state[lane, 1] = 0
-                state[lane, 2] = offsets[queue[taken] + 1] - offsets[queue[taken]]
-                taken += 1
+                state[lane, 2] = offsets[chosen + 1] - offsets[chosen]
+                taken[0] += 1
             sequence[time, lane] = state[lane, 0]
             frame[time, lane] = state[lane, 1]
             state[lane, 1] += 1
-    return taken
 
 
-_SIGNATURES = {
-    _walk_lanes: "void(int64[:], int64[:], int64[:], int64[:, :], int64[:, :])",
-    _fill_lanes: "int64(int64[:], int64[:], int64[:, :], int64[:, :], int64[:, :])",
-}
-
-
-@functools.cache
-def _compiled(function: Any) -> Any:
+def _run_compiled(function: Callable[..., None], *arrays: Indices) -> None:
     """It releases the interpreter's lock, which the training step needs meanwhile."""
-    return compiled(numba.njit, function, _SIGNATURES[function], nogil=True)
+    bind(__name__, function.__name__, *map(np.ascontiguousarray, arrays))()

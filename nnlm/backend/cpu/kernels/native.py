@@ -1,15 +1,13 @@
-"""What Numba has no Python spelling for: atomics, raw calls, and arrays made from addresses."""
+"""What Numba has no Python spelling for: atomics, raw calls and the bits of floats."""
 
-import itertools
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -58,12 +56,6 @@ def call(builder: Any, address: Any, *arguments: Any) -> Any:
 
 
 @_native(types.int64)
-def by_reference(builder: Any, value: Any) -> Any:
-    """The address of a copy on the stack, as Fortran takes its arguments."""
-    return builder.ptrtoint(cgutils.alloca_once_value(builder, value), _I64)
-
-
-@_native(types.int64)
 def swap_float_mode(builder: Any, mode: Any) -> Any:
     """Set x86's floating-point control word and return the old one. Other processors need no change."""
     if not _X86:
@@ -88,39 +80,3 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     """A maximum that LLVM will vectorize as a reduction. With a NaN, it gives either value."""
     flags = ("nnan", "nsz")
     return builder.select(builder.fcmp_ordered(">", a, b, flags=flags), a, b, flags=flags)
-
-
-def unpacker(kinds: Sequence[Any]) -> Any:
-    """A compiled function that reads arguments of these Numba types, given their words and a loop's turn.
-
-    An array is its address and then its shape, a float the bits of a float64, and None takes no room.
-    Each int64 word is followed by what is added to it at every turn.
-    """
-    result = types.Tuple(kinds)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words, turn = values
-        offsets = itertools.count()
-
-        def word() -> Any:
-            start, stride = (builder.load(builder.gep(words, [_I64(next(offsets))])) for _ in range(2))
-            return builder.add(start, builder.mul(turn, stride))
-
-        def read(kind: Any) -> Any:
-            if kind == types.none:
-                return context.get_dummy_value()
-            if isinstance(kind, types.Float):
-                return context.cast(builder, builder.bitcast(word(), ir.DoubleType()), types.float64, kind)
-            if not isinstance(kind, types.Array):
-                return word()
-            array = context.make_array(kind)(context, builder)
-            data = builder.inttoptr(word(), array.data.type)
-            shape = [word() for _ in range(kind.ndim)]
-            itemsize = _I64(kind.dtype.bitwidth // 8)
-            strides = [*(builder.mul(width, itemsize) for width in shape[1:]), itemsize]
-            populate_array(array, data, shape, strides, itemsize, meminfo=None)
-            return array._getvalue()
-
-        return context.make_tuple(builder, result, [read(kind) for kind in kinds])
-
-    return intrinsic(lambda _, words, turn: (result(words, turn), generate))

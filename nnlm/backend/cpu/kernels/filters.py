@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnlm.backend.cpu.jit import (
+from nnlm.backend.cpu.kernels.jit import (
     Floats,
     Ints,
     Part,
@@ -16,7 +16,6 @@ from nnlm.backend.cpu.jit import (
     inline,
     kernel,
     share,
-    summing_kernel,
     zero,
 )
 
@@ -156,7 +155,7 @@ def memory_backward(
                 _add_products(out[target], taps[order + 1 : order + 1 + behind], error, i - step, -step)
 
 
-@summing_kernel
+@kernel
 def memory_gradient(
     part: Part,
     error: Floats,

@@ -4,8 +4,19 @@ import math
 
 import numpy as np
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, inline, kernel, share, sink, zero
-from nnlm.backend.cpu.scalar import exp, random_bits
+from nnlm.backend.cpu.kernels.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    inline,
+    kernel,
+    share,
+    sink,
+    zero,
+)
+from nnlm.backend.cpu.kernels.scalar import exp, random_bits
 
 
 @kernel

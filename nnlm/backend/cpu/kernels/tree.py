@@ -1,6 +1,6 @@
 """Moving frames between a chunk's buffers and a prefix tree. `Ops` says what each computes."""
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, inline, kernel, serial_kernel, share
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, inline, kernel, share
 
 
 @inline
@@ -9,7 +9,7 @@ def _copy(out: Floats, x: Floats) -> None:
         out[j] = x[j]
 
 
-@serial_kernel
+@kernel
 def link_nodes(part: Part, nodes: Ints, parents: Ints, parent_of: Ints, ancestors: Ints) -> None:
     lanes = len(parents)
     for depth in range(len(ancestors)):

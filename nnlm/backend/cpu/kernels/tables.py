@@ -1,6 +1,6 @@
 """Kernels that read and write rows of a table by id. `Ops` says what each computes."""
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, kernel, serial_kernel, share, sink
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, kernel, share, sink
 
 
 @kernel
@@ -11,7 +11,7 @@ def gather_rows(part: Part, table: Floats, ids: Ints, scale: Real, out: Floats) 
             add_scaled(row, scale, table[ids[i]])
 
 
-@serial_kernel
+@kernel
 def claim_rows(part: Part, ids: Ints, slot_of: Ints, claimed: Ints, count: Ints) -> None:
     for i in range(len(ids)):
         if ids[i] >= 0 and slot_of[ids[i]] < 0:
@@ -20,7 +20,7 @@ def claim_rows(part: Part, ids: Ints, slot_of: Ints, claimed: Ints, count: Ints)
             count[0] += 1
 
 
-@serial_kernel
+@kernel
 def release_rows(part: Part, slot_of: Ints, claimed: Ints, count: Ints) -> None:
     for slot in range(len(claimed)):
         if slot < count[0]:

@@ -1,7 +1,7 @@
 """One frame of a gated recurrent cell, after its matrix products. `Ops` says what each computes."""
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, kernel, share, view
-from nnlm.backend.cpu.scalar import sigmoid, tanh
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, kernel, share, view
+from nnlm.backend.cpu.kernels.scalar import sigmoid, tanh
 
 
 @view
@@ -10,12 +10,14 @@ def _gate(gates: Floats, row: int, index: int, width: int) -> Floats:
 
 
 @kernel
-def lstm_cell(part: Part, gates: Floats, position: Ints, cell: Floats, out: Floats) -> None:
+def lstm_cell(
+    part: Part, gates: Floats, position: Ints, last_cell: Floats, cell: Floats, out: Floats
+) -> None:
     lanes, width = out.shape
     for i in range(*share(lanes, part)):
         enter, forget = _gate(gates, i, 0, width), _gate(gates, i, 1, width)
         fresh, leave = _gate(gates, i, 2, width), _gate(gates, i, 3, width)
-        before, now, h = cell[i], cell[lanes + i], out[i]
+        before, now, h = last_cell[i], cell[i], out[i]
         for j in range(2 * width):
             gates[i, j] = sigmoid(gates[i, j])
         for j in range(width):
@@ -31,7 +33,15 @@ def lstm_cell(part: Part, gates: Floats, position: Ints, cell: Floats, out: Floa
 
 @kernel
 def lstm_cell_backward(
-    part: Part, error: Floats, gates: Floats, position: Ints, cell: Floats, cell_error: Floats, out: Floats
+    part: Part,
+    error: Floats,
+    gates: Floats,
+    position: Ints,
+    last_cell: Floats,
+    cell: Floats,
+    last_cell_error: Floats,
+    cell_error: Floats,
+    out: Floats,
 ) -> None:
     lanes, width = error.shape
     one = error.dtype.type(1)
@@ -40,7 +50,7 @@ def lstm_cell_backward(
         fresh, leave = _gate(gates, i, 2, width), _gate(gates, i, 3, width)
         d_enter, d_forget = _gate(out, i, 0, width), _gate(out, i, 1, width)
         d_fresh, d_leave = _gate(out, i, 2, width), _gate(out, i, 3, width)
-        before, now, d_before, d_now = cell[i], cell[lanes + i], cell_error[i], cell_error[lanes + i]
+        before, now, d_before, d_now = last_cell[i], cell[i], last_cell_error[i], cell_error[i]
         for j in range(width):
             squashed, through = tanh(now[j]), error[i, j] * leave[j]
             d_leave[j] = through * squashed * (one - leave[j])

@@ -2,7 +2,18 @@
 
 import math
 
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, add_scaled, inline, kernel, share, sink, zero
+from nnlm.backend.cpu.kernels.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    inline,
+    kernel,
+    share,
+    sink,
+    zero,
+)
 
 
 @kernel

@@ -7,8 +7,9 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from nnlm.backend.cpu.jit import OPTIONS, Ints, Real, inline
-from nnlm.backend.cpu.native import float_from_bits
+from nnlm.backend.cpu.kernels.jit import Ints, Real, inline
+from nnlm.backend.cpu.kernels.native import float_from_bits
+from nnlm.compiler.codegen import OPTIONS
 
 f32, u32, u64 = np.float32, np.uint32, np.uint64
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nnlm.backend.codes import Method, Piece, Rule, Status
-from nnlm.backend.cpu.jit import Floats, Ints, Part, Real, dot, inline, kernel, serial_kernel, share, zero
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, dot, inline, kernel, share, zero
 
 _START, _STOP, _PARAMETER = (code.value for code in Piece)
 _RATE_SCALE, _MOMENTUM, _DECAY, _MAX_VALUE, _MAX_NORM, _GROUP, _SQUARES, _SCALE = (
@@ -21,7 +21,7 @@ def square_sums(part: Part, gradient: Floats, pieces: Ints, sums: Floats) -> Non
         sums[p] = dot(piece, piece)
 
 
-@serial_kernel
+@kernel
 def plan_update(part: Part, sums: Floats, pieces: Ints, rules: Floats, random: Ints, status: Floats) -> None:
     count, everything = status[_COUNT], status[_LOSS]
     for i in range(len(rules)):

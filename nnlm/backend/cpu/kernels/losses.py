@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nnlm.backend.codes import Status, Summary
-from nnlm.backend.cpu.jit import (
+from nnlm.backend.cpu.kernels.jit import (
     Floats,
     Ints,
     Part,
@@ -14,13 +14,12 @@ from nnlm.backend.cpu.jit import (
     dot,
     inline,
     kernel,
-    serial_kernel,
     share,
     sink,
     zero,
 )
-from nnlm.backend.cpu.native import larger
-from nnlm.backend.cpu.scalar import exp, like, log1p_unit, mix64, random_bits
+from nnlm.backend.cpu.kernels.native import larger
+from nnlm.backend.cpu.kernels.scalar import exp, like, log1p_unit, mix64, random_bits
 
 
 @inline
@@ -131,7 +130,7 @@ def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Int
         ids[k] = low
 
 
-@serial_kernel
+@kernel
 def noise_offsets(part: Part, noise: Ints, bias: Floats, baseline: Floats, out: Floats) -> None:
     for k in range(len(noise)):
         out[k] = bias[noise[k]] - baseline[noise[k]]
@@ -186,7 +185,7 @@ def nce_target_backward(
             add_scaled(row, target_errors[i], hidden[i])
 
 
-@serial_kernel
+@kernel
 def tally(part: Part, losses: Floats, targets: Ints, status: Floats) -> None:
     for i in range(len(losses)):
         status[Status.LOSS.value] += losses[i]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.cpu.jit import (
+from nnlm.backend.cpu.kernels.jit import (
     Floats,
     Ints,
     Part,
@@ -14,11 +14,10 @@ from nnlm.backend.cpu.jit import (
     kernel,
     share,
     sink,
-    summing_kernel,
     view,
     zero,
 )
-from nnlm.backend.cpu.scalar import like, mix32, random_bits, sigmoid, tanh
+from nnlm.backend.cpu.kernels.scalar import like, mix32, random_bits, sigmoid, tanh
 
 _LINE = 16  # threads do not write to the same cache line
 _GELU_LINEAR, _GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # gelu(x) = x sigmoid(a x + b x^3)
@@ -69,13 +68,13 @@ def weigh(part: Part, x: Floats, weights: Floats) -> None:
                 x[i, j] *= weights[i, j]
 
 
-@summing_kernel
+@kernel
 def column_sums(part: Part, x: Floats, out: Floats) -> None:
     for i in range(*share(len(x), part)):
         add_scaled(out, x.dtype.type(1), x[i])
 
 
-@inline
+@kernel
 def fold(part: Part, copies: Floats, out: Floats) -> None:
     """Add the parts' copies of a sum to it, and leave them zero for the next."""
     sums = _mine(out, part)
@@ -200,7 +199,7 @@ def normalize_backward(
             row[j] += scale * (e[j] * gain[j] - shift - slope * (source[j] - mean))
 
 
-@summing_kernel
+@kernel
 def gain_gradient(part: Part, error: Floats, x: Floats, moments: Floats, gradient: Floats) -> None:
     for i in range(*share(len(x), part)):
         mean, scale = moments[i, 0], moments[i, 1]

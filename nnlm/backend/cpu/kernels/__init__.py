@@ -1,0 +1,24 @@
+"""All that the CPU runs as compiled code. Only the compiler's processes import it, since it imports Numba."""
+
+from typing import Any
+
+from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares their kernels)
+    cells,
+    dense,
+    filters,
+    losses,
+    products,
+    tables,
+    temporal,
+    tree,
+    updates,
+    utterances,
+)
+from nnlm.backend.cpu.kernels.jit import KERNELS
+from nnlm.backend.cpu.kernels.team import work  # noqa: F401
+
+
+def __getattr__(name: str) -> Any:
+    if name not in KERNELS:
+        raise AttributeError(name)
+    return KERNELS[name]

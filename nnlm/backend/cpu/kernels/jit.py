@@ -1,0 +1,71 @@
+"""How CPU kernels are declared, and what they share."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from nnlm.compiler.codegen import OPTIONS
+
+F = TypeVar("F", bound=Callable[..., Any])
+Floats: TypeAlias = NDArray[Any]
+Ints: TypeAlias = NDArray[Any]
+Real: TypeAlias = Any  # a float of the arrays' precision; a Python literal would widen it to float64
+Part: TypeAlias = tuple[int, int]  # which share of a kernel's work to do, and how many there are
+
+KERNELS: dict[str, Callable[..., None]] = {}
+
+
+def inline(function: F) -> F:
+    """A helper of kernels."""
+    register_jitable(forceinline=True, **OPTIONS)(function)
+    return function
+
+
+def view(function: F) -> F:
+    """A helper that returns part of an array. Numba allows that only if it inlines the helper itself."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
+def kernel(function: F) -> F:
+    """An operation, whose first argument is its Part. Parts run at once and write disjoint memory."""
+    KERNELS[function.__name__] = function
+    return function
+
+
+@inline
+def share(count: int, part: Part, unit: int = 1) -> tuple[int, int]:
+    """This part's start and stop in range(count), cut at multiples of `unit`."""
+    units = (count + unit - 1) // unit
+    return units * part[0] // part[1] * unit, min(count, units * (part[0] + 1) // part[1] * unit)
+
+
+@inline
+def zero(row: Floats) -> None:
+    for j in range(len(row)):
+        row[j] = 0
+
+
+@view
+def sink(out: Floats, i: int, add: int) -> Floats:
+    """Row i, ready to be added to."""
+    row: Floats = out[i]
+    if not add:
+        zero(row)
+    return row
+
+
+@inline
+def add_scaled(out: Floats, scale: Real, x: Floats) -> None:
+    for j in range(len(out)):
+        out[j] += scale * x[j]
+
+
+@inline
+def dot(a: Floats, b: Floats) -> Real:
+    total = a.dtype.type(0)
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total

@@ -1,0 +1,169 @@
+"""Matrix products. A panel of b, one tile wide, stays in cache while a block of a's rows passes over it."""
+
+# ruff: noqa: RUF005 (Numba joins tuples only with +)
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nnlm.backend.cpu.kernels import tiles
+from nnlm.backend.cpu.kernels.jit import Floats, Part, inline, kernel
+from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
+from nnlm.compiler.target import host
+
+_REGISTERS = Registers.of(host())
+_VECTOR, _TILE_ROWS, _TILE_VECTORS = _REGISTERS.bytes, _REGISTERS.tile_rows, _REGISTERS.tile_vectors
+_PANEL_STEP = _TILE_VECTORS * _VECTOR
+_DOT_ROWS, _DOT_COLUMNS = tiles.DOT_ROWS, tiles.dot_columns(_REGISTERS)
+_STRAIGHT, _FLIPPED, _FLIPPED_AND_COPIED = tiles.STRAIGHT, tiles.FLIPPED, tiles.FLIPPED_AND_COPIED
+_LINE = 64
+_DEPTH = 512  # the most terms of the sum in a panel
+_BLOCK_BYTES = (
+    8192 * _VECTOR
+)  # of a, which must fit the second cache. Processors with wider vectors have more
+_THIN = 24  # for so few rows, copying b would cost more than it saves
+_PANEL_BYTES = (_DEPTH + 16) * _PANEL_STEP
+
+
+def _part(write: Callable[..., None]) -> Any:
+    """A function of `tiles` for compiled code, called with an array of its type and a tuple of integers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        arguments = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        name = f"{write.__name__}_{signature.args[0].dtype}"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        if function.is_declaration:
+            function.linkage = "internal"
+            function.attributes.add("noinline")  # it needs all the registers
+            own = ir.IRBuilder(function.append_basic_block())
+            write(
+                VectorCode(own, _REGISTERS, context.get_value_type(signature.args[0].dtype)), *function.args
+            )
+            own.ret_void()
+        builder.call(function, arguments)
+
+    return intrinsic(
+        lambda _, like, numbers: (types.void(like, types.UniTuple(types.int64, len(numbers))), generate)
+    )
+
+
+_multiply_tile, _dot_tile = _part(tiles.multiply_tile), _part(tiles.dot_tile)
+_copy_panel, _transpose_panel = _part(tiles.copy_panel), _part(tiles.transpose_panel)
+_prefetch_tile, _finish_tile = _part(tiles.prefetch_tile), _part(tiles.finish_tile)
+
+
+@inline
+def _at(x: Floats, row: int, column: int) -> int:
+    return int(np.int64(x.ctypes.data) + row * x.strides[0] + column * x.itemsize)
+
+
+@inline
+def _even_share(left: int, most: int) -> int:
+    """The size of the next piece, if what is left is cut evenly into as few as possible."""
+    return -(-left // -(-left // most))
+
+
+@inline
+def _wish_for_a(a: Floats, flip_a: int, at: int, tile: int, terms: int) -> tuple[int, int]:
+    """What to prefetch for the tiles that follow. The processor finds long rows by itself."""
+    if flip_a:  # two tiles share each line
+        return at + _LINE + tile % 2 * (terms // 2) * a.strides[0], a.strides[0]
+    return at + _TILE_ROWS * a.strides[0], 2 * _TILE_ROWS * a.itemsize if terms == a.shape[1] else 0
+
+
+@inline
+def _wish_for_b(b: Floats, flip_b: int, at: int, tile: int, terms: int) -> tuple[int, int]:
+    """This tile's share of the next panel, which starts `at` there."""
+    lines = -(-_PANEL_STEP // _LINE)
+    if not flip_b and tile < 2 * lines:
+        return at + tile // lines * (terms // 2) * b.strides[0] + tile % lines * _LINE, b.strides[0]
+    rows = 2 if terms == b.shape[1] else 1  # whole ones follow each other
+    if flip_b and tile * rows * b.itemsize < _PANEL_STEP:
+        return at + tile * rows * b.strides[0], 2 * rows * b.itemsize
+    return at, 0
+
+
+@kernel
+def thin_gemm(
+    part: Part, a: Floats, b: Floats, out: Floats, add: int, bias: int, relu: int,
+    top: int, bottom: int, left: int, right: int, scratch: int,
+) -> None:  # fmt: skip
+    """`gemm` for a b' with few rows, where transposing b would take longer than the product."""
+    size = out.itemsize
+    for j in range(left, right, _VECTOR // size):
+        width = min(_VECTOR // size, right - j)
+        for i in range(top, bottom, _DOT_ROWS):
+            rows = min(_DOT_ROWS, bottom - i)
+            for c in range(0, width, _DOT_COLUMNS):
+                operands = _at(a, i, 0), a.strides[0], _at(b, j + c, 0), b.strides[0], a.shape[1]
+                _dot_tile(out, (rows, width - c) + operands + (scratch + c * size,))
+            _finish_tile(
+                out,
+                (rows, width, scratch, _at(out, i, j), out.strides[0], add, bias and bias + j * size, relu),
+            )
+
+
+@kernel
+def gemm(
+    part: Part, a: Floats, b: Floats, out: Floats, flip_a: int, flip_b: int, add: int, bias: int, relu: int,
+    top: int, bottom: int, left: int, right: int, scratch: int,
+) -> None:  # fmt: skip
+    """out[top:bottom, left:right]. `bias` and `scratch` are addresses; the first may be 0."""
+    inner, size, lanes = b.shape[flip_b], out.itemsize, _VECTOR // out.itemsize
+    sums, panel = scratch, scratch + _TILE_ROWS * _PANEL_STEP
+    depth = _even_share(max(inner, 1), _DEPTH)
+    block = _TILE_ROWS * _even_share(
+        max(1, -(-(bottom - top) // _TILE_ROWS)), _BLOCK_BYTES // (depth * size * _TILE_ROWS)
+    )
+    # Rows that are far apart, or not aligned, crowd the cache.
+    b_is_handy = bottom - top <= _THIN or (
+        b.strides[0] < 2048 and (b.strides[0] | _at(b, 0, left)) % _VECTOR == 0
+    )
+
+    for first in range(top, bottom, block):
+        for k in range(0, max(inner, 1), depth):
+            terms, last = min(depth, inner - k), k + depth >= inner
+            j = left
+            while j < right:
+                # 1. The panel: b[k : k + terms, j : j + width].
+                vectors = _even_share(-(-(right - j) // lanes), _TILE_VECTORS)
+                width = min(vectors * lanes, right - j)
+                at_b, b_step = panel, _PANEL_STEP
+                if flip_b:
+                    _transpose_panel(out, (terms, width, _at(b, j, k), b.strides[0], panel))
+                elif b_is_handy and width == vectors * lanes:
+                    at_b, b_step = _at(b, k, j), b.strides[0]
+                else:
+                    _copy_panel(out, (terms, width, _at(b, k, j), b.strides[0], panel))
+                next_j, next_k = (j + width, k) if j + width < right else (left, 0 if last else k + depth)
+                next_b = _at(b, next_j, next_k) if flip_b else _at(b, next_k, next_j)
+
+                # 2. The block's tiles. The first panel brings a into the cache.
+                for i in range(first, min(bottom, first + block), _TILE_ROWS):
+                    rows, tile = min(_TILE_ROWS, bottom - i), (i - first) // _TILE_ROWS
+                    form, at_a = (_FLIPPED, _at(a, k, i)) if flip_a else (_STRAIGHT, _at(a, i, k))
+                    a_step = a.strides[0]
+                    wish_a = _wish_for_a(a, flip_a, at_a, tile, terms) if j == left else (sums, 0)
+                    wish_b = _wish_for_b(b, flip_b, next_b, tile, terms)
+                    copy = panel + _PANEL_BYTES + (i - first) * terms * size
+                    if flip_a and rows == _TILE_ROWS and j > left:
+                        at_a, a_step = copy, _TILE_ROWS * size
+                    elif flip_a and rows == _TILE_ROWS and j + width < right:
+                        form = _FLIPPED_AND_COPIED
+                    target = _at(out, i, j), out.strides[0]
+                    _prefetch_tile(out, (rows,) + target)
+                    _multiply_tile(
+                        out,
+                        (rows, vectors, form, at_a, a_step, at_b, b_step, terms, sums, copy)
+                        + wish_a
+                        + wish_b,
+                    )
+                    ending = add | k, bias + j * size if last and bias else 0, relu if last else 0
+                    _finish_tile(out, (rows, width, sums) + target + ending)
+                j += width

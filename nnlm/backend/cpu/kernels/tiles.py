@@ -1,0 +1,166 @@
+"""The innermost parts of a matrix product, written for a processor's vectors. `products` puts them together.
+
+Each function writes the code of one part. Its arguments are 64-bit integers: addresses, counts, and steps in
+bytes. `sums` is a tile on its way out: `tile_rows` rows, each with room for `tile_vectors` vectors.
+"""
+
+from itertools import product
+from typing import Any
+
+from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
+
+DOT_ROWS = 4
+# How a tile finds `a`. A whole tile may copy a flipped one meanwhile, to read it faster next time.
+STRAIGHT, FLIPPED, FLIPPED_AND_COPIED = range(3)
+
+
+def dot_columns(registers: Registers) -> int:
+    return registers.in_all // 8
+
+
+def _sums_step(code: VectorCode) -> int:
+    return code.registers.tile_vectors * code.registers.bytes
+
+
+def multiply_tile(
+    code: VectorCode, rows: Any, vectors: Any, form: Any, a: Any, a_step: Any, b: Any, b_step: Any,
+    inner: Any, sums: Any, copy: Any, next_a: Any, next_a_step: Any, next_b: Any, next_b_step: Any,
+) -> None:  # fmt: skip
+    """sums = a b, or a' b. The tile stays in registers, and each number of a is spread over a row of b.
+
+    Meanwhile it prefetches inner / 2 lines from next_a on, and as many from next_b on.
+    """
+    builder, registers = code.builder, code.registers
+
+    def write_tile(height: int, width: int, layout: int) -> None:
+        totals = [[code.variable(code.zero) for _ in range(width)] for _ in range(height)]
+        row_step, inner_step = (a_step, code.itemsize) if layout == STRAIGHT else (code.itemsize, a_step)
+
+        def add_term(k: Any) -> None:
+            right = [code.load(code.at(code.at(b, k, b_step), v, registers.bytes)) for v in range(width)]
+            for i, row in enumerate(totals):
+                left = code.spread(code.load_one(code.at(code.at(a, i, row_step), k, inner_step)))
+                for total, vector in zip(row, right, strict=True):
+                    code.multiply_add(total, left, vector)
+            if layout == FLIPPED_AND_COPIED:  # last, or LLVM would spread a's numbers from this load, slowly
+                code.copy(code.at(a, k, a_step), code.at(copy, k, height * code.itemsize), height)
+
+        with code.loop(builder.ashr(inner, I64(1))) as pair:
+            code.prefetch(code.at(next_a, pair, next_a_step))
+            code.prefetch(code.at(next_b, pair, next_b_step))
+            for k in range(2):
+                add_term(code.at(I64(k), pair, 2))
+        with builder.if_then(code.is_set(builder.and_(inner, I64(1)))):
+            add_term(builder.sub(inner, I64(1)))
+        for i, row in enumerate(totals):
+            for v, total in enumerate(row):
+                code.store(builder.load(total), code.at(sums, 1, i * _sums_step(code) + v * registers.bytes))
+
+    done = builder.append_basic_block()
+    choice = builder.switch(code.at(code.at(form, rows, 3), vectors, 32), done)
+    for height, width in product(range(1, registers.tile_rows + 1), range(1, registers.tile_vectors + 1)):
+        for layout in range(3 if height == registers.tile_rows else 2):
+            builder.position_at_end(builder.append_basic_block())
+            choice.add_case(I64(layout + 3 * height + 32 * width), builder.block)
+            write_tile(height, width, layout)
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+def dot_tile(
+    code: VectorCode, rows: Any, columns: Any, a: Any, a_step: Any, b: Any, b_step: Any, inner: Any, sums: Any
+) -> None:
+    """sums = a b', as dot products of DOT_ROWS by `dot_columns` rows. Missing rows repeat the last."""
+    builder, width = code.builder, dot_columns(code.registers)
+
+    def starts(address: Any, step: Any, count: Any, most: int) -> list[Any]:
+        return [code.at(address, code.smaller(I64(i), builder.sub(count, I64(1))), step) for i in range(most)]
+
+    lefts, rights = starts(a, a_step, rows, DOT_ROWS), starts(b, b_step, columns, width)
+    totals = [code.variable(code.zero) for _ in range(DOT_ROWS * width)]
+
+    def add_terms(block: Any, mask: Any) -> None:
+        right = [code.load(code.at(start, block, code.registers.bytes), mask) for start in rights]
+        for i, start in enumerate(lefts):
+            left = code.load(code.at(start, block, code.registers.bytes), mask)
+            for j in range(width):
+                code.multiply_add(totals[i * width + j], left, right[j])
+
+    whole, rest = builder.udiv(inner, I64(code.lanes)), builder.urem(inner, I64(code.lanes))
+    with code.loop(whole) as block:
+        add_terms(block, None)
+    with builder.if_then(code.is_set(rest)):
+        add_terms(whole, code.first_lanes(rest))
+    for first in range(0, len(totals), code.lanes):
+        vector = code.sums([builder.load(total) for total in totals[first : first + code.lanes]])
+        for lane in range(code.lanes):
+            i, j = divmod(first + lane, width)
+            target = code.at(sums, 1, i * _sums_step(code) + j * code.itemsize)
+            code.store_one(builder.extract_element(vector, I64(lane)), target)
+
+
+def _each_vector(code: VectorCode, columns: Any) -> Any:
+    """Has a loop's body written for each vector of a row: its offset in bytes, and its mask or None."""
+    builder = code.builder
+    with code.loop(builder.udiv(builder.add(columns, I64(code.lanes - 1)), I64(code.lanes))) as v:
+        for mask in code.whole_or_masked(code.at(columns, v, -code.lanes)):
+            yield builder.mul(v, I64(code.registers.bytes)), mask
+
+
+def finish_tile(
+    code: VectorCode,
+    rows: Any,
+    columns: Any,
+    sums: Any,
+    out: Any,
+    out_step: Any,
+    add: Any,
+    bias: Any,
+    relu: Any,
+) -> None:
+    """out = sums, plus out with `add`, plus the bias unless its address is 0; and then a ReLU if asked."""
+    builder = code.builder
+    floor = code.spread(builder.select(code.is_set(relu), code.real(0.0), code.real(float("-inf"))))
+    for offset, mask in _each_vector(code, columns):
+        shift = code.variable(code.zero)
+        with builder.if_then(code.is_set(bias)):
+            builder.store(code.load(builder.add(bias, offset), mask), shift)
+        with builder.if_else(code.is_set(add)) as branches:
+            for adds, branch in zip((True, False), branches, strict=True):
+                with branch, code.loop(rows) as i:
+                    target = code.at(builder.add(out, offset), i, out_step)
+                    value = code.load(code.at(builder.add(sums, offset), i, _sums_step(code)))
+                    value = builder.fadd(value, code.load(target, mask)) if adds else value
+                    value = builder.fadd(value, builder.load(shift))
+                    value = builder.select(builder.fcmp_ordered("<", value, floor), floor, value)  # NaN stays
+                    code.store(value, target, mask)
+
+
+def prefetch_tile(code: VectorCode, rows: Any, out: Any, out_step: Any) -> None:
+    with code.loop(rows) as i:
+        for offset in range(0, _sums_step(code), 64):
+            code.prefetch(code.at(code.at(out, i, out_step), offset, 1), level=1)
+
+
+def copy_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
+    """panel = b, with rows as far apart as those of `sums`, and zeros up to a whole vector."""
+    builder = code.builder
+    with code.loop(inner) as k:
+        for offset, mask in _each_vector(code, columns):
+            value = code.load(code.at(builder.add(b, offset), k, b_step), mask)
+            code.store(value, code.at(builder.add(panel, offset), k, _sums_step(code)))
+
+
+def transpose_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
+    """The same for panel = b'. It writes whole squares, in which missing columns repeat the last."""
+    builder, lanes = code.builder, code.lanes
+    last = builder.sub(columns, I64(1))
+    with code.loop(builder.add(builder.udiv(last, I64(lanes)), I64(1))) as v:
+        starts = [code.at(b, code.smaller(code.at(I64(j), v, lanes), last), b_step) for j in range(lanes)]
+        for offset, mask in _each_vector(code, inner):
+            square = code.transposed([code.load(builder.add(start, offset), mask) for start in starts])
+            corner = code.at(
+                code.at(panel, v, code.registers.bytes), offset, _sums_step(code) // code.itemsize
+            )
+            for k, vector in enumerate(square):
+                code.store(vector, code.at(corner, k, _sums_step(code)))

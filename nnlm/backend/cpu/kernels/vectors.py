@@ -1,0 +1,152 @@
+"""A processor's vector registers, and LLVM code that works on them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, final
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from nnlm.compiler.target import Target
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+class Registers(NamedTuple):
+    """A tile of a product is `tile_rows` by `tile_vectors` registers; the rest hold its operands."""
+
+    bytes: int
+    in_all: int
+    tile_rows: int
+    tile_vectors: int
+
+    @staticmethod
+    def of(target: Target) -> "Registers":
+        if not target.triple.startswith("x86"):
+            return Registers(16, 32, 8, 3)  # NEON
+        if target.has("avx512f"):
+            return Registers(64, 32, 8, 3)
+        return Registers(32, 16, 6, 2) if target.has("fma") else Registers(16, 16, 4, 2)
+
+
+@final
+class VectorCode:
+    """Writes instructions on vectors of `real`. Addresses are integers, and numbers may be Python's."""
+
+    def __init__(self, builder: Any, registers: Registers, real: Any) -> None:
+        self.builder, self.registers, self.real = builder, registers, real
+        self.itemsize = 4 if real == ir.FloatType() else 8
+        self.lanes = registers.bytes // self.itemsize
+        self.vector = ir.VectorType(real, self.lanes)
+        self.zero = self.vector([0.0] * self.lanes)
+
+    def at(self, address: Any, index: Any, step: Any) -> Any:
+        index, step = (I64(each) if isinstance(each, int) else each for each in (index, step))
+        return self.builder.add(address, self.builder.mul(index, step))
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
+
+    def is_set(self, flag: Any) -> Any:
+        return self.builder.icmp_signed("!=", flag, I64(0))
+
+    def variable(self, value: Any) -> Any:
+        return cgutils.alloca_once_value(self.builder, value)
+
+    @contextmanager
+    def loop(self, count: Any) -> Iterator[Any]:
+        """LLVM is kept from unrolling it, which would only spill registers and slow the compiler."""
+        module = self.builder.module
+        with cgutils.for_range(self.builder, count) as loop:
+            yield loop.index
+            last = self.builder.block
+        hints = module.add_metadata([ir.MetaDataString(module, f"loop {len(module.metadata)}")])
+        hints.operands = hints, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        last.terminator.set_metadata("llvm.loop", hints)
+
+    def _pointer(self, address: Any, kind: Any) -> Any:
+        return self.builder.inttoptr(address, kind.as_pointer())
+
+    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [each.type for each in arguments])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
+        )
+
+    def spread(self, value: Any) -> Any:
+        kind = ir.VectorType(value.type, self.lanes)
+        first = self.builder.insert_element(kind(ir.Undefined), value, I32(0))
+        return self.shuffle(first, first, [0] * self.lanes)
+
+    def shuffle(self, a: Any, b: Any, picks: Sequence[int]) -> Any:
+        return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(list(picks)))
+
+    def first_lanes(self, count: Any) -> Any:
+        """A mask."""
+        numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
+        return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, I32)))
+
+    def load_one(self, address: Any) -> Any:
+        return self.builder.load(self._pointer(address, self.real))
+
+    def store_one(self, value: Any, address: Any) -> None:
+        self.builder.store(value, self._pointer(address, self.real))
+
+    def load(self, address: Any, mask: Any = None) -> Any:
+        """Lanes outside the mask are not read, and are zero."""
+        pointer = self._pointer(address, self.vector)
+        if mask is None:
+            return self.builder.load(pointer, align=self.itemsize)
+        name = f"llvm.masked.load.v{self.lanes}f{8 * self.itemsize}.p0"
+        return self._intrinsic(name, self.vector, pointer, I32(self.itemsize), mask, self.zero)
+
+    def store(self, value: Any, address: Any, mask: Any = None) -> None:
+        pointer = self._pointer(address, self.vector)
+        if mask is None:
+            self.builder.store(value, pointer, align=self.itemsize)
+        else:
+            name = f"llvm.masked.store.v{self.lanes}f{8 * self.itemsize}.p0"
+            self._intrinsic(name, ir.VoidType(), value, pointer, I32(self.itemsize), mask)
+
+    def copy(self, source: Any, target: Any, count: int) -> None:
+        kind = ir.VectorType(self.real, count)
+        value = self.builder.load(self._pointer(source, kind), align=self.itemsize)
+        self.builder.store(value, self._pointer(target, kind), align=self.itemsize)
+
+    def whole_or_masked(self, count: Any) -> Iterator[Any]:
+        """Has a loop's body written twice: for a whole vector, and with a mask, which can be slow."""
+        with self.builder.if_else(
+            self.builder.icmp_signed(">=", count, I64(self.lanes)), likely=True
+        ) as branches:
+            with branches[0]:
+                yield None
+            with branches[1]:
+                yield self.first_lanes(count)
+
+    def multiply_add(self, total: Any, a: Any, b: Any) -> None:
+        """The variable `total` += a * b."""
+        name = f"llvm.fmuladd.v{self.lanes}f{8 * self.itemsize}"
+        self.builder.store(self._intrinsic(name, self.vector, a, b, self.builder.load(total)), total)
+
+    def prefetch(self, address: Any, level: int = 2) -> None:
+        """Into that level of cache. Any address will do."""
+        pointer = self._pointer(address, ir.IntType(8))
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
+
+    def transposed(self, rows: Sequence[Any]) -> Sequence[Any]:
+        """Of a square of vectors: its halves are interleaved once for each bit of a lane's number."""
+        half = self.lanes // 2
+        picks = [[first + j // 2 + j % 2 * self.lanes for j in range(self.lanes)] for first in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.shuffle(rows[i], rows[half + i], pick) for i in range(half) for pick in picks]
+        return rows
+
+    def sums(self, vectors: Sequence[Any]) -> Any:
+        """A vector of the sums of as many vectors as it has lanes."""
+        evens, odds = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [
+                self.builder.fadd(self.shuffle(a, b, evens), self.shuffle(a, b, odds)) for a, b in pairs
+            ]
+        return vectors[0]

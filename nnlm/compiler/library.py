@@ -1,0 +1,116 @@
+"""The compiled functions of this process: from the cache or the compiler, and linked in."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from nnlm.compiler import cache
+from nnlm.compiler.arguments import PART, pack
+from nnlm.compiler.target import host
+from nnlm.machine import usable_cores
+
+log = logging.getLogger(__name__)
+
+ENTRY = "entry"  # void entry(words, turn, part, parts)
+_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # which releases the interpreter's lock
+_MOST_PROCESSES = 8  # each takes about 200 MB
+
+
+class Function(NamedTuple):
+    """A function of `module`, for these kinds of arguments. It can neither allocate, raise nor return."""
+
+    module: str
+    name: str
+    kinds: tuple[str, ...]
+
+
+_addresses: dict[Function, int] = {}
+_linking = threading.Lock()
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    """Of all that a module's code may depend on: its package's files, the constants and the compiler."""
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin
+    origin, own = Path(spec.origin), Path(__file__).parent
+    files = sorted(origin.parent.glob("*.py")) if spec.submodule_search_locations else [origin]
+    files += [own.parent / "backend" / "codes.py", *sorted(own.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _file_name(function: Function) -> str:
+    facts = function, _source_digest(function.module), host(), llvmlite.__version__
+    return f"{function.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:20]}.o"
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler()
+
+
+def _link(function: Function, code: bytes) -> None:
+    with _linking:
+        if function not in _addresses:
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
+            linked = builder.link(_linker(), _file_name(function))
+            _addresses[function] = linked[ENTRY]
+            linked.detach()  # never unloaded: at exit, a thread may still be running it
+
+
+@functools.cache
+def _announce(processes: int) -> None:
+    log.info(
+        "compiling CPU kernels on %d %s, once for this machine",
+        processes,
+        "core" if processes == 1 else "cores",
+    )
+
+
+def load(functions: Iterable[Function]) -> None:
+    """Those that the cache lacks are compiled side by side, so ask for many at once."""
+    missing = []
+    for function in dict.fromkeys(functions):
+        if function not in _addresses:
+            if code := cache.read(_file_name(function)):
+                _link(function, code)
+            else:
+                missing.append(function)
+    if missing:
+        from nnlm.compiler.workers import compile_all
+
+        processes = min(usable_cores(), _MOST_PROCESSES)
+        _announce(processes)
+        for function, code in zip(missing, compile_all(missing, processes), strict=True):
+            cache.write(_file_name(function), code)
+            _link(function, code)
+
+
+def address(function: Function) -> int:
+    if function not in _addresses:
+        load([function])
+    return _addresses[function]
+
+
+def bind(module: str, name: str, *arguments: Any, parts: int = 0) -> Callable[..., None]:
+    """A call of the compiled function on integers, floats and NumPy arrays, which it keeps alive.
+
+    With `parts`, the call takes a part's index, and the function gets (index, parts) before the arguments.
+    """
+    kinds, words = pack(arguments)
+    entry = _ENTRY_TYPE(address(Function(module, name, (PART, *kinds) if parts else kinds)))
+    table = (ctypes.c_int64 * (2 * len(words)))(*(each for word in words for each in (word, 0)))
+
+    def call(part: int = 0, _alive: object = arguments) -> None:
+        entry(ctypes.addressof(table), 0, part, parts)
+
+    return call

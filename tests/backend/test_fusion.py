@@ -1,0 +1,93 @@
+"""Fused programs against the same calls one by one."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from nnlm.backend.codes import Activation
+from nnlm.backend.device import FUSED, unrolled
+from nnlm.backend.ops import Ops
+
+SLACK = 6  # rows of an array that a call leaves out
+
+
+class RandomProgram:
+    """Calls on rows of a few arrays. Most take the same rows; overlapping ones must not be fused."""
+
+    def __init__(self, device, seed, rows, width):
+        self.ops = ops = Ops(device)
+        self.seed, self.rows, rng = seed, rows, np.random.default_rng(seed)
+        self.arrays = [ops.array(rng.normal(size=(rows + SLACK, width))) for _ in range(6)]
+        self.weight = ops.array(rng.normal(size=(width, width)) / width)
+        self.bias, self.sums = (ops.array(rng.normal(size=width)) for _ in range(2))
+        self.moments, self.random = ops.zeros(rows, 2), ops.array([seed, 1], np.int64)
+
+    def temporary(self):
+        return self.arrays[:3]
+
+    def results(self):
+        return [self.ops.read(each) for each in (*self.arrays[3:], self.sums)]
+
+    def _call(self, choice, add, picked, starts, turn=0):
+        ops = self.ops
+        a, b, out = (
+            self.arrays[at][turn * start :][: self.rows] for at, start in zip(picked, starts, strict=True)
+        )
+        [
+            lambda: ops.clear(out),
+            lambda: ops.total(a, None, out, add),
+            lambda: ops.total(a, b, out, False),
+            lambda: (ops.product(a, b, out, add), ops.clamp(out, 2)),
+            lambda: ops.dropout(a, out, add, 0.2, self.random, 3, turn),
+            lambda: ops.normalize(a, self.bias, None, out, self.moments, 1),
+            lambda: ops.activate(out, self.bias, Activation.TANH, None),
+            lambda: ops.column_sums(a, self.sums),
+            lambda: (ops.gemm(a, self.weight, out, add), ops.activate(out, self.bias, Activation.RELU, None)),
+        ][choice]()
+
+    def ask(self):
+        rng = np.random.default_rng(self.seed)
+
+        def draw(shifted):
+            starts = [int(rng.random() < shifted) for _ in range(3)]
+            return partial(self._call, rng.integers(9), bool(rng.integers(2)), rng.permutation(6)[:3], starts)
+
+        for _ in range(25):
+            if rng.random() < 0.1:
+                body = [draw(0.7) for _ in range(4)]
+                self.ops.repeat(range(4), lambda turn, body=body: [call(turn) for call in body])
+            else:
+                draw(0.1)(1)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_give_the_same_fused(device, seed):
+    rows, width = [(5, 3), (37, 8), (1031, 4), (70, 260)][seed % 4]
+    fused, plain = (RandomProgram(device, seed, rows, width) for _ in range(2))
+    calls = fused.ops.plan(fused.ask, temporary=fused.temporary)
+    assert any(call.kernel == FUSED for call in unrolled(calls))
+    for program in device.compile(calls), device.compile(plain.ops.collect(plain.ask)):
+        program(), program()
+    for found, expected in zip(fused.results(), plain.results(), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-3, 1e-4 * np.abs(expected).max(), equal_nan=False)
+
+
+def chain(ops):
+    x, between, out = (ops.zeros(4, 8) for _ in range(3))
+    steps = lambda: ops.clear(between), lambda: ops.total(x, None, between, True)
+    return between, (*steps, lambda: ops.product(between, x, out, False))
+
+
+def test_a_temporary_array_is_neither_cleared_nor_kept(cpu):
+    ops = Ops(cpu)
+    between, steps = chain(ops)
+    (call,) = ops.plan(*steps, temporary=lambda: [between])
+    assert [member.kernel for member in call.members] == ["total", "product"]
+    assert call.unkept == {between.address} and not ops.plan(*steps)[0].unkept
+
+
+def test_fusion_can_be_switched_off(cpu, monkeypatch):
+    monkeypatch.setenv("NNLM_FUSION", "0")
+    ops = Ops(cpu)
+    assert [call.kernel for call in ops.plan(*chain(ops)[1])] == ["clear", "total", "product"]

@@ -1,0 +1,55 @@
+"""The CPU's tiled products against NumPy, at the sizes where tiles, panels and blocks end."""
+
+import numpy as np
+import pytest
+
+from nnlm.backend.codes import Activation
+from nnlm.backend.cpu.device import CpuDevice
+from nnlm.backend.ops import Ops
+
+SIZES = [1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 47, 48, 49, 64, 97, 130, 257, 513, 600, 1030]
+GUARD = 64  # elements around the result, which must stay as they are
+
+
+def check(ops, rng, rows, columns, inner):
+    flip_a, flip_b, add, biased, relu = map(bool, rng.integers(2, size=5))
+    a, b, before = (rng.normal(size=shape) for shape in [(rows, inner), (inner, columns), (rows, columns)])
+    bias = rng.normal(size=columns)
+
+    def placed(values):
+        """At any alignment, between NaNs."""
+        start = GUARD + rng.integers(3)
+        whole = ops.array(np.r_[np.full(start, np.nan), values.ravel(), np.full(GUARD, np.nan)])
+        return whole, whole[int(start) :].view(*values.shape)
+
+    on_a, on_b = placed(a.T if flip_a else a)[1], placed(b.T if flip_b else b)[1]
+    whole, out = placed(before if add else np.full_like(before, np.nan))
+    on_bias = placed(bias)[1] if biased else None
+    ops.record(
+        lambda: ops.gemm(on_a, on_b, out, add, flip_a, flip_b),
+        lambda: ops.activate(out, on_bias, Activation.RELU if relu else Activation.NONE, None),
+    )()
+    expected = a @ b + add * before + biased * bias
+    tolerance = 8 * np.finfo(ops.real).eps * (1 + inner)
+    case = f"{rows=} {columns=} {inner=} {flip_a=} {flip_b=} {add=} {biased=} {relu=}"
+    np.testing.assert_allclose(
+        ops.read(out), expected.clip(0) if relu else expected, 0, tolerance, err_msg=case
+    )
+    assert np.isfinite(ops.read(whole)).sum() == out.size, case
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize("real", ["float32", "float64"])
+def test_random_products(real, threads):
+    ops, rng = Ops(CpuDevice(threads), real), np.random.default_rng(threads)
+    for _ in range(150):
+        check(ops, rng, *map(int, rng.choice(SIZES, 3)))
+    for shape in [(5, 40, 0), (40, 5, 0), (0, 5, 5), (5, 0, 5)]:
+        check(ops, rng, *shape)
+
+
+def test_a_relu_lets_nan_through(cpu):
+    ops = Ops(cpu)
+    a, b, out = ops.array([[np.nan], [-1]]), ops.array([[1]]), ops.zeros(2, 1)
+    ops.record(lambda: ops.gemm(a, b, out, False), lambda: ops.activate(out, None, Activation.RELU, None))()
+    np.testing.assert_array_equal(ops.read(out), [[np.nan], [0]])

@@ -1,0 +1,82 @@
+"""Compiled code: its cache, and the processors that it is made for."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+JOB = """
+import logging, sys
+import numpy as np
+from nnlm.compiler import library
+
+logging.basicConfig(level=logging.INFO, format="%(message)s")
+x = np.array([100], sys.argv[1])
+library.bind("doubling", "double", x)()
+print(x[0], "numba" in sys.modules)
+"""
+# Kernels take their tile's shape from `host` when they are imported.
+FOR_ARM = """
+import llvmlite.binding as llvm
+from nnlm.compiler import codegen, target
+
+target.host()
+llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+arm = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+target.host = lambda: arm
+kinds = "part", *["float32/2"] * 3, *["int64"] * 10
+print(arm.machine().emit_assembly(codegen.optimized("nnlm.backend.cpu.kernels", "gemm", kinds, arm)))
+"""
+
+
+def run_jobs(folder, *types, cache="cache"):
+    """All at once."""
+    if not (folder / "job.py").exists():
+        (folder / "job.py").write_text(JOB)
+        (folder / "doubling.py").write_text("def double(x):\n    x[0] *= 2\n")
+    options = {
+        "env": os.environ | {"NUMBA_CACHE_DIR": str(folder / cache)},
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+    }
+    jobs = [subprocess.Popen([sys.executable, folder / "job.py", each], **options) for each in types]
+    return [job.communicate()[0] for job in jobs]
+
+
+def test_jobs_share_a_cache_that_survives_damage_and_follows_the_source(tmp_path):
+    first = run_jobs(tmp_path, "int8", "float32", "float32")
+    assert [output.split()[-2] for output in first] == ["-56", "200.0", "200.0"]
+    assert first[0].startswith("compiling CPU kernels on")
+    assert run_jobs(tmp_path, "int8", "float32") == ["-56 False\n", "200.0 False\n"]
+
+    for path in tmp_path.rglob("*.o"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert run_jobs(tmp_path, "int8") == first[:1]
+
+    (tmp_path / "doubling.py").write_text("def double(x):\n    x[0] += x[0] + 1\n")
+    assert run_jobs(tmp_path, "int8")[0].endswith("-55 False\n")
+
+
+def test_a_job_runs_where_nothing_can_be_written(tmp_path):
+    """Not even root can make a folder under a file."""
+    (output,) = run_jobs(tmp_path, "int64", cache="job.py")
+    assert "NUMBA_CACHE_DIR" in output and output.endswith("200 False\n")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_products_are_right_with_avx2_alone():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "tests/backend/test_products.py", "-k", "float32"]
+    job = subprocess.run(command, cwd=ROOT, env=os.environ | older, capture_output=True, text=True)
+    assert job.returncode == 0, job.stdout
+
+
+def test_products_compile_to_neon():
+    job = subprocess.run([sys.executable, "-c", FOR_ARM], capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("fmla\tv") > 24 and ".4s" in job.stdout
