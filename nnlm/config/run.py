@@ -109,6 +109,7 @@ class TrainingSettings(Settings):
     reset: Literal["epoch", "never"] = "epoch"
     random_offset: bool = False
     batch_size: Count = 32
+    batch_frames: Count | None = None  # the most in a batch of whole sequences, holes included
     chunk_size: Count | None = 32  # None for whole sequences
     accumulate: Count | Literal["epoch"] = 1
     gradient: Literal["bptt", "rtrl"] = "bptt"
@@ -138,7 +139,14 @@ class TrainingSettings(Settings):
             raise ValueError(
                 "'error_clip' bounds errors passed back through time, and rtrl passes none; use 'clip'"
             )
+        if self.batch_frames and self.gradient == "rtrl":
+            raise ValueError("'batch_frames' applies only with gradient: bptt")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_limit(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Readers of checkpoint format 1 refuse the key."""
+        return {key: value for key, value in dump(self).items() if (key, value) != ("batch_frames", None)}
 
 
 @final

@@ -104,11 +104,13 @@ class Workspace:
         training: bool,
         error_clip: float | None,
         history_errors: bool,
+        rows: int,
     ) -> None:
         self.ops = ops
         self.schema = schema
         self.frames = frames
-        self.lanes = lanes
+        self.lanes = self.most_lanes = lanes
+        self.rows = rows  # the most frames in all lanes of a chunk
         self.training = training
         self.error_clip = error_clip
         self.history_errors = history_errors
@@ -119,9 +121,13 @@ class Workspace:
         self.streams: dict[str, Value] = {}  # filled from each chunk
         self.targets: dict[str, Value] = {}  # likewise, but blank at the frames that do not count
         self.position = self.new_value("position", dtype=np.int32)
-        self.advance = ops.zeros(lanes, dtype=np.int32)  # each lane's real frames
+        self.advance = self._advances = ops.zeros(lanes, dtype=np.int32)  # each lane's real frames
         self.labels = frames  # the most in a transcript
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
+
+    def use_lanes(self, lanes: int) -> None:
+        """Lay the buffers out for this many lanes. That garbles the history, so it is for whole sequences."""
+        self.lanes, self.advance = lanes, self._advances[:lanes]
 
     def each_frame(self, span: Span, work: Callable[[Span], None]) -> None:
         """Ask for the work of every frame in turn. It is recorded once, as a loop."""
@@ -142,7 +148,7 @@ class Workspace:
         dtype: DTypeLike | None = None,
     ) -> Value:
         lags = set(lags) - {0}
-        data = self.ops.zeros((max(lags, default=0) + self.frames) * self.lanes, *width, dtype=dtype)
+        data = self.ops.zeros(max(lags, default=0) * self.most_lanes + self.rows, *width, dtype=dtype)
         return Value(self, owner, data, lags, error and self.training, cleared)
 
     def _loaded(self, values: dict[str, Value], name: str, width: int | None, error: bool) -> Value:
@@ -220,3 +226,7 @@ class LayerIO:
 
     def scratch(self, role: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
         return self.array(role, lambda: self.ops.zeros(*shape, dtype=dtype))
+
+    def lane_scratch(self, role: str, width: int, rows: int = 1, dtype: DTypeLike | None = None) -> Array:
+        """With `rows` for each lane in use."""
+        return self.scratch(role, rows * self.space.most_lanes, width, dtype=dtype)[: rows * self.space.lanes]

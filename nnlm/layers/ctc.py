@@ -64,7 +64,7 @@ class Ctc(FullSoftmax):
         log_probs, targets = self.predict(io, span)[span], self.targets(io, span)
         self._sum_paths(io, span, targets, self.weight)
         alphas, marks = self._alphas(io)[span], self._marks(io)[span]
-        betas = io.scratch("betas", 2 * io.space.lanes, alphas.shape[1], dtype=np.float64)
+        betas = io.lane_scratch("betas", alphas.shape[1], rows=2, dtype=np.float64)
         io.ops.ctc_backward(log_probs, targets, io.space.advance, self.weight, alphas, marks, betas)
         self.weigh(io, span, log_probs, self.losses(io, span))
 

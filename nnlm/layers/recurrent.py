@@ -95,7 +95,7 @@ class Cell(Layer):
         self.step(io, frame)
 
     def _backward_frame(self, io: LayerIO, frame: Span) -> None:
-        error = io.scratch("previous_error", io.space.lanes, io.output.width)
+        error = io.lane_scratch("previous_error", io.output.width)
         io.clip_error(io.output, frame)
         add = self.step_back(io, frame, error)
         if frame.start or io.space.history_errors:
@@ -208,7 +208,7 @@ class Lstm(Cell):
     def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         error, cell, both = io.output.error(frame), self._cell(io), frame.with_history(1)
         if self.projection:
-            error = io.scratch("hidden_error", io.space.lanes, self.size)
+            error = io.lane_scratch("hidden_error", self.size)
             io.ops.gemm(io.output.error(frame), io.weights("projection"), error, add=False, transpose_b=True)
         io.clip_error(cell, frame)
         saved = self.sums(io, frame), io.position(frame), cell[both]

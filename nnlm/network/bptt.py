@@ -18,17 +18,23 @@ class Bptt:
         self.network = network
         passes = network.forward, lambda: network.tally(status), network.backward, network.carry
         self._steps = {False: passes, True: (*passes, lambda: update(network.space.random))}
-        self._programs = {True: self._program(True)}
+        self._programs: dict[tuple[int, ...], Program] = {}
+        self._program(update=True)  # which makes the buffers
 
     def _program(self, update: bool) -> Program:
-        return self.network.program(*self._steps[update], temporary=self.network.within_a_step)
+        """For the lanes in use."""
+        space = self.network.space
+        key = update, space.lanes, space.first_lane, space.all_lanes
+        if key not in self._programs:
+            self._programs[key] = self.network.program(
+                *self._steps[update], temporary=self.network.within_a_step
+            )
+        return self._programs[key]
 
     def run(self, chunk: Chunk, random: tuple[int, int], update: bool) -> None:
         self.network.load(chunk)
         self.network.ops.write(self.network.space.random, random)
-        if update not in self._programs:
-            self._programs[update] = self._program(update)
-        self._programs[update]()
+        self._program(update)()
 
     def calls(self, chunk: Chunk) -> list[Call]:
         """What a step on this chunk consists of."""

@@ -63,6 +63,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         for name, spec in checkpoint.graph.schema.items()
     }
     version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
+    if checkpoint.config.training.batch_frames:
+        version = max(version, 2)
     with write_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=version)
         file["config"] = json.dumps(checkpoint.config.plain())

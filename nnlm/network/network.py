@@ -26,7 +26,8 @@ class Network:
 
     forward, tally, backward and carry only ask for operations: record them once, with `program`.
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
-    carried in. `labels` is the most in a CTC transcript.
+    carried in. `labels` is the most in a CTC transcript. With fewer `rows` than frames * lanes, the longest
+    chunks have fewer lanes.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Network:
         lanes: int,
         gradients: Gradients | None = None,
         *,
+        rows: int | None = None,
         labels: int | None = None,
         error_clip: float | None = None,
         input_errors: bool = False,
@@ -43,10 +45,12 @@ class Network:
     ) -> None:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
+        rows = rows or frames * lanes
         self.space = space = Workspace(
-            self.ops, graph.schema, frames, lanes, gradients is not None, error_clip, history_errors
+            self.ops, graph.schema, frames, lanes, gradients is not None, error_clip, history_errors, rows
         )
         self.span = Span(0, frames)
+        space.use_lanes(rows // frames)
         space.labels = frames if labels is None else labels
         self._input_errors = input_errors
         self._plan_values()
@@ -116,6 +120,9 @@ class Network:
 
     def load(self, chunk: Chunk) -> None:
         self.span = span = Span(0, len(chunk.position))
+        if chunk.place:
+            self.space.use_lanes(len(chunk.advance))
+            self.space.first_lane, self.space.all_lanes = chunk.place
         self.ops.write(self.space.position[span], chunk.position)
         self.ops.write(self.space.advance, chunk.advance)
         for name, value in self.space.streams.items():

@@ -75,7 +75,8 @@ def refusing_large_chunks(settings: TrainingSettings, device: Device) -> Iterato
     except MemoryError:
         raise InputError(
             f"training: a step on {settings.batch_size:,} lanes needs too much memory, as {_room(device)}; "
-            "lower batch_size, chunk_size, the length of whole sequences, or a layer's size, order or noise"
+            "lower batch_size, chunk_size or a layer's size, order or noise; "
+            "for whole sequences, lower their length or batch_frames"
         ) from None
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
@@ -166,6 +168,15 @@ def _warn_of_waste(trainer: Trainer, examples: AlignedExamples) -> None:
         room = chunks * settings.batch_size * settings.chunk_size
         if 2 * int(examples.offsets[-1]) < room:
             log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
+    lengths = np.diff(examples.offsets)
+    if settings.batch_frames and (over := np.count_nonzero(lengths > settings.batch_frames)):
+        log.warning(
+            "a sequence longer than training.batch_frames takes a step alone (%d in all); "
+            "the longest, %s, has %d frames, and sets the memory needed",
+            over,
+            examples.corpus.name_of(int(lengths.argmax())),
+            lengths.max(),
+        )
     for transcripts in examples.transcripts.values():
         if len(transcripts.too_short):
             log.warning(

@@ -1,11 +1,13 @@
 """One training step, recorded once and replayed."""
 
+from functools import partial
 from typing import final
 
 from nnlm.backend.device import Array
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.lanes import most_rows
 from nnlm.errors import InputError
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
@@ -27,6 +29,11 @@ def training_chunker(
         raise InputError(
             "training.mode: lookahead, ctc and a null chunk_size take whole sequences; use 'unordered'"
         )
+    if frames and settings.batch_frames:
+        raise InputError(
+            "training.batch_frames limits batches of whole sequences, and this model trains on chunks "
+            "of batch_size x chunk_size frames; remove it, or set chunk_size: null"
+        )
     return Chunker(
         examples,
         lanes=settings.batch_size,
@@ -37,6 +44,7 @@ def training_chunker(
         random_offset=settings.random_offset,
         hole_value=settings.hole_value,
         own=own,
+        limit=settings.batch_frames,
     )
 
 
@@ -55,11 +63,12 @@ class TrainingStep:
         assert frames, "whole sequences need their greatest length"
         chunks = _EPOCH_CHUNKS if settings.accumulate == "epoch" else settings.accumulate
         parameters = parameters.at_precision(settings.precision)
-        gradients = Gradients(parameters, frames * lanes, chunks)
+        rows = partial(most_rows, frames, lanes, settings.batch_frames)
+        gradients = Gradients(parameters, rows(lanes), chunks)
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
         ops, ranks = parameters.ops, parameters.ops.device.ranks
         own = ranks.lanes(lanes)
-        exchange = Exchange(gradients, frames * -(-lanes // ranks.size)) if ranks.size > 1 else None
+        exchange = Exchange(gradients, rows(-(-lanes // ranks.size))) if ranks.size > 1 else None
 
         def update(random: Array) -> None:
             if exchange:
@@ -77,12 +86,14 @@ class TrainingStep:
                 frames,
                 len(own),
                 gradients,
+                rows=rows(len(own)),
                 labels=labels,
                 error_clip=settings.error_clip,
             )
             self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
             self.engine = Bptt(self.network, optimizer.status, update)
         self._seed = settings.seed
+        self._carries = not settings.batch_frames  # whole sequences use no history, and its shape would vary
         self._accumulated = 0
 
     def _random(self, number: int) -> tuple[int, int]:
@@ -99,8 +110,10 @@ class TrainingStep:
         self._accumulated = 0
 
     def read_state(self) -> Tree:
-        return {"optimizer": self.optimizer.read_state(), "carried": self.engine.read_state()}
+        carried = self.engine.read_state() if self._carries else {}
+        return {"optimizer": self.optimizer.read_state(), "carried": carried}
 
     def write_state(self, state: Tree) -> None:
         self.optimizer.write_state(state["optimizer"])
-        self.engine.write_state(state["carried"])
+        if self._carries:
+            self.engine.write_state(state["carried"])

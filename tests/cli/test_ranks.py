@@ -71,6 +71,10 @@ def test_two_ranks_give_one_ranks_weights_and_log_once():
     "layers, settings",
     [
         ("{type: specaugment}, {type: memory, order: 1, lookahead: 1}", {}),
+        (
+            "{type: specaugment}, {type: dropout}, {type: memory, order: 1, lookahead: 1}",
+            {"batch_frames": 21},
+        ),
         ("{type: rnn, size: 3}, {type: dropout}", {"gradient": "rtrl", "chunk_size": 3}),
     ],
 )

@@ -38,6 +38,7 @@ def history(run):
         {"mode": "streamed", "reset": "never", "random_offset": "true"},
         {"optimizer": "{type: sgd, momentum: 0.9, learning_rate: 0.1}"},
         {"optimizer": "muon"},
+        {"chunk_size": "null", "batch_frames": 30},
     ],
 )
 def test_raising_the_horizon_gives_the_same_bits(settings):

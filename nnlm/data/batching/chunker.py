@@ -1,7 +1,7 @@
 """Cutting examples into chunks of [frames, lanes]. Many chunks are built at once, as one slab."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.batching.examples import Examples
-from nnlm.data.batching.lanes import Plan, padded_length, plan_streamed, plan_unordered, plan_whole
+from nnlm.data.batching.lanes import (
+    Plan,
+    most_rows,
+    padded_length,
+    part_of,
+    plan_streamed,
+    plan_unordered,
+    plan_whole,
+)
 
 MAX_POSITION = 1 << 30
 SLAB_BYTES = 1 << 24
@@ -25,6 +33,7 @@ class Chunk:
     sequence: NDArray[np.int64]  # [T, B]: the sequence's index in the corpus
     advance: NDArray[np.int32]  # [B]: each lane's real frames, which come before its holes
     streams: dict[str, NDArray[Any]]  # [T, B] or [T, B, width], C-contiguous
+    place: tuple[int, int] | None = None  # if B varies: the first of these lanes, and those of all ranks
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -40,8 +49,9 @@ def _bytes_a_frame(examples: Examples) -> int:
 class Chunker:
     """Gives every frame once an epoch. Without a seed, it keeps the corpus's order.
 
-    Without `frames`, a chunk has one whole sequence a lane, and is about as long as its longest. With `own`,
-    only those lanes are read, but there is a chunk whenever any lane has frames.
+    Without `frames`, a chunk has one whole sequence a lane, and is about as long as its longest. A `limit`
+    on its frames, holes included, then leaves fewer lanes to long sequences. With `own`, only those lanes are
+    read, but there is a chunk whenever any lane has frames.
     """
 
     def __init__(
@@ -57,6 +67,7 @@ class Chunker:
         hole_value: float = 0.0,
         slab_bytes: int | None = None,
         own: range | None = None,
+        limit: int | None = None,
     ) -> None:
         self.whole = frames is None
         frames = frames or padded_length(int(np.diff(examples.offsets).max()))
@@ -68,10 +79,12 @@ class Chunker:
         self._reset = reset
         self._random_offset = random_offset
         self._hole_value = hole_value
-        self._own = slice(own.start, own.stop) if own else slice(None)
+        self._own = own or range(lanes)
+        self._limit = limit
+        self._rows = most_rows(frames, lanes, limit, lanes)
         self._total = int(examples.offsets[-1])
-        self._fewest_chunks = -(-self._total // (lanes * frames))
-        chunks_that_fit = (slab_bytes or SLAB_BYTES) // (_bytes_a_frame(examples) * lanes * frames)
+        self._fewest_chunks = -(-self._total // self._rows)
+        chunks_that_fit = (slab_bytes or SLAB_BYTES) // (_bytes_a_frame(examples) * self._rows)
         self._slab_chunks = max(1, min(self._fewest_chunks, chunks_that_fit))
 
     def epoch(self, number: int, start: int = 0) -> Iterator[Chunk]:
@@ -81,13 +94,13 @@ class Chunker:
     def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
         """The same chunks, in the lists in which they are built."""
         plans: list[Plan] = []
-        times = 0
+        rows = 0
         for plan in self._plans(epoch, start):
             plans.append(plan)
-            times += len(plan.sequence)
-            if times >= self._slab_chunks * self.frames:
+            rows += plan.sequence.size
+            if rows >= self._slab_chunks * self._rows:
                 yield list(self._chunks(plans))
-                plans, times = [], 0
+                plans, rows = [], 0
         if plans:
             yield list(self._chunks(plans))
 
@@ -105,7 +118,7 @@ class Chunker:
         times = self._slab_chunks * self.frames
         skip = start * self.frames
         if self.whole:
-            return plan_whole(offsets, self.lanes, skip=start, random=self._random(number))
+            return plan_whole(offsets, self.lanes, skip=start, random=self._random(number), limit=self._limit)
         if self.mode == "unordered":
             return plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
         turn = number if self._reset == "never" else 0
@@ -118,31 +131,31 @@ class Chunker:
         return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
     def _chunks(self, plans: list[Plan]) -> Iterator[Chunk]:
-        sequence, frame, position = (self._own_lanes(parts) for parts in zip(*plans, strict=True))
+        """The plans may differ in their lanes, so the slab is flat: a row for each frame of each lane."""
+        parts = [self._own_part(plan) for plan in plans]
+        sequence, frame, position = (np.concatenate(each, axis=None) for each in zip(*parts, strict=True))
         position = np.minimum(position, MAX_POSITION).astype(np.int32)
         real = sequence >= 0
         fetched = self.examples.fetch(sequence[real], frame[real])
         streams = {name: self._with_holes(values, real) for name, values in fetched.items()}
-        if self.whole:
-            lengths = [len(plan.sequence) for plan in plans]
-        else:
-            lengths = [self.frames] * (len(real) // self.frames)
-        starts = np.cumsum([0, *lengths[:-1]])
-        advances = np.add.reduceat(real, starts, dtype=np.int32)
-        busy = np.concatenate([plan.sequence.max(axis=1) for plan in plans]) >= 0
-        for start, length, advance in zip(starts.tolist(), lengths, advances, strict=True):
-            if busy[start]:
-                rows = slice(start, start + length)
-                yield Chunk(
-                    position[rows],
-                    sequence[rows],
-                    advance,
-                    {name: slab[rows] for name, slab in streams.items()},
-                )
+        rows = slice(0, 0)
+        for plan, part in zip(plans, parts, strict=True):
+            times, lanes = part.sequence.shape
+            length, used = times if self.whole else self.frames, plan.sequence.shape[1]
+            rows, shape = slice(rows.stop, rows.stop + times * lanes), (times // length, length, lanes)
+            positions, sequences = position[rows].reshape(shape), sequence[rows].reshape(shape)
+            advances = real[rows].reshape(shape).sum(axis=1, dtype=np.int32)
+            shaped = {name: slab[rows].reshape(shape + slab.shape[1:]) for name, slab in streams.items()}
+            place = (part_of(self._own, self.lanes, used).start, used) if self._limit else None
+            for at in np.flatnonzero(plan.sequence[::length].max(axis=1) >= 0).tolist():
+                own_streams = {name: values[at] for name, values in shaped.items()}
+                yield Chunk(positions[at], sequences[at], advances[at], own_streams, place)
 
-    def _own_lanes(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return np.ascontiguousarray(joined[:, self._own])
+    def _own_part(self, plan: Plan) -> Plan:
+        """A rank that is left without a lane takes one of holes, since every rank takes every step."""
+        times, used = plan.sequence.shape
+        own = part_of(self._own, self.lanes, used)
+        return Plan(*(each[:, own.start : own.stop] if own else np.full((times, 1), -1) for each in plan))
 
     def _with_holes(self, values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
         shape = real.shape + values.shape[1:]

@@ -75,19 +75,50 @@ def padded_length(frames: int) -> int:
 
 
 def plan_whole(
-    offsets: Indices, lanes: int, *, skip: int, random: np.random.Generator | None
+    offsets: Indices, lanes: int, *, skip: int, random: np.random.Generator | None, limit: int | None = None
 ) -> Iterator[Plan]:
-    """A plan for each batch of whole sequences of about one length, less the first `skip`."""
+    """A plan for each batch of whole sequences of about one length, less the first `skip`.
+
+    With a `limit` on its frames, holes included, a plan has only as many lanes as it has sequences.
+    """
     for window in _windows(offsets, random):
         if lanes > 1:
             window = window[np.argsort(offsets[window + 1] - offsets[window], kind="stable")]
-        batches = np.append(np.full(-len(window) % lanes, -1), window).reshape(-1, lanes)  # pad the shortest
-        for batch in (random.permutation(batches) if random else batches)[skip:]:
+        if limit:
+            batches = _cut_by_frames(offsets, window, lanes, limit)
+        else:  # pad the shortest
+            batches = list(np.append(np.full(-len(window) % lanes, -1), window).reshape(-1, lanes))
+        order = random.permutation(len(batches)) if random else np.arange(len(batches))
+        for batch in (batches[index] for index in order[skip:]):
             lengths = np.where(batch < 0, 0, offsets[batch + 1] - offsets[batch])
             time = np.arange(padded_length(int(lengths.max())))[:, None]
             frame = np.where(time < lengths, time, -1)
             yield Plan(np.where(frame < 0, -1, batch), frame, frame)
         skip = max(0, skip - len(batches))
+
+
+def _cut_by_frames(offsets: Indices, rising: Indices, lanes: int, limit: int) -> list[Indices]:
+    """From the longest down, so that a padded length sets the lanes, and few shapes need recording."""
+    batches = []
+    while len(rising):
+        length = padded_length(int(offsets[rising[-1] + 1] - offsets[rising[-1]]))
+        count = max(1, min(lanes, limit // length))
+        batches.append(rising[-count:])
+        rising = rising[:-count]
+    return batches[::-1]
+
+
+def part_of(own: range, lanes: int, used: int) -> range:
+    """Whoever has `own` of all `lanes` takes this part, which may be empty, of a plan with fewer."""
+    return range(own.start * used // lanes, own.stop * used // lanes)
+
+
+def most_rows(frames: int, lanes: int, limit: int | None, own: int) -> int:
+    """The most frames, holes included, in the part of a plan that goes with `own` of its `lanes`."""
+    if not limit:
+        return frames * own
+    whole = max(limit, frames)
+    return min(frames * own, whole, whole * own // lanes + frames)  # a part is rounded up to whole lanes
 
 
 def _windows(offsets: Indices, random: np.random.Generator | None) -> Iterator[Indices]:
