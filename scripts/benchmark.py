@@ -17,6 +17,7 @@ from pathlib import Path
 
 import click
 from bench.checks import CHECKS
+from bench.earlier import Earlier, check_out
 from bench.remote import NNLM, TORCH, Remote, medians
 from bench.workloads import WORKLOADS
 
@@ -41,6 +42,12 @@ class Options:
     compiled: bool
     batch_size: int | None
     precision: str
+    against: str | None
+
+    @property
+    def earlier(self):
+        """Where that commit is checked out."""
+        return self.folder / "earlier"
 
     def workload(self, name):
         settings = [f"training.precision={self.precision}"]
@@ -70,6 +77,10 @@ def compare(name, options):
         yield f"first loss {loss:.5f}, in PyTorch {rival_loss:.5f}; {nnlm('padding'):.1%} padding"
 
         trainers = {"nnlm": nnlm} | rivals
+        if options.against:
+            trainers[f"nnlm at {options.against} "] = stack.enter_context(
+                Earlier(options.earlier, *arguments)
+            )
 
         def warm_up(trainer):
             trainer("start")
@@ -89,7 +100,8 @@ def compare(name, options):
     for label, speed, peak in zip(trainers, speeds, memory, strict=True):
         ratio = "" if label == "nnlm" else f"; nnlm is {speeds[0] / speed:.2f} times as fast"
         yield f"{label:17}{speed:>11,.0f} tokens/s, {peak:>5,.0f} MB on the host{ratio}"
-    yield f"{speeds[0] / max(speeds[1:]):.2f} times the fastest PyTorch; {speeds[0] / limit:.0%} of the limit"
+    fastest = max(speeds[1 : 1 + len(rivals)])
+    yield f"{speeds[0] / fastest:.2f} times the fastest PyTorch; {speeds[0] / limit:.0%} of the limit"
 
 
 def follow(name, options):
@@ -117,9 +129,12 @@ def follow(name, options):
 @click.option("--rounds", default=7, help="The medians of this many turns are reported.")
 @click.option("--seconds", default=1.5, help="The length of a turn.")
 @click.option("--compiled/--no-compiled", default=True, help="Whether torch.compile takes part.")
+@click.option("--against", metavar="REV", help="This commit takes part too: 3d98f7b, or any later one.")
 def main(names, **given):
     with tempfile.TemporaryDirectory() as folder:
         options = Options(Path(folder), **given)
+        if options.against:
+            check_out(options.against, options.earlier)
         for name in names or [*WORKLOADS, *(CHECKS if options.device == "cpu" else ())]:
             click.echo(name)
             measure = follow if options.curve else compare

@@ -17,6 +17,7 @@ import numpy as np
 from bench.feeding import feeding
 from bench.remote import NNLM, Remote, medians
 from bench.runtime import lengths, stepping
+from bench.start import start
 from bench.workloads import WORKLOADS
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import prepare_text
@@ -68,8 +69,8 @@ def prepare(options):
         )
 
     def turn():
-        start = time.perf_counter()
-        return [prepare_text([text], options.folder / "prepared.h5").words / (time.perf_counter() - start)]
+        begun = time.perf_counter()
+        return [prepare_text([text], options.folder / "prepared.h5").words / (time.perf_counter() - begun)]
 
     yield f"{medians(options.rounds, turn)[0]:,.0f} words/s"
 
@@ -109,5 +110,6 @@ def ranks(options):
 
 
 CHECKS = {
-    check.__name__: check for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths)
+    check.__name__: check
+    for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start)
 }
