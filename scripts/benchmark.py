@@ -93,15 +93,19 @@ def compare(name, options):
         def turn():
             return [
                 nnlm("limit", options.seconds),
+                nnlm("peak") if options.device == "cpu" else math.nan,
                 *(each("time", options.seconds) for each in trainers.values()),
             ]
 
-        limit, *speeds = medians(options.rounds, turn)
-    for label, speed, peak in zip(trainers, speeds, memory, strict=True):
+        limit, peak, *speeds = medians(options.rounds, turn)
+    for label, speed, megabytes in zip(trainers, speeds, memory, strict=True):
         ratio = "" if label == "nnlm" else f"; nnlm is {speeds[0] / speed:.2f} times as fast"
-        yield f"{label:17}{speed:>11,.0f} tokens/s, {peak:>5,.0f} MB on the host{ratio}"
+        yield f"{label:17}{speed:>11,.0f} tokens/s, {megabytes:>5,.0f} MB on the host{ratio}"
     fastest = max(speeds[1 : 1 + len(rivals)])
-    yield f"{speeds[0] / fastest:.2f} times the fastest PyTorch; {speeds[0] / limit:.0%} of the limit"
+    yield f"{speeds[0] / fastest:.2f} times the fastest PyTorch"
+    yield f"{1 - speeds[0] / limit:.0%} of a step is outside the products"
+    if options.device == "cpu":
+        yield f"{speeds[0] / peak:.0%} of the multiply-add peak; the products alone reach {limit / peak:.0%}"
 
 
 def follow(name, options):

@@ -120,6 +120,7 @@ class Device(ABC):
     uses_host_memory: bool
     precisions: tuple[Precision, ...]  # those that it has; at any other, it computes in float32
     fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
+    unfusable: frozenset[str]  # operations that are declared row by row, but that it cannot cut so
     ranks: Ranks
 
     @abstractmethod
@@ -137,6 +138,10 @@ class Device(ABC):
     @abstractmethod
     def read(self, source: Array) -> HostArray:
         """Wait for all work given so far, and return a copy."""
+
+    def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        """The calls as it would run them."""
+        return list(calls)
 
     @abstractmethod
     def compile(self, calls: Sequence[Call | Loop]) -> Program:

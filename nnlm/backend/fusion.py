@@ -216,3 +216,15 @@ def row_bytes(members: Iterable[Call]) -> dict[int, int]:
         for each in accesses(call)
         if each.by_row
     }
+
+
+def bytes_moved(call: Call) -> int:
+    """If a call reads each of its arrays once and writes each once. A table counts whole."""
+    read, written = dict[int, int](), dict[int, int]()
+    for member in call.members or [call]:
+        for each in sorted(accesses(member), key=lambda each: each.written):
+            if not each.fresh and each.start not in written:
+                read[each.start] = each.stop - each.start
+            if each.written:
+                written[each.start] = each.stop - each.start
+    return sum(read.values()) + sum(size for start, size in written.items() if start not in call.unkept)

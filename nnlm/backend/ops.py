@@ -420,7 +420,9 @@ class Ops(Recorder):
     def _release_rows(self, slot_of: Out[Ints], claimed: Out[Ints], count: Ints) -> None: ...
 
     @operation
-    def scatter_rows(self, x: Reals, ids: Ints, slot_of: Ints | None, scale: float, out: Out[Reals]) -> None:
+    def scatter_rows(
+        self, x: ByRow[Reals], ids: ByRow[Ints], slot_of: Ints | None, scale: float, out: Out[Reals]
+    ) -> None:
         """out[slot_of[ids[i]]] += scale * x[i]; without slot_of, an id is its own slot."""
 
     # Losses. Each writes a loss a row, and overwrites its scores with `weight` times their gradient.
@@ -482,7 +484,9 @@ class Ops(Recorder):
         """
 
     @operation
-    def noise_offsets(self, noise: Ints, bias: FlatReals, baseline: Reals, out: Out[Reals]) -> None:
+    def noise_offsets(
+        self, noise: ByRow[Ints], bias: FlatReals, baseline: Reals, out: ByRow[New[Reals]]
+    ) -> None:
         """out[k] = bias[noise[k]] - baseline[noise[k]]."""
 
     @operation

@@ -71,6 +71,7 @@ class Recorder:
         self._recording.append(loop)
 
     def call(self, kernel: str, *arguments: Argument, rows: int = 0) -> None:
+        rows = 0 if kernel in self.device.unfusable else rows
         call = Call(kernel, arguments, self.real, self.precision, self.label, rows)
         if self._recording is None:
             self.device.compile([call])()

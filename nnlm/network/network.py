@@ -27,7 +27,7 @@ class Network:
     forward, tally, backward and carry only ask for operations: record them once, with `program`.
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
     carried in. `labels` is the most in a CTC transcript. With fewer `rows` than frames * lanes, the longest
-    chunks have fewer lanes.
+    chunks have fewer lanes. `skip_frozen` leaves out the gradients of frozen layers.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class Network:
         error_clip: float | None = None,
         input_errors: bool = False,
         history_errors: bool = False,
+        skip_frozen: bool = False,
     ) -> None:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
@@ -53,6 +54,12 @@ class Network:
         space.use_lanes(rows // frames)
         space.labels = frames if labels is None else labels
         self._input_errors = input_errors
+        frozen = {name for name, owner in graph.owners.items() if owner.layer.overrides().get("frozen")}
+        self._skipped = {
+            name
+            for name, node in graph.nodes.items()
+            if skip_frozen and node.parameters and frozen.issuperset(node.parameters.values())
+        }
         self._plan_values()
         for key, constant in graph.initial_states.items():
             space.constants[key] = self.ops.array(constant)
@@ -185,7 +192,8 @@ class Network:
                 self._pass_back(layers, self.span)
             for layer, io in layers:
                 self._label(io.name)
-                layer.gradients(io, self.span)
+                if io.name not in self._skipped:
+                    layer.gradients(io, self.span)
                 if io.name in values:
                     io.output.release()
 

@@ -5,7 +5,8 @@ from time import perf_counter
 
 import numpy as np
 
-from nnlm.backend.device import Call, Program
+from nnlm.backend.device import Call, Program, unrolled
+from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import longest_transcript
@@ -52,12 +53,21 @@ def _table(title: str, names: list[str], seconds: list[float]) -> str:
     return "\n".join(lines)
 
 
+def _operation(call: Call) -> str:
+    """A fused call goes by its first member, and counts for that one's layer."""
+    return f"{call.members[0].kernel}+" if call.members else call.kernel
+
+
 def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettings) -> str:
     """Each call is run and waited for alone, so small ones look slower than they are in a real step."""
     calls = step_calls(ops, graph, examples, settings)
     alone = [ops.device.compile([call]) for call in calls]
     *seconds, whole = _median_seconds(ops, [*alone, ops.device.compile(calls)])
-    heading = f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls"
+    launches = list(unrolled(ops.device.launches(calls)))
+    heading = (
+        f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls\n"
+        f"{len(launches):,} launches move {sum(map(bytes_moved, launches)) / 1e6:,.1f} MB"
+    )
     by_layer = _table("layer", [call.label for call in calls], seconds)
-    by_operation = _table("operation", [call.kernel for call in calls], seconds)
+    by_operation = _table("operation", list(map(_operation, calls)), seconds)
     return "\n\n".join([heading, by_layer, by_operation])

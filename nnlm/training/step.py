@@ -89,6 +89,7 @@ class TrainingStep:
                 rows=rows(len(own)),
                 labels=labels,
                 error_clip=settings.error_clip,
+                skip_frozen=True,
             )
             self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
             self.engine = Bptt(self.network, optimizer.status, update)

@@ -1,11 +1,13 @@
 """The trainers that are timed. Each lives in a process of its own, with its own threads and memory."""
 
 import itertools
+import operator
 import re
 import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +16,10 @@ import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import unrolled
+from nnlm.backend.fusion import unfused
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
+from nnlm.compiler import library
 from nnlm.data.batching.source import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.layers.nce import Nce
@@ -85,7 +89,7 @@ class Nnlm(Contestant):
         super().__init__(workload, corpus_path)
         self.parameters = Parameters(Ops(open_device(device, threads)), self.graph)
         self.numbers = itertools.count()
-        self.stepper, self.products = None, {}
+        self.stepper, self.products, self.multiply_adds = None, {}, {}
         self.evaluator = None
         chunks = itertools.islice(self.chunker.epoch(0), 101)
         self.typical = statistics.median_low((len(c.position), at, c) for at, c in enumerate(chunks))[2]
@@ -114,7 +118,12 @@ class Nnlm(Contestant):
         """Frames a second if there were nothing to do but the matrix products of these calls."""
         device = self.parameters.ops.device
         if key not in self.products:
-            self.products[key] = device.compile([call for call in collect() if call.kernel == "gemm"])
+            products = [call for call in unrolled(unfused(collect())) if call.kernel == "gemm"]
+            self.products[key] = device.compile(products)
+            operands = (call.arguments for call in products)
+            self.multiply_adds[key] = (
+                sum(out.size * b.shape[flip] for _, b, out, _, _, flip in operands) / frames
+            )
         start, done = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             self.products[key]()
@@ -131,6 +140,16 @@ class Nnlm(Contestant):
             return stepper.engine.calls(self.typical)
 
         return self._products_alone("train", collect, int(self.typical.advance.sum()), seconds)
+
+    def peak(self):
+        """Frames a second if the products that `limit` found ran at the CPU's multiply-add peak."""
+        threads, count = self.parameters.ops.device.threads, 10**10
+        sums = [np.zeros(1024, np.float32) for _ in range(threads)]
+        calls = [library.bind("bench.peak_kernel", "multiply_adds", own, count) for own in sums]
+        start = time.perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(operator.call, calls))
+        return threads * count / (time.perf_counter() - start) / self.multiply_adds["train"]
 
     def evaluate(self, seconds):
         """Frames a second of exactly normalized evaluation, and the same for its products alone."""

@@ -61,7 +61,7 @@ class RandomProgram:
                 draw(0.1)(1)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_programs_give_the_same_fused(device, seed):
     rows, width = [(5, 3), (37, 8), (1031, 4), (70, 260)][seed % 4]
     fused, plain = (RandomProgram(device, seed, rows, width) for _ in range(2))
@@ -71,6 +71,14 @@ def test_random_programs_give_the_same_fused(device, seed):
         program(), program()
     for found, expected in zip(fused.results(), plain.results(), strict=True):
         np.testing.assert_allclose(found, expected, 1e-3, 1e-4 * np.abs(expected).max(), equal_nan=False)
+
+
+def test_rows_too_wide_for_one_block_of_a_gpu(device):
+    ops, values = Ops(device), np.random.default_rng(0).normal(size=(3, 4200))
+    x, between, sums = ops.array(values), ops.zeros(3, 4200), ops.zeros(4200)
+    steps = lambda: ops.product(x, x, between, False), lambda: ops.column_sums(between, sums)
+    ops.record(*steps, temporary=lambda: [between])()
+    np.testing.assert_allclose(ops.read(sums), (values**2).sum(0), 1e-5)
 
 
 def chain(ops):

@@ -56,4 +56,4 @@ def test_kernels_compile_without_warnings(nvrtc, real, architecture):
     status, log, cubin = compiled(nvrtc, source(np.dtype(real)), architecture, *spills)
     assert (status, log) == (0, "")
     entries = [entry_name(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, np.dtype(real))]
-    assert all(f".text.{entry}\0".encode() in cubin for entry in entries)
+    assert all(f".text.{entry}\0".encode() in cubin for entry in [*entries, "fused"])

@@ -14,7 +14,9 @@ from nnlm.backend.ops import Ops
 def ops_with_a_fault(monkeypatch, kernel, right, wrong):
     text = source(np.dtype(np.float32))
     assert text.count(right) == 1
-    other_entry_points = rf'extern "C" __global__ .*\) (?!{kernel}\()\w+\(.*\n'  # left out, to build quickly
+    other_entry_points = (
+        rf'extern "C" __global__ .*\) (?!{kernel}\()\w+\(.*}}\n'  # left out, to build quickly
+    )
     text = re.sub(other_entry_points, "", text.replace(right, wrong))
     monkeypatch.setattr("nnlm.backend.cuda.device.source", lambda real: text)
     return Ops(CudaDevice(TwinDriver()))
@@ -36,3 +38,11 @@ def test_a_missing_barrier_is_found(monkeypatch):
     error, x, position = ops.zeros(9, 3), ops.zeros(10, 3), ops.zeros(9, dtype=np.int32)
     with pytest.raises(AssertionError, match="a race in shared memory"):
         ops.memory_gradient(error, x, position, 1, 1, 1, ops.zeros(2, 3))
+
+
+def test_a_missing_barrier_between_fused_calls_is_found(monkeypatch):
+    ops = ops_with_a_fault(monkeypatch, "fused", "__syncthreads();  // the next member", "//")
+    x, out = ops.zeros(1024, 64), ops.zeros(1024, 64)
+    program = ops.record(lambda: ops.total(x, None, out, False), lambda: ops.column_sums(out, ops.zeros(64)))
+    with pytest.raises(AssertionError, match="a race in global memory"):
+        program()

@@ -10,11 +10,13 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <type_traits>
 #include <utility>
 
 #define __global__
 #define __device__
 #define __launch_bounds__(threads, blocks)
+#define __grid_constant__ &
 #define __shared__ static
 #define UNWATCHED __attribute__((no_sanitize("thread"), noinline))  // by races.h
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -120,7 +122,7 @@ UNWATCHED __attribute__((cold)) static void misaligned() {
 
 template <class... Parameters, size_t... I>
 void unpack(void (*function)(Parameters...), void** values, std::index_sequence<I...>) {
-    function(*static_cast<Parameters*>(values[I])...);
+    function(*static_cast<std::remove_reference_t<Parameters>*>(values[I])...);
 }
 
 template <class... Parameters>

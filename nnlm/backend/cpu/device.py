@@ -45,6 +45,7 @@ def _is_collective(item: Call | Loop) -> bool:
 class CpuDevice(Device):
     uses_host_memory = True
     fuses_loops = False
+    unfusable = frozenset({"scatter_rows"})  # its threads share out the table, not the rows
     precisions = ("float32",)
 
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:

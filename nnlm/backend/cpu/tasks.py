@@ -16,7 +16,7 @@ from nnlm.backend.signature import SIGNATURES
 from nnlm.compiler import library
 from nnlm.compiler.arguments import PART, pack
 
-_SERIAL = {"claim_rows", "release_rows", "link_nodes", "noise_offsets", "tally", "plan_update"}
+_SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _MULTIPLY_ADDS_A_PART = 400_000
 _SCRATCH_BYTES = (

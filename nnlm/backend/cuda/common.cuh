@@ -2,7 +2,8 @@
 
 // A kernel's parameters are those of its operation in ops.py, and launch_table.py lays out its threads.
 // The arrays that the table calls packed have elements of type Pack.
-#define KERNEL(name) template <class Pack> __device__ inline void name##_body(PARAMETERS_##name)
+// If FUSED, a block works alone, on arrays that hold only its own rows.
+#define KERNEL(name) template <class Pack, bool FUSED> __device__ inline void name##_body(PARAMETERS_##name)
 
 #ifndef CHECK_INDEX  // the tests' host build checks every access
 #define CHECK_INDEX(i, count)
@@ -49,13 +50,16 @@ typedef Array<Index> Longs;
 
 // Each loop strides over the grid, so a grid may be smaller than the work. Most take a single turn, and
 // to unroll one the compiler would count its turns by a slow division.
-#define STRIDE(i, count, block, thread) \
-    _Pragma("unroll 1") for (Index i = Index(blockIdx.block) * blockDim.thread + threadIdx.thread; \
-                             i < (count); i += Index(gridDim.block) * blockDim.thread)
-#define FOR_EACH(i, count) STRIDE(i, count, x, x)        // with the shape `each`
-#define FOR_ROWS(i, count) STRIDE(i, count, x, y)        // with `cells`, `rows` and `blocks`
-#define FOR_COLUMNS(j, count) STRIDE(j, count, y, x)     // with the same
-#define FOR_STRIP_ROWS(i, count) STRIDE(i, count, z, y)  // with `strips`
+#define LOOP(i, start, count, step) _Pragma("unroll 1") for (Index i = (start); i < (count); i += (step))
+#define STRIDE(i, count, block, thread, in_block, block_size) \
+    LOOP(i, FUSED ? in_block : Index(blockIdx.block) * blockDim.thread + threadIdx.thread, count, \
+         FUSED ? block_size : Index(gridDim.block) * blockDim.thread)
+constexpr bool FUSED = false;  // for the functions that kernels call
+#define FOR_EACH(i, count) /* with the shape `each` */ \
+    STRIDE(i, count, x, x, threadIdx.y * blockDim.x + threadIdx.x, FUSED_BLOCK)
+#define FOR_ROWS(i, count) STRIDE(i, count, x, y, threadIdx.y, blockDim.y)  // with `cells`, `rows` and `blocks`
+#define FOR_COLUMNS(j, count) STRIDE(j, count, y, x, threadIdx.x, blockDim.x)  // with the same
+#define FOR_STRIP_ROWS(i, count) STRIDE(i, count, z, y, 0, 1)  // with `strips`
 #define UNROLLED(k, count) _Pragma("unroll") for (int k = 0; k < (count); k++)
 
 template <class T>
@@ -170,12 +174,20 @@ __device__ inline void add_strip_sums(Pack own, Index j, Out<Reals> out) {
 }
 
 // out[j] += the sum over i of term(i, j), where j counts packs.
-template <class Pack, class Term>
+template <class Pack, bool FUSED, class Term>
 __device__ inline void add_column_sums(Index rows, Index columns, Out<Reals> out, Term term) {
-    FOR_STRIP_COLUMNS(j, columns) {
-        Pack sum = 0;
-        if (j < columns) FOR_STRIP_ROWS(i, rows) sum += term(i, j);
-        add_strip_sums(sum, j, out);
+    if constexpr (FUSED) {  // `out` is the block's own
+        FOR_EACH(j, columns) {
+            Pack sum = 0;
+            FOR_STRIP_ROWS(i, rows) sum += term(i, j);
+            packs_of<Pack>(out, 0, out.size())[j] += sum;
+        }
+    } else {
+        FOR_STRIP_COLUMNS(j, columns) {
+            Pack sum = 0;
+            if (j < columns) FOR_STRIP_ROWS(i, rows) sum += term(i, j);
+            add_strip_sums(sum, j, out);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ KERNEL(product) {
 }
 
 KERNEL(column_sums) {
-    add_column_sums<Pack>(x.rows, x.columns, out, [&](Index i, Index j) { return x(i, j); });
+    add_column_sums<Pack, FUSED>(x.rows, x.columns, out, [&](Index i, Index j) { return x(i, j); });
 }
 
 // gelu(x) = x sigmoid(a x + b x^3)
@@ -117,7 +117,7 @@ KERNEL(normalize_backward) {
 }
 
 KERNEL(gain_gradient) {
-    add_column_sums<Pack>(x.rows, x.columns, gradient, [&](Index i, Index j) {
+    add_column_sums<Pack, FUSED>(x.rows, x.columns, gradient, [&](Index i, Index j) {
         return error(i, j) * (x(i, j) - moments(i, 0)) * moments(i, 1);
     });
 }

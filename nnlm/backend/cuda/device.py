@@ -10,6 +10,7 @@ import numpy as np
 from nnlm.backend.cuda.bfloat16 import with_rounded_operands
 from nnlm.backend.cuda.branches import place_in_streams
 from nnlm.backend.cuda.driver import Driver
+from nnlm.backend.cuda.fused import FusedLaunch, as_launches
 from nnlm.backend.cuda.launch import Launch, Product
 from nnlm.backend.cuda.memory import Allocation
 from nnlm.backend.cuda.source import source
@@ -23,7 +24,6 @@ from nnlm.backend.device import (
     Loop,
     Program,
 )
-from nnlm.backend.fusion import unfused
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import RunError
 
@@ -77,6 +77,7 @@ class _Replay:
 class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
+    unfusable = frozenset()
     precisions = ("float32", "tf32", "bfloat16")
 
     def __init__(self, driver: Driver, graphs: bool = True) -> None:
@@ -119,8 +120,11 @@ class CudaDevice(Device):
         self.driver.download(copy.ctypes.data, source)
         return copy
 
+    def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        return list(with_rounded_operands(as_launches(calls), self._allocation))
+
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
-        items = list(with_rounded_operands(unfused(calls), self._allocation))
+        items = self.launches(calls)
         steps = [self._step(item) for item in items]
 
         def capture() -> Program:
@@ -149,7 +153,7 @@ class CudaDevice(Device):
         if call.kernel in (ALL_REDUCE, ALL_GATHER):
             exchange = getattr(self.driver, call.kernel)
             return lambda turn: exchange(*next(Loop([call], [following], turn + 1).turn(turn)).arguments)
-        launch = Launch(call, following)
+        launch = FusedLaunch(call, following) if call.members else Launch(call, following)
         if 0 in launch.shape.grid:
             return lambda turn: None
         if call.real not in self._modules:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, final
 
 from nnlm.backend.cuda.branches import STREAMS, Place
+from nnlm.backend.cuda.fused import FusedLaunch
 from nnlm.backend.cuda.launch import Launch
 from nnlm.backend.cuda.source import OPTIONS
 from nnlm.backend.device import Array, Program
@@ -122,7 +123,7 @@ class Driver:
         module.compile()
         return lambda name: int(module.get_function(name).kernel.ptr)
 
-    def launch(self, kernel: int, launch: Launch) -> None:
+    def launch(self, kernel: int, launch: Launch | FusedLaunch) -> None:
         grid, block = launch.shape
         self._cupy.cuda.driver.launchKernel(
             kernel, *grid, *block, 0, self._stream.ptr, launch.pointers_address, 0

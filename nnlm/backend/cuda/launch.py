@@ -19,7 +19,7 @@ _FLOAT32, _FLOAT64, _TF32 = 68, 70, 77  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
 
 
-class _PackedArray(NamedTuple):
+class PackedArray(NamedTuple):
     """`Array` of common.cuh."""
 
     address: int
@@ -42,7 +42,7 @@ def _fits(argument: Argument, parameter: Parameter, real: np.dtype[Any]) -> bool
     return isinstance(argument, int | np.integer | np.bool_) and parameter.kind is Kind.INDEX
 
 
-def _check(call: Call) -> None:
+def check(call: Call) -> None:
     """A launch checks nothing: a wrong argument would just be misread."""
     parameters = SIGNATURES[call.kernel]
     if len(call.arguments) != len(parameters):
@@ -54,7 +54,7 @@ def _check(call: Call) -> None:
             raise TypeError(f"{call.kernel} in {call.real} takes {kind} {parameter.name}, not {given}")
 
 
-def _pack_size(call: Call) -> int:
+def pack_size(call: Call) -> int:
     if PACK not in pack_sizes(call.kernel, call.real):
         return 1
     for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
@@ -68,16 +68,16 @@ def _pack_size(call: Call) -> int:
     return PACK
 
 
-def _values(call: Call, pack: int) -> dict[str, Any]:
+def kernel_values(call: Call, pack: int) -> dict[str, Any]:
     """The arguments as the kernel sees them."""
     values: dict[str, Any] = {}
     for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
         unit = pack if LAYOUTS[call.kernel].is_packed(parameter.name) else 1
         if argument is None:
-            values[parameter.name] = _PackedArray(0, 0, 0)
+            values[parameter.name] = PackedArray(0, 0, 0)
         elif isinstance(argument, Array):
             rows, *columns = *argument.shape[:-1], argument.shape[-1] // unit
-            values[parameter.name] = _PackedArray(argument.address, rows, math.prod(columns))
+            values[parameter.name] = PackedArray(argument.address, rows, math.prod(columns))
         elif isinstance(argument, float):  # its bits, at the front of a word
             values[parameter.name] = int.from_bytes(call.real.type(argument).tobytes(), "little", signed=True)
         else:
@@ -90,7 +90,7 @@ def _words(values: dict[str, Any]) -> tuple[list[int], list[int]]:
     words, starts = list[int](), []
     for value in values.values():
         starts.append(len(words))
-        words += value if isinstance(value, _PackedArray) else [value]
+        words += value if isinstance(value, PackedArray) else [value]
     return words, starts
 
 
@@ -99,9 +99,9 @@ class Launch:
     """A kernel's launch in any turn of a loop, from its calls in the first two; or one call, given twice."""
 
     def __init__(self, call: Call, following: Call) -> None:
-        _check(call)
-        pack = _pack_size(call) if following is call else min(_pack_size(call), _pack_size(following))
-        values = _values(call, pack)
+        check(call)
+        pack = pack_size(call) if following is call else min(pack_size(call), pack_size(following))
+        values = kernel_values(call, pack)
         self.entry = entry_name(call.kernel, pack)
         self.shape: Shape = LAYOUTS[call.kernel].shape(SimpleNamespace(**values))
         words, starts = _words(values)
@@ -109,7 +109,7 @@ class Launch:
         self.pointers = self.words.ctypes.data + 8 * np.array(starts, np.int64)  # one an argument
         self.pointers_address = self.pointers.ctypes.data
         self._first = self.words.copy()
-        self._move = None if following is call else _words(_values(following, pack))[0] - self._first
+        self._move = None if following is call else _words(kernel_values(following, pack))[0] - self._first
 
     def move_to(self, turn: int) -> None:
         if self._move is not None:

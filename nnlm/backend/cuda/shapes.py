@@ -3,11 +3,14 @@
 import math
 from typing import NamedTuple
 
-# The kernels know these four.
+# The kernels know these.
 WARP = 32
 STRIP = 16  # the width of a block of `strips`, and its greatest height
 TILE = 8  # frames that a thread of the FSMN filter has
 GRADIENT_TAPS = 8  # taps whose gradient it sums
+FUSED_BLOCK = 128
+SHARED_BYTES = 24 << 10  # of a block of the fused kernel
+SLOTS = 120  # in its argument, which may have 4 KB
 
 LARGEST_BLOCK = 512  # which leaves a thread 128 registers
 MOST_BLOCKS = 65535  # in one direction; loops stride over the rest
@@ -62,3 +65,9 @@ def strips(rows: float, columns: int, sums: int = 1) -> Shape:
     down = min(STRIP, 4 * max(1, math.ceil(rows / 4)))  # a thread at least for each real of the strip
     across = math.ceil(columns / STRIP)
     return _shape((sums, across, min(rows / down, _MOST_SUMMING_BLOCKS / max(1, sums * across))), STRIP, down)
+
+
+def fused(rows: int) -> Shape:
+    """A warp a row, or a whole block if the rows are too few to fill a GPU."""
+    down = FUSED_BLOCK // WARP if rows >= 1024 else 1
+    return _shape((min(rows / down, 4 * _MOST_SUMMING_BLOCKS), 1, 1), FUSED_BLOCK // down, down)

@@ -132,7 +132,7 @@ def draw_noise(part: Part, cumulative: Floats, random: Ints, salt: int, ids: Int
 
 @kernel
 def noise_offsets(part: Part, noise: Ints, bias: Floats, baseline: Floats, out: Floats) -> None:
-    for k in range(len(noise)):
+    for k in range(*share(len(noise), part)):
         out[k] = bias[noise[k]] - baseline[noise[k]]
 
 

@@ -16,10 +16,10 @@ from nnlm.backend.cpu.kernels.jit import Floats, Part, inline, kernel
 from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
 from nnlm.compiler.target import host
 
-_REGISTERS = Registers.of(host())
-_VECTOR, _TILE_ROWS, _TILE_VECTORS = _REGISTERS.bytes, _REGISTERS.tile_rows, _REGISTERS.tile_vectors
+REGISTERS = Registers.of(host())
+_VECTOR, _TILE_ROWS, _TILE_VECTORS = REGISTERS.bytes, REGISTERS.tile_rows, REGISTERS.tile_vectors
 _PANEL_STEP = _TILE_VECTORS * _VECTOR
-_DOT_ROWS, _DOT_COLUMNS = tiles.DOT_ROWS, tiles.dot_columns(_REGISTERS)
+_DOT_ROWS, _DOT_COLUMNS = tiles.DOT_ROWS, tiles.dot_columns(REGISTERS)
 _STRAIGHT, _FLIPPED, _FLIPPED_AND_COPIED = tiles.STRAIGHT, tiles.FLIPPED, tiles.FLIPPED_AND_COPIED
 _LINE = 64
 _DEPTH = 512  # the most terms of the sum in a panel
@@ -30,7 +30,7 @@ _THIN = 24  # for so few rows, copying b would cost more than it saves
 _PANEL_BYTES = (_DEPTH + 16) * _PANEL_STEP
 
 
-def _part(write: Callable[..., None]) -> Any:
+def tile_function(write: Callable[..., None]) -> Any:
     """A function of `tiles` for compiled code, called with an array of its type and a tuple of integers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -42,9 +42,7 @@ def _part(write: Callable[..., None]) -> Any:
             function.linkage = "internal"
             function.attributes.add("noinline")  # it needs all the registers
             own = ir.IRBuilder(function.append_basic_block())
-            write(
-                VectorCode(own, _REGISTERS, context.get_value_type(signature.args[0].dtype)), *function.args
-            )
+            write(VectorCode(own, REGISTERS, context.get_value_type(signature.args[0].dtype)), *function.args)
             own.ret_void()
         builder.call(function, arguments)
 
@@ -53,9 +51,9 @@ def _part(write: Callable[..., None]) -> Any:
     )
 
 
-_multiply_tile, _dot_tile = _part(tiles.multiply_tile), _part(tiles.dot_tile)
-_copy_panel, _transpose_panel = _part(tiles.copy_panel), _part(tiles.transpose_panel)
-_prefetch_tile, _finish_tile = _part(tiles.prefetch_tile), _part(tiles.finish_tile)
+_multiply_tile, _dot_tile = tile_function(tiles.multiply_tile), tile_function(tiles.dot_tile)
+_copy_panel, _transpose_panel = tile_function(tiles.copy_panel), tile_function(tiles.transpose_panel)
+_prefetch_tile, _finish_tile = tile_function(tiles.prefetch_tile), tile_function(tiles.finish_tile)
 
 
 @inline

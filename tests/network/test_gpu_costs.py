@@ -1,0 +1,50 @@
+"""What a step would ask of a GPU. It is counted from the recorded calls, and nothing runs."""
+
+from pathlib import Path
+
+import pytest
+from case_data import schema
+from cuda_twin import TwinDriver
+
+from nnlm.backend.cuda import CudaDevice
+from nnlm.backend.device import Loop, unrolled
+from nnlm.backend.fusion import bytes_moved
+from nnlm.backend.ops import Ops
+from nnlm.config.load import load_config
+from nnlm.network.graph import Graph
+from nnlm.network.parameters import Parameters
+from nnlm.training.step import TrainingStep
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def launches(name, *settings):
+    config, device, recorded = load_config(CONFIGS / f"{name}.yaml", settings), CudaDevice(TwinDriver()), []
+    device.compile = recorded.append
+    TrainingStep(Parameters(Ops(device), Graph(config.model, schema(10_000))), config.training)
+    return device.launches(recorded[-1])
+
+
+@pytest.mark.parametrize(("name", "most"), [("ptb-fast", 90), ("ptb-lstm", 190)])
+def test_a_step_has_few_launches(name, most):
+    assert len(list(unrolled(launches(name)))) <= most
+
+
+def test_a_recurrent_frame_is_one_product_and_one_kernel():
+    loops = [item for item in launches("ptb-lstm") if isinstance(item, Loop)]
+    assert [sorted(call.kernel for call in loop.first) for loop in loops] == [["fused", "gemm"]] * 4
+
+
+def test_fusion_saves_a_step_many_bytes(monkeypatch):
+    fused = sum(map(bytes_moved, launches("ptb-fast", "training.batch_size=64")))
+    monkeypatch.setenv("NNLM_FUSION", "0")
+    assert fused < 0.8 * sum(map(bytes_moved, launches("ptb-fast", "training.batch_size=64")))
+
+
+def test_an_array_counts_once_for_reading_and_once_for_writing(cpu):
+    ops = Ops(cpu)
+    x, between, out = (ops.zeros(5, 5) for _ in range(3))
+    steps = lambda: ops.total(x, x, between, False), lambda: ops.product(between, x, out, True)
+    assert list(map(bytes_moved, ops.collect(*steps))) == [200, 400]
+    assert list(map(bytes_moved, ops.plan(*steps))) == [400]
+    assert list(map(bytes_moved, ops.plan(*steps, temporary=lambda: [between]))) == [300]
