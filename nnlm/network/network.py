@@ -199,11 +199,11 @@ class Network:
 
     def _pass_back(self, layers: list[tuple[Layer, LayerIO]], span: Span) -> None:
         for layer, io in layers:
+            self._label(io.name)
             # Implied nodes only pass errors on, and layers with a history clip frame by frame.
             implied = self.graph.nodes[io.name].implied_by
             if io.name in self.space.values and not implied and not layer.own_history:
                 io.clip_error(io.output, span)
-            self._label(io.name)
             layer.backward(io, span)
 
     def carry(self) -> None:

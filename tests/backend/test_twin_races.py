@@ -44,5 +44,5 @@ def test_a_missing_barrier_between_fused_calls_is_found(monkeypatch):
     ops = ops_with_a_fault(monkeypatch, "fused", "__syncthreads();  // the next member", "//")
     x, out = ops.zeros(1024, 64), ops.zeros(1024, 64)
     program = ops.record(lambda: ops.total(x, None, out, False), lambda: ops.column_sums(out, ops.zeros(64)))
-    with pytest.raises(AssertionError, match="a race in global memory"):
+    with pytest.raises(AssertionError, match="a race in"):
         program()

@@ -21,15 +21,17 @@ def profiled():
 
 def test_profile_lists_every_layer_and_changes_nothing():
     train("output=plain")
-    _, by_layer, by_operation = profiled()
+    heading, by_layer, by_operation = profiled()
     assert set(by_layer) == LAYERS
-    assert by_operation["gemm"][0] == 9
+    assert by_operation["gemm"][0] + by_operation["gemm+"][0] == 9
+    assert f"\n{sum(calls for calls, *_ in by_layer.values())} launches move " in heading
     assert bits("run") == bits("plain")
 
 
 def test_time_goes_to_the_layer_and_operation_that_took_it(monkeypatch):
     """As on a GPU, the work takes its time only when it is waited for, and a first run takes much longer."""
     milliseconds = {("fsmn1.linear", "gemm"): 2, ("output", "gemm"): 5, ("(optimizer)", "plan_update"): 4}
+    monkeypatch.setenv("NNLM_FUSION", "0")
     clock = SimpleNamespace(now=0.0, queued=0.0)
     real_compile, real_read = CpuDevice.compile, CpuDevice.read
 

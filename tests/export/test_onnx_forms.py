@@ -193,6 +193,6 @@ def test_the_check_catches_a_wrong_flush(export, monkeypatch):
         return right(layer, replace(at, inputs=[cleaned]))
 
     monkeypatch.setitem(onnx_layers.FORMS, Memory, reading_past_the_end)
-    monkeypatch.setattr(onnx_layers.Place, "masked", lambda at, x, first=0: x)
+    monkeypatch.setattr(onnx_layers.FormContext, "masked", lambda at, x, first=0: x)
     with pytest.raises(RunError, match="differs"):
         export(checkpoint_of((_AHEAD, "type: mse")))
