@@ -15,6 +15,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.errors import InputError
+from nnlm.formats.arpa import NEVER
 from nnlm.formats.text import START, UNKNOWN
 from nnlm.lm.mixture import best_weight, mix
 from nnlm.lm.ngram import Ngram
@@ -44,10 +45,10 @@ class JointVocabulary:
         # The n-gram may have a word of its own for the network's unknown one.
         named = self._unknown if ngram.unknown == UNKNOWN else ngram.unknown
         self._counterpart = named if named in ngram.words else UNKNOWN
-        self._network_words = set(spec.text_vocabulary.words) - {START, self._unknown}
+        self._network_words = set(spec.text_vocabulary.words) - {self._unknown}
         self._ngram_words = ngram.words - {self._counterpart}
         self._network_sharers = 1 + len(self._ngram_words - self._network_words)
-        self._ngram_sharers = 1 + len(self._network_words - self._ngram_words)
+        self._ngram_sharers = 1 + len(self._network_words - self._ngram_words - {START})
 
     def warn_of_mismatch(self) -> None:
         """If the n-gram hardly knows the network's training text, as when their case or units differ."""
@@ -68,16 +69,21 @@ class JointVocabulary:
 
     def both_models(self, sentences: Iterable[Sequence[str]], neural: HostArray) -> BothModels:
         """`neural` has the network's own log-probabilities of the sentences' words, each then its `</s>`."""
-        network_oov, ngram_oov = bytearray(), bytearray()
+        network_oov, ngram_oov, starts = bytearray(), bytearray(), bytearray()
+        # A word list may give the network a `<s>` to predict, which an n-gram never does.
+        spellings = {self._unknown: self._counterpart, START: UNKNOWN}
+        start = START if START in self._network_words else None
 
         def respelled() -> Iterator[list[str]]:
             for sentence in sentences:
-                words = [self._counterpart if word == self._unknown else word for word in sentence]
+                words = [spellings.get(word, word) for word in sentence]
                 network_oov.extend([*(word not in self._network_words for word in sentence), False])
                 ngram_oov.extend([*(word not in self._ngram.words for word in words), False])
+                starts.extend([*(word == start for word in sentence), False])
                 yield words
 
         counted = self._ngram.log_probs(respelled())
+        counted[np.frombuffer(starts, bool)] = math.log(10) * NEVER
         return BothModels(
             neural - math.log(self._network_sharers) * np.frombuffer(network_oov, bool),
             counted - math.log(self._ngram_sharers) * np.frombuffer(ngram_oov, bool),

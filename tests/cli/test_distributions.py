@@ -10,7 +10,7 @@ import pytest
 from every_command import commands_with
 from language_rig import generate, score, vocabulary
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm
+from runs import ONE_CORE, evaluate, nnlm, train
 
 # It lacks three of the network's words, and has two others. Its probabilities sum to one.
 NGRAM = {"</s>": 0.1, "a": 0.2, "b": 0.1, "yak": 0.3, "gnu": 0.1, "<unk>": 0.2}
@@ -88,6 +88,15 @@ def test_probabilities_sum_to_one(command, mixed):
     words, options = ([*OUTCOMES, "yak", "gnu"], ["--ngram=lm.arpa"]) if mixed else (OUTCOMES, [])
     tolerance = 1e-3 if command == "rescore" else 1e-4
     assert np.exp(LOG_PROBS[command](words, options)).sum() == approx(1, abs=tolerance)
+
+
+def test_a_mixture_keeps_what_the_network_gives_to_a_listed_start_marker():
+    Path("words.txt").write_text("\n".join(["<s>", *OUTCOMES[:-1]]), "utf-8")
+    train("data.vocabulary={file: words.txt}", "output=listed", max_steps=1)
+    words = [*OUTCOMES, "<s>", "yak", "gnu"]
+    text = "".join(f"a {word} a\n" for word in words)
+    printed = nnlm("score", "listed", "--per-token", "--ngram=lm.arpa", *ONE_CORE, stdin=text).stdout
+    assert np.exp(np.loadtxt(printed.splitlines())[:, 1]).sum() == approx(1, abs=5e-5)
 
 
 def test_sampling_draws_from_those_probabilities():
