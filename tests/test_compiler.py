@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from nnlm.compiler import library
+
 ROOT = Path(__file__).parents[1]
 JOB = """
 import logging, sys
@@ -66,6 +68,13 @@ def test_a_job_runs_where_nothing_can_be_written(tmp_path):
     """Not even root can make a folder under a file."""
     (output,) = run_jobs(tmp_path, "int64", cache="job.py")
     assert "NUMBA_CACHE_DIR" in output and output.endswith("200 False\n")
+
+
+@pytest.mark.parametrize(("megabytes", "processes"), [(300, 1), (1024, 2), (64_000, 8)])
+def test_compilers_fit_in_a_containers_memory(monkeypatch, megabytes, processes):
+    monkeypatch.setattr(library, "usable_cores", lambda: 64)
+    monkeypatch.setattr(library, "usable_memory", lambda: megabytes << 20)
+    assert library.compiler_processes() == processes
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")

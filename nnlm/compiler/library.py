@@ -16,13 +16,14 @@ import llvmlite.binding as llvm
 from nnlm.compiler import cache
 from nnlm.compiler.arguments import PART, pack
 from nnlm.compiler.target import host
-from nnlm.machine import usable_cores
+from nnlm.machine import usable_cores, usable_memory
 
 log = logging.getLogger(__name__)
 
 ENTRY = "entry"  # void entry(words, turn, part, parts)
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # which releases the interpreter's lock
-_MOST_PROCESSES = 8  # each takes about 200 MB
+_MOST_PROCESSES = 8
+_PROCESS_BYTES = 200 << 20
 
 
 class Function(NamedTuple):
@@ -76,6 +77,11 @@ def _announce(processes: int) -> None:
     )
 
 
+def compiler_processes() -> int:
+    """A container may have many cores and little memory, half of which is left to the program."""
+    return max(1, min(usable_cores(), _MOST_PROCESSES, usable_memory() // 2 // _PROCESS_BYTES))
+
+
 def load(functions: Iterable[Function]) -> None:
     """Those that the cache lacks are compiled side by side, so ask for many at once."""
     missing = []
@@ -88,7 +94,7 @@ def load(functions: Iterable[Function]) -> None:
     if missing:
         from nnlm.compiler.workers import compile_all
 
-        processes = min(usable_cores(), _MOST_PROCESSES)
+        processes = compiler_processes()
         _announce(processes)
         for function, code in zip(missing, compile_all(missing, processes), strict=True):
             cache.write(_file_name(function), code)
