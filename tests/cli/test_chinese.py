@@ -71,6 +71,19 @@ def test_every_command_takes_and_gives_plain_text():
     assert json.loads(session.get_modelmeta().custom_metadata_map["units"]) == "unspaced-chars"
 
 
+@pytest.mark.parametrize("space", [[], ["<space>"]])
+def test_a_listed_tag_is_one_symbol_as_it_is_in_transcripts(space):
+    Path("tokens.txt").write_text("\n".join([*TOKENS, "[noise]", *space]), "utf-8")
+    Path("train.txt").write_text("今天 [noise] 好\n" * 9, "utf-8")
+    train(*LISTED, max_steps=1)
+    found = evaluate("run", "train.txt")
+    assert (found["tokens"], found["oov"]) == (9 * (5 + 2 * len(space)), 0)
+    symbols = ["好", *space, "[noise]"]
+    assert scores("好 [noise]", "--per-token") == approx(Reference().log_probs(symbols), abs=1e-4)
+    with h5py.File("run/best.h5") as file:
+        assert file.attrs["version"] == 2
+
+
 @pytest.mark.parametrize("text", ["今天天气很好\n", "今天\u3000天气\u3000很好\n", "ab" * 100])
 def test_a_text_without_words_has_no_perplexity_a_word(text):
     train("data.units=chars", max_steps=1)

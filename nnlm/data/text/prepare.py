@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.text.advice import Spacing, warn_of_character_list, warn_of_rival
-from nnlm.data.text.units import SPACE, Units, UnitSettings
+from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
 from nnlm.errors import InputError
 from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN, WordNumbering, display_name
@@ -61,7 +61,9 @@ def prepare_text(
         if not isinstance(units, Units):  # otherwise they are a model's, as is the unknown word
             settings = (units or UnitSettings()).for_list(listed, rule.file)
             units = settings.learn(words, counts.tolist(), rule.unknown)
-            warn_of_rival(source, list(compress(words, counts)), listed or [], units.unknown)
+            used = list(compress(words, counts))
+            units = units.keeping_whole(tags_among(listed or ()).intersection(used))
+            warn_of_rival(source, used, listed or [], units.unknown)
         if units.kind != "words":
             words, counts, blocks = _split(units, words, counts, sentences, blocks)
             if spacing.has_words:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import final
 
-from nnlm.data.text.units import SPACE, UNSPACED, Units, UnitSettings
+from nnlm.data.text.units import SPACE, UNSPACED, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.formats.text import UNKNOWN
@@ -32,7 +32,7 @@ class TranscriptUnits:
         listed = listed or units.inventory()
         if listed is None:
             return cls(units)
-        return cls(units, _without_blank(listed, symbols or settings.model), _tags(listed))
+        return cls(units, _without_blank(listed, symbols or settings.model), tags_among(listed))
 
     @classmethod
     def trained(cls, frontend: str | None, symbols: Sequence[str]) -> "TranscriptUnits":
@@ -40,7 +40,7 @@ class TranscriptUnits:
         units = saved_units(frontend, symbols)
         if units.kind == "chars" and SPACE not in symbols:  # it can never write one
             units = Units.of(UNSPACED)
-        return cls(units, whole=_tags(symbols))
+        return cls(units, whole=tags_among(symbols))
 
     @cached_property
     def unknown(self) -> str | None:
@@ -54,10 +54,6 @@ class TranscriptUnits:
 def saved_units(frontend: str | None, symbols: Sequence[str]) -> Units:
     """Transcripts that were saved without their units are characters if one symbol is a space."""
     return Units.of("chars") if not frontend and SPACE in symbols else Units(frontend)
-
-
-def _tags(symbols: Sequence[str]) -> frozenset[str]:
-    return frozenset(each for each in symbols if len(each) > 2 and each[0] + each[-1] in ("<>", "[]"))
 
 
 def _without_blank(listed: Sequence[str], source: Path | None) -> list[str]:

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import logging
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
@@ -39,9 +39,9 @@ class Units:
             self.kind: UnitKind = {name: name for name in get_args(UnitKind)}[saved["units"]]
             self.model: str | None = saved["model"] if self.kind == "sentencepiece" else None  # in base64
             self.unknown: str = saved.get("unknown", UNKNOWN).strip()  # the word for all that a model lacks
+            self._whole = _MARKERS.union([self.unknown], saved.get("tags", ()))
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(_DAMAGED) from None
-        self._whole = _MARKERS | {self.unknown}
 
     @cached_property
     def _pieces(self) -> Any:
@@ -62,6 +62,12 @@ class Units:
             saved["unknown"] = unknown
         return cls(None if saved == {"units": "words"} else json.dumps(saved))
 
+    def keeping_whole(self, words: Set[str]) -> "Units":
+        """The same units, in which each of these words is one symbol."""
+        if self.kind not in ("chars", UNSPACED) or not (tags := words - self._whole - {SPACE}):
+            return self
+        return Units(json.dumps(json.loads(self.frontend or "{}") | {"tags": sorted(tags)}))
+
     def splits_like(self, other: "Units") -> bool:
         """Smaller units keep the unknown word whole, so for them its spelling matters."""
         alike = (self.kind, self.model) == (other.kind, other.model)
@@ -74,7 +80,7 @@ class Units:
         return [self._pieces.id_to_piece(index) for index in range(self._pieces.get_piece_size())]
 
     def split(self, word: str, whole: Container[str] | None = None) -> list[str]:
-        """A word's symbols, as they are after another word. Those in `whole`, or else markers, are one."""
+        """A word's symbols, as after another word. Markers and tags, or those in `whole`, are one."""
         whole = self._whole if whole is None else whole
         if self._pieces is not None:
             if word in whole:
@@ -114,11 +120,16 @@ class Units:
         return symbol.encode(errors="replace")
 
 
+def tags_among(symbols: Iterable[str]) -> frozenset[str]:
+    """Those such as [noise] and <spk>."""
+    return frozenset(each for each in symbols if len(each) > 2 and each[0] + each[-1] in ("<>", "[]"))
+
+
 def format_version(stream: str, frontend: str | None) -> int:
     """The lowest format of corpus or checkpoint whose readers all understand a stream's `frontend`."""
     saved = json.loads(frontend or "{}")
     known = ("words", "chars", "sentencepiece") if stream == "tokens" else ("words", "chars")
-    return 2 if "unknown" in saved or saved.get("units", "words") not in known else 1
+    return 2 if "unknown" in saved or "tags" in saved or saved.get("units", "words") not in known else 1
 
 
 def _load(model: bytes) -> Any:
