@@ -25,6 +25,12 @@ def validations(monkeypatch):
     return figures
 
 
+def test_a_cpu_says_that_it_computes_in_float32_and_does():
+    assert "float32" not in train("output=plain", max_steps=3).stderr
+    assert "the CPU computes in float32" in train(precision="bfloat16", max_steps=3).stderr
+    assert bits("run/last.h5") == bits("plain/last.h5")
+
+
 def test_a_run_leaves_its_folder_and_prints_only_the_result():
     result = train(log_every=10)
     files = {"config.yaml", "best.h5", "last.h5", "train.log", "metrics.jsonl", "test.json", "data"}
