@@ -1,1 +1,1 @@
-"""BLAS and Numba kernels on one team of threads."""
+"""Compiled kernels on one team of threads."""

@@ -19,9 +19,8 @@ from nnlm.compiler.arguments import PART, pack
 _SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _MULTIPLY_ADDS_A_PART = 400_000
-_SCRATCH_BYTES = (
-    640 << 10
-)  # of each part: for a product's panel and block, or the rows that a fused call does not keep
+# Of each part: for a product's panel and block, or the rows that a fused call does not keep.
+_SCRATCH_BYTES = 640 << 10
 _BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time
 _LINE = 64
 _THIN_ROWS = 24
