@@ -41,9 +41,9 @@ def usable_cores() -> int:
     return min([len(visible_cores()), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def usable_memory() -> int:
-    """In bytes."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    limits += [limit for (limit,) in _limits("memory", ("memory.max",), ("memory.limit_in_bytes",))]
+def usable_memory(processes: int = 1) -> int:
+    """In bytes, for each of so many equal processes. They share the machine's and the cgroup's."""
+    shared = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    shared += [limit for (limit,) in _limits("memory", ("memory.max",), ("memory.limit_in_bytes",))]
+    limits = min(shared) // processes, resource.getrlimit(resource.RLIMIT_AS)[0]
     return min(limit for limit in limits if limit > 0)

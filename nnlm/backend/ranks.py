@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _GRACE_SECONDS = 3
+JOINING = "use `srun --mpi=pmi2` with MPICH, `srun --mpi=pmix` with Open MPI, or that MPI's own mpiexec"
 
 
 @final
@@ -26,6 +27,7 @@ class Ranks:
         self.leads = self.rank == 0
         self._node = mpi and self._world.Split_type(mpi.COMM_TYPE_SHARED)
         self.rank_on_node: int = self._node.rank if mpi else 0
+        self.size_on_node: int = self._node.size if mpi else 1
 
     def count_on_node(self, value: object) -> int:
         """How many of this machine's ranks give the same value."""
@@ -94,7 +96,5 @@ def join_ranks() -> Ranks:
             f"mpi4py finds no MPI library ({str(error).splitlines()[0]}); load or install one"
         ) from None
     if ranks.size != sizes[0]:
-        raise InputError(
-            f"{sizes[0]} ranks were started, but mpi4py sees {ranks.size}; use its MPI's own mpiexec"
-        )
+        raise InputError(f"{sizes[0]} ranks were started, but mpi4py sees {ranks.size}; {JOINING}")
     return ranks

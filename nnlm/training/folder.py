@@ -15,6 +15,7 @@ from nnlm.config.run import Config
 from nnlm.config.yaml_text import read_yaml
 from nnlm.errors import InputError, RunError
 from nnlm.files import atomic_write, remove_leftovers
+from nnlm.training.srun import alone_among_tasks
 
 
 @final
@@ -30,7 +31,7 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, has_ranks: bool = False) -> Iterator[None]:
         """Keep other trainers out. Folders made here are removed again if nothing was put in them."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the output {self.path} is a file; give a folder")
@@ -44,6 +45,8 @@ class RunFolder:
             except OSError as error:
                 raise RunError(f"cannot make the run folder {self.path}: {error.strerror}") from None
             stack.callback(os.close, descriptor)
+            if not has_ranks:
+                stack.enter_context(alone_among_tasks(self.path))
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

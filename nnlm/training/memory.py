@@ -10,38 +10,44 @@ from nnlm.backend.ops import Ops
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.errors import InputError
+from nnlm.machine import usable_memory
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
 
 
-def _copies(settings: TrainingSettings, device: Device) -> tuple[int, int]:
-    """Of the weights' size: the weights and moments, and the host's copies where they share that memory."""
+def _copies(settings: TrainingSettings) -> tuple[int, int]:
+    """Of the weights' size: those on the device, and those that a rank has on the host to save or resume."""
     optimizer, moments = settings.optimizer, 2
     if optimizer.type == "sgd":
         moments = 1 if optimizer.momentum else 0
     for_saving = 1 + moments + (settings.schedule.type == "newbob")  # which keeps weights to go back to
-    return 1 + moments, for_saving if device.uses_host_memory else 0
+    return 1 + moments, for_saving
 
 
 def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) -> None:
-    specs, copies = graph.parameters, sum(_copies(settings, device))
-    dense_gradients = sum(spec.size for spec in specs.values() if not spec.rows)
-    needed = 4 * (copies * graph.parameter_count + dense_gradients)
-    if needed > device.memory_bytes():
-        largest = max(specs, key=lambda name: specs[name].size)
-        raise InputError(
-            f"model: its {graph.parameter_count:,} parameters need {needed / 1e9:,.1f} GB of memory, "
-            f"and {_room(device)}; lower the layers' sizes or the vocabulary. "
-            f"The largest is '{largest}', of {' x '.join(map(str, specs[largest].shape))}"
-        )
+    specs, neighbours = graph.parameters, device.ranks.size_on_node
+    on_device, on_host = (4 * copies * graph.parameter_count for copies in _copies(settings))
+    on_device += 4 * sum(spec.size for spec in specs.values() if not spec.rows)  # dense gradients
+    needs = [(on_device + on_host * device.uses_host_memory, device.memory_bytes(), _room(device))]
+    if not device.uses_host_memory:
+        host = usable_memory(neighbours)
+        needs.append((on_host, host, _has("host, which saves them,", host, neighbours)))
+    for needed, available, room in needs:
+        if needed > available:
+            largest = max(specs, key=lambda name: specs[name].size)
+            raise InputError(
+                f"model: its {graph.parameter_count:,} parameters need {needed / 1e9:,.1f} GB of memory, "
+                f"and {room}; lower the layers' sizes or the vocabulary. "
+                f"The largest is '{largest}', of {' x '.join(map(str, specs[largest].shape))}"
+            )
 
 
 def check_room_to_save(graph: Graph, settings: TrainingSettings, device: Device) -> None:
     """Beside all that is planned, or MemoryError."""
-    if copies := _copies(settings, device)[1]:
-        Ops(device).zeros(copies * graph.parameter_count)
+    if device.uses_host_memory:
+        Ops(device).zeros(_copies(settings)[1] * graph.parameter_count)
 
 
 def planned_evaluator(
@@ -81,4 +87,9 @@ def refusing_large_chunks(settings: TrainingSettings, device: Device) -> Iterato
 
 
 def _room(device: Device) -> str:
-    return f"the {device.description.partition(',')[0]} has {device.memory_bytes() / 1e9:,.1f} GB"
+    sharing = device.ranks.size_on_node if device.uses_host_memory else 1
+    return _has(device.description.partition(",")[0], device.memory_bytes(), sharing)
+
+
+def _has(owner: str, nbytes: int, ranks: int) -> str:
+    return f"the {owner} has {nbytes / 1e9:,.1f} GB" + f" for each of this machine's {ranks} ranks" * (ranks > 1)

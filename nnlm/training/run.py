@@ -61,7 +61,7 @@ def train(
     Among several ranks, this is the leader's part; the others `follow`.
     """
     folder, settings = RunFolder(config.output), config.training
-    with folder.locked(), ExitStack() as stack:
+    with folder.locked(has_ranks=device.ranks.size > 1), ExitStack() as stack:
         # 1. Read and check everything. A run that is refused leaves the folder as it was.
         folder.check_inputs(input_files(config) | ({"the config": source} if source else {}))
         start = choose_start(config, source)

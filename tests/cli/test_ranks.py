@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from runs import bits, metrics, saved_step, train, train_arguments
 
+from nnlm.machine import usable_memory
 from nnlm.network.checkpoint import load_checkpoint
 
 MPIEXEC = shutil.which(
@@ -123,6 +124,13 @@ def test_a_killed_rank_ends_the_job_which_resumes_to_the_same_bits():
 def test_the_leaders_refusal_ends_all_ranks():
     _, log = on_two_ranks(*train_arguments("data.train=absent.txt"), code=2)
     assert log.count("nnlm: error") == 1 and "absent.txt" in log and "Traceback" not in log
+
+
+def test_a_model_that_fits_once_but_not_twice_is_refused():
+    size = usable_memory() * 3 // 4 // (4 * 7 * (8 + 1 + 6))  # AdamW has 7 copies of these layers' weights
+    wide = f"model.layers=[{{type: embedding, size: 8}}, {{type: linear, size: {size}}}, {{type: softmax}}]"
+    _, log = on_two_ranks(*train_arguments(wide), code=2)
+    assert "model: its" in log and f"{usable_memory() / 2e9:,.1f} GB for each of this machine's 2 ranks" in log
 
 
 def test_a_warning_to_one_rank_saves_and_a_lowered_horizon_validates_that():

@@ -68,7 +68,7 @@ class CpuDevice(Device):
         return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
 
     def memory_bytes(self) -> int:
-        return usable_memory()
+        return usable_memory(self.ranks.size_on_node)
 
     def write(self, target: Array, source: HostArray) -> None:
         ctypes.memmove(target.address, source.ctypes.data, target.nbytes)
