@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nnlm.backend.ranks import Ranks
 
 ALL_REDUCE, ALL_GATHER = "all_reduce", "all_gather"  # calls that involve all ranks, and are not kernels
+EXCHANGE = "(exchange)"  # the label of those that sum gradients, and of the kernels between them
 FUSED = "fused"  # a call that is made of others
 
 Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]

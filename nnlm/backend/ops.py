@@ -528,8 +528,8 @@ class Ops(Recorder):
         """x = the sum of every rank's x."""
 
     @operation
-    def all_gather(self, x: AnyArray, out: Out[AnyArray]) -> None:
-        """out = every rank's x, end to end."""
+    def all_gather(self, x: AnyArray, out: Out[AnyArray], count: Ints | None = None) -> None:
+        """out = every rank's x, end to end. A rank's rows past its count[0] may be left out."""
 
     # Updates. `codes` gives the layouts of status, rules and pieces.
 

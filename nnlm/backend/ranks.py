@@ -58,11 +58,16 @@ class Ranks:
             element = self._mpi.Datatype.fromcode(type_code)
             self._world.Allreduce(self._mpi.IN_PLACE, [_memory(address, count * element.size), element])
 
-    def concatenate(self, source: int, nbytes: int, target: int) -> None:
-        if self._mpi:
-            self._world.Allgather(_memory(source, nbytes), _memory(target, nbytes * self.size))
-        else:
+    def concatenate(self, source: int, nbytes: int, target: int, used: int | None = None) -> None:
+        """Each rank has `nbytes` of the target, and with `used` sends only so many."""
+        whole = _memory(target, nbytes * self.size)
+        if not self._mpi:
             ctypes.memmove(target, source, nbytes)
+        elif used is None:
+            self._world.Allgather(_memory(source, nbytes), whole)
+        else:
+            places = self._world.allgather(used), range(0, nbytes * self.size, nbytes)
+            self._world.Allgatherv(_memory(source, used), [whole, places, self._mpi.BYTE])
 
     @contextmanager
     def ending_together(self) -> Iterator[None]:

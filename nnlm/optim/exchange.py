@@ -1,39 +1,78 @@
-"""Summing the ranks' gradients."""
+"""Summing the ranks' gradients, in the order in which the backward pass finishes them."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import final
 
 import numpy as np
 
 from nnlm.backend.codes import Status
-from nnlm.backend.device import Array
+from nnlm.backend.device import EXCHANGE, Array
+from nnlm.layers.buffers import Parameter
 from nnlm.network.parameters import Gradients
+
+_BUCKET = 1 << 20  # elements; neighbouring dense gradients go together until they have so many
 
 
 @final
 class Exchange:
-    """`most_frames` is the size of the largest rank's chunk, which bounds the table rows that one can use."""
+    """`names` has the parameters in their layers' order.
 
-    def __init__(self, gradients: Gradients, most_frames: int) -> None:
-        self._gradients, ops = gradients, gradients.ops
-        self._gathered: dict[str, tuple[Array, Array]] = {}  # every rank's ids and rows, for each table
-        for name, table in gradients.of.items():
-            if table.slots:
-                rows = ops.device.ranks.size * gradients.capacity(name, most_frames)
-                self._gathered[name] = ops.zeros(rows, dtype=np.int32), ops.zeros(rows, table.value.shape[1])
+    `most_frames` is the size of the largest rank's chunk, which bounds the table rows that one can use.
+    """
+
+    def __init__(self, gradients: Gradients, names: Iterable[str], most_frames: int) -> None:
+        self._ops = ops = gradients.ops
+        self._parts: list[Callable[[], None]] = []
+        places = gradients.places
+        unsent = max(
+            (place.stop for name, place in places.items() if not gradients.of[name].slots), default=0
+        )
+        for name in reversed(list(names)):
+            start = places[name].start
+            if gradients.of[name].slots:
+                self._parts.append(
+                    self._plan_table(gradients.of[name], gradients.capacity(name, most_frames))
+                )
+            elif unsent - start >= _BUCKET or not start:
+                self._parts.append(partial(ops.all_reduce, gradients.flat[start:unsent]))
+                unsent = start
 
     def sum(self, status: Array) -> None:
         """Ask for the operations after which every rank has the whole step's loss, count and gradients."""
-        gradients, ops = self._gradients, self._gradients.ops
-        ops.all_reduce(status[Status.LOSS : Status.COUNT + 1])
-        dense = [place.stop for name, place in gradients.places.items() if name not in self._gathered]
-        if dense:
-            ops.all_reduce(gradients.flat[: max(dense)])
-        for name, (ids, rows) in self._gathered.items():
-            table, capacity = gradients.of[name], len(ids) // ops.device.ranks.size
-            assert table.slots
-            ops.release_rows(*table.slots)
-            ops.all_gather(table.slots[1][:capacity], ids)
-            ops.all_gather(table.gradient[:capacity], rows)
-            ops.clear(table.gradient[:capacity])
-            for start in range(0, len(ids), capacity):  # a rank at a time, so that all add in one order
-                table.add_rows(ops, ids[start : start + capacity], rows[start : start + capacity])
+        self._ops.label = EXCHANGE
+        self._ops.all_reduce(status[Status.LOSS : Status.COUNT + 1])
+        for part in self._parts:
+            part()
+
+    def _plan_table(self, table: Parameter, capacity: int) -> Callable[[], None]:
+        ops, (words, width) = self._ops, table.value.shape
+        ids = ops.zeros(ops.device.ranks.size * capacity, dtype=np.int32)  # every rank's
+        # A GPU would send the unused rows too, and an all-reduce moves at most twice the table.
+        if not ops.device.uses_host_memory and len(ids) >= 2 * words:
+            return partial(self._sum_whole, table, ids, ops.zeros(words, width))
+        return partial(self._sum_rows, table, ids, ops.zeros(len(ids), width))
+
+    def _sum_rows(self, table: Parameter, ids: Array, rows: Array) -> None:
+        ops, capacity = self._ops, len(ids) // self._ops.device.ranks.size
+        assert table.slots
+        _, claimed, count = table.slots
+        ops.all_gather(table.gradient[:capacity], rows, count)
+        ops.release_rows(*table.slots)
+        ops.all_gather(claimed[:capacity], ids)
+        ops.clear(table.gradient[:capacity])
+        for start in range(0, len(ids), capacity):  # a rank at a time, so that all add in one order
+            table.add_rows(ops, ids[start : start + capacity], rows[start : start + capacity])
+
+    def _sum_whole(self, table: Parameter, ids: Array, whole: Array) -> None:
+        """The update still touches only the rows that some rank used."""
+        ops, capacity = self._ops, len(ids) // self._ops.device.ranks.size
+        assert table.slots
+        _, claimed, _ = table.slots
+        ops.release_rows(*table.slots)
+        ops.clear(whole)
+        ops.scatter_rows(table.gradient[:capacity], claimed[:capacity], None, 1.0, whole)
+        ops.all_reduce(whole)
+        ops.all_gather(claimed[:capacity], ids)
+        ops.claim_rows(ids, *table.slots)
+        ops.gather_rows(whole, claimed, 1.0, table.gradient)

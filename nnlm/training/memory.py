@@ -92,4 +92,6 @@ def _room(device: Device) -> str:
 
 
 def _has(owner: str, nbytes: int, ranks: int) -> str:
-    return f"the {owner} has {nbytes / 1e9:,.1f} GB" + f" for each of this machine's {ranks} ranks" * (ranks > 1)
+    return f"the {owner} has {nbytes / 1e9:,.1f} GB" + f" for each of this machine's {ranks} ranks" * (
+        ranks > 1
+    )

@@ -68,11 +68,11 @@ class TrainingStep:
         self.optimizer = optimizer = Optimizer(parameters, gradients, settings)
         ops, ranks = parameters.ops, parameters.ops.device.ranks
         own = ranks.lanes(lanes)
-        exchange = Exchange(gradients, rows(-(-lanes // ranks.size))) if ranks.size > 1 else None
+        most_frames = rows(-(-lanes // ranks.size))
+        exchange = Exchange(gradients, parameters.graph.parameters, most_frames) if ranks.size > 1 else None
 
         def update(random: Array) -> None:
             if exchange:
-                ops.label = "(exchange)"
                 exchange.sum(optimizer.status)
             ops.label = "(optimizer)"
             optimizer.update(random)

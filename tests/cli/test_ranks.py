@@ -87,8 +87,22 @@ def test_whole_utterances_and_rtrl(layers, settings):
     assert_same_weights("one", "run")
 
 
-def test_cuda_ranks_exchange_inside_the_graph_and_one_process_can_go_on():
-    settings = {"optimizer": SGD, "mode": "streamed"}
+def test_a_rank_sends_only_the_rows_that_it_used():
+    script = (
+        "import numpy as np; from nnlm.backend.ranks import join_ranks; "
+        "from nnlm.backend.cpu.device import CpuDevice; from nnlm.backend.ops import Ops; "
+        "ranks = join_ranks(); ops = Ops(CpuDevice(1, ranks)); out = ops.zeros(6, 2); "
+        "count = ops.array([1 + ranks.rank], np.int32); "
+        "ops.all_gather(ops.array(np.full((3, 2), 5 + ranks.rank)), out, count); "
+        "assert ops.read(out).T.tolist() == [[5, 0, 0, 6, 6, 0]] * 2"
+    )
+    on_two_ranks(program=("-c", script))
+
+
+@pytest.mark.parametrize("chunk_size", [4, 32], ids=["rows", "whole table"])
+def test_cuda_ranks_exchange_inside_the_graph_and_one_process_can_go_on(chunk_size):
+    Path("train.txt").write_text("".join(f"w{i % 53} w{i * i % 47} a b\n" for i in range(150)))
+    settings = {"optimizer": SGD, "mode": "streamed", "batch_size": 4, "chunk_size": chunk_size, "epochs": 3}
     train(TIED, "output=one", "data.test=null", max_steps=8, **settings)
     twin = [str(Path(__file__).with_name("rank_on_twin.py"))]
     arguments = train_arguments(TIED, "data.test=null", max_steps=5, **settings)
@@ -130,7 +144,9 @@ def test_a_model_that_fits_once_but_not_twice_is_refused():
     size = usable_memory() * 3 // 4 // (4 * 7 * (8 + 1 + 6))  # AdamW has 7 copies of these layers' weights
     wide = f"model.layers=[{{type: embedding, size: 8}}, {{type: linear, size: {size}}}, {{type: softmax}}]"
     _, log = on_two_ranks(*train_arguments(wide), code=2)
-    assert "model: its" in log and f"{usable_memory() / 2e9:,.1f} GB for each of this machine's 2 ranks" in log
+    assert (
+        "model: its" in log and f"{usable_memory() / 2e9:,.1f} GB for each of this machine's 2 ranks" in log
+    )
 
 
 def test_a_warning_to_one_rank_saves_and_a_lowered_horizon_validates_that():

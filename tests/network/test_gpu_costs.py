@@ -7,7 +7,8 @@ from case_data import schema
 from cuda_twin import TwinDriver
 
 from nnlm.backend.cuda import CudaDevice
-from nnlm.backend.device import Loop, unrolled
+from nnlm.backend.cuda.branches import place_in_streams
+from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Loop, unrolled
 from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.config.load import load_config
@@ -18,9 +19,9 @@ from nnlm.training.step import TrainingStep
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def launches(name, *settings):
+def launches(name, *settings, ranks=1):
     config, device, recorded = load_config(CONFIGS / f"{name}.yaml", settings), CudaDevice(TwinDriver()), []
-    device.compile = recorded.append
+    device.compile, device.ranks.size = recorded.append, ranks
     TrainingStep(Parameters(Ops(device), Graph(config.model, schema(10_000))), config.training)
     return device.launches(recorded[-1])
 
@@ -33,6 +34,25 @@ def test_a_step_has_few_launches(name, most):
 def test_a_recurrent_frame_is_one_product_and_one_kernel():
     loops = [item for item in launches("ptb-lstm") if isinstance(item, Loop)]
     assert [sorted(call.kernel for call in loop.first) for loop in loops] == [["fused", "gemm"]] * 4
+
+
+def test_upper_layers_are_exchanged_while_the_lower_ones_are_still_at_work():
+    calls = launches("80k-nce", ranks=2)
+    lowest = max(number for number, call in enumerate(calls) if call.label.startswith("fsmn1"))
+    last, earlier = {}, []  # for each call, all that must be done before it
+    for number, (stream, waits_for) in enumerate(place_in_streams(calls)):
+        direct = {*waits_for, last.get(stream)} - {None}
+        earlier.append(direct.union(*(earlier[other] for other in direct)))
+        last[stream] = number
+    early = [call for call, done in zip(calls, earlier, strict=True) if lowest not in done]
+    for kernel in ALL_GATHER, ALL_REDUCE:
+        assert max(call.arguments[0].nbytes for call in early if call.kernel == kernel) > 10**6
+
+
+def test_many_gpus_exchange_no_more_than_the_table():
+    calls = launches("80k-nce", "training.batch_size=4096", ranks=8)
+    received = [call.arguments[1].nbytes for call in calls if call.kernel == ALL_GATHER]
+    assert max(received) == 8 * 10_000 * 4  # only the rows' ids
 
 
 def test_fusion_saves_a_step_many_bytes(monkeypatch):

@@ -93,8 +93,9 @@ class CpuDevice(Device):
 
         return run
 
-    def _exchange(self, x: Array, out: Array | None = None) -> None:
+    def _exchange(self, x: Array, out: Array | None = None, count: Array | None = None) -> None:
         if out is None:
             self.ranks.sum_in_place(x.address, x.size, x.dtype.char)
         else:
-            self.ranks.concatenate(x.address, x.nbytes, out.address)
+            used = None if count is None else x[: int(self.read(count)[0])].nbytes
+            self.ranks.concatenate(x.address, x.nbytes, out.address, used)

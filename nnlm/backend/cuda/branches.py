@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nnlm.backend.accesses import Access, accesses
-from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Call, Loop
+from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, EXCHANGE, Call, Loop
 
 STREAMS = 4
 
@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 def _is_exchange(item: Call | Loop) -> bool:
     calls = item.first if isinstance(item, Loop) else [item]
-    return any(call.kernel in (ALL_REDUCE, ALL_GATHER) for call in calls)
+    return any(call.kernel in (ALL_REDUCE, ALL_GATHER) or call.label == EXCHANGE for call in calls)
 
 
 def _conflicts(items: Sequence[Call | Loop]) -> Iterator[set[int]]:
@@ -41,20 +41,22 @@ def _conflicts(items: Sequence[Call | Loop]) -> Iterator[set[int]]:
 def place_in_streams(items: Sequence[Call | Loop], streams: int = STREAMS) -> list[Place]:
     """An item goes behind one that it must wait for anyway, or else into the stream that has rested longest.
 
-    Exchanges between ranks all go into stream 0, which keeps them in the same order on every rank.
+    Exchanges between ranks have the last stream to themselves. That keeps them in the same order on every
+    rank, and lets each start once its gradients are done, while the backward pass goes on.
     """
+    computing = range(streams - any(map(_is_exchange, items)))
     places = list[Place]()
     last = [-1] * streams  # the latest item of each stream
     finished = {-1: last.copy()}  # once an item is done: the latest item of each stream known to be done
     for number, (item, conflicts) in enumerate(zip(items, _conflicts(items), strict=True)):
         needed = [max((finished[other][s] for other in conflicts), default=-1) for s in range(streams)]
-        free = [s for s in range(streams) if last[s] <= needed[s]]
+        free = [s for s in computing if last[s] <= needed[s]]
         if _is_exchange(item):
-            stream = 0
+            stream = streams - 1
         elif free:
             stream = max(free, key=last.__getitem__)
         else:
-            stream = min(range(streams), key=last.__getitem__)
+            stream = min(computing, key=last.__getitem__)
         known, waits_for = finished[last[stream]], []
         for other in sorted(conflicts, reverse=True):
             if other > known[places[other].stream]:

@@ -151,8 +151,8 @@ class CudaDevice(Device):
             product = Product(call, following)
             return lambda turn: self.driver.gemm(*product.arguments(turn))
         if call.kernel in (ALL_REDUCE, ALL_GATHER):
-            exchange = getattr(self.driver, call.kernel)
-            return lambda turn: exchange(*next(Loop([call], [following], turn + 1).turn(turn)).arguments)
+            exchange = getattr(self.driver, call.kernel)  # without a count, since a graph's sizes are fixed
+            return lambda turn: exchange(*next(Loop([call], [following], turn + 1).turn(turn)).arguments[:2])
         launch = FusedLaunch(call, following) if call.members else Launch(call, following)
         if 0 in launch.shape.grid:
             return lambda turn: None
