@@ -18,9 +18,11 @@ from nnlm.backend.cpu.kernels.jit import (
     share,
     zero,
 )
+from nnlm.backend.cpu.kernels.vectors import Registers
+from nnlm.compiler.target import host
 
 _BLOCK = 64  # columns whose sums fit the vector registers
-_GROUP, _GROUP_BLOCK = 4, 32  # the same for several rows, which then share what they load
+_GROUP, _GROUP_BLOCK = 4, Registers.of(host()).bytes // 2  # the same for rows that share what they load
 _ROWS_AT_ONCE = 32  # stay in cache while every tap's gradient reads them
 
 

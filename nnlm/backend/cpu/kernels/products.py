@@ -53,7 +53,7 @@ def tile_function(write: Callable[..., None]) -> Any:
 
 _multiply_tile, _dot_tile = tile_function(tiles.multiply_tile), tile_function(tiles.dot_tile)
 _copy_panel, _transpose_panel = tile_function(tiles.copy_panel), tile_function(tiles.transpose_panel)
-_prefetch_tile, _finish_tile = tile_function(tiles.prefetch_tile), tile_function(tiles.finish_tile)
+_finish_tile = tile_function(tiles.finish_tile)
 
 
 @inline
@@ -141,6 +141,7 @@ def gemm(
                     _copy_panel(out, (terms, width, _at(b, k, j), b.strides[0], panel))
                 next_j, next_k = (j + width, k) if j + width < right else (left, 0 if last else k + depth)
                 next_b = _at(b, next_j, next_k) if flip_b else _at(b, next_k, next_j)
+                shift = bias + j * size if last and bias else 0
 
                 # 2. The block's tiles. The first panel brings a into the cache.
                 for i in range(first, min(bottom, first + block), _TILE_ROWS):
@@ -154,14 +155,21 @@ def gemm(
                         at_a, a_step = copy, _TILE_ROWS * size
                     elif flip_a and rows == _TILE_ROWS and j + width < right:
                         form = _FLIPPED_AND_COPIED
-                    target = _at(out, i, j), out.strides[0]
-                    _prefetch_tile(out, (rows,) + target)
-                    _multiply_tile(
-                        out,
-                        (rows, vectors, form, at_a, a_step, at_b, b_step, terms, sums, copy)
-                        + wish_a
-                        + wish_b,
+                    ending = _at(out, i, j), out.strides[0], add | k, shift, relu if last else 0
+                    whole = rows == _TILE_ROWS and width == _TILE_VECTORS * lanes
+                    operands = (
+                        rows,
+                        vectors,
+                        form,
+                        at_a,
+                        a_step,
+                        at_b,
+                        b_step,
+                        terms,
+                        0 if whole else sums,
+                        copy,
                     )
-                    ending = add | k, bias + j * size if last and bias else 0, relu if last else 0
-                    _finish_tile(out, (rows, width, sums) + target + ending)
+                    _multiply_tile(out, operands + wish_a + wish_b + ending)
+                    if not whole:
+                        _finish_tile(out, (rows, width, sums) + ending)
                 j += width

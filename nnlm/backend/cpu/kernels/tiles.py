@@ -22,17 +22,54 @@ def _sums_step(code: VectorCode) -> int:
     return code.registers.tile_vectors * code.registers.bytes
 
 
+def _finished(code: VectorCode, value: Any, before: Any, shift: Any, floor: Any) -> Any:
+    builder = code.builder
+    value = builder.fadd(value if before is None else builder.fadd(value, before), shift)
+    return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)  # NaN stays
+
+
+def _floor(code: VectorCode, relu: Any) -> Any:
+    return code.spread(code.builder.select(code.is_set(relu), code.real(0.0), code.real(float("-inf"))))
+
+
+def _shift(code: VectorCode, bias: Any, offset: Any, mask: Any = None) -> Any:
+    shift = code.variable(code.zero)
+    with code.builder.if_then(code.is_set(bias)):
+        code.builder.store(code.load(code.at(bias, 1, offset), mask), shift)
+    return code.builder.load(shift)
+
+
+def _finish_from_registers(
+    code: VectorCode, totals: list[list[Any]], out: Any, out_step: Any, add: Any, bias: Any, relu: Any
+) -> None:
+    """`finish_tile` for a whole tile."""
+    builder, floor = code.builder, _floor(code, relu)
+    for v, column in enumerate(zip(*totals, strict=True)):
+        offset = v * code.registers.bytes
+        shift = _shift(code, bias, offset)
+        with builder.if_else(code.is_set(add)) as branches:
+            for adds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    for i, total in enumerate(column):
+                        target = code.at(code.at(out, 1, offset), i, out_step)
+                        before = code.load(target) if adds else None
+                        code.store(_finished(code, builder.load(total), before, shift, floor), target)
+
+
 def multiply_tile(
     code: VectorCode, rows: Any, vectors: Any, form: Any, a: Any, a_step: Any, b: Any, b_step: Any,
     inner: Any, sums: Any, copy: Any, next_a: Any, next_a_step: Any, next_b: Any, next_b_step: Any,
+    *ending: Any,
 ) -> None:  # fmt: skip
     """sums = a b, or a' b. The tile stays in registers, and each number of a is spread over a row of b.
 
-    Meanwhile it prefetches inner / 2 lines from next_a on, and as many from next_b on.
+    Meanwhile it prefetches inner / 2 lines from next_a on, and as many from next_b on. With `sums` of 0, a
+    whole tile goes straight out; `ending` is then the last five arguments of `finish_tile`.
     """
     builder, registers = code.builder, code.registers
 
     def write_tile(height: int, width: int, layout: int) -> None:
+        whole = (height, width) == (registers.tile_rows, registers.tile_vectors)
         totals = [[code.variable(code.zero) for _ in range(width)] for _ in range(height)]
         row_step, inner_step = (a_step, code.itemsize) if layout == STRAIGHT else (code.itemsize, a_step)
 
@@ -45,16 +82,34 @@ def multiply_tile(
             if layout == FLIPPED_AND_COPIED:  # last, or LLVM would spread a's numbers from this load, slowly
                 code.copy(code.at(a, k, a_step), code.at(copy, k, height * code.itemsize), height)
 
-        with code.loop(builder.ashr(inner, I64(1))) as pair:
+        for i, offset in product(range(height), range(0, width * registers.bytes, 64)):
+            code.prefetch(code.at(code.at(ending[0], i, ending[1]), 1, offset), level=1)
+
+        # 1. Terms by fours if there is nothing to prefetch, then by pairs, then the last.
+        fours = I64(0)
+        if whole and layout != FLIPPED_AND_COPIED:
+            wishes = code.is_set(builder.or_(next_a_step, next_b_step))
+            fours = builder.select(wishes, fours, builder.ashr(inner, I64(2)))
+            with code.loop(fours) as four:
+                for k in range(4):
+                    add_term(code.at(I64(k), four, 4))
+        with code.loop(code.at(builder.ashr(inner, I64(1)), fours, -2)) as pair:
             code.prefetch(code.at(next_a, pair, next_a_step))
             code.prefetch(code.at(next_b, pair, next_b_step))
             for k in range(2):
-                add_term(code.at(I64(k), pair, 2))
+                add_term(code.at(code.at(I64(k), pair, 2), fours, 4))
         with builder.if_then(code.is_set(builder.and_(inner, I64(1)))):
             add_term(builder.sub(inner, I64(1)))
-        for i, row in enumerate(totals):
-            for v, total in enumerate(row):
-                code.store(builder.load(total), code.at(sums, 1, i * _sums_step(code) + v * registers.bytes))
+
+        # 2. The sums leave the registers.
+        with builder.if_else(code.is_set(sums)) as (by_way_of_sums, straight_out):
+            with by_way_of_sums:
+                for i, v in product(range(height), range(width)):
+                    place = code.at(sums, 1, i * _sums_step(code) + v * registers.bytes)
+                    code.store(builder.load(totals[i][v]), place)
+            with straight_out:
+                if whole:
+                    _finish_from_registers(code, totals, *ending)
 
     done = builder.append_basic_block()
     choice = builder.switch(code.at(code.at(form, rows, 3), vectors, 32), done)
@@ -119,27 +174,16 @@ def finish_tile(
     relu: Any,
 ) -> None:
     """out = sums, plus out with `add`, plus the bias unless its address is 0; and then a ReLU if asked."""
-    builder = code.builder
-    floor = code.spread(builder.select(code.is_set(relu), code.real(0.0), code.real(float("-inf"))))
+    builder, floor = code.builder, _floor(code, relu)
     for offset, mask in _each_vector(code, columns):
-        shift = code.variable(code.zero)
-        with builder.if_then(code.is_set(bias)):
-            builder.store(code.load(builder.add(bias, offset), mask), shift)
+        shift = _shift(code, bias, offset, mask)
         with builder.if_else(code.is_set(add)) as branches:
             for adds, branch in zip((True, False), branches, strict=True):
                 with branch, code.loop(rows) as i:
                     target = code.at(builder.add(out, offset), i, out_step)
                     value = code.load(code.at(builder.add(sums, offset), i, _sums_step(code)))
-                    value = builder.fadd(value, code.load(target, mask)) if adds else value
-                    value = builder.fadd(value, builder.load(shift))
-                    value = builder.select(builder.fcmp_ordered("<", value, floor), floor, value)  # NaN stays
-                    code.store(value, target, mask)
-
-
-def prefetch_tile(code: VectorCode, rows: Any, out: Any, out_step: Any) -> None:
-    with code.loop(rows) as i:
-        for offset in range(0, _sums_step(code), 64):
-            code.prefetch(code.at(code.at(out, i, out_step), offset, 1), level=1)
+                    before = code.load(target, mask) if adds else None
+                    code.store(_finished(code, value, before, shift, floor), target, mask)
 
 
 def copy_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
