@@ -1,7 +1,6 @@
 """Writing files so that no failure damages an old one."""
 
 import os
-import secrets
 import shutil
 import stat
 import tempfile
@@ -47,7 +46,7 @@ def remove_scratch() -> None:
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary name beside `path`. What is written there replaces `path` if the block succeeds."""
     target = Path(os.path.realpath(path))  # write through a symbolic link, not over it
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"{path} is a folder or a device; give the name of a file to write")

@@ -1,4 +1,7 @@
-"""The Python API's entry points, which `import nnlm` offers."""
+"""The Python API's entry points, which `import nnlm` offers.
+
+What only training needs is imported when it is called, so that a model loads quickly.
+"""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -10,15 +13,11 @@ from numpy.typing import DTypeLike
 from nnlm.api.model import Model
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
-from nnlm.config.load import load_config
 from nnlm.errors import InputError
 from nnlm.lm.cache import Cache
 from nnlm.lm.ngram import Ngram
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
 from nnlm.runtime.stepping import State
-from nnlm.training import run
-from nnlm.training.adapt import starting_values
-from nnlm.training.datasets import config_graph
 
 __all__ = ["Cache", "Model", "Ngram", "State", "build", "load", "train"]
 
@@ -50,6 +49,10 @@ def build(
     dtype: DTypeLike = "float32",
 ) -> Model:
     """A config's model, with the weights that training would start from. `settings` are as for --set."""
+    from nnlm.config.load import load_config
+    from nnlm.training.adapt import starting_values
+    from nnlm.training.datasets import config_graph
+
     loaded = load_config(Path(config), settings)
     source = load_checkpoint(loaded.init_from) if loaded.init_from else None
     graph = config_graph(loaded, source)
@@ -66,6 +69,9 @@ def train(
     threads: int | None = None,
 ) -> Model:
     """Do what `nnlm train` does, and return the best model. The log goes to the logger "nnlm"."""
+    from nnlm.config.load import load_config
+    from nnlm.training import run
+
     loaded = load_config(Path(config), settings, None if output is None else Path(output))
     run.train(loaded, open_device(device, threads), Path(config))
     return load(loaded.output, device=device, threads=threads)

@@ -1,17 +1,18 @@
 """A model on a device. This is the Python API, and what the commands that use a model call."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlm.api.opening import Data, Paths, SpeechOptions, name_of, open_for
 from nnlm.api.turns import each_in_turn, in_turn
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
@@ -36,6 +37,9 @@ from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
 from nnlm.runtime.sweep import Mode
 from nnlm.training.gradient import Gradient, loss_and_gradient
+
+if TYPE_CHECKING:  # it brings in every importer, which scoring does not need
+    from nnlm.api.opening import Data, Paths
 
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
@@ -93,6 +97,8 @@ class Model:
         self, data: Data, allow_pipes: bool = False, references: Paths | None = None, **speech: Any
     ) -> AbstractContextManager[Corpus]:
         """Recordings become features, and words symbols, as the model's own did. See `SpeechOptions`."""
+        from nnlm.api.opening import SpeechOptions, open_for
+
         options = SpeechOptions(allow_pipes=allow_pipes, references=references, **speech)
         return open_for(self.graph, data, options, with_targets=bool(references) or options.folder_labels)
 
@@ -110,6 +116,8 @@ class Model:
         """The path of what is evaluated; None for arrays."""
         if data is None:
             return str(self.config.data.valid or self.config.data.train)
+        from nnlm.api.opening import name_of
+
         return None if isinstance(data, Mapping) else name_of(data)
 
     @in_turn
@@ -141,6 +149,8 @@ class Model:
         runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
         if ngram and cache:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
+        from nnlm.api.opening import SpeechOptions, open_for
+
         options = SpeechOptions(**speech)
         if data is None:
             options.refuse_without_speech()

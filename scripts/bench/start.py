@@ -1,5 +1,6 @@
 """How long commands take to start, each in a new process."""
 
+import compileall
 import subprocess
 import tempfile
 import time
@@ -53,6 +54,7 @@ def _cold(options, folder):
 
 
 def start(options):
+    compileall.compile_dir(ROOT / "nnlm", quiet=1)  # as an install does
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         yield _warm(options, Path(folder))
         if options.against:
