@@ -19,6 +19,7 @@ from nnlm.backend.ops import Ops
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
 from nnlm.errors import InputError, suggest
+from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
 from nnlm.lm.interpolation import fitted_weight, interpolated
@@ -289,6 +290,20 @@ class Model:
             ):
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
+
+    def align(
+        self, data: Data, *, frame_shift: float | None = None, **speech: Any
+    ) -> Iterator[tuple[str, list[CtmWord]]]:
+        """Each utterance's key, and its transcript's words with their times, as `nnlm align` finds them."""
+        from nnlm.api.opening import SpeechOptions, open_for
+        from nnlm.decoding.align import align, ctc_output, frame_seconds
+
+        name, options = ctc_output(self.graph), SpeechOptions(**speech)
+        if frame_shift is not None and not frame_shift > 0:
+            raise InputError(f"--frame-shift {frame_shift}: give a number of milliseconds above 0")
+        with open_for(self.graph, data, options, with_targets=True) as corpus:
+            pieces, seconds = self.pieces(corpus, output=name), frame_seconds(self.graph, frame_shift)
+            yield from align(self.graph, corpus, pieces, seconds, options.skip_bad)
 
     @in_turn
     def pieces(

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from nnlm.cli import (
+    align,
     evaluate,
     export,
     generate,
@@ -82,6 +83,7 @@ for _command in (
     rescore.rescore,
     generate.generate,
     predict.predict,
+    align.align,
     info.info,
     plot.plot,
     export.export,

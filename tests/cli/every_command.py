@@ -1,11 +1,15 @@
 """All commands, found from the CLI. A new one is tested once GOOD has its required parameters."""
 
+import functools
+import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import click
 import pytest
 import soundfile
 from language_rig import arpa
+from runs import nnlm, train
 
 from nnlm.cli.main import main
 
@@ -20,12 +24,14 @@ GOOD = {
     "output": "new.safetensors",
 }
 GOOD_FOR = {
+    "align": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.ctm"},
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare table": {"inputs": "table.csv"},
     "prepare audio": {"inputs": "sound.wav"},
     "prepare kaldi": {"inputs": "features.ark"},
 }
+TAKE_CTC = {"align"}  # their checkpoint is no language model
 WRITTEN = {"folder", "output"}
 FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}
 
@@ -42,7 +48,22 @@ COMMANDS = dict(_leaves(main))
 PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMMANDS[command].params]
 
 
+@functools.cache
+def _ctc_files():
+    """A corpus with transcripts, and a CTC model of it."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("ark").write_text("key [\n1 2\n3 1\n0 0\n2 2 ]\n")
+        Path("text").write_text("key a b\n")
+        Path("config.yaml").write_text("model: {layers: [{type: ctc}]}\ndata: {train: spoken.h5}\n")
+        nnlm("prepare", "kaldi", "ark", "--transcripts=text", "-o", "spoken.h5")
+        train("output=ctc", epochs=1)
+        return {name: Path(name).read_bytes() for name in ("spoken.h5", "ctc/best.h5")}
+
+
 def write_inputs():
+    Path("ctc").mkdir(exist_ok=True)
+    for name, content in _ctc_files().items():
+        Path(name).write_bytes(content)
     Path("lm.arpa").write_text(arpa(), "utf-8")
     Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
     Path("table.csv").write_text("x,y\n1,2\n3,4\n")

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
-from every_command import commands_with
+from every_command import TAKE_CTC, commands_with
 from language_rig import generate, score, vocabulary
 from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, train
@@ -79,7 +79,9 @@ LOG_PROBS = {
     "predict": by_predict,
     "export": by_export,
 }
-CASES = [(command, False) for command in commands_with("checkpoint") if command != "generate"]
+CASES = [
+    (command, False) for command in commands_with("checkpoint") if command not in {"generate", *TAKE_CTC}
+]
 CASES += [(command, True) for command in commands_with("ngram")]
 
 

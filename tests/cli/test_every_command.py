@@ -95,7 +95,7 @@ def test_cuda_never_falls_back(trained, command, name):
 def test_an_incomplete_checkpoint_is_refused(trained, command, name, damage):
     with h5py.File("run/best.h5", "r+") as file:
         del file[damage]
-    assert "best.h5 is damaged" in refusal(*arguments(command))
+    assert "best.h5 is damaged" in refusal(*arguments(command, checkpoint="run"))
 
 
 @pytest.mark.parametrize("command", COMMANDS)

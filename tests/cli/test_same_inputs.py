@@ -13,7 +13,7 @@ import h5py
 import kaldi_native_io
 import numpy as np
 import pytest
-from every_command import COMMANDS, PARAMETERS, WRITTEN, good, write_inputs
+from every_command import COMMANDS, PARAMETERS, TAKE_CTC, WRITTEN, good, write_inputs
 from recorded import record, sweep, wav_bytes, write_wav_archive
 from runs import ONE_CORE, nnlm, refusal, train
 from speech import write_config
@@ -41,6 +41,8 @@ KINDS_FOR = {
     ("prepare text", "inputs"): ["text"],
     ("prepare audio", "inputs"): ["recordings"],
     ("prepare kaldi", "inputs"): ["features"],
+    ("align", "data"): ["recordings", "features"],
+    ("align", "references"): ["labels"],
     ("info", "path"): ["model"],
 }
 ONE_FORM = {"sentencepiece", "pieces"}
@@ -155,7 +157,10 @@ def write_files(lines):
 
 @pytest.fixture(scope="module")
 def _files(tmp_path_factory):
-    """With three models: of an utterance's label from recordings and from features, and of its frames'."""
+    """With three models: of an utterance's label from recordings and from features, and of its frames'.
+
+    The first two are also there as CTC models.
+    """
     with chdir(folder := tmp_path_factory.mktemp("inputs")):
         write_inputs()
         write_recordings()
@@ -181,6 +186,10 @@ def _files(tmp_path_factory):
             "train.h5",
         )
         train("output=reads")
+        write_config("ctc")
+        for model, kind, data in ("hears", "audio", "stdin.wav"), ("reads", "kaldi", "plain.ark"):
+            nnlm("prepare", kind, data, "--transcripts=labels", "-o", "train.h5")
+            train(f"output=ctc/{model}")
         Path("windows").mkdir()
         for path in [Path(name) for name in (*PLAIN.values(), "list") if Path(name).is_file()]:
             content = path.read_bytes()
@@ -215,6 +224,8 @@ def other_inputs(command, name, kind):
         given |= speech | {"transcripts": "labels"}
     if kind == "recordings":
         given["transcripts"] = "labels"  # in place of a manifest's own
+    if command in TAKE_CTC and kind == "model":
+        given |= {"data": "plain.ark", "references": "labels"}
     return given
 
 
@@ -266,6 +277,10 @@ def content_of(path):
     ("command", "name", "kind"), [(*reader, kind) for reader in READ for kind in kinds_of(*reader)]
 )
 def test_every_form_gives_what_the_plain_one_does(files, command, name, kind):
+    if command in TAKE_CTC:
+        for model, place in ("hears", "hears/best.h5"), ("reads", "reads/best.h5"), ("reads", "run/best.h5"):
+            shutil.copy(f"ctc/{model}/best.h5", place)
+        shutil.copy("run/best.h5", "copied")
     expected = run(command, name, kind, PLAIN[kind])
     assert any(expected)
     for form in FORMS[kind]:
