@@ -89,3 +89,11 @@ def test_products_compile_to_neon():
     job = subprocess.run([sys.executable, "-c", FOR_ARM], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr
     assert job.stdout.count("fmla\tv") > 24 and ".4s" in job.stdout
+
+
+def test_compiling_goes_on_after_the_working_folder_is_removed(tmp_path):
+    (tmp_path / "doubling.py").write_text("def double(x):\n    x[len(x) - 1] *= 2\n")
+    more = "os.chdir('/'); os.rmdir(first)\nlibrary.bind('doubling', 'double', np.ones(1))()"
+    job = f"import os\nos.mkdir(first := '{tmp_path}/first'); os.chdir(first)\n{JOB}\n{more}"
+    (tmp_path / "job.py").write_text(job)
+    assert run_jobs(tmp_path, "int64")[0].endswith("200 False\n")

@@ -31,6 +31,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | settings,
+            cwd="/",  # the program's own folder may be removed meanwhile, and Numba needs one
             start_new_session=True,  # Ctrl-C is for the program. A worker ends when its input does
         )
         self.timer: threading.Timer | None = None
