@@ -216,7 +216,7 @@ def test_a_linear_system_is_identified_from_its_own_outputs(gradient):
 def test_the_shipped_configs_train(path):
     write_series(LINEAR, **{"targets": integers(1, 0, 3, [1] * 4)} if path.name.startswith("fsdd") else {})
     Path("words.txt").write_text("a b c\n" * 30)
-    data = "words.txt" if path.name.startswith(("ptb", "novels", "80k")) else "train.h5"
+    data = "words.txt" if path.name.startswith(("ptb", "novels", "80k", "billion")) else "train.h5"
     train(
         f"data.train={data}",
         f"data.valid={data}",
