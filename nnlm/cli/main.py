@@ -11,6 +11,7 @@ import click
 
 from nnlm.cli import (
     align,
+    decode,
     evaluate,
     export,
     generate,
@@ -83,6 +84,7 @@ for _command in (
     rescore.rescore,
     generate.generate,
     predict.predict,
+    decode.decode,
     align.align,
     info.info,
     plot.plot,

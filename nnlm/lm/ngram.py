@@ -99,3 +99,15 @@ class Ngram:
         scores = (score for words in sentences for score, _, _ in self._model.full_scores(" ".join(words)))
         # Some tools write "never" as -inf, and not as ARPA's -99.
         return math.log(10) * np.nan_to_num(np.fromiter(scores, np.float64), neginf=arpa.NEVER)
+
+    def state(self, at_start: bool) -> Any:
+        """What `follow` goes on from: a sentence's start, or no context at all."""
+        state = import_extra("kenlm", "ngram").State()
+        (self._model.BeginSentenceWrite if at_start else self._model.NullContextWrite)(state)
+        return state
+
+    def follow(self, states: Sequence[Any], words: Sequence[str]) -> tuple[list[float], list[Any]]:
+        """Each word's natural log-probability after its state, and the state after the word."""
+        after, ln_10 = [type(state)() for state in states], math.log(10)
+        scores = map(self._model.BaseScore, states, words, after)
+        return [ln_10 * (score if score > -math.inf else arpa.NEVER) for score in scores], after

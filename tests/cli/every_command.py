@@ -25,15 +25,25 @@ GOOD = {
 }
 GOOD_FOR = {
     "align": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.ctm"},
+    "decode": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.txt"},
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare table": {"inputs": "table.csv"},
     "prepare audio": {"inputs": "sound.wav"},
     "prepare kaldi": {"inputs": "features.ark"},
 }
-TAKE_CTC = {"align"}  # their checkpoint is no language model
-WRITTEN = {"folder", "output"}
+TAKE_CTC = {"align", "decode"}  # their checkpoint is no language model
+WRITTEN = {"folder", "output", "nbest_folder", "ctm"}
 FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}
+# What must stand beside an option of `decode`.
+DECODE_NEEDS = {
+    "tune": {"tune_ref": "spoken.ref"},
+    "tune_ref": {"tune": "spoken.h5"},
+    "ngram_weight": {"lm": "run", "lm_weight": "1"},
+    "ngram": {"lm_weight": "1"},
+    "lm": {"lm_weight": "1"},
+    "hotword_boost": {"hotwords": "spoken.ref"},
+}
 
 
 def _leaves(group, words=()):
@@ -64,6 +74,7 @@ def write_inputs():
     Path("ctc").mkdir(exist_ok=True)
     for name, content in _ctc_files().items():
         Path(name).write_bytes(content)
+    Path("spoken.ref").write_text("key a b\n")
     Path("lm.arpa").write_text(arpa(), "utf-8")
     Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
     Path("table.csv").write_text("x,y\n1,2\n3,4\n")
@@ -85,6 +96,9 @@ def good(command, **given):
 
 
 def arguments(command, **given):
+    if command == "decode":
+        beside = {name: value for each in given for name, value in DECODE_NEEDS.get(each, {}).items()}
+        given = {"data": "spoken.h5"} | beside | given
     words = command.split()
     for parameter in COMMANDS[command].params:
         if parameter.required or parameter.name in given:

@@ -68,6 +68,7 @@ def test_the_tutorial_runs():
         ("runs.md", "perplexity"),
         ("scoring.md", "the value"),
         ("rescoring.md", "utt the "),
+        ("decoding.md", "utt the "),
     ],
 )
 def test_a_pages_opening_commands_print_their_result(demo, name, printed):
@@ -105,6 +106,11 @@ def test_the_speech_pages_opening_commands_run():
     run_script(opening("speech.md"))
     assert Path("transcripts.txt").read_text().split()[0] == "utt"
     assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
+
+
+def test_the_decoding_pages_python_gives_what_it_says():
+    exec(opening("decoding.md", "python"), names := {})
+    assert (names["best"].text, names["partial"], names["final"]) == ("ab", "a", names["best"])
 
 
 def test_the_kaldi_recipe_decodes_as_the_manual_says():

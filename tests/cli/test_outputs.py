@@ -158,7 +158,7 @@ def test_streams_are_written_as_streams(trained, command):
 @each_writer
 def test_a_kaldi_specifier_is_never_taken_for_a_file_name(trained, command):
     words = arguments(command, output=f"ark:{good(command)['output']}")
-    if command in ("predict", "rescore"):
+    if command in ("predict", "rescore", "decode"):
         nnlm(*words)
         assert Path(good(command)["output"]).stat().st_size
     else:

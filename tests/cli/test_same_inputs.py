@@ -36,6 +36,10 @@ KINDS = {
     "alignments": ["alignments"],
     "segments": ["segments"],
     "vocab": ["symbols"],
+    "tokens": ["symbols"],
+    "lm": ["model"],
+    "word_list": ["phrases"],
+    "hotwords": ["phrases"],
 }
 KINDS_FOR = {
     ("prepare text", "inputs"): ["text"],
@@ -43,6 +47,10 @@ KINDS_FOR = {
     ("prepare kaldi", "inputs"): ["features"],
     ("align", "data"): ["recordings", "features"],
     ("align", "references"): ["labels"],
+    ("decode", "data"): ["recordings", "features"],
+    ("decode", "tune"): ["one file of features"],
+    ("decode", "ref"): ["transcripts"],
+    ("decode", "tune_ref"): ["transcripts"],
     ("info", "path"): ["model"],
 }
 ONE_FORM = {"sentencepiece", "pieces"}
@@ -55,6 +63,9 @@ PLAIN = {
     "nbest": "utterance.nbest",
     "words": "words",
     "symbols": "symbols",
+    "one file of features": "plain.ark",
+    "phrases": "phrases",
+    "transcripts": "labels",
     "recordings": "stdin.wav",  # so its key is that of a recording on standard input
     "features": "plain.ark",
     "labels": "labels",
@@ -69,6 +80,9 @@ FORMS = {
     "nbest": LINES[:3],
     "words": LINES,
     "symbols": LINES,
+    "one file of features": ["plain.ark.gz", "- < plain.ark", "<( plain.ark )", "feats.scp", "datasets.h5"],
+    "phrases": LINES,
+    "transcripts": LINES,
     "labels": [*LINES, "ark:{}", "l?bels"],
     "segments": LINES,
     "alignments": [*LINES, "ark,t:{}", "ali.ark", "ali.scp", "ali.*.gz", "ali.hdf", "vad.ark"],
@@ -167,6 +181,7 @@ def _files(tmp_path_factory):
         write_alignments()
         write_files({"short.txt": "a b c\nd é", "words": "utterance a c", "labels": "stdin no"})
         write_files({"symbols": "<blank> 0\n<unk> 1\na 2\nno 3", "both": "stdin no\nlong yes"})
+        write_files({"scores.ark": "stdin [ -9 -9 0 -9\n-9 -9 -1 0 ]", "phrases": "a 3"})
         write_config()
         nnlm("prepare", "audio", "stdin.wav", "long.wav", "--labels=both", "-o", "train.h5")
         train("output=hears")
@@ -205,8 +220,21 @@ def files(_files, trained):
     shutil.copy("run/best.h5", "copied")
 
 
+def decoding_inputs(name, kind):
+    given = {"checkpoint": "reads", "data": "plain.ark", "output": "new.txt", "word_penalty": "-9"}
+    if kind in ("recordings", "segments"):
+        given |= {"checkpoint": "hears", "data": "stdin.wav"}
+    if name.startswith("tune"):
+        given |= {"tune": "plain.ark", "tune_ref": "labels"}
+    if name in ("tokens", "lm", "ngram", "word_list", "hotwords"):
+        given |= {"tokens": "symbols", "checkpoint": "scores.ark", "data": ""}
+    return given
+
+
 def other_inputs(command, name, kind):
     """What the command needs beside the input under test, by parameter."""
+    if command == "decode":
+        return decoding_inputs(name, kind)
     given = good(command) | {"path": "run", "seed": "1", "text": "short.txt", "data": "short.txt"}
     if name.startswith("ngram_"):
         given["ngram"] = "lm.arpa"
@@ -277,7 +305,7 @@ def content_of(path):
     ("command", "name", "kind"), [(*reader, kind) for reader in READ for kind in kinds_of(*reader)]
 )
 def test_every_form_gives_what_the_plain_one_does(files, command, name, kind):
-    if command in TAKE_CTC:
+    if command in TAKE_CTC and name != "lm":
         for model, place in ("hears", "hears/best.h5"), ("reads", "reads/best.h5"), ("reads", "run/best.h5"):
             shutil.copy(f"ctc/{model}/best.h5", place)
         shutil.copy("run/best.h5", "copied")

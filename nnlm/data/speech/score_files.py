@@ -1,0 +1,129 @@
+"""Another recognizer's output: a matrix of scores for each utterance, and the list of its symbols."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import chain, pairwise
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.speech.hdf5_layouts import holds_foreign_features, open_layout
+from nnlm.data.speech.sources import Kind, Source, open_sources
+from nnlm.data.text.vocabulary import read_symbols
+from nnlm.errors import InputError
+from nnlm.files import scratch_folder
+from nnlm.formats.ark import read_archive, read_entry, read_matrix
+from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, plain_suffix, read_script
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.text import read_blocks
+from nnlm.hdf5 import read_hdf5, reading
+from nnlm.outputs import note_input
+
+Matrices: TypeAlias = Iterator[tuple[str, str, NDArray[Any]]]  # a key, where it is, and its matrix
+
+_NPZ_DAMAGE = (
+    *READ_ERRORS,
+    zipfile.BadZipFile,
+    ValueError,
+    RuntimeError,
+    MemoryError,
+    TokenError,
+    SyntaxError,
+)
+
+
+def read_tokens(path: Path) -> list[str]:
+    """`symbol id` or `symbol` lines, or Hugging Face's vocab.json."""
+    if plain_suffix(path) != ".json":
+        return read_symbols(path)
+    try:
+        ids = json.loads(b"".join(read_blocks(path)))
+        if sorted(ids.values()) == list(range(len(ids))) and "".join(ids).encode():
+            return sorted(ids, key=ids.get)
+    except InputError:
+        raise
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        pass
+    raise InputError(f'{path} should give each symbol an id from 0 up, as in {{"<pad>": 0, "a": 1}}')
+
+
+def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) -> Matrices:
+    """One at a time, from .npz, Kaldi's ark and scp, or HDF5. Those that cannot be read go to `problems`."""
+    for path in paths:
+        if path.suffix.lower() == ".npz":
+            yield from _npz(path, problems)
+            continue
+        with open_sources([path], "features", allow_pipes) as (source,):
+            if not source.kind.is_features:
+                raise InputError(f"{source.name} holds no scores; with --tokens, give .npz, ark, scp or HDF5")
+            if source.kind is Kind.FEATURE_HDF5:
+                yield from _hdf5(Path(source.location), problems)
+            else:
+                yield from _kaldi(source, problems, allow_pipes)
+
+
+def _npz(path: Path, problems: Problems) -> Matrices:
+    note_input(path)
+    try:
+        archive = zipfile.ZipFile(path)
+    except _NPZ_DAMAGE as error:
+        cause = getattr(error, "strerror", None) or "it is truncated, or not what numpy.savez writes"
+        raise InputError(f"cannot read {path}: {cause}") from None
+    with archive:
+        for member in archive.infolist():
+            key = member.filename.removesuffix(".npy")
+            try:
+                with archive.open(member) as file:
+                    matrix = np.lib.format.read_array(file, allow_pickle=False)
+            except _NPZ_DAMAGE as error:
+                problems.add(key, str(path), f"damaged, or not an array of numbers ({error!s:.100})")
+            else:
+                yield key, str(path), matrix
+
+
+def _kaldi(source: Source, problems: Problems, allow_pipes: bool) -> Matrices:
+    with scratch_folder() as scratch:
+        if source.kind is Kind.FEATURE_LIST:
+            for entry in read_script(source.location, allow_pipes, source.name):
+                with problems.noting(entry.key, entry.where):
+                    yield entry.key, entry.where, read_entry(entry, read_matrix, allow_pipes, scratch)
+            return
+        stream = source.stream
+        with nullcontext(stream) if stream else open_location(source.location, False, scratch) as file:
+            for key, where, matrix in read_archive(file, source.name, read_matrix, problems):
+                if matrix is not None:
+                    yield key, where, matrix
+
+
+def _hdf5(path: Path, problems: Problems) -> Matrices:
+    if not holds_foreign_features(path):
+        yield from _predictions(path)
+        return
+    with read_hdf5(path, "file of scores") as file:
+        with reading(str(path)):
+            layout = open_layout(file, path, with_targets=False)
+        for index, key in enumerate(layout.keys):
+            with problems.noting(key, str(path)):
+                with reading("it", BadUtterance):
+                    matrix = layout.read(index)[FEATURES]
+                yield key, str(path), matrix
+
+
+def _predictions(path: Path) -> Matrices:
+    """A corpus, as `nnlm predict` writes one."""
+    with Corpus(path) as corpus:
+        streams = [stream for stream in corpus.streams.values() if stream.width]
+        if len(streams) != 1:
+            raise InputError(
+                f"{path} has {len(streams)} streams of numbers; give a file with only the scores"
+            )
+        keys = chain(corpus.keys() or (), map(str, range(corpus.sequences)))
+        for key, (start, stop) in zip(keys, pairwise(streams[0].offsets.tolist()), strict=False):
+            yield key, str(path), streams[0].take(np.arange(start, stop))

@@ -1,0 +1,1 @@
+"""Beam search over a CTC recognizer's scores."""
