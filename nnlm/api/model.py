@@ -223,6 +223,14 @@ class Model:
         scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
         return [each.total for each in scored]
 
+    def rescore_lattices(
+        self, lattices: str | PathLike[str], **options: Any
+    ) -> tuple[dict[str, str], dict[str, Any]]:
+        """Each utterance's best words, and the report. It takes the options of `nnlm rescore` by name."""
+        from nnlm.api.lattices import rescore_lattices
+
+        return rescore_lattices(self.runtime, lattices, **options)
+
     @in_turn
     def step(
         self,

@@ -79,17 +79,24 @@ def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
         return None
     references = [rules.units(split_words(nbest.references[utterance])) for utterance in nbest.lists]
     hypotheses = [[rules.units(split_words(each.text)) for each in listed] for listed in nbest.lists.values()]
-    if not any(references):
-        raise InputError(f"{nbest.path}: all of its references' words are ignored, so there is no error rate")
-    _warn_about_case(nbest.path, references, [listed[0] for listed in hypotheses])
-    if rules.unit == "word":
-        _warn_about_unspaced(nbest.path, references)
+    check_references(nbest.path, references, [listed[0] for listed in hypotheses], rules)
     errors = [
         edit_errors(truth, each)
         for truth, listed in zip(references, hypotheses, strict=True)
         for each in listed
     ]
     return _Errors(np.array(errors), np.array(list(map(len, references))))
+
+
+def check_references(
+    path: Path, references: list[list[str]], hypotheses: list[list[str]], rules: ErrorRules
+) -> None:
+    """Both are in the units that are compared."""
+    if not any(references):
+        raise InputError(f"{path}: all of its references' words are ignored, so there is no error rate")
+    _warn_about_case(path, references, hypotheses)
+    if rules.unit == "word":
+        _warn_about_unspaced(path, references)
 
 
 def _warn_about_case(path: Path, references: list[list[str]], hypotheses: list[list[str]]) -> None:
@@ -125,7 +132,12 @@ def _figures(nbest: Nbest, first: HostArray, chosen: HostArray, counted: _Errors
         return report | dict.fromkeys(_RATES)
     errors, words = counted
     stages = {"before": errors[first], "after": errors[chosen], "oracle": np.minimum.reduceat(errors, first)}
-    report["words"] = int(words.sum())
+    return report | error_figures(stages, words)
+
+
+def error_figures(stages: Mapping[str, HostArray], words: HostArray) -> dict[str, Any]:
+    """From each utterance's reference words, and its errors `before`, `after` and at the `oracle`."""
+    report: dict[str, Any] = {"words": int(words.sum())}
     report |= {f"errors_{stage}": int(counts.sum()) for stage, counts in stages.items()}
     report |= {f"wer_{stage}": float(100 * counts.sum() / words.sum()) for stage, counts in stages.items()}
     saved = stages["before"] - stages["after"]
@@ -145,7 +157,8 @@ def gain_interval(saved: HostArray, words: HostArray) -> list[float]:
 
 def summary(report: Mapping[str, Any]) -> str:
     """The weights, as the options that would repeat them, and then a line or two for each set."""
-    lines = ["weights: " + " ".join(f"--{name.replace('_', '-')} {report[name]}" for name in Weights._fields)]
+    names = [name for name in ("acoustic_scale", *Weights._fields) if name in report]
+    lines = ["weights: " + " ".join(f"--{name.replace('_', '-')} {report[name]}" for name in names)]
     rate, units = ("WER", "words") if report["error_unit"] == "word" else ("CER", "characters")
     for part in filter(None, (report["tune"], report)):
         role = "" if part is report else " (tuning set)"

@@ -35,10 +35,10 @@ def read_archive(
     """Each key, where it is and its object, which is None if it is among the problems."""
     key = None
     try:
-        while (next_key := _read_key(file)) is not None:
-            key, empty_line = next_key
+        while (next_key := read_key(file)) is not None:
+            key, ending = next_key
             try:
-                yield key, name, np.empty(0, np.int32) if empty_line else read(file)
+                yield key, name, np.empty(0, np.int32) if ending in b"\r\n" else read(file)
             except _BadObject as error:
                 problems.add(key, name, error)
                 yield key, name, None
@@ -69,12 +69,12 @@ def read_matrix(file: IO[bytes]) -> NDArray[Any]:
     line = _text_line(file)
     if line is not None:
         return _text_matrix(line, file)
-    return _binary_matrix(file, _exactly(file, 3).rstrip())
+    return _binary_matrix(file, read_exactly(file, 3).rstrip())
 
 
 def _binary_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:
     if kind in (b"CM2", b"CM3"):
-        _exactly(file, 1)
+        read_exactly(file, 1)
     if kind in (b"CM", b"CM2", b"CM3"):
         return _compressed_matrix(file, kind)
     if kind not in _PLAIN_TYPES:
@@ -88,7 +88,7 @@ def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
     line = _text_line(file)
     if line is not None:
         return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
-    start = _exactly(file, 3)
+    start = read_exactly(file, 3)
     if start in (b"FV ", b"DV "):
         floats: NDArray[np.floating] = _binary_matrix(file, start.rstrip())[0]
         if not ((np.abs(floats) < 2**31) & (floats == np.round(floats))).all():
@@ -96,7 +96,7 @@ def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
         return floats.astype(np.int32)
     if not start.startswith(b"\4"):
         raise BadUtterance("damaged, or not a vector of integers")
-    (size,) = struct.unpack("<i", start[1:] + _exactly(file, 2))
+    (size,) = struct.unpack("<i", start[1:] + read_exactly(file, 2))
     items = _array(file, [("bytes", "u1"), ("value", "<i4")], size)
     if (items["bytes"] != 4).any():
         raise BadUtterance("not a vector of integers")
@@ -107,9 +107,9 @@ def list_wav_archive(path: Path, name: str) -> Iterator[TableEntry]:
     """The scp that goes with an archive of recordings, as wav-copy writes one."""
     with open_location(str(path), False, path.parent) as file:
         try:
-            while (key := _read_key(file)) is not None:
+            while (key := read_key(file)) is not None:
                 start = file.tell()
-                mark, size = struct.unpack("<4sI", _exactly(file, 8))
+                mark, size = struct.unpack("<4sI", read_exactly(file, 8))
                 if mark != b"RIFF":
                     raise BadUtterance(f"no WAV follows the key {key[0]!r}")
                 yield TableEntry(key[0], f"{path}:{start}", name)
@@ -118,8 +118,8 @@ def list_wav_archive(path: Path, name: str) -> Iterator[TableEntry]:
             raise InputError(f"{name} is damaged ({error}); copy it again, or give its scp") from None
 
 
-def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
-    """The next key, and whether its line ends with it."""
+def read_key(file: IO[bytes]) -> tuple[str, bytes] | None:
+    """The next key, and the byte that ends it."""
     key = bytearray()
     while (byte := file.read(1)) and not (key and byte.isspace()):
         if not byte.isspace():
@@ -129,17 +129,17 @@ def _read_key(file: IO[bytes]) -> tuple[str, bool] | None:
         if key == b"\xef\xbb\xbf":  # a byte order mark
             key.clear()
     try:
-        return (key.decode(), byte in b"\r\n") if key else None
+        return (key.decode(), byte) if key else None
     except UnicodeDecodeError:
         raise BadUtterance(f"the next key, {bytes(key)!r:.60}, is not UTF-8") from None
 
 
 def _text_line(file: IO[bytes]) -> bytes | None:
     """The first line of an object in text form, or None after the mark of a binary one."""
-    first = _exactly(file, 1)
+    first = read_exactly(file, 1)
     if first != b"\0":
         return first if first == b"\n" else first + file.readline()
-    if _exactly(file, 1) != b"B":
+    if read_exactly(file, 1) != b"B":
         raise BadUtterance("damaged: no Kaldi object starts here")
     return None
 
@@ -168,7 +168,7 @@ def _numbers(words: list[bytes], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _compressed_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:
-    lowest, span, rows, columns = struct.unpack("<ffii", _exactly(file, 16))
+    lowest, span, rows, columns = struct.unpack("<ffii", read_exactly(file, 16))
     with np.errstate(all="ignore"):  # a damaged header gives infinities, which are reported later
         if kind != b"CM":
             codes = _array(file, "<u2" if kind == b"CM2" else "u1", rows, columns)
@@ -198,7 +198,7 @@ def _cut(array: NDArray[Any], ranges: str) -> NDArray[Any]:
 
 
 def _size(file: IO[bytes]) -> int:
-    width, size = struct.unpack("<bi", _exactly(file, 5))
+    width, size = struct.unpack("<bi", read_exactly(file, 5))
     if width != 4:
         raise BadUtterance("damaged, or another type of object")
     return int(size)
@@ -208,10 +208,10 @@ def _array(file: IO[bytes], dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     if min(shape) < 0:
         raise BadUtterance(f"damaged: its size is given as {list(shape)}")
     size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-    return np.frombuffer(_exactly(file, size), dtype).reshape(shape)
+    return np.frombuffer(read_exactly(file, size), dtype).reshape(shape)
 
 
-def _exactly(file: IO[bytes], size: int) -> bytes:
+def read_exactly(file: IO[bytes], size: int) -> bytes:
     """In pieces, so that a damaged size can't claim more memory than the file holds."""
     pieces = []
     while size:

@@ -5,27 +5,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, read_table
-from nnlm.formats.not_text import LATTICE_TO_NBEST
 from nnlm.formats.text import split_words, without_markers
 
 log = logging.getLogger(__name__)
 
 _SRILM_PAUSE = "-pau-"
 _SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
-_LATTICE_LINES = 50  # of a file's start, in which a lattice is looked for
-_LATTICES = (
-    (r"\A\S+ \n\d+ \d+\s+\S", f"a Kaldi lattice in text form, not an n-best list; {LATTICE_TO_NBEST}"),
-    (
-        r"^(I=\d|J=\d|N=\d+\s+L=\d|NODES=\d)",
-        "an HTK lattice, not an n-best list; make n-best lists of it with SRILM's lattice-tool",
-    ),
-)
 
 
 class Hypothesis(NamedTuple):
@@ -48,7 +38,7 @@ def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
     """Without `reference_file`, the references are the folder's `ref`, if it has one."""
     if not path.exists():
         raise InputError(f"{path} does not exist; give a folder of n-best lists")
-    own_references = _find(path, "ref")
+    own_references = find_references(path)
     reference_file = reference_file or own_references
     text, ac_cost, lm_cost = (_find(path, name) for name in ("text", "ac_cost", "lm_cost"))
     if text and ac_cost:
@@ -159,21 +149,8 @@ def _read_srilm(files: list[Path]) -> tuple[dict[str, list[Hypothesis]], dict[st
             raise InputError(f"{file}: its name is the utterance's id, so must be one word; rename it")
         if utterance in lists:
             raise InputError(f"{origins[utterance]} and {file} are both for '{utterance}'; keep one of them")
-        lists[utterance], origins[utterance] = _read_srilm_file(file), str(file)
+        lists[utterance], origins[utterance] = list(map(_srilm_hypothesis, read_table(file))), str(file)
     return lists, origins
-
-
-def _read_srilm_file(file: Path) -> list[Hypothesis]:
-    entries = read_table(file)
-    first = list(islice(entries, _LATTICE_LINES))
-    try:
-        return list(map(_srilm_hypothesis, chain(first, entries)))
-    except InputError:
-        start = "".join(f"{entry.key} {entry.value}\n" for entry in first)
-        for pattern, cause in _LATTICES:
-            if re.search(pattern, start, re.MULTILINE):
-                raise InputError(f"{file} is {cause}") from None
-        raise
 
 
 def _srilm_hypothesis(entry: TableEntry) -> Hypothesis:
@@ -187,6 +164,15 @@ def _srilm_hypothesis(entry: TableEntry) -> Hypothesis:
         )
     acoustic, language = (-math.log(10) * _number(field, entry.where, layout) for field in fields[:2])
     return Hypothesis(_sentence([word for word in fields[3:] if word != _SRILM_PAUSE]), acoustic, language)
+
+
+def find_references(folder: Path) -> Path | None:
+    return _find(folder, "ref")
+
+
+def read_sentences(file: Path) -> dict[str, str]:
+    """Lines of `utt words`."""
+    return {key: _sentence(entry.words()) for key, entry in _read_keyed(file).items()}
 
 
 def _read_references(file: Path, origins: Mapping[str, str], nbest: Path) -> dict[str, str]:

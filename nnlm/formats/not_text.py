@@ -4,11 +4,9 @@ import re
 
 HEAD_BYTES = 256  # as much of a file's start as is looked at
 
-LATTICE_TO_NBEST = "make n-best lists of it with Kaldi's lattice-to-nbest and nbest-to-linear"
-
 # How a file starts, and what it then is.
 _KINDS = (
-    (rb"\S+ (\0B)?\xd6\xfd\xb2\x7e", f"a binary Kaldi lattice, not text; to rescore it, {LATTICE_TO_NBEST}"),
+    (rb"\S+ (\0B)?\xd6\xfd\xb2\x7e", "a binary Kaldi lattice, not text; `nnlm rescore` reads those"),
     (rb"(\S+ )?\0B[\x04A-Z<]", "a binary Kaldi file, not text; have Kaldi write it with ark,t:"),
     (rb"RIFF.{4}WAVE|fLaC|OggS|ID3|NIST_1A", "a recording, not text; give a text file"),
     (rb"\x89HDF", "an HDF5 file, as corpora and checkpoints are, not text; give a text file"),

@@ -92,6 +92,7 @@ class Ngram:
         self.words = frozenset(words) - {START, UNKNOWN}  # those that it predicts by name
         if unknown != UNKNOWN and unknown not in self._model and unknown != "<UNK>":
             raise InputError(f"{path} has no word '{unknown}'; give its own spelling of a literal {UNKNOWN}")
+        self.order: int = self._model.order
         self.is_closed: bool = self._model.score(UNKNOWN, bos=False, eos=False) < _CLOSED_BELOW
 
     def log_probs(self, sentences: Iterable[Sequence[str]]) -> HostArray:

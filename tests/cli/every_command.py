@@ -33,7 +33,9 @@ GOOD_FOR = {
     "prepare kaldi": {"inputs": "features.ark"},
 }
 TAKE_CTC = {"align", "decode"}  # their checkpoint is no language model
-WRITTEN = {"folder", "output", "nbest_folder", "ctm"}
+WRITTEN = {"write_lattices", "folder", "output", "nbest_folder", "ctm"}
+FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
+LATTICES = {"nbest": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
 FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}
 # What must stand beside an option of `decode`.
 DECODE_NEEDS = {
@@ -77,6 +79,8 @@ def write_inputs():
     Path("spoken.ref").write_text("key a b\n")
     Path("lm.arpa").write_text(arpa(), "utf-8")
     Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
+    Path(LATTICES["nbest"]).write_text("utterance \n0 1 1 1,2,3\n0 1 2 2,1,4\n1\n\n")
+    Path(LATTICES["words"]).write_text("<eps> 0\na 1\nb 2\n")
     Path("table.csv").write_text("x,y\n1,2\n3,4\n")
     Path("features.ark").write_text("key [ 1 2 ]\n")
     soundfile.write("sound.wav", [0.1, -0.1] * 400, 16000)
@@ -96,6 +100,8 @@ def good(command, **given):
 
 
 def arguments(command, **given):
+    if command == "rescore" and FOR_LATTICES & given.keys():
+        given = LATTICES | given
     if command == "decode":
         beside = {name: value for each in given for name, value in DECODE_NEEDS.get(each, {}).items()}
         given = {"data": "spoken.h5"} | beside | given

@@ -68,6 +68,7 @@ def test_the_tutorial_runs():
         ("runs.md", "perplexity"),
         ("scoring.md", "the value"),
         ("rescoring.md", "utt the "),
+        ("lattices.md", "utt the "),
         ("decoding.md", "utt the "),
     ],
 )

@@ -13,7 +13,7 @@ import h5py
 import kaldi_native_io
 import numpy as np
 import pytest
-from every_command import COMMANDS, PARAMETERS, TAKE_CTC, WRITTEN, good, write_inputs
+from every_command import COMMANDS, LATTICES, PARAMETERS, TAKE_CTC, WRITTEN, good, write_inputs
 from recorded import record, sweep, wav_bytes, write_wav_archive
 from runs import ONE_CORE, nnlm, refusal, train
 from speech import write_config
@@ -52,6 +52,9 @@ KINDS_FOR = {
     ("decode", "ref"): ["transcripts"],
     ("decode", "tune_ref"): ["transcripts"],
     ("info", "path"): ["model"],
+    ("rescore", "nbest"): ["nbest", "lattices"],
+    ("rescore", "tune"): ["nbest", "lattices"],
+    ("rescore", "words"): ["word ids"],
 }
 ONE_FORM = {"sentencepiece", "pieces"}
 ONE_READER = {("prepare table", "inputs"), ("train", "path"), ("plot", "runs")}
@@ -61,6 +64,8 @@ PLAIN = {
     "text": "short.txt",
     "ngram": "lm.arpa",
     "nbest": "utterance.nbest",
+    "lattices": LATTICES["nbest"],
+    "word ids": LATTICES["words"],
     "words": "words",
     "symbols": "symbols",
     "one file of features": "plain.ark",
@@ -78,6 +83,8 @@ FORMS = {
     "text": LINES,
     "ngram": LINES[:3],
     "nbest": LINES[:3],
+    "lattices": [*LINES, "ark:{}", "ark:- < {}"],
+    "word ids": LINES,
     "words": LINES,
     "symbols": LINES,
     "one file of features": ["plain.ark.gz", "- < plain.ark", "<( plain.ark )", "feats.scp", "datasets.h5"],
@@ -242,6 +249,8 @@ def other_inputs(command, name, kind):
         given["cache"] = "5"
     if kind in ("nbest", "words"):
         given |= {"ref": "words", "tune": PLAIN["nbest"], "tune_ref": "words"}
+    if kind in ("lattices", "word ids"):
+        given |= LATTICES | {"ref": "words", "tune": PLAIN["lattices"], "tune_ref": "words"}
     speech = {"data": "stdin.wav", "inputs": PLAIN["features" if "kaldi" in command else "recordings"]}
     if kind in ("recordings", "segments", "labels"):
         given |= speech | {"checkpoint": "hears", "references": "labels"}

@@ -1,0 +1,1 @@
+"""Rescoring word lattices: order them, expand the best paths, score those, and choose."""

@@ -1,0 +1,237 @@
+"""Kaldi's archives of lattices. All four kinds are read: compact or not, binary or text."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import IO, TypeAlias, final
+
+import numpy as np
+
+from nnlm.errors import InputError
+from nnlm.formats.ark import read_exactly, read_key
+from nnlm.formats.ark_writer import Destination
+from nnlm.formats.kaldi_tables import READ_ERRORS, read_table
+from nnlm.formats.lattice import FINAL, NO_WORD, Arcs, Lattice
+from nnlm.formats.problems import BadUtterance
+from nnlm.outputs import is_stream, open_output
+
+FST_MARK = b"\xd6\xfd\xb2\x7e"
+_HEADER = struct.Struct("<iiQqqq")  # version, flags, properties, start, states, arcs
+_VERSION, _SYMBOL_TABLES, _EXPANDED_AND_MUTABLE = 2, 3, 3
+# Whether each type of arc is compact, and the type of its costs.
+_ARC_TYPES = {
+    b"compactlattice44": (True, "f"),
+    b"compactlattice84": (True, "d"),
+    b"lattice4": (False, "f"),
+    b"lattice8": (False, "d"),
+}
+_LONGEST_TYPE = 100
+
+_Row: TypeAlias = tuple[int, int, int, float, float, bytes]  # of Arcs, with Kaldi's word id as the label
+
+
+def read_words(path: Path) -> dict[int, str]:
+    """A symbol table, whose ids may have gaps."""
+    words: dict[int, str] = {}
+    for word, number, where in read_table(path):
+        if not (number.isascii() and number.isdigit() and len(number) < 11 and int(number) < 2**31):
+            raise InputError(f"{where} is not 'word id'; give the words.txt of the decoding graph")
+        if (first := words.setdefault(int(number), word)) != word:
+            raise InputError(f"{where}: {word!r:.100} has the same id as {first!r:.100}; renumber one")
+    return words
+
+
+def read_archive(file: IO[bytes], name: str, words: Mapping[int, str]) -> Iterator[Lattice]:
+    key = None
+    try:
+        while (found := read_key(file)) is not None:
+            key, ending = found
+            yield read_lattice(file, key, name, words, ending)
+    except (BadUtterance, *READ_ERRORS) as error:
+        place = f", after '{key}'" if key else ""
+        raise _unreadable(f"{name}{place}", error) from None
+
+
+def read_lattice(
+    file: IO[bytes], key: str, name: str, words: Mapping[int, str], ending: bytes = b" "
+) -> Lattice:
+    """From just after its key, and the byte that ended that."""
+    where = f"{name}, lattice {key!r:.100}"
+    try:
+        first = ending if ending == b"\n" else read_exactly(file, 1)
+        if first == b"\0" and read_exactly(file, 1) == b"B":
+            first = read_exactly(file, 1)
+        if first == FST_MARK[:1] and read_exactly(file, 3) == FST_MARK[1:]:
+            start, rows = _read_binary(file)
+        elif first == b"\n" or (first.isspace() and not file.readline().strip()):
+            start, rows = _read_text(file)
+        else:
+            raise BadUtterance("no lattice follows the key")
+        arcs = Arcs.of(rows)
+    except (BadUtterance, *READ_ERRORS) as error:
+        raise _unreadable(where, error) from None
+    ids, labels = np.unique(np.append(NO_WORD, arcs.label), return_inverse=True)
+    if missing := [number for number in ids.tolist() if number and number not in words]:
+        raise InputError(f"{where}: word {missing[0]} is not in --words; give the decoding graph's words.txt")
+    spellings = ["", *(words[number] for number in ids[1:].tolist())]
+    return Lattice(key, where, start, arcs._replace(label=labels[1:]), spellings)
+
+
+def _unreadable(where: str, error: Exception) -> InputError:
+    cause = "truncated: the file ends too early" if isinstance(error, EOFError) else error
+    return InputError(f"{where}: {cause}; give a whole archive of Kaldi lattices")
+
+
+def _read_binary(file: IO[bytes]) -> tuple[int, list[_Row]]:
+    """OpenFst's vector format: each state's final weight, and then its arcs."""
+
+    def count(layout: str, most: float = math.inf) -> int:
+        (value,) = struct.unpack(layout, read_exactly(file, struct.calcsize(layout)))
+        if not 0 <= value <= most:
+            raise BadUtterance(f"damaged: a size is given as {value}")
+        return int(value)
+
+    fst_type, arc_type = (read_exactly(file, count("<i", _LONGEST_TYPE)) for _ in range(2))
+    _, flags, _, start, states, _ = _HEADER.unpack(read_exactly(file, _HEADER.size))
+    if fst_type != b"vector" or arc_type not in _ARC_TYPES or flags & _SYMBOL_TABLES:
+        raise BadUtterance(f"it is an FST with arcs of type {arc_type.decode('latin-1')!r}, not a lattice")
+    if not -1 <= start < states:
+        raise BadUtterance(f"damaged: it starts at state {start} of {states}")
+    is_compact, real = _ARC_TYPES[arc_type]
+    costs, arc = struct.Struct(f"<2{real}"), struct.Struct(f"<2i2{real}i")
+
+    rows: list[_Row] = []
+    for state in range(states):
+        graph, acoustic = costs.unpack(read_exactly(file, costs.size))
+        alignment = read_exactly(file, 4 * count("<i")) if is_compact else b""
+        if graph != math.inf:
+            rows.append((state, FINAL, NO_WORD, graph, acoustic, alignment))
+        for _ in range(count("<q")):
+            transition, word, graph, acoustic, last = arc.unpack(read_exactly(file, arc.size))
+            if is_compact and last >= 0:  # the alignment's length, and the target comes after it
+                alignment, last = read_exactly(file, 4 * last), count("<i")
+            else:
+                alignment = struct.pack("<i", transition) if transition else b""
+            if not 0 <= last < states:
+                raise BadUtterance(f"damaged: an arc leads to state {last} of {states}")
+            rows.append((state, last, word, graph, acoustic, alignment))
+    return start, rows
+
+
+def _read_text(file: IO[bytes]) -> tuple[int, list[_Row]]:
+    """A line for each arc or final state, the start's first, and then a blank line."""
+    rows: list[_Row] = []
+    while fields := (line := file.readline()).split():
+        if not line.endswith(b"\n"):
+            raise BadUtterance("truncated: the file ends within a line")
+        try:
+            rows.append(_text_row(fields))
+        except (ValueError, struct.error):
+            shown = b" ".join(line.split()).decode(errors="replace")
+            raise BadUtterance(
+                f"{shown!r:.80} is neither 'from to word-id costs' nor 'state costs'"
+            ) from None
+    # A file that was typed may lack the last blank line, but not the lines of a state.
+    if not line and not (rows and {row[1] for row in rows} <= {FINAL, *(row[0] for row in rows)}):
+        raise BadUtterance("truncated: the file ends too early")
+    return rows[0][0] if rows else 0, rows
+
+
+def _text_row(fields: list[bytes]) -> _Row:
+    graph, acoustic, *string = fields.pop().split(b",") if b"," in fields[-1] else (b"0", b"0")
+    transitions = [int(each) for each in string[0].split(b"_") if each] if string else []
+    numbers = list(map(int, fields))
+    if len(string) > 1 or not all(0 <= number < 2**31 for number in numbers):
+        raise ValueError
+    match numbers:
+        case [source]:
+            target, word = FINAL, NO_WORD
+        case [source, target, word]:
+            pass
+        case [source, target, transition, word] if not string:
+            transitions = [transition] if transition else []
+        case _:
+            raise ValueError
+    alignment = struct.pack(f"<{len(transitions)}i", *transitions)
+    return source, target, word, float(graph), float(acoustic), alignment
+
+
+@final
+class LatticeWriter:
+    """Compact lattices. Without `words`, it numbers the words as they come."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        archive: IO[bytes],
+        script: IO[bytes] | None,
+        words: Mapping[int, str] | None,
+    ) -> None:
+        self._destination, self._archive, self._script = destination, archive, script
+        self._numbers_words = words is None
+        self.ids = {word: number for number, word in (words or {0: "<eps>"}).items()}
+
+    def write(self, lattice: Lattice) -> None:
+        """Its states are numbered from 0, the start, and its arcs are sorted by source."""
+        ids = np.zeros(len(lattice.words), np.int64)
+        for label in np.setdiff1d(lattice.arcs.label, NO_WORD).tolist():
+            word = lattice.words[label]
+            if word not in self.ids and not self._numbers_words:
+                raise InputError(f"{lattice.where}: {word!r:.100} is not in --words; add it there")
+            ids[label] = self.ids.setdefault(word, len(self.ids))
+        arcs = lattice.arcs._replace(label=ids[lattice.arcs.label])
+        key = lattice.key.encode()
+        self._archive.write(key + b" ")
+        if self._script:
+            self._script.write(b"%s %s:%d\n" % (key, bytes(self._destination.path), self._archive.tell()))
+        self._archive.write(b"".join(_text(arcs) if self._destination.text else _binary(arcs)))
+
+
+def _rows(arcs: Arcs) -> list[_Row]:
+    return list(zip(*(column.tolist() for column in arcs), strict=True))
+
+
+def _text(arcs: Arcs) -> Iterator[bytes]:
+    yield b"\n"
+    for source, target, word, graph, acoustic, alignment in _rows(arcs):
+        head = f"{source}" if target == FINAL else f"{source}\t{target}\t{word}"
+        transitions = "_".join(map(str, memoryview(alignment).cast("i")))
+        yield f"{head}\t{graph:.8g},{acoustic:.8g},{transitions}\n".encode()
+    yield b"\n"
+
+
+def _binary(arcs: Arcs) -> Iterator[bytes]:
+    rows = _rows(arcs)
+    states = rows[-1][0] + 1 if rows else 0
+    yield FST_MARK
+    for name in b"vector", b"compactlattice44":
+        yield struct.pack("<i", len(name)) + name
+    yield _HEADER.pack(_VERSION, 0, _EXPANDED_AND_MUTABLE, 0 if rows else -1, states, 0)
+    for first, stop in pairwise(np.searchsorted(arcs.source, np.arange(states + 1)).tolist()):
+        final_weight, leaving = struct.pack("<ffi", math.inf, math.inf, 0), []
+        for _, target, word, graph, acoustic, alignment in rows[first:stop]:
+            weight = struct.pack("<ffi", graph, acoustic, len(alignment) // 4) + alignment
+            if target == FINAL:
+                final_weight = weight
+            else:
+                leaving.append(struct.pack("<ii", word, word) + weight + struct.pack("<i", target))
+        yield final_weight + struct.pack("<q", len(leaving)) + b"".join(leaving)
+
+
+@contextmanager
+def open_lattices(destination: Destination, words: Mapping[int, str] | None) -> Iterator[LatticeWriter]:
+    """Without `words`, a table of the words that were written goes beside the archive."""
+    if words is None and is_stream(destination.path):
+        raise InputError(
+            "Kaldi's lattices hold word ids, and a stream has no place for their table; give --words"
+        )
+    with ExitStack() as stack:  # the archive is finished first, so that no scp points into nothing
+        script = stack.enter_context(open_output(destination.script)) if destination.script else None
+        table = None if words else stack.enter_context(open_output(Path(f"{destination.path}.words.txt")))
+        writer = LatticeWriter(destination, stack.enter_context(open_output(destination.path)), script, words)
+        yield writer
+        if table:
+            table.writelines(f"{word} {number}\n".encode() for word, number in writer.ids.items())
