@@ -25,6 +25,7 @@ from nnlm.backend.cpu.device import available_cores
 from nnlm.data.text.prepare import prepare_text
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+PATH = click.Path(exists=True, path_type=Path)
 CAPTURED_TORCH = "bench.torch_contestant:CapturedTorch"
 LOSS_TOLERANCES = {"float32": 1e-4, "tf32": 1e-3, "bfloat16": 1e-2}
 
@@ -35,6 +36,9 @@ class Options:
     text: Path | None
     speech: Path | None
     curve: Path | None
+    posteriors: Path | None
+    ngram: Path | None
+    lm: Path | None
     device: str
     threads: int
     rounds: int
@@ -124,6 +128,9 @@ def follow(name, options):
 @click.option("--text", type=FILE, help="Penn Treebank's training text; by default, random words.")
 @click.option("--speech", type=FILE, help="A corpus of labelled utterances; by default, random ones.")
 @click.option("--curve", type=FILE, help="Instead of timing, compare an epoch on this validation text.")
+@click.option("--posteriors", type=PATH, help="For decoding: tokens.txt, and {dev,test}.{npz,ref}.")
+@click.option("--ngram", type=FILE, help="For decoding: the n-gram that all decoders use.")
+@click.option("--lm", type=PATH, help="For decoding: a network to fuse as well.")
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
 @click.option("--batch-size", type=int, help="Lanes a step, for every contestant; by default the config's.")
 @click.option(

@@ -14,6 +14,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from bench.decoding import decoding
 from bench.feeding import feeding
 from bench.remote import NNLM, Remote, medians
 from bench.runtime import lengths, stepping
@@ -111,5 +112,5 @@ def ranks(options):
 
 CHECKS = {
     check.__name__: check
-    for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start)
+    for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start, decoding)
 }
