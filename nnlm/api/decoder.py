@@ -32,7 +32,6 @@ Recognizer = Model | Sequence[str] | str | PathLike[str]
 
 _WIDEST_BEAM = 10_000
 _LARGEST_WEIGHT = 1e6
-_NETWORK_LANES = 64
 
 
 def alphabet_of(recognizer: Recognizer, blank: str | None, word_boundary: str | None) -> Alphabet:
@@ -107,8 +106,7 @@ class Decoder:
             alphabet.check_letters(words, "the word list")
         models = _word_models(alphabet, lm, ngram, normalized)
         language = Language(models, Hotwords(hotwords or {}, alphabet), alphabet.letter_cost)
-        lanes = _NETWORK_LANES if lm else 1
-        self.search = Search(alphabet, language, language.lexicon(words), weights, beam, margin, lanes)
+        self.search = Search(alphabet, language, language.lexicon(words), weights, beam, margin)
         self._probabilities = probabilities
 
     @property
@@ -130,7 +128,7 @@ class Decoder:
         return next(self.decode_many([scores]))[0]
 
     def decode_many(self, utterances: Iterable[ArrayLike], nbest: int = 1) -> Iterator[list[Transcript]]:
-        """Each one's best transcripts, in order. With a network, this is far faster than one at a time."""
+        """Each one's best transcripts, in order. This is far faster than one at a time."""
         results = search_all(self.search, self._checked(enumerate(utterances)), _count(nbest))
         return (result.transcripts for _, result in results)
 

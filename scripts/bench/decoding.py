@@ -126,12 +126,15 @@ def decoding(options):
     times = medians(options.rounds, lambda: [seconds(decode) for _, decode in found.values()])
     errors = {name: [half.errors(decode) for half in halves] for name, (_, decode) in found.items()}
     lengths, audio = np.concatenate([half.lengths for half in halves]), FRAME_SECONDS * sum(map(len, scores))
-    yield f"{lengths.sum():,} words in {audio:.0f} s. WER on dev, test and both; then that less nnlm's, at 95%"
+    yield f"{lengths.sum():,} words in {audio:.0f} s. WER: dev, test, both, and both less nnlm's (95%)"
     for (name, (weights, _)), taken in zip(found.items(), times, strict=True):
-        rates = [100 * each.sum() / half.lengths.sum() for each, half in zip(errors[name], halves, strict=True)]
+        rates = [
+            100 * each.sum() / half.lengths.sum() for each, half in zip(errors[name], halves, strict=True)
+        ]
         both = np.concatenate(errors[name])
         low, high = gain_interval(both - np.concatenate(errors["nnlm"]), lengths)
         yield (
-            f"{name:27}{rates[0]:6.2f}{rates[1]:6.2f}{100 * both.sum() / lengths.sum():6.2f} ({both.sum()} errors), "
-            f"{low:+.2f} to {high:+.2f}; {taken:.2f} s, {audio / taken:,.0f} times real time; weights {weights}"
+            f"{name:27}{rates[0]:6.2f}{rates[1]:6.2f}{100 * both.sum() / lengths.sum():6.2f} "
+            f"({both.sum()} errors), {low:+.2f} to {high:+.2f}; "
+            f"{taken:.2f} s, {audio / taken:,.0f} times real time; weights {weights}"
         )

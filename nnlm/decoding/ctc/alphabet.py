@@ -84,6 +84,7 @@ class Alphabet:
             raise InputError(f"{source}: {odd[0]!r} has {WORD_START} after its start, which is not supported")
         self._joining = units if units and units.kind == UNSPACED else None
         self.spells_words = boundary is not None
+        self.has_bytes = any(map(_BYTE.fullmatch, others))
 
         marked = [_spelling(symbol, boundary) for symbol in self.symbols]
         marked[self.blank] = b""

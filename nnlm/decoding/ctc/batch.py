@@ -2,15 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar, final
 
 from nnlm.backend.device import HostArray
 from nnlm.decoding.ctc.beam import Asking, Beam, Result, Search
-from nnlm.decoding.ctc.language import Language, Question
+from nnlm.decoding.ctc.language import Answer, Language
 from nnlm.decoding.ctc.utterances import Utterance
 
 T = TypeVar("T")
 
+_LANES = 64
 _HELD_SCORES = 1 << 24
 _WAITING = 4  # for each lane: utterances that have ended, and wait for an earlier one
 
@@ -18,8 +20,9 @@ _WAITING = 4  # for each lane: utterances that have ended, and wait for an earli
 def answered(asking: Asking[T], language: Language) -> T:
     """Run one search alone."""
     try:
+        questions = next(asking)
         while True:
-            language.answer(next(asking))
+            questions = asking.send(language.answer(questions))
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -36,13 +39,13 @@ class _Lane:
     def __init__(self, search: Search, utterance: Utterance, count: int) -> None:
         self.utterance, self._asking = utterance, _whole(search, utterance.scores, count)
         self.result: Result | None = None
+        self.questions = next(self._asking)  # there are always some rounds, at the end if not before
 
-    def questions(self) -> list[Question]:
+    def go_on(self, answers: list[Answer]) -> None:
         try:
-            return next(self._asking)
+            self.questions = self._asking.send(answers)
         except StopIteration as stop:
             self.result = stop.value
-            return []
 
 
 def search_all(
@@ -51,7 +54,7 @@ def search_all(
     """The `count` best transcripts of each, in order."""
     source, queue, running, held = iter(utterances), deque[_Lane](), list[_Lane](), 0
     while True:
-        while len(running) < search.lanes and len(queue) < _WAITING * search.lanes and held < _HELD_SCORES:
+        while len(running) < _LANES and len(queue) < _WAITING * _LANES and held < _HELD_SCORES:
             if (utterance := next(source, None)) is None:
                 break
             running.append(_Lane(search, utterance, count))
@@ -59,7 +62,9 @@ def search_all(
             held += utterance.scores.size
         if not queue:
             return
-        search.language.answer([question for lane in running for question in lane.questions()])
+        answers = iter(search.language.answer([question for lane in running for question in lane.questions]))
+        for lane in running:
+            lane.go_on(list(islice(answers, len(lane.questions))))
         running = [lane for lane in running if lane.result is None]
         while queue and (result := queue[0].result):
             utterance = queue.popleft().utterance

@@ -9,12 +9,12 @@ from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
 from nnlm.decoding.ctc import kernels as k
 from nnlm.decoding.ctc.alphabet import Alphabet
-from nnlm.decoding.ctc.language import History, Language, Question
+from nnlm.decoding.ctc.language import Answer, Context, Language, Question
 from nnlm.decoding.ctc.lexicon import Lexicon
 from nnlm.decoding.weights import Weights
 
 T = TypeVar("T")
-Asking: TypeAlias = Generator[list[Question], None, T]  # goes on once `Language.answer` has had the questions
+Asking: TypeAlias = Generator[list[Question], list[Answer], T]
 
 _MOST_SYMBOLS = 64  # tried at one frame
 _FIRST_TRACE = 64  # entries for each place in the beam
@@ -29,7 +29,6 @@ class Search(NamedTuple):
     weights: Weights
     beam: int
     margin: float
-    lanes: int  # utterances that are searched side by side
 
 
 class Transcript(NamedTuple):
@@ -57,27 +56,39 @@ class Result(NamedTuple):
 class Beam:
     def __init__(self, search: Search) -> None:
         self._search = search
-        self._histories = [search.language.start()]
-        self._counters = np.zeros(4, np.int64)
+        self._number_contexts([search.language.start()])
+        self._counters = np.zeros(5, np.int64)
         self._counters[k.SIZE] = 1
         self._beam = np.zeros((search.beam, k.INTEGERS), np.int64)
-        self._beam[0, [k.LAST, k.CLOSED, k.TRACE]] = search.alphabet.blank, -1, -1
+        self._beam[0, [k.LAST, k.STEP, k.TRACE]] = search.alphabet.blank, -1, -1
         self._scores = np.zeros((search.beam, k.FLOATS))
         self._scores[0, k.IN_SYMBOL] = -np.inf
         self._trace = np.empty((_FIRST_TRACE * search.beam, 2), np.int32)
         self._asked = np.empty(search.beam, np.int64)
+        self._clear_steps()
+
+    def _number_contexts(self, contexts: list[Context]) -> None:
+        """Equal contexts get one number, so that hypotheses which differ only long ago share their steps."""
+        self._contexts, self._numbers = contexts, {context: at for at, context in enumerate(contexts)}
+
+    def _number_of(self, context: Context) -> int:
+        number = self._numbers.setdefault(context, len(self._contexts))
+        if number == len(self._contexts):
+            self._contexts.append(context)
+        return number
+
+    def _clear_steps(self) -> None:
+        self._steps = np.empty((len(self._trace), k.STEP_FLOATS))
+        self._step_table = np.full((1 << len(self._trace).bit_length(), 2), -1, np.int64)
+        self._beam[:, k.STEP], self._counters[k.STEPS] = -1, 0
 
     def _bind(self, frames: HostArray) -> Callable[[], None]:
-        alphabet, language, lexicon, weights, beam, margin, _ = self._search
+        alphabet, language, lexicon, weights, beam, margin = self._search
         symbols = min(_MOST_SYMBOLS, len(alphabet.symbols))
         candidates = beam * (symbols + 1)
         unknown_cost = weights.lm_weight * language.unknown_guess + weights.oov_penalty * language.has_oovs
-        costs = (
-            weights.lm_weight,
-            weights.word_penalty,
-            unknown_cost,
-            weights.lm_weight * language.letter_guess,
-        )
+        letter_cost = weights.lm_weight * language.letter_guess
+        costs = weights.lm_weight, weights.word_penalty, weights.oov_penalty, unknown_cost, letter_cost
         return bind(
             k.__name__,
             "advance",
@@ -85,7 +96,15 @@ class Beam:
             *(alphabet.blank, alphabet.opens, alphabet.letters, alphabet.ends),
             *(lexicon.tree, lexicon.outlook, lexicon.is_closed),
             *map(float, (*costs, margin)),
-            *(self._counters, self._beam, self._scores, self._trace, self._asked),
+            *(
+                self._counters,
+                self._beam,
+                self._scores,
+                self._trace,
+                self._steps,
+                self._step_table,
+                self._asked,
+            ),
             np.empty(symbols, np.int64),
             np.empty((candidates, k.INTEGERS), np.int64),
             np.empty((candidates, k.FLOATS)),
@@ -95,21 +114,17 @@ class Beam:
 
     def feed(self, frames: HostArray) -> Asking[None]:
         """`frames` are finite log-probabilities, in float32."""
-        counters, weights = self._counters, self._search.weights
+        counters = self._counters
         counters[k.FRAME], advance = 0, self._bind(frames)
         while counters[k.FRAME] < len(frames):
             advance()
-            if count := counters[k.ASKED]:
-                asked = self._asked[:count]
-                questions: list[Question] = [
-                    (self._histories[row[k.HISTORY]], self._open_word(row))
-                    for row in self._beam[asked].tolist()
+            if count := counters.item(k.ASKED):
+                rows = self._beam.take(self._asked[:count], axis=0).tolist()
+                answers = yield [(self._contexts[row[k.CONTEXT]], self._open_word(row)) for row in rows]
+                stop = counters.item(k.STEPS)
+                self._steps[stop - count : stop] = [
+                    (*terms, self._number_of(after)) for terms, after in answers
                 ]
-                yield questions
-                closed = [before.next[word] for before, word in questions]
-                self._beam[asked, k.CLOSED] = range(len(self._histories), len(self._histories) + count)
-                self._scores[asked, k.LANGUAGE_CLOSED] = [history.score(weights) for history in closed]
-                self._histories += closed
             elif counters[k.FRAME] < len(frames):
                 self._forget()
                 advance = self._bind(frames)
@@ -132,10 +147,9 @@ class Beam:
             len(kept),
         )
 
-        numbers = beam[:, [k.HISTORY, k.CLOSED]]
-        used = np.unique(numbers[numbers >= 0])
-        beam[:, [k.HISTORY, k.CLOSED]] = np.where(numbers < 0, -1, np.searchsorted(used, numbers))
-        self._histories = [self._histories[number] for number in used.tolist()]
+        used, beam[:, k.CONTEXT] = np.unique(beam[:, k.CONTEXT], return_inverse=True)
+        self._number_contexts([self._contexts[number] for number in used.tolist()])
+        self._clear_steps()
 
     def _listed_word(self, row: list[int]) -> str | None:
         lexicon = self._search.lexicon
@@ -153,46 +167,68 @@ class Beam:
             entry = self._trace.item(entry, 0)
         return spelling.decode(errors="replace"), entry
 
+    def _symbols(self, entry: int) -> list[int]:
+        symbols = []
+        while entry >= 0:
+            symbols.append(self._trace.item(entry, 1))
+            entry = self._trace.item(entry, 0)
+        return symbols[::-1]
+
+    def _words(self, symbols: list[int]) -> list[str]:
+        return self._search.alphabet.written(self._search.alphabet.words(symbols))
+
     def partial(self) -> list[str]:
         """The leading hypothesis, whose last word may be unfinished."""
-        row = self._beam[0].tolist()
-        words = self._histories[row[k.HISTORY]].words()
-        return self._search.alphabet.written([*words, self._open_word(row)] if row[k.LENGTH] else words)
+        return self._words(self._symbols(self._beam.item(0, k.TRACE)))
+
+    def _key_by_text(self, rows: dict[int, list[int]]) -> None:
+        for row in rows.values():
+            row[k.KEY] = hash(tuple(self._words(self._symbols(row[k.TRACE]))))
 
     def _endable(self) -> dict[int, list[int]]:
         """The rows that may end here. If a closed lexicon allows none, each loses its unfinished word."""
         rows = dict(enumerate(self._beam[: self._counters[k.SIZE]].tolist()))
+        if self._search.alphabet.has_bytes:  # different broken characters read the same
+            self._key_by_text(rows)
         if not self._search.lexicon.is_closed:
             return rows
         if whole := {i: row for i, row in rows.items() if not row[k.LENGTH] or self._listed_word(row)}:
             return whole
         for row in rows.values():
             row[k.TRACE], row[k.LENGTH] = self._spell_back(row)[1], 0
+        self._key_by_text(rows)
         return rows
 
     def finish(self, count: int) -> Asking[Result]:
-        """The `count` best transcripts."""
+        """The `count` best transcripts. The beam stays as it is."""
         rows, weights = self._endable(), self._search.weights
-        ends = {i: self._histories[row[k.HISTORY]] for i, row in rows.items()}
+        sums, contexts = (
+            self._scores[:, : k.LOAN].copy(),
+            {i: self._contexts[row[k.CONTEXT]] for i, row in rows.items()},
+        )
         last_words = {i: self._open_word(row) for i, row in rows.items() if row[k.LENGTH]}
-        yield [(ends[i], word) for i, word in last_words.items()]
-        ends |= {i: ends[i].next[word] for i, word in last_words.items()}
-        yield [(history, None) for history in ends.values()]
+        for words in last_words, dict.fromkeys(rows):
+            questions = list(dict.fromkeys((contexts[i], word) for i, word in words.items()))
+            answers = dict(zip(questions, (yield questions), strict=True))
+            for i, word in words.items():
+                terms, contexts[i] = answers[contexts[i], word]
+                sums[i] += terms[: k.LOAN]
 
-        acoustic = np.logaddexp(self._scores[:, k.IN_BLANK], self._scores[:, k.IN_SYMBOL])
-        alike: dict[History, list[int]] = {}
-        for i, history in ends.items():
-            alike.setdefault(history.next[None], []).append(i)
-        ac_costs = {history: -float(np.logaddexp.reduce(acoustic[each])) for history, each in alike.items()}
-        costs = {history: ac_cost - history.score(weights) for history, ac_cost in ac_costs.items()}
-        ranked = sorted(costs, key=costs.__getitem__)[:count]
-        written = self._search.alphabet.written
-        transcripts = [
-            Transcript(written(h.words()), costs[h], ac_costs[h], h.lm_cost, h.boost, h.count, h.oovs)
-            for h in ranked
-        ]
-        symbols, entry = [], rows[max(alike[ranked[0]], key=acoustic.__getitem__)][k.TRACE]
-        while entry >= 0:
-            entry, symbol = self._trace[entry].tolist()
-            symbols.append(symbol)
-        return Result(transcripts, symbols[::-1])
+        alike: dict[int, list[int]] = {}  # by their text, the likeliest first
+        for i in sorted(rows, key=lambda i: -self._scores.item(i, k.IN_EITHER)):
+            alike.setdefault(rows[i][k.KEY], []).append(i)
+        ac_costs = {
+            each[0]: -float(np.logaddexp.reduce(self._scores[each, k.IN_EITHER])) for each in alike.values()
+        }
+        others = sums @ (weights.lm_weight, weights.word_penalty, weights.oov_penalty, -1)
+        costs = {i: ac_cost + others.item(i) for i, ac_cost in ac_costs.items()}
+        spelled = {i: self._symbols(rows[i][k.TRACE]) for i in sorted(costs, key=costs.__getitem__)[:count]}
+        transcripts = []
+        for i, symbols in spelled.items():
+            lm_cost, word_count, oovs, boost = sums[i].tolist()
+            transcripts.append(
+                Transcript(
+                    self._words(symbols), costs[i], ac_costs[i], lm_cost, boost, int(word_count), int(oovs)
+                )
+            )
+        return Result(transcripts, next(iter(spelled.values())))

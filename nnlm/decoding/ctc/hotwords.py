@@ -35,9 +35,9 @@ class Hotwords:
                 self.shares[word] = max(self.shares[word], boost / len(words))
                 self._loans[words[:count]] = max(self._loans[words[:count]], boost * count / len(words))
 
-    def follow(self, begun: Words, word: str) -> tuple[Words, float, float]:
+    def follow(self, begun: Words, word: str | None) -> tuple[Words, float, float]:
         """The last words that begin a phrase after one more, the boost that it earns, and the loan."""
-        if word not in self.shares:
+        if word is None or word not in self.shares:
             return (), 0.0, 0.0
         endings = [(*begun[start:], word) for start in range(len(begun) + 1)]
         earned = sum(self._boosts.get(ending, 0.0) for ending in endings)

@@ -14,22 +14,23 @@ UNIGRAM, PROMISE = range(2)
 ROOT, NOWHERE, FORBIDDEN = 0, -1, -2  # a spelling that leaves the tree is NOWHERE
 
 # A hypothesis is some whole words, and the spelling of one more. Its integers:
-KEY = 0  # a hash of its text
-LAST = 1  # its last symbol
-NODE = 2  # where the open word is in the lexicon
-LENGTH = 3  # of the open word, in bytes
-HISTORY = 4  # the caller's number for the whole words
-CLOSED = 5  # the same with the open word among them; -1 until the caller has been asked
-TRACE = 6  # its last entry in the trace, where a row is (the entry before, a symbol)
-UNTRACED = 7  # of a candidate: whether LAST is not in the trace yet
-# Its floats, which are all natural logs:
-IN_BLANK, IN_SYMBOL = 0, 1  # the probability of its paths that end in a blank, and in LAST
-LANGUAGE, LANGUAGE_CLOSED = 2, 3  # the caller's scores of HISTORY and CLOSED
-TOTAL = 4  # with a guess for the open word
-LARGEST = 5  # of a candidate: the largest term of its sums, whose trace it keeps
-INTEGERS, FLOATS = 8, 6
+KEY, WORD_KEY = 0, 1  # hashes of its text, and of the open word
+LAST = 2  # its last symbol
+NODE = 3  # where the open word is in the lexicon
+LENGTH = 4  # of the open word, in bytes
+CONTEXT = 5  # the caller's number for what the models remember of the whole words
+STEP = 6  # the row of `steps` for the open word in that context; -1 until it is needed
+TRACE = 7  # its last entry in the trace, where a row is (the entry before, a symbol)
+UNTRACED = 8  # of a candidate: whether LAST is not in the trace yet
+# Its floats. Four are sums over its whole words, and LOAN is the last one's. A step has the same five.
+LM_COST, WORDS, OOVS, BOOST, LOAN = range(5)
+IN_BLANK, IN_SYMBOL, IN_EITHER = 5, 6, 7  # log-probabilities of its paths, by whether they end in a blank
+TOTAL = 8  # its weighted score, with a guess for the open word
+LARGEST = 9  # of a candidate: the largest term of its sums, whose trace it keeps
+INTEGERS, FLOATS = 9, 10
+NEXT_CONTEXT, STEP_FLOATS = 5, 6  # a step's last column, and its width
 
-FRAME, SIZE, TRACED, ASKED = range(4)  # the counters
+FRAME, SIZE, TRACED, STEPS, ASKED = range(5)  # the counters
 
 
 def build_tree(text: Array, ends: Array, values: Array, tree: Array, outlook: Array, used: Array) -> None:
@@ -62,6 +63,7 @@ def advance(
     is_closed: int,  # whether only the tree's words may be spelled
     lm_weight: float,
     word_penalty: float,
+    oov_penalty: float,
     unknown_cost: float,  # of a word outside the tree, weighted
     letter_cost: float,  # and of each of its bytes
     margin: float,
@@ -69,6 +71,8 @@ def advance(
     beam: Array,  # [beam, INTEGERS], the best first
     beam_scores: Array,  # [beam, FLOATS]
     trace: Array,
+    steps: Array,  # as many rows as the trace
+    step_table: Array,  # a hash table of (key, row of steps), whose size is a power of two
     asked: Array,  # [beam]
     tried: Array,  # room for a frame's best symbols
     new: Array,  # room for the candidates, and their scores
@@ -76,11 +80,14 @@ def advance(
     table: Array,  # room for a hash table of them
     order: Array,  # [beam]
 ) -> None:
-    """Go on until the frames end, the trace is full, or the hypotheses in `asked` need CLOSED filled in."""
+    """Go on until the frames end, room runs out, or the newest steps must be filled in.
+
+    `asked` then has a hypothesis for each of those steps.
+    """
 
     def log_add(a: float, b: float) -> float:
         high, low = max(a, b), min(a, b)
-        return high if low == -math.inf else high + math.log1p(math.exp(low - high))
+        return high if low <= high - 36 else high + math.log1p(math.exp(low - high))
 
     def hashed(key: int, value: int) -> int:
         mixed = (key ^ (value + 1)) * 0x2545F4914F6CDD1D
@@ -99,14 +106,17 @@ def advance(
                     node = tree[node, SIBLING]
         return FORBIDDEN if is_closed and node == NOWHERE else node
 
-    def place_of(key: int, last: int, mask: int) -> int:
+    def place_of(key: int, last: int, length: int, mask: int) -> int:
         place = hashed(key, last) & mask
-        while table[place] >= 0 and (new[table[place], KEY] != key or new[table[place], LAST] != last):
+        while table[place] >= 0:
+            held = table[place]
+            if new[held, KEY] == key and new[held, LAST] == last and new[held, LENGTH] == length:
+                break
             place = (place + 1) & mask
         return place
 
     counters[ASKED] = 0
-    while counters[FRAME] < len(scores) and counters[TRACED] + len(beam) <= len(trace):
+    while counters[FRAME] < len(scores) and max(counters[TRACED], counters[STEPS]) + len(beam) <= len(trace):
         frame, size = counters[FRAME], counters[SIZE]
 
         # 1. Choose the symbols to try: those within the margin of the best that the leader may take.
@@ -128,16 +138,24 @@ def advance(
                 if at < symbols:
                     tried[at] = symbol
 
-        # 2. Stop to ask for the scores of the words that may end here.
+        # 2. Stop to ask about the words that may end here, unless their steps are known.
         for rank in range(symbols):
             if opens[tried[rank]]:
                 for i in range(size):
                     if beam_scores[i, TOTAL] + scores[frame, tried[rank]] < floor:
                         break
                     may_end = not is_closed or tree[beam[i, NODE], WORD] >= 0
-                    if beam[i, LENGTH] and beam[i, CLOSED] < 0 and may_end:
-                        asked[counters[ASKED]] = i
-                        counters[ASKED] += 1
+                    if beam[i, LENGTH] and beam[i, STEP] < 0 and may_end:
+                        key = hashed(hashed(0, beam[i, CONTEXT]), beam[i, WORD_KEY])
+                        place = key & (len(step_table) - 1)
+                        while step_table[place, 1] >= 0 and step_table[place, 0] != key:
+                            place = (place + 1) & (len(step_table) - 1)
+                        if step_table[place, 1] < 0:
+                            step_table[place, 0], step_table[place, 1] = key, counters[STEPS]
+                            asked[counters[ASKED]] = i
+                            counters[STEPS] += 1
+                            counters[ASKED] += 1
+                        beam[i, STEP] = step_table[place, 1]
                 break
         if counters[ASKED]:
             return
@@ -149,43 +167,55 @@ def advance(
         for place in range(mask + 1):
             table[place] = -1
         for i in range(size):
-            table[place_of(beam[i, KEY], beam[i, LAST], mask)] = i
+            table[place_of(beam[i, KEY], beam[i, LAST], beam[i, LENGTH], mask)] = i
             for field in range(INTEGERS):
                 new[i, field] = beam[i, field]
             for field in range(FLOATS):
                 new_scores[i, field] = beam_scores[i, field]
-            either = log_add(beam_scores[i, IN_BLANK], beam_scores[i, IN_SYMBOL])
-            new_scores[i, IN_BLANK] = either + scores[frame, blank]
+            new_scores[i, IN_BLANK] = beam_scores[i, IN_EITHER] + scores[frame, blank]
             new_scores[i, IN_SYMBOL] += scores[frame, beam[i, LAST]]
             new_scores[i, LARGEST] = max(new_scores[i, IN_BLANK], new_scores[i, IN_SYMBOL])
 
         # 4. Or it gains a symbol. Paths with the same text and last symbol are summed.
         count = size
         for i in range(size):
-            either = log_add(beam_scores[i, IN_BLANK], beam_scores[i, IN_SYMBOL])
             for rank in range(symbols):
                 symbol = tried[rank]
                 if beam_scores[i, TOTAL] + scores[frame, symbol] < floor:
                     break
-                term = scores[frame, symbol] + (
-                    beam_scores[i, IN_BLANK] if symbol == beam[i, LAST] else either
+                term = (
+                    scores[frame, symbol] + beam_scores[i, IN_BLANK if symbol == beam[i, LAST] else IN_EITHER]
                 )
                 node = node_after(i, symbol)
                 if node == FORBIDDEN or term == -math.inf:
                     continue
-                closes = opens[symbol] != 0 and beam[i, LENGTH] > 0
-                key = hashed(beam[i, KEY], 256) if closes else beam[i, KEY]
+                key, word_key, length = beam[i, KEY], beam[i, WORD_KEY], beam[i, LENGTH]
+                closes = opens[symbol] != 0 and length > 0
+                if closes:
+                    word_key, length = 0, 0
+                if length == 0 and ends[symbol + 1] > ends[symbol]:
+                    key = hashed(
+                        key, 256
+                    )  # at a word's start, so that a last boundary leaves the text's key alone
                 for at in range(ends[symbol], ends[symbol + 1]):
-                    key = hashed(key, letters[at])
-                place = place_of(key, symbol, mask)
+                    key, word_key, length = (
+                        hashed(key, letters[at]),
+                        hashed(word_key, letters[at]),
+                        length + 1,
+                    )
+                place = place_of(key, symbol, length, mask)
                 j = table[place]
                 if j < 0:
                     j = table[place] = count
                     count += 1
-                    new[j, KEY], new[j, LAST], new[j, NODE], new[j, CLOSED] = key, symbol, node, -1
-                    new[j, LENGTH] = (0 if closes else beam[i, LENGTH]) + ends[symbol + 1] - ends[symbol]
-                    new[j, HISTORY] = beam[i, CLOSED if closes else HISTORY]
-                    new_scores[j, LANGUAGE] = beam_scores[i, LANGUAGE_CLOSED if closes else LANGUAGE]
+                    new[j, KEY], new[j, WORD_KEY], new[j, LENGTH] = key, word_key, length
+                    new[j, LAST], new[j, NODE], new[j, STEP] = symbol, node, -1
+                    new[j, CONTEXT] = int(steps[beam[i, STEP], NEXT_CONTEXT]) if closes else beam[i, CONTEXT]
+                    for field in range(LOAN):
+                        new_scores[j, field] = beam_scores[i, field] + (
+                            steps[beam[i, STEP], field] if closes else 0
+                        )
+                    new_scores[j, LOAN] = steps[beam[i, STEP], LOAN] if closes else beam_scores[i, LOAN]
                     new_scores[j, IN_BLANK] = new_scores[j, IN_SYMBOL] = new_scores[j, LARGEST] = -math.inf
                 new_scores[j, IN_SYMBOL] = log_add(new_scores[j, IN_SYMBOL], term)
                 if term > new_scores[j, LARGEST]:
@@ -194,13 +224,15 @@ def advance(
         # 5. Rank the candidates, and keep the best.
         best = -math.inf
         for j in range(count):
-            node, guess = new[j, NODE], 0.0
+            cost = lm_weight * new_scores[j, LM_COST] - new_scores[j, BOOST] - new_scores[j, LOAN]
+            cost += word_penalty * new_scores[j, WORDS] + oov_penalty * new_scores[j, OOVS]
+            node = new[j, NODE]
             if node == NOWHERE:
-                guess = word_penalty + unknown_cost + letter_cost * new[j, LENGTH]
+                cost += word_penalty + unknown_cost + letter_cost * new[j, LENGTH]
             elif node != ROOT:
-                guess = word_penalty + lm_weight * outlook[node, UNIGRAM] - outlook[node, PROMISE]
-            either = log_add(new_scores[j, IN_BLANK], new_scores[j, IN_SYMBOL])
-            new_scores[j, TOTAL] = either + new_scores[j, LANGUAGE] - guess
+                cost += word_penalty + lm_weight * outlook[node, UNIGRAM] - outlook[node, PROMISE]
+            new_scores[j, IN_EITHER] = log_add(new_scores[j, IN_BLANK], new_scores[j, IN_SYMBOL])
+            new_scores[j, TOTAL] = new_scores[j, IN_EITHER] - cost
             best = max(best, new_scores[j, TOTAL])
         size = 0
         for j in range(count):

@@ -1,45 +1,19 @@
 """What whole words cost: by the language models, and by the hotwords."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias, final
 
-from nnlm.decoding.ctc.hotwords import Hotwords, Words
+from nnlm.decoding.ctc.hotwords import Hotwords
 from nnlm.decoding.ctc.lexicon import Lexicon
-from nnlm.decoding.weights import Weights
 from nnlm.formats.text import UNKNOWN
 from nnlm.lm.word_steps import WordModel
 
-_Said: TypeAlias = "tuple[_Said, str] | None"
-
-
-@final
-class History:
-    """Some words. It holds the histories that follow it and not those before, so that the past is freed."""
-
-    __slots__ = "begun", "boost", "count", "lm_cost", "loan", "next", "oovs", "said", "states"
-
-    def __init__(self, states: Sequence[Any]) -> None:
-        self.states = states  # one for each model
-        self.next: dict[str | None, History] = {}
-        self.said: _Said = None
-        self.begun: Words = ()  # of a hotword
-        self.lm_cost = self.boost = self.loan = 0.0
-        self.count = self.oovs = 0
-
-    def words(self) -> list[str]:
-        words, said = [], self.said
-        while said:
-            said, word = said
-            words.append(word)
-        return words[::-1]
-
-    def score(self, weights: Weights) -> float:
-        penalties = weights.word_penalty * self.count + weights.oov_penalty * self.oovs
-        return self.boost + self.loan - weights.lm_weight * self.lm_cost - penalties
-
-
-Question: TypeAlias = tuple[History, str | None]  # None is the sentence's end
+# What is remembered of some words: the last of them that begin a hotword, and then each model's state.
+Context: TypeAlias = tuple[Any, ...]
+Question: TypeAlias = tuple[Context, str | None]  # a next word, or None for the sentence's end
+Terms: TypeAlias = tuple[float, bool, bool, float, float]  # the kernels' LM_COST to LOAN
+Answer: TypeAlias = tuple[Terms, Context]
 
 
 @final
@@ -63,8 +37,8 @@ class Language:
         self.letter_guess = letter_cost if self.has_oovs else 0.0
         self.unknown_guess = self._unigram_costs([UNKNOWN])[0] - self.letter_guess * len(UNKNOWN)
 
-    def start(self) -> History:
-        return History([model.start() for model in self._models])
+    def start(self) -> Context:
+        return (), *(model.start() for model in self._models)
 
     def lexicon(self, only: Collection[str] | None) -> Lexicon:
         words = sorted(self._known if only is None else {*only, *self._hotwords.shares})
@@ -93,26 +67,22 @@ class Language:
         top = max(terms)
         return top + math.log(sum(math.exp(term - top) for term in terms))
 
-    def answer(self, questions: Iterable[Question]) -> None:
-        """Put each word into its history's `next`. All are scored in one batch."""
-        new = [(before, word) for before, word in dict.fromkeys(questions) if word not in before.next]
-        if not new:
-            return
-        words, log_probs, states = [word for _, word in new], [], []
-        for index, model in enumerate(self._models):
-            found, after = model.follow([before.states[index] for before, _ in new], words)
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        """All are scored in one batch."""
+        if not questions:
+            return []
+        contexts, words = zip(*questions, strict=True)
+        begun, *states = zip(*contexts, strict=True)
+        log_probs, after = [], []
+        for model, before in zip(self._models, states, strict=True):
+            found, reached = model.follow(before, words)
+            after.append(reached)
             log_probs.append(self._with_spelling(model, words, found))
-            states.append(after)
         if len(log_probs) > 1:
             log_probs = [list(map(self._mixed, zip(*log_probs, strict=True)))]
-        for at, (before, word) in enumerate(new):
-            before.next[word] = history = History([each[at] for each in states])
-            history.lm_cost = before.lm_cost - log_probs[0][at] if log_probs else 0.0
-            history.said, history.boost = before.said, before.boost
-            history.count, history.oovs = before.count, before.oovs
-            if word is not None:
-                history.said = before.said, word
-                history.count += 1
-                history.oovs += self.has_oovs and word not in self._known
-                history.begun, earned, history.loan = self._hotwords.follow(before.begun, word)
-                history.boost += earned
+        costs = [-each for each in log_probs[0]] if log_probs else [0.0] * len(words)
+        counted = [word is not None for word in words]
+        oovs = [self.has_oovs and word is not None and word not in self._known for word in words]
+        begun, boosts, loans = zip(*map(self._hotwords.follow, begun, words), strict=True)
+        terms = zip(costs, counted, oovs, boosts, loans, strict=True)
+        return list(zip(terms, zip(begun, *after, strict=True), strict=True))
