@@ -105,7 +105,7 @@ class Decoder:
                 raise InputError("give the words as a list, each by itself")
             alphabet.check_letters(words, "the word list")
         models = _word_models(alphabet, lm, ngram, normalized)
-        language = Language(models, Hotwords(hotwords or {}, alphabet), alphabet.letter_cost)
+        language = Language(models, Hotwords(hotwords or {}, alphabet), alphabet.spelling)
         self.search = Search(alphabet, language, language.lexicon(words), weights, beam, margin)
         self._probabilities = probabilities
 

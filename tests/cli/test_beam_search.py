@@ -46,9 +46,8 @@ def acoustic_costs(scores, alphabet):
 
 def spelling_costs(text, known, alphabet):
     """For each word, and the end."""
-    letters = {byte for each in alphabet.values() for byte in (each if alphabet is BYTES else each.encode())}
-    each = 0 if alphabet is WORDS else math.log(len(letters - {ord(" ")}) + 1)
-    return np.array([0 if word in known else each * (len(word.encode()) + 1) for word in text.split()] + [0])
+    cost = 0 if alphabet is WORDS else 15  # no word here has more than eight letters
+    return np.array([0 if word in known else cost for word in text.split()] + [0])
 
 
 def ngram_log_probs(model, text, alphabet, known=UNIGRAMS):
@@ -175,6 +174,14 @@ def test_a_stream_shows_the_word_that_is_being_said(ngram):
         "ab b",
         "ab bb",
     ]
+
+
+def test_a_long_unknown_word_pays_for_its_letters(ngram):
+    decoder = nnlm.Decoder(list(LETTERS), ngram=ngram, lm_weight=1)
+    short, long = (decoder.decode(heard("ab" * count)).lm_cost for count in (4, 6))
+    assert long - short == pytest.approx(4 * math.log(3))
+    text = "a|b|" * 40  # without any of its boundaries it is one word, which <unk> alone would make cheaper
+    assert decoder.decode(np.logaddexp(heard(text), heard(text.replace("|", "_")))).words == ["a", "b"] * 40
 
 
 def test_a_closed_search_ends_before_a_word_that_it_cannot_finish():

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
 
@@ -19,6 +19,22 @@ WORD_START = "\u2581"  # SentencePiece's mark
 _BOUNDARIES = (SPACE, " ", WORD_START, "|")
 _SILENT = re.compile(rf"{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|#\d+", re.IGNORECASE)
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_SPELLING_COST, _USUAL_LETTERS = 15.0, 8  # about 2 nats a letter
+
+
+class Spelling(NamedTuple):
+    """What it costs to spell out a word that a model lacks.
+
+    Beyond the usual length, all letters are taken as equally likely. Without that, one long unknown word
+    would be cheaper than the known words that it runs together.
+    """
+
+    usual_cost: float = 0.0
+    usual_bytes: int = 0
+    byte_cost: float = 0.0
+
+    def cost(self, word: str) -> float:
+        return self.usual_cost + self.byte_cost * max(0, len(word.encode()) - self.usual_bytes)
 
 
 def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
@@ -95,11 +111,13 @@ class Alphabet:
         tags = tags_among(each.decode(errors="replace") for each in self.spellings)
         self._tags = {tag.encode() for tag in tags}
         self._bytes = bytes(set(b"".join(set(self.spellings) - self._tags)))
-
-    @property
-    def letter_cost(self) -> float:
-        """Of each byte of a word that a model lacks, and of its end, if all are equally likely."""
-        return math.log(len(self._bytes) + 1) if self.spells_words else 0.0
+        self.spelling = Spelling()
+        if self.spells_words:
+            characters = set(b" ".join(set(self.spellings) - self._tags).decode(errors="replace")) | {" "}
+            width = len("".join(characters).encode()) / len(characters)
+            self.spelling = Spelling(
+                _SPELLING_COST, round(_USUAL_LETTERS * width), math.log(len(characters)) / width
+            )
 
     def words(self, symbols: Iterable[int]) -> list[str]:
         text = b"".join((b" " if self.opens[symbol] else b"") + self.spellings[symbol] for symbol in symbols)

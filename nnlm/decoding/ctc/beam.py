@@ -86,16 +86,16 @@ class Beam:
         alphabet, language, lexicon, weights, beam, margin = self._search
         symbols = min(_MOST_SYMBOLS, len(alphabet.symbols))
         candidates = beam * (symbols + 1)
-        unknown_cost = weights.lm_weight * language.unknown_guess + weights.oov_penalty * language.has_oovs
-        letter_cost = weights.lm_weight * language.letter_guess
-        costs = weights.lm_weight, weights.word_penalty, weights.oov_penalty, unknown_cost, letter_cost
+        guess = language.unknown_guess
+        unknown_cost = weights.lm_weight * guess.usual_cost + weights.oov_penalty * language.has_oovs
+        costs = weights.lm_weight, weights.word_penalty, weights.oov_penalty, unknown_cost
         return bind(
             k.__name__,
             "advance",
             frames,
             *(alphabet.blank, alphabet.opens, alphabet.letters, alphabet.ends),
             *(lexicon.tree, lexicon.outlook, lexicon.is_closed),
-            *map(float, (*costs, margin)),
+            *map(float, (*costs, weights.lm_weight * guess.byte_cost, guess.usual_bytes, margin)),
             *(
                 self._counters,
                 self._beam,

@@ -65,7 +65,8 @@ def advance(
     word_penalty: float,
     oov_penalty: float,
     unknown_cost: float,  # of a word outside the tree, weighted
-    letter_cost: float,  # and of each of its bytes
+    byte_cost: float,  # and of each of its bytes beyond the usual
+    usual_bytes: float,
     margin: float,
     counters: Array,
     beam: Array,  # [beam, INTEGERS], the best first
@@ -228,7 +229,7 @@ def advance(
             cost += word_penalty * new_scores[j, WORDS] + oov_penalty * new_scores[j, OOVS]
             node = new[j, NODE]
             if node == NOWHERE:
-                cost += word_penalty + unknown_cost + letter_cost * new[j, LENGTH]
+                cost += word_penalty + unknown_cost + byte_cost * max(0.0, new[j, LENGTH] - usual_bytes)
             elif node != ROOT:
                 cost += word_penalty + lm_weight * outlook[node, UNIGRAM] - outlook[node, PROMISE]
             new_scores[j, IN_EITHER] = log_add(new_scores[j, IN_BLANK], new_scores[j, IN_SYMBOL])

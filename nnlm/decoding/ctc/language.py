@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias, final
 
+from nnlm.decoding.ctc.alphabet import Spelling
 from nnlm.decoding.ctc.hotwords import Hotwords
 from nnlm.decoding.ctc.lexicon import Lexicon
 from nnlm.formats.text import UNKNOWN
@@ -18,24 +19,21 @@ Answer: TypeAlias = tuple[Terms, Context]
 
 @final
 class Language:
-    """Each model has a share of every word's probability.
-
-    A word that a model lacks gets that model's unknown word, and must then be spelled out at `letter_cost`.
-    Without that cost, one long unknown word would be cheaper than the known words that it runs together.
-    """
+    """Each model has a share of every word's probability, or else of `<unk>` and the word's spelling."""
 
     def __init__(
-        self, models: Sequence[tuple[WordModel, float]], hotwords: Hotwords, letter_cost: float
+        self, models: Sequence[tuple[WordModel, float]], hotwords: Hotwords, spelling: Spelling
     ) -> None:
         self._models = [model for model, share in models if share]
         self._log_shares = [math.log(share) for _, share in models if share]
-        self._hotwords, self._letter_cost = hotwords, letter_cost
+        self._hotwords, self._spelling = hotwords, spelling
         vocabularies = [model.symbols for model in self._models if model.has_words]
         self._known = set(hotwords.shares).union(*vocabularies)
         self.has_oovs = bool(vocabularies)
-        # Guesses for a word that has left the lexicon: the cost of starting it, and of each byte.
-        self.letter_guess = letter_cost if self.has_oovs else 0.0
-        self.unknown_guess = self._unigram_costs([UNKNOWN])[0] - self.letter_guess * len(UNKNOWN)
+        # For a word that has left the lexicon, before it ends.
+        self.unknown_guess = (
+            spelling._replace(usual_cost=self._unigram_costs([UNKNOWN])[0]) if self.has_oovs else Spelling()
+        )
 
     def start(self) -> Context:
         return (), *(model.start() for model in self._models)
@@ -59,7 +57,7 @@ class Language:
         if model.has_words:
             for at, word in enumerate(words):
                 if word and word not in model.symbols and word not in self._hotwords.shares:
-                    log_probs[at] -= self._letter_cost * (len(word.encode()) + 1)
+                    log_probs[at] -= self._spelling.cost(word)
         return log_probs
 
     def _mixed(self, log_probs: Sequence[float]) -> float:
