@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nnlm.cli.decode_options import check_options, decode_options, flag, same_place, text_output
+from nnlm.cli.decode_options import check_options, decode_options, same_place, text_output
 from nnlm.cli.options import PATH, compute_options, echo_json, error_options
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.outputs import is_stdout, open_output
@@ -180,5 +180,4 @@ def _summary(report: Mapping[str, Any]) -> str:
     """That of `rescore`, with the weights that this command takes."""
     from nnlm.decoding.nbest import summary
 
-    weights = " ".join(f"{flag(name)} {report[name]}" for name in _WEIGHTS)
-    return "\n".join([f"weights: {weights}", *summary(report).split("\n")[1:]])
+    return summary({name: value for name, value in report.items() if name != "lm_cost_weight"})

@@ -163,6 +163,12 @@ def test_bad_scores_are_named(change, options, message):
     assert message in refusal(*DECODE, "bad.npz", *options, "-o", "best", "--ctm", "ctm", "--frame-shift=10")
 
 
+def test_doubtful_references_get_a_warning():
+    Path("ref").write_text("u1 ZEBRA A\nu2 A B\nu3\nu4 A\n")
+    warnings = nnlm(*DECODE, "scores.npz", "--ref", "ref").stderr
+    assert "--fold-case" in warnings and "1 of 4 references have no utterance" in warnings
+
+
 def test_bad_utterances_can_be_skipped():
     np.savez("bad.npz", **SCORES, u4=SCORES["u1"] * np.nan)
     result = nnlm(*DECODE, "bad.npz", "--skip-bad")

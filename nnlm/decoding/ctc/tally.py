@@ -1,5 +1,6 @@
 """Counting a decoded set's errors as it goes, for the figures that `rescore` also reports."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, final
@@ -7,13 +8,16 @@ from typing import Any, final
 import numpy as np
 
 from nnlm.decoding.ctc.beam import Transcript
-from nnlm.decoding.nbest import gain_interval
+from nnlm.decoding.nbest import check_references, error_figures
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import read_table
-from nnlm.formats.text import display_name, split_words, without_markers
+from nnlm.formats.nbest import read_sentences
+from nnlm.formats.text import display_name, split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 
+log = logging.getLogger(__name__)
+
 _STAGES = ("before", "after", "oracle")
+_SAMPLE = 200  # utterances, in which letter case and script are looked at
 
 
 @final
@@ -36,14 +40,7 @@ class References:
 
 
 def read_references(path: Path, rules: ErrorRules) -> References:
-    texts: dict[str, str] = {}
-    for entry in read_table(path):
-        if entry.key in texts:
-            raise InputError(
-                f"{entry.where}: an earlier line has the key {entry.key!r:.100}; keep one of them"
-            )
-        texts[entry.key] = " ".join(without_markers(entry.words()))
-    return References(texts, display_name(path), rules)
+    return References(read_sentences(path), display_name(path), rules)
 
 
 @final
@@ -56,6 +53,8 @@ class Tally:
         self._rows: list[
             tuple[int, int, int, int]
         ] = []  # the errors of each stage, and the reference's length
+        self._first_references: list[list[str]] = []
+        self._first_found: list[list[str]] = []
 
     def add(self, key: str, greedy: list[str], transcripts: Sequence[Transcript]) -> None:
         self._counts["utterances"] += 1
@@ -64,18 +63,28 @@ class Tally:
         if self._references:
             before, *after = self._references.errors(key, [greedy, *(each.words for each in transcripts)])
             self._rows.append((before, after[0], min(after), len(self._references.units(key))))
+            if len(self._rows) <= _SAMPLE:
+                self._first_references.append(self._references.units(key))
+                self._first_found.append(self._references.rules.units(transcripts[0].words))
 
     def figures(self) -> dict[str, Any]:
         report = {"data": self._name, **self._counts}
         if not self._references:
             return report | {f"wer_{stage}": None for stage in _STAGES}
         *stages, lengths = np.array(self._rows, np.int64).reshape(-1, 4).T
-        if not (words := int(lengths.sum())):
-            raise InputError(f"{self._references.source} has no words that count, so there is no error rate")
-        errors = {stage: int(counts.sum()) for stage, counts in zip(_STAGES, stages, strict=True)}
-        report |= {"words": words} | {f"errors_{stage}": count for stage, count in errors.items()}
-        report |= {f"wer_{stage}": 100 * count / words for stage, count in errors.items()}
-        return report | {
-            "gain": 100 * (errors["before"] - errors["after"]) / words,
-            "gain_interval": gain_interval(stages[0] - stages[1], lengths),
-        }
+        source, listed = self._references.source, len(self._references.texts)
+        if not lengths.any():
+            raise InputError(f"{source} has no words that count, so there is no error rate")
+        if any(self._first_references):
+            check_references(
+                Path(self._name), self._first_references, self._first_found, self._references.rules
+            )
+        if listed > len(lengths):
+            log.warning(
+                "%s: %d of %d references have no utterance in %s, and are left out",
+                source,
+                listed - len(lengths),
+                listed,
+                self._name,
+            )
+        return report | error_figures(dict(zip(_STAGES, stages, strict=True)), lengths)
