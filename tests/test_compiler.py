@@ -30,7 +30,7 @@ target.host()
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 arm = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 target.host = lambda: arm
-kinds = "part", *["float32/2"] * 3, *["int64"] * 10
+kinds = "part", *["float32/2"] * 3, *["int64"] * 11
 print(arm.machine().emit_assembly(codegen.optimized("nnlm.backend.cpu.kernels", "gemm", kinds, arm)))
 """
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, final
 from weakref import WeakValueDictionary
 
@@ -20,6 +20,8 @@ _SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _MULTIPLY_ADDS_A_PART = 400_000
 # Of each part: for a product's panel and block, or the rows that a fused call does not keep.
+# From this size on, a thread's block of a product is cut again, so that a faster thread can take over its end.
+_MULTIPLY_ADDS_TO_SHARE, _PIECES = 4_000_000, (0, 0.8, 1)
 _SCRATCH_BYTES = 640 << 10
 _BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time
 _LINE = 64
@@ -48,6 +50,15 @@ def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
     """
     grids = [(down, parts // down) for down in range(1, parts + 1) if parts % down == 0]
     return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
+
+
+def _pieces(block: tuple[int, ...], shares: Sequence[float], by_rows: bool) -> list[tuple[int, ...]]:
+    """A block of a product's result, cut at these shares along the side whose operand is not copied again."""
+    top, bottom, left, right = block
+    start, stop = (top, bottom) if by_rows else (left, right)
+    unit = 24 if by_rows else 48  # whole tiles, on every processor
+    cuts = [min(stop, start + round(share * (stop - start) / unit) * unit) for share in shares[:-1]]
+    return [(*cut, left, right) if by_rows else (top, bottom, *cut) for cut in pairwise([*cuts, stop])]
 
 
 @final
@@ -157,8 +168,11 @@ class Planner:
         flips = () if thin else (flip_a, flip_b)
         common = a, b, out, *flips, add, bias.address if bias else 0, relu
         blocks = [(*tops[i : i + 2], *lefts[j : j + 2]) for i in range(down) for j in range(across)]
-        arguments = [(*common, *block, self._scratch(part)) for part, block in enumerate(blocks)]
-        return _task("thin_gemm" if thin else "gemm", arguments, out.dtype)
+        large = parts > 1 and out.size * b.shape[flip_b] >= parts * _MULTIPLY_ADDS_TO_SHARE
+        shares = _PIECES if large else (0, 1)
+        pieces = [piece for block in blocks for piece in _pieces(block, shares, flip_a)]
+        arguments = [(*common, *piece, self._scratch(0), _SCRATCH_BYTES) for piece in pieces]
+        return _task("thin_gemm" if thin else "gemm", arguments, out.dtype)._replace(pieces=len(shares) - 1)
 
     def _fused(self, members: Sequence[Call], unkept: frozenset[int]) -> Iterator[KernelTask]:
         """Each part takes its rows through all members, a block at a time, as if blocks were turns."""

@@ -32,6 +32,7 @@ _LINE = 8  # int64s in a cache line
 class KernelTask(NamedTuple):
     function: library.Function
     words: Sequence[Sequence[int]]  # each part's packed arguments
+    pieces: int = 1  # parts for each thread. With several, the kernel is told its thread in place of its part
 
 
 class TaskLoop(NamedTuple):
@@ -85,11 +86,11 @@ class Team:
             _Helper(jobs).start()
         self._jobs, self._process = jobs, os.getpid()
 
-    def run(self, blocks: Ints, tasks: Ints, threads: int) -> None:
+    def run(self, blocks: Ints, tasks: Ints, threads: int, parts: int) -> None:
         if threads > 1 and self._process != os.getpid():
             self._start_helpers()
         # New ones, since a late thread may still be reading the last run's.
-        counters = np.zeros((1 + threads, _LINE), np.int64)
+        counters = np.zeros((1 + parts, _LINE), np.int64)
         ticket = next(self._tickets) if threads > 1 else 0
         work = library.bind(
             KERNELS, WORK.name, blocks, tasks, counters, self._latest, ticket, _YIELD, parts=threads
@@ -114,13 +115,14 @@ class Replay:
         rows, address = [], self._words.ctypes.data
         for task in tasks:
             part_bytes = len(task.words[0]) * 2 * first.itemsize
-            rows.append((library.address(task.function), address, part_bytes, len(task.words)))
+            rows.append((library.address(task.function), address, part_bytes, len(task.words), task.pieces))
             address += part_bytes * len(task.words)
-        self._tasks = np.array(rows, np.int64).reshape(-1, 4)
+        self._tasks = np.array(rows, np.int64).reshape(-1, 5)
         bounds = np.cumsum([0, *(len(block.first) for block in blocks)])
         self._blocks = np.column_stack([bounds[:-1], bounds[1:], [block.turns for block in blocks]])
-        self._threads = max((len(task.words) for task in tasks), default=1)
+        self._threads = max((len(task.words) // task.pieces for task in tasks), default=1)
+        self._parts = max((len(task.words) for task in tasks), default=1)
         self._team, self._owners = team, owners
 
     def __call__(self) -> None:
-        self._team.run(self._blocks, self._tasks, self._threads)
+        self._team.run(self._blocks, self._tasks, self._threads, self._parts)

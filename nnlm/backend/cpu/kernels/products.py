@@ -90,10 +90,10 @@ def _wish_for_b(b: Floats, flip_b: int, at: int, tile: int, terms: int) -> tuple
 @kernel
 def thin_gemm(
     part: Part, a: Floats, b: Floats, out: Floats, add: int, bias: int, relu: int,
-    top: int, bottom: int, left: int, right: int, scratch: int,
+    top: int, bottom: int, left: int, right: int, scratch: int, scratch_step: int,
 ) -> None:  # fmt: skip
     """`gemm` for a b' with few rows, where transposing b would take longer than the product."""
-    size = out.itemsize
+    size, scratch = out.itemsize, scratch + part[0] * scratch_step
     for j in range(left, right, _VECTOR // size):
         width = min(_VECTOR // size, right - j)
         for i in range(top, bottom, _DOT_ROWS):
@@ -110,11 +110,12 @@ def thin_gemm(
 @kernel
 def gemm(
     part: Part, a: Floats, b: Floats, out: Floats, flip_a: int, flip_b: int, add: int, bias: int, relu: int,
-    top: int, bottom: int, left: int, right: int, scratch: int,
+    top: int, bottom: int, left: int, right: int, scratch: int, scratch_step: int,
 ) -> None:  # fmt: skip
-    """out[top:bottom, left:right]. `bias` and `scratch` are addresses; the first may be 0."""
+    """out[top:bottom, left:right]. `bias` is an address or 0, and `scratch` that of the first thread's."""
     inner, size, lanes = b.shape[flip_b], out.itemsize, _VECTOR // out.itemsize
-    sums, panel = scratch, scratch + _TILE_ROWS * _PANEL_STEP
+    sums = scratch + part[0] * scratch_step
+    panel = sums + _TILE_ROWS * _PANEL_STEP
     depth = _even_share(max(inner, 1), _DEPTH)
     block = _TILE_ROWS * _even_share(
         max(1, -(-(bottom - top) // _TILE_ROWS)), _BLOCK_BYTES // (depth * size * _TILE_ROWS)

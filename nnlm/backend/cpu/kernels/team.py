@@ -17,7 +17,8 @@ def work(
 
     Row 1 + p has the last step that took part p.
     """
-    thread, finished, latest_address = own[0], np.int64(counters.ctypes.data), np.int64(latest.ctypes.data)
+    thread, threads = own
+    finished, latest_address = np.int64(counters.ctypes.data), np.int64(latest.ctypes.data)
     begun = finished + counters.strides[1]
     if thread == 0:
         atomic_increment((begun,))
@@ -31,14 +32,17 @@ def work(
     mode, step, parts_so_far = swap_float_mode((_FLUSH_DENORMALS,)), 0, 0
     for start, stop, turns in blocks:
         for turn in range(turns):
-            for function, words, part_bytes, parts in tasks[start:stop]:
+            for function, words, part_bytes, parts, pieces in tasks[start:stop]:
                 step += 1
                 parts_so_far += parts
-                for attempt in range(parts if thread < parts else 0):
-                    part = (thread + attempt) % parts
+                # Its own pieces from the first on, and then the others' from their last back.
+                for attempt in range(parts if thread * pieces < parts else 0):
+                    offset = attempt if attempt < pieces else pieces - 1 - attempt + parts
+                    part = (thread * pieces + offset) % parts
                     claim = finished + (1 + part) * counters.strides[0]
                     if atomic_load((claim,)) < step and atomic_raise((claim, step)) < step:
-                        call((function, words + part * part_bytes, turn, part, parts))
+                        index, count = (part, parts) if pieces == 1 else (thread, threads)
+                        call((function, words + part * part_bytes, turn, index, count))
                         atomic_increment((finished,))
                 spins = 0
                 while atomic_load((finished,)) < parts_so_far:
