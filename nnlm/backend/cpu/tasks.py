@@ -20,7 +20,7 @@ _SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _MULTIPLY_ADDS_A_PART = 400_000
 # Of each part: for a product's panel and block, or the rows that a fused call does not keep.
-# From this size on, a thread's block of a product is cut again, so that a faster thread can take over its end.
+# From this size on, a thread's block of a product is cut again, so that a faster one can take over its end.
 _MULTIPLY_ADDS_TO_SHARE, _PIECES = 4_000_000, (0, 0.8, 1)
 _SCRATCH_BYTES = 640 << 10
 _BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time

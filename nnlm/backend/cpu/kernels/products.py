@@ -116,7 +116,8 @@ def gemm(
     inner, size, lanes = b.shape[flip_b], out.itemsize, _VECTOR // out.itemsize
     sums = scratch + part[0] * scratch_step
     panel = sums + _TILE_ROWS * _PANEL_STEP
-    depth = _even_share(max(inner, 1), _DEPTH)
+    crowded = not flip_b and b.strides[0] % 2048 == 0  # a panel's rows then share few places in the cache
+    depth = _even_share(max(inner, 1), _DEPTH // 2 if crowded else _DEPTH)
     block = _TILE_ROWS * _even_share(
         max(1, -(-(bottom - top) // _TILE_ROWS)), _BLOCK_BYTES // (depth * size * _TILE_ROWS)
     )
