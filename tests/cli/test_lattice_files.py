@@ -141,6 +141,19 @@ def test_every_kind_of_slf_gives_the_same_paths(trained, on_nodes, options):
     assert copied("htk", "--words=words.txt") == listed(LATTICES, aligned=False)
 
 
+def test_slf_lines_may_come_in_any_order_and_nodes_have_any_numbers(trained):
+    text = re.sub(r"\b([ISE]|start|end)=(\d+)", r"\1=\g<2>07", slf(LATTICES["u000"]))
+    Path("u000.slf").write_text("\n\n".join(np.random.default_rng(0).permutation(text.splitlines())), "utf-8")
+    assert copied("u000.slf", "--words=words.txt")["u000"] == listed(LATTICES, aligned=False)["u000"]
+
+
+def test_words_whose_bytes_look_like_spaces_or_comments_stay_whole(trained):
+    for word in "voilà", "\u00e0b", "#1", "a=b", "'em", "元", "1e3":
+        links = "".join(f"J={n} S={n} E={n + 1} W={word}\n" for n in range(12))
+        Path("u.slf").write_text("N=13 L=12\n" + "".join(f"I={n}\n" for n in range(13)) + links, "utf-8")
+        assert nnlm("rescore", "run", "u.slf", *ONE_CORE).stdout.split() == ["u", *[word] * 12]
+
+
 def test_slf_without_a_word_list_gets_one(trained):
     write_slf("htk", LATTICES)
     Path("htk/ref").write_text("".join(f"{key} a\n" for key in LATTICES))
