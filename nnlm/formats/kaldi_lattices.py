@@ -126,7 +126,7 @@ def _read_text(file: IO[bytes]) -> tuple[int, list[_Row]]:
     rows: list[_Row] = []
     while fields := (line := file.readline()).split():
         if not line.endswith(b"\n"):
-            raise BadUtterance("truncated: the file ends within a line")
+            raise BadUtterance("truncated, or its last line lacks a line end")
         try:
             rows.append(_text_row(fields))
         except (ValueError, struct.error):
