@@ -169,6 +169,22 @@ def test_doubtful_references_get_a_warning():
     assert "--fold-case" in warnings and "1 of 4 references have no utterance" in warnings
 
 
+@pytest.mark.parametrize(
+    ("option", "content", "message"),
+    [
+        ("--hotwords", "a\n\nb :high\n", "list.json, line 3: write words"),
+        ("--hotwords", "a 1e999\n", "line 1: write words"),
+        ("--hotwords", " \n", "is empty; list some words"),
+        ("--words", "<eps> 0\n", "lists no words"),
+        ("--tokens", '{"<pad>": 0,\n}', "line 2: this is not JSON"),
+        ("--tokens", '{"<pad>": 0, "a": 2}', "an id from 0 up"),
+    ],
+)
+def test_a_bad_list_is_named(option, content, message):
+    Path("list.json").write_text(content)
+    assert message in refusal(*DECODE, "scores.npz", option, "list.json")
+
+
 def test_bad_utterances_can_be_skipped():
     np.savez("bad.npz", **SCORES, u4=SCORES["u1"] * np.nan)
     result = nnlm(*DECODE, "bad.npz", "--skip-bad")

@@ -49,6 +49,8 @@ def read_tokens(path: Path) -> list[str]:
             return sorted(ids, key=ids.get)
     except InputError:
         raise
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg})") from None
     except (AttributeError, RecursionError, TypeError, ValueError):
         pass
     raise InputError(f'{path} should give each symbol an id from 0 up, as in {{"<pad>": 0, "a": 1}}')
