@@ -66,10 +66,9 @@ def read_lattice(
             first = read_exactly(file, 1)
         if first == FST_MARK[:1] and read_exactly(file, 3) == FST_MARK[1:]:
             start, rows = _read_binary(file)
-        elif first == b"\n" or (first.isspace() and not file.readline().strip()):
-            start, rows = _read_text(file)
         else:
-            raise BadUtterance("no lattice follows the key")
+            _end_key_line(file, ending, first, where)
+            start, rows = _read_text(file)
         arcs = Arcs.of(rows)
     except (BadUtterance, *READ_ERRORS) as error:
         raise _unreadable(where, error) from None
@@ -78,6 +77,17 @@ def read_lattice(
         raise InputError(f"{where}: word {missing[0]} is not in --words; give the decoding graph's words.txt")
     spellings = ["", *(words[number] for number in ids[1:].tolist())]
     return Lattice(key, where, start, arcs._replace(label=labels[1:]), spellings)
+
+
+def _end_key_line(file: IO[bytes], ending: bytes, first: bytes, where: str) -> None:
+    """In text, a key stands alone on its line. `ending` and `first` are the two bytes after it."""
+    rest = ending + first
+    if first.isspace() and first != b"\n":
+        rest += file.readline()
+    if rest.lstrip(b" \t").startswith(b"\r") and rest.strip():
+        raise InputError(f"{where}: its lines end in CR alone; convert them, as with tr '\\r' '\\n'")
+    if rest.strip():
+        raise BadUtterance("no lattice follows the key")
 
 
 def _unreadable(where: str, error: Exception) -> InputError:

@@ -26,7 +26,7 @@ _SLF_SUFFIXES = (".slf", ".lat")
 _KALDI_JOB = re.compile(r"lat\.\d+(\.gz)?")  # as a decoding folder has them
 _HEAD_BYTES = 1 << 12
 _KALDI_START = re.compile(
-    rb"\s*\S+( (\0B)?" + FST_MARK + rb"|[ \t]*\r?\n(\s*\S+[ \t]*\r?\n)*\s*\d+[ \t]+[\d-])"
+    rb"\s*\S+( (\0B)?" + FST_MARK + rb"|[ \t]*[\r\n](\s*\S+[ \t]*[\r\n])*\s*\d+[ \t]+[\d-])"
 )
 _SLF_START = re.compile(rb"(?m)^\s*(VERSION=|I=\d|J=\d|N=\d+\s+L=\d|NODES=\d)")
 

@@ -257,6 +257,8 @@ BAD = [
     ("lat", b"u \n0 1 3\n1\n\n", "word 3 is not in --words"),
     ("lat", b"u \n0 1 a 1,1,\n1\n\n", "'0 1 a 1,1,' is neither"),
     ("lat", b"u \n0 1 2\n1\n1 2,2,\n\n", "two final weights"),
+    ("lat", GOOD.replace(b"\n", b"\r"), "lattice 'u': its lines end in CR alone"),
+    ("lat", b"u\r0 1 2\r1\r\r", "end in CR alone; convert them"),
     ("lat", GOOD + GOOD, "an earlier lattice"),
     ("lat", GOOD + b"v \n0 1 2\n", "lattice 'v': truncated"),
     ("lat.gz", gzip.compress(kaldi_binary(LATTICES))[:-60], "truncated"),
@@ -295,6 +297,7 @@ def test_a_bad_lattice_is_named_and_nothing_is_written(trained, name, content, c
     ("arguments", "cause"),
     [
         ("lat", "give their table with --words"),
+        ("cr", "give their table with --words"),
         ("lat --words=words.txt --write-lattices=lat", "also an input"),
         ("lat --words=words.txt --write-lattices=words.txt", "also an input"),
         ("lat --words=words.txt --write-lattices=run/best.h5", "also an input"),
@@ -311,6 +314,6 @@ def test_a_bad_lattice_is_named_and_nothing_is_written(trained, name, content, c
 )
 def test_options_that_cannot_work_are_refused(trained, arguments, cause):
     files = {"lat": GOOD, "ref": b"v a\n", "u.slf": b"N=0 L=0\n", "u.nbest": b"-1 -2 1 a\n"}
-    for name, content in files.items():
+    for name, content in (files | {"cr": GOOD.replace(b"\n", b"\r")}).items():
         Path(name).write_bytes(content)
     assert cause in refusal("rescore", "run", *arguments.split(), "--lm-weight=1", *ONE_CORE)
