@@ -196,6 +196,17 @@ def test_pocketsphinxs_language_model_is_recovered_from_its_posteriors(trained):
     assert report("rescore", "run", "u.slf", *ONE_CORE)["acoustic_scale"] == 0.05
 
 
+def test_lattices_that_state_different_scales_need_one_to_be_given(trained):
+    Path("set").mkdir()
+    for key, scale in ("u", 1), ("v", 20):
+        Path(f"set/{key}.slf").write_text(
+            f"lmscale={scale}\nN=2 L=2\nI=0\nI=1\nJ=0 S=0 E=1 W=a a=-20 l=-5\nJ=1 S=0 E=1 W=b a=-30 l=-1\n"
+        )
+    command = "rescore", "run", "set", "--lm-weight=0", *ONE_CORE
+    assert "v.slf has an acoustic scale of 0.05, and earlier lattices have 1" in refusal(*command)
+    assert nnlm(*command, "--acoustic-scale=0.05").stdout == "u b\nv b\n"
+
+
 @pytest.mark.parametrize("content", ["", "VERSION=1.0\nN=0 L=0\n", "start=0 end=1 N=2 L=0\nI=0\nI=1\n"])
 def test_an_empty_slf_file_gets_an_empty_hypothesis(trained, content):
     Path("u.slf").write_text(content)

@@ -129,7 +129,7 @@ def _path_words(labels: HostArray, words: Sequence[str]) -> list[str]:
 
 @final
 class Rescorer:
-    """Without an `acoustic_scale`, it takes the one that the first lattice states."""
+    """Without an `acoustic_scale`, it takes the one that the lattices state."""
 
     def __init__(
         self,
@@ -144,6 +144,7 @@ class Rescorer:
             raise InputError(f"--acoustic-scale is {acoustic_scale:g}; give 0 or more")
         self._scorer = LatticeScorer(runtime, normalized, ngram)
         self._ngram, self._scale, self._limits, self._rules = ngram, acoustic_scale, limits, rules
+        self._is_scale_given = acoustic_scale is not None
 
     def rescore(
         self,
@@ -186,13 +187,22 @@ class Rescorer:
                 acoustic = (self._scale or 0.0) * arcs.acoustic
                 yield expansion.lattice, ScoredArcs(arcs.source, arcs.target, arcs.label, acoustic, terms)
 
+    def _take_scale(self, lattice: Lattice) -> None:
+        own = KALDI_ACOUSTIC_SCALE if lattice.acoustic_scale is None else lattice.acoustic_scale
+        if self._scale is None:
+            self._scale = own
+            if lattice.acoustic_scale is None:
+                log.warning("the acoustic scale is %g; give the decoder's as --acoustic-scale", own)
+        elif not math.isclose(own, self._scale):
+            raise InputError(
+                f"{lattice.where} has an acoustic scale of {own:g}, and earlier lattices have "
+                f"{self._scale:g}; give one for all as --acoustic-scale"
+            )
+
     def _expanded(self, lattice: Lattice, owner: LatticeSet) -> Expansion:
         arcs = lattice.arcs
-        if self._scale is None and len(arcs.source):
-            self._scale = lattice.acoustic_scale
-            if self._scale is None:
-                self._scale = KALDI_ACOUSTIC_SCALE
-                log.warning("the acoustic scale is %g; give the decoder's as --acoustic-scale", self._scale)
+        if not self._is_scale_given and len(arcs.source):
+            self._take_scale(lattice)
         cost = (self._scale or 0.0) * arcs.acoustic + arcs.graph
         first = _path_words(arcs.label[best_path(arcs.source, arcs.target, cost)[0]], lattice.words)
         self._scorer.count_oovs(self._rules.spoken(first))
