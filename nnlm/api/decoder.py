@@ -28,7 +28,7 @@ from nnlm.lm.ngram import Ngram
 from nnlm.lm.word_steps import NetworkSteps, NgramSteps, WordModel
 from nnlm.metrics.errors import ErrorRules
 
-Recognizer = Model | Sequence[str] | str | PathLike[str]
+Recognizer = Model | Sequence[str] | Mapping[str, int] | str | PathLike[str]
 
 _WIDEST_BEAM = 10_000
 _LARGEST_WEIGHT = 1e6
@@ -42,7 +42,25 @@ def alphabet_of(recognizer: Recognizer, blank: str | None, word_boundary: str | 
         return Alphabet(symbols, str(recognizer.path), blank, word_boundary, target.transcript_units)
     if isinstance(recognizer, str | PathLike):
         return Alphabet(read_tokens(Path(recognizer)), str(recognizer), blank, word_boundary)
-    return Alphabet(recognizer, "the list of symbols", blank, word_boundary)
+    listed = _in_order(recognizer) if isinstance(recognizer, Mapping) else recognizer
+    return Alphabet(listed, "the list of symbols", blank, word_boundary)
+
+
+def _in_order(columns: Mapping[str, int]) -> list[str]:
+    """A tokenizer's vocabulary, whose keys may come in any order."""
+    if set(columns.values()) != set(range(len(columns))):
+        raise InputError(f"give each symbol its own column, from 0 to {len(columns) - 1}")
+    return sorted(columns, key=columns.__getitem__)
+
+
+def _check_kinds(lm: object, ngram: object, hotwords: object) -> None:
+    for name, given, kind, mend in (
+        ("lm", lm, Model, "nnlm.load(PATH)"),
+        ("ngram", ngram, Ngram, "nnlm.Ngram(PATH)"),
+        ("hotwords", hotwords, Mapping, "a dictionary of phrases and their boosts"),
+    ):
+        if given is not None and not isinstance(given, kind):
+            raise InputError(f"{name} is a {type(given).__name__}; give {mend}")
 
 
 def _word_models(
@@ -65,7 +83,7 @@ def _word_models(
 
 @final
 class Decoder:
-    """`recognizer` is an nnlm CTC model, another's symbols in the order of its columns, or a file of them.
+    """`recognizer` is an nnlm CTC model, or another's symbols: in order, with their columns, or in a file.
 
     Scores are [frames, symbols] of logits or log-posteriors. The other arguments are `nnlm decode`'s options.
     """
@@ -88,6 +106,7 @@ class Decoder:
         word_boundary: str | None = None,
         probabilities: bool = False,
     ) -> None:
+        _check_kinds(lm, ngram, hotwords)
         if not 1 <= beam <= _WIDEST_BEAM or not margin > 0:
             raise InputError(
                 f"give a beam from 1 to {_WIDEST_BEAM:,} and a margin above 0, not {beam} and {margin}"

@@ -225,3 +225,23 @@ def test_a_long_stream_keeps_little_more_than_its_text(ngram):
     stream.feed(heard("_"))
     peak = peak_bytes(lambda: [len(stream.feed(random_scores(rng, 100, LETTERS))) for _ in range(30)])
     assert peak < 2000 * len(stream.finish()[0].words)
+
+
+def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():
+    scores = np.log([[0.1, 0.1, 0.7, 0.1], [0.1, 0.1, 0.1, 0.7]])
+    assert nnlm.Decoder({"b": 3, "a": 2, "<pad>": 0, "|": 1}).decode(scores).text == "ab"
+    with pytest.raises(nnlm.InputError, match="its own column, from 0 to 2"):
+        nnlm.Decoder({"<pad>": 0, "a": 1, "b": 1})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "mend"),
+    [
+        ({"lm": "run"}, "nnlm.load"),
+        ({"ngram": "lm.arpa"}, "nnlm.Ngram"),
+        ({"hotwords": ["ab"]}, "their boosts"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(keywords, mend):
+    with pytest.raises(nnlm.InputError, match=mend):
+        nnlm.Decoder(list(LETTERS), **keywords)
