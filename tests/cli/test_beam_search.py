@@ -14,6 +14,8 @@ from scipy.special import log_softmax, logsumexp
 
 import nnlm
 from nnlm.decoding.ctc import beam
+from nnlm.decoding.ctc.tally import References, Tally
+from nnlm.metrics.errors import ErrorRules
 
 WIDE = {"beam": 4000, "margin": 1e9}
 # The symbols, and what each spells.
@@ -245,3 +247,17 @@ def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():
 def test_an_argument_of_the_wrong_kind_is_named(keywords, mend):
     with pytest.raises(nnlm.InputError, match=mend):
         nnlm.Decoder(list(LETTERS), **keywords)
+
+
+def test_the_report_does_not_depend_on_the_order_of_the_utterances():
+    rng = np.random.default_rng(7)
+    truths = {f"u{number}": ["a"] * int(rng.integers(1, 30)) for number in range(20)}
+    greedy = {key: words[: rng.integers(len(words))] for key, words in truths.items()}
+
+    def figures(keys):
+        tally = Tally("set", References({key: " ".join(truths[key]) for key in keys}, "ref", ErrorRules()))
+        for key in keys:
+            tally.add(key, greedy[key], [beam.Transcript(truths[key], 0, 0, 0, 0, 0, 0)])
+        return tally.figures()
+
+    assert figures(list(truths)) == figures(list(truths)[::-1])

@@ -50,9 +50,8 @@ class Tally:
     def __init__(self, name: str, references: References | None) -> None:
         self._name, self._references = name, references
         self._counts = {"utterances": 0, "hypotheses": 0, "changed": 0}
-        self._rows: list[
-            tuple[int, int, int, int]
-        ] = []  # the errors of each stage, and the reference's length
+        # A key, the errors of each stage, and the reference's length.
+        self._rows: list[tuple[str, int, int, int, int]] = []
         self._first_references: list[list[str]] = []
         self._first_found: list[list[str]] = []
 
@@ -62,7 +61,7 @@ class Tally:
         self._counts["changed"] += greedy != transcripts[0].words
         if self._references:
             before, *after = self._references.errors(key, [greedy, *(each.words for each in transcripts)])
-            self._rows.append((before, after[0], min(after), len(self._references.units(key))))
+            self._rows.append((key, before, after[0], min(after), len(self._references.units(key))))
             if len(self._rows) <= _SAMPLE:
                 self._first_references.append(self._references.units(key))
                 self._first_found.append(self._references.rules.units(transcripts[0].words))
@@ -71,7 +70,8 @@ class Tally:
         report = {"data": self._name, **self._counts}
         if not self._references:
             return report | {f"wer_{stage}": None for stage in _STAGES}
-        *stages, lengths = np.array(self._rows, np.int64).reshape(-1, 4).T
+        rows = [row[1:] for row in sorted(self._rows)]  # the bootstrap depends on their order
+        *stages, lengths = np.array(rows, np.int64).reshape(-1, 4).T
         source, listed = self._references.source, len(self._references.texts)
         if not lengths.any():
             raise InputError(f"{source} has no words that count, so there is no error rate")
