@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from nnlm.cli.options import PATH, checkpoint_argument, compute_options
+from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options
 from nnlm.cli.speech_options import speech_options
 from nnlm.outputs import note_output, open_output
 
@@ -19,7 +19,7 @@ from nnlm.outputs import note_output, open_output
 @click.option("-o", "--output", metavar="OUT", type=PATH, default="-", help="By default, standard output.")
 @click.option(
     "--frame-shift",
-    type=click.FloatRange(0.001, 1000),
+    type=FiniteRange(0.001, 1000),
     metavar="MS",
     help="Of features that nnlm did not make; by default 10.",
 )

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nnlm.cli.language import number_option, unnormalized_option
-from nnlm.cli.options import COUNT, PATH, combine, json_option
+from nnlm.cli.options import COUNT, PATH, FiniteRange, combine, json_option
 from nnlm.errors import InputError
 from nnlm.outputs import STDOUT, is_stdout
 
@@ -68,7 +68,7 @@ _result_options: Callable[[Any], Any] = combine(
     click.option("--ctm", type=PATH, metavar="FILE", help="Write each word's time and confidence."),
     click.option(
         "--frame-shift",
-        type=click.FloatRange(0.001, 1000),
+        type=FiniteRange(0.001, 1000),
         metavar="MS",
         help="For --ctm: of SCORES (by default 20), or of features that nnlm did not make (10).",
     ),

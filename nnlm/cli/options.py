@@ -2,9 +2,10 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 import click
 
@@ -18,6 +19,16 @@ COUNT = click.IntRange(min=1)
 
 checkpoint_argument = click.argument("checkpoint", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@final
+class FiniteRange(click.FloatRange):
+    """Click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{number} is not a finite number", param, ctx)
+        return number
 
 
 def echo_json(report: Mapping[str, Any]) -> None:

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nnlm.cli.options import PATH, checkpoint_argument, choose_format, compute_options, pass_options
+from nnlm.cli.options import (
+    PATH,
+    FiniteRange,
+    checkpoint_argument,
+    choose_format,
+    compute_options,
+    pass_options,
+)
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError
 from nnlm.outputs import check_hdf5_output, note_output, open_output
@@ -32,11 +39,9 @@ _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".tsv": "tsv", ".txt"
 )
 @click.option("--layer", metavar="NAME", help="For text and ark: which output, if not the first.")
 @click.option("--probabilities", is_flag=True, help="Write posteriors, not their logs (hdf5, csv, tsv).")
+@click.option("--prior-scale", type=FiniteRange(min=0), default=1.0, help="For ark; 0 gives log-posteriors.")
 @click.option(
-    "--prior-scale", type=click.FloatRange(min=0), default=1.0, help="For ark; 0 gives log-posteriors."
-)
-@click.option(
-    "--prior-floor", type=click.FloatRange(0, 1), default=1e-6, help="For ark: rarer classes are suppressed."
+    "--prior-floor", type=FiniteRange(0, 1), default=1e-6, help="For ark: rarer classes are suppressed."
 )
 @click.option(
     "--input-rate", is_flag=True, help="Repeat a subsampling model's frames, to one an input frame."

@@ -131,3 +131,10 @@ def test_a_transcript_too_long_for_its_frames_is_named():
     )
     assert not Path("ctm").exists()
     assert align("short aa\nu b\n", "--skip-bad").stdout == "u 1 0.000 0.010 b 0.900\n"
+
+
+@pytest.mark.parametrize("command", [["align", "--references=text"], ["decode", "--ctm=ctm"]])
+def test_a_frame_shift_that_is_no_number_is_refused(command):
+    perfect_model()
+    result = nnlm(*command, "ctc.h5", "train.ark", "--frame-shift=nan", *ONE_CORE, code=2)
+    assert "'--frame-shift': nan is not a finite number" in result.stderr
