@@ -107,7 +107,7 @@ class Decoder:
         probabilities: bool = False,
     ) -> None:
         _check_kinds(lm, ngram, hotwords)
-        if not 1 <= beam <= _WIDEST_BEAM or not margin > 0:
+        if beam % 1 or not 1 <= beam <= _WIDEST_BEAM or not margin > 0:
             raise InputError(
                 f"give a beam from 1 to {_WIDEST_BEAM:,} and a margin above 0, not {beam} and {margin}"
             )

@@ -46,6 +46,8 @@ def rescore_lattices(
             raise InputError(f"there is no option or weight '{name}'; {suggest(name, Weights._fields)}")
         if not math.isfinite(value):
             raise InputError(f"{name} is {value}; give a finite number")
+    if weights.get("lm_weight", 0) < 0:
+        raise InputError(f"lm_weight is {weights['lm_weight']:g}; give 0 or more")
     rules = ErrorRules(error_unit, ignore, fold_case)
     limits = Limits(
         merge,

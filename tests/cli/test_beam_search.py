@@ -242,6 +242,7 @@ def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():
         ({"lm": "run"}, "nnlm.load"),
         ({"ngram": "lm.arpa"}, "nnlm.Ngram"),
         ({"hotwords": ["ab"]}, "their boosts"),
+        ({"beam": 2.5}, "give a beam"),
     ],
 )
 def test_an_argument_of_the_wrong_kind_is_named(keywords, mend):

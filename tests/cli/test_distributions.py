@@ -12,6 +12,8 @@ from language_rig import generate, score, vocabulary
 from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, train
 
+from nnlm import Decoder, Ngram, load
+
 # It lacks three of the network's words, and has two others. Its probabilities sum to one.
 NGRAM = {"</s>": 0.1, "a": 0.2, "b": 0.1, "yak": 0.3, "gnu": 0.1, "<unk>": 0.2}
 OUTCOMES = ["</s>", "a", "b", "c", "d", "é", "neither-knows-this"]
@@ -82,7 +84,7 @@ LOG_PROBS = {
 CASES = [
     (command, False) for command in commands_with("checkpoint") if command not in {"generate", *TAKE_CTC}
 ]
-CASES += [(command, True) for command in commands_with("ngram")]
+CASES += [(command, True) for command in commands_with("ngram") if command not in TAKE_CTC]
 
 
 @pytest.mark.parametrize(("command", "mixed"), CASES)
@@ -90,6 +92,16 @@ def test_probabilities_sum_to_one(command, mixed):
     words, options = ([*OUTCOMES, "yak", "gnu"], ["--ngram=lm.arpa"]) if mixed else (OUTCOMES, [])
     tolerance = 1e-3 if command == "rescore" else 1e-4
     assert np.exp(LOG_PROBS[command](words, options)).sum() == approx(1, abs=tolerance)
+
+
+def test_a_decoders_mixture_sums_to_one_with_what_it_keeps_for_unknown_words():
+    """Each model's `<unk>` stands for all the words that can be spelled, so none of them gets much of it."""
+    model, ngram = load("run", device="cpu", threads=1), Ngram("lm.arpa")
+    ngram.weight = 0.3
+    language = Decoder(["<blank>", "|", *"abcdégknuy"], lm=model, ngram=ngram).search.language
+    answers = language.answer([(language.start(), word) for word in [None, *OUTCOMES[1:-1], "yak", "gnu"]])
+    kept = 0.7 * np.exp(by_score(OUTCOMES[-1:], [])[0]) + 0.3 * NGRAM["<unk>"]
+    assert sum(np.exp(-terms[0]) for terms, _ in answers) + kept == approx(1, abs=1e-4)
 
 
 def test_a_mixture_keeps_what_the_network_gives_to_a_listed_start_marker():

@@ -242,5 +242,6 @@ def test_the_limits_of_a_config(text, message):
     ids=" ".join,
 )
 def test_the_limit_of_a_line(trained, command):
-    Path("long.scp").write_text("a " * (2**23 + 1))
-    assert "long.scp, line 1: over 16 MiB" in refusal(*command, "long.scp")
+    name = "long.scp" if "kaldi" in command else "long.txt"
+    Path(name).write_text("a " * (2**23 + 1))
+    assert f"{name}, line 1: over 16 MiB" in refusal(*command, name)

@@ -250,6 +250,7 @@ def test_the_python_call_gives_what_the_command_does(trained):
     assert found | {"best": best} == rescored("--lm-weight=0.9")[0]
     for wrong, cause in (
         ({"lm_wieght": 1}, "lm_weight"),
+        ({"lm_weight": -1}, "0 or more"),
         ({"merge": 0}, "1 or more"),
         ({"lm_weight": math.nan}, "nan"),
     ):

@@ -43,7 +43,8 @@ def history(run):
 )
 def test_raising_the_horizon_gives_the_same_bits(settings):
     train("output=whole", **settings)
-    for horizon in ({"max_steps": 7}, {"epochs": 1}, {"max_steps": 31}, {}):
+    in_second_epoch = metrics("whole")[0]["step"] + 3
+    for horizon in ({"max_steps": 7}, {"epochs": 1}, {"max_steps": in_second_epoch}, {}):
         train(**settings, **horizon)
     assert len(metrics()) == 4
     assert bits("run/last.h5") == bits("whole/last.h5")
