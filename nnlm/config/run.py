@@ -180,6 +180,12 @@ class DataSettings(Settings):
     subsample: Count = 1
     units: Annotated[UnitSettings, _default_type("words")] = UnitSettings()
     normalize: Normalization | dict[str, Normalization] = "none"
+    reverse: bool = False  # a backward language model
+
+    @model_serializer(mode="wrap")
+    def _without_forward_reading(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Readers of checkpoint format 1 refuse the key."""
+        return {key: value for key, value in dump(self).items() if (key, value) != ("reverse", False)}
 
 
 @final

@@ -51,6 +51,8 @@ def export_sherpa(checkpoint: Checkpoint, path: Path, ops: Ops) -> None:
     output = next((name for name, layer in graph.outputs.items() if layer.stream == TOKENS), None)
     if not output or [*interface.streams, *interface.initial] != [TOKENS] or graph.lookahead:
         raise InputError("sherpa-onnx takes a causal language model that reads only 'tokens'; use plain ONNX")
+    if graph.schema[TOKENS].backward:
+        raise InputError("sherpa-onnx takes a forward model, and this one was trained with data.reverse")
     vocabulary = graph.schema[TOKENS].vocabulary or []
     op, end = main.op, vocabulary.index(END)
     x, lengths = main.input("x", ["N", "L"], integer=True), main.input("x_lens", ["N"], integer=True)
@@ -83,6 +85,8 @@ def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
         if stream == TOKENS:
             names[f"{prefix}units"] = spec.units.kind
             names[f"{prefix}unknown"] = spec.units.unknown
+            if spec.backward:
+                names[f"{prefix}backward"] = True
         elif stream in graph.needs.transcripts:
             names[f"{prefix}units"] = spec.transcript_units.kind
             if spec.transcript_units.model:

@@ -40,6 +40,11 @@ class BothModels(NamedTuple):
 @final
 class JointVocabulary:
     def __init__(self, spec: StreamSpec, ngram: Ngram) -> None:
+        if spec.backward:
+            raise InputError(
+                "an n-gram reads from left to right, so it cannot be mixed with a model trained with "
+                "data.reverse; mix it with a forward model"
+            )
         self._spec, self._ngram = spec, ngram
         self._unknown = spec.units.unknown
         # The n-gram may have a word of its own for the network's unknown one.

@@ -48,10 +48,14 @@ class Sampling:
 def generate(
     runtime: Runtime, streamed: bool, prompt: str, sampling: Sampling, seed: int | None, max_tokens: int
 ) -> Iterator[str]:
-    """Sentences without end, each starting with the prompt. A streamed model remembers those before."""
+    """Sentences without end, each starting with the prompt. A streamed model remembers those before.
+
+    A backward model's sentences end with the prompt.
+    """
     name, spec = runtime.language_output(), runtime.graph.schema[TOKENS]
     units, symbols, generator = spec.units, spec.vocabulary or [], np.random.default_rng(seed)
-    opening, state = list(units.encode(without_markers(split_words(prompt)))), State()
+    in_order = slice(None, None, -1 if spec.backward else 1)
+    opening, state = list(units.encode(without_markers(split_words(prompt))))[in_order], State()
     if unknown := sorted(set(opening).difference(symbols)):
         log.warning("the model reads these in the prompt as %s: %s", units.unknown, " ".join(unknown))
     while True:
@@ -65,4 +69,4 @@ def generate(
             sentence += unread
         else:
             _, state = step(runtime, {TOKENS: unread}, state, name)
-        yield units.decode(sentence[1:])
+        yield units.decode(sentence[1:][in_order])

@@ -30,6 +30,14 @@ class Scored(NamedTuple):
         return float(self.log_probs.sum())
 
 
+def _turned(lengths: Sequence[int]) -> HostArray:
+    """The order that reverses each sentence and keeps its `</s>` last. It is its own inverse."""
+    ends = np.cumsum(lengths) - 1
+    order = np.repeat(2 * ends - lengths, lengths) - np.arange(ends[-1] + 1)
+    order[ends] = ends
+    return order
+
+
 @final
 class Scorer:
     """Sentences are scored a batch at a time. Within one, those that start alike share that work."""
@@ -39,7 +47,7 @@ class Scorer:
         self._normalized, self._lanes = normalized, lanes or _LANES
         spec = runtime.graph.schema[TOKENS]
         self.vocabulary, self.units = spec.text_vocabulary, spec.units
-        self.oovs = OovCounter(spec)
+        self.oovs, self._backward = OovCounter(spec), spec.backward
         self._joint: dict[Ngram, JointVocabulary] = {}  # with the last n-gram used
 
     def score(
@@ -68,9 +76,10 @@ class Scorer:
         self.oovs.words += len(ids) - len(batch)
         self.oovs.unknown.update(symbols[index] for index in np.flatnonzero(oov).tolist())
         lengths = list(map(len, batch))
+        order = _turned(lengths) if self._backward else slice(None)
         log_probs = prefixes.log_probs(
-            self._runtime, self._output, ids, lengths, self._normalized, self._lanes
-        )
+            self._runtime, self._output, ids[order], lengths, self._normalized, self._lanes
+        )[order]
         if ngram:
             if ngram not in self._joint:
                 self._joint = {ngram: JointVocabulary(self._runtime.graph.schema[TOKENS], ngram)}

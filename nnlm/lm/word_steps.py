@@ -74,6 +74,7 @@ class NetworkSteps:
             runtime.language_output(normalized),
             normalized,
         )
+        runtime.refuse_backward("a search")
         if runtime.graph.latency != 0:
             raise InputError("a language model that looks ahead cannot guide a search; use `nnlm rescore`")
         self._spec = runtime.graph.schema[TOKENS]

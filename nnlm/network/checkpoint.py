@@ -57,13 +57,17 @@ def is_checkpoint(path: Path) -> bool:
         return str(file.attrs.get("format")) == FORMAT
 
 
+def _saved_fields(spec: StreamSpec) -> dict[str, Any]:
+    saved = {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
+    if not spec.backward:
+        del saved["backward"]  # readers of format 1 refuse it
+    return saved
+
+
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    streams = {
-        name: {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
-        for name, spec in checkpoint.graph.schema.items()
-    }
+    streams = {name: _saved_fields(spec) for name, spec in checkpoint.graph.schema.items()}
     version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
-    if checkpoint.config.training.batch_frames:
+    if checkpoint.config.training.batch_frames or checkpoint.config.data.reverse:
         version = max(version, 2)
     with write_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=version)

@@ -62,3 +62,11 @@ class Runtime:
         if not normalized and not graph.outputs[names[0]].self_normalizing:
             raise InputError("only an NCE model normalizes itself; leave out --unnormalized")
         return names[0]
+
+    def refuse_backward(self, use: str) -> None:
+        """`use` needs each word's probability given those before it."""
+        if TOKENS in self.graph.schema and self.graph.schema[TOKENS].backward:
+            raise InputError(
+                f"{use} reads from left to right, and this model was trained with data.reverse; "
+                "give a forward model, and use this one in `nnlm rescore --also` on n-best lists"
+            )

@@ -56,7 +56,11 @@ def _graph(config: Config, schema: Schema) -> Graph:
         schema[FEATURES] = replace(
             features, splice_left=data.splice.left, splice_right=data.splice.right, subsample=data.subsample
         )
+    if TOKENS in schema:
+        schema[TOKENS] = replace(schema[TOKENS], backward=data.reverse)
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
+    if data.reverse and TOKENS not in graph.needs.targets:
+        raise InputError("data.reverse is for a language model, which predicts 'tokens'; leave it out")
     check_output_names(graph)
     return graph
 

@@ -50,7 +50,7 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
     data, training = config.data.plain(), config.training.plain()
     return {
         "model": config.model.plain(),
-        "data": {key: data[key] for key in _DATA_SETTINGS},
+        "data": {key: data[key] for key in _DATA_SETTINGS} | {"reverse": config.data.reverse},
         "training": {key: value for key, value in training.items() if key not in _MAY_CHANGE},
     }
 

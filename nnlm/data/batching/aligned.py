@@ -60,7 +60,7 @@ class AlignedExamples:
             self._stream(name)
         self._text = None
         if TOKENS in needs.targets:
-            self._text = TextExamples(corpus, schema[TOKENS].text_vocabulary)
+            self._text = TextExamples(corpus, schema[TOKENS].text_vocabulary, schema[TOKENS].backward)
             self.offsets: Indices = self._text.offsets
             if not schema[TOKENS].units.splits_like(Units(corpus.streams[TOKENS].frontend)):
                 raise self._error(
@@ -141,6 +141,8 @@ class AlignedExamples:
         offsets = self._stream(name).offsets
         lengths, frames = np.diff(offsets), np.diff(self.offsets)
         spec = self._schema.get(name, StreamSpec(0))
+        if self._text and self._schema[TOKENS].backward and (lengths != 1).any():
+            raise self._error(name, "data.reverse turns only the tokens; give one entry for every sequence")
         if np.array_equal(lengths, self._lengths) and spec.input_width > spec.width:
             return lambda sequence, frame: (
                 offsets[sequence, None] + spec.spliced_frames(frame * self._subsample, lengths[sequence])

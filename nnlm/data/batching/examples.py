@@ -28,9 +28,11 @@ class TextExamples:
     tokens  </s> w1 ... wn
     next    w1 ... wn </s>
     oov     whether `next` is the unknown word in place of another word
+
+    With `backward`, w1 is the sentence's last word. The sentences keep their order.
     """
 
-    def __init__(self, corpus: Corpus, vocabulary: Vocabulary) -> None:
+    def __init__(self, corpus: Corpus, vocabulary: Vocabulary, backward: bool = False) -> None:
         tokens = corpus.streams.get("tokens")
         if tokens is None or tokens.vocabulary is None:
             raise InputError(
@@ -45,7 +47,7 @@ class TextExamples:
         ):
             raise InputError(f"{corpus.path}: stream 'oov' must have one integer for each of 'tokens'")
         self._tokens = tokens
-        self._vocabulary = vocabulary
+        self._vocabulary, self._backward = vocabulary, backward
         ids = vocabulary.ids(tokens.vocabulary)
         # These two are indexed by the corpus's ids.
         self._unseen = ids < 0
@@ -56,11 +58,13 @@ class TextExamples:
         self.offsets[1:] += np.cumsum(tokens.offsets[1:] > tokens.offsets[:-1])
 
     def fetch(self, sequence: NDArray[np.int64], frame: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
-        index = self._tokens.offsets.take(sequence) + frame
-        first = frame == 0
-        last = index == self._tokens.offsets[1:].take(sequence)
+        start, stop = self._tokens.offsets.take(sequence), self._tokens.offsets[1:].take(sequence)
+        index = start + frame
+        first, last = frame == 0, index == stop
         # At a sentence's edges, read a neighbour and put </s> in its place.
         previous, following = index - ~first, index - last
+        if self._backward:
+            previous, following = start + stop - 1 - previous, start + stop - 1 - following
         words = self._tokens.take(np.concatenate([previous, following]))
         tokens, next_tokens = self._model_ids.take(words).reshape(2, -1)
         tokens[first] = self._vocabulary.end

@@ -40,6 +40,7 @@ class StreamSpec:
     splice_left: int = 0  # neighbouring frames that the network sees beside each
     splice_right: int = 0
     subsample: int = 1  # the network sees every so many frames
+    backward: bool = False  # whether each sentence is read from its last token to its first
 
     @property
     def input_width(self) -> int:

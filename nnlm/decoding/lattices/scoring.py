@@ -49,6 +49,7 @@ class LatticeScorer:
 
     def __init__(self, runtime: Runtime, normalized: bool, ngram: Ngram | None) -> None:
         runtime.language_output(normalized)
+        runtime.refuse_backward("the search of a lattice")
         self._runtime, self._normalized, self._ngram = runtime, normalized, ngram
         self._spec = runtime.graph.schema[TOKENS]
         self.oovs = OovCounter(self._spec)  # on the first pass's best paths
