@@ -33,7 +33,7 @@ class Scored(NamedTuple):
 def _turned(lengths: Sequence[int]) -> HostArray:
     """The order that reverses each sentence and keeps its `</s>` last. It is its own inverse."""
     ends = np.cumsum(lengths) - 1
-    order = np.repeat(2 * ends - lengths, lengths) - np.arange(ends[-1] + 1)
+    order: HostArray = np.repeat(2 * ends - lengths, lengths) - np.arange(ends[-1] + 1)
     order[ends] = ends
     return order
 
