@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from nnlm.lm.ngram import Ngram
 
 
-def _finite(_: Any, parameter: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter(f"{value} is not a finite number")
+def _finite(_: Any, parameter: click.Parameter, value: Any) -> Any:
+    for number in value if parameter.multiple else [value]:
+        if number is not None and not math.isfinite(number):
+            raise click.BadParameter(f"{number} is not a finite number")
     return value
 
 

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,9 +26,11 @@ from nnlm.outputs import is_stdout, open_output
 if TYPE_CHECKING:
     from nnlm.api.model import Model
 
-_Job: TypeAlias = Callable[["Model"], tuple[dict[str, str], dict[str, Any]]]  # best hypotheses, and report
+_Load: TypeAlias = Callable[[Path], "Model"]
+_Job: TypeAlias = Callable[["Model", _Load], tuple[dict[str, str], dict[str, Any]]]  # hypotheses, report
 
 _FOR_LATTICES = ("words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam")
+_FOR_LISTS = ("also", "also_weight", "context", "cache_weight")
 _FOR_MIXING = ("ngram_weight", "ngram_fit", "ngram_unk")
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,14 @@ log = logging.getLogger(__name__)
 )
 @number_option("--word-penalty", help="Cost of each word; untuned, 0.")
 @number_option("--oov-penalty", help="Further cost of each OOV; untuned, 0.")
+@click.option(
+    "--also", type=PATH, multiple=True, metavar="CHECKPOINT", help="Lists: a further model; repeatable."
+)
+@number_option(
+    "--also-weight", multiple=True, help="Its weight, once for each; untuned, all models share 0.3."
+)
+@click.option("--context", is_flag=True, help="Lists: carry state and a cache through each recording.")
+@number_option("--cache-weight", help="Weight of that cache; untuned, the sum of the models' weights.")
 @click.option("--words", type=PATH, metavar="FILE", help="Lattices: Kaldi's words.txt.")
 @number_option("--acoustic-scale", help="Lattices: the first pass's; by default an SLF file's own, or 0.1.")
 @click.option("--write-lattices", type=PATH, metavar="OUT", help="Lattices: write them rescored, for Kaldi.")
@@ -92,6 +103,7 @@ def rescore(
     \b
     Examples:
       nnlm rescore exp/lm nbest/test --tune nbest/dev -o best.txt
+      nnlm rescore exp/lm nbest/test --tune nbest/dev --also exp/backward --context
       nnlm rescore exp/lm lat.1.gz --words words.txt --acoustic-scale 0.1 --write-lattices new.gz
     """
     from nnlm.api import load
@@ -101,7 +113,7 @@ def rescore(
 
     given = {name: value for name in Weights._fields if (value := options.pop(name)) is not None}
     for name, value in (given | options).items():
-        if name in ("lm_weight", "acoustic_scale", "lattice_beam") and (value or 0) < 0:
+        if name in ("lm_weight", "acoustic_scale", "lattice_beam", "cache_weight") and (value or 0) < 0:
             raise InputError(f"{_flag(name)} is {value:g}; give 0 or more")
     if options["tune_ref"] and not options["tune"]:
         raise InputError(f"--tune-ref {options['tune_ref']} is for the set to tune on; give --tune too")
@@ -122,7 +134,8 @@ def rescore(
 
     # Opened first, so that a name that cannot be written costs no scoring.
     with open_output(destination.path) if destination and not to_stdout else nullcontext() as file:
-        best, report = job(load(checkpoint, device=device, threads=threads))
+        load_model = partial(load, device=device, threads=threads)
+        best, report = job(load_model(checkpoint), load_model)
         lines = "".join(f"{key} {text}".rstrip(" ") + "\n" for key, text in best.items()).encode()
         if file:
             file.write(lines)
@@ -155,34 +168,55 @@ def _list_job(
     ignore: tuple[str, ...],
     fold_case: bool,
     unnormalized: bool,
+    also: tuple[Path, ...],
+    also_weight: tuple[float, ...],
+    context: bool,
+    cache_weight: float | None,
     **options: Any,
 ) -> tuple[_Job, bool]:
     """Also whether there are references."""
     from nnlm.decoding import nbest as rescoring
-    from nnlm.decoding.weights import Weights
+    from nnlm.decoding.list_costs import ListModel
     from nnlm.formats.lattice_files import holds_lattices
     from nnlm.formats.nbest import read_nbest
     from nnlm.metrics.errors import ErrorRules
 
-    rules, lists = ErrorRules(error_unit, ignore, fold_case), read_nbest(path, ref)
+    if len(also_weight) not in (0, len(also)):
+        raise InputError(
+            f"{len(also)} --also, but {len(also_weight)} --also-weight; give one weight for each, or none"
+        )
+    if cache_weight is not None and not context:
+        raise InputError("--cache-weight is for the cache of a recording; give --context too")
+    weights = rescoring.Given(given, also_weight or [None] * len(also), [cache_weight] if context else [])
+    rules, lists = ErrorRules(error_unit, ignore, fold_case), read_nbest(path, ref, context)
     for name in _FOR_LATTICES:
         if options[name] is not None:
             raise InputError(f"{_flag(name)} is for lattices, and {path} holds n-best lists; leave it out")
     if tune and holds_lattices(tune):
         raise InputError(f"{tune} holds lattices, but {path} holds n-best lists; tune on the same kind")
-    tuning = read_nbest(tune, tune_ref) if tune else None
+    tuning = read_nbest(tune, tune_ref, context) if tune else None
     if tuning and not tuning.references:
         raise InputError(f"{tune} has no references to tune on; add a file 'ref' to it, or give --tune-ref")
 
-    def job(model: "Model") -> tuple[dict[str, str], dict[str, Any]]:
-        scorer = model.scorer(not unnormalized)
+    def list_model(model: "Model") -> ListModel:
+        try:
+            return ListModel(model.scorer(not unnormalized), None, model.config.training.mode == "streamed")
+        except InputError as error:
+            raise InputError(f"{model.path}: {error}") from None
+
+    def job(model: "Model", load: _Load) -> tuple[dict[str, str], dict[str, Any]]:
+        first, further = list_model(model), [list_model(load(each)) for each in also]
         ngram = open_ngram(model, "unordered", **{name: options[name] for name in ("ngram", *_FOR_MIXING)})
         if not tune and "lm_weight" not in given:
             log.warning(
                 "the LM weight is %g, which may not suit these acoustic costs; give --tune or --lm-weight",
-                Weights().lm_weight,
+                weights.untuned()[0],
             )
-        return rescoring.rescore(scorer, ngram, lists, tuning, given, rules)
+        if not tune and also and not also_weight:
+            log.warning(
+                "each further model has weight %g; give --tune or --also-weight", weights.untuned()[4]
+            )
+        return rescoring.rescore([first._replace(ngram=ngram), *further], lists, tuning, weights, rules)
 
     return job, bool(lists.references)
 
@@ -197,6 +231,9 @@ def _lattice_job(
     tune = options["tune"]
     if tune and tune.exists() and not _holds_lattices(tune, options["words"]):
         raise InputError(f"{path} holds lattices, but {tune} does not; tune on the same kind")
+    for name in _FOR_LISTS:
+        if options.pop(name) not in (None, False, ()):
+            raise InputError(f"{_flag(name)} is for n-best lists, and {path} holds lattices; leave it out")
     for name in _FOR_MIXING:
         if options.pop(name) is not None:
             raise InputError(
@@ -204,7 +241,7 @@ def _lattice_job(
                 "--lm-weight is the network's share"
             )
 
-    def job(model: "Model") -> tuple[dict[str, str], dict[str, Any]]:
+    def job(model: "Model", _: _Load) -> tuple[dict[str, str], dict[str, Any]]:
         model.runtime.language_output(not unnormalized)  # refuse any other model before a long load
         first_pass = Ngram(ngram) if ngram else None
         return model.rescore_lattices(path, ngram=first_pass, normalized=not unnormalized, **options, **given)

@@ -1,7 +1,7 @@
-"""Reranking n-best lists with a language model, and the word error rates that result."""
+"""Reranking n-best lists with language models, and the word error rates that result."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +10,12 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.text.advice import UNSPACED_SCRIPT
+from nnlm.decoding.list_costs import ListModel, ListScorer
 from nnlm.decoding.weights import Costs, Weights, tune
-from nnlm.errors import InputError, RunError
-from nnlm.formats.nbest import Hypothesis, Nbest
+from nnlm.errors import InputError
+from nnlm.formats.nbest import Nbest
 from nnlm.formats.text import split_words
-from nnlm.lm.ngram import Ngram
-from nnlm.lm.scoring import Scorer
 from nnlm.metrics.errors import ErrorRules, edit_errors
-from nnlm.progress import ProgressBar
 
 log = logging.getLogger(__name__)
 
@@ -30,48 +28,64 @@ class _Errors(NamedTuple):
     reference_lengths: HostArray
 
 
+class Given(NamedTuple):
+    """The weights that a user gave. None, or a missing name, leaves one open."""
+
+    named: Mapping[str, float]  # of `Weights`
+    also: Sequence[float | None] = ()  # of each further model
+    cache: Sequence[float | None] = ()  # one, in context
+
+    def in_order(self) -> list[float | None]:
+        return [*map(self.named.get, Weights._fields), *self.also, *self.cache]
+
+    def untuned(self) -> list[float]:
+        """The models share the default weight, and the cache has that of all of them."""
+        share = Weights().lm_weight / (1 + len(self.also))
+        named = Weights(share)._replace(**self.named)
+        also = [share if weight is None else weight for weight in self.also]
+        cache = [named.lm_weight + sum(also) if weight is None else weight for weight in self.cache]
+        return [*named, *also, *cache]
+
+    def tuned(self, costs: Costs, errors: HostArray) -> list[float]:
+        if not self.also and not self.cache:
+            return list(tune(costs, errors, self.named))
+        from nnlm.decoding.risk import tune_smoothly  # SciPy is slow to import
+
+        signed = [name.endswith("penalty") for name in Weights._fields]
+        return tune_smoothly(
+            costs, errors, self.in_order(), signed + [False] * len([*self.also, *self.cache])
+        )
+
+
 def rescore(
-    scorer: Scorer,
-    ngram: Ngram | None,
-    nbest: Nbest,
-    tuning: Nbest | None,
-    given: Mapping[str, float],
-    rules: ErrorRules,
+    models: Sequence[ListModel], nbest: Nbest, tuning: Nbest | None, given: Given, rules: ErrorRules
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """Each utterance's best hypothesis, and the report. Weights not `given` are tuned, or the defaults."""
-    weights, tuning_report = Weights(**given), None
+    """Each utterance's best hypothesis, and the report."""
+    scorer, weights, tuning_report = ListScorer(models, rules), given.untuned(), None
     tuning_errors, errors = (_count_errors(each, rules) for each in (tuning, nbest))
     if tuning and tuning_errors:
-        costs = _costs(scorer, ngram, tuning, rules)
-        weights = tune(costs, tuning_errors.of_hypotheses, given)
+        costs = scorer.costs(tuning, None)
+        weights = given.tuned(costs, tuning_errors.of_hypotheses)
+        if tuning.recordings:  # first hypotheses stood in for the histories, which depend on the weights
+            for model in models:
+                model.scorer.oovs.clear()
+            costs = scorer.costs(tuning, weights)
         tuning_report = _figures(tuning, costs.starts, costs.choose(weights), tuning_errors)
-    costs = _costs(scorer, ngram, nbest, rules)
-    scorer.oovs.report(f"{nbest.path} (with {tuning.path})" if tuning else str(nbest.path))
+    costs = scorer.costs(nbest, weights)
+    source = f"{nbest.path} (with {tuning.path})" if tuning else str(nbest.path)
+    for number, model in enumerate(models, 1):
+        model.scorer.oovs.report(f"for model {number}, {source}" if given.also else source)
     chosen = costs.choose(weights)
     ranks = (chosen - costs.starts).tolist()
     best = {key: each[rank].text for (key, each), rank in zip(nbest.lists.items(), ranks, strict=True)}
-    report = _figures(nbest, costs.starts, chosen, errors) | weights._asdict()
-    return best, report | {
-        "ngram_weight": ngram and ngram.weight,
+    named = dict(zip(Weights._fields, weights, strict=False))
+    return best, _figures(nbest, costs.starts, chosen, errors) | named | {
+        "also_weights": weights[len(named) :][: len(given.also)],
+        "cache_weight": weights[-1] if given.cache else None,
+        "ngram_weight": models[0].ngram and models[0].ngram.weight,
         "error_unit": rules.unit,
         "tune": tuning_report,
     }
-
-
-def _costs(scorer: Scorer, ngram: Ngram | None, nbest: Nbest, rules: ErrorRules) -> Costs:
-    def words(hypothesis: Hypothesis) -> list[str]:
-        return rules.spoken(split_words(hypothesis.text))
-
-    hypotheses = [hypothesis for each in nbest.lists.values() for hypothesis in each]
-    progress = ProgressBar(hypotheses, nbest.path.name, unit=" hypotheses", leave=False, disable=None)
-    rows = [
-        (each.ac_cost, -scored.total, each.lm_cost, len(words(each)), scored.oov.sum())
-        for each, scored in zip(progress, scorer.score(map(words, hypotheses), ngram), strict=True)
-    ]
-    columns = np.array(rows).T.copy()
-    if not np.isfinite(columns).all():
-        raise RunError(f"some scores for {nbest.path} are not finite; check the model with `nnlm eval`")
-    return Costs(columns[0], columns[1:], list(map(len, nbest.lists.values())))
 
 
 def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
@@ -126,6 +140,7 @@ def _figures(nbest: Nbest, first: HostArray, chosen: HostArray, counted: _Errors
         "data": str(nbest.path),
         "utterances": len(first),
         "hypotheses": sum(map(len, nbest.lists.values())),
+        "recordings": nbest.recordings and len(nbest.recordings),
         "changed": int((chosen != first).sum()),
     }
     if counted is None:
@@ -158,12 +173,17 @@ def gain_interval(saved: HostArray, words: HostArray) -> list[float]:
 def summary(report: Mapping[str, Any]) -> str:
     """The weights, as the options that would repeat them, and then a line or two for each set."""
     names = [name for name in ("acoustic_scale", *Weights._fields) if name in report]
-    lines = ["weights: " + " ".join(f"--{name.replace('_', '-')} {report[name]}" for name in names)]
+    options = [f"--{name.replace('_', '-')} {report[name]}" for name in names]
+    options += [f"--also-weight {weight}" for weight in report.get("also_weights", ())]
+    if report.get("cache_weight") is not None:
+        options.append(f"--cache-weight {report['cache_weight']}")
+    lines = ["weights: " + " ".join(options)]
     rate, units = ("WER", "words") if report["error_unit"] == "word" else ("CER", "characters")
     for part in filter(None, (report["tune"], report)):
         role = "" if part is report else " (tuning set)"
+        where = f", in {part['recordings']:,} recordings" if part.get("recordings") else ""
         lines.append(
-            f"{part['data']}{role}: {part['changed']:,} of {part['utterances']:,} utterances changed"
+            f"{part['data']}{role}: {part['changed']:,} of {part['utterances']:,} utterances changed{where}"
         )
         if "gain" in part:
             before, after, oracle = (part[name] for name in _RATES)

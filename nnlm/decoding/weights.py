@@ -1,7 +1,7 @@
 """Choosing hypotheses by a weighted sum of costs, and finding the weights that make the fewest errors."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, final
 
@@ -24,20 +24,24 @@ class Costs:
     """All lists end to end. `terms` is [weights, hypotheses], and `sizes` has each list's length."""
 
     def __init__(self, acoustic: HostArray, terms: HostArray, sizes: Sequence[int]) -> None:
-        self._acoustic, self._terms, self._sizes = acoustic, terms, np.array(sizes)
-        self.starts: HostArray = np.cumsum(self._sizes) - self._sizes
+        self._acoustic, self.terms, self.sizes = acoustic, terms, np.array(sizes)
+        self.starts: HostArray = np.cumsum(self.sizes) - self.sizes
 
-    def choose(self, weights: Weights) -> HostArray:
-        """The index of each list's cheapest hypothesis; of equals, the first."""
+    def total(self, weights: Iterable[float]) -> HostArray:
         total = self._acoustic.copy()
-        for weight, term in zip(weights, self._terms, strict=True):
+        for weight, term in zip(weights, self.terms, strict=True):
             total += weight * term  # a matrix product might round equal hypotheses differently
-        cheapest = np.flatnonzero(total == np.minimum.reduceat(total, self.starts).repeat(self._sizes))
+        return total
+
+    def choose(self, weights: Iterable[float]) -> HostArray:
+        """The index of each list's cheapest hypothesis; of equals, the first."""
+        total = self.total(weights)
+        cheapest = np.flatnonzero(total == np.minimum.reduceat(total, self.starts).repeat(self.sizes))
         return cheapest[np.searchsorted(cheapest, self.starts)]
 
     def informative(self) -> HostArray:
         """For each weight, whether its term differs within any list."""
-        return np.asarray((self._terms != self._terms[:, self.starts].repeat(self._sizes, 1)).any(1))
+        return np.asarray((self.terms != self.terms[:, self.starts].repeat(self.sizes, 1)).any(1))
 
 
 # The search is over a lattice. LM weights rise by 6% a step, to span scaled and unscaled acoustic costs.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, read_table
 from nnlm.formats.text import split_words, without_markers
+from nnlm.formats.utterance_order import in_recordings, place_of_key, place_of_segment
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,14 @@ class Nbest(NamedTuple):
     path: Path
     lists: dict[str, list[Hypothesis]]
     references: dict[str, str] | None
+    recordings: list[list[str]] | None = None  # their utterances as spoken, if those are taken in context
 
 
-def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
+def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool = False) -> Nbest:
     """Without `reference_file`, the references are the folder's `ref`, if it has one."""
     if not path.exists():
         raise InputError(f"{path} does not exist; give a folder of n-best lists")
-    own_references = find_references(path)
+    own_references, segments = find_references(path), _find(path, "segments")
     reference_file = reference_file or own_references
     text, ac_cost, lm_cost = (_find(path, name) for name in ("text", "ac_cost", "lm_cost"))
     if text and ac_cost:
@@ -49,9 +51,18 @@ def read_nbest(path: Path, reference_file: Path | None = None) -> Nbest:
             "(utt-K words) and 'ac_cost' (utt-K cost)"
         )
     else:
-        lists, origins = _read_srilm(_srilm_files(path, [reference_file, own_references]))
+        lists, origins = _read_srilm(_srilm_files(path, [reference_file, own_references, segments]))
     lists = dict(sorted(lists.items()))
-    return Nbest(path, lists, _read_references(reference_file, origins, path) if reference_file else None)
+    references = _read_references(reference_file, origins, path) if reference_file else None
+    return Nbest(path, lists, references, _recordings(path, segments, origins) if in_context else None)
+
+
+def _recordings(path: Path, segments: Path | None, origins: Mapping[str, str]) -> list[list[str]]:
+    if segments is None:
+        return in_recordings({key: place_of_key(key) for key in origins}, path)
+    entries = _read_keyed(segments)
+    _require_keys(origins, entries, segments)
+    return in_recordings({key: place_of_segment(entries[key]) for key in origins}, segments)
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -130,10 +141,10 @@ def _read_kaldi(
     return lists, origins
 
 
-def _srilm_files(path: Path, references: Iterable[Path | None]) -> list[Path]:
+def _srilm_files(path: Path, others: Iterable[Path | None]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    skipped = {file.resolve() for file in references if file}
+    skipped = {file.resolve() for file in others if file}
     files = [file for file in sorted(path.iterdir()) if not (file.name.startswith(".") or file.is_dir())]
     if files := [file for file in files if file.resolve() not in skipped]:
         return files

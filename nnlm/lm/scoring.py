@@ -1,6 +1,7 @@
-"""Log-probabilities of sentences, each taken alone."""
+"""Log-probabilities of sentences, each taken alone or after others."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, final
 
 import numpy as np
@@ -13,6 +14,7 @@ from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.oov import OovCounter
 from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.stepping import State
 
 _BATCH_TOKENS = 50_000
 _LANES = 128
@@ -45,7 +47,7 @@ class Scorer:
     def __init__(self, runtime: Runtime, normalized: bool = True, lanes: int | None = None) -> None:
         self._runtime, self._output = runtime, runtime.language_output(normalized)
         self._normalized, self._lanes = normalized, lanes or _LANES
-        spec = runtime.graph.schema[TOKENS]
+        self.spec = spec = runtime.graph.schema[TOKENS]
         self.vocabulary, self.units = spec.text_vocabulary, spec.units
         self.oovs, self._backward = OovCounter(spec), spec.backward
         self._joint: dict[Ngram, JointVocabulary] = {}  # with the last n-gram used
@@ -64,11 +66,25 @@ class Scorer:
         if batch:
             yield from self._score_batch(batch, ngram, oov_penalty)
 
+    def score_after(
+        self, states: Sequence[State], sentences: Iterable[Sequence[str]], ngram: Ngram | None = None
+    ) -> tuple[list[Scored], list[State]]:
+        """Each sentence goes on from its state, and gives a new one. The n-gram still takes it alone."""
+        batch = [[*self.units.encode(words), END] for words in sentences]
+        with self._runtime.ops.lock:
+            return self._scored(batch, ngram, 0.0, states)
+
     def _score_batch(self, batch: list[list[str]], ngram: Ngram | None, oov_penalty: float) -> list[Scored]:
         with self._runtime.ops.lock:
-            return list(self._scored(batch, ngram, oov_penalty))
+            return self._scored(batch, ngram, oov_penalty)[0]
 
-    def _scored(self, batch: list[list[str]], ngram: Ngram | None, oov_penalty: float) -> Iterator[Scored]:
+    def _scored(
+        self,
+        batch: list[list[str]],
+        ngram: Ngram | None,
+        oov_penalty: float,
+        states: Sequence[State] | None = None,
+    ) -> tuple[list[Scored], list[State]]:
         symbols = [symbol for sentence in batch for symbol in sentence]
         ids = self.vocabulary.ids(symbols)
         oov = ids < 0
@@ -77,17 +93,15 @@ class Scorer:
         self.oovs.unknown.update(symbols[index] for index in np.flatnonzero(oov).tolist())
         lengths = list(map(len, batch))
         order = _turned(lengths) if self._backward else slice(None)
-        log_probs = prefixes.log_probs(
-            self._runtime, self._output, ids[order], lengths, self._normalized, self._lanes
-        )[order]
+        log_probs, after = prefixes.log_probs(
+            self._runtime, self._output, ids[order], lengths, self._normalized, self._lanes, states
+        )
+        log_probs = log_probs[order]
         if ngram:
             if ngram not in self._joint:
-                self._joint = {ngram: JointVocabulary(self._runtime.graph.schema[TOKENS], ngram)}
+                self._joint = {ngram: JointVocabulary(self.spec, ngram)}
             both = self._joint[ngram].both_models((sentence[:-1] for sentence in batch), log_probs)
             log_probs = both.mixed(ngram.weight)
         log_probs -= oov_penalty * oov
-        start = 0
-        for sentence in batch:
-            tokens = slice(start, start + len(sentence))
-            yield Scored(sentence, log_probs[tokens], oov[tokens])
-            start = tokens.stop
+        places = [slice(*pair) for pair in pairwise(accumulate(lengths, initial=0))]
+        return [Scored(each, log_probs[at], oov[at]) for each, at in zip(batch, places, strict=True)], after

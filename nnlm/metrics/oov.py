@@ -21,6 +21,9 @@ _SUSPICIOUS_SHARE = 0.1  # beyond twice the training text's share of the unknown
 class OovCounter:
     def __init__(self, spec: StreamSpec) -> None:
         self._spec = spec
+        self.clear()
+
+    def clear(self) -> None:
         self.words = 0
         self.unknown: Counter[str] = Counter()
 

@@ -33,7 +33,7 @@ class State:
 _START = State()
 
 
-def _last_node(runtime: Runtime, state: State) -> Prefix | None:
+def last_node(runtime: Runtime, state: State) -> Prefix | None:
     if not isinstance(state, State):
         raise InputError(f"a state is None or what an earlier step returned, not {type(state).__name__}")
     return runtime.tree.adopt(state.history) if state.answered else None
@@ -48,7 +48,7 @@ def step(
         raise InputError(
             "a bidirectional model, or one with initial streams, takes whole sequences; use predict"
         )
-    fresh, prefix = runtime.inputs.encode(inputs), _last_node(runtime, state)
+    fresh, prefix = runtime.inputs.encode(inputs), last_node(runtime, state)
     held = {name: np.concatenate([state.pending.get(name, new[:0]), new]) for name, new in fresh.items()}
     received = state.received + len(next(iter(fresh.values())))
     first_held = received - len(next(iter(held.values())))
@@ -108,7 +108,7 @@ def step_many(
     wanted = None if targets is None else _checked_targets(targets, len(ids), width)
 
     given = [_START if state is None else state for state in states]
-    prefixes = [_last_node(runtime, state) for state in given]  # held until the last block is done
+    prefixes = [last_node(runtime, state) for state in given]  # held until the last block is done
     parents = np.array([ROOT if prefix is None else prefix.node for prefix in prefixes], np.int32)
     starts = np.array([state.answered for state in given], np.int64)
 

@@ -38,6 +38,7 @@ KINDS = {
     "vocab": ["symbols"],
     "tokens": ["symbols"],
     "lm": ["model"],
+    "also": ["model"],
     "word_list": ["phrases"],
     "hotwords": ["phrases"],
 }

@@ -34,7 +34,7 @@ def related_sentences(count, seed=0, endings=(0, 1, 3, 9)):
 
 def score(runtime, sentences, normalized=True, lanes=5):
     ids, lengths = np.concatenate(sentences), list(map(len, sentences))
-    found = log_probs(runtime, "output", ids, lengths, normalized, lanes)
+    found, _ = log_probs(runtime, "output", ids, lengths, normalized, lanes)
     return np.split(found, np.cumsum(lengths)[:-1])
 
 
