@@ -26,6 +26,10 @@ blocks:
   deep:
     - {type: dfsmn, size: 4, projection: 2, order: 1, lookahead: 1, dropout: 0.2}
     - {type: dropout}
+  san-m:
+    - {name: a, type: attention, size: 4, heads: 2, order: 3, lookahead: 2}
+    - {name: m, type: memory, order: 2, lookahead: 1, from: a.value}
+    - {type: add, from: [a, a.value, m]}
   fed-back:
     - {block: elman, repeat: 2, from: [input, top@-2]}
 """
@@ -99,6 +103,9 @@ TEXT_CASES = {
     "fsmn-strided": _around("type: fsmn, size: 5, filter: scalar, order: 2, stride: 3"),
     "fsmn-stack": _around(
         "type: fsmn, size: 5, order: 1, activation: tanh, bias: false", "type: fsmn, size: 3, order: 3"
+    ),
+    "attention": _around(
+        "type: attention, heads: 2, order: 6", "type: attention, heads: 1, order: 2, size: 3, bias: false"
     ),
     "norms": _around("type: rmsnorm, epsilon: 0.1", "type: layernorm"),
     "dropout": _around("type: dropout, rate: 0.4", "type: memory, order: 3", "type: dropout, rate: 0"),
@@ -180,6 +187,11 @@ REAL_CASES = {
         "name: z, type: fofe, alpha: [0.3, 0.8]",
         _Y,
     ),
+    "attention-on-a-loop": (
+        f"{_H}, from: [features, a@-1]",
+        "name: a, type: attention, heads: 1, order: 2",
+        _Y,
+    ),
     "glue-on-a-loop": (
         "name: s, type: add, from: [features, p@-1, p@-2]",
         "name: d, type: dropout, rate: 0.3",
@@ -243,6 +255,7 @@ WHOLE_CASES = {
         "type: dfsmn, size: 4, projection: 3, order: 1, skip: false, dropout: 0.3",
         _Y,
     ),
+    "san-m": ("block: san-m", "type: attention, heads: 4, order: 0, lookahead: 3", _CTC),
     "bidirectional": (
         "name: a, type: lstm, size: 3, projection: 2, bidirectional: true",
         "type: gru, size: 2, bidirectional: true, from: [a, features]",

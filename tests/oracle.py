@@ -148,6 +148,20 @@ class _Sequence:
         future = map(x, range(t + layer.stride, self.length, layer.stride)[: layer.lookahead])
         return sum(tap * frame for tap, frame in zip(taps, [*past, *future], strict=False))
 
+    def attention(self, name, layer, t):
+        """Between the projections, which are layers of their own."""
+        query, key, value = (partial(self._source, source) for source in self.layers[name].sources)
+        seen = range(max(0, t - layer.order), min(self.length, t + layer.lookahead + 1))
+        keys, values = (
+            torch.stack([x(at) if at > t else self._earlier(x, t, t - at) for at in seen])
+            .view(len(seen), layer.heads, -1)
+            .transpose(0, 1)
+            for x in (key, value)
+        )
+        bias = self.weights[f"{name}.bias"][:, None, [layer.lookahead + t - at for at in seen]]
+        queries = query(t).view(layer.heads, 1, -1)
+        return functional.scaled_dot_product_attention(queries, keys, values, bias).ravel()
+
     def _cell_sums(self, name, t):
         recalled = self._affine(name, self._previous(name, t), "recurrent", "recurrent_bias")
         return self._affine(name, self._input(name, t)), recalled

@@ -23,6 +23,7 @@ print(x[0], "numba" in sys.modules)
 """
 # Kernels take their tile's shape from `host` when they are imported.
 FOR_ARM = """
+import sys
 import llvmlite.binding as llvm
 from nnlm.compiler import codegen, target
 
@@ -30,8 +31,8 @@ target.host()
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 arm = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 target.host = lambda: arm
-kinds = "part", *["float32/2"] * 3, *["int64"] * 11
-print(arm.machine().emit_assembly(codegen.optimized("nnlm.backend.cpu.kernels", "gemm", kinds, arm)))
+name, *kinds = sys.argv[1:]
+print(arm.machine().emit_assembly(codegen.optimized("nnlm.backend.cpu.kernels", name, ["part", *kinds], arm)))
 """
 
 
@@ -77,16 +78,34 @@ def test_compilers_fit_in_a_containers_memory(monkeypatch, megabytes, processes)
     assert library.compiler_processes() == processes
 
 
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
-def test_products_are_right_with_avx2_alone():
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    command = [sys.executable, "-m", "pytest", "tests/backend/test_products.py", "-k", "float32"]
-    job = subprocess.run(command, cwd=ROOT, env=os.environ | older, capture_output=True, text=True)
+@pytest.mark.parametrize(
+    ("processor", "file", "chosen"),
+    [
+        pytest.param(AVX2, "test_products.py", "float32", id="products-avx2"),
+        pytest.param(AVX2, "test_attention_ops.py", "cpu", id="attention-avx2"),
+        pytest.param(SSE2, "test_attention_ops.py", "cpu", id="attention-sse2"),
+    ],
+)
+def test_vector_code_is_right_on_older_processors(processor, file, chosen):
+    command = [sys.executable, "-m", "pytest", f"tests/backend/{file}", "-k", chosen]
+    job = subprocess.run(command, cwd=ROOT, env=os.environ | processor, capture_output=True, text=True)
     assert job.returncode == 0, job.stdout
 
 
-def test_products_compile_to_neon():
-    job = subprocess.run([sys.executable, "-c", FOR_ARM], capture_output=True, text=True)
+@pytest.mark.parametrize(
+    ("kernel", "kinds"),
+    [
+        ("gemm", ["float32/2"] * 3 + ["int64"] * 11),
+        ("attention", ["float32/2"] * 4 + ["int32/1", "int64", "int64", "float32/2"]),
+    ],
+)
+def test_vector_code_compiles_to_neon(kernel, kinds):
+    job = subprocess.run([sys.executable, "-c", FOR_ARM, kernel, *kinds], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr
     assert job.stdout.count("fmla\tv") > 24 and ".4s" in job.stdout
 

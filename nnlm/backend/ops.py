@@ -34,6 +34,9 @@ from nnlm.backend.signature import (
     operation,
 )
 
+# The most that attention's order, lookahead and a head's width may be: the CPU's tables are on its stack.
+ATTENTION_LIMIT = 4096
+
 Temporaries: TypeAlias = Callable[[], Iterable[Array]]
 
 
@@ -254,6 +257,47 @@ class Ops(Recorder):
         gradient: Sum[Reals],
     ) -> None:
         """The gradient of the filter's taps."""
+
+    @operation
+    def attention(
+        self,
+        query: Reals,
+        key: Reals,
+        value: Reals,
+        bias: Reals,
+        position: Ints,
+        lanes: int,
+        order: int,
+        out: New[Reals],
+    ) -> None:
+        """Each head's sum of the values, weighted by softmax(query . key / sqrt(its width) + bias).
+
+        The heads' columns lie side by side. key and value have `order` frames more than out, in front.
+        bias is [heads, lookahead + 1 + order], from the furthest frame ahead to the furthest back. Two frames
+        are joined only if the later one's position is at least the distance between them. A hole gets zero.
+        """
+
+    @operation
+    def attention_backward(
+        self,
+        error: Reals,
+        query: Reals,
+        key: Reals,
+        value: Reals,
+        bias: Reals,
+        position: Ints,
+        lanes: int,
+        order: int,
+        query_error: New[Reals],
+        add: bool,
+        key_error: Out[Reals],
+        value_error: Out[Reals],
+        gradient: Sum[Reals],
+    ) -> None:
+        """The inputs' errors and the bias's gradient.
+
+        key_error and value_error are always added to. They end where `error` ends, and may start earlier.
+        """
 
     @operation
     def fofe(self, x: Reals, alphas: Reals, position: Ints, z: Out[Reals]) -> None:

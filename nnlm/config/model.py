@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias, final
 
 from pydantic import BeforeValidator, Field, StrictFloat
 
+from nnlm.layers.attention import Attention
 from nnlm.layers.base import Entry, Name
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
@@ -19,6 +20,7 @@ from nnlm.settings import Count, Natural, Settings
 
 LayerType: TypeAlias = (
     Add
+    | Attention
     | Ctc
     | Dfsmn
     | Dropout
@@ -68,3 +70,7 @@ class ModelSettings(Settings):
     layers: Entries
     initial: dict[str, StrictFloat | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
     warmup: Natural = 0
+
+    def first_version(self) -> int:
+        """The lowest checkpoint format that has all its types. Unused blocks count, since they are saved."""
+        return max(entry.first_version for each in (self.layers, *self.blocks.values()) for entry in each)

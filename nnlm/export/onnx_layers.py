@@ -9,13 +9,15 @@ from typing import Any, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.export.onnx_attention import attend
 from nnlm.export.onnx_scope import Operand, Scope
 from nnlm.export.onnx_streams import Streams
+from nnlm.layers.attention import Heads
 from nnlm.layers.base import Layer
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Fofe, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
-from nnlm.layers.linear import Linear
+from nnlm.layers.linear import Dense
 from nnlm.layers.recurrent import Cell, Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression, Teacher
 from nnlm.layers.softmax import SymbolOutput
@@ -63,7 +65,7 @@ def _affine(at: FormContext) -> str:
     return at.scope.op("Add", product, at.weights["bias"]) if "bias" in at.weights else product
 
 
-def _linear(layer: Linear, at: FormContext) -> str:
+def _linear(layer: Dense, at: FormContext) -> str:
     op, x = at.scope.op, _affine(at)
     if layer.activation != "gelu":
         return x if layer.activation == "none" else op(layer.activation.title(), x)
@@ -95,6 +97,22 @@ def _memory(layer: Memory, at: FormContext) -> str:
     padding = [0, layer.future() - late]
     filtered = scope.op("Conv", channels, kernel, group=at.width, dilations=[layer.stride], pads=padding)
     return scope.op("Transpose", filtered, perm=[2, 0, 1])
+
+
+def _heads(layer: Heads, at: FormContext) -> str:
+    scope, (query, key, value) = at.scope, at.inputs
+    late = layer.lookahead if at.streams.streaming else 0
+
+    def seen(x: str, width: int) -> str:
+        """With `order` frames before the first query's, and `lookahead` after the last one's."""
+        window = scope.window(x, width, layer.order + late)
+        return scope.op("Pad", window, [0, 0, 0, layer.lookahead, 0, 0]) if layer.lookahead > late else window
+
+    if late:
+        query = scope.cut(scope.window(at.masked(query), at.width, late), 0, -late)
+    keys, values = (seen(at.masked(x), at.width) for x in (key, value))
+    present = seen(scope.op("Min", at.age(), 1.0), 1)
+    return attend(scope, query, keys, values, present, at.weights["bias"], at.width)
 
 
 def _fofe(layer: Fofe, at: FormContext) -> str:
@@ -174,11 +192,12 @@ def _teacher(layer: Teacher, at: FormContext) -> str:
 FORMS: dict[type, Callable[[Any, FormContext], str]] = {
     Add: lambda _, at: reduce(partial(at.scope.op, "Add"), at.inputs),
     SymbolOutput: _classes,
+    Dense: _linear,
     Dropout: lambda _, at: at.input,
     Embedding: _embedding,
     Fofe: _fofe,
     Gru: lambda layer, at: _native_cell(layer, at, [1, 0, 2], linear_before_reset=1),
-    Linear: _linear,
+    Heads: _heads,
     Lstm: _lstm,
     Memory: _memory,
     Multiply: lambda _, at: reduce(partial(at.scope.op, "Mul"), at.inputs),

@@ -39,13 +39,12 @@ def project_gradients(io: LayerIO, span: Span, error: Array) -> None:
         io.ops.column_sums(error, io.gradient("bias"))
 
 
-@final
-class Linear(Layer):
-    """f(x W + b). weight: [inputs, size]."""
+class Dense(Layer):
+    """f(x W + b). weight: [inputs, size]. Without a size it keeps its input's width, as blocks may need."""
 
     reads: ClassVar[Reads] = Reads.EITHER
     type: Literal["linear"] = "linear"
-    size: Count
+    size: Count | None = None
     activation: ActivationName = "none"
     bias: bool = True
     init_std: NonNegative | None = None
@@ -55,21 +54,21 @@ class Linear(Layer):
         return Activation[self.activation.upper()]
 
     def width(self, sizing: Sizing) -> int:
-        return self.size
+        return self.size or (sum(sizing.inputs) if all(sizing.inputs) else 0)
 
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
-        inputs = sum(sizing.inputs)
-        initial = glorot(inputs, self.size, self.init_std)
-        specs = {"weight": ParameterSpec((inputs, self.size), initial, matrix=True)}
+        inputs, size = sum(sizing.inputs), self.width(sizing)
+        initial = glorot(inputs, size, self.init_std)
+        specs = {"weight": ParameterSpec((inputs, size), initial, matrix=True)}
         if self.bias:
-            specs["bias"] = ParameterSpec((self.size,), constant(0), decays=False)
+            specs["bias"] = ParameterSpec((size,), constant(0), decays=False)
         return specs
 
     def multiply_adds(self, sizing: Sizing) -> int:
-        return sum(sizing.inputs) * self.size
+        return sum(sizing.inputs) * self.width(sizing)
 
     def _before(self, io: LayerIO, span: Span) -> Array | None:
-        return io.signal("before", self.size)[span] if self._kind is Activation.GELU else None
+        return io.signal("before", io.output.width)[span] if self._kind is Activation.GELU else None
 
     def forward(self, io: LayerIO, span: Span) -> None:
         project(io, span, io.output[span])
@@ -86,3 +85,10 @@ class Linear(Layer):
 
     def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, io.output.error(span))
+
+
+@final
+class Linear(Dense):
+    """f(x W + b). weight: [inputs, size]."""
+
+    size: Count

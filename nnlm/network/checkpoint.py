@@ -67,6 +67,7 @@ def _saved_fields(spec: StreamSpec) -> dict[str, Any]:
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     streams = {name: _saved_fields(spec) for name, spec in checkpoint.graph.schema.items()}
     version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
+    version = max(version, checkpoint.config.model.first_version())
     if checkpoint.config.training.batch_frames or checkpoint.config.data.reverse:
         version = max(version, 2)
     with write_hdf5(path) as file:

@@ -52,6 +52,7 @@ ACOUSTIC = {
         "type: lstm, size: 3, projection: 2, bidirectional: true",
         "type: gru, size: 2, bidirectional: true",
         "type: memory, order: 1, lookahead: 1",
+        "type: attention, heads: 2, order: 19, lookahead: 3",  # in one call, its queries make two blocks
         "type: ctc, target: labels",
     ),
     "causal": ("type: lstm, size: 2", "type: mse"),

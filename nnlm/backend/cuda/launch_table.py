@@ -4,7 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnlm.backend.cuda.shapes import GRADIENT_TAPS, TILE, Shape, blocks, cells, each, rows, strips
+from nnlm.backend.cuda.shapes import (
+    ATTENTION_KEYS,
+    GRADIENT_TAPS,
+    TILE,
+    Shape,
+    blocks,
+    cells,
+    each,
+    rows,
+    strips,
+)
 
 PACK = 4  # float32 columns in one 16-byte load
 
@@ -42,6 +52,13 @@ def _filter_gradient(a: Any) -> Shape:
     back, ahead = a.order + 1, a.gradient.rows - a.order - 1
     groups = math.ceil(back / GRADIENT_TAPS) + math.ceil(ahead / GRADIENT_TAPS)
     return strips(_tiles(a, a.error.rows), a.error.columns, groups)
+
+
+def _query_tiles(a: Any) -> Shape:
+    """As `QueryTile` of attention.cu counts them, with a thread for each key."""
+    frames = a.query.rows // a.lanes
+    keys = min(ATTENTION_KEYS, a.bias.columns + min(frames, TILE) - 1)
+    return blocks(math.ceil(frames / TILE) * a.lanes * a.bias.rows, 4 * keys)
 
 
 def _pieces(a: Any) -> Shape:
@@ -82,6 +99,9 @@ LAYOUTS = {
     "memory": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "x out"),
     "memory_backward": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "error out"),
     "memory_gradient": Layout(_filter_gradient, "error x"),
+    # attention.cu
+    "attention": Layout(_query_tiles, ""),
+    "attention_backward": Layout(_query_tiles, ""),
     # cells.cu
     "lstm_cell": Layout(lambda a: _cells_of(a.out)),
     "lstm_cell_backward": Layout(lambda a: _cells_of(a.error)),

@@ -6,8 +6,9 @@ from typing import NamedTuple
 # The kernels know these.
 WARP = 32
 STRIP = 16  # the width of a block of `strips`, and its greatest height
-TILE = 8  # frames that a thread of the FSMN filter has
+TILE = 8  # frames that a thread of the FSMN filter has, or a block of attention
 GRADIENT_TAPS = 8  # taps whose gradient it sums
+ATTENTION_KEYS = 128  # the most threads in a block of attention, with a key each
 FUSED_BLOCK = 128
 SHARED_BYTES = 24 << 10  # of a block of the fused kernel
 SLOTS = 120  # in its argument, which may have 4 KB

@@ -16,7 +16,7 @@ OPTIONS = ("--std=c++17",)
 
 _SCALAR_READERS = {Kind.REAL: "real", Kind.INDEX: "index"}  # methods of fused.cuh's Rows
 _FOLDER = Path(__file__).parent
-_SIZES = "WARP", "STRIP", "TILE", "GRADIENT_TAPS", "FUSED_BLOCK", "SHARED_BYTES", "SLOTS"
+_SIZES = "WARP", "STRIP", "TILE", "GRADIENT_TAPS", "ATTENTION_KEYS", "FUSED_BLOCK", "SHARED_BYTES", "SLOTS"
 
 
 def pack_sizes(kernel: str, real: np.dtype[Any]) -> tuple[int, ...]:

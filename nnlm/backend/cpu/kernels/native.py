@@ -1,4 +1,4 @@
-"""What Numba has no Python spelling for: atomics, raw calls and the bits of floats."""
+"""What Numba has no Python spelling for: atomics, raw calls, arrays on the stack and the bits of floats."""
 
 import platform
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -80,3 +81,19 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     """A maximum that LLVM will vectorize as a reduction. With a NaN, it gives either value."""
     flags = ("nnan", "nsz")
     return builder.select(builder.fcmp_ordered(">", a, b, flags=flags), a, b, flags=flags)
+
+
+def _stack_array(_: Any, like: Any, count: Any) -> Any:
+    kind = types.Array(like.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = builder.alloca(context.get_data_type(kind.dtype), values[1])
+        data.align = 64
+        array, itemsize = context.make_array(kind)(context, builder), _I64(kind.dtype.bitwidth // 8)
+        return populate_array(array, data, [values[1]], [itemsize], itemsize, meminfo=None)._getvalue()
+
+    return kind(like, types.int64), generate
+
+
+# stack_array(like, count) is an unset vector of like's type. It lasts until the calling function returns.
+stack_array: Any = intrinsic(_stack_array)

@@ -1,5 +1,6 @@
 """A processor's vector registers, and LLVM code that works on them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, final
@@ -123,10 +124,44 @@ class VectorCode:
             with branches[1]:
                 yield self.first_lanes(count)
 
+    def constant(self, value: float) -> Any:
+        return self.vector([float(value)] * self.lanes)
+
+    def _function(self, name: str, *vectors: Any) -> Any:
+        return self._intrinsic(f"llvm.{name}.v{self.lanes}f{8 * self.itemsize}", self.vector, *vectors)
+
+    def fused(self, a: Any, b: Any, c: Any) -> Any:
+        """a * b + c."""
+        return self._function("fmuladd", a, b, c)
+
     def multiply_add(self, total: Any, a: Any, b: Any) -> None:
         """The variable `total` += a * b."""
-        name = f"llvm.fmuladd.v{self.lanes}f{8 * self.itemsize}"
-        self.builder.store(self._intrinsic(name, self.vector, a, b, self.builder.load(total)), total)
+        self.builder.store(self.fused(a, b, self.builder.load(total)), total)
+
+    def sqrt(self, x: Any) -> Any:
+        return self._function("sqrt", x)
+
+    def inverse(self, x: Any) -> Any:
+        """Fenced, or LLVM would turn each product with it into a slow division."""
+        return self._function("arithmetic.fence", self.builder.fdiv(self.constant(1), x))
+
+    def exp_of_negative(self, x: Any) -> Any:
+        """As `scalar.exp` works it out, for x <= 0, but exactly zero where it underflows."""
+        if self.itemsize == 8:
+            return self._function("exp", x)
+        builder, integers = self.builder, ir.VectorType(I32, self.lanes)
+        # Not rounded by adding and subtracting a large number, which LLVM cancels where there is no FMA.
+        power = self._function("floor", self.fused(x, self.constant(1 / math.log(2)), self.constant(0.5)))
+        rest = x
+        for part in (-0.693359375, 2.12194440e-4):  # of -ln 2
+            rest = self.fused(power, self.constant(part), rest)
+        series = self.constant(1 / math.factorial(7))
+        for k in reversed(range(7)):
+            series = self.fused(series, rest, self.constant(1 / math.factorial(k)))
+        exponent = builder.fadd(power, self.constant(2**23 + 127))  # which lands in the low bits
+        bits = builder.shl(builder.bitcast(exponent, integers), integers([23] * self.lanes))
+        result = builder.fmul(series, builder.bitcast(bits, self.vector))
+        return builder.select(builder.fcmp_ordered("<", x, self.constant(-87)), self.zero, result)
 
     def prefetch(self, address: Any, level: int = 2) -> None:
         """Into that level of cache. Any address will do."""
