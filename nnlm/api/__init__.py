@@ -56,7 +56,7 @@ def build(
     loaded = load_config(Path(config), settings)
     source = load_checkpoint(loaded.init_from) if loaded.init_from else None
     graph = config_graph(loaded, source)
-    checkpoint = Checkpoint(loaded, graph, dict(starting_values(graph, loaded.training.seed, source)))
+    checkpoint = Checkpoint(loaded, graph, dict(starting_values(loaded, graph, source)))
     return Model(checkpoint, _ops(device, threads, dtype), Path(config))
 
 

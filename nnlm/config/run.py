@@ -9,6 +9,7 @@ from nnlm.backend.device import Precision
 from nnlm.config.model import ModelSettings
 from nnlm.data.corpus.schema import Normalization
 from nnlm.data.text.units import UnitSettings
+from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.formats.text import UNKNOWN
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
@@ -157,11 +158,20 @@ class VocabularySettings(Settings):
     min_count: Count = 1
     file: Path | None = None
     unknown: str = UNKNOWN  # the word that stands for all others
+    extend: bool = False  # whether they are added to those of init_from
+
+    @property
+    def chooses_words(self) -> bool:
+        return self.extend or self.size is not None or self.min_count > 1 or self.file is not None
+
+    def rule(self) -> VocabularyRule:
+        return VocabularyRule(self.size, self.min_count, self.file, self.unknown)
 
     @model_serializer(mode="wrap")
-    def _without_usual_unknown(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Readers of checkpoint format 1 refuse the key."""
-        return {key: value for key, value in dump(self).items() if (key, value) != ("unknown", UNKNOWN)}
+    def _without_unset_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Readers of checkpoint format 1 refuse these keys."""
+        unset = ("unknown", UNKNOWN), ("extend", False)
+        return {key: value for key, value in dump(self).items() if (key, value) not in unset}
 
 
 @final
@@ -195,3 +205,8 @@ class Config(Settings):
     training: TrainingSettings = TrainingSettings()
     init_from: Path | None = None
     output: Path
+
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether it has settings that readers of checkpoint format 1 do not know."""
+        return bool(self.training.batch_frames or self.data.reverse or self.data.vocabulary.extend)

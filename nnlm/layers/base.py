@@ -57,6 +57,13 @@ class RowUse:
     a_chunk: int = 0
 
 
+class SymbolRows(Enum):
+    """What a parameter holds for each symbol of the stream that its layer reads or predicts."""
+
+    VECTORS = auto()
+    BIASES = auto()  # added to the symbols' scores
+
+
 @final
 @dataclass(frozen=True)
 class ParameterSpec:
@@ -67,6 +74,7 @@ class ParameterSpec:
     rows: RowUse | None = None  # None if every element gets a gradient
     embeds: bool = False  # whether it is an embedding's table, with a vector for each symbol
     tie: str | bool = False  # use this embedding's table instead; True for the only one
+    by_symbol: SymbolRows | None = None  # its rows must follow a change of vocabulary
 
     @property
     def size(self) -> int:

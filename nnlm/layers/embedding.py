@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal, final
 
-from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, TableUpdate, normal
+from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, SymbolRows, TableUpdate, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.taps import join, split_error
 from nnlm.settings import Count, NonNegative, Positive
@@ -25,8 +25,8 @@ class Embedding(Layer):
 
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         rows = RowUse(a_frame=1) if self.update == "rows" else None
-        shape = sizing.inputs[0], self.size
-        return {"table": ParameterSpec(shape, normal(self.init_std), rows=rows, embeds=True)}
+        shape, initial = (sizing.inputs[0], self.size), normal(self.init_std)
+        return {"table": ParameterSpec(shape, initial, rows=rows, embeds=True, by_symbol=SymbolRows.VECTORS)}
 
     def _vectors(self, io: LayerIO) -> Value:
         if self.context == 1:

@@ -8,7 +8,7 @@ import numpy as np
 from nnlm.backend.codes import Activation, Summary
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import TOKENS, Schema
-from nnlm.layers.base import ParameterSpec, RowUse, Sizing, constant, normal
+from nnlm.layers.base import ParameterSpec, RowUse, Sizing, SymbolRows, constant, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.output import Output, Task
 from nnlm.settings import NonNegative
@@ -46,9 +46,15 @@ class SymbolOutput(Output):
         unigram = np.log(distribution(sizing.schema[self.stream].counts))[:, None] + self.assumed_ln_z()
         return {
             "weight": ParameterSpec(
-                (classes, sizing.inputs[0]), normal(self.init_std), rows=rows, tie=self.tie
+                (classes, sizing.inputs[0]),
+                normal(self.init_std),
+                rows=rows,
+                tie=self.tie,
+                by_symbol=SymbolRows.VECTORS,
             ),
-            "bias": ParameterSpec((classes, 1), constant(unigram), decays=False, rows=rows),
+            "bias": ParameterSpec(
+                (classes, 1), constant(unigram), decays=False, rows=rows, by_symbol=SymbolRows.BIASES
+            ),
         }
 
     def targets(self, io: LayerIO, span: Span) -> Array:

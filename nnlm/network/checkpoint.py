@@ -68,7 +68,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     streams = {name: _saved_fields(spec) for name, spec in checkpoint.graph.schema.items()}
     version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
     version = max(version, checkpoint.config.model.first_version())
-    if checkpoint.config.training.batch_frames or checkpoint.config.data.reverse:
+    if checkpoint.config.needs_format_2:
         version = max(version, 2)
     with write_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=version)

@@ -1,21 +1,25 @@
 """Starting a run from another's model: `init_from`."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.config.run import Config, VocabularySettings
 from nnlm.data.batching.columns import Match, differences, match_columns
-from nnlm.data.batching.examples import TextExamples
-from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.corpus.weighted import Weighted
+from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
+from nnlm.layers.base import SymbolRows
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import initial_values
+from nnlm.training.new_words import WordRows, adapted_tokens, word_tables
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +54,15 @@ def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: Grap
     return old  # which the corpus will be refused for not matching
 
 
-def inherit_schema(source: Graph, new: Schema, corpus: Corpus) -> Schema:
+def inherit_schema(
+    source: Graph, new: Schema, parts: Sequence[Weighted], words: VocabularySettings
+) -> Schema:
     """The weights need the old ids and units. Counts, for noise and priors, are the new data's."""
     schema = dict(new)
     for name in source.schema.keys() & new.keys():
         old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
         if name == TOKENS:
-            spec = replace(old, counts=TextExamples(corpus, old.text_vocabulary).counts())
+            spec = adapted_tokens(old, parts, words)
         elif old.symbolic != learned.symbolic:
             spec = old if is_input else learned
         elif old.symbolic:
@@ -86,15 +92,29 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()
 
 
+def vocabulary_digest(settings: VocabularySettings) -> str:
+    """Of the rule, since a run that resumes may no longer have the source that it was applied to."""
+    listed = read_symbols(settings.file) if settings.file else None
+    rule = [settings.size, settings.min_count, settings.extend, listed]
+    return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
+
+
+def _shared_word_tables(graph: Graph, source: Checkpoint) -> dict[str, SymbolRows]:
+    theirs = word_tables(source.graph)
+    return {name: kind for name, kind in word_tables(graph).items() if name in theirs}
+
+
 def check_fit(source: Checkpoint, graph: Graph) -> None:
     shared = [name for name in graph.parameters if name in source.parameters]
     if not shared:
         raise InputError("init_from: none of its parameters has a name of this model's; see `nnlm info`")
+    by_word = _shared_word_tables(graph, source)
     for name in shared:
-        if source.parameters[name].shape != graph.parameters[name].shape:
+        there, here = source.parameters[name].shape, graph.parameters[name].shape
+        if there != here and not (name in by_word and there[1:] == here[1:]):
             raise InputError(
-                f"init_from: '{name}' has shape {source.parameters[name].shape} there, and "
-                f"{graph.parameters[name].shape} here; undo that, or rename the layer to start it afresh"
+                f"init_from: '{name}' has shape {there} there, and "
+                f"{here} here; undo that, or rename the layer to start it afresh"
             )
 
 
@@ -113,12 +133,31 @@ def _warn_of_unused_symbols(graph: Graph, source: Graph) -> None:
             )
 
 
-def starting_values(graph: Graph, seed: int, source: Checkpoint | None) -> Iterator[tuple[str, HostArray]]:
+def _in_own_vocabulary(graph: Graph, source: Checkpoint) -> dict[str, HostArray]:
+    given, tables = dict(source.parameters), _shared_word_tables(graph, source)
+    if tables:
+        old, new = source.graph.schema[TOKENS], graph.schema[TOKENS]
+        rows, kept = WordRows(old, new), len(set(old.symbols).intersection(new.symbols))
+        log.info(
+            "init_from: %s of its %s symbols are kept, and %s are new",
+            f"{kept:,}",
+            f"{old.width:,}",
+            f"{new.width - kept:,}",
+        )
+        given |= {name: rows.moved(given[name], kind) for name, kind in tables.items()}
+    return given
+
+
+def starting_values(
+    config: Config, graph: Graph, source: Checkpoint | None
+) -> Iterator[tuple[str, HostArray]]:
     """The source's weights, by name; initial values for those that it lacks."""
     own, given = graph.parameters, source.parameters if source else {}
+    if source and config.data.vocabulary.chooses_words:
+        given = _in_own_vocabulary(graph, source)
     if source:
         for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
         _warn_of_unused_symbols(graph, source.graph)
-    return ((name, given.get(name, values)) for name, values in initial_values(graph, seed))
+    return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))

@@ -10,6 +10,7 @@ from typing import final
 from nnlm.config.run import Config, Splice
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
+from nnlm.data.corpus.weighted import Weighted
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings
@@ -28,20 +29,27 @@ _PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only on
 
 def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
     """How the training text becomes a corpus."""
-    data, rule = config.data, VocabularyRule(**dict(config.data.vocabulary))
+    data, rule = config.data, config.data.vocabulary.rule()
+    inherited = source.graph.schema.get(TOKENS) if source and config.init_from else None
+    if data.vocabulary.extend and not inherited:
+        raise InputError(
+            "data.vocabulary.extend adds words to a model's, so it needs init_from with a language model"
+        )
     given = None
-    if rule != VocabularyRule():
+    if data.vocabulary.chooses_words and not inherited:
         given = "data.vocabulary"
+    elif rule.unknown != UNKNOWN:
+        given = "data.vocabulary.unknown"
     elif data.units != UnitSettings():
         given = "data.units"
     if given and is_corpus(data.train):
         raise InputError(
             f"{given} applies to text, but {data.train} is a corpus; set it when you prepare that"
         )
-    if source and config.init_from and TOKENS in source.graph.schema:
+    if inherited:
         if given:
-            log.info("%s is not used: the vocabulary and units are those of init_from", given)
-        return VocabularyRule(), Units(source.graph.schema[TOKENS].frontend)
+            log.info("%s is not used: the units and the unknown word are those of init_from", given)
+        return VocabularyRule(), inherited.units  # the corpus keeps every word, and the model chooses
     return rule, data.units
 
 
@@ -74,7 +82,9 @@ def training_graph(
         return _graph(config, learned)
     if resuming:
         return _graph(config, {name: source.graph.schema.get(name, spec) for name, spec in learned.items()})
-    inherited = _graph(config, inherit_schema(source.graph, learned, corpus))
+    inherited = _graph(
+        config, inherit_schema(source.graph, learned, [Weighted(corpus)], config.data.vocabulary)
+    )
     return _graph(config, with_own_targets(inherited, source.graph, learned))
 
 

@@ -67,6 +67,8 @@ def _content_differences(config: Config, old: Mapping[str, str], new: Mapping[st
             yield f"data.{split} ({getattr(config.data, split)}) has other content"
     if old.get("init_from") != new.get("init_from"):
         yield "init_from is another model, or was added or removed"
+    elif old.get("vocabulary") != new.get("vocabulary"):
+        yield "data.vocabulary has changed"
 
 
 def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: Mapping[str, str]) -> None:

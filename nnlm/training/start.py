@@ -1,5 +1,6 @@
 """The three ways in which a run starts: afresh, from another run's model, or from its own last checkpoint."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,11 +16,13 @@ from nnlm.hdf5 import reading
 from nnlm.metrics.oov import report_oovs
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit, starting_values, weights_digest
+from nnlm.training.adapt import check_fit, starting_values, vocabulary_digest, weights_digest
 from nnlm.training.folder import RunFolder
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
+
+log = logging.getLogger(__name__)
 
 
 class Start(ABC):
@@ -39,7 +42,11 @@ class Start(ABC):
 
     @abstractmethod
     def digests(self) -> dict[str, str]:
-        """Of the model in `init_from`, if there is one."""
+        """Of the model in `init_from`, if there is one, and of the vocabulary that it is taken to."""
+
+    def _vocabulary_digest(self) -> dict[str, str]:
+        settings = self.config.data.vocabulary
+        return {"vocabulary": vocabulary_digest(settings)} if settings.chooses_words else {}
 
     @abstractmethod
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
@@ -69,13 +76,15 @@ class _New(Start):
             )
 
     def load_into(self, trainer: Trainer) -> None:
-        values = starting_values(trainer.parameters.graph, self.config.training.seed, self.model)
+        values = starting_values(self.config, trainer.parameters.graph, self.model)
         trainer.parameters.write(dict(values))
 
     def report_oovs(self, graph: Graph, corpora: Mapping[str, Corpus]) -> None:
         if TOKENS not in graph.needs.targets:
             return
-        inherited = self.model.graph.schema if self.model else {}
+        inherited = (
+            self.model.graph.schema if self.model and not self.config.data.vocabulary.chooses_words else {}
+        )
         known = inherited.get(TOKENS, graph.schema[TOKENS])
         for split, corpus in corpora.items():
             report_oovs(corpus, known, str(getattr(self.config.data, split)))
@@ -101,7 +110,7 @@ class Adapted(_New):
         self.model = load_checkpoint(config.init_from)
 
     def digests(self) -> dict[str, str]:
-        return {"init_from": weights_digest(self.model)}
+        return {"init_from": weights_digest(self.model)} | self._vocabulary_digest()
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
         check_fit(self.model, graph)
@@ -132,10 +141,16 @@ class Resumed(Start):
         init_from = self.config.init_from
         if not init_from:
             return {}
-        if init_from.exists():
-            return {"init_from": weights_digest(load_checkpoint(init_from))}
+        saved = self.progress.digests
         # Once a run has saved, it no longer needs the model that it started from.
-        return {"init_from": self.progress.digests.get("init_from", "?")}
+        source = (
+            weights_digest(load_checkpoint(init_from)) if init_from.exists() else saved.get("init_from", "?")
+        )
+        ignored = self.model.config.data.vocabulary.chooses_words and "vocabulary" not in saved
+        if ignored and not self.config.data.vocabulary.extend:  # as earlier releases did beside init_from
+            log.info("data.vocabulary is not used: this run began with the vocabulary of init_from")
+            return {"init_from": source}
+        return {"init_from": source} | self._vocabulary_digest()
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
         check_resumable(self.model, self.config, graph.schema, digests)
