@@ -116,7 +116,7 @@ class Model:
     def data_name(self, data: Data | None) -> str | None:
         """The path of what is evaluated; None for arrays."""
         if data is None:
-            return str(self.config.data.valid or self.config.data.train)
+            return str(self.config.data.paths[self.config.data.validated_key])
         from nnlm.api.opening import name_of
 
         return None if isinstance(data, Mapping) else name_of(data)
@@ -362,12 +362,12 @@ class Model:
     @contextmanager
     def _validation_data(self) -> Iterator[Corpus]:
         """The run folder's own copy, if it has one: the original may be on another machine."""
-        split = "valid" if self.config.data.valid else "train"
-        original, digest = getattr(self.config.data, split), self._progress.get("digests", {}).get(split)
+        split = self.config.data.validated_key
+        original, digest = self.config.data.paths[split], self._progress.get("digests", {}).get(split)
         copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
         for path in filter(Path.exists, (*copies, original)):
             with self.open(path) as corpus:
-                if split == "train" and "valid" not in corpus.streams:
+                if not self.config.data.valid and "valid" not in corpus.streams:
                     raise InputError(f"{self.path} has no validation data; give DATA")
                 if digest is None or corpus.digest() == digest:  # an untrained model has no digests
                     yield corpus

@@ -32,6 +32,7 @@ def config_schema() -> dict[str, Any]:
     _allow(training, "clip", type_names("Clip"))
     training["init_from"] = schema["properties"]["init_from"]
     _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
+    _allow(parts, "TrainingCorpus", _PATH)
     _allow(parts["Fofe"]["properties"], "alpha", parts["Fofe"]["properties"]["alpha"]["items"])
     _allow(schema["properties"], "model", _PATH)
     sources: list[Any] = [{"required": [key]} for key in ("model", "init_from")]

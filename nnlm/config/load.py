@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nnlm.config.paths import PATH_KEYS, anchor_paths, move_paths
+from nnlm.config.paths import anchor_paths, is_path_key, move_paths
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
@@ -34,10 +34,18 @@ def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
             data[key] = {}
         elif key in ("optimizer", "schedule", "clip", "units") and isinstance(data[key], str):
             data[key] = {"type": data[key]}
+        if found == ["data", "train"] and isinstance(data[key], str):
+            data[key] = {"path": data[key]}
         found.append(key)
         parent, data = data, data[key]
     parent[found[-1]] = value
     return tuple(found)
+
+
+def _is_path(key: str, text: str) -> bool:
+    """Whether an option's value is taken as it is typed, and not as YAML."""
+    is_list = key.startswith("data.") and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text)  # noqa: PTH110
+    return is_path_key(key) and text not in ("", "null") and not text.startswith("{") and not is_list
 
 
 def dotted(keys: Sequence[str | int]) -> str:
@@ -150,8 +158,7 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
             raise InputError(f"--set {option}: write KEY=VALUE, as in --set training.epochs=3")
         if name != "model":
             include_model()
-        verbatim = name in PATH_KEYS and text not in ("", "null") and not text.startswith("{")
-        value = text if verbatim else parse_yaml(text, f"--set {option}").data
+        value = text if _is_path(dotted(keys), text) else parse_yaml(text, f"--set {option}").data
         options.append((_assign(data, keys, value, option), f"--set {option}"))
     include_model()
     data["output"] = str(output) if output else data.get("output") or f"exp/{path.stem}"

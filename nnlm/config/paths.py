@@ -1,34 +1,33 @@
 """The paths in a config: making them absolute, and following a run folder that has moved."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nnlm.errors import InputError
 
-PATH_KEYS = (
-    "model",
-    "output",
-    "data.train",
-    "data.valid",
-    "data.test",
-    "data.vocabulary.file",
-    "data.units.model",
-    "init_from",
-    "training.init_from",
+_PATH_KEY = re.compile(
+    r"model|output|(training\.)?init_from|"
+    r"data\.(train(\.-?\d+(\.path)?)?|valid(\.[^.]+)?|test|vocabulary\.file|units\.model)"
 )
+_MOST_KEYS = 4  # in data.train.0.path
 
 
-def _given(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each path's dotted key, the mapping that holds it, and its key there."""
-    for key in PATH_KEYS:
-        *parents, last = key.split(".")
-        section: Any = data
-        for parent in parents:
-            section = section.get(parent) if isinstance(section, dict) else None
-        if isinstance(section, dict) and type(section.get(last)) in (str, int) and section[last] != "":
+def is_path_key(dotted: str) -> bool:
+    return bool(_PATH_KEY.fullmatch(dotted))
+
+
+def _given(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str | int]]:
+    """Each path's dotted key, the mapping or list that holds it, and its key there."""
+    if not isinstance(section, dict | list) or len(keys) == _MOST_KEYS:
+        return
+    for last in section if isinstance(section, dict) else range(len(section)):
+        value, key = section[last], ".".join((*keys, str(last)))
+        if type(value) in (str, int) and value != "" and is_path_key(key):
             yield key, section, last
+        yield from _given(value, (*keys, str(last)))
 
 
 def _absolute(path: Path) -> str:

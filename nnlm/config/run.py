@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nnlm.backend.device import Precision
+from nnlm.config.corpora import TrainingCorpus, TrainingData, ValidationData
 from nnlm.config.model import ModelSettings
 from nnlm.data.corpus.schema import Normalization
 from nnlm.data.text.units import UnitSettings
@@ -182,8 +183,8 @@ class Splice(Settings):
 
 @final
 class DataSettings(Settings):
-    train: Path
-    valid: Path | None = None
+    train: TrainingData
+    valid: ValidationData | None = None
     test: Path | None = None
     vocabulary: VocabularySettings = VocabularySettings()
     splice: Splice = Splice()
@@ -191,6 +192,35 @@ class DataSettings(Settings):
     units: Annotated[UnitSettings, _default_type("words")] = UnitSettings()
     normalize: Normalization | dict[str, Normalization] = "none"
     reverse: bool = False  # a backward language model
+
+    @property
+    def is_mixture(self) -> bool:
+        return isinstance(self.train, list)
+
+    @property
+    def training(self) -> dict[str, TrainingCorpus]:
+        """By their keys: `train`, or `train.0` and so on."""
+        if isinstance(self.train, list):
+            return {f"train.{index}": each for index, each in enumerate(self.train)}
+        return {"train": TrainingCorpus(path=self.train)}
+
+    @property
+    def validation(self) -> dict[str, Path]:
+        """By their keys: `valid`, or `valid.NAME`. The first steers the run."""
+        if isinstance(self.valid, dict):
+            return {f"valid.{name}": path for name, path in self.valid.items()}
+        return {"valid": self.valid} if self.valid else {}
+
+    @property
+    def validated_key(self) -> str:
+        """That of the first validation set, or else of the corpus whose mask may stand in for one."""
+        return next(iter(self.validation or self.training))
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Of all corpora and texts, by their keys, the first training corpus first."""
+        training = {key: each.path for key, each in self.training.items()}
+        return training | self.validation | ({"test": self.test} if self.test else {})
 
     @model_serializer(mode="wrap")
     def _without_forward_reading(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -209,4 +239,6 @@ class Config(Settings):
     @property
     def needs_format_2(self) -> bool:
         """Whether it has settings that readers of checkpoint format 1 do not know."""
-        return bool(self.training.batch_frames or self.data.reverse or self.data.vocabulary.extend)
+        data = self.data
+        several = data.is_mixture or isinstance(data.valid, dict)
+        return bool(self.training.batch_frames or data.reverse or data.vocabulary.extend or several)

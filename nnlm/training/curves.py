@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,13 @@ def _figures(value: object, name: str = "") -> Iterator[tuple[str, float]]:
         yield name, value
 
 
+def _further_sets(rows: Metrics, panel: str) -> list[str]:
+    """The figure of a panel such as `valid_rmse`, on each named validation set after the first."""
+    pattern = rf"valid\.[^.]+\.{re.escape(panel.removeprefix('valid_'))}"
+    names = dict.fromkeys(name for row in rows for name in row if re.fullmatch(pattern, name))
+    return list(names)[1:] if panel.startswith("valid_") else []
+
+
 def _panels(runs: Mapping[str, Metrics], metric: str | None) -> list[str]:
     names = {name for rows in runs.values() for row in rows for name in row}
     if metric is None:
@@ -63,10 +71,15 @@ def _panels(runs: Mapping[str, Metrics], metric: str | None) -> list[str]:
             next((name for name in _HEADLINES if any(name in row for row in rows)), None)
             for rows in runs.values()
         ]
-        return list(dict.fromkeys(filter(None, [*headlines, "train_loss"])))
-    if found := next((name for name in (metric, f"valid_{metric}") if name in names), None):
-        return list(dict.fromkeys([found, "train_loss"]))
-    raise InputError(f"no run has the metric '{metric}'; {suggest(metric, names)}")
+        chosen = list(filter(None, headlines))
+    elif found := next(
+        (name for name in (metric, f"valid_{metric}", f"valid.{metric}") if name in names), None
+    ):
+        chosen = [found]
+    else:
+        raise InputError(f"no run has the metric '{metric}'; {suggest(metric, names)}")
+    further = [name for panel in chosen for rows in runs.values() for name in _further_sets(rows, panel)]
+    return list(dict.fromkeys([*chosen, *further, "train_loss"]))
 
 
 def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:

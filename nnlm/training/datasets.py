@@ -2,15 +2,17 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import final
 
-from nnlm.config.run import Config, Splice
+from nnlm.config.run import Config, Splice, VocabularySettings
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
-from nnlm.data.corpus.weighted import Weighted
+from nnlm.data.corpus.weighted import Weighted, as_parts
+from nnlm.data.corpus.words import choose_words, word_counts
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings
@@ -21,36 +23,11 @@ from nnlm.metrics.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
+from nnlm.training.preparation import preparation, units_of
 
 log = logging.getLogger(__name__)
 
 _PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only once
-
-
-def _preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
-    """How the training text becomes a corpus."""
-    data, rule = config.data, config.data.vocabulary.rule()
-    inherited = source.graph.schema.get(TOKENS) if source and config.init_from else None
-    if data.vocabulary.extend and not inherited:
-        raise InputError(
-            "data.vocabulary.extend adds words to a model's, so it needs init_from with a language model"
-        )
-    given = None
-    if data.vocabulary.chooses_words and not inherited:
-        given = "data.vocabulary"
-    elif rule.unknown != UNKNOWN:
-        given = "data.vocabulary.unknown"
-    elif data.units != UnitSettings():
-        given = "data.units"
-    if given and is_corpus(data.train):
-        raise InputError(
-            f"{given} applies to text, but {data.train} is a corpus; set it when you prepare that"
-        )
-    if inherited:
-        if given:
-            log.info("%s is not used: the units and the unknown word are those of init_from", given)
-        return VocabularyRule(), inherited.units  # the corpus keeps every word, and the model chooses
-    return rule, data.units
 
 
 def _graph(config: Config, schema: Schema) -> Graph:
@@ -73,25 +50,49 @@ def _graph(config: Config, schema: Schema) -> Graph:
     return graph
 
 
+def _with_chosen_words(learned: Schema, parts: Sequence[Weighted], settings: VocabularySettings) -> Schema:
+    tokens = learned.get(TOKENS)
+    if tokens is None:
+        raise InputError("data.vocabulary applies to text, and data.train has none; leave it out")
+    if tokens.units.kind == "sentencepiece":
+        raise InputError("data.vocabulary: the SentencePiece model sets it; leave it out")
+    vocabulary = choose_words(parts, replace(settings.rule(), unknown=tokens.units.unknown))
+    counts = word_counts(parts, vocabulary)
+    return {
+        **learned,
+        TOKENS: replace(tokens, width=len(vocabulary), vocabulary=vocabulary.words, counts=counts),
+    }
+
+
 def training_graph(
-    config: Config, corpus: Corpus, source: Checkpoint | None = None, resuming: bool = False
+    config: Config,
+    data: Corpus | Sequence[Weighted],
+    source: Checkpoint | None = None,
+    resuming: bool = False,
 ) -> Graph:
     """`source` is the model that the run goes on from: that of init_from or, when `resuming`, its own."""
-    learned = learn_schema(corpus, config.data.normalize)
+    parts, words = as_parts(data), config.data.vocabulary
+    learned = learn_schema(parts, config.data.normalize)
+    old = source.graph.schema if source and config.init_from else {}
+    if config.data.is_mixture and words.chooses_words and TOKENS not in old:
+        learned = _with_chosen_words(learned, parts, words)
     if not (source and config.init_from):
         return _graph(config, learned)
     if resuming:
-        return _graph(config, {name: source.graph.schema.get(name, spec) for name, spec in learned.items()})
-    inherited = _graph(
-        config, inherit_schema(source.graph, learned, [Weighted(corpus)], config.data.vocabulary)
-    )
+        return _graph(config, {name: old.get(name, spec) for name, spec in learned.items()})
+    inherited = _graph(config, inherit_schema(source.graph, learned, parts, words))
     return _graph(config, with_own_targets(inherited, source.graph, learned))
 
 
 def config_graph(config: Config, source: Checkpoint | None) -> Graph:
     """The model that a config would train, without a run folder."""
-    with open_data(config.data.train, *_preparation(config, source)) as corpus:
-        graph = training_graph(config, corpus, source)
+    rule, units = preparation(config, source)
+    with ExitStack() as stack:
+        parts = [
+            Weighted(stack.enter_context(open_data(each.path, rule, units)), each.weight)
+            for each in config.data.training.values()
+        ]
+        graph = training_graph(config, parts, source)
     if source:
         check_fit(source, graph)
     return graph
@@ -115,9 +116,7 @@ def input_files(config: Config) -> dict[str, Path]:
     """The files that a config names, by their keys."""
     data, model = config.data, config.init_from
     named = {
-        "data.train": data.train,
-        "data.valid": data.valid,
-        "data.test": data.test,
+        **{f"data.{key}": path for key, path in data.paths.items()},
         "data.vocabulary.file": data.vocabulary.file,
         "data.units.model": data.units.model,
         "init_from": model / "best.h5" if model and model.is_dir() else model,
@@ -130,23 +129,23 @@ class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
     def __init__(self, config: Config, source: Checkpoint | None, folder: Path, stack: ExitStack) -> None:
-        data = config.data
-        named = {"train": data.train, "valid": data.valid, "test": data.test}
-        paths = {split: path for split, path in named.items() if path}
         self._given = input_files(config)
         for key, path in self._given.items():
             if key != "init_from" and (path.is_dir() or not path.exists()):
                 cause = "is a folder" if path.exists() else "does not exist"
                 raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
-        rule, units = _preparation(config, source)
+        rule, units = preparation(config, source)
         self._staged: dict[Path, Path] = {}
-        self.corpora: dict[str, Corpus] = {}
-        for split, path in paths.items():
+        self.corpora: dict[str, Corpus] = {}  # by the keys of `DataSettings.paths`
+        for split, path in config.data.paths.items():
             if not is_corpus(path):
                 path = self._prepared(path, folder / f"{split}.h5", rule, units, stack)
             self.corpora[split] = stack.enter_context(Corpus(path))
-            tokens = self.corpora["train"].streams.get(TOKENS)  # the others keep every word, in its units
-            rule, units = VocabularyRule(), Units(tokens.frontend if tokens else None)
+            if len(self.corpora) == 1:  # the others keep every word, in its units
+                rule, units = VocabularyRule(), units_of(self.corpora[split])
+        self.training = [
+            Weighted(self.corpora[key], each.weight) for key, each in config.data.training.items()
+        ]
 
     def _prepared(
         self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, stack: ExitStack

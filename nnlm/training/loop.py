@@ -15,6 +15,7 @@ from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.source import ChunkSource, ReadAhead
 from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
@@ -30,6 +31,10 @@ log = RunLogger(logging.getLogger(__name__))
 
 def _due(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
+
+
+def _figures(evaluation: Evaluation) -> dict[str, Any]:
+    return {name: value for name, value in evaluation.plain().items() if isinstance(value, float | dict)}
 
 
 class _Totals(NamedTuple):
@@ -73,7 +78,7 @@ class Trainer:
         progress: Progress,
         *,
         labels: int | None,  # in the longest transcript
-        valid: AlignedExamples | None = None,
+        valid: Mapping[str, AlignedExamples],  # by their keys in `data`; the first steers the run
     ) -> None:
         self.config = config
         self.settings = settings = config.training
@@ -83,7 +88,9 @@ class Trainer:
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
         self._step = TrainingStep(parameters, settings, source.frames, labels)
-        self._evaluator = planned_evaluator(parameters, valid, settings, "valid") if valid else None
+        self._evaluators = {
+            key: planned_evaluator(parameters, each, settings, key) for key, each in valid.items()
+        }
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
@@ -205,19 +212,31 @@ class Trainer:
         line = f"loss {recent.mean_loss:.5g}, rate {self._rate:.3g}, {recent.speed:,.0f} tokens/s"
         log.info("step %d: %s", self.progress.step, line)
 
-    def _evaluate(self) -> _Validation:
-        if not self._evaluator:
-            return _Validation()
-        whole = self._evaluator.evaluate()
+    def _evaluation(self, key: str) -> Evaluation:
+        whole = self._evaluators[key].evaluate()
         evaluation = whole.masks.get("valid", whole)
         name, figure = evaluation.headline.name, evaluation.headline.value
+        which = "" if key == "valid" else f" (data.{key})"
         if figure is None:
-            raise InputError("the validation data has no target that counts; check its masks and targets")
+            raise InputError(
+                f"the validation data{which} has no target that counts; check its masks and targets"
+            )
         if not math.isfinite(figure):
-            raise self._diverged(f"the validation {name} is {figure} at step {self.progress.step}")
-        figures = evaluation.plain().items()
-        metrics = {f"valid_{key}": value for key, value in figures if isinstance(value, float | dict)}
-        return _Validation(figure, metrics, f"; valid {evaluation.summary()}")
+            raise self._diverged(f"the validation {name}{which} is {figure} at step {self.progress.step}")
+        return evaluation
+
+    def _evaluate(self) -> _Validation:
+        if not self._evaluators:
+            return _Validation()
+        evaluations = {key: self._evaluation(key) for key in self._evaluators}
+        first = next(iter(evaluations.values()))
+        metrics = {f"valid_{name}": value for name, value in _figures(first).items()}
+        if "valid" not in evaluations:  # so the sets have names
+            metrics["valid"] = {
+                key.removeprefix("valid."): _figures(each) for key, each in evaluations.items()
+            }
+        line = "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
+        return _Validation(first.headline.value, metrics, line)
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from nnlm.config.run import Config, Decay
+from nnlm.config.run import Config, DataSettings, Decay
 from nnlm.data.corpus.schema import TOKENS, Schema
 from nnlm.errors import InputError
 from nnlm.network.checkpoint import Checkpoint
@@ -56,7 +56,7 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
 
 
 def _content_differences(config: Config, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
-    for split in ("train", "valid", "test"):
+    for split in (key for key in {**old, **new} if key.partition(".")[0] in ("train", "valid", "test")):
         if old.get(split) == new.get(split):
             continue
         if split not in new:
@@ -64,16 +64,25 @@ def _content_differences(config: Config, old: Mapping[str, str], new: Mapping[st
         elif split not in old:
             yield f"data.{split} was added"
         else:
-            yield f"data.{split} ({getattr(config.data, split)}) has other content"
+            yield f"data.{split} ({config.data.paths[split]}) has other content"
     if old.get("init_from") != new.get("init_from"):
         yield "init_from is another model, or was added or removed"
     elif old.get("vocabulary") != new.get("vocabulary"):
         yield "data.vocabulary has changed"
 
 
+def _mixing_differences(old: DataSettings, new: DataSettings) -> Iterator[str]:
+    for key, was in old.training.items():
+        yield from _differences(f"data.{key}.weight", was.weight, new.training.get(key, was).weight)
+    before, now = list(old.validation), list(new.validation)
+    if sorted(before) == sorted(now) and before[:1] != now[:1]:
+        yield f"the first validation set was data.{before[0]}, and is now data.{now[0]}"
+
+
 def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: Mapping[str, str]) -> None:
     old, new = _fixed_settings(last.config), _fixed_settings(config)
     differences = [line for section in old for line in _differences(section, old[section], new[section])]
+    differences += _mixing_differences(last.config.data, config.data)
     differences += _vocabulary_differences(last.graph.schema, schema)
     differences += _content_differences(config, last.progress.get("digests", {}), digests)
     if differences:

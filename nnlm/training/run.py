@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ from nnlm.training.memory import (
 from nnlm.training.profile import profile
 from nnlm.training.progress import Progress
 from nnlm.training.start import Start, choose_start
-from nnlm.training.step import training_chunker
+from nnlm.training.step import training_source
 
 log = RunLogger(logging.getLogger(__name__))
 
@@ -46,8 +46,14 @@ class _Orders(NamedTuple):
     config: Config
     start: type[Start]
     schema: Schema
-    corpus: Path
+    corpora: list[Path]
     progress: Progress
+
+
+class _Examples(NamedTuple):
+    train: list[AlignedExamples]
+    valid: Mapping[str, AlignedExamples] = {}  # by their keys in `data`
+    test: AlignedExamples | None = None
 
 
 def train(
@@ -67,7 +73,7 @@ def train(
         start = choose_start(config, source)
         datasets = Datasets(config, start.model, folder.data, stack)
         digests = datasets.digests() | start.digests()
-        graph = training_graph(config, datasets.corpora["train"], start.model, start.resumes)
+        graph = training_graph(config, datasets.training, start.model, start.resumes)
         examples = _examples(config, graph, datasets.corpora)
         start.check(graph, digests)
         progress = replace(start.progress, digests=digests)
@@ -76,7 +82,7 @@ def train(
             check_weights_fit(graph, settings, device)
         if show_profile:
             with refusing_large_chunks(settings, device):
-                show_profile(profile(Ops(device), graph, examples["train"], settings))
+                show_profile(profile(Ops(device), graph, examples.train[0], settings))
 
         # 2. Train.
         parameters = Parameters(Ops(device), graph)
@@ -85,23 +91,24 @@ def train(
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
             device.ranks.share(None)
         else:
-            if "test" in examples:  # only a trial, since it needs no room beside the step's buffers
-                planned_evaluator(parameters, examples["test"], settings, "test")
+            if examples.test:  # only a trial, since it needs no room beside the step's buffers
+                planned_evaluator(parameters, examples.test, settings, "test")
             with refusing_large_chunks(settings, device):
                 trainer = _trainer(config, parameters, examples, progress)
                 check_room_to_save(graph, settings, device)
             start.load_into(trainer)
             datasets.keep()
             start.report_oovs(graph, datasets.corpora)
-            device.ranks.share(_Orders(config, type(start), graph.schema, datasets.path("train"), progress))
+            paths = list(map(datasets.path, config.data.training))
+            device.ranks.share(_Orders(config, type(start), graph.schema, paths, progress))
             del start  # and with it a copy of the weights
             folder.begin(config, progress.validations)
             stack.enter_context(logging_to(folder.log))
-            _run(trainer, examples["train"])
+            _run(trainer, examples.train)
             del trainer  # and with it the step's buffers
 
         # 3. Test.
-        return _test(config, parameters, examples["test"]) if "test" in examples else None
+        return _test(config, parameters, examples.test) if examples.test else None
 
 
 def follow(device: Device) -> None:
@@ -111,33 +118,39 @@ def follow(device: Device) -> None:
         return
     config = orders.config
     graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
-    with Corpus(orders.corpus) as corpus:
-        examples = {"train": graph.examples(corpus)}
+    with ExitStack() as stack:
+        examples = _Examples([graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora])
         trainer = _trainer(config, Parameters(Ops(device), graph), examples, orders.progress)
         orders.start(config).load_into(trainer)
         trainer.run()
 
 
-def _trainer(
-    config: Config, parameters: Parameters, examples: Mapping[str, AlignedExamples], progress: Progress
-) -> Trainer:
+def _trainer(config: Config, parameters: Parameters, examples: _Examples, progress: Progress) -> Trainer:
     own_lanes = parameters.ops.device.ranks.lanes(config.training.batch_size)
-    source = training_chunker(parameters.graph, examples["train"], config.training, own_lanes)
-    labels = longest_transcript(examples["train"])
-    return Trainer(config, parameters, source, progress, labels=labels, valid=examples.get("valid"))
+    source = training_source(parameters.graph, examples.train, config, own_lanes)
+    labels = max((n for n in map(longest_transcript, examples.train) if n is not None), default=None)
+    return Trainer(config, parameters, source, progress, labels=labels, valid=examples.valid)
 
 
-def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> dict[str, AlignedExamples]:
-    """A mask of the training corpus stands in for validation or test data that was not given."""
-    training, inference = graph.examples(corpora["train"]), graph.for_inference()
-    examples = dict.fromkeys(["train", *training.masks], training)
-    examples |= {split: inference.examples(corpus) for split, corpus in corpora.items() if split != "train"}
-    if "valid" not in examples and (config.training.patience or config.training.schedule.type == "newbob"):
+def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Examples:
+    """A mask of the first training corpus stands in for validation or test data that was not given."""
+    training, inference = (
+        [graph.examples(corpora[key]) for key in config.data.training],
+        graph.for_inference(),
+    )
+    masked = dict.fromkeys(training[0].masks, training[0])
+    valid = {key: inference.examples(corpora[key]) for key in config.data.validation}
+    if not valid and "valid" in masked:
+        valid = {"valid": masked["valid"]}
+    test = inference.examples(corpora["test"]) if config.data.test else masked.get("test")
+    if not valid and (config.training.patience or config.training.schedule.type == "newbob"):
         raise InputError("training: 'newbob' and 'patience' go by the validation figure; set data.valid")
-    return examples
+    return _Examples(training, valid, test)
 
 
-def _run(trainer: Trainer, examples: AlignedExamples) -> None:
+def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
+    corpora = trainer.config.data.training.values()
+    frames = [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
     device = parameters.ops.device
     log.info(
@@ -145,13 +158,19 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
         f"resuming at step {progress.step} in" if progress.step else "training in",
         trainer.folder.path,
         f"{parameters.graph.parameter_count:,}",
-        f"{examples.offsets[-1]:,}",
+        f"{sum(frames):,}",
         settings.mode,
         device.description,
     )
+    if trainer.config.data.is_mixture:
+        for each, own in zip(corpora, frames, strict=True):
+            share = f"{own:,} frames an epoch ({own / sum(frames):.1%})"
+            log.info("%s: weight %g, %s", each.path, each.weight, share)
     if settings.precision not in device.precisions:
         log.info("training.precision: %s is for GPUs; the CPU computes in float32", settings.precision)
-    _warn_of_waste(trainer, examples)
+    _warn_of_waste(trainer, sum(frames))
+    for part in parts:
+        _warn_of_lengths(part, settings.batch_frames)
     try:
         trainer.run()
     except (RunError, Interrupted) as error:
@@ -160,16 +179,21 @@ def _run(trainer: Trainer, examples: AlignedExamples) -> None:
     log.info("%s; the best model is from step %d", progress.stopped or "finished", progress.best_step)
 
 
-def _warn_of_waste(trainer: Trainer, examples: AlignedExamples) -> None:
-    """Of settings and data that work, but badly."""
+def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:
+    """Of settings that work, but badly."""
     settings = trainer.settings
     chunks = trainer.source.count(0)
     if settings.chunk_size and not trainer.parameters.graph.trains_on_whole_sequences and chunks > 1:
         room = chunks * settings.batch_size * settings.chunk_size
-        if 2 * int(examples.offsets[-1]) < room:
+        if 2 * frames_an_epoch < room:
             log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
+    if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
+        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
+
+
+def _warn_of_lengths(examples: AlignedExamples, batch_frames: int | None) -> None:
     lengths = np.diff(examples.offsets)
-    if settings.batch_frames and (over := np.count_nonzero(lengths > settings.batch_frames)):
+    if batch_frames and (over := np.count_nonzero(lengths > batch_frames)):
         log.warning(
             "a sequence longer than training.batch_frames takes a step alone (%d in all); "
             "the longest, %s, has %d frames, and sets the memory needed",
@@ -184,8 +208,6 @@ def _warn_of_waste(trainer: Trainer, examples: AlignedExamples) -> None:
                 len(transcripts.too_short),
                 examples.corpus.name_of(transcripts.too_short[0]),
             )
-    if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
-        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
 
 
 def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> Evaluation:
@@ -198,6 +220,7 @@ def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> 
     whole = planned_evaluator(parameters, examples, config.training, "test").evaluate()
     evaluation = whole.masks.get("test") or with_per_word(whole, examples.corpus)
     log.info("test %s", evaluation.summary(), extra={"file_only": True})
-    source = {"data": str(config.data.test or config.data.train), "step": best.progress.get("step")}
+    path = config.data.test or next(iter(config.data.paths.values()))
+    source = {"data": str(path), "step": best.progress.get("step")}
     write_text(folder.test, json.dumps(source | evaluation.plain()) + "\n")
     return evaluation

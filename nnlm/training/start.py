@@ -87,7 +87,7 @@ class _New(Start):
         )
         known = inherited.get(TOKENS, graph.schema[TOKENS])
         for split, corpus in corpora.items():
-            report_oovs(corpus, known, str(getattr(self.config.data, split)))
+            report_oovs(corpus, known, str(self.config.data.paths[split]))
 
 
 @final

@@ -1,13 +1,16 @@
 """One training step, recorded once and replayed."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import final
 
 from nnlm.backend.device import Array
-from nnlm.config.run import TrainingSettings
+from nnlm.config.run import Config, TrainingSettings
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
+from nnlm.data.batching.mixture import Mixture
+from nnlm.data.batching.source import ChunkSource
 from nnlm.errors import InputError
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
@@ -45,6 +48,18 @@ def training_chunker(
         hole_value=settings.hole_value,
         own=own,
         limit=settings.batch_frames,
+    )
+
+
+def training_source(
+    graph: Graph, parts: Sequence[Examples], config: Config, own: range | None = None
+) -> ChunkSource:
+    """`parts` are the examples of each corpus of `data.train`."""
+    chunker = partial(training_chunker, graph, settings=config.training, own=own)
+    if not config.data.is_mixture:
+        return chunker(parts[0])
+    return Mixture(
+        parts, [each.weight for each in config.data.training.values()], chunker, config.training.seed
     )
 
 

@@ -84,7 +84,7 @@ def test_a_pages_opening_commands_write_their_result(demo, name, written):
     assert Path(written).exists()
 
 
-@pytest.mark.parametrize("name", ["config.md", "layers.md"])
+@pytest.mark.parametrize("name", ["config.md", "layers.md", "adapting.md"])
 def test_a_pages_opening_config_trains(demo, name):
     Path("example.yaml").write_text(opening(name, "yaml"))
     nnlm("train", "example.yaml", "--output=example", "--set=training.max_steps=1", *ONE_CORE)
@@ -170,6 +170,9 @@ def test_the_reader_and_the_schema_accept_every_example(validator):
         ("{learning_rate: 0.02}", "muon", True),
         ("fsmn, size: 16, order: 3", "fofe, alpha: 0.5, from: embedding1", True),
         ("epochs: 2", "clip: none", True),
+        ("train.txt", "[a, {path: b, weight: 0.5}]", True),
+        ("valid.txt", "{news: a, books: b}", True),
+        ("train.txt", "[{weight: 0.5}]", False),
         ("epochs", "epoch", False),
         ("constant", "cosin", False),
         ("learning_rate: 0.02", "momentum: 0.5", False),

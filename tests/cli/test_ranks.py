@@ -56,6 +56,15 @@ def write_series():
     return "data={train: series.h5}"
 
 
+def test_two_ranks_mix_corpora_as_one_does():
+    Path("news.txt").write_text("zebra a yak\n" * 100)
+    data = "data.train=[{path: train.txt, weight: 0.3}, {path: news.txt, weight: 1.5}]"
+    sets = "data.valid={news: news.txt, chain: valid.txt}"
+    train(data, sets, "output=one", optimizer=SGD)
+    on_two_ranks(*train_arguments(data, sets, optimizer=SGD))
+    assert_same_weights("one", "run")
+
+
 def test_two_ranks_give_one_ranks_weights_and_log_once():
     Path("train.txt").write_text(
         "".join(f"w{i % 97} w{i * i % 89} a b\n" for i in range(150))

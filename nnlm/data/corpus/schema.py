@@ -1,6 +1,6 @@
 """What a model knows about the streams it was trained on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, final
@@ -8,8 +8,11 @@ from typing import Any, Literal, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.examples import TextExamples
+from nnlm.data.batching.columns import Match, column_order, match_columns
+from nnlm.data.corpus.agreement import check_alike
 from nnlm.data.corpus.reader import Corpus, Stream
+from nnlm.data.corpus.weighted import Weighted, as_parts, relative_weights, weighted_counts
+from nnlm.data.corpus.words import all_words, word_counts
 from nnlm.data.text.transcript_units import saved_units
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary
@@ -122,7 +125,8 @@ def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[A
         start += len(block)
 
 
-def _symbols(corpus: Corpus, stream: Stream) -> StreamSpec | None:
+def _symbol_counts(corpus: Corpus, stream: Stream) -> NDArray[np.int64] | None:
+    """By the corpus's own ids; None if they are no ids."""
     counts = np.zeros(len(stream.vocabulary or [0]), np.int64)
     for block, training in _training_blocks(corpus, stream):
         if block.min() < -1 or block.max() >= max(_MAX_CLASSES, len(counts)):
@@ -130,24 +134,54 @@ def _symbols(corpus: Corpus, stream: Stream) -> StreamSpec | None:
         counts = np.pad(counts, (0, max(0, int(block.max()) + 1 - len(counts))))
         ids = block[training]
         np.add.at(counts, ids[ids >= 0], 1)
-    return StreamSpec(len(counts), stream.vocabulary, counts)
+    return counts
 
 
-def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> StreamSpec:
+def _symbols(parts: Sequence[Weighted], name: str) -> StreamSpec | None:
+    """The first corpus's, then those that the others add. Ids without a vocabulary are their own names."""
+    ids: dict[str, int] = {}
+    found = []
+    for corpus, _ in parts:
+        stream = corpus.streams[name]
+        if (counts := _symbol_counts(corpus, stream)) is None:
+            return None
+        own = [ids.setdefault(word, len(ids)) for word in stream.vocabulary or ()]
+        found.append((np.array(own) if own else np.arange(len(counts)), counts))
+    width = max(int(places.max()) + 1 for places, _ in found)
+    spread = np.zeros((len(parts), width), np.int64)
+    for row, (places, counts) in zip(spread, found, strict=True):
+        row[places] = counts
+    return StreamSpec(width, list(ids) or None, weighted_counts(parts, list(spread)))
+
+
+def _weighted_blocks(
+    parts: Sequence[Weighted], name: str
+) -> Iterator[tuple[NDArray[Any], NDArray[np.intp], float]]:
+    """Every corpus's `_training_blocks`, in the first one's order of columns, with its weight."""
+    columns = parts[0].corpus.streams[name].columns
+    for (corpus, _), weight in zip(parts, relative_weights(parts), strict=True):
+        stream = corpus.streams[name]
+        reordered = match_columns(stream.columns, columns) is Match.REORDERED
+        for block, training in _training_blocks(corpus, stream):
+            yield block[:, column_order(stream.columns, columns)] if reordered else block, training, weight
+
+
+def _numbers(parts: Sequence[Weighted], name: str, normalization: Normalization) -> StreamSpec:
+    stream = parts[0].corpus.streams[name]
     width, missing = stream.width or 1, False
     count, mean, squares = np.zeros((3, width))
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    for block, training in _training_blocks(corpus, stream):
+    for block, training, weight in _weighted_blocks(parts, name):
         missing |= bool(np.isnan(block).any())
         values = block[training].reshape(-1, width).astype(np.float64)
         known = np.isfinite(values)
         low = np.minimum(low, values.min(0, initial=np.inf, where=known))
         high = np.maximum(high, values.max(0, initial=-np.inf, where=known))
         # Each block's own mean is taken off first, so that a large offset costs no precision.
-        more = known.sum(0)
-        own_mean = values.sum(0, where=known) / np.maximum(more, 1)
+        more = weight * known.sum(0)
+        own_mean = values.sum(0, where=known) / np.maximum(known.sum(0), 1)
         step, share = own_mean - mean, more / np.maximum(count + more, 1)
-        squares += np.square(values - own_mean).sum(0, where=known) + step * step * count * share
+        squares += weight * np.square(values - own_mean).sum(0, where=known) + step * step * count * share
         count, mean = count + more, mean + step * share
     low, high = np.where(count > 0, [low, high], 0)
     span = np.where(high > low, high - low, 1)
@@ -159,26 +193,31 @@ def _numbers(corpus: Corpus, stream: Stream, normalization: Normalization) -> St
     return StreamSpec(width, columns=stream.columns, shift=shift, scale=scale, span=span, missing=missing)
 
 
-def learn_schema(corpus: Corpus, normalize: Normalization | Mapping[str, Normalization] = "none") -> Schema:
-    """Describe a training corpus, in one pass over it."""
-    schema: dict[str, StreamSpec] = {}
-    longest = max(stream.frames for stream in corpus.streams.values())
+def _is_per_sequence(corpus: Corpus, name: str) -> bool:
+    return bool((np.diff(corpus.streams[name].offsets) == 1).all())
+
+
+def learn_schema(
+    data: Corpus | Sequence[Weighted], normalize: Normalization | Mapping[str, Normalization] = "none"
+) -> Schema:
+    """Describe the training data, in one pass over it. Counts and moments go by the corpora's weights."""
+    parts, schema = as_parts(data), {}
+    corpora = [part.corpus for part in parts]
+    check_alike(corpora)
+    corpus = corpora[0]
+    has_longer = any(stream.frames > each.sequences for each in corpora for stream in each.streams.values())
     for name, stream in corpus.streams.items():
         if name == TOKENS:
-            vocabulary = Vocabulary(stream.vocabulary or (), Units(stream.frontend).unknown)
-            schema[name] = StreamSpec(
-                len(vocabulary),
-                vocabulary.words,
-                TextExamples(corpus, vocabulary).counts(),
-                frontend=stream.frontend,
-            )
+            vocabulary = all_words(parts, Units(stream.frontend).unknown)
+            counts = word_counts(parts, vocabulary)
+            schema[name] = StreamSpec(len(vocabulary), vocabulary.words, counts, frontend=stream.frontend)
         elif name == NEXT and TOKENS in corpus.streams:
             raise InputError(f"{corpus.path}: beside 'tokens', no stream may be called '{NEXT}'; rename it")
         elif name not in (*MASKS, "oov"):
             chosen = normalize if isinstance(normalize, str) else normalize.get(name, "none")
-            symbols = _symbols(corpus, stream) if stream.width is None else None
-            per_sequence = bool((np.diff(stream.offsets) == 1).all()) and longest > corpus.sequences
-            spec = symbols or _numbers(corpus, stream, chosen)
+            symbols = _symbols(parts, name) if stream.width is None else None
+            per_sequence = has_longer and all(_is_per_sequence(each, name) for each in corpora)
+            spec = symbols or _numbers(parts, name, chosen)
             schema[name] = replace(spec, per_sequence=per_sequence, frontend=stream.frontend)
     real = [name for name, spec in schema.items() if not spec.symbolic]
     for name in () if isinstance(normalize, str) else normalize:

@@ -1,0 +1,148 @@
+"""Several corpora as one source of chunks. Each epoch is a corpus of its own, made of runs of theirs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.lanes import Indices
+from nnlm.errors import InputError
+
+# A run is neighbouring frames of one corpus. It is long beside a model's memory, and short beside an epoch.
+RUN_FRAMES = 1 << 11
+
+
+class _Runs(NamedTuple):
+    """Each is [runs]. Frames are counted within each run's own corpus."""
+
+    corpus: Indices
+    start: Indices
+    stop: Indices
+
+
+@final
+class _Cycle:
+    """A corpus's runs, shuffled once and repeated without end. Each epoch takes the next stretch.
+
+    So at weight 0.25, four epochs see every frame once. Only `streamed` may cut a sequence.
+    """
+
+    def __init__(self, offsets: Indices, weight: float, streamed: bool, random: np.random.Generator) -> None:
+        self._offsets, self._streamed = offsets, streamed
+        self._total = int(offsets[-1])
+        # Lanes that never reset need epochs of one length.
+        self.frames_an_epoch = round(weight * self._total) if streamed else weight * self._total
+        marks = np.arange(0, self._total, RUN_FRAMES)
+        starts = offsets[np.searchsorted(offsets, marks)]
+        if streamed:
+            starts = np.where(starts - marks < RUN_FRAMES, starts, marks)
+        bounds = np.unique(np.append(starts, self._total))
+        order = random.permutation(len(bounds) - 1)
+        self._starts, self._stops = bounds[order], bounds[order + 1]
+        self._before = np.append(0, np.cumsum(self._stops - self._starts))  # frames, in the cycle
+
+    def _beginning(self, epoch: int) -> tuple[int, int]:
+        """The run, counted through all turns of the cycle, and the frame."""
+        turns, within = divmod(round(epoch * self.frames_an_epoch), self._total)
+        run = int(np.searchsorted(self._before, within, side="right")) - 1
+        frame = self._starts[run] + within - self._before[run]
+        if not self._streamed:
+            frame = self._offsets[np.searchsorted(self._offsets, frame)]
+        return turns * len(self._starts) + run, int(frame)
+
+    def runs(self, epoch: int) -> tuple[Indices, Indices]:
+        """Their starts and stops."""
+        (first, start), (last, stop) = self._beginning(epoch), self._beginning(epoch + 1)
+        taken = np.arange(first, last + 1) % len(self._starts)
+        starts, stops = self._starts[taken], self._stops[taken]
+        starts[0], stops[-1] = start, stop
+        return starts[stops > starts], stops[stops > starts]
+
+
+@final
+class _Joined:
+    """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
+
+    def __init__(self, parts: Sequence[Examples], runs: _Runs, empty: dict[str, NDArray[Any]]) -> None:
+        self._parts, self._corpus, self._empty = parts, runs.corpus, empty
+        # For each run: the sequence that it starts in, the frame where it does, and how many it touches.
+        self._first, self._skipped, counts = np.zeros((3, len(runs.corpus)), np.int64)
+        for index, part in enumerate(parts):
+            own = runs.corpus == index
+            self._first[own] = first = np.searchsorted(part.offsets, runs.start[own], side="right") - 1
+            self._skipped[own] = runs.start[own] - part.offsets[first]
+            counts[own] = np.searchsorted(part.offsets, runs.stop[own]) - first
+        self._before = np.append(0, np.cumsum(counts))
+        self.offsets: Indices = np.zeros(self._before[-1] + 1, np.int64)
+        for corpus, start, stop, first, at, count in zip(
+            *runs, self._first, self._before, counts, strict=False
+        ):
+            ends = np.minimum(parts[corpus].offsets[first + 1 : first + 1 + count], stop)
+            self.offsets[at + 1 : at + 1 + count] = ends - start + self.offsets[at]
+
+    def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
+        run = np.searchsorted(self._before, sequence, side="right") - 1
+        within, corpus = sequence - self._before[run], self._corpus[run]
+        sequence, frame = self._first[run] + within, frame + np.where(within == 0, self._skipped[run], 0)
+        streams = {name: np.empty((len(run), *e.shape[1:]), e.dtype) for name, e in self._empty.items()}
+        for index, part in enumerate(self._parts):
+            if len(own := np.flatnonzero(corpus == index)):
+                for name, values in part.fetch(sequence[own], frame[own]).items():
+                    streams[name][own] = values
+        return streams
+
+
+@final
+class Mixture:
+    """A `ChunkSource` whose epochs see each part `weight` times. `chunker` cuts one epoch's examples."""
+
+    def __init__(
+        self,
+        parts: Sequence[Examples],
+        weights: Sequence[float],
+        chunker: Callable[[Examples], Chunker],
+        seed: int,
+    ) -> None:
+        alone = [chunker(part) for part in parts]
+        self.frames = max(each.frames for each in alone)
+        self._parts, self._seed, self._streamed = parts, seed, alone[0].mode == "streamed"
+        self._cycles = [
+            _Cycle(part.offsets, weight, self._streamed, np.random.default_rng([seed, index, 1]))
+            for index, (part, weight) in enumerate(zip(parts, weights, strict=True))
+        ]
+        self._check_every_epoch_has_frames()
+        nothing = np.empty(0, np.int64)
+        fetched = [part.fetch(nothing, nothing) for part in parts]
+        # These have a type that holds every part's values.
+        self._empty = {name: np.concatenate([each[name] for each in fetched]) for name in fetched[0]}
+        self._chunker = lru_cache(1)(lambda epoch: chunker(self._examples(epoch)))
+
+    def count(self, epoch: int) -> int:
+        return self._chunker(epoch).count(epoch)
+
+    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
+        return self._chunker(epoch).slabs(epoch, start)
+
+    def _check_every_epoch_has_frames(self) -> None:
+        for part, cycle in zip(self._parts, self._cycles, strict=True):
+            if cycle.frames_an_epoch >= (1 if self._streamed else np.diff(part.offsets).max()):
+                return
+        raise InputError(
+            "data.train: at these weights an epoch may be empty, as no corpus's share holds its longest "
+            "sequence; raise them, or cut long sequences with training.mode: streamed"
+        )
+
+    def _examples(self, epoch: int) -> Examples:
+        """Each corpus's runs are shuffled, and spread evenly: the kth of n falls in the kth nth."""
+        random = np.random.default_rng([self._seed, epoch, 2])
+        runs, places = [], []
+        for index, cycle in enumerate(self._cycles):
+            starts, stops = cycle.runs(epoch)
+            runs.append(np.stack([np.full(len(starts), index), starts, stops]))
+            places.append((random.permutation(len(starts)) + random.random(len(starts))) / len(starts))
+        order = np.argsort(np.concatenate(places), kind="stable")
+        return _Joined(self._parts, _Runs(*np.concatenate(runs, axis=1)[:, order]), self._empty)
