@@ -6,10 +6,22 @@ from typing import TYPE_CHECKING, Any
 from nnlm.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from nnlm.api import Cache, Model, Ngram, State, build, load, train
+    from nnlm.api import Cache, Dynamic, Model, Ngram, State, build, load, train
     from nnlm.api.decoder import Decoder
 
-__all__ = ["Cache", "Decoder", "InputError", "Model", "Ngram", "RunError", "State", "build", "load", "train"]
+__all__ = [
+    "Cache",
+    "Decoder",
+    "Dynamic",
+    "InputError",
+    "Model",
+    "Ngram",
+    "RunError",
+    "State",
+    "build",
+    "load",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

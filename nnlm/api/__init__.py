@@ -15,11 +15,12 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.errors import InputError
 from nnlm.lm.cache import Cache
+from nnlm.lm.dynamic.settings import Dynamic
 from nnlm.lm.ngram import Ngram
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
 from nnlm.runtime.stepping import State
 
-__all__ = ["Cache", "Model", "Ngram", "State", "build", "load", "train"]
+__all__ = ["Cache", "Dynamic", "Model", "Ngram", "State", "build", "load", "train"]
 
 
 def _ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:

@@ -22,6 +22,7 @@ from nnlm.errors import InputError, suggest
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
+from nnlm.lm.dynamic.settings import Dynamic
 from nnlm.lm.interpolation import fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
@@ -39,8 +40,9 @@ from nnlm.runtime.stepping import State
 from nnlm.runtime.sweep import Mode
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
-if TYPE_CHECKING:  # it brings in every importer, which scoring does not need
+if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer
     from nnlm.api.opening import Data, Paths
+    from nnlm.lm.dynamic.evaluator import DynamicEvaluator
 
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
@@ -133,6 +135,7 @@ class Model:
         warmup: int | None = None,
         ngram: Ngram | None = None,
         cache: Cache | None = None,
+        dynamic: Dynamic | None = None,
         oov_penalty: float = 0.0,
         error_unit: ErrorUnit = "word",
         ignore: Sequence[str] = (),
@@ -150,6 +153,8 @@ class Model:
         runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
         if ngram and cache:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
+        if ngram and dynamic:
+            raise InputError("an n-gram and dynamic evaluation cannot be combined; give one of them")
         from nnlm.api.opening import SpeechOptions, open_for
 
         options = SpeechOptions(**speech)
@@ -169,13 +174,15 @@ class Model:
                     corpus, self.graph.schema[TOKENS], display_name(Path(name)) if name else "the data"
                 )
             cached = cache and cache.report(TokenSweep(self.runtime, corpus, mode, "a cache", 1, chunk_size))
+            learned = dynamic and self._dynamic_evaluator(corpus, mode).report(dynamic)
             if ngram:
                 evaluation = interpolated(
                     TokenSweep(runtime, corpus, mode, "an n-gram", lanes, chunk_size), ngram
                 )
             else:
                 evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size, rules).evaluate()
-            return with_per_word(with_oov_penalty(replace(evaluation, cache=cached), oov_penalty), corpus)
+            evaluation = replace(evaluation, cache=cached, dynamic=learned)
+            return with_per_word(with_oov_penalty(evaluation, oov_penalty), corpus)
 
     @in_turn
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
@@ -191,6 +198,22 @@ class Model:
         """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
         with self.open(data) as corpus:
             cache.fit(TokenSweep(self.runtime, corpus, self._mode(mode), "a cache", lanes=1))
+
+    @in_turn
+    def fit_dynamic(self, dynamic: Dynamic, data: Data, *, mode: Mode | None = None) -> None:
+        """Set the rate and decay to what gives the start of this held-out text the lowest perplexity."""
+        from nnlm.lm.dynamic.fitting import fit_dynamic
+
+        with self.open(data) as corpus:
+            fit_dynamic(dynamic, self._dynamic_evaluator(corpus, self._mode(mode)))
+
+    def _dynamic_evaluator(self, corpus: Corpus, mode: Mode) -> DynamicEvaluator:
+        from nnlm.lm.dynamic.evaluator import DynamicEvaluator
+
+        output, examples = self.runtime.language_output(), self.graph.examples(corpus)
+        if examples.masks or self.graph.warmup or self.graph.latency != 0:
+            raise InputError("dynamic evaluation cannot be combined with masks, a warm-up or lookahead")
+        return DynamicEvaluator(self._parameters, output, examples, mode)
 
     def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
         if (normalized, batch_size) not in self._scorers:

@@ -22,6 +22,7 @@ from nnlm.errors import InputError
 if TYPE_CHECKING:
     from nnlm.api.model import Model
     from nnlm.lm.cache import Cache
+    from nnlm.lm.dynamic.settings import Dynamic
 
 
 def _open_cache(
@@ -40,6 +41,32 @@ def _open_cache(
     if cache_fit:
         model.fit_cache(opened, cache_fit, mode=mode)
         logging.getLogger(__name__).info("cache weight: %.4f, sharpness: %g", opened.weight, opened.sharpness)
+    return opened
+
+
+def _open_dynamic(
+    model: "Model", mode: Any, dynamic: bool, dynamic_fit: Path | None, **settings: Any
+) -> "Dynamic | None":
+    from nnlm.lm.dynamic.settings import Dynamic
+
+    given = {name.removeprefix("dynamic_"): value for name, value in settings.items() if value is not None}
+    if not dynamic and not dynamic_fit:
+        if given:
+            raise InputError(
+                f"--dynamic-{next(iter(given))} is a setting of dynamic evaluation; give --dynamic"
+            )
+        return None
+    if dynamic_fit and given.keys() & {"rate", "decay"}:
+        raise InputError("--dynamic-fit finds the rate and the decay; leave those out")
+    opened = Dynamic(**given)
+    if dynamic_fit:
+        model.fit_dynamic(opened, dynamic_fit, mode=mode)
+        logging.getLogger(__name__).info(
+            "fitted: --dynamic --dynamic-rate %g --dynamic-decay %g --dynamic-segment %d",
+            opened.rate,
+            opened.decay,
+            opened.segment,
+        )
     return opened
 
 
@@ -65,6 +92,15 @@ def _open_cache(
 @number_option("--cache-weight", help="Its share of each probability; by default 0.1.")
 @number_option("--cache-sharpness", help="How much it favours similar states; by default 10.")
 @click.option("--cache-fit", type=PATH, metavar="TEXT", help="Fit those two on this held-out text.")
+@click.option("--dynamic", is_flag=True, help="Also give the perplexity of a model that learns as it reads.")
+@number_option("--dynamic-rate", help="Its learning rate; by default RATE.")
+@number_option(
+    "--dynamic-decay", help="The share of what it has learned that a token undoes; by default DECAY."
+)
+@click.option("--dynamic-segment", type=int, metavar="N", help="Tokens between updates; by default SEGMENT.")
+@click.option(
+    "--dynamic-fit", type=PATH, metavar="TEXT", help="Fit the rate and decay on this held-out text."
+)
 @compute_options
 def evaluate(
     checkpoint: Path, data: tuple[Path, ...], as_json: bool, device: str, threads: int | None, **options: Any
@@ -83,8 +119,10 @@ def evaluate(
 
     if options["ngram"] and options["cache"]:  # before either is fitted
         raise InputError("--ngram and --cache cannot be combined; give one of them")
+    if options["ngram"] and (options["dynamic"] or options["dynamic_fit"]):
+        raise InputError("--ngram and --dynamic cannot be combined; give one of them")
     model = load(checkpoint, device=device, threads=threads)
-    for partner, opener in (("ngram", open_ngram), ("cache", _open_cache)):
+    for partner, opener in (("ngram", open_ngram), ("cache", _open_cache), ("dynamic", _open_dynamic)):
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}
         options[partner] = opener(model, options["mode"], **settings)
     if as_json:

@@ -25,7 +25,7 @@ def tune_smoothly(
     weights = np.array([weight or 0.0 for weight in given])
     free = np.flatnonzero(np.array([weight is None for weight in given]) & costs.informative())
     if not len(free):
-        return weights.tolist()
+        return list(map(float, weights))
 
     def each_list(reduce: np.ufunc, values: HostArray) -> HostArray:
         return np.repeat(reduce.reduceat(values, costs.starts, axis=-1), costs.sizes, axis=-1)
@@ -56,7 +56,7 @@ def tune_smoothly(
         return shares @ excess, (slopes - along) * sharpness / size
 
     # The likelihood of the best hypotheses is convex. It gives a start, and a sharpness for any unit of cost.
-    bounds = [(_LEAST_SCALE, None), *((None if signed[term] else 0, None) for term in free)]
+    bounds = [(_LEAST_SCALE, None), *((None if signed[term] else 0, None) for term in free.tolist())]
     lowest = partial(minimize, jac=True, method="L-BFGS-B", bounds=bounds)
     scales, covariance = lowest(surprise, np.ones(len(rows))).x, rows @ rows.T / rows.shape[1]
     likeliest = np.sqrt(scales @ covariance @ scales)
@@ -64,4 +64,4 @@ def tune_smoothly(
         scales = lowest(expected_errors, scales, (factor * likeliest,)).x
     scales /= spreads
     weights[free] = [float(f"{weight:.3g}") for weight in scales[1:] / scales[0]]
-    return weights.tolist()
+    return list(map(float, weights))

@@ -7,7 +7,7 @@ import numpy as np
 from nnlm.backend.device import Array
 from nnlm.layers.base import RowUse, Sizing, TableUpdate
 from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.softmax import SymbolOutput, distribution
+from nnlm.layers.softmax import Softmax, SymbolOutput, distribution
 from nnlm.settings import Count, NonNegative
 
 
@@ -25,6 +25,10 @@ class Nce(SymbolOutput):
 
     def assumed_ln_z(self) -> float:
         return self.ln_z
+
+    def exact(self) -> Softmax:
+        shared = {name: getattr(self, name) for name in Softmax.model_fields.keys() - {"type"}}
+        return Softmax.model_construct(**shared)
 
     def row_use(self) -> RowUse | None:
         return RowUse(a_frame=1, a_chunk=self.noise) if self.update == "rows" else None

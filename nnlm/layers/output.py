@@ -72,6 +72,10 @@ class Output(Layer):
 
     # Training
 
+    def exact(self) -> "Output":
+        """With the same parameters, an output that trains on the very loss that it is evaluated by."""
+        return self
+
     def weigh(self, io: LayerIO, span: Span, *arrays: Array) -> None:
         """Multiply losses and their gradients by the error weights."""
         if self.error_weights:

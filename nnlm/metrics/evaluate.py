@@ -15,7 +15,15 @@ from nnlm.data.text.units import Units
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
-from nnlm.metrics.reports import CacheReport, Evaluation, Headline, MixtureReport, PerplexityReport, PerWord
+from nnlm.metrics.reports import (
+    CacheReport,
+    DynamicReport,
+    Evaluation,
+    Headline,
+    MixtureReport,
+    PerplexityReport,
+    PerWord,
+)
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
 from nnlm.runtime.runtime import Runtime
@@ -33,7 +41,9 @@ def check_output_names(graph: Graph) -> None:
     taken = {"data", "step", "mode", "sequences", "loss", "tokens", "perplexity", "error_unit", *MASKS}
     taken |= figures_for(graph.outputs[first], graph.schema).report().plain().keys()
     if graph.task(first) is Task.TEXT:
-        taken |= {field.name for extra in (MixtureReport, CacheReport) for field in fields(extra)}
+        taken |= {
+            field.name for extra in (MixtureReport, CacheReport, DynamicReport) for field in fields(extra)
+        }
         if graph.schema[TOKENS].units.kind != "words":
             taken |= {field.name for field in fields(PerWord)}
     for name in others:
@@ -51,7 +61,9 @@ def with_per_word(evaluation: Evaluation, corpus: Corpus) -> Evaluation:
     count = int(words) + (evaluation.sequences or 0) if words.isdecimal() else 0
     if report.tokens > _LONGEST_WORDS * count:
         return replace(evaluation, per_word=PerWord(None, None))
-    return replace(evaluation, per_word=PerWord(count, perplexity(report.log_prob, count)))
+    if dynamic := evaluation.dynamic:
+        dynamic = replace(dynamic, perplexity_per_word_dynamic=perplexity(dynamic.log_prob_dynamic, count))
+    return replace(evaluation, per_word=PerWord(count, perplexity(report.log_prob, count)), dynamic=dynamic)
 
 
 def with_oov_penalty(evaluation: Evaluation, penalty: float) -> Evaluation:
@@ -65,14 +77,17 @@ def with_oov_penalty(evaluation: Evaluation, penalty: float) -> Evaluation:
             )
             if report is evaluation.first and headline.name == "perplexity":
                 headline = replace(headline, value=penalized.perplexity)
-    if cache:
-        text = next(report for report in outputs.values() if isinstance(report, PerplexityReport))
+    text = next((report for report in outputs.values() if isinstance(report, PerplexityReport)), None)
+    if (dynamic := evaluation.dynamic) and text:
+        total = dynamic.log_prob_dynamic - penalty * text.oov
+        dynamic = replace(dynamic, log_prob_dynamic=total, perplexity_dynamic=perplexity(total, text.tokens))
+    if cache and text:
         total = cache.log_prob_with_cache - penalty * text.oov
         cache = replace(
             cache, log_prob_with_cache=total, perplexity_with_cache=perplexity(total, text.tokens)
         )
     masks = {name: with_oov_penalty(each, penalty) for name, each in evaluation.masks.items()}
-    return replace(evaluation, outputs=outputs, headline=headline, cache=cache, masks=masks)
+    return replace(evaluation, outputs=outputs, headline=headline, cache=cache, dynamic=dynamic, masks=masks)
 
 
 def evaluation_lanes(graph: Graph, examples: Examples) -> int:

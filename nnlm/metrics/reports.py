@@ -169,6 +169,23 @@ class CacheReport:
 
 @final
 @dataclass(frozen=True)
+class DynamicReport:
+    dynamic_rate: float
+    dynamic_decay: float
+    dynamic_segment: int
+    log_prob_dynamic: float
+    perplexity_dynamic: float | None
+    perplexity_per_word_dynamic: float | None = None  # only beside a `PerWord`
+
+    def clause(self) -> str:
+        clause = f"{self.perplexity_dynamic:.2f} with dynamic evaluation"
+        if self.perplexity_per_word_dynamic:
+            clause += f", {self.perplexity_per_word_dynamic:.2f} a word"
+        return clause
+
+
+@final
+@dataclass(frozen=True)
 class Headline:
     """The figure that models are compared by. Lower is better."""
 
@@ -197,6 +214,7 @@ class Evaluation:
     masks: Mapping[str, "Evaluation"] = field(default_factory=dict)
     per_word: PerWord | None = None
     cache: CacheReport | None = None
+    dynamic: DynamicReport | None = None
 
     @property
     def first(self) -> Report:
@@ -208,8 +226,10 @@ class Evaluation:
         plain |= self.first.plain() | {self.headline.name: self.headline.value}
         plain |= {name: report.plain() for name, report in list(self.outputs.items())[1:]}
         plain |= {name: evaluation.plain() for name, evaluation in self.masks.items()}
-        for extra in (self.per_word, self.cache):
+        for extra in (self.per_word, self.cache, self.dynamic):
             plain |= asdict(extra) if extra else {}
+        if self.dynamic and not self.per_word:
+            del plain["perplexity_per_word_dynamic"]
         return plain
 
     @staticmethod
@@ -242,6 +262,8 @@ class Evaluation:
             clauses.append(
                 f"{self.cache.perplexity_with_cache:.2f} with a cache of {self.cache.cache_size:,}"
             )
+        if self.dynamic:
+            clauses.append(self.dynamic.clause())
         for name, report in list(self.outputs.items())[1:]:
             clauses.append(f"{name} ({'; '.join(report.clauses(None))})")
         clauses += [f"{name} ({evaluation.summary()})" for name, evaluation in self.masks.items()]

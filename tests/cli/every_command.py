@@ -110,5 +110,6 @@ def arguments(command, **given):
         if parameter.required or parameter.name in given:
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
-    needed = {"ngram_": "--ngram=lm.arpa", "cache_": "--cache=5"}
+    needed = {"ngram_": "--ngram=lm.arpa", "dynamic_": "--dynamic", "also_": "--also=run"}
+    needed["cache_"] = "--context" if command == "rescore" else "--cache=5"
     return words + [option for prefix, option in needed.items() if any(n.startswith(prefix) for n in given)]

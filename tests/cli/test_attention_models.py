@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from runs import CHAIN_PERPLEXITY, ONE_CORE, evaluate, nnlm, refusal, report, train, train_arguments
+from runs import CHAIN_PERPLEXITY, evaluate, nnlm, refusal, report, train, train_arguments
 from series import integers, noise, weights, write_corpus
 from speech import assert_same, predict
 from torch.nn import functional
@@ -62,7 +62,9 @@ def test_the_manuals_san_m_trains_streams_and_exports():
     (example,) = [each for each in examples if "san-m" in each]
     Path("config.yaml").write_text(example + "data: {train: train.h5, normalize: none}\noutput: run\n")
     features = noise(0, 3, [70, 3, 18])
-    write_corpus("train.h5", None, {"targets": list("abc")}, features=features, targets=integers(1, 0, 3, [9, 1, 4]))
+    write_corpus(
+        "train.h5", None, {"targets": list("abc")}, features=features, targets=integers(1, 0, 3, [9, 1, 4])
+    )
     assert report("info", "config.yaml")["latency_frames"] == 4 * 4
     train(batch_size=2, epochs=2)
 

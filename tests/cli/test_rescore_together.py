@@ -91,7 +91,7 @@ def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_
         for recording in RECORDINGS:
             said = []
             for key in recording:
-                found[key] = min(lists[key], key=lambda each: total(said, *each, carried))[0]  # noqa: B023
+                found[key] = min(lists[key], key=lambda each: total(said, *each, carried))[0]
                 said.append(found[key])
     options = ["--context", "--lm-weight=0.8", "--word-penalty=-3"]
     assert chosen(*options, "--cache-weight=2") == expected != chosen(*options, "--cache-weight=0")
@@ -105,7 +105,8 @@ def test_a_name_is_taken_from_earlier_in_its_own_recording_only(trained):
     write_lists({"r-9": [(["zz"], 0)], "r-10": doubtful, "r-8": [(["a"], 0), (["yy"], 99)], "s-11": doubtful})
     assert chosen("--context") == {"r-8": ["a"], "r-9": ["zz"], "r-10": ["zz"], "s-11": ["yy"]}
     Path("lists/segments").write_bytes(
-        b"\xef\xbb\xbfr-10 one 0 1\r\n\r\nr-9\tone\t9.5\t10\r\ns-11 two 0 1\r\nr-8 two 10 -1\r\nmore two 3 4\r\n"
+        b"\xef\xbb\xbfr-10 one 0 1\r\n\r\nr-9\tone\t9.5\t10\r\n"
+        b"s-11 two 0 1\r\nr-8 two 10 -1\r\nmore two 3 4\r\n"
     )
     assert chosen("--context")["r-10"] == ["yy"]
     assert report(*RESCORE, "--context", "-o", "best")["recordings"] == 2

@@ -25,6 +25,7 @@ KINDS = {
     "text": ["text"],
     "ngram_fit": ["text"],
     "cache_fit": ["text"],
+    "dynamic_fit": ["text"],
     "ngram": ["ngram"],
     "nbest": ["nbest"],
     "tune": ["nbest"],

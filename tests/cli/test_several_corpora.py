@@ -29,7 +29,7 @@ from nnlm.training.curves import draw, read_metrics
 
 MIXED = "data.train=[{path: train.txt, weight: 0.5}, {path: news.txt, weight: 2.5}]"
 SETS = "data.valid={news: news.txt, chain: valid.txt}"
-REGRESSION = "model.layers=[{type: linear, size: 4}, {type: regression}]"
+REGRESSION = "model.layers=[{type: linear, size: 4}, {type: mse}]"
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,8 @@ def test_the_vocabulary_is_the_union_and_the_noise_goes_by_the_weights():
 
 
 @pytest.mark.parametrize("mode", ["unordered", "streamed"])
-def test_the_model_learns_the_weighted_probabilities(mode):
+def test_the_model_learns_the_weighted_probabilities(mode, monkeypatch):
+    monkeypatch.setattr("nnlm.data.batching.mixture.RUN_FRAMES", 16)  # so that these small corpora mix finely
     for word in "ab":
         Path(word).write_text(f"{word}\n" * 6000)
     corpora = "data={train: [{path: a, weight: 0.5}, {path: b, weight: 1.5}]}"
