@@ -70,7 +70,7 @@ class Call(NamedTuple):
     kernel: str
     arguments: tuple[Argument, ...]
     real: np.dtype[Any]
-    precision: Precision = "float32"  # of a float32 product's multiplications, on a GPU
+    precision: Precision = "float32"  # of a float32 product's multiplications
     label: str = ""  # whose work it is
     rows: int = 0  # if its operation works row by row
     # Of a fused call. Its members work row by row on the same rows, so a device may take a few rows through
@@ -119,10 +119,13 @@ class Device(ABC):
 
     description: str
     uses_host_memory: bool
-    precisions: tuple[Precision, ...]  # those that it has; at any other, it computes in float32
     fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
     unfusable: frozenset[str]  # operations that are declared row by row, but that it cannot cut so
     ranks: Ranks
+
+    def has(self, precision: Precision) -> bool:
+        """At a precision that it lacks, it computes in float32."""
+        return True
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[int, object]:

@@ -166,8 +166,11 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
         for each, own in zip(corpora, frames, strict=True):
             share = f"{own:,} frames an epoch ({own / sum(frames):.1%})"
             log.info("%s: weight %g, %s", each.path, each.weight, share)
-    if settings.precision not in device.precisions:
-        log.info("training.precision: %s is for GPUs; the CPU computes in float32", settings.precision)
+    if not device.has(settings.precision):
+        log.info(
+            "training.precision: this processor has no fast %s, so the CPU computes in float32",
+            settings.precision,
+        )
     _warn_of_waste(trainer, sum(frames))
     for part in parts:
         _warn_of_lengths(part, settings.batch_frames)

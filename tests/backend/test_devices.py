@@ -21,7 +21,9 @@ NAMED = set(SIGNATURES) - {ALL_GATHER, ALL_REDUCE, "round_to_bfloat16"}
 
 def test_every_operation_has_a_kernel_on_both_devices():
     assert (
-        set(KERNELS) - {"thin_gemm", "fused", "fold"} == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"} == NAMED
+        set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "fused", "fold"}
+        == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"}
+        == NAMED
     )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nnlm.backend.codes import Activation
+from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.ops import Ops
 
@@ -29,6 +30,9 @@ def check(ops, rng, rows, columns, inner):
         lambda: ops.gemm(on_a, on_b, out, add, flip_a, flip_b),
         lambda: ops.activate(out, on_bias, Activation.RELU if relu else Activation.NONE, None),
     )()
+    if ops.precision == "bfloat16" and bfloat16.enable() and min(rows, columns, inner) >= 32:
+        torch = pytest.importorskip("torch")  # only here, since it is slow to import
+        a, b = (torch.tensor(x, dtype=torch.float32).bfloat16().double().numpy() for x in (a, b))
     expected = a @ b + add * before + biased * bias
     tolerance = 8 * np.finfo(ops.real).eps * (1 + inner)
     case = f"{rows=} {columns=} {inner=} {flip_a=} {flip_b=} {add=} {biased=} {relu=}"
@@ -46,6 +50,13 @@ def test_random_products(real, threads):
         check(ops, rng, *map(int, rng.choice(SIZES, 3)))
     for shape in [(5, 40, 0), (40, 5, 0), (0, 5, 5), (5, 0, 5)]:
         check(ops, rng, *shape)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+def test_bfloat16_rounds_the_operands_only_where_the_processor_has_it(threads):
+    ops, rng = Ops(CpuDevice(threads), precision="bfloat16"), np.random.default_rng(threads)
+    for _ in range(60):
+        check(ops, rng, *map(int, rng.choice([32, 33, *SIZES[14:]], 3)))
 
 
 def test_a_relu_lets_nan_through(cpu):

@@ -10,6 +10,7 @@ from typing import final
 
 import numpy as np
 
+from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.tasks import Planner
 from nnlm.backend.cpu.team import Replay, Team
 from nnlm.backend.device import (
@@ -20,6 +21,7 @@ from nnlm.backend.device import (
     Device,
     HostArray,
     Loop,
+    Precision,
     Program,
     unrolled,
 )
@@ -46,7 +48,6 @@ class CpuDevice(Device):
     uses_host_memory = True
     fuses_loops = False
     unfusable = frozenset({"scatter_rows"})  # its threads share out the table, not the rows
-    precisions = ("float32",)
 
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
@@ -54,6 +55,9 @@ class CpuDevice(Device):
         self.description = "cpu, 1 thread" if self.threads == 1 else f"cpu, {self.threads} threads"
         self._team, self._planner = Team(self.threads), Planner(self.threads, self.allocate)
         self._held, self._limit = 0, self.memory_bytes()
+
+    def has(self, precision: Precision) -> bool:
+        return precision == "float32" or (precision == "bfloat16" and bfloat16.enable())
 
     def _count(self, nbytes: int) -> None:
         self._held += nbytes

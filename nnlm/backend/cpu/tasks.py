@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from nnlm.backend.codes import Activation
+from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.team import KERNELS, WORK, KernelTask, TaskLoop
 from nnlm.backend.device import FUSED, Array, Call, Loop
 from nnlm.backend.fusion import on_rows, row_bytes
@@ -19,13 +20,14 @@ from nnlm.compiler.arguments import PART, pack
 _SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _MULTIPLY_ADDS_A_PART = 400_000
-# Of each part: for a product's panel and block, or the rows that a fused call does not keep.
 # From this size on, a thread's block of a product is cut again, so that a faster one can take over its end.
 _MULTIPLY_ADDS_TO_SHARE, _PIECES = 4_000_000, (0, 0.8, 1)
+# Of each part: for a product's panel and block, or the rows that a fused call does not keep.
 _SCRATCH_BYTES = 640 << 10
 _BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time
 _LINE = 64
 _THIN_ROWS = 24
+_LEAST_TO_ROUND = 32  # rows, columns and terms; a thinner product would gain nothing from its copies
 
 
 def _task(kernel: str, parts: Sequence[Sequence[Any]], real: np.dtype[Any]) -> KernelTask:
@@ -137,7 +139,8 @@ class Planner:
             if members and members[0].arguments[2] in (Activation.NONE, Activation.RELU):
                 _, bias, kind, _ = members.pop(0).arguments  # done while each tile is at hand
                 relu = kind == Activation.RELU
-            yield self._product(*product.arguments, bias, relu)  # type: ignore[arg-type, call-arg]
+            rounds = product.precision == "bfloat16" and product.real == np.float32 and bfloat16.enable()
+            yield self._product(*product.arguments, bias, relu, rounds)  # type: ignore[arg-type, call-arg]
         if len(members) > 1:
             yield from self._fused(members, call.unkept)
         elif members:
@@ -155,24 +158,25 @@ class Planner:
         flip_b: bool,
         bias: Array | None,
         relu: bool,
+        may_round: bool,
     ) -> KernelTask:
         """A part is one block of the result."""
         rows, columns = out.shape
         parts = min(self._threads, max(1, out.size * b.shape[flip_b] // _MULTIPLY_ADDS_A_PART))
         down, across = _grid(rows, columns, parts)
-        tops, lefts = (
-            _cuts(rows, down, 8 if rows >= 64 else 1),
-            _cuts(columns, across, 16 if columns >= 64 else 1),
-        )
+        rounds = may_round and min(rows, columns, b.shape[flip_b]) >= _LEAST_TO_ROUND
+        tops = _cuts(rows, down, _LEAST_TO_ROUND if rounds else 8 if rows >= 64 else 1)
+        lefts = _cuts(columns, across, _LEAST_TO_ROUND if rounds else 16 if columns >= 64 else 1)
         thin = rows <= _THIN_ROWS and flip_b and not flip_a
         flips = () if thin else (flip_a, flip_b)
         common = a, b, out, *flips, add, bias.address if bias else 0, relu
         blocks = [(*tops[i : i + 2], *lefts[j : j + 2]) for i in range(down) for j in range(across)]
         large = parts > 1 and out.size * b.shape[flip_b] >= parts * _MULTIPLY_ADDS_TO_SHARE
-        shares = _PIECES if large else (0, 1)
+        shares = _PIECES if large and not rounds else (0, 1)  # each piece would round both operands
         pieces = [piece for block in blocks for piece in _pieces(block, shares, flip_a)]
         arguments = [(*common, *piece, self._scratch(0), _SCRATCH_BYTES) for piece in pieces]
-        return _task("thin_gemm" if thin else "gemm", arguments, out.dtype)._replace(pieces=len(shares) - 1)
+        kernel = "bfloat16_gemm" if rounds else "thin_gemm" if thin else "gemm"
+        return _task(kernel, arguments, out.dtype)._replace(pieces=len(shares) - 1)
 
     def _fused(self, members: Sequence[Call], unkept: frozenset[int]) -> Iterator[KernelTask]:
         """Each part takes its rows through all members, a block at a time, as if blocks were turns."""

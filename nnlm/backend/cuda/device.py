@@ -78,7 +78,6 @@ class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
     unfusable = frozenset()
-    precisions = ("float32", "tf32", "bfloat16")
 
     def __init__(self, driver: Driver, graphs: bool = True) -> None:
         self.driver = driver

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares their kernels)
+    bfloat16_products,
     cells,
     dense,
     filters,

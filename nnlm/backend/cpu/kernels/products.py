@@ -18,7 +18,7 @@ from nnlm.compiler.target import host
 
 REGISTERS = Registers.of(host())
 _VECTOR, _TILE_ROWS, _TILE_VECTORS = REGISTERS.bytes, REGISTERS.tile_rows, REGISTERS.tile_vectors
-_PANEL_STEP = _TILE_VECTORS * _VECTOR
+PANEL_STEP = _TILE_VECTORS * _VECTOR
 _DOT_ROWS, _DOT_COLUMNS = tiles.DOT_ROWS, tiles.dot_columns(REGISTERS)
 _STRAIGHT, _FLIPPED, _FLIPPED_AND_COPIED = tiles.STRAIGHT, tiles.FLIPPED, tiles.FLIPPED_AND_COPIED
 _LINE = 64
@@ -27,7 +27,7 @@ _BLOCK_BYTES = (
     8192 * _VECTOR
 )  # of a, which must fit the second cache. Processors with wider vectors have more
 _THIN = 24  # for so few rows, copying b would cost more than it saves
-_PANEL_BYTES = (_DEPTH + 16) * _PANEL_STEP
+_PANEL_BYTES = (_DEPTH + 16) * PANEL_STEP
 
 
 def tile_function(write: Callable[..., None]) -> Any:
@@ -53,16 +53,16 @@ def tile_function(write: Callable[..., None]) -> Any:
 
 _multiply_tile, _dot_tile = tile_function(tiles.multiply_tile), tile_function(tiles.dot_tile)
 _copy_panel, _transpose_panel = tile_function(tiles.copy_panel), tile_function(tiles.transpose_panel)
-_finish_tile = tile_function(tiles.finish_tile)
+finish_tile = tile_function(tiles.finish_tile)
 
 
 @inline
-def _at(x: Floats, row: int, column: int) -> int:
+def address_of(x: Floats, row: int, column: int) -> int:
     return int(np.int64(x.ctypes.data) + row * x.strides[0] + column * x.itemsize)
 
 
 @inline
-def _even_share(left: int, most: int) -> int:
+def even_share(left: int, most: int) -> int:
     """The size of the next piece, if what is left is cut evenly into as few as possible."""
     return -(-left // -(-left // most))
 
@@ -78,11 +78,11 @@ def _wish_for_a(a: Floats, flip_a: int, at: int, tile: int, terms: int) -> tuple
 @inline
 def _wish_for_b(b: Floats, flip_b: int, at: int, tile: int, terms: int) -> tuple[int, int]:
     """This tile's share of the next panel, which starts `at` there."""
-    lines = -(-_PANEL_STEP // _LINE)
+    lines = -(-PANEL_STEP // _LINE)
     if not flip_b and tile < 2 * lines:
         return at + tile // lines * (terms // 2) * b.strides[0] + tile % lines * _LINE, b.strides[0]
     rows = 2 if terms == b.shape[1] else 1  # whole ones follow each other
-    if flip_b and tile * rows * b.itemsize < _PANEL_STEP:
+    if flip_b and tile * rows * b.itemsize < PANEL_STEP:
         return at + tile * rows * b.strides[0], 2 * rows * b.itemsize
     return at, 0
 
@@ -99,11 +99,26 @@ def thin_gemm(
         for i in range(top, bottom, _DOT_ROWS):
             rows = min(_DOT_ROWS, bottom - i)
             for c in range(0, width, _DOT_COLUMNS):
-                operands = _at(a, i, 0), a.strides[0], _at(b, j + c, 0), b.strides[0], a.shape[1]
+                operands = (
+                    address_of(a, i, 0),
+                    a.strides[0],
+                    address_of(b, j + c, 0),
+                    b.strides[0],
+                    a.shape[1],
+                )
                 _dot_tile(out, (rows, width - c) + operands + (scratch + c * size,))
-            _finish_tile(
+            finish_tile(
                 out,
-                (rows, width, scratch, _at(out, i, j), out.strides[0], add, bias and bias + j * size, relu),
+                (
+                    rows,
+                    width,
+                    scratch,
+                    address_of(out, i, j),
+                    out.strides[0],
+                    add,
+                    bias and bias + j * size,
+                    relu,
+                ),
             )
 
 
@@ -115,15 +130,15 @@ def gemm(
     """out[top:bottom, left:right]. `bias` is an address or 0, and `scratch` that of the first thread's."""
     inner, size, lanes = b.shape[flip_b], out.itemsize, _VECTOR // out.itemsize
     sums = scratch + part[0] * scratch_step
-    panel = sums + _TILE_ROWS * _PANEL_STEP
+    panel = sums + _TILE_ROWS * PANEL_STEP
     crowded = not flip_b and b.strides[0] % 2048 == 0  # a panel's rows then share few places in the cache
-    depth = _even_share(max(inner, 1), _DEPTH // 2 if crowded else _DEPTH)
-    block = _TILE_ROWS * _even_share(
+    depth = even_share(max(inner, 1), _DEPTH // 2 if crowded else _DEPTH)
+    block = _TILE_ROWS * even_share(
         max(1, -(-(bottom - top) // _TILE_ROWS)), _BLOCK_BYTES // (depth * size * _TILE_ROWS)
     )
     # Rows that are far apart, or not aligned, crowd the cache.
     b_is_handy = bottom - top <= _THIN or (
-        b.strides[0] < 2048 and (b.strides[0] | _at(b, 0, left)) % _VECTOR == 0
+        b.strides[0] < 2048 and (b.strides[0] | address_of(b, 0, left)) % _VECTOR == 0
     )
 
     for first in range(top, bottom, block):
@@ -132,23 +147,25 @@ def gemm(
             j = left
             while j < right:
                 # 1. The panel: b[k : k + terms, j : j + width].
-                vectors = _even_share(-(-(right - j) // lanes), _TILE_VECTORS)
+                vectors = even_share(-(-(right - j) // lanes), _TILE_VECTORS)
                 width = min(vectors * lanes, right - j)
-                at_b, b_step = panel, _PANEL_STEP
+                at_b, b_step = panel, PANEL_STEP
                 if flip_b:
-                    _transpose_panel(out, (terms, width, _at(b, j, k), b.strides[0], panel))
+                    _transpose_panel(out, (terms, width, address_of(b, j, k), b.strides[0], panel))
                 elif b_is_handy and width == vectors * lanes:
-                    at_b, b_step = _at(b, k, j), b.strides[0]
+                    at_b, b_step = address_of(b, k, j), b.strides[0]
                 else:
-                    _copy_panel(out, (terms, width, _at(b, k, j), b.strides[0], panel))
+                    _copy_panel(out, (terms, width, address_of(b, k, j), b.strides[0], panel))
                 next_j, next_k = (j + width, k) if j + width < right else (left, 0 if last else k + depth)
-                next_b = _at(b, next_j, next_k) if flip_b else _at(b, next_k, next_j)
+                next_b = address_of(b, next_j, next_k) if flip_b else address_of(b, next_k, next_j)
                 shift = bias + j * size if last and bias else 0
 
                 # 2. The block's tiles. The first panel brings a into the cache.
                 for i in range(first, min(bottom, first + block), _TILE_ROWS):
                     rows, tile = min(_TILE_ROWS, bottom - i), (i - first) // _TILE_ROWS
-                    form, at_a = (_FLIPPED, _at(a, k, i)) if flip_a else (_STRAIGHT, _at(a, i, k))
+                    form, at_a = (
+                        (_FLIPPED, address_of(a, k, i)) if flip_a else (_STRAIGHT, address_of(a, i, k))
+                    )
                     a_step = a.strides[0]
                     wish_a = _wish_for_a(a, flip_a, at_a, tile, terms) if j == left else (sums, 0)
                     wish_b = _wish_for_b(b, flip_b, next_b, tile, terms)
@@ -157,7 +174,7 @@ def gemm(
                         at_a, a_step = copy, _TILE_ROWS * size
                     elif flip_a and rows == _TILE_ROWS and j + width < right:
                         form = _FLIPPED_AND_COPIED
-                    ending = _at(out, i, j), out.strides[0], add | k, shift, relu if last else 0
+                    ending = address_of(out, i, j), out.strides[0], add | k, shift, relu if last else 0
                     whole = rows == _TILE_ROWS and width == _TILE_VECTORS * lanes
                     operands = (
                         rows,
@@ -173,5 +190,5 @@ def gemm(
                     )
                     _multiply_tile(out, operands + wish_a + wish_b + ending)
                     if not whole:
-                        _finish_tile(out, (rows, width, sums) + ending)
+                        finish_tile(out, (rows, width, sums) + ending)
                 j += width

@@ -65,10 +65,10 @@ class VectorCode:
         hints.operands = hints, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
         last.terminator.set_metadata("llvm.loop", hints)
 
-    def _pointer(self, address: Any, kind: Any) -> Any:
+    def pointer(self, address: Any, kind: Any) -> Any:
         return self.builder.inttoptr(address, kind.as_pointer())
 
-    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+    def intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [each.type for each in arguments])
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
@@ -88,31 +88,31 @@ class VectorCode:
         return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, I32)))
 
     def load_one(self, address: Any) -> Any:
-        return self.builder.load(self._pointer(address, self.real))
+        return self.builder.load(self.pointer(address, self.real))
 
     def store_one(self, value: Any, address: Any) -> None:
-        self.builder.store(value, self._pointer(address, self.real))
+        self.builder.store(value, self.pointer(address, self.real))
 
     def load(self, address: Any, mask: Any = None) -> Any:
         """Lanes outside the mask are not read, and are zero."""
-        pointer = self._pointer(address, self.vector)
+        pointer = self.pointer(address, self.vector)
         if mask is None:
             return self.builder.load(pointer, align=self.itemsize)
         name = f"llvm.masked.load.v{self.lanes}f{8 * self.itemsize}.p0"
-        return self._intrinsic(name, self.vector, pointer, I32(self.itemsize), mask, self.zero)
+        return self.intrinsic(name, self.vector, pointer, I32(self.itemsize), mask, self.zero)
 
     def store(self, value: Any, address: Any, mask: Any = None) -> None:
-        pointer = self._pointer(address, self.vector)
+        pointer = self.pointer(address, self.vector)
         if mask is None:
             self.builder.store(value, pointer, align=self.itemsize)
         else:
             name = f"llvm.masked.store.v{self.lanes}f{8 * self.itemsize}.p0"
-            self._intrinsic(name, ir.VoidType(), value, pointer, I32(self.itemsize), mask)
+            self.intrinsic(name, ir.VoidType(), value, pointer, I32(self.itemsize), mask)
 
     def copy(self, source: Any, target: Any, count: int) -> None:
         kind = ir.VectorType(self.real, count)
-        value = self.builder.load(self._pointer(source, kind), align=self.itemsize)
-        self.builder.store(value, self._pointer(target, kind), align=self.itemsize)
+        value = self.builder.load(self.pointer(source, kind), align=self.itemsize)
+        self.builder.store(value, self.pointer(target, kind), align=self.itemsize)
 
     def whole_or_masked(self, count: Any) -> Iterator[Any]:
         """Has a loop's body written twice: for a whole vector, and with a mask, which can be slow."""
@@ -128,7 +128,7 @@ class VectorCode:
         return self.vector([float(value)] * self.lanes)
 
     def _function(self, name: str, *vectors: Any) -> Any:
-        return self._intrinsic(f"llvm.{name}.v{self.lanes}f{8 * self.itemsize}", self.vector, *vectors)
+        return self.intrinsic(f"llvm.{name}.v{self.lanes}f{8 * self.itemsize}", self.vector, *vectors)
 
     def fused(self, a: Any, b: Any, c: Any) -> Any:
         """a * b + c."""
@@ -165,8 +165,8 @@ class VectorCode:
 
     def prefetch(self, address: Any, level: int = 2) -> None:
         """Into that level of cache. Any address will do."""
-        pointer = self._pointer(address, ir.IntType(8))
-        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
+        pointer = self.pointer(address, ir.IntType(8))
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
     def transposed(self, rows: Sequence[Any]) -> Sequence[Any]:
         """Of a square of vectors: its halves are interleaved once for each bit of a lane's number."""
