@@ -54,7 +54,8 @@ class Options:
         return self.folder / "earlier"
 
     def workload(self, name):
-        settings = [f"training.precision={self.precision}"]
+        # PyTorch computes in float32 on a CPU, so nnlm must too.
+        settings = [] if self.device == "cpu" else [f"training.precision={self.precision}"]
         if self.batch_size:
             settings.append(f"training.batch_size={self.batch_size}")
         return replace(WORKLOADS[name], settings=tuple(settings))

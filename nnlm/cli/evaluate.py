@@ -93,11 +93,11 @@ def _open_dynamic(
 @number_option("--cache-sharpness", help="How much it favours similar states; by default 10.")
 @click.option("--cache-fit", type=PATH, metavar="TEXT", help="Fit those two on this held-out text.")
 @click.option("--dynamic", is_flag=True, help="Also give the perplexity of a model that learns as it reads.")
-@number_option("--dynamic-rate", help="Its learning rate; by default RATE.")
+@number_option("--dynamic-rate", help="Its learning rate; by default 5e-5.")
 @number_option(
-    "--dynamic-decay", help="The share of what it has learned that a token undoes; by default DECAY."
+    "--dynamic-decay", help="The share of what it has learned that a token undoes; by default 3e-4."
 )
-@click.option("--dynamic-segment", type=int, metavar="N", help="Tokens between updates; by default SEGMENT.")
+@click.option("--dynamic-segment", type=int, metavar="N", help="Tokens between updates; by default 10.")
 @click.option(
     "--dynamic-fit", type=PATH, metavar="TEXT", help="Fit the rate and decay on this held-out text."
 )

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train a language model on novels, tune on dev_other, and rescore LibriSpeech's test_other n-best lists.
+# Train a forward and a backward language model on novels, tune on dev_other, and rescore LibriSpeech's test_other n-best lists.
 # DATA_FOLDER holds novels/novels.{train,valid}.txt.xz and librispeech-nbest/{dev_other,test_other}.
 # The 4-gram to interpolate with is made by KenLM's lmplz, or is the ARPA or KenLM file that $NGRAM names.
 # Stages: 0 prepare, 1 train, 2 make the 4-gram, 3 rescore.
@@ -20,8 +20,9 @@ if [ "$stage" -le 0 ]; then
 fi
 
 if [ "$stage" -le 1 ]; then
-  train "$root/configs/novels.yaml" --output "$out/lm" \
-    --set "data.train=$out/data/train.h5" --set "data.valid=$out/data/valid.h5"
+  corpora=(--set "data.train=$out/data/train.h5" --set "data.valid=$out/data/valid.h5")
+  train "$root/configs/novels.yaml" --output "$out/lm" "${corpora[@]}"
+  train "$root/configs/novels.yaml" --output "$out/backward" "${corpora[@]}" --set data.reverse=true
 fi
 
 if [ "$stage" -le 2 ] && [ -z "${NGRAM:-}" ] && [ ! -f "$ngram" ] && command -v lmplz >/dev/null; then
@@ -36,6 +37,8 @@ rescore() { # a name, then options
 }
 rescore normalized
 rescore unnormalized --unnormalized
+rescore both-ways --unnormalized --also "$out/backward"
+rescore context --unnormalized --also "$out/backward" --context
 if [ -n "${NGRAM:-}" ] || [ -f "$ngram" ]; then
   rescore interpolated --ngram "$ngram" --ngram-fit "$valid"
 fi

@@ -17,8 +17,8 @@ class Dynamic:
     `rate` is the step's size. `decay` is the share of the way back to the trained weights, for each token.
     """
 
-    rate: float = 1e-4
-    decay: float = 1e-4
+    rate: float = 5e-5
+    decay: float = 3e-4
     segment: int = 10
 
     def __post_init__(self) -> None:
