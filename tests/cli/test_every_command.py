@@ -73,7 +73,7 @@ def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
 )
 def test_a_bad_value_is_refused(trained, command, name, value):
     value = "99999" if (name, value) == ("high_frequency", "-1") else value  # which counts down from the top
-    if name.endswith(("penalty", "lm_cost_weight", "boost")) and value == "-1":
+    if name.endswith(("penalty", "lm_cost_weight", "also_weight", "boost")) and value == "-1":
         value = "nan"  # a negative one has a meaning
     before = snapshot()
     result = nnlm(*arguments(command, **{name: value}), code=2)

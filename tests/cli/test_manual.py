@@ -14,7 +14,7 @@ import jsonschema
 import numpy as np
 import pytest
 import soundfile
-from runs import CONFIG, ONE_CORE, metrics, nnlm, report, snapshot, train, write_project
+from runs import CONFIG, ONE_CORE, metrics, nnlm, report, snapshot, write_project
 
 from nnlm.cli.main import main
 from nnlm.config.load import load_config
@@ -151,9 +151,8 @@ def validator():
     return jsonschema.Draft202012Validator(schema)
 
 
-def test_the_reader_and_the_schema_accept_every_example(validator):
-    train(max_steps=1)
-    files = [Path("run/config.yaml"), *ROOT.glob("configs/*.yaml"), ROOT / "nnlm/data/text/starter.yaml"]
+def test_the_reader_and_the_schema_accept_every_example(validator, demo):
+    files = [Path("demo/run/config.yaml"), *ROOT.glob("configs/*.yaml"), ROOT / "nnlm/data/text/starter.yaml"]
     for text in [path.read_text() for path in files] + [b for page in PAGES for b in blocks(page, "yaml")]:
         part = parse_yaml(text, "example").data
         part = {"layers": part} if isinstance(part, list) else part

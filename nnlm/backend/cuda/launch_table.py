@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nnlm.backend.cuda.shapes import (
     ATTENTION_KEYS,
     GRADIENT_TAPS,
+    LARGEST_BLOCK,
     TILE,
     Shape,
     blocks,
@@ -29,6 +30,7 @@ class Layout(NamedTuple):
 
     shape: Callable[[Any], Shape]
     packed: str | None = None
+    most_threads: int = LARGEST_BLOCK  # in a block; fewer leave each more registers
 
     def is_packed(self, name: str) -> bool:
         return name in (self.packed or "").split()
@@ -100,8 +102,8 @@ LAYOUTS = {
     "memory_backward": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "error out"),
     "memory_gradient": Layout(_filter_gradient, "error x"),
     # attention.cu
-    "attention": Layout(_query_tiles, ""),
-    "attention_backward": Layout(_query_tiles, ""),
+    "attention": Layout(_query_tiles, "", ATTENTION_KEYS),
+    "attention_backward": Layout(_query_tiles, "", ATTENTION_KEYS),
     # cells.cu
     "lstm_cell": Layout(lambda a: _cells_of(a.out)),
     "lstm_cell_backward": Layout(lambda a: _cells_of(a.error)),

@@ -67,8 +67,9 @@ def _run_member(real: np.dtype[Any]) -> str:
 def _entry_point(kernel: str, pack: int) -> str:
     """Without the 1 in its launch bounds, the compiler spills registers to fit more blocks."""
     pack_type, names = f"PackOf<{pack}>", ", ".join(parameter.name for parameter in SIGNATURES[kernel])
+    threads = LAYOUTS[kernel].most_threads
     return (
-        f'extern "C" __global__ void __launch_bounds__({shapes.LARGEST_BLOCK}, 1) {entry_name(kernel, pack)}'
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1) {entry_name(kernel, pack)}'
         f"({_parameters(kernel, pack_type)}) {{ {kernel}_body<{pack_type}, false>({names}); }}"
     )
 
