@@ -12,7 +12,9 @@ for extra in "" "$@"; do
   stamp=.venv/installed-${extra:-nnlm}
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "installing nnlm${extra:+[$extra]} into .venv" >&2
-    .venv/bin/pip install --quiet --editable ".${extra:+[$extra]}"
+    # KenLM is built from source. Python compiles the few modules that are used when it imports them.
+    CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-2} \
+      .venv/bin/pip install --quiet --no-compile --editable ".${extra:+[$extra]}"
     cp pyproject.toml "$stamp"
   fi
 done

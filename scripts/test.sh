@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/setup.sh test
-.venv/bin/python -m compileall -q nnlm  # many tests start nnlm, and Python may be told to cache nothing
+unset PYTHONDONTWRITEBYTECODE  # many tests start nnlm, and each would compile its imports again
 .venv/bin/pytest --numprocesses auto --maxprocesses 4 "$@"

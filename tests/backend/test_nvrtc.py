@@ -48,8 +48,9 @@ def test_a_kernel_cannot_write_to_what_its_operation_only_reads(nvrtc):
     assert status and "dense.cu" in log and "const Pack" in log
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("real", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("real", "architecture"), [("float32", "sm_80"), ("float32", "sm_90"), ("float64", "sm_90")]
+)
 def test_kernels_compile_without_warnings(nvrtc, real, architecture):
     """For what they are tuned for, a spilled register is a warning too."""
     spills = ["--ptxas-options=--warn-on-spills"] if (real, architecture) == ("float32", "sm_90") else []

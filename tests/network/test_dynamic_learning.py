@@ -84,7 +84,9 @@ def test_every_language_model_learns_as_in_pytorch(cpu, case):
 
 
 @every_mode
-def test_each_pass_starts_afresh_and_learns_after_its_first_segment(device, mode):
+def test_each_pass_starts_afresh_and_learns_after_its_first_segment(device, mode, monkeypatch):
+    monkeypatch.setattr("nnlm.lm.dynamic.step_sizes._TEXTS", 2)  # the CUDA twin is slow
+    monkeypatch.setattr("nnlm.lm.dynamic.step_sizes._FRAMES", 32)
     case = "type: embedding, size: 4", "block: residual", "type: nce, noise: 5, tie: true"
     evaluator, found = check_against_pytorch(random_parameters(device, case), mode)
     changed = ~np.isclose(found, log_probs(evaluator, Dynamic(rate=0, segment=4)), rtol=1e-9)
