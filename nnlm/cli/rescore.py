@@ -213,9 +213,7 @@ def _list_job(
                 weights.untuned()[0],
             )
         if not tune and also and not also_weight:
-            log.warning(
-                "each further model has weight %g; give --tune or --also-weight", weights.untuned()[4]
-            )
+            log.warning("each further model has weight %g; give --tune or --also-weight", weights.share)
         return rescoring.rescore([first._replace(ngram=ngram), *further], lists, tuning, weights, rules)
 
     return job, bool(lists.references)

@@ -38,11 +38,15 @@ class Given(NamedTuple):
     def in_order(self) -> list[float | None]:
         return [*map(self.named.get, Weights._fields), *self.also, *self.cache]
 
+    @property
+    def share(self) -> float:
+        """Each model's part of the default weight."""
+        return Weights().lm_weight / (1 + len(self.also))
+
     def untuned(self) -> list[float]:
-        """The models share the default weight, and the cache has that of all of them."""
-        share = Weights().lm_weight / (1 + len(self.also))
-        named = Weights(share)._replace(**self.named)
-        also = [share if weight is None else weight for weight in self.also]
+        """The cache has the weight of all the models."""
+        named = Weights(self.share)._replace(**self.named)
+        also = [self.share if weight is None else weight for weight in self.also]
         cache = [named.lm_weight + sum(also) if weight is None else weight for weight in self.cache]
         return [*named, *also, *cache]
 

@@ -134,10 +134,8 @@ def _trainer(config: Config, parameters: Parameters, examples: _Examples, progre
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Examples:
     """A mask of the first training corpus stands in for validation or test data that was not given."""
-    training, inference = (
-        [graph.examples(corpora[key]) for key in config.data.training],
-        graph.for_inference(),
-    )
+    training = [graph.examples(corpora[key]) for key in config.data.training]
+    inference = graph.for_inference()
     masked = dict.fromkeys(training[0].masks, training[0])
     valid = {key: inference.examples(corpora[key]) for key in config.data.validation}
     if not valid and "valid" in masked:

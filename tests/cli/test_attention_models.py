@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from language_rig import CPU
 from pytest import approx
 from runs import CHAIN_PERPLEXITY, evaluate, nnlm, refusal, report, train, train_arguments
 from series import integers, noise, weights, write_corpus
@@ -15,7 +16,6 @@ from torch.nn import functional
 from nnlm import load
 
 ROOT = Path(__file__).parents[2]
-CPU = {"device": "cpu", "threads": 1}
 
 
 def test_the_transformer_learns_and_every_way_of_scoring_agrees():
@@ -94,5 +94,4 @@ def test_the_manuals_san_m_trains_streams_and_exports():
 def test_bad_settings_are_refused(settings, message):
     config = Path("config.yaml")
     config.write_text(config.read_text().replace("fsmn, size: 16, order: 3", f"attention, {settings}"))
-    print(refusal(*train_arguments()))
     assert message in refusal(*train_arguments())

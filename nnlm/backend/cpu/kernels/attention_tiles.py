@@ -19,10 +19,6 @@ def sum_rows(registers: Registers) -> int:
     return min(registers.in_all, registers.bytes) // 4
 
 
-def _pieces(code: VectorCode, count: Any, size: int) -> Any:
-    return code.builder.udiv(code.builder.add(count, I64(size - 1)), I64(size))
-
-
 def _rows(code: VectorCode, x: Any, step: Any, first: Any, count: Any, most: int) -> list[Any]:
     """The addresses of `most` rows from `first` on. Those from `count` on repeat the last."""
     last = code.builder.sub(count, I64(1))
@@ -31,7 +27,7 @@ def _rows(code: VectorCode, x: Any, step: Any, first: Any, count: Any, most: int
 
 def _prefetch_next_head(code: VectorCode, rows: list[Any], depth: Any) -> None:
     head = code.builder.mul(depth, I64(code.itemsize))
-    with code.loop(_pieces(code, head, _LINE)) as line:
+    with code.loop(code.pieces(head, _LINE)) as line:
         for row in rows:
             code.prefetch(code.at(code.builder.add(row, head), line, _LINE))
 
@@ -51,7 +47,7 @@ def block_dots(
 ) -> None:
     """table = x panel, where x is [keys, depth] and the panel has a vector for each of its columns."""
     builder = code.builder
-    with code.loop(_pieces(code, keys, KEYS_AT_ONCE)) as group:
+    with code.loop(code.pieces(keys, KEYS_AT_ONCE)) as group:
         first = builder.mul(group, I64(KEYS_AT_ONCE))
         rows = _rows(code, x, x_step, first, keys, KEYS_AT_ONCE)
         totals = [code.variable(code.zero) for _ in rows]
@@ -75,10 +71,10 @@ def block_dots(
 def single_dots(code: VectorCode, keys: Any, depth: Any, x: Any, x_step: Any, query: Any, out: Any) -> None:
     """out = x query, for one query. It is written in whole vectors."""
     builder = code.builder
-    with code.loop(_pieces(code, keys, code.lanes)) as group:
+    with code.loop(code.pieces(keys, code.lanes)) as group:
         rows = _rows(code, x, x_step, builder.mul(group, I64(code.lanes)), keys, code.lanes)
         totals = [code.variable(code.zero) for _ in rows]
-        with code.loop(_pieces(code, depth, code.lanes)) as v:
+        with code.loop(code.pieces(depth, code.lanes)) as v:
             for mask in code.whole_or_masked(code.at(depth, v, -code.lanes)):
                 right = code.load(code.at(query, v, code.registers.bytes), mask)
                 for row, total in zip(rows, totals, strict=True):
@@ -157,10 +153,10 @@ def _weighted_sums(
                         builder.store(builder.fadd(builder.load(total), code.load(target, mask)), total)
                     code.store(builder.load(total), target, mask)
 
-    with code.loop(_pieces(code, depth, most * code.lanes)) as piece:
+    with code.loop(code.pieces(depth, most * code.lanes)) as piece:
         columns = code.smaller(code.at(depth, piece, -most * code.lanes), I64(most * code.lanes))
         for width in range(1, most + 1):
-            with builder.if_then(builder.icmp_signed("==", _pieces(code, columns, code.lanes), I64(width))):
+            with builder.if_then(builder.icmp_signed("==", code.pieces(columns, code.lanes), I64(width))):
                 for mask in code.whole_or_masked(code.at(columns, width - 1, -code.lanes)):
                     write_tile(builder.mul(piece, I64(most * size)), [*[None] * (width - 1), mask])
 

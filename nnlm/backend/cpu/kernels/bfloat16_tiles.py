@@ -61,7 +61,7 @@ def pack_strip(
                     for i, row in enumerate(code.transposed(words) if turned else words):
                         code.store(row, code.at(code.at(strip, tile, TILE_BYTES), i, ROW_BYTES))
 
-    with code.loop(builder.udiv(builder.add(inner, I64(TERMS - 1)), I64(TERMS))) as tile:
+    with code.loop(code.pieces(inner, TERMS)) as tile:
         terms = code.at(inner, tile, -TERMS)
         full = (builder.icmp_signed(">=", count, I64(n)) for count, n in ((terms, TERMS), (lines, SIDE)))
         with builder.if_else(builder.and_(*full)) as sizes:

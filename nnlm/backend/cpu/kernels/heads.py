@@ -14,11 +14,10 @@ import numpy as np
 from nnlm.backend.cpu.kernels import attention_tiles, tiles
 from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, inline, kernel, share, zero
 from nnlm.backend.cpu.kernels.native import larger, stack_array
-from nnlm.backend.cpu.kernels.products import REGISTERS, tile_function
+from nnlm.backend.cpu.kernels.products import PANEL_STEP, REGISTERS, tile_function
 from nnlm.backend.cpu.kernels.scalar import exp
 
 _VECTOR = REGISTERS.bytes
-_PANEL_STEP = REGISTERS.tile_vectors * _VECTOR  # as `transpose_panel` writes it
 _SUM_ROWS, _SPARE_KEYS = attention_tiles.sum_rows(REGISTERS), attention_tiles.KEYS_AT_ONCE
 _FEWEST_IN_A_BLOCK = 3  # fewer queries are faster one by one
 
@@ -80,7 +79,7 @@ def _dots(
     """table[key, query] = a[query] . b[key]."""
     depth = head[2]
     _transpose(a, (depth, queries[1] - queries[0]) + _rows(a, head, queries[0]) + (_address(panel),))
-    operands = _rows(b, head, keys[0]) + (_address(panel), _PANEL_STEP)
+    operands = _rows(b, head, keys[0]) + (_address(panel), PANEL_STEP)
     _block_dots(a, (keys[1] - keys[0], depth) + operands + (_address(table),))
 
 
@@ -134,7 +133,7 @@ def attention(
     (heads, span), frames, block = bias.shape, len(query) // lanes, _VECTOR // out.itemsize
     depth, window = out.shape[1] // heads, (order, span - 1 - order)
     padded = stack_array(out, span + 2 * block)
-    panel = stack_array(out, (depth + block) * _PANEL_STEP // out.itemsize)
+    panel = stack_array(out, (depth + block) * PANEL_STEP // out.itemsize)
     weights = stack_array(out, (span + block + _SPARE_KEYS) * block)
     for item in range(*share(lanes * heads, part)):
         lane, number = divmod(item, heads)
@@ -173,7 +172,7 @@ def attention_backward(
     (heads, span), frames, block = bias.shape, len(query) // lanes, _VECTOR // error.itemsize
     depth, window = error.shape[1] // heads, (order, span - 1 - order)
     padded, padded_gradient = stack_array(error, span + 2 * block), stack_array(error, span + 2 * block)
-    panel = stack_array(error, (depth + block) * _PANEL_STEP // error.itemsize)
+    panel = stack_array(error, (depth + block) * PANEL_STEP // error.itemsize)
     weights = stack_array(error, (span + block + _SPARE_KEYS) * block)
     errors = stack_array(error, len(weights))
     for item in range(*share(lanes * heads, part)):

@@ -157,7 +157,7 @@ def dot_tile(
 def _each_vector(code: VectorCode, columns: Any) -> Any:
     """Has a loop's body written for each vector of a row: its offset in bytes, and its mask or None."""
     builder = code.builder
-    with code.loop(builder.udiv(builder.add(columns, I64(code.lanes - 1)), I64(code.lanes))) as v:
+    with code.loop(code.pieces(columns, code.lanes)) as v:
         for mask in code.whole_or_masked(code.at(columns, v, -code.lanes)):
             yield builder.mul(v, I64(code.registers.bytes)), mask
 

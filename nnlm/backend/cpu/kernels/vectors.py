@@ -48,6 +48,10 @@ class VectorCode:
     def smaller(self, a: Any, b: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
+    def pieces(self, count: Any, size: int) -> Any:
+        """How many of that size hold `count`."""
+        return self.builder.udiv(self.builder.add(count, I64(size - 1)), I64(size))
+
     def is_set(self, flag: Any) -> Any:
         return self.builder.icmp_signed("!=", flag, I64(0))
 
