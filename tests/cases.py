@@ -107,6 +107,7 @@ TEXT_CASES = {
     "attention": _around(
         "type: attention, heads: 2, order: 6", "type: attention, heads: 1, order: 2, size: 3, bias: false"
     ),
+    "pointer": _around(_A, "name: p, type: pointer, order: 6, words: e", "type: add, from: [a, p]"),
     "norms": _around("type: rmsnorm, epsilon: 0.1", "type: layernorm"),
     "dropout": _around("type: dropout, rate: 0.4", "type: memory, order: 3", "type: dropout, rate: 0"),
     **{

@@ -12,6 +12,7 @@ from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
 from nnlm.layers.nce import Nce
+from nnlm.layers.pointer import Pointer
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression
 from nnlm.layers.softmax import Softmax
@@ -34,6 +35,7 @@ LayerType: TypeAlias = (
     | Multiply
     | Nce
     | Norm
+    | Pointer
     | Regression
     | Rnn
     | Softmax

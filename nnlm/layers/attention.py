@@ -55,13 +55,16 @@ class Heads(AttentionShape, Layer):
 
     reads: ClassVar[Reads] = Reads.APART
     type: str = "attention"
+    far_sighted: bool = False  # its weights start as a power of the distance, not as an exponential
 
     @property
     def window(self) -> int:
         return self.lookahead + 1 + self.order
 
     def width(self, sizing: Sizing) -> int:
-        width = sizing.inputs[0]
+        width, _, values = sizing.inputs
+        if width and values and width != values:
+            raise ValueError(f"its input is {width} wide, and what it attends to {values}; make them equal")
         if width % self.heads:
             raise ValueError(
                 f"its width, {width}, does not divide by {self.heads} heads; change 'heads', or set 'size'"
@@ -75,7 +78,10 @@ class Heads(AttentionShape, Layer):
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         # The first head starts with the nearest frames, and the last with most of the window.
         slopes = self.window ** -((np.arange(self.heads) + 0.5) / self.heads)
-        initial = -np.outer(slopes, abs(np.arange(-self.lookahead, self.order + 1)))
+        distances = abs(np.arange(-self.lookahead, self.order + 1))
+        initial = -np.outer(slopes, distances)
+        if self.far_sighted:
+            initial[:] = -0.5 * np.log1p(distances)
         return {"bias": ParameterSpec(initial.shape, constant(initial), decays=False)}
 
     def multiply_adds(self, sizing: Sizing) -> int:

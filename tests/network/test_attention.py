@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from case_data import REAL_SCHEMA, chunks, schema, utterances
+from case_data import REAL_SCHEMA, chunks, schema, sentences, utterances
 from cases import model
 from network_rig import Rig, assert_close, random_parameters
 from pydantic import ValidationError
@@ -80,6 +80,33 @@ def test_the_first_head_starts_nearby_and_the_last_far():
 def test_bad_settings_are_named(settings, message):
     with pytest.raises((InputError, ValidationError), match=message):
         Graph(model(WIDE, f"name: a, type: attention, {settings}", OUT), REAL_SCHEMA)
+
+
+def test_a_pointer_gives_the_words_that_followed_frames_like_this_one(cpu):
+    case = "name: e, type: embedding, size: 4", "name: p, type: pointer, order: 5, words: e", "type: softmax"
+    parameters, [chunk] = random_parameters(cpu, case), chunks(sentences([9]), frames=None, lanes=1)
+    rig = Rig(parameters, frames=len(chunk.position), lanes=1)
+    rig.run(chunk, 0)
+    x, found = (
+        rig.ops.read(rig.network.space.values[name].data)[-len(chunk.position) :] for name in ("e", "p.gated")
+    )
+
+    w = {name.removeprefix("p."): values for name, values in parameters.read().items()}
+    match, gate = (x @ w[f"{name}.weight"] + w[f"{name}.bias"] for name in ("match", "gate"))
+    lags = np.arange(6)
+    shares = np.exp(match[7 - lags - 1] @ match[7] / 2 + w["heads.bias"][0])
+    np.testing.assert_allclose(found[7], shares @ x[7 - lags] / shares.sum() / (1 + np.exp(-gate[7])), 1e-9)
+
+
+def test_a_pointer_needs_words_as_wide_as_its_input():
+    case = (
+        "name: e, type: embedding, size: 4",
+        WIDE,
+        "name: p, type: pointer, order: 5, words: e",
+        "type: softmax",
+    )
+    with pytest.raises(InputError, match="layer 'p.heads': its input is 6 wide, and what it attends to 4"):
+        Graph(model(*case), schema())
 
 
 ATTENTION = {"type": "attention", "heads": 1, "order": 2}
