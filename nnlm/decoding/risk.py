@@ -16,6 +16,20 @@ from nnlm.decoding.weights import Costs
 _RIDGE = 1e-3  # keeps the scale finite where some weights make no error at all
 _LEAST_SCALE = 1e-3  # of the acoustic cost, which the other weights are divided by
 _SHARPER = (4, 16)
+_HOPELESS = 100  # times the usual distance from a list's lowest cost
+
+
+def _contenders(costs: Costs, rows: HostArray) -> HostArray:
+    """Which hypotheses are not far behind in any of the rows. Each list keeps at least one.
+
+    A recognizer's stand-in for log 0, such as 1e10, would otherwise set the scale of its whole term.
+    """
+    kept = np.ones(rows.shape[1], bool)
+    for row in rows:
+        behind = row - np.minimum.reduceat(np.where(kept, row, np.inf), costs.starts).repeat(costs.sizes)
+        if (behind > 0).any():
+            kept &= behind <= _HOPELESS * max(np.median(behind[behind > 0]), 1)
+    return kept
 
 
 def tune_smoothly(
@@ -23,7 +37,10 @@ def tune_smoothly(
 ) -> list[float]:
     """A weight for each term. Those `given` stay, and only the `signed` may come out negative."""
     weights = np.array([weight or 0.0 for weight in given])
-    free = np.flatnonzero(np.array([weight is None for weight in given]) & costs.informative())
+    is_open = np.array([weight is None for weight in given])
+    kept = _contenders(costs, np.vstack([costs.total(weights), costs.terms[is_open]]))
+    costs, errors = costs.only(kept), errors[kept]
+    free = np.flatnonzero(is_open & costs.informative())
     if not len(free):
         return list(map(float, weights))
 

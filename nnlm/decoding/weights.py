@@ -39,6 +39,11 @@ class Costs:
         cheapest = np.flatnonzero(total == np.minimum.reduceat(total, self.starts).repeat(self.sizes))
         return cheapest[np.searchsorted(cheapest, self.starts)]
 
+    def only(self, kept: HostArray) -> "Costs":
+        """Those of the hypotheses where `kept` is true, which it must be in every list."""
+        sizes = np.add.reduceat(kept.astype(int), self.starts)
+        return Costs(self._acoustic[kept], self.terms[:, kept], sizes.tolist())
+
     def informative(self) -> HostArray:
         """For each weight, whether its term differs within any list."""
         return np.asarray((self.terms != self.terms[:, self.starts].repeat(self.sizes, 1)).any(1))

@@ -181,3 +181,16 @@ def test_smooth_tuning_needs_no_acoustic_cost_and_no_errors():
     costs = Costs(np.zeros(4), terms, [2, 2])
     assert costs.choose(tune_smoothly(costs, np.array([1, 0, 0, 1]), [None], [False])).tolist() == [1, 2]
     assert np.isfinite(tune_smoothly(costs, np.zeros(4, int), [None], [True])).all()
+
+
+@pytest.mark.parametrize("impossible", [1e4, 1e10, 1e200])
+@pytest.mark.parametrize("row", [0, 1])
+def test_smooth_tuning_is_not_misled_by_an_impossible_hypothesis(row, impossible):
+    """Row 0 is the acoustic cost. The last term differs only in that hypothesis."""
+    rows, truth = np.random.default_rng(1).normal(0, 2, (4, 1200)), [0.3, 0.5, 0]
+    totals = ([1, *truth] @ rows).reshape(200, 6)
+    errors = (totals > totals.min(1, keepdims=True)).ravel().astype(int)
+    rows[3] = 0
+    rows[[row, 3], errors.argmin()] = impossible, -1
+    found = tune_smoothly(Costs(rows[0], rows[1:], [6] * 200), errors, [None] * 3, [False, False, True])
+    assert found == pytest.approx(truth, abs=0.03)
