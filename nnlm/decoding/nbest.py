@@ -44,10 +44,11 @@ class Given(NamedTuple):
         return Weights().lm_weight / (1 + len(self.also))
 
     def untuned(self) -> list[float]:
-        """The cache has the weight of all the models."""
+        """The cache has the weight of all the models, but never counts against a word that recurs."""
         named = Weights(self.share)._replace(**self.named)
         also = [self.share if weight is None else weight for weight in self.also]
-        cache = [named.lm_weight + sum(also) if weight is None else weight for weight in self.cache]
+        together = max(named.lm_weight + sum(also), 0.0)
+        cache = [together if weight is None else weight for weight in self.cache]
         return [*named, *also, *cache]
 
     def tuned(self, costs: Costs, errors: HostArray) -> list[float]:

@@ -128,6 +128,13 @@ def test_ids_tell_the_recording_and_the_order(recordings):
     assert recordings[0] in found
 
 
+@pytest.mark.parametrize(("subtracted", "cache"), [(0.25, 0.75), (2, 0)])
+def test_the_untuned_cache_has_the_models_weight_but_no_negative_one(trained, subtracted, cache):
+    write_lists({"r-1": [(["a"], 0)]})
+    options = "--context", "--lm-weight=1", "--also=run", f"--also-weight={-subtracted}"
+    assert report(*RESCORE, *options)["cache_weight"] == cache
+
+
 def test_ids_that_tell_nothing_get_a_warning(trained):
     write_lists({key: [(["a"], 0)] for key in ("u1", "u2", "u3")})
     assert "'segments'" in nnlm(*RESCORE, "--context").stderr
