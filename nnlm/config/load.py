@@ -104,15 +104,23 @@ def _first_mistake(errors: Sequence[ErrorDetails], data: Any) -> tuple[ErrorDeta
     return error, keys, _explain(error)
 
 
-def _model_of(checkpoint: Path) -> Any:
-    """With `init_from`, the architecture need not be typed again."""
+def _saved_section(checkpoint: Path, name: str) -> Any:
     with read_hdf5(checkpoint / "best.h5" if checkpoint.is_dir() else checkpoint, "checkpoint") as file:
         try:
-            return json.loads(file["config"][()])["model"]
+            return json.loads(file["config"][()])[name]
         except (KeyError, OSError, TypeError, ValueError):
             raise InputError(
                 f"init_from: {checkpoint} is not a sound checkpoint; give a run folder"
             ) from None
+
+
+def _inherit_model(data: dict[str, Any]) -> None:
+    """With `init_from`, the architecture need not be typed again, nor the direction in which it reads."""
+    source, own = Path(data["init_from"]), Path(str(data["output"]), "last.h5")
+    data["model"] = _saved_section(own if own.exists() and not source.exists() else source, "model")
+    begun = _saved_section(own if own.exists() else source, "data")
+    if isinstance(data.get("data"), dict) and isinstance(begun, dict) and begun.get("reverse"):
+        data["data"].setdefault("reverse", True)
 
 
 def written_by_train(path: Path) -> bool:
@@ -166,8 +174,7 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
     if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
         data["init_from"] = data["training"].pop("init_from")
     if "model" not in data and isinstance(data.get("init_from"), str):
-        source, own = Path(data["init_from"]), Path(str(data["output"]), "last.h5")
-        data["model"] = _model_of(own if own.exists() and not source.exists() else source)
+        _inherit_model(data)
 
     try:
         return Config.model_validate(data)

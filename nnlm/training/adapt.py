@@ -133,6 +133,16 @@ def _warn_of_unused_symbols(graph: Graph, source: Graph) -> None:
             )
 
 
+def _warn_of_turning(graph: Graph, source: Graph) -> None:
+    old, new = source.schema.get(TOKENS), graph.schema.get(TOKENS)
+    if old and new and old.backward != new.backward and TOKENS in graph.needs.targets:
+        log.warning(
+            "init_from: it reads %s, and this model the other way; to keep that, set data.reverse: %s",
+            "backward" if old.backward else "forward",
+            json.dumps(old.backward),
+        )
+
+
 def _in_own_vocabulary(graph: Graph, source: Checkpoint) -> dict[str, HostArray]:
     given, tables = dict(source.parameters), _shared_word_tables(graph, source)
     if tables:
@@ -160,4 +170,5 @@ def starting_values(
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
         _warn_of_unused_symbols(graph, source.graph)
+        _warn_of_turning(graph, source.graph)
     return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))

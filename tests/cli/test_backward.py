@@ -7,6 +7,8 @@ import pytest
 from language_rig import arpa, generate, score, scores
 from runs import ONE_CORE, bits, evaluate, nnlm, refusal, train, train_arguments
 
+from nnlm.network.checkpoint import load_checkpoint
+
 LINES = "a b c zz\n\né\nd d a\n"
 
 
@@ -52,3 +54,18 @@ def test_what_reads_from_left_to_right_refuses_it():
         assert "data.reverse" in nnlm(*command, *ONE_CORE, code=2).stderr
     assert "data.reverse" in refusal("export", "run", "lm.onnx", "--format", "sherpa")
     assert "data.reverse was true, and is now false" in refusal(*train_arguments(epochs=1))
+
+
+def test_an_adapted_model_keeps_its_direction_or_says_that_it_turns():
+    train("data.reverse=true", max_steps=1)
+    Path("short.txt").write_text("a b c\n")
+    Path("adapt.yaml").write_text("init_from: run\ndata: {train: short.txt}\n")
+
+    def adapt(output, *settings, steps=1):
+        log = train(f"output={output}", *settings, config="adapt.yaml", max_steps=steps).stderr
+        backward = load_checkpoint(Path(output)).graph.schema["tokens"].backward
+        return backward, "set data.reverse: true" in log
+
+    assert adapt("kept") == adapt("kept", steps=2) == (True, False)
+    assert adapt("turned", "data.reverse=false") == (False, True)
+    assert adapt("turned", steps=2) == (False, False)
