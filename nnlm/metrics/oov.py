@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import final
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.data.text.advice import Spacing, name_unknown, rival_unknown
 from nnlm.data.text.units import SPACE, UNSPACED
@@ -68,12 +70,34 @@ class OovCounter:
         return ""
 
 
-def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
-    stream, counter = corpus.streams[TOKENS], OovCounter(spec)
-    words = stream.vocabulary or []
-    counts = np.zeros(len(words), np.int64)
+def _counts(stream: Stream) -> NDArray[np.int64]:
+    counts = np.zeros(len(stream.vocabulary or ()), np.int64)
     for block in stream.blocks():
         np.add.at(counts, block, 1)
+    return counts
+
+
+def warn_of_other_case(corpus: Corpus, source: str, known: Sequence[str], owner: str) -> None:
+    """For a text whose words join `owner`'s, so that none of them shows as an OOV."""
+    stream, spellings = corpus.streams[TOKENS], set(known)
+    words, folded = stream.vocabulary or [], {word.casefold(): word for word in known}
+    differs = np.array([word not in spellings and word.casefold() in folded for word in words])
+    counts = _counts(stream) * differs if differs.any() else differs
+    if 2 * counts.sum() > stream.frames:
+        commonest = words[counts.argmax()]
+        log.warning(
+            "%s and %s differ in letter case, as in '%s' and '%s'; "
+            "those become separate words, unless you convert the text",
+            source,
+            owner,
+            commonest,
+            folded[commonest.casefold()],
+        )
+
+
+def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
+    stream, counter = corpus.streams[TOKENS], OovCounter(spec)
+    words, counts = stream.vocabulary or [], _counts(stream)
     unknown = np.flatnonzero((spec.text_vocabulary.ids(words) < 0) & (counts > 0))
     counter.words = stream.frames
     counter.unknown.update({words[index]: int(counts[index]) for index in unknown})

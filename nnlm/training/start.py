@@ -13,7 +13,7 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.hdf5 import reading
-from nnlm.metrics.oov import report_oovs
+from nnlm.metrics.oov import report_oovs, warn_of_other_case
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, starting_values, vocabulary_digest, weights_digest
@@ -88,6 +88,19 @@ class _New(Start):
         known = inherited.get(TOKENS, graph.schema[TOKENS])
         for split, corpus in corpora.items():
             report_oovs(corpus, known, str(self.config.data.paths[split]))
+        if TOKENS not in inherited:
+            self._compare_case(corpora)
+
+    def _compare_case(self, corpora: Mapping[str, Corpus]) -> None:
+        """Each training text's with the source's or, without one, with the first text's."""
+        texts = [(corpora[key], str(each.path)) for key, each in self.config.data.training.items()]
+        if self.model and TOKENS in self.model.graph.schema:
+            known, owner = self.model.graph.schema[TOKENS].vocabulary, "init_from"
+        else:
+            first, owner = texts.pop(0)
+            known = first.streams[TOKENS].vocabulary
+        for corpus, name in texts:
+            warn_of_other_case(corpus, name, known or [], owner)
 
 
 @final

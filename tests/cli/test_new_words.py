@@ -136,3 +136,14 @@ def test_a_run_resumes_that_began_when_init_from_ignored_the_vocabulary(trained)
 def test_mistakes_are_named(trained, setting, message):
     Path("list").write_text("ZEBRA\nYAK\n")
     assert message in refusal(*train_arguments(*EXTEND, setting))
+
+
+def test_a_text_in_another_case_gets_a_warning(trained):
+    """Its words are all added, so no count of OOVs shows the mistake."""
+    Path("upper.txt").write_text("A B A ZEBRA\n")
+    Path("cased.txt").write_text("A b a zebra\n")
+    extended = train(*EXTEND, *STILL, "data.train=[cased.txt, upper.txt]").stderr
+    mixed = train(*STILL, "output=mixed", "data={train: [news.txt, cased.txt, upper.txt]}").stderr
+    for log, other in (extended, "init_from"), (mixed, Path("news.txt").resolve()):
+        assert f"upper.txt and {other} differ in letter case, as in 'A' and 'a'" in log
+        assert log.count("letter case") == 1
