@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train a forward and a backward language model on novels, tune on dev_other, and rescore LibriSpeech's test_other n-best lists.
+# Train a forward, a backward and a streamed language model on novels, tune on dev_other, and rescore LibriSpeech's test_other n-best lists.
 # DATA_FOLDER holds novels/novels.{train,valid}.txt.xz and librispeech-nbest/{dev_other,test_other}.
 # The 4-gram to interpolate with is made by KenLM's lmplz, or is the ARPA or KenLM file that $NGRAM names.
 # Stages: 0 prepare, 1 train, 2 make the 4-gram, 3 rescore.
@@ -23,6 +23,7 @@ if [ "$stage" -le 1 ]; then
   corpora=(--set "data.train=$out/data/train.h5" --set "data.valid=$out/data/valid.h5")
   train "$root/configs/novels.yaml" --output "$out/lm" "${corpora[@]}"
   train "$root/configs/novels.yaml" --output "$out/backward" "${corpora[@]}" --set data.reverse=true
+  train "$root/configs/novels-context.yaml" --output "$out/streamed" "${corpora[@]}"
 fi
 
 if [ "$stage" -le 2 ] && [ -z "${NGRAM:-}" ] && [ ! -f "$ngram" ] && command -v lmplz >/dev/null; then
@@ -30,15 +31,19 @@ if [ "$stage" -le 2 ] && [ -z "${NGRAM:-}" ] && [ ! -f "$ngram" ] && command -v 
   mv "$ngram.part" "$ngram"
 fi
 
-rescore() { # a name, then options
+rescore() { # a name, a model, then options
   echo "== $1"
-  nnlm rescore "$out/lm" "$data/librispeech-nbest/test_other" --tune "$data/librispeech-nbest/dev_other" \
-    --output "$out/$1.txt" "${@:2}"
+  nnlm rescore "$out/$2" "$data/librispeech-nbest/test_other" --tune "$data/librispeech-nbest/dev_other" \
+    --output "$out/$1.txt" "${@:3}"
 }
-rescore normalized
-rescore unnormalized --unnormalized
-rescore both-ways --unnormalized --also "$out/backward"
-rescore context --unnormalized --also "$out/backward" --context
+rescore normalized lm
+rescore unnormalized lm --unnormalized
+rescore both-ways lm --unnormalized --also "$out/backward"
+rescore context lm --unnormalized --also "$out/backward" --context
+rescore streamed streamed --unnormalized --context
 if [ -n "${NGRAM:-}" ] || [ -f "$ngram" ]; then
-  rescore interpolated --ngram "$ngram" --ngram-fit "$valid"
+  rescore interpolated lm --ngram "$ngram" --ngram-fit "$valid"
+  rescore 4gram lm --ngram "$ngram" --ngram-weight 1
+  "$python" "$(dirname "$0")/compare.py" "$data/librispeech-nbest/test_other/ref" \
+    "$out"/{4gram,unnormalized,both-ways,context,streamed}.txt
 fi
