@@ -8,13 +8,22 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nnlm needs Python 3.11 or later; set PYTHON")'
   "$python" -m venv .venv
 fi
+
+install() {
+  # KenLM is built from source. Python compiles the few modules that are used when it imports them.
+  CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-2} .venv/bin/pip install --quiet --no-compile "$@"
+}
+
 for extra in "" "$@"; do
   stamp=.venv/installed-${extra:-nnlm}
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "installing nnlm${extra:+[$extra]} into .venv" >&2
-    # KenLM is built from source. Python compiles the few modules that are used when it imports them.
-    CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-2} \
-      .venv/bin/pip install --quiet --no-compile --editable ".${extra:+[$extra]}"
+    if [ "$extra" = test ]; then # the two slowest, side by side
+      install --no-deps kenlm &
+      install "$(grep -o 'torch==[0-9.]*' pyproject.toml)"
+      wait $!
+    fi
+    install --editable ".${extra:+[$extra]}"
     cp pyproject.toml "$stamp"
   fi
 done

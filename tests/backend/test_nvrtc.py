@@ -52,9 +52,10 @@ def test_a_kernel_cannot_write_to_what_its_operation_only_reads(nvrtc):
     ("real", "architecture"), [("float32", "sm_80"), ("float32", "sm_90"), ("float64", "sm_90")]
 )
 def test_kernels_compile_without_warnings(nvrtc, real, architecture):
-    """For what they are tuned for, a spilled register is a warning too."""
-    spills = ["--ptxas-options=--warn-on-spills"] if (real, architecture) == ("float32", "sm_90") else []
-    status, log, cubin = compiled(nvrtc, source(np.dtype(real)), architecture, *spills)
+    """For what they are tuned for, a spilled register is a warning too. The others need no optimizing."""
+    tuned = (real, architecture) == ("float32", "sm_90")
+    option = "--ptxas-options=--warn-on-spills" if tuned else "--Ofast-compile=max"
+    status, log, cubin = compiled(nvrtc, source(np.dtype(real)), architecture, option)
     assert (status, log) == (0, "")
     entries = [entry_name(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, np.dtype(real))]
     assert all(f".text.{entry}\0".encode() in cubin for entry in [*entries, "fused"])
