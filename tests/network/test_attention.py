@@ -105,7 +105,7 @@ def test_a_pointer_needs_words_as_wide_as_its_input():
         "name: p, type: pointer, order: 5, words: e",
         "type: softmax",
     )
-    with pytest.raises(InputError, match="layer 'p.heads': its input is 6 wide, and what it attends to 4"):
+    with pytest.raises(InputError, match=r"'p\.heads': its input is 6 wide, and what it attends to 4"):
         Graph(model(*case), schema())
 
 
