@@ -2,7 +2,7 @@
 # gpu_check.sh [STAGE...]                 on a GPU machine: run these stages, or all, going on after a failure
 # gpu_check.sh --bundle [PYTHON VERSION]  on a networked machine: fill wheelhouse/ for an offline GPU node
 #
-# The stages, most telling first: commands, tests, small, medium, large, sanitizer. docs/gpu.md explains them.
+# The stages, most telling first: commands, tests, tailored, small, medium, large, sanitizer. docs/gpu.md explains them.
 # PYTHON chooses the interpreter; the default is .venv's, or else python3. BENCHMARK has more benchmark options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -47,6 +47,10 @@ run_stage() {
     case $1 in
         commands) "${pytest[@]}" --numprocesses 2 tests/cli/test_on_cuda.py ;;
         tests) "${pytest[@]}" --numprocesses auto --maxprocesses 12 tests/backend tests/network ;;
+        tailored)
+            NNLM_CUDA_TAILOR_AFTER=0 "${pytest[@]}" --numprocesses auto --maxprocesses 12 \
+                tests/backend/test_fusion.py tests/network/test_steps.py
+            ;;
         small) "${benchmark[@]}" --batch-size 32 ;;
         medium) "${benchmark[@]}" --batch-size 250 ;;
         large) "${benchmark[@]}" --batch-size 2000 ;;
@@ -58,7 +62,7 @@ run_stage() {
     esac
 }
 
-[[ $# -gt 0 ]] || set -- commands tests small medium large sanitizer
+[[ $# -gt 0 ]] || set -- commands tests tailored small medium large sanitizer
 failed=()
 for stage; do
     echo "== $stage"

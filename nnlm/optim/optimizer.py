@@ -87,7 +87,9 @@ class Optimizer:
         dense = [piece for piece in pieces if not specs[piece[2]].rows and piece[2] not in self._matrices]
         self._dense = [(self._method, ops.array(dense, np.int64), self._rules)] if dense else []
         if isinstance(chosen, Muon) and self._matrices:
-            self._muon = Orthogonalizer(ops, list(self._matrices.values()), chosen.iterations)
+            shapes = list(self._matrices.values())
+            # Matrices that share buffers must wait for each other.
+            self._muons = [Orthogonalizer(ops, shapes, chosen.iterations) for _ in range(ops.device.streams)]
             own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
             scales = {index: rate_scale(shape) for index, shape in self._matrices.items()}
             self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
@@ -106,10 +108,11 @@ class Optimizer:
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
         unused, nothing = 2 - len(moments), self.parameters.flat[:0]
-        for index in self._matrices:
+        for number, index in enumerate(self._matrices):
             name, rule = self._names[index], self._rules[index : index + 1].flat
             velocity = self.parameters.view(name, moments[0])
-            self._muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+            muon = self._muons[number % len(self._muons)]
+            muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
         for method, pieces, rules in self._dense:
             state = self.parameters.flat, self.gradients.flat, *moments, *[nothing] * unused
             ops.update_dense(method, state, pieces, rules, *shared)

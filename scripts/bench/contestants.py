@@ -34,6 +34,8 @@ RATE_SCALE = 0.1  # there is no warm-up
 
 
 class Contestant:
+    first_steps = 3  # that are slow
+
     def __init__(self, workload, corpus_path):
         self.config = workload.load(corpus_path)
         self.settings = settings = self.config.training
@@ -73,7 +75,7 @@ class Contestant:
 
     def warm_up(self, seconds):
         """Utterances come in many lengths, and the first step of each is slow for every contestant."""
-        for _ in range(self.epoch_steps if self.chunker.whole else 3):
+        for _ in range(self.epoch_steps if self.chunker.whole else self.first_steps):
             self.step(next(self.chunks))
         self.time(seconds)
 
@@ -91,6 +93,8 @@ class Nnlm(Contestant):
         self.numbers = itertools.count()
         self.stepper, self.products, self.multiply_adds = None, {}, {}
         self.evaluator = None
+        if device != "cpu":
+            self.first_steps += self.parameters.ops.device.tailor_after or 0
         chunks = itertools.islice(self.chunker.epoch(0), 101)
         self.typical = statistics.median_low((len(c.position), at, c) for at, c in enumerate(chunks))[2]
 

@@ -18,6 +18,8 @@
 #define __launch_bounds__(threads, blocks)
 #define __grid_constant__ &
 #define __shared__ static
+#define ASSUME(fact) \
+    if (!(fact)) abort()
 #define UNWATCHED __attribute__((no_sanitize("thread"), noinline))  // by races.h
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 

@@ -30,7 +30,7 @@ struct QueryTile {
         return (x.rows - Index(frames - frame) * lanes + lane) * x.columns + head * depth;
     }
 
-    __device__ bool has(Reals x, int frame) const { return Index(frames - frame) * lanes <= x.rows; }
+    __device__ int earliest(Reals x) const { return frames - int(x.rows) / lanes; }
 
     __device__ bool sees(int k, int key) const {
         int frame = start + k, distance = frame - key;
@@ -49,10 +49,12 @@ struct QueryTile {
 
     template <class Pack>
     __device__ void dots(Reals a, Reals b, int key, Real (&out)[TILE], int packs) const {
-        LOOP(j, 0, packs, 1) {
-            Pack right = packs_of<Pack>(b, offset(b, key), depth)[j];
-            UNROLLED(k, TILE) if (k < queries) {
-                Pack left = packs_of<Pack>(a, offset(a, start + k), depth)[j];
+        Array<Pack> own = packs_of<Pack>(b, offset(b, key), depth);
+        Index first = offset(a, start), step = lanes * a.columns;
+        _Pragma("unroll 2") for (int j = 0; j < packs; j++) {
+            Pack right = own[j];
+            UNROLLED(k, TILE) {  // past the last query it repeats that one, so that no load waits for a branch
+                Pack left = packs_of<Pack>(a, first + smaller(k, queries - 1) * step, depth)[j];
                 UNROLLED(c, Pack::SIZE) out[k] += left[c] * right[c];
             }
         }
@@ -93,8 +95,9 @@ __device__ inline Real weighted(Real weight, Real x) { return weight == 0 ? 0 : 
 __device__ inline void sum_over_keys(
     const QueryTile& tile, const Real (*table)[TILE], Reals x, int first, Index column, Real (&sums)[TILE]) {
     UNROLLED(k, TILE) sums[k] = 0;
-    LOOP(j, 0, smaller(int(blockDim.x), tile.key_stop - first), 1) {
-        Real number = x[tile.offset(x, first + j) + column];
+    Index start = tile.offset(x, first) + column, step = tile.lanes * x.columns;
+    LONG_LOOP(j, smaller(int(blockDim.x), tile.key_stop - first)) {
+        Real number = x[start + j * step];
         UNROLLED(k, TILE) sums[k] += weighted(table[j][k], number);
     }
 }
@@ -104,16 +107,17 @@ __device__ inline void sum_over_queries(
     const QueryTile& tile, const Real (*table)[TILE], Reals x, int first, Index column, Out<Reals> out) {
     Real numbers[TILE];
     UNROLLED(k, TILE) numbers[k] = k < tile.queries ? x[tile.offset(x, tile.start + k) + column] : 0;
-    LOOP(j, 0, smaller(int(blockDim.x), tile.key_stop - first), 1) {
-        if (!tile.has(out, first + j)) continue;
+    Index start = tile.offset(out, first) + column, step = tile.lanes * out.columns;
+    int stop = smaller(int(blockDim.x), tile.key_stop - first);
+    for (int j = larger(0, tile.earliest(out) - first); j < stop; j++) {
         Real sum = 0;
         UNROLLED(k, TILE) sum += weighted(table[j][k], numbers[k]);
-        atomicAdd(&out[tile.offset(out, first + j) + column], sum);
+        atomicAdd(&out[start + j * step], sum);
     }
 }
 
 KERNEL(attention) {
-    __shared__ Real weights[ATTENTION_KEYS][TILE];
+    alignas(16) __shared__ Real weights[ATTENTION_KEYS][TILE];
     FOR_ROWS(number, QueryTile::count(query, bias, lanes)) {
         QueryTile tile(number, query, bias, position, lanes, order);
         RunningSoftmax softmax[TILE];
@@ -138,7 +142,7 @@ KERNEL(attention) {
 }
 
 KERNEL(attention_backward) {
-    __shared__ Real weights[ATTENTION_KEYS][TILE], errors[ATTENTION_KEYS][TILE];
+    alignas(16) __shared__ Real weights[ATTENTION_KEYS][TILE], errors[ATTENTION_KEYS][TILE];
     FOR_ROWS(number, QueryTile::count(query, bias, lanes)) {
         QueryTile tile(number, query, bias, position, lanes, order);
         RunningSoftmax softmax[TILE];

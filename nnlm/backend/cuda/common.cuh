@@ -8,6 +8,7 @@
 #ifndef CHECK_INDEX  // the tests' host build checks every access
 #define CHECK_INDEX(i, count)
 #define CHECK_ALIGNMENT(pointer)
+#define ASSUME(fact) __builtin_assume(fact)
 #endif
 
 typedef long long Index;
@@ -51,6 +52,8 @@ typedef Array<Index> Longs;
 // Each loop strides over the grid, so a grid may be smaller than the work. Most take a single turn, and
 // to unroll one the compiler would count its turns by a slow division.
 #define LOOP(i, start, count, step) _Pragma("unroll 1") for (Index i = (start); i < (count); i += (step))
+// For long loops of loads, which then wait for memory together.
+#define LONG_LOOP(i, count) _Pragma("unroll 8") for (int i = 0; i < (count); i++)
 #define STRIDE(i, count, block, thread, in_block, block_size) \
     LOOP(i, FUSED ? in_block : Index(blockIdx.block) * blockDim.thread + threadIdx.thread, count, \
          FUSED ? block_size : Index(gridDim.block) * blockDim.thread)
@@ -179,7 +182,7 @@ __device__ inline void add_column_sums(Index rows, Index columns, Out<Reals> out
     if constexpr (FUSED) {  // `out` is the block's own
         FOR_EACH(j, columns) {
             Pack sum = 0;
-            FOR_STRIP_ROWS(i, rows) sum += term(i, j);
+            UNROLLED(i, FUSED_BLOCK / WARP) if (i < rows) sum += term(i, j);
             packs_of<Pack>(out, 0, out.size())[j] += sum;
         }
     } else {

@@ -1,19 +1,20 @@
 """A GPU as a device. Programs and copies go in order into one stream, and only `read` waits for it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from nnlm.backend.cuda.bfloat16 import with_rounded_operands
-from nnlm.backend.cuda.branches import place_in_streams
+from nnlm.backend.cuda.branches import STREAMS, place_in_streams
 from nnlm.backend.cuda.driver import Driver
 from nnlm.backend.cuda.fused import FusedLaunch, as_launches
 from nnlm.backend.cuda.launch import Launch, Product
 from nnlm.backend.cuda.memory import Allocation
 from nnlm.backend.cuda.source import source
+from nnlm.backend.cuda.tailored import tailor, tailored_source
 from nnlm.backend.device import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -56,36 +57,53 @@ class _Staging:
 
 @final
 class _Replay:
-    """Launches its steps one by one the first time, which loads their code, and as one graph from then on."""
+    """Launches its steps one by one the first time, which loads their code, and as one graph from then on.
 
-    def __init__(self, steps: list[Program], capture: Callable[[], Program] | None, calls: object) -> None:
-        self._steps = steps
-        self._calls = calls  # a graph holds addresses, not the arrays behind them
-        self._capture = capture
-        self._warm = False
+    Once it has run often enough to repay the compiling, it starts again with tailored kernels.
+    """
+
+    def __init__(self, device: "CudaDevice", items: list[Call | Loop]) -> None:
+        self._device = device
+        self._items = items  # a graph holds addresses, not the arrays behind them
+        self._runs = 0
+        self._start(device.steps(items, tailored=False))
+
+    def _start(self, steps: list[Program]) -> None:
+        self._steps, self._warm = steps, False
         self._graph: Program | None = None
 
     def __call__(self) -> None:
-        if self._warm and self._capture and not self._graph:
-            self._graph = self._capture()  # records, but runs nothing
+        device = self._device
+        if self._runs == device.tailor_after:
+            self._start(device.steps(self._items, tailored=True))
+        if self._warm and device.graphs and self._items and not self._graph:
+            self._graph = device.driver.capture(self._steps, place_in_streams(self._items))  # runs nothing
         for step in [self._graph] if self._graph else self._steps:
             step()
         self._warm = True
+        self._runs += 1
+
+
+def _pairs(item: Call | Loop) -> list[tuple[Call, Call]]:
+    """Each call, with the same call in the next turn of its loop."""
+    return [(item, item)] if isinstance(item, Call) else list(zip(item.first, item.second, strict=True))
 
 
 @final
 class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
+    streams = STREAMS
     unfusable = frozenset()
 
-    def __init__(self, driver: Driver, graphs: bool = True) -> None:
+    def __init__(self, driver: Driver, graphs: bool = True, tailor_after: int | None = None) -> None:
+        """`tailor_after` counts a program's runs before its fused calls get kernels of their own."""
         self.driver = driver
-        self.graphs = graphs
+        self.graphs, self.tailor_after = graphs, tailor_after
         self.ranks = Ranks()
         self.description = driver.description
         self._staging = _Staging(driver)
-        self._modules: dict[np.dtype[Any], Callable[[str], int]] = {}
+        self._modules: dict[str, Callable[[str], int]] = {}  # by their source
 
     def connect(self, ranks: Ranks) -> None:
         """All ranks must call this together."""
@@ -123,19 +141,26 @@ class CudaDevice(Device):
         return list(with_rounded_operands(as_launches(calls), self._allocation))
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
-        items = self.launches(calls)
-        steps = [self._step(item) for item in items]
+        return _Replay(self, self.launches(calls))
 
-        def capture() -> Program:
-            return self.driver.capture(steps, place_in_streams(items))
+    def steps(self, items: Sequence[Call | Loop], tailored: bool) -> list[Program]:
+        """A function for each item, which queues it."""
+        pairs = [pair for item in items for pair in _pairs(item) if tailored and pair[0].members]
+        own = {id(call): tailor(call, following) for call, following in pairs}
+        module = self._module(tailored_source(own.values(), pairs[0][0].real)) if own else None
+        kernels = {number: module(kernel.entry) for number, kernel in own.items()} if module else {}
+        return [self._step(item, kernels) for item in items]
 
-        return _Replay(steps, capture if self.graphs and items else None, items)
+    def _module(self, text: str) -> Callable[[str], int]:
+        if text not in self._modules:
+            self._modules[text] = self.driver.load(text)
+        return self._modules[text]
 
-    def _step(self, item: Call | Loop) -> Program:
+    def _step(self, item: Call | Loop, tailored: Mapping[int, int]) -> Program:
         """A loop's body is planned once, however many turns it takes."""
+        body = [self._plan(call, following, tailored.get(id(call))) for call, following in _pairs(item)]
         if isinstance(item, Call):
-            return partial(self._plan(item, item), 0)
-        body = list(map(self._plan, item.first, item.second))
+            return partial(body[0], 0)
 
         def run_loop() -> None:
             for turn in range(item.turns):
@@ -144,7 +169,7 @@ class CudaDevice(Device):
 
         return run_loop
 
-    def _plan(self, call: Call, following: Call) -> Callable[[int], None]:
+    def _plan(self, call: Call, following: Call, tailored: int | None) -> Callable[[int], None]:
         """A function that queues the call of a given turn."""
         if call.kernel == "gemm":
             product = Product(call, following)
@@ -155,9 +180,7 @@ class CudaDevice(Device):
         launch = FusedLaunch(call, following) if call.members else Launch(call, following)
         if 0 in launch.shape.grid:
             return lambda turn: None
-        if call.real not in self._modules:
-            self._modules[call.real] = self.driver.load(source(call.real))
-        kernel = self._modules[call.real](launch.entry)
+        kernel = tailored or self._module(source(call.real))(launch.entry)
 
         def queue(turn: int) -> None:
             launch.move_to(turn)

@@ -1,4 +1,4 @@
-// The kernel of fused calls. A block takes a row for each threadIdx.y through all members, and then the next rows.
+// What the kernels of fused calls share. A block takes a row for each threadIdx.y through all members, and then the next rows.
 // Arrays that only pass from member to member stay in shared memory, and so do sums until the block is done.
 
 // A member's code, or one of its arguments. fused.py writes them.
@@ -13,10 +13,6 @@ struct Plan {
     Index rows;
     int member_slots, sums;
     Slot slots[SLOTS];
-};
-
-struct alignas(16) Room {
-    char bytes[SHARED_BYTES];
 };
 
 // The rows at hand, which make arguments of slots.
@@ -40,31 +36,43 @@ struct Rows {
     }
 };
 
-// Runs the member that starts at this slot, and returns how many slots it has. source.py writes it.
-__device__ inline int run_member(const Slot* slots, Rows rows);
+// A slot of the plan, with all but its value known to the compiler.
+template <int STEP, int ROWS, int ROWS_A_ROW, int COLUMNS, int SHARED>
+__device__ inline Slot known(const Slot& slot) {
+    return {slot.value, STEP, ROWS, ROWS_A_ROW, COLUMNS, SHARED, 0};
+}
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
 #undef __grid_constant__
 #define __grid_constant__
 #endif
 
-extern "C" __global__ void __launch_bounds__(FUSED_BLOCK, 4) fused(const Plan __grid_constant__ plan) {
+template <int BYTES, class Members>
+__device__ inline void run_fused(const Plan& plan, Members run_members) {
     constexpr bool FUSED = true;
+    struct alignas(16) Room {
+        char bytes[BYTES];
+    };
     __shared__ Room room;
     char* shared = room.bytes;
     const Slot* sums = plan.slots + plan.member_slots;
-    for (int s = 0; s < plan.sums; s++) FOR_EACH(j, sums[s].rows) reinterpret_cast<Real*>(shared + sums[s].step)[j] = 0;
+    LOOP(s, 0, plan.sums, 1) FOR_EACH(j, sums[s].rows) reinterpret_cast<Real*>(shared + sums[s].step)[j] = 0;
     __syncthreads();
 
-    for (Index first = blockIdx.x * blockDim.y; first < plan.rows; first += gridDim.x * blockDim.y) {
-        Rows rows = {shared, first, smaller(Index(blockDim.y), plan.rows - first)};
-        for (int at = 0; at < plan.member_slots;) {
-            at += run_member(plan.slots + at, rows);
-            __syncthreads();  // the next member may share the rows out differently
-        }
-    }
+    LOOP(first, blockIdx.x * blockDim.y, plan.rows, gridDim.x * blockDim.y)
+        run_members(Rows{shared, first, smaller(Index(blockDim.y), plan.rows - first)});
 
-    for (int s = 0; s < plan.sums; s++)
-        FOR_EACH(j, sums[s].rows)
-            atomicAdd(reinterpret_cast<Real*>(sums[s].value) + j, reinterpret_cast<Real*>(shared + sums[s].step)[j]);
+    LOOP(s, 0, plan.sums, 1) FOR_EACH(j, sums[s].rows)
+        atomicAdd(reinterpret_cast<Real*>(sums[s].value) + j, reinterpret_cast<Real*>(shared + sums[s].step)[j]);
+}
+
+// Asks for these rows of an array ahead of its member, so that the members' waits for memory overlap.
+__device__ inline void prefetch(Slot slot, Rows rows) {
+#ifdef __CUDA_ARCH__
+    constexpr bool FUSED = true;
+    constexpr int LINE = 128;
+    const char* start = reinterpret_cast<const char*>(rows.index(slot));
+    FOR_EACH(line, (int(rows.count) * slot.step + LINE - 1) / LINE)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + line * LINE));
+#endif
 }

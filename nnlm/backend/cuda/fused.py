@@ -17,7 +17,7 @@ _WIDEST_ROW = 16 << 10  # bytes. Wider ones need more threads than a block has, 
 _PLAN, _SLOT = struct.Struct("qii"), struct.Struct("qiiiiii")  # as in fused.cuh
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     value: int
     step: int = 0
     rows: int = 0
@@ -35,15 +35,15 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % 16
 
 
-def _shared_places(call: Call) -> dict[int, int]:
-    """Offsets in shared memory, by address: of all sums, and then of the unkept arrays that fit."""
+def shared_places(call: Call) -> tuple[dict[int, int], int]:
+    """Offsets in shared memory, by address, of all sums and of the unkept arrays that fit; and its size."""
     places, used, block_rows = {}, 0, fused(call.rows).block[1]
     for out in _sums(call.members):
         places[out.address], used = used, used + _aligned(out.nbytes)
     for address, size in row_bytes(call.members).items():
         if address in call.unkept and used + size * block_rows <= SHARED_BYTES:
             places[address], used = used, used + _aligned(size * block_rows)
-    return places
+    return places, used
 
 
 def _fits(members: Sequence[Call]) -> bool:
@@ -71,7 +71,7 @@ def _launches(call: Call) -> Iterator[Call]:
             yield run[0]
         elif len(runs) == 1:
             whole = call._replace(members=run)
-            yield whole._replace(unkept=call.unkept.intersection(_shared_places(whole)))
+            yield whole._replace(unkept=call.unkept.intersection(shared_places(whole)[0]))
         else:
             yield call._replace(members=run, unkept=frozenset())
 
@@ -89,28 +89,28 @@ def as_launches(recording: Iterable[Call | Loop]) -> Iterator[Call | Loop]:
             yield from each([item])
 
 
-def _member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[_Slot]:
-    yield _Slot(member_codes(call.real)[call.kernel, pack])
+def member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot]:
+    yield Slot(member_codes(call.real)[call.kernel, pack])
     first, second = (
         kernel_values(call._replace(arguments=on_rows(call, row, 1, {})), pack) for row in (0, 1)
     )
     for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
         value, then = first[parameter.name], second[parameter.name]
         if not isinstance(value, PackedArray):
-            yield _Slot(value, then - value)
+            yield Slot(value, then - value)
             continue
         rows = (0, value.rows) if parameter.by_row else (value.rows, 0)
         if isinstance(argument, Array) and argument.address in shared:
-            yield _Slot(shared[argument.address], 0, *rows, value.columns, shared=True)
+            yield Slot(shared[argument.address], 0, *rows, value.columns, shared=True)
         else:
-            yield _Slot(value.address, then.address - value.address, *rows, value.columns)
+            yield Slot(value.address, then.address - value.address, *rows, value.columns)
 
 
 def _plan(call: Call, packs: Sequence[int]) -> bytes:
-    shared, sums = _shared_places(call), _sums(call.members)
+    (shared, _), sums = shared_places(call), _sums(call.members)
     members = zip(call.members, packs, strict=True)
-    slots = [slot for member, pack in members for slot in _member_slots(member, pack, shared)]
-    ends = [_Slot(out.address, shared[out.address], out.size) for out in sums]
+    slots = [slot for member, pack in members for slot in member_slots(member, pack, shared)]
+    ends = [Slot(out.address, shared[out.address], out.size) for out in sums]
     packed = _PLAN.pack(call.rows, len(slots), len(sums)) + b"".join(_SLOT.pack(*s, 0) for s in slots + ends)
     return packed.ljust(_PLAN.size + SLOTS * _SLOT.size, b"\0")
 
@@ -124,6 +124,11 @@ def _pack_size(member: Call, following: Call) -> int:
     return min(map(pack_size, rows))
 
 
+def pack_sizes(call: Call, following: Call) -> list[int]:
+    """Of each member."""
+    return list(map(_pack_size, call.members, following.members))
+
+
 @final
 class FusedLaunch:
     """Like a `Launch`."""
@@ -131,8 +136,8 @@ class FusedLaunch:
     entry = FUSED
 
     def __init__(self, call: Call, following: Call) -> None:
-        packs = list(map(_pack_size, call.members, following.members))
-        self.shape = fused(call.rows)
+        packs = pack_sizes(call, following)
+        self.shape = fused(call.rows, summing=bool(_sums(call.members)))
         self._first = np.frombuffer(_plan(call, packs), np.int64)
         self._move = (
             0 if following is call else np.frombuffer(_plan(following, packs), np.int64) - self._first

@@ -60,10 +60,13 @@ def pack_size(call: Call) -> int:
     for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
         if argument is None:
             continue
+        packed = LAYOUTS[call.kernel].is_packed(parameter.name)
+        if parameter.by_row and not packed:  # a row's own figures, such as its moments, go one by one
+            continue
         if isinstance(argument, Array) and parameter.kind is Kind.REALS and argument.address % (4 * PACK):
             return 1
         columns = argument.shape[-1] if isinstance(argument, Array) else argument
-        if LAYOUTS[call.kernel].is_packed(parameter.name) and columns % PACK:
+        if packed and columns % PACK:
             return 1
     return PACK
 

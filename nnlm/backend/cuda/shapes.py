@@ -68,7 +68,8 @@ def strips(rows: float, columns: int, sums: int = 1) -> Shape:
     return _shape((sums, across, min(rows / down, _MOST_SUMMING_BLOCKS / max(1, sums * across))), STRIP, down)
 
 
-def fused(rows: int) -> Shape:
+def fused(rows: int, summing: bool = False) -> Shape:
     """A warp a row, or a whole block if the rows are too few to fill a GPU."""
     down = FUSED_BLOCK // WARP if rows >= 1024 else 1
-    return _shape((min(rows / down, 4 * _MOST_SUMMING_BLOCKS), 1, 1), FUSED_BLOCK // down, down)
+    most = _MOST_SUMMING_BLOCKS if summing else MOST_BLOCKS
+    return _shape((min(rows / down, most), 1, 1), FUSED_BLOCK // down, down)
