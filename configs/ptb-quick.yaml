@@ -1,4 +1,4 @@
-# A good Penn Treebank model in minutes: ptb-pointer.yaml at the size of ptb-fast.yaml.
+# A good Penn Treebank model in minutes: ptb-fast.yaml with a pointer, Muon and gated linear units, which pay under Muon.
 model:
   blocks:
     gated:
