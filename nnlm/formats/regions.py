@@ -1,0 +1,105 @@
+"""Labelled stretches of time: NIST's RTTM and CTM, or lines of `key start end label`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from nnlm.errors import InputError
+from nnlm.formats.kaldi_tables import plain_suffix
+from nnlm.formats.text import display_name, read_lines, split_words
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_CHANNEL = re.compile(r"\w+", re.ASCII)
+_LONGEST = 1e9  # seconds
+_RTTM_TYPES = re.compile(
+    r"SPEAKER|SPKR-INFO|SEGMENT|NOSCORE|NO_RT_METADATA|LEXEME|NON-LEX|NON-SPEECH|FILLER|EDIT|IP|SU|CB|A/P"
+)
+
+
+class Region(NamedTuple):
+    start: float  # seconds
+    end: float
+    label: str
+    where: str  # its file and line
+
+
+_Keyed: TypeAlias = tuple[str, Region] | None  # None for a line that marks no region
+
+
+def read_regions(path: Path) -> dict[str, list[Region]]:
+    """Each key's regions, by their starts. They may overlap. The first line tells the format."""
+    regions: dict[str, list[Region]] = {}
+    parse = None
+    for fields, where in _lines(path):
+        if parse is None:
+            parse = _rttm if _is_rttm(path, fields) else _ctm if _is_ctm(path, fields) else _plain
+        if keyed := parse(fields, where):
+            regions.setdefault(keyed[0], []).append(keyed[1])
+    if not regions:
+        raise InputError(
+            f"{display_name(path)} has no regions; give RTTM's SPEAKER lines, CTM, or 'key start end label'"
+        )
+    return {key: sorted(own) for key, own in regions.items()}
+
+
+def _lines(path: Path) -> Iterator[tuple[list[str], str]]:
+    """Without blank lines and comments."""
+    lines = (line for batch in read_lines(path) for line in batch)
+    for number, fields in enumerate(map(split_words, lines), 1):
+        if fields and fields[0] != "#" and not fields[0].startswith(";;"):
+            yield fields, f"{display_name(path)}, line {number}"
+
+
+def _is_rttm(path: Path, fields: list[str]) -> bool:
+    return plain_suffix(path) == ".rttm" or (len(fields) >= 8 and bool(_RTTM_TYPES.fullmatch(fields[0])))
+
+
+def _is_ctm(path: Path, fields: list[str]) -> bool:
+    has_channel = len(fields) >= 5 and _CHANNEL.fullmatch(fields[1])
+    return plain_suffix(path) == ".ctm" or bool(has_channel and all(map(_NUMBER.fullmatch, fields[2:4])))
+
+
+def _rttm(fields: list[str], where: str) -> _Keyed:
+    if len(fields) < 8 or not _RTTM_TYPES.fullmatch(fields[0]):
+        raise _wrong_form(fields, where, "SPEAKER key 1 start duration <NA> <NA> label <NA> <NA>")
+    if fields[0] != "SPEAKER":
+        return None
+    start, duration = _seconds(fields[3], where), _seconds(fields[4], where)
+    label = "speech" if fields[7] == "<NA>" else fields[7]
+    return fields[1], Region(start, round(start + duration, 9), label, where)
+
+
+def _ctm(fields: list[str], where: str) -> _Keyed:
+    if len(fields) < 5 or not _CHANNEL.fullmatch(fields[1]):
+        raise _wrong_form(fields, where, "key 1 start duration word")
+    start, duration = _seconds(fields[2], where), _seconds(fields[3], where)
+    return fields[0], Region(start, round(start + duration, 9), fields[4], where)
+
+
+def _plain(fields: list[str], where: str) -> _Keyed:
+    if len(fields) < 4:
+        raise _wrong_form(fields, where, "key start end label")
+    start, end, words = _seconds(fields[1], where), _seconds(fields[2], where), fields[3:]
+    if end < start:
+        raise InputError(
+            f"{where}: the region runs from {start:g} back to {end:g} s; give its end, not its duration"
+        )
+    if len(words) > 1 and "." in words[-1] and _NUMBER.fullmatch(words[-1]):
+        words.pop()  # a detector's score
+    return fields[0], Region(start, end, "_".join(words), where)
+
+
+def _seconds(field: str, where: str) -> float:
+    if not _NUMBER.fullmatch(field) or not 0 <= float(field) < _LONGEST:
+        raise InputError(
+            f"{where}: {field!r:.40} is not a time; write seconds from 0 on, like 1.5, and no header or title"
+        )
+    return float(field)
+
+
+def _wrong_form(fields: list[str], where: str, form: str) -> InputError:
+    return InputError(
+        f"{where} has {' '.join(fields)!r:.80}; write '{form}', "
+        "with spaces or tabs between the fields, and no header or title"
+    )
