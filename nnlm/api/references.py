@@ -6,11 +6,12 @@ from nnlm.data.corpus.schema import FEATURES, TARGETS
 from nnlm.data.speech.targets import Targets
 from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.errors import InputError
+from nnlm.formats.regions import NO_LABEL
 from nnlm.network.graph import Graph
 
 
 def read_as_in_training(references: list[Path], folder_labels: bool, graph: Graph) -> Targets:
-    """Transcripts, labels or alignments: whichever the model predicts. Without any, the inputs' own."""
+    """Transcripts, labels, regions or alignments: whichever the model predicts. Or else the inputs' own."""
     if TARGETS not in graph.needs.targets or not (spec := graph.schema[TARGETS]).symbolic:
         if not references and not folder_labels:
             return Targets()
@@ -26,5 +27,7 @@ def read_as_in_training(references: list[Path], folder_labels: bool, graph: Grap
         return Targets()
     if spec.per_sequence:
         return Targets(labels=references)
+    if NO_LABEL in spec.symbols:
+        return Targets(regions=references)
     classes = spec.width if spec.vocabulary else None
     return Targets(alignments=references, classes=classes, subsampled=graph.schema[FEATURES].subsample)

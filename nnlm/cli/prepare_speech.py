@@ -8,7 +8,7 @@ import click
 
 from nnlm.cli.options import COUNT, PATH, F
 from nnlm.cli.speech_options import speech_options, table_options
-from nnlm.cli.target_options import pop_targets, target_options
+from nnlm.cli.target_options import pop_targets, region_options, target_options
 from nnlm.errors import InputError
 from nnlm.outputs import check_hdf5_output
 
@@ -28,7 +28,9 @@ def _shared_options(command: F) -> F:
 
 @click.command()
 @_shared_options
+@region_options
 @speech_options
+@click.option("--keep-audio", is_flag=True, help="Store the samples too, for data.augment.")
 @click.option("--sample-rate", type=int, metavar="HZ", help="Resample; default: the first recording's.")
 @click.option("--mel-bins", type=int, metavar="N", help="Features a frame; default: 40.")
 @click.option("--frame-length", type=float, metavar="MS", help="Default: 25.")

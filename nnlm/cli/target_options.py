@@ -21,6 +21,8 @@ TARGET_OPTIONS = (
     "alignments",
     "classes",
     "subsampled",
+    "regions",
+    "region_label",
 )
 
 
@@ -46,7 +48,15 @@ def target_options(command: F) -> F:
     )(command)
 
 
+def region_options(command: F) -> F:
+    """Times need the frames' shift, which only recordings have."""
+    return combine(
+        _files_option("--regions", "A class a frame: RTTM, CTM, or 'key start end label' lines."),
+        click.option("--region-label", metavar="WORD", help="One label for all regions, which may overlap."),
+    )(command)
+
+
 def pop_targets(options: dict[str, Any]) -> "Targets":
     from nnlm.data.speech.targets import Targets
 
-    return Targets(**{name: options.pop(name) for name in TARGET_OPTIONS})
+    return Targets(**{name: options.pop(name) for name in TARGET_OPTIONS if name in options})

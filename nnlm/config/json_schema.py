@@ -32,6 +32,8 @@ def config_schema() -> dict[str, Any]:
     _allow(training, "clip", type_names("Clip"))
     training["init_from"] = schema["properties"]["init_from"]
     _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
+    for part, key in ("Augment", "speed"), ("Augment", "gain"), ("Noise", "snr"), ("Reverb", "rt60"):
+        _allow(parts[part]["properties"], key, parts[part]["properties"][key]["prefixItems"][0])
     _allow(parts, "TrainingCorpus", _PATH)
     _allow(parts["Fofe"]["properties"], "alpha", parts["Fofe"]["properties"]["alpha"]["items"])
     _allow(schema["properties"], "model", _PATH)

@@ -10,7 +10,8 @@ from nnlm.errors import InputError
 
 _PATH_KEY = re.compile(
     r"model|output|(training\.)?init_from|"
-    r"data\.(train(\.-?\d+(\.path)?)?|valid(\.[^.]+)?|test|vocabulary\.file|units\.model)"
+    r"data\.(train(\.-?\d+(\.path)?)?|valid(\.[^.]+)?|test|vocabulary\.file|units\.model|"
+    r"augment\.(noise|reverb)\.path)"
 )
 _MOST_KEYS = 4  # in data.train.0.path
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 from nnlm.backend.device import Precision
 from nnlm.config.corpora import TrainingCorpus, TrainingData, ValidationData
 from nnlm.config.model import ModelSettings
+from nnlm.data.augment.settings import Augment
 from nnlm.data.corpus.schema import Normalization
 from nnlm.data.text.units import UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
@@ -192,6 +193,7 @@ class DataSettings(Settings):
     units: Annotated[UnitSettings, _default_type("words")] = UnitSettings()
     normalize: Normalization | dict[str, Normalization] = "none"
     reverse: bool = False  # a backward language model
+    augment: Augment | None = None
 
     @property
     def is_mixture(self) -> bool:
@@ -223,9 +225,10 @@ class DataSettings(Settings):
         return training | self.validation | ({"test": self.test} if self.test else {})
 
     @model_serializer(mode="wrap")
-    def _without_forward_reading(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Readers of checkpoint format 1 refuse the key."""
-        return {key: value for key, value in dump(self).items() if (key, value) != ("reverse", False)}
+    def _without_unset_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Readers of checkpoint format 1 refuse these keys."""
+        unset = ("reverse", False), ("augment", None)
+        return {key: value for key, value in dump(self).items() if (key, value) not in unset}
 
 
 @final
@@ -241,4 +244,6 @@ class Config(Settings):
         """Whether it has settings that readers of checkpoint format 1 do not know."""
         data = self.data
         several = data.is_mixture or isinstance(data.valid, dict)
-        return bool(self.training.batch_frames or data.reverse or data.vocabulary.extend or several)
+        return bool(
+            self.training.batch_frames or data.reverse or data.vocabulary.extend or data.augment or several
+        )

@@ -9,6 +9,8 @@ from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import plain_suffix
 from nnlm.formats.text import display_name, read_lines, split_words
 
+NO_LABEL = "<none>"  # of the time outside all regions
+
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _CHANNEL = re.compile(r"\w+", re.ASCII)
 _LONGEST = 1e9  # seconds

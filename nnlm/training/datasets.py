@@ -1,4 +1,4 @@
-"""A run's corpora. Text is prepared into the run folder, and again only if it has changed."""
+"""A run's corpora. Text and noise are prepared into the run folder, and again only if they have changed."""
 
 import hashlib
 import logging
@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import final
 
 from nnlm.config.run import Config, Splice, VocabularySettings
+from nnlm.data.augment.originals import original_audio
+from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
+from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.data.corpus.weighted import Weighted, as_parts
 from nnlm.data.corpus.words import choose_words, word_counts
 from nnlm.data.source import is_corpus, open_data
@@ -46,6 +49,8 @@ def _graph(config: Config, schema: Schema) -> Graph:
     graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
     if data.reverse and TOKENS not in graph.needs.targets:
         raise InputError("data.reverse is for a language model, which predicts 'tokens'; leave it out")
+    if data.augment and (FEATURES not in graph.needs.inputs or TOKENS in schema):
+        raise InputError("data.augment is for a model that reads the 'features' of recordings; leave it out")
     check_output_names(graph)
     return graph
 
@@ -146,6 +151,25 @@ class Datasets:
         self.training = [
             Weighted(self.corpora[key], each.weight) for key, each in config.data.training.items()
         ]
+        self.sounds: dict[str, Waveforms] = {}  # by the keys of `Augment.folders`
+        self.sound_paths: dict[str, Path] = {}  # where they are after `keep`
+        self._audio_digests: dict[str, str] = {}
+        if config.data.augment:
+            self._open_audio(list(config.data.training), config.data.augment.folders, folder, stack)
+
+    def _open_audio(self, splits: list[str], sounds: dict[str, Path], folder: Path, stack: ExitStack) -> None:
+        filterbank, audio = original_audio([self.corpora[split] for split in splits])
+        for key, path in sounds.items():
+            recordings = SoundFolder(path, f"data.augment.{key}.path", filterbank)
+            source = self._audio_digests[f"audio.augment.{key}.path"] = recordings.fingerprint()
+            decoded = self.sound_paths[key] = folder / f"augment.{key}.h5"
+            if (previous := decoded_from(decoded)) != source:
+                decoded = self._stage(decoded, previous is None, stack)
+                recordings.decode(decoded, source)
+            self.sounds[key] = stack.enter_context(open_decoded(decoded))
+        self._audio_digests |= {
+            f"audio.{key}": each.digest() for key, each in zip(splits, audio, strict=True)
+        }
 
     def _prepared(
         self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, stack: ExitStack
@@ -156,18 +180,22 @@ class Datasets:
             previous = existing.attributes.get("source")
         if previous == source != _PIPED:
             return target
-        for key, path in self._given.items():
-            if target.exists() and path.exists() and target.samefile(path):
-                raise InputError(f"{key}: {target} would be replaced; give another --output")
-        if previous is None:
-            raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
-        staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
-        stack.enter_context(scratch(staged))
+        staged = self._stage(target, previous is None, stack)
         log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
         return staged
 
+    def _stage(self, target: Path, is_foreign: bool, stack: ExitStack) -> Path:
+        """Where to write what is to replace `target`."""
+        for key, path in self._given.items():
+            if target.exists() and path.exists() and target.samefile(path):
+                raise InputError(f"{key}: {target} would be replaced; give another --output")
+        if is_foreign:
+            raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
+        staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
+        return stack.enter_context(scratch(staged))
+
     def digests(self) -> dict[str, str]:
-        return {split: corpus.digest() for split, corpus in self.corpora.items()}
+        return {split: corpus.digest() for split, corpus in self.corpora.items()} | self._audio_digests
 
     def path(self, split: str) -> Path:
         """Where a corpus is after `keep`."""

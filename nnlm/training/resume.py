@@ -14,7 +14,7 @@ from nnlm.network.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 _MAY_CHANGE = {"epochs", "max_steps", "checkpoint_every", "validate_every", "log_every"}
-_DATA_SETTINGS = ("normalize", "splice", "subsample")  # the rest is known by its content
+_DATA_SETTINGS = ("normalize", "splice", "subsample", "augment")  # the rest is known by its content
 
 
 def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
@@ -48,9 +48,11 @@ def _vocabulary_differences(old: Schema, new: Schema) -> Iterator[str]:
 def _fixed_settings(config: Config) -> dict[str, Any]:
     """Those that cannot change during a run, by section."""
     data, training = config.data.plain(), config.training.plain()
+    for effect in config.data.augment.folders if config.data.augment else ():
+        data["augment"][effect]["path"] = "a folder"  # which is known by its content
     return {
         "model": config.model.plain(),
-        "data": {key: data[key] for key in _DATA_SETTINGS} | {"reverse": config.data.reverse},
+        "data": {key: data.get(key) for key in _DATA_SETTINGS} | {"reverse": config.data.reverse},
         "training": {key: value for key, value in training.items() if key not in _MAY_CHANGE},
     }
 
@@ -65,6 +67,8 @@ def _content_differences(config: Config, old: Mapping[str, str], new: Mapping[st
             yield f"data.{split} was added"
         else:
             yield f"data.{split} ({config.data.paths[split]}) has other content"
+    for key in (key for key in new if key.startswith("audio.") and old.get(key, new[key]) != new[key]):
+        yield f"data.{key.removeprefix('audio.')} has other audio"
     if old.get("init_from") != new.get("init_from"):
         yield "init_from is another model, or was added or removed"
     elif old.get("vocabulary") != new.get("vocabulary"):

@@ -13,9 +13,11 @@ import numpy as np
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
+from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Schema
+from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import with_per_word
 from nnlm.metrics.reports import Evaluation
@@ -47,6 +49,7 @@ class _Orders(NamedTuple):
     start: type[Start]
     schema: Schema
     corpora: list[Path]
+    sounds: dict[str, Path]
     progress: Progress
 
 
@@ -94,13 +97,15 @@ def train(
             if examples.test:  # only a trial, since it needs no room beside the step's buffers
                 planned_evaluator(parameters, examples.test, settings, "test")
             with refusing_large_chunks(settings, device):
-                trainer = _trainer(config, parameters, examples, progress)
+                trainer = _trainer(config, parameters, examples, datasets.sounds, progress)
                 check_room_to_save(graph, settings, device)
             start.load_into(trainer)
             datasets.keep()
             start.report_oovs(graph, datasets.corpora)
             paths = list(map(datasets.path, config.data.training))
-            device.ranks.share(_Orders(config, type(start), graph.schema, paths, progress))
+            device.ranks.share(
+                _Orders(config, type(start), graph.schema, paths, datasets.sound_paths, progress)
+            )
             del start  # and with it a copy of the weights
             folder.begin(config, progress.validations)
             stack.enter_context(logging_to(folder.log))
@@ -120,14 +125,20 @@ def follow(device: Device) -> None:
     graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
     with ExitStack() as stack:
         examples = _Examples([graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora])
-        trainer = _trainer(config, Parameters(Ops(device), graph), examples, orders.progress)
+        sounds = {key: stack.enter_context(open_decoded(path)) for key, path in orders.sounds.items()}
+        trainer = _trainer(config, Parameters(Ops(device), graph), examples, sounds, orders.progress)
         orders.start(config).load_into(trainer)
         trainer.run()
 
 
-def _trainer(config: Config, parameters: Parameters, examples: _Examples, progress: Progress) -> Trainer:
-    own_lanes = parameters.ops.device.ranks.lanes(config.training.batch_size)
-    source = training_source(parameters.graph, examples.train, config, own_lanes)
+def _trainer(
+    config: Config,
+    parameters: Parameters,
+    examples: _Examples,
+    sounds: Mapping[str, Waveforms],
+    progress: Progress,
+) -> Trainer:
+    source = training_source(parameters.graph, examples.train, sounds, config, parameters.ops.device.ranks)
     labels = max((n for n in map(longest_transcript, examples.train) if n is not None), default=None)
     return Trainer(config, parameters, source, progress, labels=labels, valid=examples.valid)
 

@@ -1,17 +1,22 @@
 """One training step, recorded once and replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import final
 
 from nnlm.backend.device import Array
+from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
+from nnlm.data.augment.originals import original_audio
+from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
 from nnlm.data.batching.mixture import Mixture
 from nnlm.data.batching.source import ChunkSource
+from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.errors import InputError
+from nnlm.machine import usable_cores
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
@@ -22,6 +27,7 @@ from nnlm.optim.exchange import Exchange
 from nnlm.optim.optimizer import Optimizer
 
 _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
+_MOST_AUGMENTING_THREADS = 4  # since they share Python's lock with the step
 
 
 def training_chunker(
@@ -52,15 +58,29 @@ def training_chunker(
 
 
 def training_source(
-    graph: Graph, parts: Sequence[Examples], config: Config, own: range | None = None
+    graph: Graph,
+    parts: Sequence[AlignedExamples],
+    sounds: Mapping[str, Waveforms],
+    config: Config,
+    ranks: Ranks,
 ) -> ChunkSource:
-    """`parts` are the examples of each corpus of `data.train`."""
-    chunker = partial(training_chunker, graph, settings=config.training, own=own)
-    if not config.data.is_mixture:
-        return chunker(parts[0])
-    return Mixture(
-        parts, [each.weight for each in config.data.training.values()], chunker, config.training.seed
-    )
+    """`parts` are the examples of each corpus of `data.train`, and `sounds` are for `data.augment`."""
+    data, settings = config.data, config.training
+    chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
+    weights = [each.weight for each in data.training.values()]
+    mixture = Mixture(parts, weights, chunker, settings.seed) if data.is_mixture else None
+    if not data.augment:
+        return mixture or chunker(parts[0])
+    if settings.reset == "never" and data.augment.speed != (1, 1):
+        raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
+    from nnlm.data.augment.epochs import AugmentedSource, Part, Recipe  # SciPy is slow to import
+    from nnlm.data.augment.rendering import Renderer
+
+    filterbank, audio = original_audio([part.corpus for part in parts])
+    renderer = Renderer(data.augment, sounds, filterbank)
+    threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
+    recipe = Recipe(list(map(Part, parts, audio)), renderer, graph.framing, settings.seed, threads)
+    return AugmentedSource(recipe, data.augment.speed, mixture, chunker)
 
 
 @final

@@ -79,31 +79,31 @@ class AlignedExamples:
         self.transcripts: dict[str, Transcripts] = {}
         self._rows: dict[str, Reader] = {}
         self._orders: dict[str, list[int]] = {}  # of the streams whose columns are not in the model's order
-        self._readers: dict[str, Reader] = {}
+        self.readers: dict[str, Reader] = {}
         for name in dict.fromkeys(needs.inputs + needs.targets):
             if name not in corpus.streams or (
                 schema[name].symbolic and not scoring and name not in needs.inputs
             ):
-                self._readers[name] = partial(_repeated, _nothing(schema[name]))
+                self.readers[name] = partial(_repeated, _nothing(schema[name]))
             elif name in needs.transcripts:
                 self.transcripts[name] = self._transcripts(name)
-                self._readers[name] = self.transcripts[name].read
+                self.readers[name] = self.transcripts[name].read
             elif not (self._text and name == TOKENS):
-                self._readers[name] = self._values(name, is_input=name in needs.inputs)
+                self.readers[name] = self._values(name, is_input=name in needs.inputs)
         self.masks = [name for name in MASKS if name in corpus.streams and scoring]
         for name in self.masks:
-            self._readers[name] = self._mask(name)
+            self.readers[name] = self._mask(name)
         for name in needs.weights if scoring else ():
-            self._readers[name] = self._weights(name)
+            self.readers[name] = self._weights(name)
         for key, initial in needs.initial.items():
             if initial.name in self._rows and np.diff(self._stream(initial.name).offsets).max() > 1:
                 cause = "as an initial state it would give away the sequence's end; use model.warmup instead"
                 raise self._error(initial.name, cause)
-            self._readers[key] = self._initial(*initial)
+            self.readers[key] = self._initial(*initial)
 
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
         streams = self._text.fetch(sequence, frame) if self._text else {}
-        return streams | {key: read(sequence, frame) for key, read in self._readers.items()}
+        return streams | {key: read(sequence, frame) for key, read in self.readers.items()}
 
     def rows(self, name: str, sequence: Indices, frame: Indices) -> Indices:
         """Where in a stream's data these frames' entries are: [n, spliced frames]; -1 for none."""
@@ -196,7 +196,7 @@ class AlignedExamples:
 
         def read_normalized(sequence: Indices, frame: Indices) -> NDArray[Any]:
             values = read(sequence, frame).reshape(-1, spec.width).astype(real, copy=False)
-            _normalize_in_place(values, spec)
+            normalize_in_place(values, spec)
             return values.reshape(-1, spec.input_width)
 
         return read_normalized
@@ -316,7 +316,7 @@ def longest_transcript(examples: Examples) -> int | None:
     return max((each.longest for each in transcripts), default=None)
 
 
-def _normalize_in_place(values: NDArray[Any], spec: StreamSpec) -> None:
+def normalize_in_place(values: NDArray[Any], spec: StreamSpec) -> None:
     """A few rows at a time, so that the float64 intermediates stay in the processor's cache."""
     if spec.shift is None:
         return

@@ -64,7 +64,7 @@ class _Cycle:
 
 
 @final
-class _Joined:
+class Joined:
     """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
 
     def __init__(self, parts: Sequence[Examples], runs: _Runs, empty: dict[str, NDArray[Any]]) -> None:
@@ -84,11 +84,19 @@ class _Joined:
             ends = np.minimum(parts[corpus].offsets[first + 1 : first + 1 + count], stop)
             self.offsets[at + 1 : at + 1 + count] = ends - start + self.offsets[at]
 
-    def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
+    def origins(self, sequence: Indices, frame: Indices) -> tuple[Indices, Indices, Indices]:
+        """Each frame's corpus, and its sequence and frame there."""
         run = np.searchsorted(self._before, sequence, side="right") - 1
-        within, corpus = sequence - self._before[run], self._corpus[run]
-        sequence, frame = self._first[run] + within, frame + np.where(within == 0, self._skipped[run], 0)
-        streams = {name: np.empty((len(run), *e.shape[1:]), e.dtype) for name, e in self._empty.items()}
+        within = sequence - self._before[run]
+        return (
+            self._corpus[run],
+            self._first[run] + within,
+            frame + np.where(within == 0, self._skipped[run], 0),
+        )
+
+    def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
+        corpus, sequence, frame = self.origins(sequence, frame)
+        streams = {name: np.empty((len(frame), *e.shape[1:]), e.dtype) for name, e in self._empty.items()}
         for index, part in enumerate(self._parts):
             if len(own := np.flatnonzero(corpus == index)):
                 for name, values in part.fetch(sequence[own], frame[own]).items():
@@ -119,7 +127,7 @@ class Mixture:
         fetched = [part.fetch(nothing, nothing) for part in parts]
         # These have a type that holds every part's values.
         self._empty = {name: np.concatenate([each[name] for each in fetched]) for name in fetched[0]}
-        self._chunker = lru_cache(1)(lambda epoch: chunker(self._examples(epoch)))
+        self._chunker = lru_cache(1)(lambda epoch: chunker(self.examples(epoch)))
 
     def count(self, epoch: int) -> int:
         return self._chunker(epoch).count(epoch)
@@ -136,7 +144,7 @@ class Mixture:
             "sequence; raise them, or cut long sequences with training.mode: streamed"
         )
 
-    def _examples(self, epoch: int) -> Examples:
+    def examples(self, epoch: int) -> Joined:
         """Each corpus's runs are shuffled, and spread evenly: the kth of n falls in the kth nth."""
         random = np.random.default_rng([self._seed, epoch, 2])
         runs, places = [], []
@@ -145,4 +153,4 @@ class Mixture:
             runs.append(np.stack([np.full(len(starts), index), starts, stops]))
             places.append((random.permutation(len(starts)) + random.random(len(starts))) / len(starts))
         order = np.argsort(np.concatenate(places), kind="stable")
-        return _Joined(self._parts, _Runs(*np.concatenate(runs, axis=1)[:, order]), self._empty)
+        return Joined(self._parts, _Runs(*np.concatenate(runs, axis=1)[:, order]), self._empty)

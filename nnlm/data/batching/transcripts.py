@@ -30,6 +30,7 @@ class Transcripts:
             np.add.at(needed, sequence[repeated], 1)  # a blank must come between the two
             self._unusable[sequence[self._model_ids(block) < 0]] = True
             start, before = start + len(block), block[-1]
+        self.frames_needed = needed
         self.too_short = np.flatnonzero(needed > frames)
 
     def _model_ids(self, labels: NDArray[Any]) -> NDArray[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.pages import PageCache
+from nnlm.data.corpus.waveforms import SAMPLES, Waveforms
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError
 from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
@@ -148,6 +149,10 @@ class Corpus:
         """The sequences' names, if they have any."""
         with reading(str(self.path)):
             return _strings(self._file["keys"], f"{self.path}: 'keys'") if "keys" in self._file else None
+
+    def waveforms(self) -> Waveforms | None:
+        """The sequences' audio, if it was kept."""
+        return Waveforms(self._file, self.path) if SAMPLES in self._file else None
 
     def name_of(self, sequence: int) -> str:
         """For messages."""

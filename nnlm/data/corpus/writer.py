@@ -9,26 +9,26 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from nnlm.data.corpus.growing import append_rows, growing_dataset
+from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.text.units import format_version
 from nnlm.hdf5 import write_hdf5
 from nnlm.outputs import check_hdf5_output
 
-STORAGE_CHUNK_BYTES = 1 << 15
-
 
 class StreamWriter:
     def __init__(self, group: h5py.Group, dtype: DTypeLike, width: int | None) -> None:
-        self._data = _growing(group, "data", dtype, width)
-        self._offsets = _growing(group, "offsets", np.int64)
-        _append(self._offsets, [0])
+        self._data = growing_dataset(group, "data", dtype, width)
+        self._offsets = growing_dataset(group, "offsets", np.int64)
+        append_rows(self._offsets, [0])
 
     def append(self, frames: NDArray[Any], ends: ArrayLike | None = None) -> None:
         """Add one whole sequence, or else a run of frames in which sequences end at the offsets `ends`.
 
         Frames after the last end belong to a sequence that a later call finishes.
         """
-        _append(self._offsets, len(self._data) + np.asarray([len(frames)] if ends is None else ends))
-        _append(self._data, frames)
+        append_rows(self._offsets, len(self._data) + np.asarray([len(frames)] if ends is None else ends))
+        append_rows(self._data, frames)
 
 
 class CorpusWriter:
@@ -67,30 +67,15 @@ class CorpusWriter:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())
         return StreamWriter(group, dtype, width)
 
+    def add_waveforms(self) -> WaveformWriter:
+        """For each sequence's audio, in 16 bits."""
+        return WaveformWriter(self._file, np.int16)
+
     def set_attribute(self, name: str, value: str) -> None:
         self._file.attrs[name] = value
 
     def append_keys(self, keys: Sequence[str]) -> None:
         """Name the next sequences."""
         if "keys" not in self._file:
-            _growing(self._file, "keys", h5py.string_dtype())
-        _append(self._file["keys"], keys)
-
-
-def _growing(group: h5py.Group, name: str, dtype: DTypeLike, width: int | None = None) -> h5py.Dataset:
-    row = () if width is None else (width,)
-    rows = max(1, STORAGE_CHUNK_BYTES // (np.dtype(dtype).itemsize * (width or 1)))
-    return group.create_dataset(
-        name,
-        (0, *row),
-        dtype,
-        maxshape=(None, *row),
-        chunks=(rows, *row),
-        fletcher32=not np.dtype(dtype).hasobject,
-    )
-
-
-def _append(dataset: h5py.Dataset, rows: Any) -> None:
-    if len(rows):
-        dataset.resize(len(dataset) + len(rows), axis=0)
-        dataset[-len(rows) :] = rows
+            growing_dataset(self._file, "keys", h5py.string_dtype())
+        append_rows(self._file["keys"], keys)

@@ -11,6 +11,7 @@ from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.extraction import Extracted, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
+from nnlm.data.speech.region_targets import RegionTargets
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets
@@ -33,11 +34,15 @@ def prepare_audio(
     allow_pipes: bool = False,
     threads: int | None = None,
     channel: int | None = None,
+    keep_audio: bool = False,
 ) -> SpeechSummary:
     """Write filterbanks as the stream `features`, which carries the frontend with its sample rate."""
     with build_corpus(sources, output, skip_bad, allow_pipes) as builder:
         found = find_utterances(sources, segments, builder, allow_pipes)
-        if targets:
+        regions = None
+        if targets and targets.regions:
+            regions = RegionTargets(targets.regions, targets.region_label)
+        elif targets:
             builder.read_targets(targets, _own_targets(found, targets))
         utterances = [
             utterance._replace(channel=channel) if utterance.channel is None else utterance
@@ -45,14 +50,16 @@ def prepare_audio(
             if builder.admit(utterance.key, utterance.where)
         ]
         builder.end_admission()
+        if regions:
+            regions.note_unmatched(found, builder.seen, builder.problems)
         rate = frontend.sample_rate or _first_rate(utterances, allow_pipes, output.parent)
         at_rate = frontend.model_copy(update={"sample_rate": rate})
         builder.frontend = at_rate.model_dump_json()
-        extractor = Extractor(Filterbank(at_rate), allow_pipes, output.parent)
-        jobs = _plan(utterances, extractor, builder)
+        extractor = Extractor(Filterbank(at_rate), allow_pipes, output.parent, keep_audio)
+        jobs = _plan(utterances, extractor, builder, regions)
         builder.problems.stop_if_fatal()
-        remarks = _write(jobs, extractor, builder, threads or usable_cores())
-        summary = builder.finish()
+        remarks = _write(jobs, extractor, builder, regions, threads or usable_cores())
+        summary = builder.finish(regions.summary() if regions else None)
     remarks.warn(None if frontend.sample_rate else rate)
     return summary
 
@@ -93,7 +100,9 @@ def _own_targets(utterances: Sequence[Utterance], targets: Targets) -> list[Tabl
     return [TableEntry(each.key, each.text, each.where) for each in utterances if each.text is not None]
 
 
-def _plan(utterances: Sequence[Utterance], extractor: Extractor, builder: Builder) -> list[list[Utterance]]:
+def _plan(
+    utterances: Sequence[Utterance], extractor: Extractor, builder: Builder, regions: RegionTargets | None
+) -> list[list[Utterance]]:
     """The jobs. Neighbouring segments share one if their recording must be decoded from its start.
 
     Headers show most problems before the long work, and those utterances get no job.
@@ -101,28 +110,44 @@ def _plan(utterances: Sequence[Utterance], extractor: Extractor, builder: Builde
     jobs = []
     for _, group in itertools.groupby(utterances, lambda utterance: utterance.location):
         neighbours = list(group)
-        counts = extractor.count_frames(neighbours)
-        if counts is None:
+        extents = extractor.measure(neighbours)
+        if extents is None:
             jobs.append(neighbours)
             continue
-        for utterance, frames in zip(neighbours, counts, strict=True):
+        for utterance, extent in zip(neighbours, extents, strict=True):
             with builder.problems.noting(utterance.key, utterance.where):
-                if isinstance(frames, BadUtterance):
-                    raise frames
-                builder.check_length(utterance.key, frames)
+                if isinstance(extent, BadUtterance):
+                    raise extent
+                builder.check_length(utterance.key, extent.frames)
+                if regions:
+                    regions.check(utterance, extent)
                 jobs.append([utterance])
     return jobs
 
 
-def _write(jobs: Sequence[list[Utterance]], extractor: Extractor, builder: Builder, threads: int) -> _Remarks:
-    remarks = _Remarks()
+def _write(
+    jobs: Sequence[list[Utterance]],
+    extractor: Extractor,
+    builder: Builder,
+    regions: RegionTargets | None,
+    threads: int,
+) -> _Remarks:
+    remarks, shift = _Remarks(), extractor.filterbank.shift_seconds
     bar = ProgressBar(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
     with bar, closing(extractor.extract(jobs, threads)) as results:
         for utterance, outcome in results:
             with builder.problems.noting(utterance.key, utterance.where):
                 if isinstance(outcome, BadUtterance):
                     raise outcome
-                builder.add(utterance.key, outcome.frames, outcome.width, outcome.blocks())
+                if regions:
+                    regions.check(utterance, outcome.extent)
+                builder.add(utterance.key, outcome.extent.frames, outcome.width, outcome.blocks())
+                if regions:
+                    builder.add_frame_labels(
+                        regions.labels(utterance, outcome.extent, shift), regions.vocabulary
+                    )
+                if outcome.audio_bytes:
+                    builder.add_audio(outcome.audio())
                 remarks.note(utterance.key, outcome)
             bar.update()
     return remarks

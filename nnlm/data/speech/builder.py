@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.corpus.schema import FEATURES, TARGETS
+from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets, TargetTable
@@ -70,7 +71,9 @@ class Builder:
         self._table: TargetTable | None = None
         self.frontend: str | None = None
         self._features: _Batches | None = None
-        self._seen: set[str] = set()
+        self._frame_labels: _Batches | None = None
+        self._audio: WaveformWriter | None = None
+        self.seen: set[str] = set()
         self._kept: list[str] = []
         self._frames = self._width = 0
 
@@ -84,19 +87,19 @@ class Builder:
 
     def admit(self, key: str, where: str) -> bool:
         with self.problems.noting(key, where):
-            if key in self._seen:
+            if key in self.seen:
                 raise BadUtterance("the key is repeated")
-            self._seen.add(key)
+            self.seen.add(key)
             return self._table is None or self._table.has(key)
         return False
 
     def mention(self, key: str) -> None:
         """For an utterance that is already among the problems, so that its target is not reported too."""
-        self._seen.add(key)
+        self.seen.add(key)
 
     def end_admission(self) -> None:
         if self._table:
-            self._table.note_unmatched(self._seen)
+            self._table.note_unmatched(self.seen)
 
     def check_length(self, key: str, frames: int) -> None:
         if self._table:
@@ -117,11 +120,22 @@ class Builder:
             frames -= len(block)
             self._features.append(block, is_last=not frames)
 
+    def add_frame_labels(self, ids: NDArray[np.int32], vocabulary: Sequence[str]) -> None:
+        """Of the utterance that was last added, where no file of targets was read."""
+        if self._frame_labels is None:
+            self._frame_labels = _Batches(self.writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary))
+        self._frame_labels.append(ids, is_last=True)
+
+    def add_audio(self, blocks: Iterable[NDArray[np.int16]]) -> None:
+        """Of the utterance that was last added."""
+        self._audio = self._audio or self.writer.add_waveforms()
+        self._audio.append(() if self.problems.fatal else blocks)
+
     def finish(self, own_targets: str | None = None) -> SpeechSummary:
         self.end_admission()
         self.problems.finish(len(self._kept))
-        assert self._features
-        self._features.flush()
+        for held in filter(None, (self._features, self._frame_labels, self._audio)):
+            held.flush()
         self.writer.append_keys(self._kept)
         targets = self._table.write(self.writer, self._kept) if self._table else own_targets
         return SpeechSummary(len(self._kept), self._frames, self._width, targets, self.problems.count)

@@ -7,13 +7,14 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.speech.frontend import Filterbank
+from nnlm.data.speech.frontend import INT16_SCALE, Filterbank
 from nnlm.data.speech.recordings import Utterance
 from nnlm.data.speech.sound import Samples, Sound, open_sound
 from nnlm.formats.kaldi_tables import is_command
@@ -26,22 +27,41 @@ CANCELLED = 0.05  # of the channels' power; the mean of N unrelated channels kee
 _T = TypeVar("_T")
 
 
-class Extracted(NamedTuple):
-    """An utterance's features, which wait in a temporary file."""
+class Extent(NamedTuple):
+    """How long an utterance is."""
 
-    spool: IO[bytes]
-    offset: int
     frames: int
+    seconds: float
+    recording_seconds: float
+
+
+class _Spools(NamedTuple):
+    features: IO[bytes]
+    audio: IO[bytes]
+
+
+class Extracted(NamedTuple):
+    """An utterance's features, and its audio if that is kept, which wait in temporary files."""
+
+    spools: _Spools
+    offset: int
+    audio_bytes: range
+    extent: Extent
     width: int
     rate: int  # the recording's own
     channels_cancel: bool
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
-        self.spool.seek(self.offset)
+        self.spools.features.seek(self.offset)
         step = max(1, SPOOL_BYTES // (4 * self.width))
-        for left in range(self.frames, 0, -step):
-            content = self.spool.read(4 * self.width * min(left, step))
+        for left in range(self.extent.frames, 0, -step):
+            content = self.spools.features.read(4 * self.width * min(left, step))
             yield np.frombuffer(content, np.float32).reshape(-1, self.width)
+
+    def audio(self) -> Iterator[NDArray[np.int16]]:
+        self.spools.audio.seek(self.audio_bytes.start)
+        for left in range(len(self.audio_bytes), 0, -SPOOL_BYTES):
+            yield np.frombuffer(self.spools.audio.read(min(left, SPOOL_BYTES)), np.int16)
 
 
 Outcome: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
@@ -75,33 +95,33 @@ class _Mixer:
 class Extractor:
     """A job is a list of utterances of one recording."""
 
-    def __init__(self, filterbank: Filterbank, allow_pipes: bool, scratch: Path) -> None:
-        self._filterbank, self._allow_pipes, self._scratch = filterbank, allow_pipes, scratch
-        self._stopped = threading.Event()
+    def __init__(self, filterbank: Filterbank, allow_pipes: bool, scratch: Path, keep_audio: bool) -> None:
+        self.filterbank, self._allow_pipes, self._scratch = filterbank, allow_pipes, scratch
+        self._keep_audio, self._stopped = keep_audio, threading.Event()
 
-    def count_frames(self, job: list[Utterance]) -> Sequence[int | BadUtterance] | None:
+    def measure(self, job: list[Utterance]) -> Sequence[Extent | BadUtterance] | None:
         """From the recording's header. None if only decoding, or running a command, would tell."""
         if is_command(job[0].location):
             return None
 
-        def count(sound: Sound, utterance: Utterance) -> int:
+        def extent(sound: Sound, utterance: Utterance) -> Extent:
             _check_channel(sound, utterance)
             first, last = _span(sound, utterance)
-            return self._frames_in(last - first, sound.rate)
+            return self._extent(sound, last - first)
 
         try:
             with open_sound(job[0].location, False, self._scratch) as sound:
-                return None if sound.samples is None else [_attempt(count, sound, each) for each in job]
+                return None if sound.samples is None else [_attempt(extent, sound, each) for each in job]
         except BadUtterance as error:
             return [error] * len(job)
 
     def extract(self, jobs: Iterable[list[Utterance]], threads: int) -> Generator[Outcome, None, None]:
         """Only a few jobs run ahead of the one that is due, which bounds memory."""
-        pending: deque[Future[tuple[IO[bytes], list[Outcome]]]] = deque()
+        pending: deque[Future[tuple[_Spools, list[Outcome]]]] = deque()
 
         def take_due() -> Iterator[Outcome]:
-            spool, outcomes = pending.popleft().result()
-            with spool:
+            spools, outcomes = pending.popleft().result()
+            with spools.features, spools.audio:
                 yield from outcomes
 
         with ThreadPoolExecutor(threads) as pool:
@@ -116,37 +136,54 @@ class Extractor:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _run(self, job: list[Utterance]) -> tuple[IO[bytes], list[Outcome]]:
-        spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES, dir=str(self._scratch))  # noqa: SIM115
+    def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Outcome]]:
+        spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(self._scratch))
+        spools = _Spools(spool(), spool())
         try:
             with open_sound(job[0].location, self._allow_pipes, self._scratch) as sound:
                 if len(job) > 1 or not job[0].is_whole:
                     sound.measure()
-                return spool, [(each, _attempt(self._extract, sound, each, spool)) for each in job]
+                return spools, [(each, _attempt(self._extract, sound, each, spools)) for each in job]
         except BadUtterance as error:
-            return spool, [(each, error) for each in job]
+            return spools, [(each, error) for each in job]
 
-    def _extract(self, sound: Sound, utterance: Utterance, spool: IO[bytes]) -> Extracted:
+    def _extract(self, sound: Sound, utterance: Utterance, spools: _Spools) -> Extracted:
         _check_channel(sound, utterance)
         blocks = sound.blocks() if utterance.is_whole else sound.blocks(*_span(sound, utterance))
         mixer = _Mixer(utterance.channel)
         samples = map(mixer.mix, itertools.takewhile(lambda _: not self._stopped.is_set(), blocks))
-        offset = spool.tell()
-        frames = 0
-        for block in self._filterbank.extract(samples, sound.rate, zlib.crc32(utterance.key.encode())):
+        offset, audio_offset, frames = spools.features.tell(), spools.audio.tell(), 0
+        seed = zlib.crc32(utterance.key.encode())
+        resampled = self.filterbank.resampled(samples, sound.rate)
+        if self._keep_audio:
+            resampled = map(partial(_keep, spools.audio), resampled)
+        for block in self.filterbank.extract(resampled, self.filterbank.rate, seed):
             if not np.isfinite(block).all():
                 raise BadUtterance("its samples are so large that the features overflow")
-            spool.write(block.tobytes())
+            spools.features.write(block.tobytes())
             frames += len(block)
-        self._frames_in(mixer.samples, sound.rate)
         return Extracted(
-            spool, offset, frames, self._filterbank.width, sound.recorded_rate, mixer.channels_cancel
+            spools,
+            offset,
+            range(audio_offset, spools.audio.tell()),
+            self._extent(sound, mixer.samples)._replace(frames=frames),
+            self.filterbank.width,
+            sound.recorded_rate,
+            mixer.channels_cancel,
         )
 
-    def _frames_in(self, samples: int, rate: int) -> int:
-        if frames := self._filterbank.count_frames(samples, rate):
-            return frames
+    def _extent(self, sound: Sound, samples: int) -> Extent:
+        """A recording whose length is unknown has been read whole."""
+        if frames := self.filterbank.count_frames(samples, sound.rate):
+            return Extent(frames, samples / sound.rate, (sound.samples or samples) / sound.rate)
         raise BadUtterance(f"shorter than a frame: {samples} samples" if samples else "it is empty")
+
+
+def _keep(spool: IO[bytes], block: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Writes the block in 16 bits, and passes it on."""
+    scaled = np.rint(block.clip(-1, 1) * INT16_SCALE).clip(max=INT16_SCALE - 1)
+    spool.write(scaled.astype(np.int16).tobytes())
+    return block
 
 
 def _attempt(work: Callable[..., _T], *arguments: object) -> _T | BadUtterance:

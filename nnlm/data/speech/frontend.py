@@ -35,28 +35,37 @@ class Filterbank:
         assert frontend.sample_rate
         self._library = import_extra("kaldi_native_fbank", "speech")
         self._soxr = import_extra("soxr", "speech")
-        self._frontend, self._rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
-        self._length, self._shift = (
-            int(np.float32(self._rate) * np.float32(0.001) * np.float32(milliseconds))  # as the library does
+        self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
+        self.length, self.shift = (
+            int(np.float32(self.rate) * np.float32(0.001) * np.float32(milliseconds))  # as the library does
             for milliseconds in (frontend.frame_length, frontend.frame_shift)
         )
         self._check()
 
+    @property
+    def shift_seconds(self) -> float:
+        """Exactly, since frames are a whole number of samples apart."""
+        return self.shift / self.rate
+
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
-        samples = int(samples * self._rate / rate + 0.5)
-        if samples < self._length:
-            return 0
-        if self._frontend.snip_edges:
-            return 1 + (samples - self._length) // self._shift
-        return (samples + self._shift // 2) // self._shift
+        return int(self.frames_in(int(samples * self.rate / rate + 0.5)))
+
+    def frames_in(self, samples: int | NDArray[np.int64]) -> NDArray[np.int64]:
+        """The same, at its own rate."""
+        spare = self.shift - self.length if self.frontend.snip_edges else self.shift // 2
+        return np.where(samples < self.length, 0, (samples + spare) // self.shift)
+
+    def first_sample(self, frame: int) -> int:
+        """Without snip_edges, that of the first frames is negative."""
+        return frame * self.shift + (0 if self.frontend.snip_edges else self.shift // 2 - self.length // 2)
 
     def extract(
         self, blocks: Iterable[NDArray[np.float32]], rate: int, seed: int
     ) -> Iterator[NDArray[np.float32]]:
         """Blocks of samples in [-1, 1] to blocks of frames. `seed` is for the dither."""
-        extractor, taken = self._library.OnlineFbank(self._options()), 0
-        dither = self._frontend.dither
+        extractor, taken = self._library.OnlineFbank(self.options()), 0
+        dither = self.frontend.dither
         random = np.random.default_rng(seed) if dither else None
 
         def take_ready() -> NDArray[np.float32]:
@@ -67,26 +76,27 @@ class Filterbank:
             taken = ready.stop
             return frames.reshape(-1, self.width)
 
-        for block in self._resampled(blocks, rate):
+        for block in self.resampled(blocks, rate):
             with np.errstate(over="ignore"):  # the caller checks the frames
                 samples = block * INT16_SCALE + (random.normal(0, dither, len(block)) if random else 0)
-            extractor.accept_waveform(self._rate, samples.tolist())  # thrice as fast as from an array
+            extractor.accept_waveform(self.rate, samples.tolist())  # thrice as fast as from an array
             yield take_ready()
         extractor.input_finished()
         yield take_ready()
 
-    def _resampled(self, blocks: Iterable[NDArray[np.float32]], rate: int) -> Iterator[NDArray[np.float32]]:
-        if rate == self._rate:
+    def resampled(self, blocks: Iterable[NDArray[np.float32]], rate: int) -> Iterator[NDArray[np.float32]]:
+        if rate == self.rate:
             yield from blocks
             return
-        resampler = self._soxr.ResampleStream(rate, self._rate, 1)
+        resampler = self._soxr.ResampleStream(rate, self.rate, 1)
         yield from map(resampler.resample_chunk, blocks)
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
-    def _options(self) -> Any:
-        options, frontend = self._library.FbankOptions(), self._frontend
+    def options(self) -> Any:
+        """As kaldi-native-fbank takes them."""
+        options, frontend = self._library.FbankOptions(), self.frontend
         frame, mel = options.frame_opts, options.mel_opts
-        frame.samp_freq, frame.snip_edges = self._rate, frontend.snip_edges
+        frame.samp_freq, frame.snip_edges = self.rate, frontend.snip_edges
         frame.frame_length_ms, frame.frame_shift_ms = frontend.frame_length, frontend.frame_shift
         frame.preemph_coeff, frame.window_type = frontend.preemphasis, frontend.window
         frame.dither = 0  # the library's own can't be seeded
@@ -99,23 +109,23 @@ class Filterbank:
 
     def _check(self) -> None:
         """The library ends the process on settings that it can't use."""
-        if self._length < 2 or not 1 <= self._shift <= self._length:
+        if self.length < 2 or not 1 <= self.shift <= self.length:
             raise InputError(
-                f"at {self._rate} Hz, frames of {self._length} samples would start every {self._shift}; "
+                f"at {self.rate} Hz, frames of {self.length} samples would start every {self.shift}; "
                 "give --frame-length and --frame-shift in milliseconds, the shift no longer than the length"
             )
-        nyquist, low, high = self._rate / 2, self._frontend.low_frequency, self._frontend.high_frequency
+        nyquist, low, high = self.rate / 2, self.frontend.low_frequency, self.frontend.high_frequency
         high += nyquist * (high <= 0)
         if not low < high <= nyquist:
             raise InputError(
-                f"the filters would span {low:g} to {high:g} Hz, but audio at {self._rate} Hz reaches "
+                f"the filters would span {low:g} to {high:g} Hz, but audio at {self.rate} Hz reaches "
                 f"{nyquist:g}; change --low-frequency, --high-frequency or --sample-rate"
             )
-        half_size = 1 << (self._length - 1).bit_length() - 1
+        half_size = 1 << (self.length - 1).bit_length() - 1
         spectrum = np.log1p(np.arange(half_size) * nyquist / half_size / 700)
         edges = np.linspace(np.log1p(low / 700), np.log1p(high / 700), self.width + 2)
         if (np.searchsorted(spectrum, edges[:-2], "right") >= np.searchsorted(spectrum, edges[2:])).any():
             raise InputError(
-                f"with {self.width} mel bins and {self._length} samples a frame, some bins would be empty; "
+                f"with {self.width} mel bins and {self.length} samples a frame, some bins would be empty; "
                 "lower --mel-bins or raise --frame-length"
             )

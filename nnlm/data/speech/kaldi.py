@@ -36,6 +36,8 @@ def prepare_kaldi(
             raise InputError(f"{source.name} is audio, not features; use 'nnlm prepare audio'")
     if targets and targets.folder_labels:
         raise InputError("--folder-labels goes only with recordings; give --labels")
+    if targets and targets.regions:
+        raise InputError(f"{targets.regions[0]}: regions of time go only with recordings; give those")
     with_own_targets = targets is not None and not targets.is_given
     with (
         build_corpus(sources, output, skip_bad, allow_pipes) as builder,

@@ -34,6 +34,7 @@ class Utterance(NamedTuple):
     start: float = 0.0  # seconds
     end: float | None = None
     text: str | None = None  # from a manifest
+    recording: str = ""  # the key of that which a segment is cut from
 
     @property
     def is_whole(self) -> bool:
@@ -102,7 +103,7 @@ def _with_keys(utterances: Sequence[Utterance]) -> list[Utterance]:
         key = names[utterance.location]
         if counts[utterance.location] > 1 and not utterance.is_whole:
             key += f"-{round(1000 * utterance.start):08}"
-        return utterance._replace(key=key)
+        return utterance._replace(key=key, recording=names[utterance.location])
 
     return [utterance if utterance.key else named(utterance) for utterance in utterances]
 
@@ -160,4 +161,6 @@ def _segment(entry: TableEntry, locations: dict[str, list[str]]) -> Utterance:
     if len(found := locations.get(recording, [])) != 1:
         cause = "is repeated" if found else "is not among the inputs"
         raise BadUtterance(f"its recording {recording!r} {cause}")
-    return Utterance(entry.key, entry.where, found[0], channel, start, None if end == -1 else end)
+    return Utterance(
+        entry.key, entry.where, found[0], channel, start, None if end == -1 else end, recording=recording
+    )

@@ -33,6 +33,8 @@ class Targets:
     transcripts: Sequence[Path] = ()
     alignments: Sequence[Path] = ()
     folder_labels: bool = False
+    regions: Sequence[Path] = ()
+    region_label: str | None = None  # in place of the regions' own
     units: UnitKind | None = None  # of transcripts; words by default
     vocab: Path | None = None  # their symbols, if those are fixed
     sentencepiece: Path | None = None
@@ -41,14 +43,19 @@ class Targets:
     subsampled: int | None = None
 
     def __post_init__(self) -> None:
-        if self.are_labels or self.alignments:
+        if self.are_labels or self.alignments or self.regions:
             self.refuse_transcript_options()
         if self.units and (self.units == "sentencepiece") != bool(self.sentencepiece):
             raise InputError("--units sentencepiece takes --sentencepiece MODEL, and other units take none")
         if (self.classes or self.subsampled) and not self.alignments:
             raise InputError("--classes and --subsampled describe alignments; give --alignments too")
-        if sum(map(bool, (self.labels, self.transcripts, self.alignments, self.folder_labels))) > 1:
-            raise InputError("give only one of --labels, --folder-labels, --transcripts and --alignments")
+        if self.region_label is not None and not (self.regions and self.region_label.strip()):
+            raise InputError("--region-label takes a word, and goes only with --regions")
+        kinds = self.labels, self.transcripts, self.alignments, self.folder_labels, self.regions
+        if sum(map(bool, kinds)) > 1:
+            raise InputError(
+                "give only one of --labels, --folder-labels, --transcripts, --alignments and --regions"
+            )
 
     def refuse_transcript_options(self) -> None:
         if self.units:
@@ -59,7 +66,7 @@ class Targets:
 
     @property
     def paths(self) -> Sequence[Path]:
-        return self.labels or self.transcripts or self.alignments
+        return self.labels or self.transcripts or self.alignments or self.regions
 
     @property
     def are_labels(self) -> bool:
