@@ -41,12 +41,25 @@ def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Signal:
     return response
 
 
+def _convolved(signal: Signal, response: Signal) -> Signal:
+    """By overlap-add in three pieces, since SciPy transforms four rows in about the time of one."""
+    step = -(-len(signal) // 3)
+    size = fft.next_fast_len(step + len(response) - 1, real=True)
+    rows = np.zeros((4, size), np.float32)
+    for row, piece in zip(rows, [response, *np.split(signal, [step, 2 * step])], strict=True):
+        row[: len(piece)] = piece
+    spectra = fft.rfft(rows)
+    spectra[1:] *= spectra[0]
+    whole = np.zeros(2 * step + size, np.float32)
+    for index, piece in enumerate(fft.irfft(spectra, size)[1:]):
+        whole[index * step : index * step + size] += piece
+    return whole
+
+
 def reverberated(signal: Signal, response: Signal) -> Signal:
     """As long and as loud as the signal. The response's peak has no delay, so labels stay where they are."""
     peak = int(np.abs(response).argmax())
-    response = response[: peak + len(signal)]
-    size = fft.next_fast_len(len(signal) + len(response) - 1, real=True)
-    heard = fft.irfft(fft.rfft(signal, size) * fft.rfft(response, size), size)
+    heard = _convolved(signal, response[: peak + len(signal)])
     return _at_rms(heard[peak : peak + len(signal)], _rms(signal))
 
 

@@ -114,7 +114,7 @@ class _Epoch:
             self._scenes.update(zip(missing, pool.map(self._render, missing), strict=True))
         scenes = [self._scenes[key] for key in wanted]
         rows = np.cumsum([0, *map(len, scenes)])[which] + within.ravel()
-        return np.concatenate(scenes).take(rows, axis=0).reshape(-1, spec.input_width)
+        return np.asarray(np.concatenate(scenes).take(rows, axis=0)).reshape(-1, spec.input_width)
 
     def _render(self, key: tuple[int, int]) -> NDArray[np.float32]:
         """The draws depend on nothing but the scene, so neither on the rank nor on where a run resumed."""

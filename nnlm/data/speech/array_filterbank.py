@@ -14,7 +14,7 @@ from scipy import fft, sparse
 from nnlm.data.speech.frontend import Filterbank
 from nnlm.errors import import_extra
 
-_FRAMES_AT_ONCE = 256  # which stay in the processor's cache
+_FRAMES_AT_ONCE = 128  # which stay in the processor's cache
 _FLOOR = np.finfo(np.float32).eps  # of an energy, as in Kaldi
 
 
@@ -47,6 +47,7 @@ class ArrayFilterbank:
             np.subtract(frames[rows], offsets[rows, None], out=windowed)
             windowed[:, 0] = firsts[rows]
             windowed *= self._window
-            squares = np.square(fft.rfft(padded).view(np.float32))
-            energies[rows] = (self._filters @ (squares[:, ::2] + squares[:, 1::2]).T).T
+            power = np.abs(fft.rfft(padded))
+            power *= power
+            energies[rows] = (self._filters @ power.T).T
         return np.log(np.maximum(energies, _FLOOR))

@@ -134,8 +134,9 @@ class Builder:
     def finish(self, own_targets: str | None = None) -> SpeechSummary:
         self.end_admission()
         self.problems.finish(len(self._kept))
-        for held in filter(None, (self._features, self._frame_labels, self._audio)):
-            held.flush()
+        for held in self._features, self._frame_labels, self._audio:
+            if held:
+                held.flush()
         self.writer.append_keys(self._kept)
         targets = self._table.write(self.writer, self._kept) if self._table else own_targets
         return SpeechSummary(len(self._kept), self._frames, self._width, targets, self.problems.count)
