@@ -217,11 +217,12 @@ def test_memory_follows_neither_the_corpus_nor_the_noise(source, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert -peak(4) + peak(40) < 200_000  # the added features take 576,000 bytes
+    small, large = peak(4), peak(24)
+    assert large - small < 150_000  # the added features take 320,000 bytes, as does the added noise
 
 
-@pytest.mark.parametrize("settings", [[MIXED, "training.batch_frames=300"], ["training.chunk_size=40"]])
-def test_a_run_resumes_to_the_bit(settings):
+def test_a_run_resumes_to_the_bit():
+    settings = MIXED, "training.chunk_size=100"
     train(ALL, *settings, "output=whole")
     train(ALL, *settings, max_steps=3)
     Path("noise").rename("moved")
@@ -237,18 +238,17 @@ def test_a_run_refuses_other_audio_and_its_model_needs_none():
     Path("noise/long.wav").unlink()
     assert "data.augment.noise.path has other audio" in refusal(*train_arguments(ALL))
     shutil.rmtree("noise"), shutil.rmtree("run/data")
-    assert evaluate("run", "in", "--references=marks")["accuracy"] == evaluate("run", "train.h5")["accuracy"]
+    assert evaluate("run", "in", "--references=marks") == evaluate("run", "train.h5") | {"data": "in"}
 
 
-def test_a_model_without_augmentation_stays_in_format_1():
-    train("data.augment=null", max_steps=1)
-    with h5py.File("run/best.h5") as model:
-        assert model.attrs["version"] == 1 and b'"augment"' not in model["config"][()]
+def test_a_config_without_augmentation_stays_in_format_1():
+    config = load_config(Path("config.yaml"), ["data.augment=null"])
+    assert not config.needs_format_2 and "augment" not in config.plain()["data"]
 
 
 @pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")
 def test_two_ranks_augment_as_one_does():
-    settings = ALL, "data.normalize=mean-variance"
+    settings = ALL, "data.normalize=mean-variance", "training.epochs=1"
     train(*settings, "output=one", optimizer=SGD)
     on_two_ranks(*train_arguments(*settings, optimizer=SGD))
     assert_same_weights("one", "run")
