@@ -1,14 +1,52 @@
 """`nnlm export`."""
 
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from nnlm.cli.options import PATH, checkpoint_argument, choose_format
 from nnlm.errors import InputError
-from nnlm.outputs import note_output
+from nnlm.outputs import is_stream, note_output
+
+if TYPE_CHECKING:
+    from nnlm.network.checkpoint import Checkpoint
 
 _FORMATS = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "word2vec", ".txt": "word2vec"}
+_ONNX_FORMATS = ("onnx", "sherpa", "sherpa-online", "sherpa-ctc")
+
+
+def _tokens_path(output: Path, given: Path | None) -> Path:
+    if given is None and is_stream(output):
+        raise InputError(
+            "sherpa-ctc also writes a list of tokens; with a stream as OUT, give --write-tokens FILE"
+        )
+    tokens = given or output.parent / f"{output.stem}.tokens.txt"
+    if os.path.realpath(tokens) == os.path.realpath(output):
+        raise InputError(f"--write-tokens {tokens} is also OUT; give it another name")
+    note_output(tokens)
+    return tokens
+
+
+def _export_graph(
+    model: "Checkpoint", output: Path, kind: str, int8: bool, tokens: Path | None, chunk_size: int | None
+) -> None:
+    """These imports need the extra."""
+    from nnlm.backend.cpu.device import CpuDevice
+    from nnlm.backend.ops import Ops
+    from nnlm.export.onnx_job import Job
+    from nnlm.export.onnx_model import export_onnx
+    from nnlm.export.sherpa_ctc import export_ctc
+    from nnlm.export.sherpa_lm import export_offline_lm, export_online_lm
+
+    job = Job(model, Ops(CpuDevice(1), "float32"), int8)
+    if kind == "sherpa-ctc":
+        export_ctc(job, output, _tokens_path(output, tokens), chunk_size)
+    else:
+        {"onnx": export_onnx, "sherpa": export_offline_lm, "sherpa-online": export_online_lm}[kind](
+            job, output
+        )
 
 
 @click.command()
@@ -17,31 +55,60 @@ _FORMATS = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "word2vec", 
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(sorted({*_FORMATS.values(), "sherpa"})),
+    type=click.Choice(sorted({*_FORMATS.values(), *_ONNX_FORMATS})),
     help="By default, OUT's suffix.",
 )
 @click.option("--sherpa", is_flag=True, help="ONNX as sherpa-onnx's offline LM; short for --format sherpa.")
+@click.option("--int8", is_flag=True, help="For ONNX and sherpa-onnx: store the weights in 8 bits.")
+@click.option(
+    "--write-tokens",
+    type=PATH,
+    metavar="FILE",
+    help="For sherpa-ctc; default: OUT with the suffix .tokens.txt.",
+)
+@click.option(
+    "--chunk-size",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="For sherpa-ctc: input frames a call; default: about 16.",
+)
 @click.option("--layer", metavar="NAME", help="For word vectors: the embedding, if there are several.")
-def export(checkpoint: Path, output: Path, kind: str | None, sherpa: bool, layer: str | None) -> None:
+def export(
+    checkpoint: Path,
+    output: Path,
+    kind: str | None,
+    sherpa: bool,
+    int8: bool,
+    write_tokens: Path | None,
+    chunk_size: int | None,
+    layer: str | None,
+) -> None:
     """Write a model for other programs: ONNX, safetensors or word vectors.
 
     An ONNX model is first run in onnxruntime, and is written only if it gives nnlm's own outputs.
+    For sherpa-onnx, the format sherpa is an offline LM, sherpa-online an LM for shallow fusion, and
+    sherpa-ctc a streaming recognizer.
 
     \b
     Example:
       nnlm export exp/ptb model.onnx
     """
-    from nnlm.backend.cpu.device import CpuDevice
-    from nnlm.backend.ops import Ops
     from nnlm.export.tensors import export_safetensors
     from nnlm.export.vectors import export_vectors
     from nnlm.network.checkpoint import load_checkpoint
 
     if sherpa and kind not in (None, "onnx", "sherpa"):
-        raise InputError(f"--sherpa writes ONNX; leave out --format {kind}")
+        raise InputError(f"--sherpa is short for --format sherpa; leave it out, or --format {kind}")
     kind = choose_format(output, "sherpa" if sherpa else kind, _FORMATS, streamed="onnx")
     if layer is not None and kind != "word2vec":
         raise InputError(f"--layer {layer} chooses word vectors; leave it out, or give --format word2vec")
+    if int8 and kind not in _ONNX_FORMATS:
+        raise InputError(f"--int8 is for ONNX files, and not for {kind}; leave it out")
+    for option, value in ("--write-tokens", write_tokens), ("--chunk-size", chunk_size):
+        if value is not None and kind != "sherpa-ctc":
+            raise InputError(
+                f"{option} {value} is for a recognizer; leave it out, or give --format sherpa-ctc"
+            )
     loaded = load_checkpoint(checkpoint)
     note_output(output)
     if kind == "safetensors":
@@ -49,6 +116,4 @@ def export(checkpoint: Path, output: Path, kind: str | None, sherpa: bool, layer
     elif kind == "word2vec":
         export_vectors(loaded, output, layer)
     else:
-        from nnlm.export.onnx_model import export_onnx, export_sherpa  # needs the extra
-
-        (export_sherpa if kind == "sherpa" else export_onnx)(loaded, output, Ops(CpuDevice(1), "float32"))
+        _export_graph(loaded, output, kind, int8, write_tokens, chunk_size)

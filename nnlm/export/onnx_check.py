@@ -1,6 +1,7 @@
 """Running an exported model in onnxruntime on random data, beside nnlm's own network."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, final
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.schema import TOKENS, StreamSpec
+from nnlm.data.corpus.schema import StreamSpec
 from nnlm.errors import RunError, import_extra
 from nnlm.export.onnx_streams import Interface
 from nnlm.network.graph import Graph
@@ -48,7 +49,7 @@ class _Examples:
         return {name: values[self.offsets[sequence] + frame] for name, values in self._streams.items()}
 
 
-def _own_outputs(runtime: Runtime, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
+def own_outputs(runtime: Runtime, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
     examples = _Examples(runtime.graph, sequences)
     sweep = runtime.sweep(examples, "unordered", len(sequences), frames=32, progress=False)
     groups = itertools.groupby(predictions(sweep, [name]), lambda piece: piece.sequence)
@@ -67,29 +68,29 @@ def _padded(values: HostArray, frames: int) -> HostArray:
     return np.concatenate([values, np.full(shape, fill, values.dtype)])
 
 
-def _failure(cause: str) -> RunError:
+def failure(cause: str) -> RunError:
     return RunError(f"the ONNX model failed its check, so nothing was written: {cause}")
 
 
 @contextmanager
-def _session(model: bytes) -> Iterator[Any]:
+def open_session(model: bytes) -> Iterator[Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
         yield onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's have no base class of their own
-        raise _failure(f"onnxruntime says: {error}") from None
+        raise failure(f"onnxruntime says: {error}") from None
 
 
-def _compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) -> float:
+def compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) -> float:
     """The largest difference. NaN must be in the same places."""
     if found.shape != expected.shape:
-        raise _failure(f"'{name}' has shape {found.shape}, and nnlm's {expected.shape}")
+        raise failure(f"'{name}' has shape {found.shape}, and nnlm's {expected.shape}")
     difference = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
     size = 1 + np.nan_to_num(np.abs(spec.normalized(expected))).max(-1, keepdims=True)
     rounding = 1e-6 * np.nan_to_num(np.abs(expected))
     if not (difference <= _TOLERANCE * size * (1 if spec.scale is None else spec.scale) + rounding).all():
-        raise _failure(f"'{name}' differs from nnlm's own by up to {difference.max():.3g}")
+        raise failure(f"'{name}' differs from nnlm's own by up to {difference.max():.3g}")
     return float(difference.max())
 
 
@@ -103,7 +104,7 @@ def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Array
     }
     fixed = {name: np.stack([each[name] for each in sequences]) for name in interface.initial}
     sizes = itertools.cycle([size * every for size in _CHUNKS] if interface.streaming else [frames])
-    with _session(model) as session:
+    with open_session(model) as session:
         states = session.get_inputs()[len(batch) + len(fixed) :]
         state = {each.name: np.zeros((len(sequences), *each.shape[1:]), np.float32) for each in states}
         start = 0
@@ -118,37 +119,44 @@ def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Array
     }
 
 
-def check_onnx(model: bytes, runtime: Runtime) -> float:
-    """Returns the largest difference. The sequences outlast every delay line, and end apart if they can."""
-    graph, generator = runtime.graph, np.random.default_rng(0)
-    interface = Interface(graph)
+def rows_to_check(graph: Graph) -> int:
+    """Enough to outlast every delay line."""
     history = max(node.layer.history(at) for node in graph.nodes.values() for at in range(len(node.sources)))
-    rows, every = sum(_CHUNKS) + history + interface.delay + graph.warmup, interface.subsample
+    return sum(_CHUNKS) + history + Interface(graph).delay + graph.warmup
+
+
+def random_sequences(graph: Graph) -> list[dict[str, HostArray]]:
+    """They end apart if they can."""
+    interface, generator = Interface(graph), np.random.default_rng(0)
+    rows, every = rows_to_check(graph), interface.subsample
     lengths = [rows * every - every // 2, 7 * every, 1] if interface.marker else [rows, rows]
-    sequences = [
+    return [
         {n: _random(generator, s, length, n not in graph.needs.inputs) for n, s in interface.streams.items()}
         | {name: _random(generator, spec, 2) for name, spec in interface.initial.items()}
         for length in lengths
     ]
+
+
+def check_onnx(model: bytes, runtime: Runtime) -> float:
+    """Returns the largest difference."""
+    graph = runtime.graph
+    interface, rows, sequences = Interface(graph), rows_to_check(graph), random_sequences(graph)
     found, differences = _run_in_chunks(model, interface, sequences, rows + interface.delay), []
     for name, layer in interface.outputs.items():
         expected = np.full(
-            (len(lengths), rows + interface.delay, graph.nodes[layer].width), np.nan, np.float32
+            (len(sequences), rows + interface.delay, graph.nodes[layer].width), np.nan, np.float32
         )
-        for lane, own in zip(expected, _own_outputs(runtime, sequences, layer), strict=True):
+        for lane, own in zip(expected, own_outputs(runtime, sequences, layer), strict=True):
             lane[interface.delay :][: len(own)] = own
-        differences.append(_compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
+        differences.append(compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
     return max(differences)
 
 
-def check_sherpa(model: bytes, runtime: Runtime, output: str, end: int) -> float:
-    lengths, spec = np.array([9, 20, 0, 1]), runtime.graph.schema[TOKENS]
-    x = np.random.default_rng(0).integers(spec.width, size=(len(lengths), lengths.max()))
-    texts = [np.array([end, *row[:length], end]) for row, length in zip(x, lengths, strict=True)]
-    own = _own_outputs(runtime, [{TOKENS: text[:-1]} for text in texts], output)
-    expected = [
-        -np.take_along_axis(each, text[1:, None], 1).sum() for each, text in zip(own, texts, strict=True)
-    ]
-    with _session(model) as session:
-        (found,) = session.run(["nll"], {"x": x, "x_lens": lengths})
-    return _compare("nll", found[:, None], np.array(expected)[:, None], spec)
+def relative_change(before: Runtime, after: Runtime) -> float:
+    """How far other weights move the outputs: a root mean square, over that of their own variation."""
+    sequences, changes = random_sequences(before.graph), []
+    for name in before.graph.outputs:
+        old, new = (np.concatenate(own_outputs(each, sequences, name)) for each in (before, after))
+        variance = np.var(old, axis=0, dtype=float).mean()
+        changes.append(math.sqrt(np.square(new - old, dtype=float).mean() / variance) if variance else 0.0)
+    return max(changes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.export.onnx_layers import FormContext, form_of, runs_by_frame
-from nnlm.export.onnx_scope import Main, Scan, Scope
+from nnlm.export.onnx_scope import Main, Operand, Scan, Scope
 from nnlm.export.onnx_streams import Interface, Signal, Streams
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
@@ -29,15 +29,15 @@ class Translation:
         for stage in graph.stages:
             self._add_stage(stage)
 
-    def output(self, name: str) -> str:
-        """Batch first, in the user's units, and NaN in the rows that stand for no frame."""
+    def output(self, name: str, no_frame: Operand = np.nan) -> str:
+        """Batch first, and in the user's units. `no_frame` fills the rows that stand for none."""
         main, delay = self._main, self._interface.delay
         spec = self._graph.schema[self._graph.outputs[name].stream]
         x = self._streams.aligned(self._signals[name], delay)
         if spec.shift is not None and spec.scale is not None:
             x = main.op("Add", main.op("Mul", x, spec.scale.astype(float)), spec.shift.astype(float))
         if self._interface.marker:
-            x = main.op("Where", self._streams.is_frame(delay), x, np.nan)
+            x = main.op("Where", self._streams.is_frame(delay), x, no_frame)
         return main.swapped(x)
 
     def _add_stage(self, stage: Stage) -> None:

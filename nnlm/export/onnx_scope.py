@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, final
@@ -10,6 +11,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.errors import InputError, import_extra
+from nnlm.export.int8 import packed_exactly
 
 onnx = import_extra("onnx", "export")
 
@@ -103,21 +105,27 @@ class Main(Scope):
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
         self._next: dict[str, str] = {}
+        self._packed: str | None = None
 
     def input(self, name: str, shape: Shape, integer: bool = False) -> str:
         self._inputs.append(_described(name, shape, integer))
         return name
 
-    def output(self, name: str, value: str, shape: Shape) -> None:
+    def output(self, name: str, value: str, shape: Shape, integer: bool = False) -> None:
         self._nodes.append(onnx.helper.make_node("Identity", [value], [name]))
-        self._outputs.append(_described(name, shape))
+        self._outputs.append(_described(name, shape, integer))
 
     def state(self, frames: int, width: int) -> str:
         if not self.stateful:
             batch = self.op("Shape", self._inputs[0].name, end=1)
             return self.op("ConstantOfShape", self.joined([[frames], batch, [width]], axis=0))
         name = f"state_{len(self.state_shapes)}"
+        start = self._state_size
         self.state_shapes[name] = frames, width
+        if self._packed:
+            name = self.op(
+                "Reshape", self.cut(self._packed, start, self._state_size, axis=1), [0, frames, width]
+            )
         state = self.swapped(name)
         self._next[state] = ""
         return state
@@ -129,10 +137,39 @@ class Main(Scope):
     def bring(self, signal: str, width: int) -> str:
         return signal
 
-    def finish(self, metadata: dict[str, str]) -> bytes:
-        for (name, shape), value in zip(self.state_shapes.items(), self._next.values(), strict=True):
-            self.input(name, ["batch", *shape])
-            self.output(f"next_{name}", value, ["batch", *shape])
+    @property
+    def _state_size(self) -> int:
+        return sum(map(math.prod, self.state_shapes.values()))
+
+    def unpack_state(self, packed: str) -> None:
+        """From now on, states are cut from this [batch, size] tensor, and are no inputs of their own."""
+        self._packed = packed
+
+    def pack_state(self) -> tuple[str, int]:
+        """What to unpack at the next call, and its size. That is never 0."""
+        assert self._packed
+        parts = [self.op("Flatten", value) for value in self._next.values()]
+        return self.joined(parts or [self._packed], axis=1), self._state_size or 1
+
+    def _store_in_int8(self) -> None:
+        """onnxruntime multiplies these out as it loads. A DequantizeLinear would run at every call."""
+        later, self._nodes = self._nodes, []
+        for name, value in list(self._constants.items()):
+            if packed := packed_exactly(value):
+                del self._constants[name]
+                steps = self._fresh("int8")
+                self._constants[steps] = packed.steps
+                factors = [self.real(steps), self._named(packed.scales)]
+                self._nodes.append(onnx.helper.make_node("Mul", factors, [name]))
+        self._nodes += later
+
+    def finish(self, metadata: dict[str, str], int8: bool) -> bytes:
+        if not self._packed:
+            for (name, shape), value in zip(self.state_shapes.items(), self._next.values(), strict=True):
+                self.input(name, ["batch", *shape])
+                self.output(f"next_{name}", value, ["batch", *shape])
+        if int8:
+            self._store_in_int8()
         names = [each.name for each in self._inputs + self._outputs]
         for name in (name for name in names if names.count(name) > 1):
             raise InputError(f"in ONNX, two inputs or outputs would be called '{name}'; rename one")

@@ -88,6 +88,9 @@ class Streams:
 
     def _signal(self, x: str, spec: StreamSpec) -> Signal:
         main, every, x = self._main, self._interface.subsample, self._normalized(x, spec)
+        if self._interface.marker and not spec.symbolic:
+            # NaN would stay in a cell's state, and spoil the range that a quantizer takes of a whole chunk.
+            x = main.op("Where", main.op("Greater", self._given, 0.0), x, 0.0)
         if spec.input_width > spec.width:
             return self._spliced(x, spec)
         return Signal(main.swapped(main.cut(x, 0, step=every, axis=1) if every > 1 else x), spec.width)

@@ -33,7 +33,7 @@ GOOD_FOR = {
     "prepare kaldi": {"inputs": "features.ark"},
 }
 TAKE_CTC = {"align", "decode"}  # their checkpoint is no language model
-WRITTEN = {"write_lattices", "folder", "output", "nbest_folder", "ctm"}
+WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest_folder", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
 LATTICES = {"nbest": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
 FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}

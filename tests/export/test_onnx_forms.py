@@ -17,7 +17,9 @@ from nnlm.config.model import LayerType
 from nnlm.config.run import Config
 from nnlm.errors import InputError, RunError
 from nnlm.export import onnx_layers
-from nnlm.export.onnx_model import export_onnx, export_sherpa
+from nnlm.export.onnx_job import Job
+from nnlm.export.onnx_model import export_onnx
+from nnlm.export.sherpa_lm import export_offline_lm, export_online_lm
 from nnlm.layers.base import Layer
 from nnlm.layers.fsmn import Memory
 from nnlm.layers.glue import Dropout
@@ -82,9 +84,9 @@ def with_features(**changes):
 
 @pytest.fixture
 def export(cpu, tmp_path, caplog):
-    def run(checkpoint, write=export_onnx):
+    def run(checkpoint, write=export_onnx, int8=False):
         with caplog.at_level(logging.INFO, "nnlm"):
-            write(checkpoint, tmp_path / "model.onnx", Ops(cpu))
+            write(Job(checkpoint, Ops(cpu), int8), tmp_path / "model.onnx")
         written = onnx.load(tmp_path / "model.onnx")
         onnx.checker.check_model(written, full_check=True)
         return written
@@ -146,13 +148,13 @@ def test_a_large_offset_costs_no_precision(export):
     {name: TEXT_CASES[name] for name in ("nce-tied", "lstm-words", "two-outputs", "loop-across-blocks")}
 )
 def test_sherpa_signature(export, case):
-    graph = export(checkpoint_of(case), export_sherpa).graph
+    graph = export(checkpoint_of(case), export_offline_lm).graph
     assert [each.name for each in (*graph.input, *graph.output)] == ["x", "x_lens", "nll"]
 
 
 def test_sherpa_refuses_other_models(export):
     with pytest.raises(InputError, match="language model"):
-        export(checkpoint_of(CASES["gru"]), export_sherpa)
+        export(checkpoint_of(CASES["gru"]), export_offline_lm)
 
 
 def test_a_tied_table_is_stored_once(export):
@@ -177,7 +179,7 @@ def test_clashing_names_are_refused(export):
         export(checkpoint_of(("type: mse", "name: outputs, type: mae")))
 
 
-@pytest.mark.parametrize("write", [export_onnx, export_sherpa])
+@pytest.mark.parametrize("write", [export_onnx, export_offline_lm, export_online_lm])
 @pytest.mark.parametrize("wrong", [lambda at: at.scope.op("Mul", at.input, 1.02), lambda at: "nothing"])
 def test_the_check_catches_a_wrong_graph(export, tmp_path, monkeypatch, write, wrong):
     monkeypatch.setitem(onnx_layers.FORMS, Dropout, lambda _, at: wrong(at))
@@ -190,8 +192,8 @@ def test_the_check_catches_a_wrong_flush(export, monkeypatch):
     right = onnx_layers.FORMS[Memory]
 
     def reading_past_the_end(layer, at):
-        cleaned = at.scope.op("Where", at.scope.op("IsNaN", at.input), 1.0, at.input)
-        return right(layer, replace(at, inputs=[cleaned]))
+        spoiled = at.scope.op("Where", at.streams.is_frame(0), at.input, 1.0)
+        return right(layer, replace(at, inputs=[spoiled]))
 
     monkeypatch.setitem(onnx_layers.FORMS, Memory, reading_past_the_end)
     monkeypatch.setattr(onnx_layers.FormContext, "masked", lambda at, x, first=0: x)

@@ -1,0 +1,46 @@
+"""The filterbanks that sherpa-onnx computes, and whether a model was trained on their like."""
+
+import math
+
+import numpy as np
+
+from nnlm.data.corpus.schema import StreamSpec
+from nnlm.data.speech.frontend import INT16_SCALE, Frontend
+from nnlm.errors import InputError
+
+# Its samples lie within ±1, and nnlm's on the 16-bit scale. That lowers each log energy by this much.
+OFFSET = 2 * math.log(INT16_SCALE)
+FLOOR = math.log(np.finfo(np.float32).eps)  # of its log energies; samples of zero give it in every bin
+
+# What not all of its interfaces can change. Snipped edges only move the frames by 7.5 ms, so they may differ.
+_FIXED = {
+    "frame_length": 25,
+    "frame_shift": 10,
+    "low_frequency": 20,
+    "high_frequency": -400,
+    "preemphasis": 0.97,
+    "window": "povey",
+}
+
+
+def matching_frontend(features: StreamSpec) -> Frontend:
+    """The model's frontend, if sherpa-onnx can stand in for it."""
+    if not features.frontend:
+        raise InputError(
+            "sherpa-onnx computes its own features, and this model's did not come from audio; "
+            "train on a corpus from `nnlm prepare audio --high-frequency -400 --no-snip-edges`"
+        )
+    frontend = Frontend.model_validate_json(features.frontend)
+    own = frontend.model_dump()
+    if frontend.sample_rate and frontend.high_frequency == frontend.sample_rate / 2 - 400:
+        own["high_frequency"] = -400
+    if differing := [name for name, value in _FIXED.items() if own[name] != value]:
+        trained, wanted = (
+            " ".join(f"--{name.replace('_', '-')} {settings[name]}".removesuffix(".0") for name in differing)
+            for settings in (own, _FIXED)
+        )
+        raise InputError(
+            f"sherpa-onnx cannot compute this model's features, which were made with {trained}; "
+            f"train on a corpus from `nnlm prepare audio {wanted}`, or use plain ONNX"
+        )
+    return frontend

@@ -1,0 +1,69 @@
+"""Language models with sherpa-onnx's signatures: one scores whole hypotheses, and one a symbol at a time."""
+
+import json
+from pathlib import Path
+
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.errors import InputError
+from nnlm.export.onnx_graph import Translation
+from nnlm.export.onnx_job import Job
+from nnlm.export.onnx_scope import Main
+from nnlm.export.onnx_streams import Interface
+from nnlm.export.sherpa_check import check_offline_lm, check_online_lm
+from nnlm.formats.text import END
+from nnlm.network.graph import Graph
+
+
+def _next_token_output(graph: Graph) -> str:
+    interface = Interface(graph)
+    output = next((name for name, layer in graph.outputs.items() if layer.stream == TOKENS), None)
+    if not output or [*interface.streams, *interface.initial] != [TOKENS] or graph.lookahead:
+        raise InputError("sherpa-onnx takes a causal language model that reads only 'tokens'; use plain ONNX")
+    if graph.schema[TOKENS].backward:
+        raise InputError("sherpa-onnx takes a forward model, and this one was trained with data.reverse")
+    return output
+
+
+def _metadata(graph: Graph, **more: int) -> dict[str, str]:
+    spec = graph.schema[TOKENS]
+    facts = {"vocabulary": spec.symbols, "units": spec.units.kind, "unknown": spec.units.unknown, **more}
+    return {key: json.dumps(value) for key, value in facts.items()}
+
+
+def export_offline_lm(job: Job, path: Path) -> None:
+    graph, main = job.graph, Main(stateful=False)
+    output = _next_token_output(graph)
+    op, end = main.op, graph.schema[TOKENS].symbols.index(END)
+    x, lengths = main.input("x", ["N", "L"], integer=True), main.input("x_lens", ["N"], integer=True)
+    longer = op("Pad", x, [0, 0, 0, 1])
+    places = op("Range", 0, op("Gather", op("Shape", longer), 1), 1)
+    lengths = op("Unsqueeze", lengths, [1])
+    targets = op("Where", op("Less", places, lengths), longer, end)
+    tokens = main.cut(op("Pad", targets, [0, 1, 0, 0], end), 0, -1, axis=1)
+    log_probs = Translation(main, graph, job.parameters, {TOKENS: tokens}).output(output)
+    scores = op("Squeeze", op("GatherElements", log_probs, op("Unsqueeze", targets, [2]), axis=2), [2])
+    scored = op("Where", op("LessOrEqual", places, lengths), scores, 0.0)
+    main.output("nll", op("Neg", op("ReduceSum", scored, [1], keepdims=0)), ["N"])
+    model = main.finish(_metadata(graph), job.int8)
+    job.write(model, path, check_offline_lm(model, job.runtime, output, end))
+
+
+def export_online_lm(job: Job, path: Path) -> None:
+    """sherpa-onnx carries an LSTM's `h` and `c`. All of the state rides in `h`, and `c` is handed back."""
+    graph, main = job.graph, Main(stateful=True)
+    output, spec = _next_token_output(graph), graph.schema[TOKENS]
+    main.unpack_state(main.op("Squeeze", "h", [0]))
+    # Without fusion, sherpa-onnx feeds several symbols, and would misread the answer. This stops it instead.
+    token = main.op("Reshape", "x", [0, 1], label="this LM needs shallow fusion, a symbol at a time")
+    log_probs = Translation(main, graph, job.parameters, {TOKENS: token}).output(output)
+    state, size = main.pack_state()
+    main.input("x", ["N", "L"], integer=True)
+    main.output("log_probs", main.op("Squeeze", log_probs, [1]), ["N", spec.width])
+    for name, value in ("h", main.op("Unsqueeze", state, [0])), ("c", "c"):
+        main.input(name, [1, "N", size])
+        main.output(f"next_{name}", value, [1, "N", size])
+    metadata = _metadata(
+        graph, num_layers=1, hidden_size=size, sos_id=spec.symbols.index(END), vocab_size=spec.width
+    )
+    model = main.finish(metadata, job.int8)
+    job.write(model, path, check_online_lm(model, job.runtime, output))
