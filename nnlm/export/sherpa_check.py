@@ -56,6 +56,15 @@ def check_online_lm(model: bytes, runtime: Runtime, output: str) -> float:
     return compare("log_probs", np.array(found), expected, spec)
 
 
+def _zipformer_caches(facts: dict[str, int], batch: int) -> list[HostArray]:
+    left, heads, width = facts["left_context_len"], facts["num_heads"], facts["encoder_dims"]
+    key, value = ((left, batch, heads * facts[f"{name}_head_dims"]) for name in ("query", "value"))
+    convolution = batch, width, facts["cnn_module_kernels"] // 2
+    layer = [key, (1, batch, left, 3 * width // 4), value, value, convolution, convolution]
+    shapes = [*layer * facts["num_encoder_layers"], (batch, 128, 3, 19)]
+    return [*(np.zeros(shape, np.float32) for shape in shapes), np.zeros(batch, np.int64)]
+
+
 def check_ctc(model: bytes, runtime: Runtime, output: str) -> float:
     """The utterances end apart, in the silence that users append. A row for no frame must be a blank."""
     graph, chunks = runtime.graph, []
@@ -63,20 +72,14 @@ def check_ctc(model: bytes, runtime: Runtime, output: str) -> float:
     features = [each[FEATURES] for each in sequences]
     with open_session(model) as session:
         facts, batch = _numbers(session), len(features)
-        window = facts["window_size"]
+        window = facts["T"]
         frames = max(map(len, features)) + facts["delay"] * facts["subsampling_factor"] + window
-        x = np.full((batch, facts["feature_dim"], frames), FLOOR, np.float32)
+        x = np.full((batch, frames, facts["feature_dim"]), FLOOR, np.float32)
         for lane, utterance in zip(x, features, strict=True):
-            lane[:, : len(utterance)] = utterance.T - OFFSET
-        shapes = (
-            [facts[f"cache_last_{name}_dim{axis}"] for axis in (1, 2, 3)] for name in ("channel", "time")
-        )
-        caches: list[HostArray] = [np.zeros((batch, *shape), np.float32) for shape in shapes]
-        caches.append(np.zeros(batch, np.int64))
-        for start in range(0, frames - window, facts["chunk_shift"]):
-            log_probs, _, *caches = _run(
-                session, x[..., start : start + window], np.full(batch, window), *caches
-            )
+            lane[: len(utterance)] = utterance - OFFSET
+        caches = _zipformer_caches(facts, batch)
+        for start in range(0, frames - window, facts["decode_chunk_len"]):
+            log_probs, *caches = _run(session, x[:, start : start + window], *caches)
             chunks.append(log_probs)
     spec, differences = graph.schema[graph.outputs[output].stream], []
     for found, own in zip(np.concatenate(chunks, 1), own_outputs(runtime, sequences, output), strict=True):

@@ -1,4 +1,8 @@
-"""A streaming recognizer for sherpa-onnx, in the layout of NeMo's CTC models, with its list of tokens."""
+"""A streaming recognizer for sherpa-onnx, with its list of tokens.
+
+It has the signature of a one-layer Zipformer2 CTC model. Of sherpa-onnx's others, NeMo's gets librosa's
+features since version 2, and WeNet's is missing from the C API that phones use.
+"""
 
 import json
 import logging
@@ -11,7 +15,7 @@ from nnlm.data.text.units import SPACE
 from nnlm.errors import InputError
 from nnlm.export.onnx_graph import Translation
 from nnlm.export.onnx_job import Job
-from nnlm.export.onnx_scope import Main
+from nnlm.export.onnx_scope import Main, Shape
 from nnlm.export.onnx_streams import Interface
 from nnlm.export.sherpa_check import check_ctc
 from nnlm.export.sherpa_features import FLOOR, OFFSET, matching_frontend
@@ -23,6 +27,25 @@ from nnlm.outputs import open_output
 _CHUNK = 16  # input frames a call, before rounding up to whole rows
 _BLANK, _SPACE = "<blk>", "\u2581"  # as sherpa-onnx spells them
 _UNLIKELY = -100.0  # a log-probability
+
+# All of the state rides in the first cache. These sizes make the others as small as they can be.
+_SIZES = {
+    "num_encoder_layers": 1,
+    "num_heads": 1,
+    "left_context_len": 1,
+    "value_head_dims": 1,
+    "encoder_dims": 2,
+    "cnn_module_kernels": 3,
+}
+_UNUSED: dict[str, Shape] = {
+    "cached_nonlin_attn_0": [1, "N", 1, 1],
+    "cached_val1_0": [1, "N", 1],
+    "cached_val2_0": [1, "N", 1],
+    "cached_conv1_0": ["N", 2, 1],
+    "cached_conv2_0": ["N", 2, 1],
+    "embed_states": ["N", 128, 3, 19],
+    "processed_lens": ["N"],
+}
 
 log = logging.getLogger(__name__)
 
@@ -51,42 +74,27 @@ def _tokens(target: StreamSpec) -> str:
     return "".join(f"{symbol} {index}\n" for index, symbol in enumerate(symbols))
 
 
-def _features(main: Main, given: str) -> str:
+def _features(main: Main, x: str) -> str:
     """sherpa-onnx never says that a stream has ended; its users feed zeros. So those are no frames."""
-    x = main.op("Transpose", given, perm=[0, 2, 1])
     loudest = main.op("ReduceMax", main.op("Abs", main.op("Sub", x, FLOOR)), axes=[2])
     return main.op("Where", main.op("Less", loudest, 1e-4), np.nan, main.op("Add", x, OFFSET))
 
 
 def _build(job: Job, output: str, chunk: int, facts: dict[str, int]) -> bytes:
-    """All of the state rides in the first cache. The other two are handed back."""
-    graph, main, every = job.graph, Main(stateful=True), job.graph.framing.subsample
-    classes = graph.nodes[output].width
-    main.unpack_state(main.op("Flatten", "cache_last_channel"))
-    network = Translation(main, graph, job.parameters, {FEATURES: _features(main, "audio_signal")})
+    graph, main = job.graph, Main(stateful=True)
+    x, classes = main.input("x", ["N", "T", graph.schema[FEATURES].width]), graph.nodes[output].width
+    main.unpack_state(main.op("Squeeze", "cached_key_0", [0]))
+    network = Translation(main, graph, job.parameters, {FEATURES: _features(main, x)})
     blank = np.where(np.arange(classes), _UNLIKELY, 0.0)
-    log_probs = network.output(output, no_frame=blank)
+    main.output("log_probs", network.output(output, no_frame=blank), ["N", "rows", classes])
     state, size = main.pack_state()
-
-    main.input("audio_signal", ["batch", graph.schema[FEATURES].width, "time"])
-    main.input("length", ["batch"], integer=True)
-    main.output("logprobs", log_probs, ["batch", "rows", classes])
-    main.output("encoded_lengths", main.op("Div", "length", every), ["batch"], integer=True)
-    caches = {"channel": (main.op("Unsqueeze", state, [1, 2]), size), "time": ("cache_last_time", 1)}
-    for name, (value, width) in caches.items():
-        main.input(f"cache_last_{name}", ["batch", 1, 1, width])
-        main.output(f"cache_last_{name}_next", value, ["batch", 1, 1, width])
-        facts = facts | {f"cache_last_{name}_dim{axis}": n for axis, n in enumerate((1, 1, width), 1)}
-    counter = main.input("cache_last_channel_len", ["batch"], integer=True)
-    main.output("cache_last_channel_next_len", counter, ["batch"], integer=True)
-
-    facts |= {
-        "window_size": chunk,
-        "chunk_shift": chunk,
-        "subsampling_factor": every,
-        "vocab_size": classes - 1,
-    }
-    metadata = {key: str(value) for key, value in facts.items()}
+    main.input("cached_key_0", [1, "N", size])
+    main.output("new_cached_key_0", main.op("Unsqueeze", state, [0]), [1, "N", size])
+    for name, shape in _UNUSED.items():
+        integer = name == "processed_lens"
+        main.output(f"new_{name}", main.input(name, shape, integer), shape, integer)
+    numbers = facts | _SIZES | {"query_head_dims": size, "T": chunk, "decode_chunk_len": chunk}
+    metadata = {key: str(value) for key, value in numbers.items()} | {"model_type": "zipformer2"}
     metadata["vocabulary"] = json.dumps(graph.outputs[output].columns(graph.schema))
     return main.finish(metadata, job.int8)
 
@@ -102,11 +110,14 @@ def export_ctc(job: Job, path: Path, tokens: Path, chunk: int | None = None) -> 
     # The delayed rows must come out, and sherpa-onnx holds a chunk back until a frame follows it.
     tail = round((interface.delay * every + chunk + 3) * frontend.frame_shift)
     rate, bins = frontend.sample_rate or 0, frontend.mel_bins
-    facts = {"sample_rate": rate, "feature_dim": bins, "delay": interface.delay, "tail_padding_ms": tail}
+    facts = {"sample_rate": rate, "feature_dim": bins, "tail_padding_ms": tail}
+    facts |= {"delay": interface.delay, "subsampling_factor": every}
     model = _build(job, output, chunk, facts)
     difference = check_ctc(model, job.runtime, output)
     with open_output(tokens) as file:  # so that it appears only if the model does
         file.write(_tokens(graph.schema[graph.outputs[output].stream]).encode())
         job.write(model, path, difference)
-    log.info("give sherpa-onnx tokens=%s, sample_rate=%d and feature_dim=%d", tokens, rate, bins)
+    log.info(
+        "load it as zipformer2_ctc, with tokens=%s, sample_rate=%d and feature_dim=%d", tokens, rate, bins
+    )
     log.info("end each stream with at least %d ms of zeros, which bring out its last words", tail)

@@ -57,7 +57,7 @@ def streams_through(recognizer, recordings):
 
 
 def transcripts(recordings, tokens="asr.tokens.txt"):
-    recognizer = sherpa_onnx.OnlineRecognizer.from_nemo_ctc(tokens, "asr.onnx", 1, RATE, BINS)
+    recognizer = sherpa_onnx.OnlineRecognizer.from_zipformer2_ctc(tokens, "asr.onnx", 1, RATE, BINS)
     return [recognizer.get_result(stream).split() for stream in streams_through(recognizer, recordings)]
 
 
@@ -80,11 +80,12 @@ def own_transcript(model, samples, symbols):
 def test_sherpa_transcribes_as_nnlm_does(layers, units, options):
     model = recognizer_model("--high-frequency", 7600, "--no-snip-edges", layers=layers, units=units)
     nnlm(*CTC, *options)
-    listed = list(map(bytes.decode, __import__("h5py").File("speech.h5")["targets/vocabulary"]))
-    symbols = [f" {each}" if units == "words" else each.replace("<space>", " ") for each in listed]
+    symbols = [
+        f" {each}" if units == "words" else each.replace("<space>", " ") for each in model.vocabulary[1:]
+    ]
     recordings = [with_tail(babble(pieces, pieces)) for pieces in range(30, 36)]
     expected = [own_transcript(model, samples, symbols) for samples in recordings]
-    assert min(map(len, expected)) > 1
+    assert sum(map(len, expected)) > len(expected)  # so there are spaces
     assert transcripts(recordings) == expected
 
 
@@ -170,8 +171,8 @@ def test_sherpa_fuses_the_online_lms_own_scores():
     words, state, expected = recognizer.tokens(stream), None, []
     assert len(words) > 8 and len(set(words)) > 1
     for before, word in zip(["</s>", *words], words, strict=False):
-        log_probs, state = model.step(before, state)
-        expected.append(log_probs[model.vocabulary.index(word)])
+        log_probs, state = model.step([before], state)
+        expected.append(log_probs[0, model.vocabulary.index(word)])
     np.testing.assert_allclose(recognizer.lm_probs(stream), expected, atol=1e-4)
 
 
