@@ -14,7 +14,7 @@ from nnlm.export.onnx_check import (
     random_sequences,
     rows_to_check,
 )
-from nnlm.export.sherpa_features import FLOOR, OFFSET
+from nnlm.export.sherpa_features import FLOOR, OFFSET, UNDER_FLOOR
 from nnlm.runtime.runtime import Runtime
 
 
@@ -65,18 +65,26 @@ def _zipformer_caches(facts: dict[str, int], batch: int) -> list[HostArray]:
     return [*(np.zeros(shape, np.float32) for shape in shapes), np.zeros(batch, np.int64)]
 
 
+def _hearable(features: HostArray) -> HostArray:
+    """Mirrored to lie above sherpa-onnx's floor, but for a few that lie under it."""
+    lowest = FLOOR + OFFSET + 0.01
+    mirrored: HostArray = lowest + np.abs(features - lowest)
+    mirrored[::3, 0] = UNDER_FLOOR + OFFSET
+    return mirrored
+
+
 def check_ctc(model: bytes, runtime: Runtime, output: str) -> float:
     """The utterances end apart, in the silence that users append. A row for no frame must be a blank."""
     graph, chunks = runtime.graph, []
-    sequences = random_sequences(graph)
-    features = [each[FEATURES] for each in sequences]
+    features = [_hearable(each[FEATURES]) for each in random_sequences(graph)]
+    sequences = [{FEATURES: each} for each in features]
     with open_session(model) as session:
         facts, batch = _numbers(session), len(features)
         window = facts["T"]
         frames = max(map(len, features)) + facts["delay"] * facts["subsampling_factor"] + window
         x = np.full((batch, frames, facts["feature_dim"]), FLOOR, np.float32)
         for lane, utterance in zip(x, features, strict=True):
-            lane[: len(utterance)] = utterance - OFFSET
+            lane[: len(utterance)] = np.maximum(utterance - OFFSET, FLOOR)
         caches = _zipformer_caches(facts, batch)
         for start in range(0, frames - window, facts["decode_chunk_len"]):
             log_probs, *caches = _run(session, x[:, start : start + window], *caches)

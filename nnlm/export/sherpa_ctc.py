@@ -18,7 +18,7 @@ from nnlm.export.onnx_job import Job
 from nnlm.export.onnx_scope import Main, Shape
 from nnlm.export.onnx_streams import Interface
 from nnlm.export.sherpa_check import check_ctc
-from nnlm.export.sherpa_features import FLOOR, OFFSET, matching_frontend
+from nnlm.export.sherpa_features import FLOOR, OFFSET, UNDER_FLOOR, matching_frontend
 from nnlm.formats.text import as_one_word
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
@@ -76,8 +76,9 @@ def _tokens(target: StreamSpec) -> str:
 
 def _features(main: Main, x: str) -> str:
     """sherpa-onnx never says that a stream has ended; its users feed zeros. So those are no frames."""
-    loudest = main.op("ReduceMax", main.op("Abs", main.op("Sub", x, FLOOR)), axes=[2])
-    return main.op("Where", main.op("Less", loudest, 1e-4), np.nan, main.op("Add", x, OFFSET))
+    op, audible = main.op, FLOOR + 1e-4
+    restored = op("Add", op("Where", op("Less", x, audible), UNDER_FLOOR, x), OFFSET)
+    return op("Where", op("Less", op("ReduceMax", x, axes=[2]), audible), np.nan, restored)
 
 
 def _build(job: Job, output: str, chunk: int, facts: dict[str, int]) -> bytes:
@@ -103,10 +104,10 @@ def export_ctc(job: Job, path: Path, tokens: Path, chunk: int | None = None) -> 
     graph = job.graph
     interface = Interface(graph)
     output, every = _ctc_output(graph, interface), interface.subsample
-    frontend = matching_frontend(graph.schema[FEATURES])
     chunk = chunk or _CHUNK + -_CHUNK % every
     if chunk % every:
         raise InputError(f"--chunk-size {chunk}: the model subsamples, so give a multiple of {every}")
+    frontend = matching_frontend(graph.schema[FEATURES])
     # The delayed rows must come out, and sherpa-onnx holds a chunk back until a frame follows it.
     tail = round((interface.delay * every + chunk + 3) * frontend.frame_shift)
     rate, bins = frontend.sample_rate or 0, frontend.mel_bins

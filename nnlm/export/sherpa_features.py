@@ -1,5 +1,6 @@
 """The filterbanks that sherpa-onnx computes, and whether a model was trained on their like."""
 
+import logging
 import math
 
 import numpy as np
@@ -11,8 +12,10 @@ from nnlm.errors import InputError
 # Its samples lie within ±1, and nnlm's on the 16-bit scale. That lowers each log energy by this much.
 OFFSET = 2 * math.log(INT16_SCALE)
 FLOOR = math.log(np.finfo(np.float32).eps)  # of its log energies; samples of zero give it in every bin
+# nnlm's floor is far lower. If the energies under sherpa-onnx's are spread evenly, this is their mean log.
+UNDER_FLOOR = FLOOR - 1
 
-# What not all of its interfaces can change. Snipped edges only move the frames by 7.5 ms, so they may differ.
+# What not all of its interfaces can change.
 _FIXED = {
     "frame_length": 25,
     "frame_shift": 10,
@@ -21,6 +24,8 @@ _FIXED = {
     "preemphasis": 0.97,
     "window": "povey",
 }
+
+log = logging.getLogger(__name__)
 
 
 def matching_frontend(features: StreamSpec) -> Frontend:
@@ -41,6 +46,11 @@ def matching_frontend(features: StreamSpec) -> Frontend:
         )
         raise InputError(
             f"sherpa-onnx cannot compute this model's features, which were made with {trained}; "
-            f"train on a corpus from `nnlm prepare audio {wanted}`, or use plain ONNX"
+            f"train on a corpus from `nnlm prepare audio {wanted} --no-snip-edges`, or use plain ONNX"
+        )
+    if frontend.snip_edges:
+        log.warning(
+            "sherpa-onnx's frames start 7.5 ms before this model's, so some transcripts will differ from "
+            "nnlm's; for the same frames, prepare the corpus with --no-snip-edges"
         )
     return frontend

@@ -84,9 +84,9 @@ def with_features(**changes):
 
 @pytest.fixture
 def export(cpu, tmp_path, caplog):
-    def run(checkpoint, write=export_onnx, int8=False):
+    def run(checkpoint, write=export_onnx):
         with caplog.at_level(logging.INFO, "nnlm"):
-            write(Job(checkpoint, Ops(cpu), int8), tmp_path / "model.onnx")
+            write(Job(checkpoint, Ops(cpu)), tmp_path / "model.onnx")
         written = onnx.load(tmp_path / "model.onnx")
         onnx.checker.check_model(written, full_check=True)
         return written
@@ -150,6 +150,15 @@ def test_a_large_offset_costs_no_precision(export):
 def test_sherpa_signature(export, case):
     graph = export(checkpoint_of(case), export_offline_lm).graph
     assert [each.name for each in (*graph.input, *graph.output)] == ["x", "x_lens", "nll"]
+    graph = export(checkpoint_of(case), export_online_lm).graph
+    assert [each.name for each in (*graph.input, *graph.output)] == [
+        "x",
+        "h",
+        "c",
+        "log_probs",
+        "next_h",
+        "next_c",
+    ]
 
 
 def test_sherpa_refuses_other_models(export):

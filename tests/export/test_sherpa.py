@@ -32,7 +32,13 @@ def babble(seed, pieces):
 def recognizer_model(*options, layers=DFSMN, units="chars"):
     soundfile.write("a.wav", babble(0, 20), RATE)
     Path("text").write_text("a no é on\n", "utf-8")
-    options = "--mel-bins", BINS, "--units", units, *(options or ("--high-frequency", -400))
+    options = (
+        "--mel-bins",
+        BINS,
+        "--units",
+        units,
+        *(options or ("--high-frequency", -400, "--no-snip-edges")),
+    )
     nnlm("prepare", "audio", "a.wav", "--transcripts", "text", "-o", "speech.h5", "--threads", 1, *options)
     Path("speech.yaml").write_text(
         f"model: {{layers: [{layers}, {{type: ctc}}]}}\n"
@@ -90,8 +96,8 @@ def test_sherpa_transcribes_as_nnlm_does(layers, units, options):
 
 
 def test_digital_silence_is_blank_and_spoils_no_state():
-    recognizer_model(layers="{type: lstm, size: 16}")
-    nnlm(*CTC, "--int8", "--write-tokens", "tokens.txt")
+    recognizer_model("--high-frequency", -400, layers="{type: lstm, size: 16}")
+    assert "--no-snip-edges" in nnlm(*CTC, "--int8", "--write-tokens", "tokens.txt").stderr
     silence, sound = np.zeros(RATE, np.float32), with_tail(babble(1, 20))
     nothing, once, twice = transcripts(
         [silence, sound, np.concatenate([sound, silence, sound])], "tokens.txt"
@@ -102,7 +108,7 @@ def test_digital_silence_is_blank_and_spoils_no_state():
 
 def test_features_that_sherpa_cannot_compute_are_refused():
     recognizer_model("--window", "hamming", "--frame-shift", 20)
-    assert "audio --frame-shift 10 --high-frequency -400 --window povey`" in refusal(*CTC)
+    assert "audio --frame-shift 10 --high-frequency -400 --window povey --no-snip" in refusal(*CTC)
     speech_model()
     assert "did not come from audio" in refusal(*CTC)
 
@@ -125,7 +131,7 @@ def test_wrong_options_are_refused():
     assert "--int8" in refusal("export", "model.h5", "model.safetensors", "--int8")
 
 
-@pytest.mark.parametrize("constant", ["OFFSET", "FLOOR"])
+@pytest.mark.parametrize("constant", ["OFFSET", "UNDER_FLOOR"])
 def test_a_recognizer_that_fails_its_check_writes_neither_file(monkeypatch, constant):
     recognizer_model()
     monkeypatch.setattr(sherpa_ctc, constant, getattr(sherpa_ctc, constant) + 0.1)
