@@ -9,7 +9,7 @@ import pytest
 import sherpa_onnx
 import soundfile
 from runs import nnlm, refusal, snapshot
-from test_export_command import saved, speech_model
+from test_export_command import manual_example, saved, speech_model
 
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.export import sherpa_ctc
@@ -17,7 +17,7 @@ from nnlm.layers.ctc import collapse
 
 pytestmark = pytest.mark.usefixtures("project")
 
-RATE, BINS = 16000, 12
+RATE, BINS = 16000, 80
 DFSMN = "{type: dfsmn, size: 16, projection: 8, order: 2, lookahead: 2}"
 CTC = ("export", "model.h5", "asr.onnx", "--format", "sherpa-ctc")
 
@@ -74,7 +74,9 @@ def with_tail(samples):
 def own_transcript(model, samples, symbols):
     frontend = Frontend(sample_rate=RATE, mel_bins=BINS, high_frequency=-400, snip_edges=False)
     features = np.concatenate(list(Filterbank(frontend).extract([samples], RATE, 0)))
-    (log_probs,) = model.predict({"features": features[features.max(1) > -15]})  # without the tail
+    features = features[features.max(1) > -15]  # without the tail
+    features[features < np.log(128)] = np.log(128) - 1  # sherpa-onnx's floor, on the 16-bit scale
+    (log_probs,) = model.predict({"features": features})
     return "".join(symbols[index] for index in collapse(log_probs.argmax(1))).split()
 
 
@@ -93,6 +95,8 @@ def test_sherpa_transcribes_as_nnlm_does(layers, units, options):
     expected = [own_transcript(model, samples, symbols) for samples in recordings]
     assert sum(map(len, expected)) > len(expected)  # so there are spaces
     assert transcripts(recordings) == expected
+    exec(manual_example("sherpa_onnx"), names := {"samples": recordings[0]})
+    assert names["text"].split() == expected[0]
 
 
 def test_digital_silence_is_blank_and_spoils_no_state():
@@ -140,10 +144,11 @@ def test_a_recognizer_that_fails_its_check_writes_neither_file(monkeypatch, cons
     assert snapshot() == before
 
 
-# The smallest transducer: its six logits are the features of every tenth frame, less their mean.
+# The smallest transducer: its six logits are the largest features of each ten frames.
 TRANSDUCER = {
     "encoder": (
-        "(float[N,10,6] x, float[1,N,1] h, float[1,N,1] c) => (float[N,1,6] y, float[1,N,1] h2, float[1,N,1] c2)"
+        "(float[N,10,6] x, float[1,N,1] h, float[1,N,1] c)"
+        " => (float[N,1,6] y, float[1,N,1] h2, float[1,N,1] c2)"
         "{ y = ReduceMax<axes=[1]>(x)  h2 = Identity(h)  c2 = Identity(c) }",
         {"num_encoder_layers": 1, "T": 10, "decode_chunk_len": 10, "rnn_hidden_size": 1, "d_model": 1},
     ),
