@@ -29,7 +29,7 @@ def babble(seed, pieces):
     return np.float32(np.concatenate([part * rng.uniform(0.01, 0.1) for part in parts]))
 
 
-def recognizer_model(*options, layers=DFSMN, units="chars"):
+def recognizer_model(*options, layers=DFSMN, units="chars", splice=3):
     soundfile.write("a.wav", babble(0, 20), RATE)
     Path("text").write_text("a no é on\n", "utf-8")
     options = (
@@ -42,7 +42,7 @@ def recognizer_model(*options, layers=DFSMN, units="chars"):
     nnlm("prepare", "audio", "a.wav", "--transcripts", "text", "-o", "speech.h5", "--threads", 1, *options)
     Path("speech.yaml").write_text(
         f"model: {{layers: [{layers}, {{type: ctc}}]}}\n"
-        "data: {train: speech.h5, normalize: mean-variance, splice: {left: 1, right: 3}, subsample: 3}\n"
+        f"data: {{train: speech.h5, normalize: mean-variance, splice: {{right: {splice}}}, subsample: 3}}\n"
     )
     return saved(config="speech.yaml")
 
@@ -100,7 +100,7 @@ def test_sherpa_transcribes_as_nnlm_does(layers, units, options):
 
 
 def test_digital_silence_is_blank_and_spoils_no_state():
-    recognizer_model("--high-frequency", -400, layers="{type: lstm, size: 16}")
+    recognizer_model("--high-frequency", -400, layers="{type: fofe}", splice=0)  # nothing resets its state
     assert "--no-snip-edges" in nnlm(*CTC, "--int8", "--write-tokens", "tokens.txt").stderr
     silence, sound = np.zeros(RATE, np.float32), with_tail(babble(1, 20))
     nothing, once, twice = transcripts(
