@@ -343,6 +343,7 @@ class Model:
         *,
         output: str | None = None,
         input_rate: bool = False,
+        mode: Mode | None = None,
         batch_size: int | None = None,
         chunk_size: int | None = None,
         closed_loop: bool = False,
@@ -354,7 +355,7 @@ class Model:
         names = [output] if output else list(self.graph.outputs)
         rows = min(_ROWS, _HELD_VALUES // sum(self.graph.nodes[name].width for name in names))
         examples = runtime.graph.examples(corpus, scoring=False)
-        pieces = predictions(runtime.sweep(examples, self._mode(None), lanes, chunk_size, rows=rows), names)
+        pieces = predictions(runtime.sweep(examples, self._mode(mode), lanes, chunk_size, rows=rows), names)
         if input_rate and (every := self.graph.framing.subsample) > 1:
             pieces = at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
         return each_in_turn(pieces, runtime.ops.lock)

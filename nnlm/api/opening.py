@@ -38,6 +38,7 @@ class SpeechOptions:
     channel: int | None = None
     references: Paths | None = None
     folder_labels: bool = False
+    threads: int | None = None
 
     def refuse_without_recordings(self) -> None:
         given = {
@@ -110,6 +111,7 @@ def _open_speech(
                 targets=targets,
                 skip_bad=options.skip_bad,
                 allow_pipes=options.allow_pipes,
+                threads=options.threads,
                 channel=options.channel,
             )
         else:

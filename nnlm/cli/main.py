@@ -12,6 +12,7 @@ import click
 from nnlm.cli import (
     align,
     decode,
+    detect,
     evaluate,
     export,
     generate,
@@ -86,6 +87,7 @@ for _command in (
     predict.predict,
     decode.decode,
     align.align,
+    detect.detect,
     info.info,
     plot.plot,
     export.export,

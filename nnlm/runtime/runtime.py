@@ -11,6 +11,7 @@ from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.branching import Brancher, Chains, Extension, history_shapes
 from nnlm.runtime.inputs import InputEncoder
+from nnlm.runtime.live import LiveNetwork
 from nnlm.runtime.sweep import Sweep
 from nnlm.runtime.tree import PrefixTree
 
@@ -24,6 +25,7 @@ def _planned_lanes(count: int) -> int:
 @final
 class Runtime:
     """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Findings`.
+    `live` is for sequences whose features are still arriving.
 
     It uses the parameters' own memory, so it follows when they change. With `closed_after`, a model that
     reads past targets gets its own predictions after so many frames.
@@ -34,6 +36,7 @@ class Runtime:
         self.ops = parameters.ops
         self._parameters = parameters.shared_with(self.graph)
         self._branchers: dict[tuple[int, int], Brancher] = {}
+        self._live: dict[str, LiveNetwork] = {}
         self.sweep = partial(Sweep, self._parameters)
 
     @cached_property
@@ -50,6 +53,12 @@ class Runtime:
         if shape not in self._branchers:
             self._branchers[shape] = Brancher(Network(self._parameters, *shape), self.tree)
         return self._branchers[shape].extend(chains, also_held)
+
+    def live(self, output: str) -> LiveNetwork:
+        with self.ops.lock:
+            if output not in self._live:
+                self._live[output] = LiveNetwork(self._parameters, output)
+            return self._live[output]
 
     def language_output(self, normalized: bool = True) -> str:
         """The output that predicts the next token, if the model can do that from text alone."""

@@ -12,6 +12,7 @@ from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.runtime.branching import Chains
 from nnlm.runtime.inputs import are_ids
+from nnlm.runtime.live import frames_ready
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.tree import ROOT, Prefix
 
@@ -53,10 +54,8 @@ def step(
     received = state.received + len(next(iter(fresh.values())))
     first_held = received - len(next(iter(held.values())))
 
-    # A frame of the network is complete once its splice has arrived, and answered once its lookahead has.
-    centres = received if final else received - framing.splice_right
-    complete = max(0, -(-centres // framing.subsample))
-    answered = complete if final else max(state.answered, complete - graph.lookahead)
+    complete, ready = frames_ready(graph, received, final)
+    answered = max(state.answered, ready)
 
     found = [np.empty((0, graph.nodes[output].width), runtime.ops.real)]
     for first in range(state.answered, answered, _FRAMES_AT_ONCE):

@@ -111,7 +111,10 @@ def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
 
 
 def plot(runs: Sequence[Path], output: Path, by: str, metric: str | None) -> None:
-    figure = draw({str(run): read_metrics(run) for run in runs}, by, metric)
+    save(draw({str(run): read_metrics(run) for run in runs}, by, metric), output)
+
+
+def save(figure: Any, output: Path) -> None:
     formats, suffix = figure.canvas.get_supported_filetypes(), format_suffix(output)[1:]
     if not suffix and is_stream(output):
         suffix = "png"

@@ -6,11 +6,13 @@ from contextlib import chdir
 from pathlib import Path
 
 import click
+import h5py
 import pytest
 import soundfile
 from language_rig import arpa
 from runs import nnlm, train
 
+from nnlm import build
 from nnlm.cli.main import main
 
 GOOD = {
@@ -26,13 +28,15 @@ GOOD = {
 GOOD_FOR = {
     "align": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.ctm"},
     "decode": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.txt"},
+    "detect": {"checkpoint": "detector", "data": "sound.wav", "output": "new.txt"},
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare table": {"inputs": "table.csv"},
     "prepare audio": {"inputs": "sound.wav"},
     "prepare kaldi": {"inputs": "features.ark"},
 }
-TAKE_CTC = {"align", "decode"}  # their checkpoint is no language model
+TAKE_CTC = {"align", "decode"}
+TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model
 WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest_folder", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
 LATTICES = {"nbest": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
@@ -61,20 +65,31 @@ PARAMETERS = [(command, parameter) for command in COMMANDS for parameter in COMM
 
 
 @functools.cache
-def _ctc_files():
-    """A corpus with transcripts, and a CTC model of it."""
+def _speech_files():
+    """A recording and a detector that hears something in it; a corpus with transcripts, and its CTC model."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("ark").write_text("key [\n1 2\n3 1\n0 0\n2 2 ]\n")
         Path("text").write_text("key a b\n")
         Path("config.yaml").write_text("model: {layers: [{type: ctc}]}\ndata: {train: spoken.h5}\n")
         nnlm("prepare", "kaldi", "ark", "--transcripts=text", "-o", "spoken.h5")
         train("output=ctc", epochs=1)
-        return {name: Path(name).read_bytes() for name in ("spoken.h5", "ctc/best.h5")}
+        soundfile.write("sound.wav", [0.1, -0.1] * 400, 16000)
+        Path("text").write_text("sound 1 0 1\n")
+        nnlm("prepare", "audio", "sound.wav", "--alignments=text", "-o", "heard.h5")
+        with h5py.File("heard.h5", "r+") as file:
+            file["targets"].pop("vocabulary", None)
+            file["targets/vocabulary"] = ["<none>", "no"]
+        Path("config.yaml").write_text(
+            "model: {layers: [{type: softmax, init_std: 0.001}]}\ndata: {train: heard.h5}\n"
+        )
+        build("config.yaml", device="cpu", threads=1).save("detector/best.h5")
+        names = "sound.wav", "detector/best.h5", "spoken.h5", "ctc/best.h5"
+        return {name: Path(name).read_bytes() for name in names}
 
 
 def write_inputs():
-    Path("ctc").mkdir(exist_ok=True)
-    for name, content in _ctc_files().items():
+    for name, content in _speech_files().items():
+        Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(content)
     Path("spoken.ref").write_text("key a b\n")
     Path("lm.arpa").write_text(arpa(), "utf-8")
@@ -83,7 +98,6 @@ def write_inputs():
     Path(LATTICES["words"]).write_text("<eps> 0\na 1\nb 2\n")
     Path("table.csv").write_text("x,y\n1,2\n3,4\n")
     Path("features.ark").write_text("key [ 1 2 ]\n")
-    soundfile.write("sound.wav", [0.1, -0.1] * 400, 16000)
 
 
 def commands_with(name):

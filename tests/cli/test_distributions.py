@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
-from every_command import TAKE_CTC, commands_with
+from every_command import TAKE_CTC, TAKE_SPEECH, commands_with
 from language_rig import generate, score, vocabulary
 from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, train
@@ -82,7 +82,7 @@ LOG_PROBS = {
     "export": by_export,
 }
 CASES = [
-    (command, False) for command in commands_with("checkpoint") if command not in {"generate", *TAKE_CTC}
+    (command, False) for command in commands_with("checkpoint") if command not in {"generate", *TAKE_SPEECH}
 ]
 CASES += [(command, True) for command in commands_with("ngram") if command not in TAKE_CTC]
 

@@ -53,6 +53,8 @@ KINDS_FOR = {
     ("decode", "tune"): ["one file of features"],
     ("decode", "ref"): ["transcripts"],
     ("decode", "tune_ref"): ["transcripts"],
+    ("detect", "data"): ["recordings", "features"],
+    ("detect", "references"): ["timed words"],
     ("info", "path"): ["model"],
     ("rescore", "nbest"): ["nbest", "lattices"],
     ("rescore", "tune"): ["nbest", "lattices"],
@@ -78,6 +80,7 @@ PLAIN = {
     "labels": "labels",
     "alignments": "alignments",
     "segments": "segments",
+    "timed words": "timed",
 }
 LINES = ["{}.gz", "{}.xz", "windows/{}", "- < {}", "<( {} )"]
 FORMS = {
@@ -94,6 +97,7 @@ FORMS = {
     "transcripts": LINES,
     "labels": [*LINES, "ark:{}", "l?bels"],
     "segments": LINES,
+    "timed words": [*LINES, "t?med"],
     "alignments": [*LINES, "ark,t:{}", "ali.ark", "ali.scp", "ali.*.gz", "ali.hdf", "vad.ark"],
     "recordings": [
         *("stdin.flac", "stdin.sph", "stdin.aiff", "stdin", "stdin.wav.gz", "sounds", "kaldi", "cut"),
@@ -191,6 +195,7 @@ def _files(tmp_path_factory):
         write_files({"short.txt": "a b c\nd é", "words": "utterance a c", "labels": "stdin no"})
         write_files({"symbols": "<blank> 0\n<unk> 1\na 2\nno 3", "both": "stdin no\nlong yes"})
         write_files({"scores.ark": "stdin [ -9 -9 0 -9\n-9 -9 -1 0 ]", "phrases": "a 3"})
+        write_files({"timed": "stdin 0.1 0.2 no"})
         write_config()
         nnlm("prepare", "audio", "stdin.wav", "long.wav", "--labels=both", "-o", "train.h5")
         train("output=hears")
@@ -244,6 +249,8 @@ def other_inputs(command, name, kind):
     """What the command needs beside the input under test, by parameter."""
     if command == "decode":
         return decoding_inputs(name, kind)
+    if command == "detect":
+        return {"checkpoint": "detector", "data": "stdin.wav", "output": "new.txt"}
     given = good(command) | {"path": "run", "seed": "1", "text": "short.txt", "data": "short.txt"}
     if name.startswith("ngram_"):
         given["ngram"] = "lm.arpa"
@@ -320,6 +327,9 @@ def test_every_form_gives_what_the_plain_one_does(files, command, name, kind):
         for model, place in ("hears", "hears/best.h5"), ("reads", "reads/best.h5"), ("reads", "run/best.h5"):
             shutil.copy(f"ctc/{model}/best.h5", place)
         shutil.copy("run/best.h5", "copied")
+    if command == "detect":
+        for place in "run/best.h5", "copied":
+            shutil.copy("detector/best.h5", place)
     expected = run(command, name, kind, PLAIN[kind])
     assert any(expected)
     for form in FORMS[kind]:

@@ -1,0 +1,209 @@
+"""`nnlm detect`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options, echo_json, json_option
+from nnlm.cli.speech_options import pop_speech_options, speech_options
+from nnlm.errors import InputError, Interrupted
+from nnlm.outputs import STDOUT, is_stdout, note_output, open_output
+from nnlm.signals import deferred_signals
+
+if TYPE_CHECKING:
+    from nnlm.api.detector import Detector
+    from nnlm.decoding.detection.events import Event
+    from nnlm.decoding.detection.recordings import Detection
+    from nnlm.decoding.detection.scoring import Scoring
+
+_PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(0, 1e9)
+_RAW_SUFFIXES = ".raw", ".pcm"
+_RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
+_SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit"
+
+
+def _parse_thresholds(
+    context: click.Context, parameter: click.Parameter, given: Sequence[str]
+) -> dict[str, float]:
+    """By label. That of all other labels is under the empty one."""
+    parts = (each.rpartition("=") for each in given)
+    return {label: _PROBABILITY.convert(number, parameter, context) for label, _, number in parts}
+
+
+@click.command()
+@checkpoint_argument
+@click.argument("data", metavar="AUDIO...", type=PATH, nargs=-1, required=True)
+@click.option(
+    "--sample-rate", type=click.IntRange(1000, 768_000), metavar="HZ", help="AUDIO is raw 16-bit mono PCM."
+)
+@click.option("-o", "--output", metavar="OUT", type=PATH, help="By default, standard output.")
+@click.option(
+    "--threshold",
+    metavar="[LABEL=]P",
+    multiple=True,
+    callback=_parse_thresholds,
+    help="An event starts at this probability; by default 0.5. Repeatable.",
+)
+@click.option(
+    "--hysteresis",
+    type=_PROBABILITY,
+    default=0.15,
+    metavar="P",
+    help="It goes on down to so much less; by default 0.15.",
+)
+@click.option(
+    "--min-gap", type=_AMOUNT, default=0.1, metavar="SECONDS", help="Bridge shorter gaps; by default 0.1."
+)
+@click.option("--min-duration", type=_AMOUNT, default=0.0, metavar="SECONDS", help="Drop shorter events.")
+@click.option("--background", default="<none>", metavar="LABEL", help="Of no event; by default <none>.")
+@click.option(
+    "--references",
+    "--ref",
+    type=PATH,
+    metavar="FILE",
+    multiple=True,
+    help="Score against RTTM, CTM or 'key start end label' lines.",
+)
+@click.option("--labels", type=PATH, metavar="FILE", multiple=True, help="Score against 'key label' lines.")
+@click.option("--region-label", metavar="LABEL", help="Count all of the references' regions as this.")
+@click.option(
+    "--collar",
+    type=_AMOUNT,
+    default=0.5,
+    metavar="SECONDS",
+    help="A hit may lie so far from its reference; by default 0.5.",
+)
+@click.option(
+    "--false-alarm-limit",
+    type=_AMOUNT,
+    default=1.0,
+    metavar="N",
+    help="Report the best threshold with at most N an hour; by default 1.",
+)
+@click.option(
+    "--frame-shift",
+    type=FiniteRange(0.001, 1000),
+    metavar="MS",
+    help="Of features that nnlm did not make; by default 10.",
+)
+@speech_options
+@json_option
+@compute_options
+def detect(
+    checkpoint: Path,
+    data: tuple[Path, ...],
+    sample_rate: int | None,
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Find speech or keywords, and print each event as `key start end label score`, in seconds.
+
+    AUDIO is as `predict`'s DATA. With --sample-rate it is raw PCM, and `-` is then heard live.
+
+    \b
+    Examples:
+      nnlm detect exp/vad meeting.flac --min-duration 0.25
+      arecord -q -t raw -f S16_LE -r 16000 | nnlm detect exp/wake - --sample-rate 16000
+      nnlm detect exp/vad test/ --references test.rttm --json > report.json
+    """
+    from nnlm.data.speech.sources import check_one_stdin
+
+    speech, destination = pop_speech_options(options), output or STDOUT
+    check_one_stdin([*data, *options["references"], *options["labels"], speech["segments"]])
+    note_output(destination)
+    detector = _detector(checkpoint, options)
+    scoring = detector.scoring(*(options[name] for name in _SCORING))
+    listed: list[dict[str, Any]] = []
+    events_in_json = as_json and is_stdout(destination)
+    with ExitStack() as stack:
+        if sample_rate:  # a live stream is usually ended by a signal, which must not lose its last event
+            signalled = stack.enter_context(deferred_signals())
+            detection = _on_pcm(detector, data, sample_rate, scoring, speech, signalled)
+        else:
+            signalled = int
+            detection = detector.on_files(data, scoring, threads=options["threads"], **speech)
+        file = stack.enter_context(open_output(destination, speech["allow_pipes"]))
+        for key, event in detection if sample_rate else _hinting_at_pcm(detection, data):
+            if events_in_json:
+                listed.append({"key": key} | event._asdict())
+            else:
+                start, end, label, score = event
+                file.write(f"{key} {start:.3f} {end:.3f} {label} {score:.3f}\n".encode())
+                file.flush()
+    report = detection.report()
+    if as_json:
+        echo_json(report | {"detections": listed} if events_in_json else report)
+    elif scoring or not is_stdout(destination):
+        click.echo(_summary(report), err=is_stdout(destination))
+    if signalled():
+        raise Interrupted(signalled(), f"the events of the first {report['seconds']:,.1f} s are written")
+
+
+def _detector(checkpoint: Path, options: Mapping[str, Any]) -> "Detector":
+    from nnlm.api import load
+    from nnlm.api.detector import THRESHOLD, Detector
+
+    model = load(checkpoint, device=options["device"], threads=options["threads"])
+    rules, own = {name: options[name] for name in _RULES}, dict(options["threshold"])
+    common = dict.fromkeys(Detector(model, **rules).labels, own.pop("", THRESHOLD))
+    return Detector(model, threshold=common | own, **rules)
+
+
+def _on_pcm(
+    detector: "Detector",
+    data: Sequence[Path],
+    sample_rate: int,
+    scoring: "Scoring | None",
+    speech: Mapping[str, Any],
+    signalled: Callable[[], int],
+) -> "Detection":
+    from nnlm.formats.pcm import pcm_key, read_pcm
+
+    if len(data) > 1 or speech["segments"] or speech["channel"]:
+        raise InputError(
+            "--sample-rate is for one stream of raw mono samples; "
+            "give one input, and no --segments or --channel"
+        )
+    return detector.on_blocks(pcm_key(data[0]), read_pcm(data[0], signalled), sample_rate, scoring)
+
+
+def _hinting_at_pcm(detection: "Detection", data: Sequence[Path]) -> Iterator[tuple[str, "Event"]]:
+    """Raw samples have no header, so without --sample-rate they only look like a damaged file."""
+    try:
+        yield from detection
+    except InputError as error:
+        if any(str(path) == "-" or path.suffix.lower() in _RAW_SUFFIXES for path in data):
+            raise InputError(f"{error}\nIf these are raw samples, give their --sample-rate") from None
+        raise
+
+
+def _errors(point: Mapping[str, Any]) -> str:
+    misses = f"{point['misses']:,} of {point['references']:,} missed"
+    if point["references"]:
+        misses += f" ({point['miss_rate']:.2f}%)"
+    hourly = point["false_alarms_per_hour"] or 0
+    return f"{misses}, {_counted(point['false_alarms'], 'false alarm')} ({hourly:,.2f} an hour)"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _summary(report: Mapping[str, Any]) -> str:
+    events, recordings = _counted(report["events"], "event"), _counted(report["recordings"], "recording")
+    lines = [f"{events} in {recordings}, {report['seconds']:,.1f} s"]
+    if "curve" not in report:
+        return lines[0]
+    names = {"frame_auc": "AUC", "frame_f1": "F1", "frame_precision": "precision", "frame_recall": "recall"}
+    if figures := [f"{name} {report[key]:.4f}" for key, name in names.items() if report[key] is not None]:
+        lines.append(f"frames: {', '.join(figures)}")
+    lines.append(f"events: {_errors(report)}")
+    if len(report["labels"]) > 1:
+        lines += [f"  {label}: {_errors(own)}" for label, own in report["labels"].items()]
+    best = report["at_limit"]
+    found = f"threshold {best['threshold']:g}, {_errors(best)}" if best else "no threshold"
+    return "\n".join([*lines, f"within {report['false_alarm_limit']:g} an hour: {found}"])

@@ -1,0 +1,1 @@
+"""Finding speech or keywords in audio, by a model's probabilities at each frame."""

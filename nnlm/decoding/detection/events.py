@@ -1,0 +1,106 @@
+"""From each frame's probabilities to events. The state is a few numbers a label."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, final
+
+from nnlm.backend.device import HostArray
+
+_LOWEST_RELEASE = 0.01  # or under a low threshold no event would ever end
+_ROUNDING = 1e-6
+
+
+class Event(NamedTuple):
+    start: float  # seconds
+    end: float
+    label: str
+    score: float  # the label's highest probability within it
+
+
+class Stretch(NamedTuple):
+    """An event of one label, in frames."""
+
+    first: int
+    stop: int
+    peak: float
+
+
+class Rules(NamedTuple):
+    labels: Sequence[str]
+    thresholds: Sequence[float]  # one a label
+    hysteresis: float
+    min_duration: float
+    min_gap: float
+    frame_seconds: float
+
+    def frames(self, seconds: float) -> int:
+        """The fewest that last so long, and at least one."""
+        return max(1, math.ceil(seconds / self.frame_seconds - _ROUNDING))
+
+
+@final
+class Tracker:
+    """Follows one label's probability. An event is open from its first frame until a whole gap has passed."""
+
+    def __init__(self, threshold: float, rules: Rules) -> None:
+        self._threshold = threshold
+        self._release = min(threshold, max(threshold - rules.hysteresis, _LOWEST_RELEASE))
+        self._shortest, self._gap = rules.frames(rules.min_duration), rules.frames(rules.min_gap)
+        self._first, self._stop, self._peak = -1, -1, 0.0  # of the open event; -1 without one
+
+    def is_idle_below(self, highest: float) -> bool:
+        """Whether frames no likelier than this would change nothing, and so need not be fed."""
+        return self._first < 0 and highest < self._threshold
+
+    def feed(self, probabilities: Iterable[float], start: int) -> list[Stretch]:
+        """The events that the frames from `start` on make certain."""
+        first, stop, peak, certain = self._first, self._stop, self._peak, []
+        threshold, release, gap = self._threshold, self._release, self._gap
+        for frame, probability in enumerate(probabilities, start):
+            if probability >= (release if frame == stop else threshold):
+                stop = frame + 1
+                if first < 0:
+                    first, peak = frame, probability
+                elif probability > peak:
+                    peak = probability
+            elif first >= 0 and frame + 1 - stop >= gap:
+                certain += self._if_long_enough(first, stop, peak)
+                first = -1
+        self._first, self._stop, self._peak = first, stop, peak
+        return certain
+
+    def ongoing(self) -> list[Stretch]:
+        """The open event, if it would count were the audio to end here."""
+        return [] if self._first < 0 else self._if_long_enough(self._first, self._stop, self._peak)
+
+    def _if_long_enough(self, first: int, stop: int, peak: float) -> list[Stretch]:
+        return [Stretch(first, stop, peak)] if stop - first >= self._shortest else []
+
+
+@final
+class EventFinder:
+    """For one recording. Events come in the order of their ends, however the frames are cut into blocks."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._frames = rules, 0
+        self._trackers = [Tracker(threshold, rules) for threshold in rules.thresholds]
+
+    def feed(self, probabilities: HostArray) -> list[Event]:
+        """Takes [frames, labels]."""
+        start, self._frames = self._frames, self._frames + len(probabilities)
+        columns = zip(self._trackers, probabilities.T.tolist(), strict=True)
+        return self._events(tracker.feed(column, start) for tracker, column in columns)
+
+    def ongoing(self, seconds: float) -> list[Event]:
+        """Those still open after `seconds` of audio, past which a subsampling model's frame may reach."""
+        events = self._events(tracker.ongoing() for tracker in self._trackers)
+        return [event._replace(end=min(event.end, round(seconds, 6))) for event in events]
+
+    def _events(self, by_label: Iterable[list[Stretch]]) -> list[Event]:
+        step = self._rules.frame_seconds
+        events = [
+            Event(round(first * step, 6), round(stop * step, 6), label, peak)
+            for label, stretches in zip(self._rules.labels, by_label, strict=True)
+            for first, stop, peak in stretches
+        ]
+        return sorted(events, key=lambda event: event.end)

@@ -1,0 +1,263 @@
+"""`nnlm detect` and `nnlm.Detector`, with a model that tells two tones from noise."""
+
+import gc
+import json
+import signal
+import subprocess
+import sys
+import tracemalloc
+from contextlib import chdir
+from itertools import pairwise
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from pytest import approx
+from recorded import RATE, record
+from runs import ONE_CORE, nnlm, refusal, report, train
+from scipy.stats import mannwhitneyu
+
+from nnlm import Detector, InputError, Model, build, load
+from nnlm.backend.ops import Ops
+from nnlm.metrics.detection_curves import draw, read_curve
+from nnlm.network.checkpoint import load_checkpoint
+
+PITCHES = {"low": 500, "high": 2500}
+TONES = [(0.3, 0.7, "low"), (1.0, 1.3, "high"), (1.6, 2.0, "low")]  # the last lasts to the end
+FSMN = "{type: dfsmn, size: 8, projection: 4, order: 3, lookahead: 2}"
+LIVE = "-", "--sample-rate", RATE
+CPU = {"device": "cpu", "threads": 1}
+
+
+def audio(rate=RATE, seed=0):
+    time = np.arange(2 * rate) / rate
+    samples = np.random.default_rng(seed).normal(0, 100, len(time))
+    for start, end, label in TONES:
+        samples += 8000 * np.sin(2 * np.pi * PITCHES[label] * time) * (start <= time) * (time < end)
+    return np.int16(samples)
+
+
+SAMPLES = audio(seed=1)
+
+
+def write_model(layers, *options, framing="subsample: 1", rate=RATE):
+    """A config, and its corpus of the tones."""
+    record("tones.wav", audio(rate), rate)
+    nnlm("prepare", "audio", "tones.wav", "--mel-bins=8", *options, "-o", "tones.h5")
+    with h5py.File("tones.h5", "r+") as file:
+        labels = np.zeros(len(file["features/data"]), np.int32)
+        for start, end, label in TONES:
+            labels[round(100 * start) : round(100 * end)] = 1 + list(PITCHES).index(label)
+        file["targets/data"], file["targets/offsets"] = labels, [0, len(labels)]
+        file["targets/vocabulary"] = ["<none>", *PITCHES]
+    Path("config.yaml").write_text(
+        f"model: {{layers: [{layers}, {{type: softmax, init_std: 0.5}}]}}\n"
+        f"data: {{train: tones.h5, normalize: mean-variance, {framing}}}\n"
+    )
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("tones")):
+        write_model(FSMN)
+        train("output=run", epochs=10, batch_size=1, schedule="constant", optimizer="{learning_rate: 0.05}")
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return load(run, **CPU)
+
+
+@pytest.fixture(autouse=True)
+def _files(project):
+    record("a.wav", SAMPLES)
+    Path("ref").write_text("".join(f"a {start} {end} {label}\n" for start, end, label in TONES))
+
+
+def detect(*arguments, **options):
+    return nnlm("detect", *arguments, *ONE_CORE, **options)
+
+
+def streamed(detector, blocks, rate=RATE):
+    stream, events, probabilities = detector.stream(rate), [], []
+    for block in blocks:
+        events += stream.feed(block)
+        probabilities.append(stream.probabilities)
+    return events + stream.finish(), np.concatenate([*probabilities, stream.probabilities])
+
+
+def cut(content, seed, count=12):
+    """At random, and with some blocks that are empty or tiny."""
+    places = np.random.default_rng(seed).integers(0, len(content), count)
+    edges = sorted([0, *places, *places[:2], *places[:2] + 1, *places[2:4] + 333, len(content)])
+    return [content[first:stop] for first, stop in pairwise(edges)]
+
+
+def test_the_tones_are_found_alike_in_a_file_a_stream_and_samples(run, model):
+    printed = detect(run, "a.wav").stdout
+    events = Detector(model).detect(SAMPLES, RATE)
+    assert [event[:3] for event in events] == [
+        (approx(start, abs=0.04), approx(end, abs=0.04), label) for start, end, label in TONES
+    ]
+    assert printed == "".join(f"a {e.start:.3f} {e.end:.3f} {e.label} {e.score:.3f}\n" for e in events)
+    live = detect(run, *LIVE, stdin=SAMPLES.tobytes() + b"\1")
+    assert live.stdout == printed.replace("a ", "stdin ")
+    assert "middle of a sample" in live.stderr
+    assert Detector(model).detect(SAMPLES[:, None] / 32768, RATE) == events
+    listed = report("detect", run, "a.wav", "--threshold=1", "--threshold=high=0.5", *ONE_CORE)["detections"]
+    assert listed == [{"key": "a"} | events[1]._asdict()]
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "framing", "rate"),
+    [
+        (f"{FSMN}, {FSMN}", [], "subsample: 2", RATE),
+        (FSMN, ["--no-snip-edges"], "splice: {left: 2, right: 1}, subsample: 3", 44100),
+        ("{type: lstm, size: 3}", ["--dither=1"], "subsample: 1", 8000),
+    ],
+)
+def test_no_bit_depends_on_the_blocks(monkeypatch, layers, options, framing, rate):
+    monkeypatch.setattr("nnlm.runtime.live._ROWS", 64)  # so that a long block takes several chunks
+    write_model(layers, *options, framing=framing)
+    model, samples = build("config.yaml", **CPU), audio(rate)
+    record("stdin.wav", samples, rate)  # the key seeds the dither
+    detector = Detector(model, threshold=0.4, min_gap=0.03)
+    whole, events = detector.probabilities(samples, rate), detector.detect(samples, rate)
+    np.testing.assert_allclose(whole, np.exp(model.predict("stdin.wav")[0][:, 1:]), 1e-5)
+    assert events and max(event.end for event in events) <= 2
+    for blocks in cut(samples, 0), cut(samples.tobytes(), 1):
+        found, probabilities = streamed(detector, blocks, rate)
+        assert found == events and np.array_equal(probabilities, whole)
+
+
+def test_streams_take_turns_on_any_device(run, model, device):
+    detector = Detector(Model(load_checkpoint(run), Ops(device, np.float32), run))
+    recordings = SAMPLES[4000:8800], SAMPLES[15000:19800]
+    streams, found = [detector.stream(RATE), detector.stream(RATE)], ([], [])
+    for first in range(0, 4800, 1600):
+        for stream, samples, own in zip(streams, recordings, found, strict=True):
+            stream.feed(samples[first : first + 1600])
+            own.append(stream.probabilities)
+    for samples, own in zip(recordings, found, strict=True):
+        expected = Detector(model).probabilities(samples, RATE)[:-2]  # less the lookahead
+        np.testing.assert_allclose(np.concatenate(own), expected, 1e-4)
+
+
+def test_an_event_comes_with_the_sample_that_makes_it_certain(model):
+    detector = Detector(model, min_gap=0.05)
+    first, stream = detector.detect(SAMPLES, RATE)[0], detector.stream(RATE)
+    frames = round(100 * first.end) + 5 + model.graph.latency
+    needed = 400 + 160 * (frames - 1)
+    assert (stream.feed(SAMPLES[: needed - 1]), stream.ongoing) == ([], [first])
+    assert (stream.feed(SAMPLES[needed - 1 : needed]), stream.ongoing) == ([first], [])
+
+
+def test_a_pipe_is_answered_while_open_and_a_signal_loses_no_event(run):
+    command = [sys.executable, "-m", "nnlm", "detect", run, *map(str, LIVE), *ONE_CORE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(SAMPLES[:19200].tobytes())  # into the second tone; the pipe holds it all
+        process.stdin.flush()
+        first = process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert [line.split()[3] for line in (first, *process.stdout)] == [b"low", b"high"]
+        assert process.wait() == 130
+
+
+def test_a_stream_holds_no_more_as_it_goes_on(model):
+    stream, held = Detector(model).stream(RATE), []
+    stream.feed(SAMPLES), stream.feed(SAMPLES)
+    tracemalloc.start()
+    try:
+        for _ in range(6):
+            assert stream.feed(SAMPLES)
+            gc.collect(0)
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[-1] - held[1] < 800 * 4  # less than a number a frame
+
+
+def test_times_follow_frames_of_whole_samples():
+    write_model(FSMN, rate=22050)
+    assert Detector(build("config.yaml", **CPU)).frame_seconds == 220 / 22050
+
+
+def test_a_bidirectional_model_takes_whole_recordings_only():
+    write_model("{type: lstm, size: 3, bidirectional: true}")
+    detector = Detector(build("config.yaml", **CPU), threshold=0.35)
+    assert detector.detect(SAMPLES, RATE) == [event for _, event in detector.detect_files("a.wav")] != []
+    with pytest.raises(InputError, match="cannot listen live"):
+        detector.stream(RATE)
+
+
+def test_references_give_figures_and_a_curve(run, model):
+    record("quiet.wav", SAMPLES[:4000])
+    Path("ref").write_text("a 0.3 0.7 low\na 1.6 2 low\nquiet 0.1 0.2 high\nelsewhere 0 1 low\n")
+    result = detect(run, "a.wav", "quiet.wav", "--ref=ref", "-o", "events", "--json")
+    Path("report.json").write_text(result.stdout)
+    found, detector = json.loads(result.stdout), Detector(model)
+    assert "'elsewhere'" in result.stderr and len(Path("events").read_text().splitlines()) == found["events"]
+    assert found == detector.evaluate(["a.wav", "quiet.wav"], references="ref")
+    assert (found["misses"], found["references"], found["false_alarms"]) == (1, 3, 1)
+    assert found["false_alarms_per_hour"] == approx(3600 / (1.98 + 0.23))
+
+    scores = np.concatenate([detector.probabilities(each, RATE) for each in (SAMPLES, SAMPLES[:4000])])
+    inside = np.zeros(scores.shape, bool)
+    inside[30:70, 0] = inside[160:198, 0] = inside[208:218, 1] = True
+    wins = mannwhitneyu(scores[inside], scores[~inside]).statistic
+    assert found["frame_auc"] == approx(wins / inside.sum() / (~inside).sum(), abs=1e-3)
+
+    events, frames = draw({"a": read_curve(Path("report.json"))}).axes
+    assert [found["false_alarms_per_hour"], found["miss_rate"]] in events.lines[0].get_xydata().tolist()
+    assert [found["frame_recall"], found["frame_precision"]] in frames.lines[0].get_xydata().tolist()
+    nnlm("plot", "report.json", "-o", "curve.svg")
+    assert "false alarms an hour" in Path("curve.svg").read_text()
+    assert "plot them apart" in refusal("plot", "report.json", run, "-o", "both.svg")
+
+
+def test_other_kinds_of_references(run):
+    Path("labels").write_text("a high\n")
+    assert "0 of 1 missed (0.00%), 2 false alarms" in detect(run, "a.wav", "--labels=labels").stderr
+    turns = [("0.3 0.3", "ann"), ("0.5 0.2", "bob"), ("1.6 0.4", "ann")]
+    Path("rttm").write_text("".join(f"SPEAKER stdin 1 {at} <NA> <NA> {who} <NA>\n" for at, who in turns))
+    summary = detect(run, *LIVE, "--ref=rttm", "--region-label=low", stdin=SAMPLES.tobytes()).stderr
+    assert "  low: 0 of 2 missed (0.00%), 0 false alarms" in summary
+    Path("own").write_text(detect(run, "a.wav").stdout)
+    assert "F1 1.0000" in detect(run, "a.wav", "--ref=own").stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a 0 1 low\na 0.5 1.5 high", "--ref=given", "line 2) overlaps"),
+        ("a 1 3 low", "--ref=given", "line 1) lies outside"),
+        ("a 0 1 middle", "--ref=given", "line 1: the model detects low, high"),
+        ("b 0 1 low", "--ref=given", "keys like 'b'"),
+        ("a low\na high", "--labels=given", "line 2: the key 'a' is repeated"),
+        ("", "--threshold=hihg=0.5", "did you mean 'high'"),
+        ("", "--sample-rate=16000", "WAV header"),
+    ],
+)
+def test_mistakes_are_named(run, content, options, message):
+    Path("given").write_text(content)
+    assert message in refusal("detect", run, "a.wav", options, "-o", "ref", *ONE_CORE)
+
+
+def test_standard_input_says_what_it_lacks(run):
+    assert "is empty" in detect(run, *LIVE, stdin=b"", code=2).stderr
+    assert "--sample-rate" in detect(run, "-", stdin=SAMPLES.tobytes(), code=2).stderr
+    assert detect(run, *LIVE, stdin=b"\0" * 99).stdout == ""  # less than a frame
+
+
+def test_wrong_samples_are_refused_and_the_stream_goes_on(model):
+    detector = Detector(model)
+    stream = detector.stream(RATE)
+    events = stream.feed(SAMPLES[:9000])
+    for wrong in np.float32(SAMPLES), [np.nan], np.int32(SAMPLES), np.zeros((9, 2)), "a.wav":
+        with pytest.raises(InputError):
+            stream.feed(wrong)
+    assert events + stream.feed(SAMPLES[9000:]) + stream.finish() == detector.detect(SAMPLES, RATE)
+    with pytest.raises(InputError, match="finished"):
+        stream.feed(SAMPLES)
