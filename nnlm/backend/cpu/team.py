@@ -86,12 +86,23 @@ class Team:
             _Helper(jobs).start()
         self._jobs, self._process = jobs, os.getpid()
 
+    def bind_alone(self, blocks: Ints, tasks: Ints, parts: int) -> Callable[[], None]:
+        """A run on one thread, whose arguments are packed once: that takes as long as a small step."""
+        counters = np.zeros((1 + parts, _LINE), np.int64)
+        work = library.bind(KERNELS, WORK.name, blocks, tasks, counters, self._latest, 0, _YIELD, parts=1)
+
+        def run() -> None:
+            counters.fill(0)
+            work()
+
+        return run
+
     def run(self, blocks: Ints, tasks: Ints, threads: int, parts: int) -> None:
-        if threads > 1 and self._process != os.getpid():
+        if self._process != os.getpid():
             self._start_helpers()
         # New ones, since a late thread may still be reading the last run's.
         counters = np.zeros((1 + parts, _LINE), np.int64)
-        ticket = next(self._tickets) if threads > 1 else 0
+        ticket = next(self._tickets)
         work = library.bind(
             KERNELS, WORK.name, blocks, tasks, counters, self._latest, ticket, _YIELD, parts=threads
         )
@@ -123,6 +134,10 @@ class Replay:
         self._threads = max((len(task.words) // task.pieces for task in tasks), default=1)
         self._parts = max((len(task.words) for task in tasks), default=1)
         self._team, self._owners = team, owners
+        self._alone = team.bind_alone(self._blocks, self._tasks, self._parts) if self._threads == 1 else None
 
     def __call__(self) -> None:
-        self._team.run(self._blocks, self._tasks, self._threads, self._parts)
+        if self._alone:
+            self._alone()
+        else:
+            self._team.run(self._blocks, self._tasks, self._threads, self._parts)
