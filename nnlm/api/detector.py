@@ -1,6 +1,7 @@
 """Finding speech or keywords in samples, as they arrive or all at once, and in files."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from numbers import Real
 from typing import Any, final
@@ -20,7 +21,7 @@ from nnlm.decoding.detection.references import NO_LABEL, clip_references, timed_
 from nnlm.decoding.detection.scoring import Scoring
 from nnlm.errors import InputError, suggest
 from nnlm.formats.pcm import STDIN_KEY
-from nnlm.formats.text import as_one_word
+from nnlm.formats.text import STDIN, as_one_word
 from nnlm.runtime.live import LiveSequence
 
 THRESHOLD = 0.5
@@ -44,6 +45,12 @@ def _thresholds(given: float | Mapping[str, float], labels: Sequence[str]) -> li
                 f"a threshold is given for '{label}', which the model lacks; {suggest(label, labels):.200}"
             )
     return [_number(f"the threshold of '{label}'", own.get(label, THRESHOLD), 1) for label in labels]
+
+
+def _may_be_raw(data: Data) -> bool:
+    """Raw samples have no header, so they only look like a damaged file."""
+    paths = [] if isinstance(data, Mapping) else as_paths(data)
+    return any(str(path) == STDIN or path.suffix.lower() in (".raw", ".pcm") for path in paths)
 
 
 @final
@@ -153,10 +160,9 @@ class Detector:
 
         def pieces() -> Iterator[Heard]:
             yield from map(hearing.feed, blocks)
-            last = hearing.finish()
+            yield (last := hearing.finish())
             if scoring:
                 scoring.references.check_length(key, last.seconds)
-            yield last
 
         return Detection(pieces(), self._rules, scoring)
 
@@ -201,7 +207,13 @@ class Detector:
 
     def _hear_files(self, data: Data, scoring: Scoring | None, speech: Mapping[str, Any]) -> Iterator[Heard]:
         name = self._output.name
-        with self._model.open(data, **speech) as corpus:
+        with ExitStack() as stack:
+            try:
+                corpus = stack.enter_context(self._model.open(data, **speech))
+            except InputError as error:
+                if not _may_be_raw(data):
+                    raise
+                raise InputError(f"{error}\nIf these are raw samples, give their --sample-rate") from None
             # Each recording starts afresh, even if the model was trained on one long stream.
             pieces = self._model.pieces(corpus, output=name, mode="unordered")
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))

@@ -1,7 +1,7 @@
 """`nnlm detect`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,10 @@ from nnlm.signals import deferred_signals
 
 if TYPE_CHECKING:
     from nnlm.api.detector import Detector
-    from nnlm.decoding.detection.events import Event
     from nnlm.decoding.detection.recordings import Detection
     from nnlm.decoding.detection.scoring import Scoring
 
 _PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(0, 1e9)
-_RAW_SUFFIXES = ".raw", ".pcm"
 _RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
 _SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit"
 
@@ -119,15 +117,14 @@ def detect(
     scoring = detector.scoring(*(options[name] for name in _SCORING))
     listed: list[dict[str, Any]] = []
     events_in_json = as_json and is_stdout(destination)
-    with ExitStack() as stack:
-        if sample_rate:  # a live stream is usually ended by a signal, which must not lose its last event
-            signalled = stack.enter_context(deferred_signals())
+    # A live stream is usually ended by a signal, which must not lose its last event.
+    signals = deferred_signals() if sample_rate else nullcontext(lambda: 0)
+    with signals as signalled, open_output(destination, speech["allow_pipes"]) as file:
+        if sample_rate:
             detection = _on_pcm(detector, data, sample_rate, scoring, speech, signalled)
         else:
-            signalled = int
             detection = detector.on_files(data, scoring, threads=options["threads"], **speech)
-        file = stack.enter_context(open_output(destination, speech["allow_pipes"]))
-        for key, event in detection if sample_rate else _hinting_at_pcm(detection, data):
+        for key, event in detection:
             if events_in_json:
                 listed.append({"key": key} | event._asdict())
             else:
@@ -169,16 +166,6 @@ def _on_pcm(
             "give one input, and no --segments or --channel"
         )
     return detector.on_blocks(pcm_key(data[0]), read_pcm(data[0], signalled), sample_rate, scoring)
-
-
-def _hinting_at_pcm(detection: "Detection", data: Sequence[Path]) -> Iterator[tuple[str, "Event"]]:
-    """Raw samples have no header, so without --sample-rate they only look like a damaged file."""
-    try:
-        yield from detection
-    except InputError as error:
-        if any(str(path) == "-" or path.suffix.lower() in _RAW_SUFFIXES for path in data):
-            raise InputError(f"{error}\nIf these are raw samples, give their --sample-rate") from None
-        raise
 
 
 def _errors(point: Mapping[str, Any]) -> str:

@@ -20,7 +20,6 @@ from scipy.stats import mannwhitneyu
 
 from nnlm import Detector, InputError, Model, build, load
 from nnlm.backend.ops import Ops
-from nnlm.metrics.detection_curves import draw, read_curve
 from nnlm.network.checkpoint import load_checkpoint
 
 PITCHES = {"low": 500, "high": 2500}
@@ -167,16 +166,17 @@ def test_a_pipe_is_answered_while_open_and_a_signal_loses_no_event(run):
 
 def test_a_stream_holds_no_more_as_it_goes_on(model):
     stream, held = Detector(model).stream(RATE), []
-    stream.feed(SAMPLES), stream.feed(SAMPLES)
+    block = SAMPLES[:16000]
+    stream.feed(block), stream.feed(block)
     tracemalloc.start()
     try:
-        for _ in range(6):
-            assert stream.feed(SAMPLES)
+        for _ in range(5):
+            assert stream.feed(block)
             gc.collect(0)
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert held[-1] - held[1] < 800 * 4  # less than a number a frame
+    assert held[-1] - held[1] < 300 * 4  # less than a number a frame
 
 
 def test_times_follow_frames_of_whole_samples():
@@ -192,7 +192,7 @@ def test_a_bidirectional_model_takes_whole_recordings_only():
         detector.stream(RATE)
 
 
-def test_references_give_figures_and_a_curve(run, model):
+def test_references_give_figures_and_a_curve(run, model, monkeypatch):
     record("quiet.wav", SAMPLES[:4000])
     Path("ref").write_text("a 0.3 0.7 low\na 1.6 2 low\nquiet 0.1 0.2 high\nelsewhere 0 1 low\n")
     result = detect(run, "a.wav", "quiet.wav", "--ref=ref", "-o", "events", "--json")
@@ -209,11 +209,12 @@ def test_references_give_figures_and_a_curve(run, model):
     wins = mannwhitneyu(scores[inside], scores[~inside]).statistic
     assert found["frame_auc"] == approx(wins / inside.sum() / (~inside).sum(), abs=1e-3)
 
-    events, frames = draw({"a": read_curve(Path("report.json"))}).axes
+    drawn = []  # rendering takes a second, and is the same as for runs
+    monkeypatch.setattr("nnlm.training.curves.save", lambda figure, output: drawn.append(figure))
+    nnlm("plot", "report.json", "-o", "curve.svg")
+    events, frames = drawn[0].axes
     assert [found["false_alarms_per_hour"], found["miss_rate"]] in events.lines[0].get_xydata().tolist()
     assert [found["frame_recall"], found["frame_precision"]] in frames.lines[0].get_xydata().tolist()
-    nnlm("plot", "report.json", "-o", "curve.svg")
-    assert "false alarms an hour" in Path("curve.svg").read_text()
     assert "plot them apart" in refusal("plot", "report.json", run, "-o", "both.svg")
 
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from numbers import Real
 from typing import TypeAlias, final
 
 import numpy as np
@@ -17,7 +16,7 @@ from nnlm.runtime.live import LiveSequence
 Samples: TypeAlias = ArrayLike | bytes | bytearray | memoryview
 Floats: TypeAlias = NDArray[np.float32]
 
-_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
+_RATES = range(1000, 768_001)
 _BLOCK_SECONDS = 5  # more at once would only take more memory
 _LOUDEST = 100  # floats may overshoot 1, but beyond this they are on the scale of integers
 
@@ -27,9 +26,9 @@ class Listener:
     """The frames are those that `prepare audio` makes of the same samples, however they are cut."""
 
     def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
-        if not isinstance(rate, Real) or not _LOWEST_RATE <= float(rate) <= _HIGHEST_RATE or rate % 1:
+        if np.ndim(rate) or rate not in _RATES:
             raise InputError(
-                f"the sample rate is {rate!r:.40}; give whole hertz from {_LOWEST_RATE} to {_HIGHEST_RATE}"
+                f"the sample rate is {rate!r:.40}; give whole hertz from {_RATES[0]} to {_RATES[-1]}"
             )
         self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
         self._waiting: list[Floats] = []
@@ -40,7 +39,9 @@ class Listener:
         values = self._checked(samples)
         for first in range(0, max(1, len(values)), self._block_samples):
             block = values[first : first + self._block_samples].astype(np.float32)
-            self._waiting.append(block if values.dtype.kind == "f" else block / INT16_SCALE)
+            if values.dtype.kind != "f":
+                block /= INT16_SCALE
+            self._waiting.append(block)
             yield next(self._frames)  # the filterbank answers each block with one
 
     def finish(self) -> Floats:
