@@ -31,14 +31,6 @@ def stretches(probabilities, threshold, hysteresis, shortest, gap):
     return [(first, stop) for first, stop in joined if stop - first >= shortest]
 
 
-def most_pairs(touches):
-    """The largest matching of events with references, over all ways to make one."""
-    taken = {frozenset()}
-    for row in touches:
-        taken |= {used | {column} for used in taken for column in np.flatnonzero(row)}
-    return max(map(len, taken))
-
-
 def expected_figures(probabilities, found, regions, collar):
     hits = alarms = 0
     detected, inside = np.zeros((2, *probabilities.shape), bool)
@@ -49,7 +41,8 @@ def expected_figures(probabilities, found, regions, collar):
             [first * STEP <= each.end + collar and each.start - collar <= stop * STEP for each in own]
             for first, stop in found[column]
         ]
-        hits, alarms = hits + most_pairs(touches), alarms + sum(not any(row) for row in touches)
+        hits += sum(map(any, zip(*touches, strict=True)))
+        alarms += sum(not any(row) for row in touches)
         for first, stop in found[column]:
             detected[first:stop, column] = True
         for each in own:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nnlm.decoding.detection.recordings import Detection
     from nnlm.decoding.detection.scoring import Scoring
 
-_PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(0, 1e9)
+_PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(min=0)
 _RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
 _SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit"
 

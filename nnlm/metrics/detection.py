@@ -69,10 +69,7 @@ class ReferenceFrames:
 
 @final
 class Matcher:
-    """Takes one label's events in a recording, in order. Each hits the first free reference that it touches.
-
-    One that touches only references that are hit already is neither a hit nor a false alarm.
-    """
+    """Takes one label's events in a recording, in order. One that touches no reference is a false alarm."""
 
     def __init__(self, spans: Sequence[tuple[float, float]], collar: float, counts: Counts) -> None:
         self._spans, self._reach, self._counts = spans, collar + _ROUNDING, counts
@@ -82,13 +79,12 @@ class Matcher:
 
     def add(self, start: float, end: float) -> None:
         spans, start, end = self._spans, start - self._reach, end + self._reach
-        while self._next < len(spans) and spans[self._next][1] < start:
+        while self._next < len(spans) and spans[self._next][0] <= end:
+            if (reference_end := spans[self._next][1]) >= start:
+                self._last_hit_end = max(self._last_hit_end, reference_end)
+                self._counts.hits += 1
             self._next += 1
-        if self._next < len(spans) and spans[self._next][0] <= end:
-            self._last_hit_end = spans[self._next][1]
-            self._next += 1
-            self._counts.hits += 1
-        elif self._last_hit_end < start:
+        if self._last_hit_end < start:
             self._counts.false_alarms += 1
 
 
