@@ -24,6 +24,7 @@ REAL_SCHEMA = {
     "labels": StreamSpec(4, counts=np.array([5, 0, 2, 9])),
     "by_sequence": StreamSpec(1),
     "transcripts": StreamSpec(3, counts=np.ones(3)),
+    "keywords": StreamSpec(3, ["yes", "<none>", "no"], counts=np.ones(3), per_sequence=True),
 }
 
 
@@ -74,6 +75,7 @@ def utterances(lengths=LENGTHS):
         streams
         | {
             "transcripts": np.int32([*next(labels), *[0] * length][:length]),
+            "keywords": np.full(length, (1, 0, 2, 2, 1, -1)[number % 6], np.int32),
             "by_sequence": np.full((length, 1), 0.5 + number / 4),
             "train": np.full(length, number != 7),
         }

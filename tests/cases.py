@@ -273,6 +273,12 @@ WHOLE_CASES = {
         f"{_CTC}, weight: 0.7, error_weights: by_sequence",
         f"{_LABELS}, from: h",
     ),
+    "maxpool": (
+        "warmup: 1",
+        "name: h, type: fsmn, size: 3, order: 2, activation: tanh",
+        "type: maxpool, target: keywords, weight: 0.7, error_weights: by_frame",
+        "type: maxpool, target: keywords, negatives: all, from: h",
+    ),
 }
 CAUSAL_CASES = TEXT_CASES | REAL_CASES
 CASES = CAUSAL_CASES | WHOLE_CASES

@@ -71,7 +71,7 @@ class _Sequence:
             layer = self.layers[name].layer
             value = getattr(self, layer.type)(name, layer, t)
             self._outputs[name, t] = (
-                value if layer.type in ("softmax", "nce", "ctc") else self._clipped(value)
+                value if layer.type in ("softmax", "nce", "ctc", "maxpool") else self._clipped(value)
             )
         return self._outputs[name, t]
 
@@ -222,7 +222,21 @@ class _Sequence:
     def nce(self, name, layer, t):
         return self.softmax(name, layer, t) - layer.ln_z
 
-    ctc = softmax
+    ctc = maxpool = softmax
+
+    def _counts(self, t):
+        return t >= self.model.warmup and ("train" not in self.streams or self.streams["train"][t])
+
+    def _pooled_loss(self, name, layer, t, label):
+        """A keyword's least loss is kept, and the greatest of a clip without one, or else all of those."""
+        frames = list(filter(self._counts, range(self.length)))
+        if label < 0 or t not in frames:
+            return torch.zeros((), dtype=torch.float64)
+        losses = -torch.stack([self.output(name, at) for at in frames]).log_softmax(1)[:, label]
+        is_negative, own = self.schema[layer.target].vocabulary[label] == "<none>", frames.index(t)
+        if is_negative and layer.negatives == "all":
+            return losses[own]
+        return losses[own] * (own == (losses.argmax() if is_negative else losses.argmin()))
 
     def _ctc_loss(self, name, layer):
         """A frame's share of its utterance's loss, and whether that counts."""
@@ -243,7 +257,7 @@ class _Sequence:
         layer, output = self.layers[name].layer, self.output(name, t)
         target = self.streams["next" if layer.target == "tokens" else layer.target][t].detach()
         if self.training:
-            counts = t >= self.model.warmup and ("train" not in self.streams or self.streams["train"][t])
+            counts = self._counts(t)
             weight = self.streams[layer.error_weights][t] if layer.error_weights else 1
             return {
                 "loss": (counts * weight * self._loss(name, layer, t, output, target)).sum() * layer.weight
@@ -266,6 +280,8 @@ class _Sequence:
             return error.square() if layer.type == "mse" else error.abs()
         if layer.type == "ctc":
             return self._ctc_loss(name, layer)["loss"]
+        if layer.type == "maxpool":
+            return self._pooled_loss(name, layer, t, target)
         if layer.type == "softmax":
             return -output.log_softmax(0)[target] * (target >= 0)
         q = torch.tensor(np.maximum(spec.counts, 1.0) ** layer.power)

@@ -428,6 +428,15 @@ class Ops(Recorder):
     ) -> None:
         """Then overwrite log_probs with the gradient of the logits. betas is scratch for two frames."""
 
+    @operation
+    def pool_targets(
+        self, log_probs: Reals, targets: Ints, lanes: int, none: int, keep_none: bool, chosen: Out[Ints]
+    ) -> None:
+        """Keep each lane's target at the first frame where it is likeliest, and write -1 at the others.
+
+        The target `none` is kept where it is least likely or, with `keep_none`, everywhere.
+        """
+
     # A prefix tree. A node is a row number, the same in every store; -1 is none. All ids are int32.
 
     @operation

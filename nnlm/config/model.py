@@ -11,6 +11,7 @@ from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
 from nnlm.layers.glue import Add, Dropout, Multiply, Norm
 from nnlm.layers.linear import Linear
+from nnlm.layers.maxpool import MaxPool
 from nnlm.layers.nce import Nce
 from nnlm.layers.pointer import Pointer
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
@@ -31,6 +32,7 @@ LayerType: TypeAlias = (
     | Gru
     | Linear
     | Lstm
+    | MaxPool
     | Memory
     | Multiply
     | Nce

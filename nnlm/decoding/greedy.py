@@ -1,13 +1,15 @@
 """The words that an output's likeliest symbols make."""
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.layers.ctc import collapse
-from nnlm.layers.output import Task
+from nnlm.layers.output import NO_LABEL, Task
+from nnlm.metrics.keywords import spotted
 
 
 def _transcript(parts: Iterable[HostArray]) -> Iterator[int]:
@@ -26,4 +28,7 @@ def best_words(parts: Iterable[HostArray], task: Task, target: StreamSpec) -> It
     if task is Task.SEQUENCE_LABEL:
         total = sum((part.sum(axis=0, dtype=np.float64) for part in parts), np.float64(0))
         return [symbols[total.argmax()]] if total.ndim else []
+    if task is Task.KEYWORD:
+        peaks = reduce(np.maximum, (part.max(axis=0) for part in parts), np.full(len(symbols), -np.inf))
+        return [symbols[spotted(peaks, symbols.index(NO_LABEL))]]
     return (symbols[index] for part in parts for index in part.argmax(axis=1))

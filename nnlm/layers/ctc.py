@@ -1,6 +1,6 @@
 """Connectionist temporal classification."""
 
-from typing import Literal, final
+from typing import ClassVar, Literal, final
 
 import numpy as np
 
@@ -23,6 +23,7 @@ def collapse(best: HostArray, before: int = 0) -> HostArray:
 class Ctc(FullSoftmax):
     """Class 0 is the blank, and the target's symbols follow. A loss is spread over its frames."""
 
+    whole_sequences: ClassVar[bool] = True
     type: Literal["ctc"] = "ctc"
 
     def width(self, sizing: Sizing) -> int:

@@ -11,6 +11,7 @@ from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.settings import NonNegative
 
 FIRST_OUTPUT = "output"
+NO_LABEL = "<none>"  # of a clip without a keyword
 
 
 class Task(Enum):
@@ -19,6 +20,7 @@ class Task(Enum):
     TEXT = auto()  # the next token
     FRAME_LABELS = auto()
     SEQUENCE_LABEL = auto()
+    KEYWORD = auto()  # a label of the sequence, which holds only somewhere inside it
     TRANSCRIPT = auto()  # symbols that are not aligned with the frames
     VALUES = auto()  # real numbers
 
@@ -28,6 +30,7 @@ class Output(Layer):
 
     readable: ClassVar[bool] = False  # whether other layers may read it
     self_normalizing: ClassVar[bool] = False  # whether its scores can stand in for log-probabilities
+    whole_sequences: ClassVar[bool] = False  # whether training needs each sequence in one chunk
     target: str | None = None
     weight: NonNegative = 1.0
     error_weights: str | None = None  # a stream, or "none"
@@ -75,6 +78,10 @@ class Output(Layer):
     def exact(self) -> "Output":
         """With the same parameters, an output that trains on the very loss that it is evaluated by."""
         return self
+
+    def all_negative_frames(self) -> bool:
+        """For keywords: whether every frame of a clip without one is a target, and not only the worst."""
+        return False
 
     def weigh(self, io: LayerIO, span: Span, *arrays: Array) -> None:
         """Multiply losses and their gradients by the error weights."""

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -16,10 +16,12 @@ from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.layers.ctc import collapse
-from nnlm.layers.output import Output, Task
+from nnlm.layers.output import NO_LABEL, Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors
+from nnlm.metrics.keywords import spotted
 from nnlm.metrics.reports import (
     CharacterTranscriptReport,
+    KeywordReport,
     LabelReport,
     RegressionReport,
     Report,
@@ -149,6 +151,65 @@ class SequenceLabelFigures(LabelFigures):
             self.add_sums(correct=total.argmax() == label, judged=np.True_)
 
 
+@final
+@dataclass
+class _Clip:
+    """What is known of a clip from its frames so far."""
+
+    label: int
+    peaks: HostArray  # each class's highest log-posterior
+    loss: float | None = None  # at the frame that training would choose
+    weight: float = 1.0  # that frame's error weight
+
+
+@final
+class KeywordFigures(Figures):
+    """A clip may come in several chunks."""
+
+    def __init__(self, output: Output, target: StreamSpec) -> None:
+        super().__init__(output, target)
+        self._none = target.symbols.index(NO_LABEL)
+        self._open: dict[int, _Clip] = {}
+
+    def add(self, found: Findings, frames: Frames) -> None:
+        log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
+        losses, sequences = -np.take_along_axis(log_probs, targets[:, None], 1), frames.sequence
+        unpooled = (targets == self._none) & self.output.all_negative_frames()
+        self.add_losses(frames, losses, unpooled[:, None])
+        weights = frames.stream(self.output.error_weights) if self.output.error_weights else None
+        for sequence in np.unique(sequences[targets >= 0]).tolist():
+            rows = np.flatnonzero(sequences == sequence)
+            peaks = log_probs[rows].max(axis=0)
+            clip = self._open.setdefault(sequence, _Clip(int(targets[rows[0]]), peaks))
+            clip.peaks = np.maximum(clip.peaks, peaks)
+            if unpooled[rows[0]]:
+                continue
+            sign = 1 if clip.label == self._none else -1  # the worst frame, or the best
+            row = rows[(sign * losses[rows]).argmax()]
+            if clip.loss is None or sign * losses[row, 0] > sign * clip.loss:
+                clip.loss, clip.weight = losses[row].item(), 1.0 if weights is None else weights[row].item()
+
+    def finish(self, sequences: Iterable[int]) -> None:
+        for clip in filter(None, (self._open.pop(sequence, None) for sequence in sequences)):
+            if clip.loss is not None:
+                self.loss += self.output.weight * clip.weight * clip.loss
+                self.count += 1
+            kind = "negative" if clip.label == self._none else "keyword"
+            self.sums[f"{kind}s"] += 1
+            self.sums[f"{kind}_errors"] += spotted(clip.peaks, self._none) != clip.label
+
+    def report(self) -> KeywordReport:
+        sums = self.sums
+        clips, errors = sums["keywords"] + sums["negatives"], sums["keyword_errors"] + sums["negative_errors"]
+        return KeywordReport(
+            targets=clips,
+            accuracy=_ratio(100 * (clips - errors), clips),
+            error_rate=_ratio(100 * errors, clips),
+            miss_rate=_ratio(100 * sums["keyword_errors"], sums["keywords"]),
+            false_alarm_rate=_ratio(100 * sums["negative_errors"], sums["negatives"]),
+        )
+
+
 def _spellings(rules: ErrorRules) -> re.Pattern[str]:
     """Finds the words to ignore in text without spaces, though not in the middle of a Latin word."""
     patterns = (
@@ -251,6 +312,8 @@ def figures_for(
             return FrameLabelFigures(output, target)
         case Task.SEQUENCE_LABEL:
             return SequenceLabelFigures(output, target)
+        case Task.KEYWORD:
+            return KeywordFigures(output, target)
         case Task.TRANSCRIPT:
             return TranscriptFigures(output, target, references, rules or ErrorRules())
         case Task.VALUES:

@@ -76,7 +76,6 @@ class MixtureReport(PerplexityReport):
         return f"{parts} at weight {self.ngram_weight:.3f}"
 
 
-@final
 @dataclass(frozen=True)
 class LabelReport(Report):
     targets: int
@@ -89,6 +88,23 @@ class LabelReport(Report):
         return [
             f"accuracy {self.accuracy:.2f}%, error rate {self.error_rate:.2f}% over {self.targets:,} targets"
         ]
+
+
+@final
+@dataclass(frozen=True)
+class KeywordReport(LabelReport):
+    """Its targets are clips."""
+
+    miss_rate: float | None  # of the clips with a keyword; hearing another one is a miss too
+    false_alarm_rate: float | None  # of the clips without
+
+    def clauses(self, mode: str | None) -> list[str]:
+        clauses = super().clauses(mode)
+        if self.miss_rate is not None:
+            clauses.append(f"{self.miss_rate:.2f}% of keywords missed")
+        if self.false_alarm_rate is not None:
+            clauses.append(f"false alarms in {self.false_alarm_rate:.2f}% of the clips without one")
+        return clauses
 
 
 @dataclass(frozen=True)
@@ -197,6 +213,7 @@ _REPORTS: dict[Task, Any] = {
     Task.TEXT: TextReport,
     Task.FRAME_LABELS: LabelReport,
     Task.SEQUENCE_LABEL: LabelReport,
+    Task.KEYWORD: KeywordReport,
     Task.TRANSCRIPT: SpelledTranscriptReport | TranscriptReport,
     Task.VALUES: RegressionReport,
 }

@@ -101,7 +101,7 @@ class Graph:
 
     @property
     def trains_on_whole_sequences(self) -> bool:
-        return bool(self.lookahead or self.needs.transcripts)
+        return self.lookahead > 0 or any(output.whole_sequences for output in self.outputs.values())
 
     @property
     def parameter_count(self) -> int:

@@ -91,7 +91,8 @@ class Rtrl:
     ) -> None:
         if parameters.graph.trains_on_whole_sequences:
             raise InputError(
-                "training.gradient: rtrl needs a causal model, and this one looks ahead or uses ctc; use bptt"
+                "training.gradient: rtrl needs a causal model, and this one looks ahead or uses ctc "
+                "or maxpool; use bptt"
             )
         assert not any(spec.rows for spec in parameters.graph.parameters.values()), "needs a dense Graph"
         self._ops = ops = parameters.ops

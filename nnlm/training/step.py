@@ -36,7 +36,8 @@ def training_chunker(
     frames = None if graph.trains_on_whole_sequences else settings.chunk_size
     if frames is None and settings.mode == "streamed":
         raise InputError(
-            "training.mode: lookahead, ctc and a null chunk_size take whole sequences; use 'unordered'"
+            "training.mode: lookahead, ctc, maxpool and a null chunk_size take whole sequences; "
+            "use 'unordered'"
         )
     if frames and settings.batch_frames:
         raise InputError(

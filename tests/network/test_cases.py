@@ -12,7 +12,7 @@ from nnlm.layers.base import Entry
 
 USED = [entry for case in CASES.values() for entry in model(*case).layers]
 NOT_IN_THE_PASSES = {*Entry.model_fields, "init_mean", "init_std", "init_decay", "filter_updates"} - {"type"}
-REFUSED = {"Ctc": {"tie"}}
+REFUSED = {"Ctc": {"tie"}, "MaxPool": {"tie"}}
 
 
 @pytest.mark.parametrize("kind", get_args(LayerType), ids=lambda kind: kind.__name__)

@@ -114,6 +114,8 @@ LAYOUTS = {
     "mask_bands": Layout(lambda a: _cells_of(a.x)),
     "ctc_forward": Layout(lambda a: blocks(a.lengths.rows, 4 * a.alphas.columns)),
     "ctc_backward": Layout(lambda a: blocks(a.lengths.rows, max(4 * a.alphas.columns, a.log_probs.columns))),
+    # pooling.cu
+    "pool_targets": Layout(lambda a: blocks(a.lanes, a.targets.rows // a.lanes)),
     # tree.cu
     "link_nodes": Layout(lambda a: each(a.parents.rows)),
     "recall_frames": Layout(lambda a: cells(a.lags.rows * a.ancestors.columns, a.history.columns)),

@@ -159,3 +159,20 @@ def ctc_backward(
                 row[j] = weight * exp(row[j])
             for s in range(states):
                 row[_label(own, lanes, s)] -= weight * alpha[s]
+
+
+@kernel
+def pool_targets(
+    part: Part, log_probs: Floats, targets: Ints, lanes: int, none: int, keep_none: int, chosen: Ints
+) -> None:
+    for lane in range(part[0], lanes, part[1]):
+        best, highest = -1, 0.0
+        for i in range(lane, len(targets), lanes):
+            target = targets[i]
+            chosen[i] = target if keep_none and target == none else -1
+            if target >= 0:
+                score = -log_probs[i, target] if target == none else log_probs[i, target]
+                if best < 0 or score > highest:
+                    best, highest = i, score
+        if best >= 0:
+            chosen[best] = targets[best]

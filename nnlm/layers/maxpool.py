@@ -1,0 +1,60 @@
+"""The max-pooling loss, for clips whose keyword is somewhere inside."""
+
+from typing import ClassVar, Literal, final
+
+import numpy as np
+
+from nnlm.backend.device import Array
+from nnlm.data.corpus.schema import Schema
+from nnlm.layers.base import Sizing
+from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.output import NO_LABEL, Task
+from nnlm.layers.softmax import FullSoftmax
+
+
+@final
+class MaxPool(FullSoftmax):
+    """A softmax at every frame, trained only at a clip's best frame or, without a keyword, at its worst."""
+
+    first_version: ClassVar[int] = 2
+    whole_sequences: ClassVar[bool] = True
+    type: Literal["maxpool"] = "maxpool"
+    negatives: Literal["worst", "all"] = "worst"  # the frames of a clip without a keyword that are targets
+
+    def width(self, sizing: Sizing) -> int:
+        target = sizing.schema[self.stream]
+        if self.tie:
+            raise ValueError("'maxpool' cannot be tied")
+        if not (target.symbolic and target.per_sequence):
+            raise ValueError(f"'maxpool' needs one label a clip in '{self.stream}'; prepare it with --labels")
+        if NO_LABEL not in target.symbols:
+            raise ValueError(
+                f"'maxpool' also needs clips without a keyword, and none in '{self.stream}' is labelled "
+                f"{NO_LABEL}; add some"
+            )
+        return super().width(sizing)
+
+    def task(self, schema: Schema) -> Task:
+        return Task.KEYWORD
+
+    def prior_counts(self, schema: Schema) -> None:
+        """The counts are of clips, and say nothing of frames."""
+
+    def all_negative_frames(self) -> bool:
+        return self.negatives == "all"
+
+    def _chosen(self, io: LayerIO, span: Span) -> Array:
+        return io.signal("chosen", dtype=np.int32)[span]
+
+    def loss_forward(self, io: LayerIO, span: Span) -> None:
+        log_probs, chosen = self.predict(io, span)[span], self._chosen(io, span)
+        none = io.space.schema[self.stream].symbols.index(NO_LABEL)
+        io.ops.pool_targets(
+            log_probs, self.targets(io, span), io.space.lanes, none, self.all_negative_frames(), chosen
+        )
+        no_bias = io.scratch("no_bias", log_probs.shape[1])  # `predict` has added it
+        io.ops.softmax_loss(log_probs, no_bias, chosen, self.weight, self.losses(io, span))
+        self.weigh(io, span, log_probs, self.losses(io, span))
+
+    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
+        io.ops.tally(self.losses(io, span), self._chosen(io, span), status)

@@ -1,0 +1,83 @@
+"""Clips whose keyword is somewhere inside: `maxpool`."""
+
+import h5py
+import numpy as np
+import pytest
+from language_rig import CPU
+from pytest import approx
+from runs import evaluate, refusal, train, train_arguments
+from series import integers, noise, write_corpus
+from speech import predict, predict_text, write_config
+
+import nnlm
+
+NAMES = ["up", "<none>", "down"]
+LENGTHS = [9 + number % 14 for number in range(24)]
+LABELS = np.arange(24) % 3
+KEYS = [f"clip{number}" for number in range(24)]
+BODY = "{type: fsmn, size: 8, order: 1}"
+
+
+def write_clips(names=NAMES, **streams):
+    """A keyword is one frame that stands out, in the column of its label. Returns where they are."""
+    features, places = noise(0, 3, LENGTHS), [7 * number % length for number, length in enumerate(LENGTHS)]
+    for frames, label, place in zip(features, LABELS, places, strict=True):
+        frames[place, label] += 12 * (NAMES[label] != "<none>")
+    write_corpus(
+        "train.h5", KEYS, {"targets": names}, **{"features": features, "targets": LABELS[:, None]} | streams
+    )
+    return places
+
+
+def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
+    places = write_clips()
+    write_config("maxpool", BODY)
+    train(
+        "model.layers.1.init_std=0.02",
+        "data.test=train.h5",
+        epochs=12,
+        validate_epochs=12,
+        optimizer="{learning_rate: 0.03}",
+    )
+    assert predict_text("train.h5") == {key: [NAMES[label]] for key, label in zip(KEYS, LABELS, strict=True)}
+    for log_probs, label, place in zip(predict("train.h5"), LABELS, places, strict=True):
+        fired = set(np.flatnonzero(log_probs.argmax(axis=1) != 1))
+        assert fired <= {place, place + 1} and bool(fired) == (label != 1)
+    with h5py.File("run/best.h5") as file:
+        assert file.attrs["version"] == 2
+
+
+@pytest.mark.parametrize("negatives", ["worst", "all"])
+def test_evaluation_is_by_clip_however_the_clips_are_cut(negatives):
+    weights = [np.abs(each) for each in noise(1, 1, LENGTHS)]
+    write_clips(weights=weights)
+    write_config(f"maxpool, weight: 0.5, negatives: {negatives}", BODY)
+    train("data.normalize={features: mean-variance}", "model.layers.1.init_std=0.4", max_steps=1)
+    losses, heard = [], []
+    for log_probs, label, weight in zip(predict("train.h5"), LABELS, weights, strict=True):
+        own = -log_probs[:, label]
+        frames = [own.argmin()] if label != 1 else [own.argmax()] if negatives == "worst" else range(len(own))
+        losses += [0.5 * weight[frame, 0] * own[frame] for frame in frames]
+        up, _, down = np.exp(log_probs).max(axis=0)
+        heard.append(1 if max(up, down) <= 0.5 else 0 if up > down else 2)
+    wrong = np.array(heard) != LABELS
+    expected = {
+        "targets": 24,
+        "loss": np.mean(losses),
+        "error_rate": 100 * wrong.mean(),
+        "miss_rate": 100 * wrong[LABELS != 1].mean(),
+        "false_alarm_rate": 100 * wrong[LABELS == 1].mean(),
+    }
+    assert 0 < expected["miss_rate"] < 100 and 0 < expected["false_alarm_rate"] < 100
+    for options in [], ["--chunk-size=4", "--batch-size=3"]:
+        report = evaluate("run", "train.h5", *options)
+        assert {name: report[name] for name in expected} == approx(expected, rel=1e-5)
+    assert nnlm.load("run", **CPU).loss_and_gradient("train.h5").loss == approx(expected["loss"], rel=1e-5)
+
+
+def test_it_needs_a_label_a_clip_and_clips_without_a_keyword():
+    write_config("maxpool", BODY)
+    write_clips(["up", "other", "down"])
+    assert "none in 'targets' is labelled <none>" in refusal(*train_arguments())
+    write_clips(targets=integers(0, 0, 3, LENGTHS))
+    assert "needs one label a clip" in refusal(*train_arguments())
