@@ -53,9 +53,10 @@ def build(
     from nnlm.config.load import load_config
     from nnlm.training.adapt import starting_values
     from nnlm.training.datasets import config_graph
+    from nnlm.training.source_model import load_source
 
     loaded = load_config(Path(config), settings)
-    source = load_checkpoint(loaded.init_from) if loaded.init_from else None
+    source = load_source(loaded)
     graph = config_graph(loaded, source)
     checkpoint = Checkpoint(loaded, graph, dict(starting_values(loaded, graph, source)))
     return Model(checkpoint, _ops(device, threads, dtype), Path(config))

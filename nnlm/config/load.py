@@ -15,6 +15,7 @@ from nnlm.config.paths import anchor_paths, is_path_key, move_paths
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
+from nnlm.formats.tensor_file import is_tensor_file, read_metadata, saved_config
 from nnlm.hdf5 import read_hdf5, reading
 
 Keys = tuple[str | int, ...]
@@ -105,6 +106,10 @@ def _first_mistake(errors: Sequence[ErrorDetails], data: Any) -> tuple[ErrorDeta
 
 
 def _saved_section(checkpoint: Path, name: str) -> Any:
+    if is_tensor_file(checkpoint):
+        if not (config := saved_config(read_metadata(checkpoint))):
+            raise InputError(f"init_from: {checkpoint} holds weights but no model; add a 'model' section")
+        return config.get(name)
     with read_hdf5(checkpoint / "best.h5" if checkpoint.is_dir() else checkpoint, "checkpoint") as file:
         try:
             return json.loads(file["config"][()])[name]

@@ -16,12 +16,14 @@ from nnlm.data.corpus.weighted import Weighted
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.layers.base import SymbolRows
-from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import initial_values
 from nnlm.training.new_words import WordRows, adapted_tokens, word_tables
+from nnlm.training.source_model import SourceGraph, SourceModel, Weights
 
 log = logging.getLogger(__name__)
+
+_KNOWN_WITHOUT_WIDTH = ("frontend", "splice_left", "splice_right", "subsample")
 
 
 def _symbol_places(old: StreamSpec, new: StreamSpec) -> list[int] | None:
@@ -41,7 +43,7 @@ def _inherited_symbols(old: StreamSpec, new: StreamSpec, is_input: bool) -> Stre
     return replace(old, counts=counts)
 
 
-def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: Graph) -> StreamSpec:
+def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: SourceGraph) -> StreamSpec:
     match = match_columns(new.columns, old.columns)
     if old.width == new.width and match in (Match.SAME, Match.REORDERED):
         return old
@@ -54,13 +56,24 @@ def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: Grap
     return old  # which the corpus will be refused for not matching
 
 
+def _completed(old: StreamSpec, new: StreamSpec) -> StreamSpec:
+    """With the new data's facts where the source has none, as a file of weights may not."""
+    old = old if old.width else replace(new, **{fact: getattr(old, fact) for fact in _KNOWN_WITHOUT_WIDTH})
+    if old.symbolic != new.symbolic or (old.width != new.width and not old.symbolic):
+        return old
+    return replace(
+        old, span=new.span if old.span is None else old.span, frontend=old.frontend or new.frontend
+    )
+
+
 def inherit_schema(
-    source: Graph, new: Schema, parts: Sequence[Weighted], words: VocabularySettings
+    source: SourceGraph, new: Schema, parts: Sequence[Weighted], words: VocabularySettings
 ) -> Schema:
     """The weights need the old ids and units. Counts, for noise and priors, are the new data's."""
     schema = dict(new)
     for name in source.schema.keys() & new.keys():
         old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
+        old = old if name == TOKENS else _completed(old, learned)
         if name == TOKENS:
             spec = adapted_tokens(old, parts, words)
         elif old.symbolic != learned.symbolic:
@@ -73,21 +86,21 @@ def inherit_schema(
     return schema
 
 
-def with_own_targets(graph: Graph, source: Graph, learned: Schema) -> Schema:
+def with_own_targets(graph: Graph, source: SourceGraph, learned: Schema) -> Schema:
     """A target whose output layers all start afresh has no use for the source's symbols or units."""
     schema = dict(graph.schema)
     for name in graph.needs.targets:
         if name == TOKENS or name in graph.needs.inputs:
             continue
         layers = [layer for layer, output in graph.outputs.items() if output.stream == name]
-        if source.outputs.keys().isdisjoint(layers):
+        if set(source.outputs).isdisjoint(layers):
             schema[name] = learned[name]
     return schema
 
 
-def weights_digest(checkpoint: Checkpoint) -> str:
+def weights_digest(source: SourceModel) -> str:
     digest = hashlib.sha256()
-    for _, values in sorted(checkpoint.parameters.items()):
+    for _, values in sorted(source.parameters.items()):
         digest.update(values.tobytes())
     return digest.hexdigest()
 
@@ -99,26 +112,46 @@ def vocabulary_digest(settings: VocabularySettings) -> str:
     return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
 
 
-def _shared_word_tables(graph: Graph, source: Checkpoint) -> dict[str, SymbolRows]:
-    theirs = word_tables(source.graph)
+def _shared_word_tables(graph: Graph, source: SourceModel) -> dict[str, SymbolRows]:
+    if TOKENS not in source.graph.schema:
+        return {}
+    rows = (source.graph.schema[TOKENS].width,)
+    theirs = {name for name, values in source.parameters.items() if values.shape[:1] == rows}
     return {name: kind for name, kind in word_tables(graph).items() if name in theirs}
 
 
-def check_fit(source: Checkpoint, graph: Graph) -> None:
+def check_fit(source: SourceModel, graph: Graph) -> None:
     shared = [name for name in graph.parameters if name in source.parameters]
     if not shared:
         raise InputError("init_from: none of its parameters has a name of this model's; see `nnlm info`")
     by_word = _shared_word_tables(graph, source)
+    misfits = []
     for name in shared:
         there, here = source.parameters[name].shape, graph.parameters[name].shape
         if there != here and not (name in by_word and there[1:] == here[1:]):
-            raise InputError(
-                f"init_from: '{name}' has shape {there} there, and "
-                f"{here} here; undo that, or rename the layer to start it afresh"
-            )
+            hint = " (its transpose)" if there[::-1] == here else ""
+            misfits.append(f"'{name}' has shape {there} there, and {here} here{hint}")
+    if misfits:
+        more = f"; and {len(misfits) - 5} more" if len(misfits) > 5 else ""
+        raise InputError(
+            f"init_from: {'; '.join(misfits[:5])}{more}; undo that, or rename the layer to start it afresh"
+        )
 
 
-def _warn_of_unused_symbols(graph: Graph, source: Graph) -> None:
+def _warn_of_undescribed_streams(graph: Graph, source: SourceModel) -> None:
+    """Weights mean little without the ids and units that they were trained with."""
+    if isinstance(source, Weights):
+        for name in dict.fromkeys(graph.needs.inputs + graph.needs.targets):
+            if name not in source.graph.schema:
+                own = (
+                    "symbols are numbered as in the data"
+                    if graph.schema[name].symbolic
+                    else "data.normalize applies"
+                )
+                log.warning("init_from: its metadata does not describe '%s', so %s", name, own)
+
+
+def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:
     for name, output in graph.outputs.items():
         old, new = source.schema.get(output.stream), graph.schema[output.stream]
         if name not in source.outputs or output.stream == TOKENS or not old:
@@ -133,7 +166,7 @@ def _warn_of_unused_symbols(graph: Graph, source: Graph) -> None:
             )
 
 
-def _warn_of_turning(graph: Graph, source: Graph) -> None:
+def _warn_of_turning(graph: Graph, source: SourceGraph) -> None:
     old, new = source.schema.get(TOKENS), graph.schema.get(TOKENS)
     if old and new and old.backward != new.backward and TOKENS in graph.needs.targets:
         log.warning(
@@ -143,7 +176,7 @@ def _warn_of_turning(graph: Graph, source: Graph) -> None:
         )
 
 
-def _in_own_vocabulary(graph: Graph, source: Checkpoint) -> dict[str, HostArray]:
+def _in_own_vocabulary(graph: Graph, source: SourceModel) -> dict[str, HostArray]:
     given, tables = dict(source.parameters), _shared_word_tables(graph, source)
     if tables:
         old, new = source.graph.schema[TOKENS], graph.schema[TOKENS]
@@ -159,7 +192,7 @@ def _in_own_vocabulary(graph: Graph, source: Checkpoint) -> dict[str, HostArray]
 
 
 def starting_values(
-    config: Config, graph: Graph, source: Checkpoint | None
+    config: Config, graph: Graph, source: SourceModel | None
 ) -> Iterator[tuple[str, HostArray]]:
     """The source's weights, by name; initial values for those that it lacks."""
     own, given = graph.parameters, source.parameters if source else {}
@@ -169,6 +202,7 @@ def starting_values(
         for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
+        _warn_of_undescribed_streams(graph, source)
         _warn_of_unused_symbols(graph, source.graph)
         _warn_of_turning(graph, source.graph)
     return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))

@@ -23,10 +23,10 @@ from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.metrics.evaluate import check_output_names
-from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
 from nnlm.training.preparation import preparation, units_of
+from nnlm.training.source_model import SourceModel
 
 log = logging.getLogger(__name__)
 
@@ -72,14 +72,14 @@ def _with_chosen_words(learned: Schema, parts: Sequence[Weighted], settings: Voc
 def training_graph(
     config: Config,
     data: Corpus | Sequence[Weighted],
-    source: Checkpoint | None = None,
+    source: SourceModel | None = None,
     resuming: bool = False,
 ) -> Graph:
     """`source` is the model that the run goes on from: that of init_from or, when `resuming`, its own."""
     parts, words = as_parts(data), config.data.vocabulary
     learned = learn_schema(parts, config.data.normalize)
     old = source.graph.schema if source and config.init_from else {}
-    if config.data.is_mixture and words.chooses_words and TOKENS not in old:
+    if (config.data.is_mixture or config.init_from) and words.chooses_words and TOKENS not in old:
         learned = _with_chosen_words(learned, parts, words)
     if not (source and config.init_from):
         return _graph(config, learned)
@@ -89,7 +89,7 @@ def training_graph(
     return _graph(config, with_own_targets(inherited, source.graph, learned))
 
 
-def config_graph(config: Config, source: Checkpoint | None) -> Graph:
+def config_graph(config: Config, source: SourceModel | None) -> Graph:
     """The model that a config would train, without a run folder."""
     rule, units = preparation(config, source)
     with ExitStack() as stack:
@@ -133,7 +133,7 @@ def input_files(config: Config) -> dict[str, Path]:
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
-    def __init__(self, config: Config, source: Checkpoint | None, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, config: Config, source: SourceModel | None, folder: Path, stack: ExitStack) -> None:
         self._given = input_files(config)
         for key, path in self._given.items():
             if key != "init_from" and (path.is_dir() or not path.exists()):

@@ -13,13 +13,13 @@ from nnlm.errors import InputError
 from nnlm.network.checkpoint import is_checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.datasets import config_graph
+from nnlm.training.source_model import load_source
 
 
 def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
     if not path.is_dir() and not is_corpus(path):
         config = load_config(path, settings)
-        source = load_checkpoint(config.init_from) if config.init_from else None
-        return {"kind": "config"} | _model(config, config_graph(config, source))
+        return {"kind": "config"} | _model(config, config_graph(config, load_source(config)))
     if settings:
         raise InputError(f"--set changes a config, which {path} is not")
     if path.is_dir() or is_checkpoint(path):

@@ -14,12 +14,12 @@ from nnlm.data.text.units import Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule, read_symbols
 from nnlm.errors import InputError
 from nnlm.formats.text import BREAK_ID, WordNumbering
-from nnlm.network.checkpoint import Checkpoint
+from nnlm.training.source_model import SourceModel
 
 log = logging.getLogger(__name__)
 
 
-def preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRule, Units | UnitSettings]:
+def preparation(config: Config, source: SourceModel | None) -> tuple[VocabularyRule, Units | UnitSettings]:
     """With a source or several corpora, each corpus keeps every word, and the model chooses among them."""
     data, rule = config.data, config.data.vocabulary.rule()
     inherited = source.graph.schema.get(TOKENS) if source and config.init_from else None
@@ -41,7 +41,7 @@ def preparation(config: Config, source: Checkpoint | None) -> tuple[VocabularyRu
         if given:
             log.info("%s is not used: the units and the unknown word are those of init_from", given)
         return VocabularyRule(), inherited.units
-    if data.is_mixture:
+    if data.is_mixture or config.init_from:
         return VocabularyRule(), _units_of(prepared) if prepared else _shared_units(data)
     return rule, data.units
 

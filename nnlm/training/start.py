@@ -21,6 +21,7 @@ from nnlm.training.folder import RunFolder
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
+from nnlm.training.source_model import SourceModel, load_source
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 class Start(ABC):
     """Every rank builds its own, from the config alone."""
 
-    model: Checkpoint | None = None  # whose vocabulary and units the run keeps
+    model: SourceModel | None = None  # whose vocabulary and units the run keeps
     resumes = False
 
     def __init__(self, config: Config) -> None:
@@ -115,12 +116,13 @@ class Fresh(_New):
 class Adapted(_New):
     """From the weights of `init_from`."""
 
-    model: Checkpoint
+    model: SourceModel
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        assert config.init_from
-        self.model = load_checkpoint(config.init_from)
+        model = load_source(config)
+        assert model
+        self.model = model
 
     def digests(self) -> dict[str, str]:
         return {"init_from": weights_digest(self.model)} | self._vocabulary_digest()
@@ -156,9 +158,8 @@ class Resumed(Start):
             return {}
         saved = self.progress.digests
         # Once a run has saved, it no longer needs the model that it started from.
-        source = (
-            weights_digest(load_checkpoint(init_from)) if init_from.exists() else saved.get("init_from", "?")
-        )
+        model = load_source(self.config) if init_from.exists() else None
+        source = weights_digest(model) if model else saved.get("init_from", "?")
         ignored = self.model.config.data.vocabulary.chooses_words and "vocabulary" not in saved
         if ignored and not self.config.data.vocabulary.extend:  # as earlier releases did beside init_from
             log.info("data.vocabulary is not used: this run began with the vocabulary of init_from")

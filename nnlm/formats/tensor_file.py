@@ -1,0 +1,73 @@
+"""Reading safetensors files: named arrays, and metadata of strings."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.errors import InputError, import_extra
+from nnlm.outputs import note_input
+
+_REALS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+
+
+def is_tensor_file(path: Path) -> bool:
+    """By its name, or by its start: the header's length in eight bytes, and then JSON."""
+    if path.suffix == ".safetensors":
+        return not path.is_dir()
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(10)[6:] == b'\0\0{"'
+    except OSError:
+        return False
+
+
+@contextmanager
+def _library(path: Path) -> Iterator[Any]:
+    safetensors = import_extra("safetensors", "export")
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+    note_input(path)
+    try:
+        yield safetensors
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{path} cannot be read as safetensors ({error})") from None
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _library(path) as safetensors, safetensors.safe_open(path, "numpy") as file:
+        return dict(file.metadata() or {})
+
+
+def saved_config(metadata: dict[str, str]) -> dict[str, Any]:
+    """That of `nnlm export`. Empty without one, also if another program has used the key."""
+    try:
+        config = dict(json.loads(metadata["config"]))
+        return config if "layers" in config["model"] else {}
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def read_tensors(path: Path) -> dict[str, NDArray[np.float32]]:
+    with _library(path) as safetensors:
+        stored = safetensors.deserialize(path.read_bytes())  # its NumPy reader lacks bfloat16
+    tensors = {}
+    for name, tensor in sorted(stored):
+        kind = tensor["dtype"]
+        if kind == "BF16":  # the upper half of a float32
+            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        elif kind in _REALS:
+            with np.errstate(over="ignore"):
+                values = np.frombuffer(tensor["data"], _REALS[kind]).astype(np.float32, copy=False)
+        else:
+            raise InputError(f"{path}: '{name}' is of type {kind}; save it as F32, F16, BF16 or F64")
+        if not np.isfinite(values).all():
+            raise InputError(f"{path}: '{name}' holds a NaN or an infinity")
+        tensors[name] = values.reshape(tensor["shape"])
+    return tensors

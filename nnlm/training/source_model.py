@@ -1,0 +1,84 @@
+"""What `init_from` names: a checkpoint, or a safetensors file with nnlm's parameter names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias, final
+
+from pydantic import ValidationError
+
+from nnlm.backend.device import HostArray
+from nnlm.config.load import dotted
+from nnlm.config.model import ModelSettings
+from nnlm.config.run import Config, DataSettings, Splice
+from nnlm.data.batching.aligned import Needs
+from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS, Schema, StreamSpec
+from nnlm.errors import InputError
+from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
+from nnlm.layers.output import Output
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.graph import Graph
+from nnlm.network.stream_metadata import read_streams
+
+
+@final
+@dataclass(frozen=True)
+class Outline:
+    """As much of a `Graph` as a file of weights tells. Its schema may lack any stream."""
+
+    schema: Schema
+    needs: Needs
+    outputs: Sequence[str]  # all layers that have weights, since any may be an output
+
+
+@final
+@dataclass(frozen=True)
+class Weights:
+    graph: Outline
+    parameters: Mapping[str, HostArray]
+
+
+SourceModel: TypeAlias = Checkpoint | Weights
+SourceGraph: TypeAlias = Graph | Outline
+
+
+def load_source(config: Config) -> SourceModel | None:
+    if not config.init_from:
+        return None
+    if is_tensor_file(config.init_from):
+        return _load_weights(config.init_from, config.model)
+    return load_checkpoint(config.init_from)
+
+
+def _load_weights(path: Path, model: ModelSettings) -> Weights:
+    metadata, parameters = read_metadata(path), read_tensors(path)
+    try:
+        schema = read_streams(metadata)
+        _add_settings(schema, saved_config(metadata))
+    except ValueError as error:
+        raise InputError(f"init_from: {path}, in its metadata: {error}") from None
+    entries = [entry for each in (model.layers, *model.blocks.values()) for entry in each]
+    targets = [entry.target or TARGETS for entry in entries if isinstance(entry, Output)]
+    needs = Needs(inputs=[name for name in schema if name not in targets], targets=targets)
+    layers = [name.rpartition(".")[0] for name in parameters]
+    return Weights(Outline(schema, needs, layers), parameters)
+
+
+def _add_settings(schema: dict[str, StreamSpec], config: Mapping[str, Any]) -> None:
+    """Earlier exports state splicing and direction only in their config."""
+    if "data" not in config:
+        return
+    try:
+        data = DataSettings.model_validate(config["data"])
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise ValueError(f"'config', data.{dotted(error['loc'])}: {error['msg']}") from None
+    if data.subsample > 1 or data.splice != Splice():
+        schema[FEATURES] = replace(
+            schema.get(FEATURES, StreamSpec(0)),
+            splice_left=data.splice.left,
+            splice_right=data.splice.right,
+            subsample=data.subsample,
+        )
+    if data.reverse and TOKENS in schema:
+        schema[TOKENS] = replace(schema[TOKENS], backward=True)
