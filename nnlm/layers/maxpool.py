@@ -6,9 +6,10 @@ import numpy as np
 
 from nnlm.backend.device import Array
 from nnlm.data.corpus.schema import Schema
+from nnlm.formats.regions import NO_LABEL
 from nnlm.layers.base import Sizing
 from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.output import NO_LABEL, Task
+from nnlm.layers.output import Task
 from nnlm.layers.softmax import FullSoftmax
 
 

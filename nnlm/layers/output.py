@@ -11,7 +11,6 @@ from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.settings import NonNegative
 
 FIRST_OUTPUT = "output"
-NO_LABEL = "<none>"  # of a clip without a keyword
 
 
 class Task(Enum):
