@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import sys
 import wave
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from nnlm.data.speech.sound import open_sound
 RATE = 16000
 UTTERANCES_A_SPEAKER = 12
 SNR = -5  # decibels, in the held-out sets
-HELD_OUT_FOLDS = {"valid": "4", "test": "5"}
 
 
 def read(path: Path) -> np.ndarray:
@@ -34,14 +34,17 @@ def with_noise(speech: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 def make_data(speech: Path, noise: Path, output: Path) -> None:
     speakers, noises = sorted(filter(Path.is_dir, speech.iterdir())), sorted(noise.rglob("*.opus"))
-    random = np.random.default_rng(0)
+    folds, random = sorted({path.name[0] for path in noises}), np.random.default_rng(0)
+    if len(speakers) < 5 or len(folds) < 3:
+        sys.exit(f"this needs five speakers in {speech}, and three folds in {noise}")
+    held_out = {"valid": folds[-2], "test": folds[-1]}
     for folder in "noise", "clean/train", "clean/valid", "clean/test", "noisy/valid", "noisy/test":
         (output / folder).mkdir(parents=True, exist_ok=True)
     for path in noises:
-        if path.name[0] not in HELD_OUT_FOLDS.values():
+        if path.name[0] not in held_out.values():
             shutil.copyfile(path, output / "noise" / f"{path.parent.name}-{path.name}")
     for split, own in {"train": speakers[:-4], "valid": speakers[-4:-2], "test": speakers[-2:]}.items():
-        fold = [path for path in noises if path.name[0] == HELD_OUT_FOLDS.get(split)]
+        fold = [path for path in noises if path.name[0] == held_out.get(split)]
         for speaker in own:
             for path in sorted(speaker.rglob("*.opus"))[:UTTERANCES_A_SPEAKER]:
                 samples, name = read(path), f"{path.stem}.wav"

@@ -58,6 +58,6 @@ for name in "$model.h5" "$model-tuned"; do
   for condition in clean noisy; do
     echo "== $name, $condition"
     nnlm detect "$out/$name" "$out/data/$condition/test" --references "$out/data/test.regions" \
-      -o "$out/${name%.h5}.$condition.regions" 2>&1
+      -o "$out/${name%.h5}.$condition.regions"
   done
 done
