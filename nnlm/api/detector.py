@@ -17,10 +17,11 @@ from nnlm.decoding.detection.events import Event, EventFinder, Rules
 from nnlm.decoding.detection.listening import Hearing, Listener, Samples
 from nnlm.decoding.detection.outputs import Heard, detector_output, saved_frontend, shift_seconds
 from nnlm.decoding.detection.recordings import Detection
-from nnlm.decoding.detection.references import NO_LABEL, clip_references, timed_references
+from nnlm.decoding.detection.references import clip_references, timed_references
 from nnlm.decoding.detection.scoring import Scoring
 from nnlm.errors import InputError, suggest
 from nnlm.formats.pcm import STDIN_KEY
+from nnlm.formats.regions import NO_LABEL
 from nnlm.formats.text import STDIN, as_one_word
 from nnlm.runtime.live import LiveSequence
 

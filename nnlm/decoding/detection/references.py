@@ -10,12 +10,10 @@ from typing import final
 from nnlm.data.speech.target_files import find_table_files
 from nnlm.errors import InputError, suggest
 from nnlm.formats.kaldi_tables import read_table, split_specifier
-from nnlm.formats.regions import Region, read_regions
+from nnlm.formats.regions import NO_LABEL, Region, read_regions
 from nnlm.formats.text import as_one_word, display_name
 
 log = logging.getLogger(__name__)
-
-NO_LABEL = "<none>"
 
 _MAX_OVERLAP = 0.0101  # seconds, as when a start and a duration are each rounded
 _MAX_OVERSHOOT = 0.15  # seconds past the last frame, which ends a little before the audio does
