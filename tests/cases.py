@@ -276,8 +276,8 @@ WHOLE_CASES = {
     "maxpool": (
         "warmup: 1",
         "name: h, type: fsmn, size: 3, order: 2, activation: tanh",
-        "type: maxpool, target: keywords, weight: 0.7, error_weights: by_frame",
-        "type: maxpool, target: keywords, negatives: all, from: h",
+        "type: maxpool, target: keywords, earliest: 3, weight: 0.7, error_weights: by_frame",
+        "type: maxpool, target: keywords, earliest: 0, negatives: all, from: h",
     ),
 }
 CAUSAL_CASES = TEXT_CASES | REAL_CASES

@@ -228,15 +228,18 @@ class _Sequence:
         return t >= self.model.warmup and ("train" not in self.streams or self.streams["train"][t])
 
     def _pooled_loss(self, name, layer, t, label):
-        """A keyword's least loss is kept, and the greatest of a clip without one, or else all of those."""
         frames = list(filter(self._counts, range(self.length)))
         if label < 0 or t not in frames:
             return torch.zeros((), dtype=torch.float64)
-        losses = -torch.stack([self.output(name, at) for at in frames]).log_softmax(1)[:, label]
-        is_negative, own = self.schema[layer.target].vocabulary[label] == "<none>", frames.index(t)
-        if is_negative and layer.negatives == "all":
-            return losses[own]
-        return losses[own] * (own == (losses.argmax() if is_negative else losses.argmin()))
+        log_probs = torch.stack([self.output(name, at) for at in frames]).log_softmax(1)
+        symbols, own = self.schema[layer.target].vocabulary, frames.index(t)
+        none = symbols.index("<none>")
+        timely = [index for index, at in enumerate(frames) if at >= layer.earliest] or [len(frames) - 1]
+        if layer.negatives == "all" if label == none else own == timely[log_probs[timely, label].argmax()]:
+            return -log_probs[own, label]
+        rivals = [index for index in range(len(symbols)) if index not in (label, none)]
+        is_worst = bool(rivals) and own == log_probs[:, rivals].amax(1).argmax()
+        return -log_probs[own, [int(label), none]].max() * is_worst
 
     def _ctc_loss(self, name, layer):
         """A frame's share of its utterance's loss, and whether that counts."""

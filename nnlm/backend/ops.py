@@ -430,11 +430,20 @@ class Ops(Recorder):
 
     @operation
     def pool_targets(
-        self, log_probs: Reals, targets: Ints, lanes: int, none: int, keep_none: bool, chosen: Out[Ints]
+        self,
+        log_probs: Reals,
+        targets: Ints,
+        lanes: int,
+        earliest: int,
+        none: int,
+        keep_none: bool,
+        chosen: Out[Ints],
     ) -> None:
-        """Keep each lane's target at the first frame where it is likeliest, and write -1 at the others.
+        """A lane's targets are its one label, or -1. Choose a target at up to two frames, and -1 elsewhere.
 
-        The target `none` is kept where it is least likely or, with `keep_none`, everywhere.
+        A label other than `none` is the target where it is likeliest from frame `earliest` on or, in a lane
+        that ends sooner, at its end. Where some third class is likeliest, the target is the likelier of the
+        label and `none`. With `keep_none`, all targets `none` stay.
         """
 
     # A prefix tree. A node is a row number, the same in every store; -1 is none. All ids are int32.

@@ -9,17 +9,22 @@ from nnlm.data.corpus.schema import Schema
 from nnlm.formats.regions import NO_LABEL
 from nnlm.layers.base import Sizing
 from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.output import Task
+from nnlm.layers.output import Pooling, Task
 from nnlm.layers.softmax import FullSoftmax
+from nnlm.settings import Natural
 
 
 @final
 class MaxPool(FullSoftmax):
-    """A softmax at every frame, trained only at a clip's best frame or, without a keyword, at its worst."""
+    """A softmax at every frame, trained where a clip's keyword is likeliest and where a wrong one is.
+
+    Without the second, a model can answer every clip by firing all its keywords, each at another frame.
+    """
 
     first_version: ClassVar[int] = 2
     whole_sequences: ClassVar[bool] = True
     type: Literal["maxpool"] = "maxpool"
+    earliest: Natural = 30  # or a model may settle for guessing at frame 0, before it has heard anything
     negatives: Literal["worst", "all"] = "worst"  # the frames of a clip without a keyword that are targets
 
     def width(self, sizing: Sizing) -> int:
@@ -28,10 +33,10 @@ class MaxPool(FullSoftmax):
             raise ValueError("'maxpool' cannot be tied")
         if not (target.symbolic and target.per_sequence):
             raise ValueError(f"'maxpool' needs one label a clip in '{self.stream}'; prepare it with --labels")
-        if NO_LABEL not in target.symbols:
+        if NO_LABEL not in target.symbols or target.width < 2:
             raise ValueError(
-                f"'maxpool' also needs clips without a keyword, and none in '{self.stream}' is labelled "
-                f"{NO_LABEL}; add some"
+                f"'maxpool' needs clips with keywords and clips labelled {NO_LABEL}, "
+                f"and '{self.stream}' has only one kind"
             )
         return super().width(sizing)
 
@@ -41,8 +46,8 @@ class MaxPool(FullSoftmax):
     def prior_counts(self, schema: Schema) -> None:
         """The counts are of clips, and say nothing of frames."""
 
-    def all_negative_frames(self) -> bool:
-        return self.negatives == "all"
+    def pooling(self) -> Pooling:
+        return Pooling(self.earliest, self.negatives == "all")
 
     def _chosen(self, io: LayerIO, span: Span) -> Array:
         return io.signal("chosen", dtype=np.int32)[span]
@@ -50,9 +55,8 @@ class MaxPool(FullSoftmax):
     def loss_forward(self, io: LayerIO, span: Span) -> None:
         log_probs, chosen = self.predict(io, span)[span], self._chosen(io, span)
         none = io.space.schema[self.stream].symbols.index(NO_LABEL)
-        io.ops.pool_targets(
-            log_probs, self.targets(io, span), io.space.lanes, none, self.all_negative_frames(), chosen
-        )
+        targets, (earliest, keep_none) = self.targets(io, span), self.pooling()
+        io.ops.pool_targets(log_probs, targets, io.space.lanes, earliest, none, keep_none, chosen)
         no_bias = io.scratch("no_bias", log_probs.shape[1])  # `predict` has added it
         io.ops.softmax_loss(log_probs, no_bias, chosen, self.weight, self.losses(io, span))
         self.weigh(io, span, log_probs, self.losses(io, span))

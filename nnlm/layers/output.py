@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from enum import Enum, auto
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema, StreamSpec
@@ -22,6 +22,13 @@ class Task(Enum):
     KEYWORD = auto()  # a label of the sequence, which holds only somewhere inside it
     TRANSCRIPT = auto()  # symbols that are not aligned with the frames
     VALUES = auto()  # real numbers
+
+
+class Pooling(NamedTuple):
+    """Which frames of a clip may be targets of a keyword output."""
+
+    earliest: int  # the first that may be a keyword's best
+    all_negatives: bool  # whether all of a clip without a keyword are, and not only its worst
 
 
 class Output(Layer):
@@ -78,9 +85,8 @@ class Output(Layer):
         """With the same parameters, an output that trains on the very loss that it is evaluated by."""
         return self
 
-    def all_negative_frames(self) -> bool:
-        """For keywords: whether every frame of a clip without one is a target, and not only the worst."""
-        return False
+    def pooling(self) -> Pooling:
+        raise self._lacks("keywords")
 
     def weigh(self, io: LayerIO, span: Span, *arrays: Array) -> None:
         """Multiply losses and their gradients by the error weights."""

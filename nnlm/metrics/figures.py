@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, final
 
 import numpy as np
@@ -19,7 +19,7 @@ from nnlm.formats.regions import NO_LABEL
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors
-from nnlm.metrics.keywords import spotted
+from nnlm.metrics.keywords import Clip, spotted
 from nnlm.metrics.reports import (
     CharacterTranscriptReport,
     KeywordReport,
@@ -153,48 +153,31 @@ class SequenceLabelFigures(LabelFigures):
 
 
 @final
-@dataclass
-class _Clip:
-    """What is known of a clip from its frames so far."""
-
-    label: int
-    peaks: HostArray  # each class's highest log-posterior
-    loss: float | None = None  # at the frame that training would choose
-    weight: float = 1.0  # that frame's error weight
-
-
-@final
 class KeywordFigures(Figures):
     """A clip may come in several chunks."""
 
     def __init__(self, output: Output, target: StreamSpec) -> None:
         super().__init__(output, target)
-        self._none = target.symbols.index(NO_LABEL)
-        self._open: dict[int, _Clip] = {}
+        self._none, self._pooling = target.symbols.index(NO_LABEL), output.pooling()
+        self._open: dict[int, Clip] = {}
 
     def add(self, found: Findings, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
-        losses, sequences = -np.take_along_axis(log_probs, targets[:, None], 1), frames.sequence
-        unpooled = (targets == self._none) & self.output.all_negative_frames()
-        self.add_losses(frames, losses, unpooled[:, None])
-        weights = frames.stream(self.output.error_weights) if self.output.error_weights else None
+        unpooled = (targets == self._none) & self._pooling.all_negatives
+        self.add_losses(frames, -log_probs[:, [self._none]], unpooled[:, None])
+        sequences, positions, named = frames.sequence, frames.position, self.output.error_weights
+        weights = frames.stream(named).ravel() if named else np.ones(len(targets))
         for sequence in np.unique(sequences[targets >= 0]).tolist():
             rows = np.flatnonzero(sequences == sequence)
-            peaks = log_probs[rows].max(axis=0)
-            clip = self._open.setdefault(sequence, _Clip(int(targets[rows[0]]), peaks))
-            clip.peaks = np.maximum(clip.peaks, peaks)
-            if unpooled[rows[0]]:
-                continue
-            sign = 1 if clip.label == self._none else -1  # the worst frame, or the best
-            row = rows[(sign * losses[rows]).argmax()]
-            if clip.loss is None or sign * losses[row, 0] > sign * clip.loss:
-                clip.loss, clip.weight = losses[row].item(), 1.0 if weights is None else weights[row].item()
+            if sequence not in self._open:
+                self._open[sequence] = Clip(int(targets[rows[0]]), self._none, self._pooling.earliest)
+            self._open[sequence].add(positions[rows], log_probs[rows], weights[rows])
 
     def finish(self, sequences: Iterable[int]) -> None:
         for clip in filter(None, (self._open.pop(sequence, None) for sequence in sequences)):
-            if clip.loss is not None:
-                self.loss += self.output.weight * clip.weight * clip.loss
-                self.count += 1
+            if clip.label != self._none or not self._pooling.all_negatives:
+                self.loss += self.output.weight * sum(clip.losses())
+                self.count += len(clip.losses())
             kind = "negative" if clip.label == self._none else "keyword"
             self.sums[f"{kind}s"] += 1
             self.sums[f"{kind}_errors"] += spotted(clip.peaks, self._none) != clip.label

@@ -100,24 +100,31 @@ def test_ctc_matches_pytorch(bench, utterances, classes, scale):
     assert not ops.read(log_probs)[marks.ravel() < 0].any()
 
 
-@pytest.mark.parametrize("keep_none", [False, True])
-def test_pooling_keeps_the_first_best_frame_of_a_keyword_and_the_first_worst_of_none(bench, keep_none):
-    labels, lengths, none = [0, 1, 2, -1, 1, 0, 2], [300, 170, 1, 9, 3, 0, 200], 1
-    log_probs = bench.rng.integers(-60, 0, (300, len(labels), 3))  # so that there are ties
+@pytest.mark.parametrize("classes, keep_none", [(4, False), (4, True), (2, False)])
+def test_pooling_chooses_the_first_best_and_the_first_worst_frame(bench, classes, keep_none):
+    labels = [label if label < classes else 0 for label in (0, 1, 2, -1, 1, 0, 3, 0, 2, 3)]
+    lengths, none = [300, 170, 1, 9, 3, 0, 200, 40, 50, 60], 1
+    log_probs = bench.rng.integers(-60, 0, (300, len(labels), classes))  # so that there are ties
     targets, expected = np.full((2, *log_probs.shape[:2]), -1)
     for lane, (label, length) in enumerate(zip(labels, lengths, strict=True)):
-        frames = np.arange(length // 3, length)  # as after a warm-up
+        frames, own = np.arange(length // 3, length), log_probs[:, lane]  # as after a warm-up
         targets[frames, lane] = label
-        if label == none:
-            expected[frames if keep_none else frames[log_probs[frames, lane, none].argmin()], lane] = none
-        elif length:
-            expected[frames[log_probs[frames, lane, label].argmax()], lane] = label
-    scores, chosen = bench.ops.array(log_probs.reshape(-1, 3)), bench.ints(np.full(targets.size, 9))
-    bench.ops.pool_targets(scores, bench.ints(targets.ravel()), len(labels), none, keep_none, chosen)
+        if label < 0 or not length:
+            continue
+        if rivals := list(set(range(classes)) - {label, none}):
+            worst = frames[own[frames][:, rivals].max(1).argmax()]
+            expected[worst, lane] = label if own[worst, label] > own[worst, none] else none
+        if label != none:
+            timely = frames[frames >= min(45, length - 1)]
+            expected[timely[own[timely, label].argmax()], lane] = label
+        elif keep_none:
+            expected[frames, lane] = none
+    scores, chosen = bench.ops.array(log_probs.reshape(-1, classes)), bench.ints(np.full(targets.size, 9))
+    bench.ops.pool_targets(scores, bench.ints(targets.ravel()), len(labels), 45, none, keep_none, chosen)
     bench.check(chosen, expected.ravel())
 
 
 def test_pooling_does_not_hide_a_model_that_has_diverged(bench):
     chosen = bench.ints([9] * 3)
-    bench.ops.pool_targets(bench.garbage(3, 2), bench.ints([-1, 1, 1]), 1, 0, False, chosen)
+    bench.ops.pool_targets(bench.garbage(3, 2), bench.ints([-1, 1, 1]), 1, 0, 0, False, chosen)
     bench.check(chosen, [-1, 1, -1])

@@ -31,7 +31,7 @@ def write_clips(names=NAMES, **streams):
 
 def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
     places = write_clips()
-    write_config("maxpool", BODY)
+    write_config("maxpool, earliest: 0", BODY)
     train(
         "model.layers.1.init_std=0.02",
         "data.test=train.h5",
@@ -51,13 +51,18 @@ def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
 def test_evaluation_is_by_clip_however_the_clips_are_cut(negatives):
     weights = [np.abs(each) for each in noise(1, 1, LENGTHS)]
     write_clips(weights=weights)
-    write_config(f"maxpool, weight: 0.5, negatives: {negatives}", BODY)
+    write_config(f"maxpool, earliest: 11, weight: 0.5, negatives: {negatives}", BODY)
     train("data.normalize={features: mean-variance}", "model.layers.1.init_std=0.4", max_steps=1)
     losses, heard = [], []
     for log_probs, label, weight in zip(predict("train.h5"), LABELS, weights, strict=True):
-        own = -log_probs[:, label]
-        frames = [own.argmin()] if label != 1 else [own.argmax()] if negatives == "worst" else range(len(own))
-        losses += [0.5 * weight[frame, 0] * own[frame] for frame in frames]
+        worst = log_probs[:, [other for other in (0, 2) if other != label]].max(axis=1).argmax()
+        chosen = {worst: label if log_probs[worst, label] > log_probs[worst, 1] else 1}
+        if label != 1:
+            first = min(11, len(log_probs) - 1)
+            chosen[first + log_probs[first:, label].argmax()] = label
+        elif negatives == "all":
+            chosen = dict.fromkeys(range(len(log_probs)), 1)
+        losses += [-0.5 * weight[frame, 0] * log_probs[frame, target] for frame, target in chosen.items()]
         up, _, down = np.exp(log_probs).max(axis=0)
         heard.append(1 if max(up, down) <= 0.5 else 0 if up > down else 2)
     wrong = np.array(heard) != LABELS
@@ -78,6 +83,6 @@ def test_evaluation_is_by_clip_however_the_clips_are_cut(negatives):
 def test_it_needs_a_label_a_clip_and_clips_without_a_keyword():
     write_config("maxpool", BODY)
     write_clips(["up", "other", "down"])
-    assert "none in 'targets' is labelled <none>" in refusal(*train_arguments())
+    assert "clips labelled <none>" in refusal(*train_arguments())
     write_clips(targets=integers(0, 0, 3, LENGTHS))
     assert "needs one label a clip" in refusal(*train_arguments())

@@ -161,18 +161,43 @@ def ctc_backward(
                 row[_label(own, lanes, s)] -= weight * alpha[s]
 
 
+@inline
+def _rival(log_probs: Floats, label: int, none: int) -> float:
+    """The highest log-probability of a keyword other than the label."""
+    highest = -3e38
+    for j in range(len(log_probs)):
+        if j != label and j != none:
+            highest = max(highest, log_probs[j])
+    return highest
+
+
 @kernel
 def pool_targets(
-    part: Part, log_probs: Floats, targets: Ints, lanes: int, none: int, keep_none: int, chosen: Ints
+    part: Part,
+    log_probs: Floats,
+    targets: Ints,
+    lanes: int,
+    earliest: int,
+    none: int,
+    keep_none: int,
+    chosen: Ints,
 ) -> None:
     for lane in range(part[0], lanes, part[1]):
-        best, highest = -1, 0.0
+        # 1. The rows where the label is likeliest, and where another keyword is.
+        label, best, worst, highest_rival = -1, -1, -1, 0.0
         for i in range(lane, len(targets), lanes):
-            target = targets[i]
-            chosen[i] = target if keep_none and target == none else -1
-            if target >= 0:
-                score = -log_probs[i, target] if target == none else log_probs[i, target]
-                if best < 0 or score > highest:
-                    best, highest = i, score
-        if best >= 0:
-            chosen[best] = targets[best]
+            chosen[i] = none if keep_none and targets[i] == none else -1
+            if targets[i] >= 0:
+                label = targets[i]
+                if best < earliest * lanes or log_probs[i, label] > log_probs[best, label]:
+                    best = i
+                rival = _rival(log_probs[i], label, none)
+                if worst < 0 or rival > highest_rival:
+                    worst, highest_rival = i, rival
+        # 2. Their targets.
+        if label == none:
+            chosen[worst] = none
+        elif label >= 0:
+            if log_probs.shape[1] > 2:
+                chosen[worst] = label if log_probs[worst, label] > log_probs[worst, none] else none
+            chosen[best] = label
