@@ -35,9 +35,10 @@ def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
     train(
         "model.layers.1.init_std=0.02",
         "data.test=train.h5",
-        epochs=12,
-        validate_epochs=12,
-        optimizer="{learning_rate: 0.03}",
+        batch_size=12,
+        epochs=100,
+        validate_epochs=100,
+        optimizer="{learning_rate: 0.02}",
     )
     assert predict_text("train.h5") == {key: [NAMES[label]] for key, label in zip(KEYS, LABELS, strict=True)}
     for log_probs, label, place in zip(predict("train.h5"), LABELS, places, strict=True):
