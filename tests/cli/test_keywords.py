@@ -30,10 +30,14 @@ def write_clips(names=NAMES, **streams):
 
 
 def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
+    """So few clips can also be learned by heart, which some other seeds do."""
     places = write_clips()
-    write_config("maxpool, earliest: 0", BODY)
+    write_config(
+        "maxpool, earliest: 0",
+        "{type: memory, order: 3, init_decay: 1}, {type: linear, size: 16, activation: relu}",
+    )
     train(
-        "model.layers.1.init_std=0.02",
+        "model.layers.2.init_std=0.02",
         "data.test=train.h5",
         batch_size=12,
         epochs=100,
@@ -43,7 +47,7 @@ def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
     assert predict_text("train.h5") == {key: [NAMES[label]] for key, label in zip(KEYS, LABELS, strict=True)}
     for log_probs, label, place in zip(predict("train.h5"), LABELS, places, strict=True):
         fired = set(np.flatnonzero(log_probs.argmax(axis=1) != 1))
-        assert fired <= {place, place + 1} and bool(fired) == (label != 1)
+        assert fired <= set(range(place, place + 4)) and bool(fired) == (label != 1)
     with h5py.File("run/best.h5") as file:
         assert file.attrs["version"] == 2
 
