@@ -9,7 +9,7 @@ model:
       - {name: mixed, type: dropout, rate: 0.08}
       - {name: x, type: add, from: [input, mixed]}
       - {type: rmsnorm}
-      - {name: up, type: linear, size: 336, activation: relu, init_std: 0.04}  # a gated linear unit gave no gain
+      - {name: up, type: linear, size: 336, activation: relu, init_std: 0.04}  # under AdamW, a gated linear unit gave no gain
       - {name: down, type: linear, size: 192, init_std: 0.02}
       - {name: refined, type: dropout, rate: 0.08}
       - {type: add, from: [x, refined]}
@@ -44,4 +44,4 @@ training:
   batch_size: 16
   chunk_size: 32
   epochs: 5
-  optimizer: {weight_decay: 0.15}  # AdamW: over five epochs, Muon gains little for its extra arithmetic
+  optimizer: {weight_decay: 0.15}
