@@ -1,7 +1,8 @@
 """Labelled stretches of time: NIST's RTTM and CTM, or lines of `key start end label`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +11,9 @@ from nnlm.formats.kaldi_tables import plain_suffix
 from nnlm.formats.text import display_name, read_lines, split_words
 
 NO_LABEL = "<none>"  # of the time outside all regions
+MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a subsampling model may reach
 
+_MAX_OVERLAP = 0.010001  # seconds, as when a start and a duration are each rounded
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _CHANNEL = re.compile(r"\w+", re.ASCII)
 _LONGEST = 1e9  # seconds
@@ -24,6 +27,18 @@ class Region(NamedTuple):
     end: float
     label: str
     where: str  # its file and line
+
+    @property
+    def description(self) -> str:
+        return f"the region from {self.start:g} to {self.end:g} s ({self.where})"
+
+
+def describe_overlap(regions: Sequence[Region]) -> str | None:
+    """The first overlap among regions that are sorted by their starts, if there is one."""
+    for earlier, later in pairwise(regions):
+        if earlier.end - later.start > _MAX_OVERLAP:
+            return f"{later.description} overlaps {earlier.description}; --region-label would join them"
+    return None
 
 
 _Keyed: TypeAlias = tuple[str, Region] | None  # None for a line that marks no region

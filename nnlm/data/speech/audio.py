@@ -132,7 +132,7 @@ def _write(
     regions: RegionTargets | None,
     threads: int,
 ) -> _Remarks:
-    remarks, shift = _Remarks(), extractor.filterbank.shift_seconds
+    remarks, shift = _Remarks(), extractor.filterbank.frontend.shift_seconds
     bar = ProgressBar(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
     with bar, closing(extractor.extract(jobs, threads)) as results:
         for utterance, outcome in results:

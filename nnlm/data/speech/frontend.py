@@ -27,6 +27,17 @@ class Frontend(Settings):
     snip_edges: bool = True
     dither: NonNegative = 0.0
 
+    def samples_in(self, milliseconds: float) -> int:
+        """Rounded as kaldi-native-fbank does."""
+        return int(np.float32(self.sample_rate) * np.float32(0.001) * np.float32(milliseconds))
+
+    @property
+    def shift_seconds(self) -> float:
+        """Frames are whole samples apart. At 22,050 Hz, a nominal 10 ms would be 8 s off in an hour."""
+        if not self.sample_rate:
+            return self.frame_shift / 1000
+        return self.samples_in(self.frame_shift) / self.sample_rate
+
 
 class Filterbank:
     """A frontend at its sample rate."""
@@ -36,16 +47,8 @@ class Filterbank:
         self._library = import_extra("kaldi_native_fbank", "speech")
         self._soxr = import_extra("soxr", "speech")
         self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
-        self.length, self.shift = (
-            int(np.float32(self.rate) * np.float32(0.001) * np.float32(milliseconds))  # as the library does
-            for milliseconds in (frontend.frame_length, frontend.frame_shift)
-        )
+        self.length, self.shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
         self._check()
-
-    @property
-    def shift_seconds(self) -> float:
-        """Exactly, since frames are a whole number of samples apart."""
-        return self.shift / self.rate
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""

@@ -1,7 +1,6 @@
 """Regions of time as a label for each frame."""
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import final
 
@@ -13,11 +12,9 @@ from nnlm.data.speech.recordings import Utterance
 from nnlm.data.speech.target_files import find_table_files
 from nnlm.errors import InputError
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import NO_LABEL, Region, read_regions
+from nnlm.formats.regions import MAX_OVERSHOOT, NO_LABEL, Region, describe_overlap, read_regions
 from nnlm.formats.text import as_one_word, display_name
 
-MAX_OVERLAP = 0.01  # seconds, as when a start and a duration are each rounded
-MAX_OVERSHOOT = 0.1  # seconds past the end, which the last frame of a subsampling model may reach
 _ROUNDING = 1e-6
 
 
@@ -80,20 +77,13 @@ class RegionTargets:
             start, seconds = utterance.start, extent.recording_seconds
         for each in regions:
             if each.end > seconds + MAX_OVERSHOOT or seconds <= each.start < each.end:
-                raise BadUtterance(f"{_named(each)} lies outside its {seconds:g} s of audio")
+                raise BadUtterance(f"{each.description} lies outside its {seconds:g} s of audio")
         stop = start + extent.seconds
         regions = [each for each in regions if max(each.start, start) < min(each.end, stop)]
-        for earlier, later in () if self._may_overlap else pairwise(regions):
-            if earlier.end - later.start > MAX_OVERLAP + _ROUNDING:
-                raise BadUtterance(
-                    f"{_named(later)} overlaps {_named(earlier)}; --region-label would join them"
-                )
+        if not self._may_overlap and (overlap := describe_overlap(regions)):
+            raise BadUtterance(overlap)
         return [each._replace(start=each.start - start, end=each.end - start) for each in regions]
 
 
 def _is_marked(region: Region) -> bool:
     return region.label != NO_LABEL
-
-
-def _named(region: Region) -> str:
-    return f"the region from {region.start:g} to {region.end:g} s ({region.where})"

@@ -73,6 +73,4 @@ def shift_seconds(frontend: Frontend | None, frame_shift: float | None) -> float
             f"--frame-shift {frame_shift:g}: the model's features are {frontend.frame_shift:g} ms apart; "
             "leave it out"
         )
-    # Frames are a whole number of samples apart. At 22,050 Hz, a nominal 10 ms would be 8 s off in an hour.
-    samples = np.float32(frontend.sample_rate) * np.float32(0.001) * np.float32(frontend.frame_shift)
-    return int(samples) / frontend.sample_rate
+    return frontend.shift_seconds

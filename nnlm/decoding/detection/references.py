@@ -3,20 +3,18 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import final
 
 from nnlm.data.speech.target_files import find_table_files
 from nnlm.errors import InputError, suggest
 from nnlm.formats.kaldi_tables import read_table, split_specifier
-from nnlm.formats.regions import NO_LABEL, Region, read_regions
+from nnlm.formats.regions import MAX_OVERSHOOT, NO_LABEL, Region, describe_overlap, read_regions
 from nnlm.formats.text import as_one_word, display_name
 
 log = logging.getLogger(__name__)
 
-_MAX_OVERLAP = 0.0101  # seconds, as when a start and a duration are each rounded
-_MAX_OVERSHOOT = 0.15  # seconds past the last frame, which ends a little before the audio does
+_PAST_THE_FRAMES = 0.05  # seconds of audio that may follow the last frame
 
 
 @final
@@ -48,8 +46,10 @@ class References:
 
     def check_length(self, key: str, seconds: float) -> None:
         for region in self._regions.get(key, ()) if self.timed else ():
-            if region.end > seconds + _MAX_OVERSHOOT:
-                raise InputError(f"{_named(region)} lies outside the {seconds:g} s of '{key}'; correct it")
+            if region.end > seconds + _PAST_THE_FRAMES + MAX_OVERSHOOT:
+                raise InputError(
+                    f"{region.description} lies outside the {seconds:g} s of '{key}'; correct it"
+                )
 
 
 def timed_references(
@@ -67,11 +67,8 @@ def timed_references(
         regions[:] = _joined(sorted(regions)) if one_label else sorted(regions)
         for region in regions:
             _check_label(region, labels, "to count every region as one label, give --region-label")
-        for earlier, later in pairwise(regions):
-            if earlier.end - later.start > _MAX_OVERLAP:
-                raise InputError(
-                    f"{_named(later)} overlaps {_named(earlier)}; to join them, give --region-label"
-                )
+        if overlap := describe_overlap(regions):
+            raise InputError(overlap)
     return References(found, paths, timed=True)
 
 
@@ -108,7 +105,3 @@ def _check_label(region: Region, labels: Sequence[str], mend: str) -> None:
         raise InputError(
             f"{region.where}: the model detects {known:.200}, and not {region.label!r:.80}; {mend}"
         )
-
-
-def _named(region: Region) -> str:
-    return f"the region from {region.start:g} to {region.end:g} s ({region.where})"
