@@ -181,7 +181,8 @@ def test_a_stream_holds_no_more_as_it_goes_on(model):
 
 def test_times_follow_frames_of_whole_samples():
     write_model(FSMN, rate=22050)
-    assert Detector(build("config.yaml", **CPU)).frame_seconds == 220 / 22050
+    model = build("config.yaml", **CPU)
+    assert Detector(model).frame_seconds == frame_seconds(model.graph) == 220 / 22050
 
 
 def test_a_bidirectional_model_takes_whole_recordings_only():
