@@ -37,6 +37,7 @@ if ! command -v nnlm >/dev/null; then
 fi
 python=$(dirname "$(command -v nnlm)")/python
 [ -x "$python" ] || python=python3
+export PYTHONPATH=$root/recipes${PYTHONPATH:+:$PYTHONPATH} # for mixing.py
 
 train() {
   nnlm train "$@" ${train_options[@]+"${train_options[@]}"}
