@@ -20,6 +20,7 @@ from scipy.stats import mannwhitneyu
 
 from nnlm import Detector, InputError, Model, build, load
 from nnlm.backend.ops import Ops
+from nnlm.decoding.align import frame_seconds
 from nnlm.network.checkpoint import load_checkpoint
 
 PITCHES = {"low": 500, "high": 2500}
