@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(min=0)
 _RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
 _SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit"
+_NOT_RAW = ".scp", ".ark", ".json", ".jsonl", ".tsv", ".txt", ".h5", ".hdf", ".hdf5", ".gz", ".xz"
 
 
 def _parse_thresholds(
@@ -165,7 +166,22 @@ def _on_pcm(
             "--sample-rate is for one stream of raw mono samples; "
             "give one input, and no --segments or --channel"
         )
+    _check_raw(data[0])
     return detector.on_blocks(pcm_key(data[0]), read_pcm(data[0], signalled), sample_rate, scoring)
+
+
+def _check_raw(path: Path) -> None:
+    """Any bytes pass for samples, and to `prepare audio` the same option means resampling."""
+    from nnlm.data.speech.sound import AUDIO_SUFFIXES
+
+    suffix = path.suffix.lower()
+    is_other = suffix in (*AUDIO_SUFFIXES, *_NOT_RAW) and suffix != ".wav"  # whose header tells
+    if path.is_dir() or (is_other and path.is_file()):
+        kind = "a folder" if path.is_dir() else f"a {suffix} file"
+        raise InputError(
+            f"{path} is {kind}, but --sample-rate is for raw samples; "
+            "leave it out, since recordings state their own rates"
+        )
 
 
 def _errors(point: Mapping[str, Any]) -> str:

@@ -22,7 +22,19 @@ STDIN_KEY = "stdin"
 
 _BLOCK_BYTES = 1 << 16
 _PATIENCE = 0.1  # seconds, after which a silent pipe's reader looks whether it should stop
-_HEADERS = {b"RIFF": "WAV", b"RF64": "WAV", b"fLaC": "FLAC", b"OggS": "Ogg", b"NIST": "NIST", b"FORM": "AIFF"}
+_HEADERS = {
+    b"RIFF": "WAV",
+    b"RF64": "WAV",
+    b"fLaC": "FLAC",
+    b"OggS": "Ogg",
+    b"NIST": "NIST",
+    b"FORM": "AIFF",
+    b".snd": "Sun AU",
+    b"caff": "CAF",
+    b"ID3\3": "tagged MP3",
+    b"ID3\4": "tagged MP3",
+    b"\x1aE\xdf\xa3": "WebM",
+}
 _HEAD_BYTES = 4
 
 

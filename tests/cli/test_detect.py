@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 import pytest
 from pytest import approx
-from recorded import RATE, record
+from recorded import RATE, encode, record
 from runs import ONE_CORE, nnlm, refusal, report, train
 from scipy.stats import mannwhitneyu
 
@@ -246,6 +246,16 @@ def test_other_kinds_of_references(run):
 def test_mistakes_are_named(run, content, options, message):
     Path("given").write_text(content)
     assert message in refusal("detect", run, "a.wav", options, "-o", "ref", *ONE_CORE)
+
+
+def test_only_raw_samples_take_a_sample_rate(run):
+    Path("wav.scp").write_text("a a.wav\n")
+    encode("a.MP3", SAMPLES, "mp3", "libmp3lame")
+    for name, kind in {"a.MP3": "a .mp3 file", "wav.scp": "a .scp file", ".": "a folder"}.items():
+        assert kind in refusal("detect", run, name, "--sample-rate", RATE, *ONE_CORE)
+    assert "MP3 header" in detect(run, *LIVE, stdin=Path("a.MP3").read_bytes(), code=2).stderr
+    Path("a.raw").write_bytes(SAMPLES.tobytes())
+    assert detect(run, "a.raw", "--sample-rate", RATE).stdout == detect(run, "a.wav").stdout
 
 
 def test_standard_input_says_what_it_lacks(run):
