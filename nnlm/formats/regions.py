@@ -17,6 +17,7 @@ _MAX_OVERLAP = 0.010001  # seconds, as when a start and a duration are each roun
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _CHANNEL = re.compile(r"\w+", re.ASCII)
 _LONGEST = 1e9  # seconds
+_RTTM_FIELDS = 10  # the last may be missing
 _RTTM_TYPES = re.compile(
     r"SPEAKER|SPKR-INFO|SEGMENT|NOSCORE|NO_RT_METADATA|LEXEME|NON-LEX|NON-SPEECH|FILLER|EDIT|IP|SU|CB|A/P"
 )
@@ -82,6 +83,11 @@ def _rttm(fields: list[str], where: str) -> _Keyed:
         raise _wrong_form(fields, where, "SPEAKER key 1 start duration <NA> <NA> label <NA> <NA>")
     if fields[0] != "SPEAKER":
         return None
+    if len(fields) > _RTTM_FIELDS:
+        raise InputError(
+            f"{where} has {len(fields)} fields, and RTTM has {_RTTM_FIELDS}; "
+            "write _ for each space in a key or a name"
+        )
     start, duration = _seconds(fields[3], where), _seconds(fields[4], where)
     label = "speech" if fields[7] == "<NA>" else fields[7]
     return fields[1], Region(start, round(start + duration, 9), label, where)

@@ -72,6 +72,7 @@ def test_a_label_may_have_spaces():
         ("a 0 nan no\n", "'nan' is not a time"),
         ("a 0.5 0.2 no\n", "not its duration"),
         (FORMS["rttm"] + "SPEAKER a 1 0.8\n", "line 5 has .*write 'SPEAKER"),
+        ("SPEAKER a 1 0 1 <NA> <NA> Speaker 2 <NA> <NA>\n", "line 1 has 11 fields.*_ for each space"),
         (FORMS["ctm"] + "a 0.8 0.9 7 0.5\n", "line 5 has .*write 'key 1"),
         ("\n", "no regions"),
     ],
