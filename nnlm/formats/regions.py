@@ -53,7 +53,10 @@ def read_regions(path: Path) -> dict[str, list[Region]]:
         if parse is None:
             parse = _rttm if _is_rttm(path, fields) else _ctm if _is_ctm(path, fields) else _plain
         if keyed := parse(fields, where):
-            regions.setdefault(keyed[0], []).append(keyed[1])
+            key, region = keyed
+            if region.label.lower() == NO_LABEL:
+                region = region._replace(label=NO_LABEL)
+            regions.setdefault(key, []).append(region)
     if not regions:
         raise InputError(
             f"{display_name(path)} has no regions; give RTTM's SPEAKER lines, CTM, or 'key start end label'"

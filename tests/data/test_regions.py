@@ -114,6 +114,11 @@ def test_one_label_joins_regions_that_overlap():
     assert found["a"] == runs(("", 10), ("speech", 65), ("", 23))
 
 
+def test_none_in_capitals_marks_nothing():
+    found = labelled("a 0 0.5 <NONE>\na 0.5 0.75 YES\n", "--region-label=speech")
+    assert found["a"] == runs(("", 50), ("speech", 25), ("", 23))
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
