@@ -109,6 +109,13 @@ def test_segments_take_their_own_regions_or_their_recordings():
     }
 
 
+def test_a_part_with_its_recordings_key_says_how_it_is_timed():
+    Path("parts.json").write_text('{"audio_filepath": "in/a.wav", "offset": 0.5, "duration": 0.5}\n')
+    found = prepared("audio parts.json --threads 1 --regions", str(written("a 0.1 0.2 yes\n")))
+    assert "'a' names both a recording and its part from 0.5 s on" in found.stderr
+    assert np.flatnonzero(found.targets["a"]).tolist() == list(range(10, 20))
+
+
 def test_one_label_joins_regions_that_overlap():
     found = labelled(PLAIN + "a 0.2 0.6 maybe\n", "--region-label=speech")
     assert found["a"] == runs(("", 10), ("speech", 65), ("", 23))

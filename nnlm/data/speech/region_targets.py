@@ -1,6 +1,7 @@
 """Regions of time as a label for each frame."""
 
-from collections.abc import Collection, Iterable, Sequence
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import final
 
@@ -16,6 +17,8 @@ from nnlm.formats.regions import MAX_OVERSHOOT, NO_LABEL, Region, describe_overl
 from nnlm.formats.text import as_one_word, display_name
 
 _ROUNDING = 1e-6
+
+log = logging.getLogger("nnlm")
 
 
 @final
@@ -39,7 +42,7 @@ class RegionTargets:
         self._unmarked = 0
 
     def note_unmatched(
-        self, utterances: Iterable[Utterance], keys: Collection[str], problems: Problems
+        self, utterances: Sequence[Utterance], keys: Collection[str], problems: Problems
     ) -> None:
         """`keys` are those of all utterances, with the ones that are among the problems already."""
         known = {*keys, *(each.recording for each in utterances)}
@@ -51,6 +54,20 @@ class RegionTargets:
         for key, regions in self._regions.items():
             if key not in known:
                 problems.add(key, regions[0].where if regions else self._name, "it is not among the inputs")
+        self._warn_of_shared_keys(utterances)
+
+    def _warn_of_shared_keys(self, utterances: Sequence[Utterance]) -> None:
+        """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
+        late = [each for each in utterances if each.start and each.key == each.recording]
+        if unclear := [each for each in late if self._regions.get(each.key)]:
+            log.warning(
+                "%.80r names both a recording and its part from %g s on (%d such in all), and its regions "
+                "are timed from the part's start; if they are the recording's, give the part a key of its "
+                "own with --segments",
+                unclear[0].key,
+                unclear[0].start,
+                len(unclear),
+            )
 
     def check(self, utterance: Utterance, extent: Extent) -> None:
         self._within(utterance, extent)
