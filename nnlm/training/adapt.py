@@ -142,13 +142,14 @@ def _warn_of_undescribed_streams(graph: Graph, source: SourceModel) -> None:
     """Weights mean little without the ids and units that they were trained with."""
     if isinstance(source, Weights):
         for name in dict.fromkeys(graph.needs.inputs + graph.needs.targets):
-            if name not in source.graph.schema:
+            if not source.graph.schema.get(name, StreamSpec(0)).width:  # a frontend alone tells no units
                 own = (
                     "symbols are numbered as in the data"
                     if graph.schema[name].symbolic
                     else "data.normalize applies"
                 )
-                log.warning("init_from: its metadata does not describe '%s', so %s", name, own)
+                extent = " in full" if name in source.graph.schema else ""
+                log.warning("init_from: its metadata does not describe '%s'%s, so %s", name, extent, own)
 
 
 def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:

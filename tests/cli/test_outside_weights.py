@@ -110,6 +110,12 @@ def test_weights_without_metadata_take_the_runs_vocabulary_and_resume():
     assert "add a 'model' section" in refusal(*train_arguments(*FROM_FILE))
 
 
+def test_a_frontend_alone_does_not_hide_that_the_normalization_is_missing(outside):
+    misnamed = {"features.mean": "[1, -2]", "features.frontend": '{"sample_rate": 16000}'}
+    save_file(outside, "m.safetensors", misnamed)
+    assert "describe 'features' in full, so data.normalize applies" in train(*FROM_FILE, *STILL).stderr
+
+
 def test_every_weight_of_the_wrong_shape_is_named(outside):
     wrong = {"h.weight": np.zeros((3, 2)), "output.bias": np.zeros(2)}
     save_file(outside | wrong, "m.safetensors", METADATA)
