@@ -167,6 +167,21 @@ def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:
             )
 
 
+def _warn_of_other_symbols(graph: Graph, source: SourceGraph) -> None:
+    """As many symbols, but not the same, fit the weights' shapes."""
+    for name, output in graph.outputs.items():
+        old, new = source.schema.get(output.stream), graph.schema[output.stream]
+        if name not in source.outputs or output.stream == TOKENS or not (old and old.vocabulary):
+            continue
+        if changed := [pair for pair in zip(new.symbols, old.symbols, strict=False) if pair[0] != pair[1]]:
+            log.warning(
+                "init_from: the data has symbols that '%s' lacks, so its weights go by position, and %r gets "
+                "those of %r; spell the symbols alike, or rename the layer to start it afresh",
+                name,
+                *changed[0],
+            )
+
+
 def _warn_of_turning(graph: Graph, source: SourceGraph) -> None:
     old, new = source.schema.get(TOKENS), graph.schema.get(TOKENS)
     if old and new and old.backward != new.backward and TOKENS in graph.needs.targets:
@@ -205,5 +220,6 @@ def starting_values(
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
         _warn_of_undescribed_streams(graph, source)
         _warn_of_unused_symbols(graph, source.graph)
+        _warn_of_other_symbols(graph, source.graph)
         _warn_of_turning(graph, source.graph)
     return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))

@@ -116,6 +116,11 @@ def test_a_frontend_alone_does_not_hide_that_the_normalization_is_missing(outsid
     assert "describe 'features' in full, so data.normalize applies" in train(*FROM_FILE, *STILL).stderr
 
 
+def test_symbols_that_take_the_weights_of_others_get_a_warning(outside):
+    save_file(outside, "m.safetensors", METADATA | {"targets.vocabulary": '["B", "a"]'})
+    assert "by position, and 'a' gets those of 'B'" in train(*FROM_FILE, *STILL).stderr
+
+
 def test_every_weight_of_the_wrong_shape_is_named(outside):
     wrong = {"h.weight": np.zeros((3, 2)), "output.bias": np.zeros(2)}
     save_file(outside | wrong, "m.safetensors", METADATA)
