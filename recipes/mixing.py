@@ -48,13 +48,19 @@ def split_noise(folder: Path, training_folder: Path) -> dict[str, list[Path]]:
     return splits
 
 
-def active_power(speech: np.ndarray) -> float:
-    """The mean over the frames within 25 dB of the loudest, so that pauses do not make the noise quieter."""
-    powers = np.square(speech[: len(speech) // _FRAME * _FRAME]).reshape(-1, _FRAME).mean(1)
-    return float(powers[powers >= powers.max() / 10**2.5].mean())
+def is_active(samples: np.ndarray, decibels: float = 25) -> np.ndarray:
+    """For each sample, whether its frame is within so many decibels of the loudest."""
+    powers = np.square(np.pad(samples, (0, -len(samples) % _FRAME))).reshape(-1, _FRAME).mean(1)
+    return np.repeat(powers >= powers.max() / 10 ** (decibels / 10), _FRAME)[: len(samples)]
 
 
-def with_noise(speech: np.ndarray, noise: np.ndarray, power: float) -> np.ndarray:
-    """The noise is repeated or cut to the speech's length, and scaled to that mean power."""
+def read_noise(path: Path) -> np.ndarray:
+    """Without the silence that fills up a short sound's clip."""
+    samples = read(path)
+    return samples[is_active(samples, 40)]
+
+
+def with_noise(speech: np.ndarray, noise: np.ndarray, snr: float, during: np.ndarray | slice) -> np.ndarray:
+    """The noise is repeated or cut to the speech's length. The ratio holds over the samples `during`."""
     noise = np.resize(noise, len(speech))
-    return speech + noise * np.sqrt(power / max(noise.var(), 1e-12))
+    return speech + noise * (speech[during].std() / noise[during].std() / 10 ** (snr / 20))

@@ -19,7 +19,7 @@ def make_data(speech: Path, noise: Path, output: Path) -> None:
                 write(output / "clean" / split / name, samples)
                 if split != "train":
                     drawn = read(noises[split][random.integers(len(noises[split]))])
-                    noisy = with_noise(samples, drawn, samples.var() / 10 ** (SNR / 10))
+                    noisy = with_noise(samples, drawn, SNR, during=slice(None))
                     write(output / "noisy" / split / name, noisy)
 
 

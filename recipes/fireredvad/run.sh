@@ -29,6 +29,7 @@ fi
 
 if [ "$stage" -le 1 ]; then
   for archive in read-speech noise; do tar -xf "$data/$archive.tar" -C "$out"; done
+  rm -rf "${out:?}/data" # files of another split would leak into this one
   "$python" "$here/make_data.py" "$out/read-speech" "$out/noise" "$out/data"
 fi
 

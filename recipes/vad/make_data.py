@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from mixing import RATE, active_power, read, split_noise, split_speakers, with_noise, write
+from mixing import RATE, is_active, read, read_noise, split_noise, split_speakers, with_noise, write
 
 LONGEST_PAUSE = 4  # seconds; read speech has few of its own
 SNRS = 10, 0  # decibels, in the held-out sets
@@ -19,13 +19,13 @@ def with_pauses(speech: np.ndarray, random: np.random.Generator) -> np.ndarray:
 def make_data(speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
     for split, speakers in split_speakers(speech, valid=2, test=2).items():
-        clips = [] if split == "train" else list(map(read, noises[split]))
+        clips = [] if split == "train" else list(map(read_noise, noises[split]))
         for path in sorted(path for speaker in speakers for path in speaker.rglob("*.opus")):
             samples, name = with_pauses(read(path), random), f"{path.stem}.wav"
             write(output / "clean" / split / name, samples)
             for snr in SNRS if clips else ():
                 drawn = np.concatenate([clips[index] for index in random.integers(len(clips), size=5)])
-                noisy = with_noise(samples, drawn, active_power(samples) / 10 ** (snr / 10))
+                noisy = with_noise(samples, drawn, snr, during=is_active(samples))
                 write(output / f"{snr}dB" / split / name, noisy)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from mixing import RATE, active_power, read, split_noise, split_speakers, with_noise, write
+from mixing import RATE, is_active, read, read_noise, split_noise, split_speakers, with_noise, write
 
 from nnlm.formats.regions import NO_LABEL
 
 CLIP = 3 * RATE  # samples; about as long as the wake words' clips
-SNR = 10  # decibels, in the held-out clips
+SNR = 10  # decibels, during the held-out words
 
 
 def split_clips(folder: Path) -> dict[str, list[Path]]:
@@ -26,32 +26,34 @@ def split_clips(folder: Path) -> dict[str, list[Path]]:
 
 def other_speech(speech: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
     """All of it in clips, and a second of it between pauses, so that pauses are no sign of a wake word."""
-    if len(speech) >= CLIP:
-        yield from np.array_split(speech, round(len(speech) / CLIP))
+    yield from np.array_split(speech, max(1, round(len(speech) / CLIP)))
+    if len(speech) > 2 * CLIP:
         start, before = random.integers(len(speech) - RATE), random.integers(CLIP - RATE)
         alone = np.pad(speech[start : start + RATE], (before, CLIP - RATE - before))
         yield alone + random.normal(0, 3e-4, CLIP)
 
 
-def make_data(wakewords: Path, speech: Path, noise: Path, output: Path) -> None:
+def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
-    speakers = split_speakers(speech, valid=2, test=5)
+    speakers = split_speakers(speech, valid=2, test=7)
     for split, clips in split_clips(wakewords).items():
-        labels, sounds = {}, list(map(read, noises[split]))
+        labels, sounds = {}, list(map(read_noise, noises[split]))
         for path in clips:
             samples, key = read(path), f"{path.parent.name}-{path.stem}"
             if split != "train":
                 drawn = sounds[random.integers(len(sounds))]
-                samples = with_noise(samples, drawn, active_power(samples) / 10 ** (SNR / 10))
+                samples = with_noise(samples, drawn, SNR, during=is_active(samples))
             write(output / split / "words" / f"{key}.wav", samples)
             labels[key] = path.parent.name
-        for path in sorted(path for speaker in speakers[split] for path in speaker.rglob("*.opus")):
+        recordings = [path for speaker in speakers[split] for path in speaker.rglob("*.opus")]
+        recordings += more_speech.rglob("*.flac") if split == "train" else ()
+        for path in sorted(recordings):
             samples = read(path)
             for number, part in enumerate(other_speech(samples, random) if split == "train" else [samples]):
                 write(output / split / "speech" / f"{path.stem}-{number}.wav", part)
                 labels[f"{path.stem}-{number}"] = NO_LABEL
         for number, sound in enumerate(sounds if split == "train" else ()):
-            write(output / split / "noise" / f"noise-{number}.wav", sound[:CLIP])
+            write(output / split / "noise" / f"noise-{number}.wav", np.resize(sound, CLIP))
             labels[f"noise-{number}"] = NO_LABEL
         (output / f"{split}.labels").write_text("".join(f"{key} {labels[key]}\n" for key in labels), "utf-8")
 
@@ -60,6 +62,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wakewords", type=Path, help="a folder for each word")
     parser.add_argument("speech", type=Path, help="a folder for each speaker")
+    parser.add_argument("more_speech", type=Path, help="FLAC files from other microphones, for training only")
     parser.add_argument("noise", type=Path, help="clips whose names start with their fold")
     parser.add_argument("output", type=Path)
     make_data(**vars(parser.parse_args()))

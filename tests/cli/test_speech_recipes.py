@@ -34,7 +34,7 @@ def power_at(path, hertz):
 @pytest.fixture
 def sources():
     """A fold's noise is a tone of 1,000 Hz times its number."""
-    for speaker in range(8):
+    for speaker in range(10):
         write_tone(f"speech/{speaker}/{speaker}-0.opus", 200, 6)
     for fold in 1, 2, 3:
         write_tone(f"noise/hum/{fold}-0.opus", 1000 * fold, 5)
@@ -44,14 +44,15 @@ def sources():
 
 
 def test_wake_words_are_held_out_in_their_own_noise_at_10_decibels_below_the_word(script, sources):
-    script("wakewords/make_data.py")["make_data"](*sources, Path("out"))
+    words, speech, noise = sources
+    script("wakewords/make_data.py")["make_data"](words, speech, Path("no more speech"), noise, Path("out"))
     speakers, clips = [], []
     for split in "train", "valid", "test":
         labels = dict(line.split() for line in Path(f"out/{split}.labels").read_text().splitlines())
         assert set(labels) == {path.stem for path in Path("out", split).rglob("*.wav")}
         speakers += {path.name[0] for path in Path("out", split, "speech").iterdir()}
         clips += [key for key in labels if labels[key] == "hello"]
-    assert sorted(speakers) == list("01234567") and sorted(clips) == [f"hello-{n}" for n in range(10)]
+    assert sorted(speakers) == list("0123456789") and sorted(clips) == [f"hello-{n}" for n in range(10)]
     assert [path.name for path in Path("out/noise").iterdir()] == ["hum-1-0.opus"]
     noises = [power_at("out/test/words/hello-9.wav", hertz) for hertz in (1000, 2000, 3000)]
     assert noises == pytest.approx([0, 0, 0.1**2 / 2 / 10], rel=0.01, abs=1e-8)
@@ -59,10 +60,10 @@ def test_wake_words_are_held_out_in_their_own_noise_at_10_decibels_below_the_wor
 
 def test_voice_activity_is_held_out_by_speaker_and_fold(script, sources):
     script("vad/make_data.py")["make_data"](*sources[1:], Path("out"))
-    for split, speakers in {"train": "0123", "valid": "45", "test": "67"}.items():
+    for split, speakers in {"train": "012345", "valid": "67", "test": "89"}.items():
         assert sorted(path.name[0] for path in Path("out/clean", split).iterdir()) == list(speakers)
-    assert power_at("out/0dB/valid/4-0.wav", 2000) == pytest.approx(0.1**2 / 2, rel=0.02)
-    assert power_at("out/10dB/test/7-0.wav", 3000) == pytest.approx(0.1**2 / 2 / 10, rel=0.02)
+    assert power_at("out/0dB/valid/6-0.wav", 2000) == pytest.approx(0.1**2 / 2, rel=0.02)
+    assert power_at("out/10dB/test/9-0.wav", 3000) == pytest.approx(0.1**2 / 2 / 10, rel=0.02)
 
 
 def test_the_comparison_counts_pairs_in_order(script):
