@@ -53,7 +53,8 @@ class Value:
         return self.data.shape[1]
 
     def _rows(self, span: Span) -> slice:
-        return slice(*((self.history + frame) * self._space.lanes for frame in span))
+        lanes = self._space.lanes
+        return slice((self.history + span.start) * lanes, (self.history + span.stop) * lanes)
 
     def __getitem__(self, span: Span) -> Array:
         return self.data[self._rows(span)]

@@ -1,11 +1,12 @@
 """Running a model on features as they arrive. Nothing forks, so the history simply stays in the buffers."""
 
+from functools import cache
 from typing import final
 
 import numpy as np
 
-from nnlm.backend.device import HostArray
-from nnlm.data.batching.chunker import MAX_POSITION, Chunk
+from nnlm.backend.device import Array, HostArray
+from nnlm.data.batching.chunker import MAX_POSITION
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.buffers import Span, Value
 from nnlm.network.graph import Graph
@@ -40,6 +41,11 @@ class LiveNetwork:
         self._log_probs: Value
         self._step = network.program(network.forward, self._predict, network.carry)
         self._holder: LiveSequence | None = None
+        self._buffers = cache(self._input_buffers)  # in small blocks, slicing costs as much as the network
+
+    def _input_buffers(self, length: int) -> tuple[Span, Array, Array]:
+        span, space = Span(0, length), self._network.space
+        return span, space.position[span], space.streams[FEATURES][span]
 
     def _predict(self) -> None:
         span = Span(0, max(self._network.span.stop, _FEWEST_OUTPUT_ROWS))
@@ -50,12 +56,14 @@ class LiveNetwork:
         if self._holder is not sequence:
             self._hand_over(sequence)
         real, length = len(inputs), _padded(len(inputs))
-        position = np.minimum(np.arange(first, first + length)[:, None], MAX_POSITION).astype(np.int32)
-        position[real:] = -1
-        features = np.zeros((length, 1, inputs.shape[1]), self.ops.real)
-        features[:real, 0] = inputs
-        numbers = np.zeros((length, 1), np.int64)
-        self._network.load(Chunk(position, numbers, np.array([count], np.int32), {FEATURES: features}))
+        positions = np.minimum(np.arange(first, first + length), MAX_POSITION)
+        if length > real:
+            positions[real:] = -1
+            inputs = np.concatenate([inputs, np.zeros((length - real, inputs.shape[1]), inputs.dtype)])
+        self._network.span, position, features = self._buffers(length)
+        self.ops.write(position, positions)
+        self.ops.write(features, inputs)
+        self.ops.write(self._network.space.advance, count)
         self._step()
         return self.ops.read(self._log_probs[Span(0, count)])
 
