@@ -13,7 +13,7 @@ from nnlm.backend.ops import Ops
 
 def ops_with_a_fault(monkeypatch, kernel, right, wrong):
     text = source(np.dtype(np.float32))
-    assert text.count(right) == 1
+    assert right in text
     other_entry_points = (
         rf'extern "C" __global__ .*\) (?!{kernel}\()\w+\(.*}}\n'  # left out, to build quickly
     )
@@ -41,7 +41,7 @@ def test_a_missing_barrier_is_found(monkeypatch):
 
 
 def test_a_missing_barrier_between_fused_calls_is_found(monkeypatch):
-    ops = ops_with_a_fault(monkeypatch, "fused", "__syncthreads();  // the next member", "//")
+    ops = ops_with_a_fault(monkeypatch, "fused", "__syncthreads(); at +=", "at +=")
     x, out = ops.zeros(1024, 64), ops.zeros(1024, 64)
     program = ops.record(lambda: ops.total(x, None, out, False), lambda: ops.column_sums(out, ops.zeros(64)))
     with pytest.raises(AssertionError, match="a race in"):

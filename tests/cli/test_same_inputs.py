@@ -36,6 +36,7 @@ KINDS = {
     "references": ["labels", "alignments"],
     "alignments": ["alignments"],
     "segments": ["segments"],
+    "regions": ["timed words"],
     "vocab": ["symbols"],
     "tokens": ["symbols"],
     "lm": ["model"],
@@ -261,7 +262,7 @@ def other_inputs(command, name, kind):
     if kind in ("lattices", "word ids"):
         given |= LATTICES | {"ref": "words", "tune": PLAIN["lattices"], "tune_ref": "words"}
     speech = {"data": "stdin.wav", "inputs": PLAIN["features" if "kaldi" in command else "recordings"]}
-    if kind in ("recordings", "segments", "labels"):
+    if kind in ("recordings", "segments", "labels", "timed words"):
         given |= speech | {"checkpoint": "hears", "references": "labels"}
     if kind in ("features", "alignments"):
         given |= speech | {"checkpoint": "reads" if kind == "features" else "aligns", "data": "plain.ark"}

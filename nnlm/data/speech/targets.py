@@ -49,8 +49,10 @@ class Targets:
             raise InputError("--units sentencepiece takes --sentencepiece MODEL, and other units take none")
         if (self.classes or self.subsampled) and not self.alignments:
             raise InputError("--classes and --subsampled describe alignments; give --alignments too")
-        if self.region_label is not None and not (self.regions and self.region_label.strip()):
-            raise InputError("--region-label takes a word, and goes only with --regions")
+        if self.region_label is not None and not self.regions:
+            raise InputError(f"--region-label {self.region_label} goes only with --regions; leave it out")
+        if self.region_label is not None and not self.region_label.strip():
+            raise InputError("--region-label is empty; give a word")
         kinds = self.labels, self.transcripts, self.alignments, self.folder_labels, self.regions
         if sum(map(bool, kinds)) > 1:
             raise InputError(
