@@ -16,12 +16,12 @@ data:
   splice: {left: 1}
   subsample: 2
   augment:
-    speed: [0.85, 1.15]
+    speed: [0.8, 1.25]
     reverb: {probability: 0.3}
-    noise: {path: ../../exp/wakewords/data/noise, snr: [-5, 20]}
+    noise: {path: ../../exp/wakewords/data/noise, snr: [-3, 20], probability: 0.7}
     gain: [-15, 10]
 training:
   batch_size: 32
-  epochs: 16
-  validate_epochs: 4
+  epochs: 44
+  validate_epochs: 44
   optimizer: {type: muon, learning_rate: 3e-3, iterations: 3}

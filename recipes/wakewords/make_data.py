@@ -33,6 +33,12 @@ def other_speech(speech: np.ndarray, random: np.random.Generator) -> Iterator[np
         yield alone + random.normal(0, 3e-4, CLIP)
 
 
+def with_halves_swapped(clip: np.ndarray) -> np.ndarray:
+    """The same voice and sounds, but no wake word. It teaches the spotter to wait for the whole word."""
+    start, middle, end = np.quantile(np.flatnonzero(is_active(clip)), [0, 0.5, 1]).astype(int)
+    return np.concatenate([clip[:start], clip[middle:end], clip[start:middle], clip[end:]])
+
+
 def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
     speakers = split_speakers(speech, valid=2, test=7)
@@ -52,6 +58,9 @@ def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, out
             for number, part in enumerate(other_speech(samples, random) if split == "train" else [samples]):
                 write(output / split / "speech" / f"{path.stem}-{number}.wav", part)
                 labels[f"{path.stem}-{number}"] = NO_LABEL
+        for number, path in enumerate(clips[::2] if split == "train" else ()):
+            write(output / split / "swapped" / f"swapped-{number}.wav", with_halves_swapped(read(path)))
+            labels[f"swapped-{number}"] = NO_LABEL
         for number, sound in enumerate(sounds if split == "train" else ()):
             write(output / split / "noise" / f"noise-{number}.wav", np.resize(sound, CLIP))
             labels[f"noise-{number}"] = NO_LABEL
@@ -62,7 +71,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wakewords", type=Path, help="a folder for each word")
     parser.add_argument("speech", type=Path, help="a folder for each speaker")
-    parser.add_argument("more_speech", type=Path, help="FLAC files from other microphones, for training only")
+    parser.add_argument("more_speech", type=Path, help="FLAC files of other speakers, for training only")
     parser.add_argument("noise", type=Path, help="clips whose names start with their fold")
     parser.add_argument("output", type=Path)
     make_data(**vars(parser.parse_args()))

@@ -58,6 +58,11 @@ def test_wake_words_are_held_out_in_their_own_noise_at_10_decibels_below_the_wor
     assert noises == pytest.approx([0, 0, 0.1**2 / 2 / 10], rel=0.01, abs=1e-8)
 
 
+def test_a_wake_word_with_its_halves_swapped_keeps_its_pauses(script):
+    swapped = script("wakewords/make_data.py")["with_halves_swapped"](np.repeat([0, 1, 2, 0], 3200))
+    assert swapped[1600::3200].tolist() == [0, 2, 1, 0] and len(swapped) == 4 * 3200
+
+
 def test_voice_activity_is_held_out_by_speaker_and_fold(script, sources):
     script("vad/make_data.py")["make_data"](*sources[1:], Path("out"))
     for split, speakers in {"train": "012345", "valid": "67", "test": "89"}.items():
