@@ -60,6 +60,14 @@ def read_noise(path: Path) -> np.ndarray:
     return samples[is_active(samples, 40)]
 
 
+def add_other_speeds(folder: Path) -> None:
+    """Makes more of a few clips of noise. Every other copy runs backwards."""
+    for path in sorted(folder.glob("*.opus")):
+        for number, speed in enumerate((0.6, 0.8, 1.3, 1.7)):
+            samples = soxr.resample(read_noise(path), speed * RATE, RATE)
+            write(folder / f"{path.stem}-{speed}.wav", samples[::-1] if number % 2 else samples)
+
+
 def with_noise(speech: np.ndarray, noise: np.ndarray, snr: float, during: np.ndarray | slice) -> np.ndarray:
     """The noise is repeated or cut to the speech's length. The ratio holds over the samples `during`."""
     noise = np.resize(noise, len(speech))

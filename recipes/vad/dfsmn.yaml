@@ -4,7 +4,8 @@ model:
     block:
       - {type: dfsmn, size: 128, projection: 64, order: 12, dropout: 0.05}
   layers:
-    - {block: block, repeat: 4}
+    - {type: specaugment, time_width: 1, frequency_width: 4}
+    - {block: block, repeat: 5}
     - {type: layernorm}
     - {type: linear, size: 64, activation: relu}
     - {type: softmax}
@@ -20,6 +21,6 @@ data:
 training:
   batch_size: 4
   chunk_size: null
-  epochs: 12
-  validate_epochs: 3
+  epochs: 30
+  validate_epochs: 5
   optimizer: {type: muon, learning_rate: 3e-3, iterations: 3}

@@ -4,7 +4,17 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from mixing import RATE, is_active, read, read_noise, split_noise, split_speakers, with_noise, write
+from mixing import (
+    RATE,
+    add_other_speeds,
+    is_active,
+    read,
+    read_noise,
+    split_noise,
+    split_speakers,
+    with_noise,
+    write,
+)
 
 LONGEST_PAUSE = 4  # seconds; read speech has few of its own
 SNRS = 10, 0  # decibels, in the held-out sets
@@ -18,6 +28,7 @@ def with_pauses(speech: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def make_data(speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
+    add_other_speeds(output / "noise")
     for split, speakers in split_speakers(speech, valid=2, test=2).items():
         clips = [] if split == "train" else list(map(read_noise, noises[split]))
         for path in sorted(path for speaker in speakers for path in speaker.rglob("*.opus")):

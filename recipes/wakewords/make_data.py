@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from mixing import RATE, is_active, read, read_noise, split_noise, split_speakers, with_noise, write
+from mixing import (
+    RATE,
+    add_other_speeds,
+    is_active,
+    read,
+    read_noise,
+    split_noise,
+    split_speakers,
+    with_noise,
+    write,
+)
 
 from nnlm.formats.regions import NO_LABEL
 
@@ -41,6 +51,7 @@ def with_halves_swapped(clip: np.ndarray) -> np.ndarray:
 
 def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
+    add_other_speeds(output / "noise")
     speakers = split_speakers(speech, valid=2, test=7)
     for split, clips in split_clips(wakewords).items():
         labels, sounds = {}, list(map(read_noise, noises[split]))

@@ -53,7 +53,8 @@ def test_wake_words_are_held_out_in_their_own_noise_at_10_decibels_below_the_wor
         speakers += {path.name[0] for path in Path("out", split, "speech").iterdir()}
         clips += [key for key in labels if labels[key] == "hello"]
     assert sorted(speakers) == list("0123456789") and sorted(clips) == [f"hello-{n}" for n in range(10)]
-    assert [path.name for path in Path("out/noise").iterdir()] == ["hum-1-0.opus"]
+    assert {path.name[:7] for path in Path("out/noise").iterdir()} == {"hum-1-0"}
+    assert power_at("out/noise/hum-1-0-1.7.wav", 1700) == pytest.approx(0.1**2 / 2, rel=0.1)
     noises = [power_at("out/test/words/hello-9.wav", hertz) for hertz in (1000, 2000, 3000)]
     assert noises == pytest.approx([0, 0, 0.1**2 / 2 / 10], rel=0.01, abs=1e-8)
 
