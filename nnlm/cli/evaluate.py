@@ -121,6 +121,10 @@ def evaluate(
         raise InputError("--ngram and --cache cannot be combined; give one of them")
     if options["ngram"] and (options["dynamic"] or options["dynamic_fit"]):
         raise InputError("--ngram and --dynamic cannot be combined; give one of them")
+    if any(options[f"{partner}_fit"] for partner in ("ngram", "cache", "dynamic")):  # which may take minutes
+        for path in data:
+            if str(path) != "-" and not path.exists():
+                raise InputError(f"{path} does not exist; check the path")
     model = load(checkpoint, device=device, threads=threads)
     for partner, opener in (("ngram", open_ngram), ("cache", _open_cache), ("dynamic", _open_dynamic)):
         settings = {name: options.pop(name) for name in list(options) if name.startswith(partner)}

@@ -81,6 +81,12 @@ def test_fitting_reads_only_the_start_of_a_long_text(monkeypatch):
     assert first == second
 
 
+@pytest.mark.parametrize("options", [["--dynamic-fit=held.txt"], ["--cache=5", "--cache-fit=held.txt"]])
+def test_a_missing_text_is_named_before_anything_is_fitted(options):
+    logged = nnlm("eval", "run", "missing.txt", *options, code=2).stderr
+    assert "missing.txt does not exist" in logged and len(logged.splitlines()) == 1
+
+
 def test_divergence_is_reported():
     model = load("run", **CPU)
     model.parameters = 1e15 * model.parameters
