@@ -1,4 +1,4 @@
-# The best Penn Treebank model here: ptb-fast.yaml made wider and deeper, regularized harder, and trained by Muon.
+# ptb-fast.yaml made wider and deeper, regularized harder, and trained by Muon. It has no recurrence.
 model:
   blocks:
     gated:
