@@ -9,7 +9,7 @@ from typing import Any, final
 import numpy as np
 
 from nnlm.api.model import Model
-from nnlm.api.opening import Data, Paths, as_paths
+from nnlm.api.opening import Data, Paths, PreparedSpeech, as_paths
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
@@ -220,6 +220,8 @@ class Detector:
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * self._shift).tolist()
             if scoring:
+                if isinstance(corpus, PreparedSpeech):
+                    scoring.references.follow_parts(corpus.parts, dict(zip(keys, seconds, strict=True)))
                 scoring.references.check_keys(keys)
                 for key, length in zip(keys, seconds, strict=True):
                     scoring.references.check_length(key, length)

@@ -20,6 +20,7 @@ from nnlm.data.speech.targets import Targets
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError
 from nnlm.files import scratch_folder
+from nnlm.formats.regions import Part
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
 
@@ -56,6 +57,13 @@ class SpeechOptions:
             raise InputError(
                 f"{name_of(self.references)}: --references goes only with recordings or Kaldi features"
             )
+
+
+@final
+class PreparedSpeech(Corpus):
+    """A temporary corpus, which also knows the recordings that its utterances were cut from."""
+
+    parts: Sequence[Part] = ()
 
 
 def as_paths(given: Paths) -> list[Path]:
@@ -103,7 +111,7 @@ def _open_speech(
         targets = _targets(graph, sources, references, options.folder_labels) if with_targets else None
         prepared = folder / "features.h5"
         if frontend and sources[0].kind.is_audio:
-            prepare_audio(
+            summary = prepare_audio(
                 sources,
                 prepared,
                 Frontend.model_validate_json(frontend),
@@ -116,10 +124,11 @@ def _open_speech(
             )
         else:
             options.refuse_without_recordings()
-            prepare_kaldi(
+            summary = prepare_kaldi(
                 sources, prepared, targets=targets, skip_bad=options.skip_bad, allow_pipes=options.allow_pipes
             )
-        with Corpus(Path(name_of(paths)), read_hdf5(prepared, "corpus")) as corpus:
+        with PreparedSpeech(Path(name_of(paths)), read_hdf5(prepared, "corpus")) as corpus:
+            corpus.parts = summary.parts
             yield corpus
 
 

@@ -1,7 +1,8 @@
 """Labelled stretches of time: NIST's RTTM and CTM, or lines of `key start end label`."""
 
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -9,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import plain_suffix
 from nnlm.formats.text import display_name, read_lines, split_words
+
+log = logging.getLogger("nnlm")
 
 NO_LABEL = "<none>"  # of the time outside all regions
 MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a subsampling model may reach
@@ -32,6 +35,32 @@ class Region(NamedTuple):
     @property
     def description(self) -> str:
         return f"the region from {self.start:g} to {self.end:g} s ({self.where})"
+
+
+class Part(NamedTuple):
+    """Where an utterance lies in its recording."""
+
+    key: str
+    recording: str
+    start: float  # seconds
+
+
+def regions_between(regions: Iterable[Region], start: float, stop: float) -> list[Region]:
+    return [each for each in regions if max(each.start, start) < min(each.end, stop)]
+
+
+def warn_of_shared_keys(parts: Iterable[Part], regions: Mapping[str, list[Region]]) -> None:
+    """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
+    late = [each for each in parts if each.start and each.key == each.recording]
+    if unclear := [each for each in late if regions.get(each.key)]:
+        log.warning(
+            "%.80r names both a recording and its part from %g s on (%d such in all), and its regions "
+            "are timed from the part's start; if they are the recording's, give the part a key of its "
+            "own with --segments",
+            unclear[0].key,
+            unclear[0].start,
+            len(unclear),
+        )
 
 
 def describe_overlap(regions: Sequence[Region]) -> str | None:

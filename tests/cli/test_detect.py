@@ -220,6 +220,24 @@ def test_references_give_figures_and_a_curve(run, model, monkeypatch):
     assert "plot them apart" in refusal("plot", "report.json", run, "-o", "both.svg")
 
 
+def test_segments_take_the_references_of_their_recording(run):
+    Path("segments").write_text("early a 0.1 0.9\npause a 0.75 0.95\nlate a 0.9 1.8\n")
+    Path("own").write_text("early 0.2 0.6 low\nlate 0.1 0.4 high\nlate 0.7 0.88 low\n")
+    by_recording, by_segment = (
+        detect(run, "a.wav", "--segments=segments", f"--ref={name}", "--json") for name in ("ref", "own")
+    )
+    found = json.loads(by_recording.stdout)
+    assert (found["references"], found["misses"], found["false_alarms"]) == (3, 0, 0)
+    assert found == json.loads(by_segment.stdout) and "not in the audio" not in by_recording.stderr
+
+
+def test_a_late_part_with_its_recordings_key_gets_a_warning(run):
+    Path("m.jsonl").write_text('{"audio_filepath": "a.wav", "offset": 0.2, "duration": 0.7}\n')
+    Path("ref").write_text("a 0.1 0.5 low\n")
+    said = detect(run, "m.jsonl", "--ref=ref").stderr
+    assert "timed from the part's start" in said and "0 of 1 missed" in said
+
+
 def test_other_kinds_of_references(run):
     Path("labels").write_text("a high\n")
     assert "0 of 1 missed (0.00%), 2 false alarms" in detect(run, "a.wav", "--labels=labels").stderr

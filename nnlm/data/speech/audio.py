@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
@@ -61,7 +62,7 @@ def prepare_audio(
         remarks = _write(jobs, extractor, builder, regions, threads or usable_cores())
         summary = builder.finish(regions.summary() if regions else None)
     remarks.warn(None if frontend.sample_rate else rate)
-    return summary
+    return replace(summary, parts=[each.part for each in utterances if each.recording])
 
 
 class _Remarks:

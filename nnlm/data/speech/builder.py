@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets, TargetTable
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.regions import Part
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
@@ -28,6 +29,7 @@ class SpeechSummary:
     width: int
     targets: str | None  # a few words on them
     skipped: int
+    parts: Sequence[Part] = field(default=(), repr=False)  # of the recordings, where known
 
     def __str__(self) -> str:
         utterances = "1 utterance" if self.sequences == 1 else f"{self.sequences:,} utterances"

@@ -22,6 +22,7 @@ from nnlm.formats.kaldi_tables import (
 )
 from nnlm.formats.manifests import read_manifest
 from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.regions import Part
 
 log = logging.getLogger("nnlm")
 
@@ -39,6 +40,10 @@ class Utterance(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return self.start == 0 and self.end is None
+
+    @property
+    def part(self) -> Part:
+        return Part(self.key, self.recording, self.start)
 
 
 def find_utterances(

@@ -1,6 +1,5 @@
 """Regions of time as a label for each frame."""
 
-import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import final
@@ -13,12 +12,18 @@ from nnlm.data.speech.recordings import Utterance
 from nnlm.data.speech.target_files import find_table_files
 from nnlm.errors import InputError
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import MAX_OVERSHOOT, NO_LABEL, Region, describe_overlap, read_regions
+from nnlm.formats.regions import (
+    MAX_OVERSHOOT,
+    NO_LABEL,
+    Region,
+    describe_overlap,
+    read_regions,
+    regions_between,
+    warn_of_shared_keys,
+)
 from nnlm.formats.text import as_one_word, display_name
 
 _ROUNDING = 1e-6
-
-log = logging.getLogger("nnlm")
 
 
 @final
@@ -54,20 +59,7 @@ class RegionTargets:
         for key, regions in self._regions.items():
             if key not in known:
                 problems.add(key, regions[0].where if regions else self._name, "it is not among the inputs")
-        self._warn_of_shared_keys(utterances)
-
-    def _warn_of_shared_keys(self, utterances: Sequence[Utterance]) -> None:
-        """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
-        late = [each for each in utterances if each.start and each.key == each.recording]
-        if unclear := [each for each in late if self._regions.get(each.key)]:
-            log.warning(
-                "%.80r names both a recording and its part from %g s on (%d such in all), and its regions "
-                "are timed from the part's start; if they are the recording's, give the part a key of its "
-                "own with --segments",
-                unclear[0].key,
-                unclear[0].start,
-                len(unclear),
-            )
+        warn_of_shared_keys((each.part for each in utterances), self._regions)
 
     def check(self, utterance: Utterance, extent: Extent) -> None:
         self._within(utterance, extent)
@@ -95,8 +87,7 @@ class RegionTargets:
         for each in regions:
             if each.end > seconds + MAX_OVERSHOOT or seconds <= each.start < each.end:
                 raise BadUtterance(f"{each.description} lies outside its {seconds:g} s of audio")
-        stop = start + extent.seconds
-        regions = [each for each in regions if max(each.start, start) < min(each.end, stop)]
+        regions = regions_between(regions, start, start + extent.seconds)
         if not self._may_overlap and (overlap := describe_overlap(regions)):
             raise BadUtterance(overlap)
         return [each._replace(start=each.start - start, end=each.end - start) for each in regions]

@@ -9,7 +9,16 @@ from typing import final
 from nnlm.data.speech.target_files import find_table_files
 from nnlm.errors import InputError, suggest
 from nnlm.formats.kaldi_tables import read_table, split_specifier
-from nnlm.formats.regions import MAX_OVERSHOOT, NO_LABEL, Region, describe_overlap, read_regions
+from nnlm.formats.regions import (
+    MAX_OVERSHOOT,
+    NO_LABEL,
+    Part,
+    Region,
+    describe_overlap,
+    read_regions,
+    regions_between,
+    warn_of_shared_keys,
+)
 from nnlm.formats.text import as_one_word, display_name
 
 log = logging.getLogger(__name__)
@@ -27,6 +36,25 @@ class References:
     def of(self, key: str, label: str) -> list[Region]:
         """In order of time."""
         return [region for region in self._regions.get(key, ()) if region.label == label]
+
+    def follow_parts(self, parts: Sequence[Part], seconds: Mapping[str, float]) -> None:
+        """A part without regions of its own takes those of its recording. `seconds` has all heard keys."""
+        if not self.timed:
+            return
+        warn_of_shared_keys(parts, self._regions)
+        given = self._regions
+        cut = [
+            each
+            for each in parts
+            if each.key in seconds and each.key not in given and each.recording in given
+        ]
+        replaced = {each.recording for each in cut} - seconds.keys()
+        self._regions = {key: regions for key, regions in given.items() if key not in replaced}
+        for key, recording, start in cut:
+            self._regions[key] = [
+                each._replace(start=max(each.start - start, 0), end=min(each.end - start, seconds[key]))
+                for each in regions_between(given[recording], start, start + seconds[key])
+            ]
 
     def check_keys(self, keys: Sequence[str]) -> None:
         unheard = sorted(self._regions.keys() - set(keys))
