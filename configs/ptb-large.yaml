@@ -32,7 +32,7 @@ model:
       - {type: add, from: [input, mixed]}
   layers:
     - {name: vectors, type: embedding, size: 352, scale: 18.76, init_std: 0.03, update: dense}
-    - {name: words, type: dropout, rate: 0.3}
+    - {name: words, type: dropout, rate: 0.33}
     - {block: gated}
     - {block: recurrent}
     - {block: topic}
@@ -41,7 +41,7 @@ model:
     - {name: last, type: rmsnorm}
     - {name: recalled, type: pointer, order: 255, words: vectors}
     - {type: add, from: [last, recalled]}
-    - {type: dropout, rate: 0.3}  # after the pointer, which would otherwise be a way round it
+    - {type: dropout, rate: 0.33}  # after the pointer, which would otherwise be a way round it
     - {type: nce, noise: 768, draw: even, tie: true, update: dense}
 data:
   train: ../data/ptb/ptb.train.txt
@@ -53,7 +53,7 @@ training:
   chunk_size: 48
   accumulate: 3  # Muon needs large steps, and each chunk has noise words of its own
   precision: bfloat16
-  epochs: 26
-  validate_epochs: 4
-  optimizer: {type: muon, learning_rate: 6e-3, weight_decay: 0.5, iterations: 3}
-  schedule: {type: linear, decay_fraction: 0.9}
+  epochs: 42
+  validate_epochs: 6
+  optimizer: {type: muon, learning_rate: 6e-3, weight_decay: 0.6, iterations: 3}
+  schedule: {type: linear, decay_fraction: 0.8}
