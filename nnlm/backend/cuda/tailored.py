@@ -36,7 +36,9 @@ def _adds(member: Call) -> bool:
 
 def tailor(call: Call, following: Call) -> Tailored:
     shared, shared_bytes = shared_places(call)
-    fetches, calls, met, first = [], [], set(shared), 0
+    fetches: list[str] = []
+    calls: list[str] = []
+    met, first = set(shared), 0
     for member, pack in zip(call.members, pack_sizes(call, following), strict=True):
         slots = list(member_slots(member, pack, shared))
         known = [_known(first + number, slot) for number, slot in enumerate(slots)][1:]

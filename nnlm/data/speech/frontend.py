@@ -81,7 +81,7 @@ class Filterbank:
 
         for block in self.resampled(blocks, rate):
             with np.errstate(over="ignore"):  # the caller checks the frames
-                samples = block * INT16_SCALE
+                samples: NDArray[np.floating] = block * INT16_SCALE
             if random:
                 samples = samples + random.normal(0, dither, len(block))
             extractor.accept_waveform(self.rate, samples.tolist())  # thrice as fast as from an array
