@@ -1,11 +1,12 @@
-# A voice activity detector without lookahead, for frames 32 ms apart.
+# A voice activity detector for frames 32 ms apart. It looks two of them ahead.
 model:
   blocks:
     block:
-      - {type: dfsmn, size: 128, projection: 64, order: 12, dropout: 0.05}
+      - {type: dfsmn, size: 192, projection: 96, order: 12, dropout: 0.05}
   layers:
     - {type: specaugment, time_width: 1, frequency_width: 4}
-    - {block: block, repeat: 5}
+    - {block: block, repeat: 4}
+    - {type: dfsmn, size: 192, projection: 96, order: 12, lookahead: 2, dropout: 0.05}
     - {type: layernorm}
     - {type: linear, size: 64, activation: relu}
     - {type: softmax}
@@ -21,6 +22,6 @@ data:
 training:
   batch_size: 4
   chunk_size: null
-  epochs: 30
+  epochs: 45
   validate_epochs: 5
   optimizer: {type: muon, learning_rate: 3e-3, iterations: 3}
