@@ -2,7 +2,7 @@
 model:
   blocks:
     block:
-      - {type: dfsmn, size: 192, projection: 96, order: 12, dropout: 0.1}
+      - {type: dfsmn, size: 256, projection: 128, order: 12, dropout: 0.1}
   layers:
     - {type: specaugment, time_width: 2, frequency_width: 5}
     - {block: block, repeat: 5}
@@ -22,6 +22,6 @@ data:
     gain: [-15, 10]
 training:
   batch_size: 32
-  epochs: 44
-  validate_epochs: 44
+  epochs: 48
+  validate_epochs: 48
   optimizer: {type: muon, learning_rate: 3e-3, iterations: 3}

@@ -49,6 +49,17 @@ def with_halves_swapped(clip: np.ndarray) -> np.ndarray:
     return np.concatenate([clip[:start], clip[middle:end], clip[start:middle], clip[end:]])
 
 
+def babble(voices: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
+    """Syllables of one voice in a new order, which makes more near misses than the speech itself has."""
+    voice, pieces = voices[random.integers(len(voices))], []
+    for length in random.integers(RATE // 8, RATE // 3, 13):
+        start = random.integers(max(1, len(voice) - length))
+        piece = voice[start : start + length]
+        edge = np.minimum(np.arange(len(piece)), np.arange(len(piece))[::-1])
+        pieces.append(piece * np.minimum(1, edge / (RATE // 200)))  # a click would give the joins away
+    return np.concatenate(pieces)
+
+
 def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
     add_other_speeds(output / "noise")
@@ -64,14 +75,22 @@ def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, out
             labels[key] = path.parent.name
         recordings = [path for speaker in speakers[split] for path in speaker.rglob("*.opus")]
         recordings += more_speech.rglob("*.flac") if split == "train" else ()
+        voices = []
         for path in sorted(recordings):
             samples = read(path)
+            voices += [samples] if len(samples) > 2 * CLIP else []
             for number, part in enumerate(other_speech(samples, random) if split == "train" else [samples]):
                 write(output / split / "speech" / f"{path.stem}-{number}.wav", part)
                 labels[f"{path.stem}-{number}"] = NO_LABEL
         for number, path in enumerate(clips[::2] if split == "train" else ()):
             write(output / split / "swapped" / f"swapped-{number}.wav", with_halves_swapped(read(path)))
             labels[f"swapped-{number}"] = NO_LABEL
+        for number in range(len(clips) if split == "train" and voices else 0):
+            write(
+                output / split / "babble" / f"babble-{number}.wav",
+                babble(voices, np.random.default_rng(number)),
+            )
+            labels[f"babble-{number}"] = NO_LABEL
         for number, sound in enumerate(sounds if split == "train" else ()):
             write(output / split / "noise" / f"noise-{number}.wav", np.resize(sound, CLIP))
             labels[f"noise-{number}"] = NO_LABEL

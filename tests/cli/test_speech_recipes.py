@@ -64,6 +64,15 @@ def test_a_wake_word_with_its_halves_swapped_keeps_its_pauses(script):
     assert swapped[1600::3200].tolist() == [0, 2, 1, 0] and len(swapped) == 4 * 3200
 
 
+def test_babble_is_one_voice_in_a_new_order_with_quiet_joins(script):
+    rising = np.linspace(1, 2, 10 * RATE)
+    made = script("wakewords/make_data.py")["babble"]([rising, -rising], np.random.default_rng(0))
+    pieces = [piece for piece in np.split(made, np.flatnonzero(made == 0)) if len(piece) > 1]
+    places = [abs(piece[len(piece) // 2]) for piece in pieces]
+    assert len(pieces) == 13 and places != sorted(places)
+    assert made.min() * made.max() == 0 and abs(np.diff(made)).max() < 0.03
+
+
 def test_voice_activity_is_held_out_by_speaker_and_fold(script, sources):
     script("vad/make_data.py")["make_data"](*sources[1:], Path("out"))
     for split, speakers in {"train": "012345", "valid": "67", "test": "89"}.items():
