@@ -2,7 +2,7 @@
 # gpu_check.sh [STAGE...]                 on a GPU machine: run these stages, or all, going on after a failure
 # gpu_check.sh --bundle [PYTHON VERSION]  on a networked machine: fill wheelhouse/ for an offline GPU node
 #
-# The stages, most telling first: commands, tests, tailored, small, medium, large, sanitizer. docs/gpu.md explains them.
+# The stages, most telling first: rivals, commands, tests, tailored, billion, profile, sanitizer. docs/gpu.md explains them.
 # PYTHON chooses the interpreter; the default is .venv's, or else python3. BENCHMARK has more benchmark options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -40,20 +40,19 @@ except InputError as error:
 '
 
 pytest=("$python" -m pytest --gpu --tb=short)
-read -ra options <<<"${BENCHMARK:-ptb-nce ptb-fast}"
-benchmark=("$python" scripts/benchmark.py --device cuda --rounds 3 --seconds 0.5 "${options[@]}")
+benchmark=("$python" scripts/benchmark.py --device cuda --rounds 3 --seconds 0.4)
+read -ra races <<<"${BENCHMARK:-ptb-fast ptb-nce 80k-nce --precision bfloat16 --batch-size 250 --batch-size 2000}"
 
 run_stage() {
     case $1 in
+        rivals) TORCHINDUCTOR_COMPILE_THREADS=1 "${benchmark[@]}" "${races[@]}" ;;
         commands) "${pytest[@]}" --numprocesses 2 tests/cli/test_on_cuda.py ;;
         tests) "${pytest[@]}" --numprocesses auto --maxprocesses 12 tests/backend tests/network ;;
         tailored)
             NNLM_CUDA_TAILOR_AFTER=0 "${pytest[@]}" --numprocesses auto --maxprocesses 12 \
                 tests/backend/test_fusion.py tests/network/test_steps.py
             ;;
-        small) "${benchmark[@]}" --batch-size 32 ;;
-        medium) "${benchmark[@]}" --batch-size 250 ;;
-        large) "${benchmark[@]}" --batch-size 2000 ;;
+        billion) "${benchmark[@]}" billion-words ;;
         sanitizer)
             if ! command -v compute-sanitizer >/dev/null; then echo "there is no compute-sanitizer" && return; fi
             NNLM_CUDA_GRAPHS=0 compute-sanitizer --error-exitcode 1 "${pytest[@]}" -k float32 tests/backend/test_*_ops.py
@@ -62,7 +61,7 @@ run_stage() {
     esac
 }
 
-[[ $# -gt 0 ]] || set -- commands tests tailored small medium large sanitizer
+[[ $# -gt 0 ]] || set -- rivals commands tests tailored billion profile sanitizer
 failed=()
 for stage; do
     echo "== $stage"

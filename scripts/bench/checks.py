@@ -19,7 +19,7 @@ from bench.feeding import feeding
 from bench.remote import NNLM, Remote, medians
 from bench.runtime import lengths, stepping
 from bench.start import start
-from bench.workloads import WORKLOADS
+from bench.workloads import CONFIGS, WORKLOADS, Workload, write_words
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import prepare_text
 from nnlm.training.curves import read_metrics
@@ -110,6 +110,20 @@ def ranks(options):
     )
 
 
+def billion_words(options):
+    """configs/billion-words.yaml as it stands, on made-up text with its vocabulary."""
+    corpus = options.folder / "billion-words.h5"
+    write_words(corpus, LARGE_VOCABULARY, tokens=10_000_000)
+    settings = "data.valid=null", "data.vocabulary={}"
+    workload = Workload(CONFIGS / "billion-words.yaml", "", LARGE_VOCABULARY, settings)
+    with Remote(NNLM, workload, corpus, options.device, options.threads) as trainer:
+        trainer("start")
+        trainer("warm_up", options.seconds)
+        speed = medians(options.rounds, lambda: [trainer("time", 2 * options.seconds)])[0]
+        yield f"{speed:,.0f} tokens/s, in {trainer('gpu_megabytes'):,.0f} MB of the GPU's memory"
+
+
+GPU_CHECKS = {"billion-words": billion_words}
 CHECKS = {
     check.__name__: check
     for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start, decoding)

@@ -173,6 +173,13 @@ class Nnlm(Contestant):
         rows = network.space.frames * network.space.lanes
         return speed, self._products_alone("evaluate", collect, rows, seconds)
 
+    def gpu_megabytes(self):
+        """All that is in use on the card, CUDA's own share and other programs' included."""
+        import cupy
+
+        free, total = cupy.cuda.runtime.memGetInfo()
+        return (total - free) / 1e6
+
     def perplexity(self):
         return Evaluator(Runtime(self.parameters), self.valid, self.settings.mode).evaluate().first.perplexity
 

@@ -13,10 +13,10 @@ OWN_CONFIGS = Path(__file__).resolve().parent / "configs"
 CONFIGS = OWN_CONFIGS.parents[2] / "configs"
 
 
-def write_words(path, words):
-    """A million words drawn by Zipf's law, in sentences of 20."""
+def write_words(path, words, tokens=1_000_000):
+    """Words drawn by Zipf's law, in sentences of 20."""
     frequencies = 1 / np.arange(1, words)
-    ids = 1 + np.random.default_rng(0).choice(words - 1, 1_000_000, p=frequencies / frequencies.sum())
+    ids = 1 + np.random.default_rng(0).choice(words - 1, tokens, p=frequencies / frequencies.sum())
     with CorpusWriter(path) as writer:
         vocabulary = ["</s>", "<unk>", *(f"w{index}" for index in range(2, words))]
         writer.add_stream("tokens", np.int32, vocabulary=vocabulary).append(

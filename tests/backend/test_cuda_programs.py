@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.cuda.bfloat16 import round_to_bfloat16
 from nnlm.backend.cuda.branches import place_in_streams
 from nnlm.backend.ops import Ops
+from nnlm.backend.ranks import Ranks
 
 
 def as_bfloat16(values):
@@ -46,6 +48,22 @@ def test_a_graph_of_random_calls_and_loops_gives_the_result_of_their_order(cuda,
             for t in range(turns):
                 expected[target, place + t :][:2] += expected[source, start + t :][:2]
     np.testing.assert_array_equal([ops.read(array) for array in arrays], expected)
+
+
+def test_one_rank_exchanges_with_itself_inside_a_graph(cuda):
+    """On a GPU this goes through NCCL, which otherwise needs several cards."""
+    device = CudaDevice(cuda.driver)
+    device.connect(Ranks())
+    ops, values = Ops(device), np.arange(1000, dtype=np.float32)
+    ones, x, gathered = ops.array(np.ones(1000)), ops.array(values), ops.zeros(1000)
+    program = ops.record(
+        lambda: ops.total(ones, None, x, add=True),
+        lambda: ops.all_reduce(x),
+        lambda: ops.all_gather(x, gathered),
+    )
+    for run in range(1, 4):
+        program()
+        np.testing.assert_array_equal(ops.read(gathered), values + run)
 
 
 @pytest.mark.parametrize("count", [1001, 1000])
