@@ -206,3 +206,10 @@ def test_samples_are_scaled_as_libsndfile_scales_them(subtype):
     record("b.wav", soundfile.read("a.wav")[0], subtype="FLOAT")
     found = prepared("audio a.wav b.wav").features
     np.testing.assert_allclose(found["a"], found["b"], atol=1e-3)
+
+
+def test_tags_need_not_be_utf_8():
+    content, tags = wav_bytes(sweep()), b"LIST\x12\0\0\0INFOINAM\x06\0\0\0" + "Cafés\0".encode("latin-1")
+    size = (len(content) + len(tags) - 8).to_bytes(4, "little")
+    Path("a.wav").write_bytes(content[:4] + size + content[8:36] + tags + content[36:])
+    assert_array_equal(prepared("audio a.wav").features["a"], features_of(sweep()))

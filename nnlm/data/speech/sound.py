@@ -95,8 +95,8 @@ class Sound:
     def __init__(self, window: _Window, spool: IO[bytes], containers: ExitStack) -> None:
         self._window, self._spool, self._containers = window, spool, containers
         self._rewind()
-        self.rate: int = self._stream.rate
-        self.channels: int = self._stream.channels
+        self.rate: int = self._stream.codec_context.sample_rate
+        self.channels: int = self._stream.codec_context.layout.nb_channels
         if self.rate <= 0 or self.channels <= 0:
             raise BadUtterance("damaged: it gives no sample rate or no channels")
         self._is_spooled = False
@@ -115,7 +115,7 @@ class Sound:
         """By opening it anew, since not every format can be sought, even to its start."""
         self._containers.close()
         self._window.seek(0)
-        container = _av().open(self._window, "r", container_options=_OPTIONS, metadata_errors="ignore")
+        container = _open_container(self._window)
         self._container = self._containers.enter_context(container)
         if not container.streams.audio or not container.streams.audio[0].codec_context:
             raise BadUtterance("it holds no audio that FFmpeg can decode")
@@ -210,6 +210,13 @@ class Sound:
 
 def _av() -> Any:
     return import_extra("av", "speech")
+
+
+def _open_container(window: _Window) -> Any:
+    """Tags need not be UTF-8. Before version 19, PyAV must be told so."""
+    av = _av()
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(window, "r", container_options=_OPTIONS, **lenient)
 
 
 def _as_floats(frame: Any, channels: int) -> Samples:
