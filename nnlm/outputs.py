@@ -1,13 +1,14 @@
 """The one way to open what a user names as an output: a file, a stream or a command, but never an input."""
 
 import gzip
+import hashlib
 import lzma
 import os
 import re
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ _COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".xz": partial(lzma.open, mode="wb"),
 }
 _MOST_LINKS = 40
+_RECORD = ".nnlm-files"  # in an output folder: the digest and name of each file that nnlm wrote there
 
 _FileId: TypeAlias = tuple[int, int]
 
@@ -178,3 +180,49 @@ def open_output(path: Path, allow_pipes: bool = False) -> Iterator[IO[bytes]]:
         if is_compressed(path) and not _is_command(path):
             file = stack.enter_context(_COMPRESSORS[path.suffix.lower()](file))
         yield file
+
+
+def _record_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode() + b"  " + os.fsencode(path.name)
+
+
+def _written_here(folder: Path) -> set[str]:
+    """The files that an earlier `open_folder` wrote, and that nobody has changed since."""
+    if not (folder / _RECORD).is_file():
+        return set()
+    try:
+        lines = set((folder / _RECORD).read_bytes().splitlines())
+        names = {os.fsdecode(line.partition(b"  ")[2]) for line in lines}
+        listed = [path for path in folder.iterdir() if path.name in names and path.is_file()]
+        return {path.name for path in listed if _record_line(path) in lines}
+    except OSError as error:
+        raise RunError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+@contextmanager
+def open_folder(folder: Path, names: Collection[str]) -> Iterator[dict[str, IO[bytes]]]:
+    """Open these files of an output folder, in which only what nnlm wrote may be replaced.
+
+    If the block succeeds they appear, and what else nnlm wrote there goes, since it would not match them.
+    """
+    _refuse_specifier(folder)
+    if is_stream(folder) or folder.is_file():
+        raise InputError(f"{folder} is not a folder; give the name of one")
+    earlier = _written_here(folder)
+    for name in names:
+        if name not in earlier and os.path.lexists(folder / name):
+            raise InputError(
+                f"{folder / name} would be replaced, and is not as nnlm wrote it; "
+                "give another folder, or delete that file"
+            )
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(open_output(folder / name)) for name in names}
+    kept = set(names)
+    for name in (earlier - kept) & _written_here(folder):
+        if _ledger and _file_id(folder / name) in _ledger.inputs:
+            kept.add(name)
+        else:
+            (folder / name).unlink()
+    with atomic_write(folder / _RECORD) as record:
+        record.writelines(_record_line(folder / name) + b"\n" for name in sorted(kept))

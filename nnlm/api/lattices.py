@@ -35,7 +35,7 @@ def rescore_lattices(
     max_histories: int | None = None,
     lattice_beam: float | None = None,
     normalized: bool = True,
-    error_unit: ErrorUnit = "word",
+    error_unit: ErrorUnit = "auto",
     ignore: Sequence[str] = (),
     fold_case: bool = False,
     **weights: float,

@@ -70,7 +70,10 @@ def error_options(command: F) -> F:
     """What counts as an error in a transcript."""
     return combine(
         click.option(
-            "--error-unit", type=click.Choice(["word", "char"]), default="word", help="char counts no spaces."
+            "--error-unit",
+            type=click.Choice(["auto", "word", "char"]),
+            default="auto",
+            help="auto counts characters in scripts without spaces, and words in others.",
         ),
         click.option(
             "--ignore", metavar="WORD", multiple=True, help="Leave out a word such as [laugh]; repeatable."

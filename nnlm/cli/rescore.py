@@ -1,6 +1,5 @@
 """`nnlm rescore`."""
 
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -33,8 +32,6 @@ _FOR_LATTICES = ("words", "acoustic_scale", "write_lattices", "merge", "max_hist
 _FOR_LISTS = ("also", "also_weight", "context", "cache_weight")
 _FOR_MIXING = ("ngram_weight", "ngram_fit", "ngram_unk")
 
-log = logging.getLogger(__name__)
-
 
 @click.command()
 @checkpoint_argument
@@ -48,18 +45,18 @@ log = logging.getLogger(__name__)
 @click.option("--tune-ref", type=PATH, metavar="FILE", help="The same for DEV.")
 @click.option("-o", "--output", type=PATH, metavar="FILE|-", help="Write the best hypotheses, 'utt words'.")
 @json_option
-@number_option("--lm-weight", help="Weight of the model's cost; untuned, 0.3, or 0.5 for lattices.")
+@number_option("--lm-weight", help="Weight of the model's cost; untuned, half the first pass's, or 0.3.")
 @number_option(
     "--lm-cost-weight",
-    help="Weight of the first pass's LM cost; untuned, 0, or for lattices what --lm-weight leaves of 1.",
+    help="Weight of the first pass's LM cost; untuned, what --lm-weight leaves of the weight that it had.",
 )
-@number_option("--word-penalty", help="Cost of each word; untuned, 0.")
-@number_option("--oov-penalty", help="Further cost of each OOV; untuned, 0.")
+@number_option("--word-penalty", help="Cost of each word; untuned, the first pass's, or 0.")
+@number_option("--oov-penalty", help="Further cost of each OOV; untuned, 8 times the LM weight.")
 @click.option(
     "--also", type=PATH, multiple=True, metavar="CHECKPOINT", help="Lists: a further model; repeatable."
 )
 @number_option(
-    "--also-weight", multiple=True, help="Its weight, once for each; untuned, all models share 0.3."
+    "--also-weight", multiple=True, help="Its weight, once for each; untuned, the models share alike."
 )
 @click.option("--context", is_flag=True, help="Lists: carry state and a cache through each recording.")
 @number_option("--cache-weight", help="Weight of that cache; untuned, the sum of the models' weights.")
@@ -197,6 +194,8 @@ def _list_job(
     tuning = read_nbest(tune, tune_ref, context) if tune else None
     if tuning and not tuning.references:
         raise InputError(f"{tune} has no references to tune on; add a file 'ref' to it, or give --tune-ref")
+    if not tuning:
+        weights.check(lists)
 
     def list_model(model: "Model") -> ListModel:
         try:
@@ -207,13 +206,6 @@ def _list_job(
     def job(model: "Model", load: _Load) -> tuple[dict[str, str], dict[str, Any]]:
         first, further = list_model(model), [list_model(load(each)) for each in also]
         ngram = open_ngram(model, "unordered", **{name: options[name] for name in ("ngram", *_FOR_MIXING)})
-        if not tune and "lm_weight" not in given:
-            log.warning(
-                "the LM weight is %g, which may not suit these acoustic costs; give --tune or --lm-weight",
-                weights.untuned()[0],
-            )
-        if not tune and also and not also_weight:
-            log.warning("each further model has weight %g; give --tune or --also-weight", weights.share)
         return rescoring.rescore([first._replace(ngram=ngram), *further], lists, tuning, weights, rules)
 
     return job, bool(lists.references)

@@ -1,7 +1,7 @@
 """The terms of each n-best hypothesis's cost, from one model or several, alone or in context."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple, final
 
 import numpy as np
@@ -30,6 +30,12 @@ class ListModel(NamedTuple):
         if self.streamed:
             return self.scorer.score_after(states, sentences, self.ngram)
         return list(self.scorer.score(sentences, self.ngram)), states
+
+    def oovs(self, scored: Scored) -> int:
+        """Those that no part of the model knows. A literal `<unk>` counts, or it would beat them all."""
+        known = self.ngram.words if self.ngram else ()
+        unknown = sum(symbol not in known for symbol in compress(scored.symbols, scored.oov.tolist()))
+        return unknown + scored.symbols.count(self.scorer.units.unknown)
 
 
 class _Recording(NamedTuple):
@@ -70,7 +76,7 @@ class ListScorer:
 
     def _row(self, hypothesis: Hypothesis, scored: Sequence[Scored]) -> list[float]:
         first, *further = (-each.total for each in scored)
-        words, oovs = len(self._words(hypothesis)), max(int(each.oov.sum()) for each in scored)
+        words, oovs = len(self._words(hypothesis)), max(map(ListModel.oovs, self.models, scored))
         return [hypothesis.ac_cost, first, hypothesis.lm_cost, words, oovs, *further]
 
     def _in_context(

@@ -1,7 +1,7 @@
 """Reranking n-best lists with language models, and the word error rates that result."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,23 +9,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.text.advice import UNSPACED_SCRIPT
+from nnlm.decoding.first_pass import find_first_pass, has_lm_costs
 from nnlm.decoding.list_costs import ListModel, ListScorer
-from nnlm.decoding.weights import Costs, Weights, tune
+from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune
 from nnlm.errors import InputError
-from nnlm.formats.nbest import Nbest
+from nnlm.formats.nbest import FirstPass, Nbest
 from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 
-log = logging.getLogger(__name__)
-
 _RESAMPLES = 2000
+_LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
+_RATE_NAMES = {"char": ("CER", "characters"), "mixed": ("MER", "characters and words")}
 _RATES = ("wer_before", "wer_after", "wer_oracle")
 
 
 class _Errors(NamedTuple):
     of_hypotheses: HostArray
     reference_lengths: HostArray
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 class Given(NamedTuple):
@@ -38,18 +42,29 @@ class Given(NamedTuple):
     def in_order(self) -> list[float | None]:
         return [*map(self.named.get, Weights._fields), *self.also, *self.cache]
 
-    @property
-    def share(self) -> float:
-        """Each model's part of the default weight."""
-        return Weights().lm_weight / (1 + len(self.also))
+    def check(self, nbest: Nbest) -> None:
+        """Without tuning, refuse lists for which no weight is known to be safe."""
+        needed = ["lm_weight", "lm_cost_weight"] if has_lm_costs(nbest) else ["lm_weight"]
+        if any(name not in self.named for name in needed) and find_first_pass(nbest) is None:
+            raise InputError(
+                f"{nbest.path}: the costs do not show how the recognizer ranked these hypotheses, so default "
+                f"weights could undo its work; give --tune, or {' and '.join(map(_flag, needed))}"
+            )
 
-    def untuned(self) -> list[float]:
-        """The cache has the weight of all the models, but never counts against a word that recurs."""
-        named = Weights(self.share)._replace(**self.named)
-        also = [self.share if weight is None else weight for weight in self.also]
-        together = max(named.lm_weight + sum(also), 0.0)
+    def untuned(self, nbest: Nbest) -> list[float]:
+        """The models take half of the first pass's LM weight, and its own LM keeps at least the rest.
+
+        The cache has the weight of all the models, but never counts against a word that recurs.
+        """
+        first = find_first_pass(nbest) or FirstPass()
+        share = (first.lm_weight / 2 or Weights().lm_weight) / (1 + len(self.also))
+        lm_weight = self.named.get("lm_weight", share)
+        also = [share if weight is None else weight for weight in self.also]
+        together = max(lm_weight + sum(also), 0.0)
+        kept = round(max(first.lm_weight - together, first.lm_weight / 2), 12)
+        named = Weights(lm_weight, kept, first.word_penalty, spelling_penalty(together))
         cache = [together if weight is None else weight for weight in self.cache]
-        return [*named, *also, *cache]
+        return [*named._replace(**self.named), *also, *cache]
 
     def tuned(self, costs: Costs, errors: HostArray) -> list[float]:
         if not self.also and not self.cache:
@@ -66,7 +81,7 @@ def rescore(
     models: Sequence[ListModel], nbest: Nbest, tuning: Nbest | None, given: Given, rules: ErrorRules
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Each utterance's best hypothesis, and the report."""
-    scorer, weights, tuning_report = ListScorer(models, rules), given.untuned(), None
+    scorer, weights, tuning_report = ListScorer(models, rules), given.untuned(nbest), None
     tuning_errors, errors = (_count_errors(each, rules) for each in (tuning, nbest))
     if tuning and tuning_errors:
         costs = scorer.costs(tuning, None)
@@ -83,12 +98,12 @@ def rescore(
     chosen = costs.choose(weights)
     ranks = (chosen - costs.starts).tolist()
     best = {key: each[rank].text for (key, each), rank in zip(nbest.lists.items(), ranks, strict=True)}
-    named = dict(zip(Weights._fields, weights, strict=False))
+    named, sets = dict(zip(Weights._fields, weights, strict=False)), filter(None, (tuning, nbest))
     return best, _figures(nbest, costs.starts, chosen, errors) | named | {
         "also_weights": weights[len(named) :][: len(given.also)],
         "cache_weight": weights[-1] if given.cache else None,
         "ngram_weight": models[0].ngram and models[0].ngram.weight,
-        "error_unit": rules.unit,
+        "error_unit": rules.unit_of(text for each in sets for text in (each.references or {}).values()),
         "tune": tuning_report,
     }
 
@@ -98,7 +113,7 @@ def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
         return None
     references = [rules.units(split_words(nbest.references[utterance])) for utterance in nbest.lists]
     hypotheses = [[rules.units(split_words(each.text)) for each in listed] for listed in nbest.lists.values()]
-    check_references(nbest.path, references, [listed[0] for listed in hypotheses], rules)
+    check_references(nbest.path, references, [listed[0] for listed in hypotheses], rules, strict=True)
     errors = [
         edit_errors(truth, each)
         for truth, listed in zip(references, hypotheses, strict=True)
@@ -108,36 +123,31 @@ def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
 
 
 def check_references(
-    path: Path, references: list[list[str]], hypotheses: list[list[str]], rules: ErrorRules
+    path: Path,
+    references: list[list[str]],
+    hypotheses: list[list[str]],
+    rules: ErrorRules,
+    strict: bool = False,
 ) -> None:
-    """Both are in the units that are compared."""
+    """Both are in the units that are compared. Between two cased texts, a wrong case is a real error."""
     if not any(references):
         raise InputError(f"{path}: all of its references' words are ignored, so there is no error rate")
-    _warn_about_case(path, references, hypotheses)
-    if rules.unit == "word":
-        _warn_about_unspaced(path, references)
-
-
-def _warn_about_case(path: Path, references: list[list[str]], hypotheses: list[list[str]]) -> None:
     expected, found = list(chain(*references)), set(chain(*hypotheses))
     folded = {word.casefold(): word for word in sorted(found)}
     differing = [word for word in expected if word not in found and word.casefold() in folded]
-    if len(differing) > 0.01 * len(expected):  # cased text has a few by chance
-        log.warning(
-            "%s: the references and the hypotheses differ in letter case, as in '%s' and '%s'; "
-            "that counts as an error, unless you give --fold-case",
-            path,
-            differing[0],
-            folded[differing[0].casefold()],
+    if len(differing) > 0.01 * len(expected) and (_is_uncased(expected) or _is_uncased(found)):
+        cause = (
+            f"{path}: the references and the hypotheses differ in letter case, as in {differing[0]!r:.60} "
+            f"and {folded[differing[0].casefold()]!r:.60}; give --fold-case"
         )
+        if strict:
+            raise InputError(cause)
+        logging.getLogger(__name__).warning(cause)
 
 
-def _warn_about_unspaced(path: Path, references: list[list[str]]) -> None:
-    text = "".join(chain(*references))
-    if 2 * len(UNSPACED_SCRIPT.findall(text)) > len(text):
-        log.warning(
-            "%s: errors in this script are usually counted by character; give --error-unit char", path
-        )
+def _is_uncased(words: Iterable[str]) -> bool:
+    text = "".join(word for word in words if word[0] not in "<[")  # tags have a case of their own
+    return text.islower() or text.isupper()
 
 
 def _figures(nbest: Nbest, first: HostArray, chosen: HostArray, counted: _Errors | None) -> dict[str, Any]:
@@ -161,9 +171,10 @@ def error_figures(stages: Mapping[str, HostArray], words: HostArray) -> dict[str
     report |= {f"errors_{stage}": int(counts.sum()) for stage, counts in stages.items()}
     report |= {f"wer_{stage}": float(100 * counts.sum() / words.sum()) for stage, counts in stages.items()}
     saved = stages["before"] - stages["after"]
+    interval = gain_interval(saved, words) if np.count_nonzero(saved) >= _LEAST_CHANGED else None
     return report | {
         "gain": float(100 * saved.sum() / words.sum()),
-        "gain_interval": gain_interval(saved, words),
+        "gain_interval": interval if interval and interval[0] < interval[1] else None,
     }
 
 
@@ -178,12 +189,12 @@ def gain_interval(saved: HostArray, words: HostArray) -> list[float]:
 def summary(report: Mapping[str, Any]) -> str:
     """The weights, as the options that would repeat them, and then a line or two for each set."""
     names = [name for name in ("acoustic_scale", *Weights._fields) if name in report]
-    options = [f"--{name.replace('_', '-')} {report[name]}" for name in names]
+    options = [f"{_flag(name)} {report[name]}" for name in names]
     options += [f"--also-weight {weight}" for weight in report.get("also_weights", ())]
     if report.get("cache_weight") is not None:
         options.append(f"--cache-weight {report['cache_weight']}")
     lines = ["weights: " + " ".join(options)]
-    rate, units = ("WER", "words") if report["error_unit"] == "word" else ("CER", "characters")
+    rate, units = _RATE_NAMES.get(report["error_unit"], ("WER", "words"))
     for part in filter(None, (report["tune"], report)):
         role = "" if part is report else " (tuning set)"
         where = f", in {part['recordings']:,} recordings" if part.get("recordings") else ""
@@ -192,10 +203,11 @@ def summary(report: Mapping[str, Any]) -> str:
         )
         if "gain" in part:
             before, after, oracle = (part[name] for name in _RATES)
-            low, high = part["gain_interval"]
+            bounds = " to ".join(f"{bound:.2f}" for bound in part["gain_interval"] or ())
+            interval = f"95% interval {bounds}" if bounds else "too few changes for an interval"
             lines.append(
                 f"  {rate} {before:.2f}% before, {after:.2f}% after, {oracle:.2f}% oracle "
                 f"over {part['words']:,} {units}; "
-                f"gain {part['gain']:.2f} (95% interval {low:.2f} to {high:.2f})"
+                f"gain {part['gain']:.2f} ({interval})"
             )
     return "\n".join(lines)

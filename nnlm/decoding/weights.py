@@ -9,6 +9,15 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 
+# `<unk>` stands for all unknown words, so one of them costs this much more.
+# Lists of LibriSpeech's dev sets do best from 5 to 8. The beam search, which makes up words, charges more.
+SPELLING_COST = 8.0
+
+
+def spelling_penalty(lm_weight: float) -> float:
+    """The OOV penalty at which an unknown word pays for its spelling, as part of the model's cost."""
+    return round(SPELLING_COST * max(lm_weight, 0.0), 6)
+
 
 class Weights(NamedTuple):
     """Of the model's cost, the list's own lm_cost, the words and the OOVs. The acoustic cost has weight 1."""

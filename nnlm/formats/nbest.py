@@ -1,17 +1,19 @@
-"""Reading n-best lists: a Kaldi-style folder, or SRILM's files."""
+"""N-best lists: reading and writing a Kaldi-style folder, and reading SRILM's files."""
 
 import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, read_table
 from nnlm.formats.text import split_words, without_markers
 from nnlm.formats.utterance_order import in_recordings, place_of_key, place_of_segment
+from nnlm.outputs import open_folder
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,13 @@ class Hypothesis(NamedTuple):
     lm_cost: float
 
 
+class FirstPass(NamedTuple):
+    """The recognizer ranked its hypotheses by ac_cost + lm_weight * lm_cost + word_penalty * words."""
+
+    lm_weight: float = 0.0
+    word_penalty: float = 0.0
+
+
 class Nbest(NamedTuple):
     """Utterances are sorted by id, and each has the recognizer's own choice first."""
 
@@ -34,13 +43,15 @@ class Nbest(NamedTuple):
     lists: dict[str, list[Hypothesis]]
     references: dict[str, str] | None
     recordings: list[list[str]] | None = None  # their utterances as spoken, if those are taken in context
+    first_pass: FirstPass | None = None  # if the folder states it
 
 
 def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool = False) -> Nbest:
     """Without `reference_file`, the references are the folder's `ref`, if it has one."""
     if not path.exists():
         raise InputError(f"{path} does not exist; give a folder of n-best lists")
-    own_references, segments = find_references(path), _find(path, "segments")
+    own_references = find_references(path)
+    segments, first_pass = _find(path, "segments"), _find(path, "first_pass")
     reference_file = reference_file or own_references
     text, ac_cost, lm_cost = (_find(path, name) for name in ("text", "ac_cost", "lm_cost"))
     if text and ac_cost:
@@ -51,10 +62,24 @@ def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool 
             "(utt-K words) and 'ac_cost' (utt-K cost)"
         )
     else:
-        lists, origins = _read_srilm(_srilm_files(path, [reference_file, own_references, segments]))
+        lists, origins = _read_srilm(
+            _srilm_files(path, [reference_file, own_references, segments, first_pass])
+        )
     lists = dict(sorted(lists.items()))
     references = _read_references(reference_file, origins, path) if reference_file else None
-    return Nbest(path, lists, references, _recordings(path, segments, origins) if in_context else None)
+    recordings = _recordings(path, segments, origins) if in_context else None
+    return Nbest(path, lists, references, recordings, _read_first_pass(first_pass) if first_pass else None)
+
+
+def _read_first_pass(file: Path) -> FirstPass:
+    weights = {}
+    for name, entry in _read_keyed(file).items():
+        if name not in FirstPass._fields:
+            raise InputError(f"{entry.where}: {name!r:.60} is neither {' nor '.join(FirstPass._fields)}")
+        weights[name] = _number(entry.value, entry.where, "name weight")
+        if name == "lm_weight" and weights[name] < 0:
+            raise InputError(f"{entry.where}: lm_weight is {entry.value}; give 0 or more")
+    return FirstPass(**weights)
 
 
 def _recordings(path: Path, segments: Path | None, origins: Mapping[str, str]) -> list[list[str]]:
@@ -203,3 +228,33 @@ def _read_references(file: Path, origins: Mapping[str, str], nbest: Path) -> dic
     if not any(references.values()):
         raise InputError(f"{file} has no words, so there is no error rate; write lines of 'utt words'")
     return references
+
+
+class NbestWriter(NamedTuple):
+    files: Mapping[str, IO[bytes]]
+    references: Mapping[str, str] | None
+
+    def _line(self, name: str, key: str, value: object) -> None:
+        self.files[name].write(f"{key} {value}".rstrip(" ").encode() + b"\n")
+
+    def write_first_pass(self, weights: FirstPass) -> None:
+        """Call this once, as soon as the weights are settled."""
+        for name, weight in weights._asdict().items():
+            self._line("first_pass", name, weight)
+
+    def write(self, utterance: str, hypotheses: Iterable[Hypothesis]) -> None:
+        """The recognizer's choice comes first."""
+        for rank, (text, ac_cost, lm_cost) in enumerate(hypotheses, 1):
+            self._line("text", f"{utterance}-{rank}", text)
+            self._line("ac_cost", f"{utterance}-{rank}", f"{ac_cost:.4f}")
+            self._line("lm_cost", f"{utterance}-{rank}", f"{lm_cost:.4f}")
+        if self.references:
+            self._line("ref", utterance, self.references[utterance])
+
+
+@contextmanager
+def open_nbest(folder: Path, references: Mapping[str, str] | None) -> Iterator[NbestWriter]:
+    """With `references`, the folder gets those of its utterances as `ref`."""
+    names = ["text", "ac_cost", "lm_cost", "first_pass", *(["ref"] if references else [])]
+    with open_folder(folder, names) as files:
+        yield NbestWriter(files, references)

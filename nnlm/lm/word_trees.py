@@ -33,7 +33,7 @@ class WordTree(NamedTuple):
 
 
 def network_log_probs(runtime: Runtime, tree: WordTree, normalized: bool) -> tuple[HostArray, HostArray]:
-    """Of each node's word given those before it, and how many of its symbols are OOVs."""
+    """Of each node's word given those before it, and how many of its symbols are scored as `<unk>`."""
     spec = runtime.graph.schema[TOKENS]
     if spec.units.kind == "words":
         return _symbol_log_probs(runtime, tree, normalized)
@@ -71,8 +71,7 @@ def _symbol_log_probs(runtime: Runtime, tree: WordTree, normalized: bool) -> tup
     """The network takes a step only for nodes that have children."""
     output, vocabulary = runtime.language_output(normalized), runtime.graph.schema[TOKENS].text_vocabulary
     ids = np.append(vocabulary.end, vocabulary.ids(tree.words)[tree.labels[1:]]).astype(np.int32)
-    oov = ids < 0
-    ids[oov] = vocabulary.unknown
+    ids[ids < 0] = vocabulary.unknown
     log_probs = np.zeros(len(ids))
     goes_on_from = np.full(len(ids), ROOT, np.int32)  # the runtime's node for each node's parent
     with runtime.ops.lock:
@@ -89,7 +88,7 @@ def _symbol_log_probs(runtime: Runtime, tree: WordTree, normalized: bool) -> tup
                 children, lanes = level[done:following], lane_of[done:following] - first
                 goes_on_from[children] = nodes[0, lanes]
                 log_probs[children] = findings[output].log_probs(rows[0, lanes], ids[children], normalized)
-    return log_probs, oov
+    return log_probs, ids == vocabulary.unknown
 
 
 def ngram_log_probs(ngram: Ngram, tree: WordTree) -> HostArray:

@@ -1,5 +1,6 @@
-"""What `eval` counts as an error in a transcript."""
+"""What counts as an error in a transcript."""
 
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from runs import ONE_CORE, evaluate, nnlm, refusal
 from series import write_corpus
 
 from nnlm import build
+from nnlm.metrics.errors import ErrorRules
 
 SYMBOLS = ["[noise]", "ab", "AB", "cd", "abc", "d"]
 
@@ -58,3 +60,29 @@ def test_options_that_do_not_apply_are_refused(said, trained):
     said("ab", "ab")
     assert "no ctc output" in refusal("eval", "run", "--fold-case", *ONE_CORE)
     assert "for language models" in refusal("eval", "model.h5", "train.h5", "--oov-penalty=1", *ONE_CORE)
+
+
+@pytest.mark.parametrize("unit", ["auto", "word", "char"])
+@pytest.mark.parametrize("fold_case", [False, True])
+def test_equal_text_is_equal(unit, fold_case):
+    words = ["Tiếng", "việt", "한국어", "がっこう", "[ríe]", "ᾳ̈"]
+    rules = ErrorRules(unit, [unicodedata.normalize("NFD", "[ríe]")], fold_case)
+    expected = rules.units(words)
+    assert "[" not in "".join(expected) and "việt" in "".join(expected)
+    assert rules.units(unicodedata.normalize("NFD", word) for word in words) == expected
+    for space in "\u00a0\u3000\u200b":
+        assert rules.units([space.join(words)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "units", "name"),
+    [
+        ("don't <unk> 한국어", "don't <unk> 한국어", "word"),
+        ("今天<unk> 天气", "今 天 <unk> 天 气", "char"),
+        ("ラーメンが", "ラ ー メ ン が", "char"),
+        ("ไทย", "ไ ท ย", "char"),
+        ("用iPhone 15拍", "用 iPhone 15 拍", "mixed"),
+    ],
+)
+def test_the_default_unit_follows_the_script(text, units, name):
+    assert (ErrorRules().units(text.split()), ErrorRules().unit_of([text])) == (units.split(), name)

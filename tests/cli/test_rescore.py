@@ -9,9 +9,9 @@ from edit_distance import distance
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api import load
-from nnlm.decoding.nbest import gain_interval
+from nnlm.decoding.nbest import error_figures, gain_interval
 from nnlm.decoding.weights import Costs, Weights, tune
-from nnlm.formats.nbest import read_nbest
+from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest, read_nbest
 
 SMALL = {
     "text": "x-1-10 a b\nx-1-9 a c\ny-1\ny-2 <s> d </s>\n",
@@ -100,9 +100,8 @@ def test_hypotheses_go_to_standard_output_without_references(trained):
     found = report(*command)
     assert (found["best"], found["wer_after"]) == ({"x-1": "a b", "y": "d"}, None)
     Path("truth").write_text(SMALL["ref"].upper().replace("X", "x").replace("Y", "y"))
-    result = nnlm(*command, "--ref=truth", "-o", "-")
-    assert result.stdout == "x-1 a b\ny d\n"
-    assert "differ in letter case" in result.stderr
+    assert "'A' and 'a'; give --fold-case" in refusal(*command, "--ref=truth")
+    assert nnlm(*command, "--ref=truth", "--fold-case", "-o", "-").stdout == "x-1 a b\ny d\n"
 
 
 @pytest.mark.parametrize(("unigrams", "best"), [("-1 a\n-3 b", "a"), ("-3 a\n-1 b", "b")])
@@ -155,7 +154,9 @@ def test_bad_lists_are_refused_before_the_model_is_loaded(files, message):
 
 def test_an_input_is_not_overwritten(trained):
     write("lists", SMALL)
-    assert "also an input" in refusal("rescore", "run", "lists", "-o", "lists/text", *ONE_CORE)
+    assert "also an input" in refusal(
+        "rescore", "run", "lists", "--lm-weight=1", "-o", "lists/text", *ONE_CORE
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,14 +199,21 @@ def one_list(hypotheses, reference):
     return ["rescore", "run", "one", *ONE_CORE]
 
 
-def test_errors_can_be_counted_by_character(trained):
+def test_chinese_is_counted_by_character(trained):
     command = [*one_list(["今天 天汽 很好", "今天 天气 很好"], "今天天气很好"), "--lm-weight=0"]
-    assert "give --error-unit char" in nnlm(*command).stderr
-    found = report(*command, "--error-unit=char")
+    found = report(*command)
+    assert found == report(*command, "--error-unit=char")
     assert [found[name] for name in ("errors_after", "words", "wer_oracle")] == [1, 6, 0]
-    result = nnlm(*command, "--error-unit=char")
+    result = nnlm(*command)
     assert "CER 16.67% before" in result.stdout and "6 characters" in result.stdout
-    assert "--error-unit" not in result.stderr
+    assert report(*command, "--error-unit=word")["words"] == 1
+
+
+def test_latin_words_among_characters_count_as_words(trained):
+    command = [*one_list(["打开 wife 设置"], "打开wifi设置"), "--lm-weight=0"]
+    found = report(*command)
+    assert [found[name] for name in ("errors_after", "words", "error_unit")] == [1, 5, "mixed"]
+    assert "MER 20.00% before" in nnlm(*command).stdout
 
 
 def test_ignored_words_count_neither_in_scores_nor_in_errors(trained):
@@ -225,12 +233,75 @@ def test_ignored_words_count_neither_in_scores_nor_in_errors(trained):
 def test_extra_references_are_left_out_with_a_count(trained):
     write("plain", SMALL)
     write("extra", SMALL | {"ref": SMALL["ref"] + "z a\nzz b\n"})
-    found, expected = (report("rescore", "run", folder, *ONE_CORE) for folder in ("extra", "plain"))
+    command = "rescore", "run", "--lm-weight=0.3", *ONE_CORE
+    found, expected = (report(*command, folder) for folder in ("extra", "plain"))
     assert found | {"data": "plain"} == expected
-    assert "2 of 4 references, such as 'z'" in nnlm("rescore", "run", "extra", *ONE_CORE).stderr
+    assert "2 of 4 references, such as 'z'" in nnlm(*command, "extra").stderr
 
 
 def test_a_negative_weight_subtracts_the_first_passs_model(trained):
     command = [*one_list(["a", "b"], "b"), "--lm-weight=0"]
     Path("one/lm_cost").write_text("u-1 1\nu-2 7\n")
     assert [report(*command, f"--lm-cost-weight={x}")["errors_after"] for x in (-0.1, -0.2)] == [1, 0]
+
+
+def test_an_unknown_word_pays_for_its_spelling(trained):
+    command = one_list(["zz", "d d d d d"], "a")
+    model = load("run", device="cpu", threads=1)
+    unknown, known = model.score(["zz", "d d d d d"])
+    for lead, changed in (7.9, 1), (8.1, 0):  # of the unknown word, in the model's own nats
+        Path("one/ac_cost").write_text(f"u-1 0\nu-2 {0.5 * (lead + known - unknown)}\n")
+        assert report(*command, "--lm-weight=0.5")["changed"] == changed
+    assert report(*command, "--lm-weight=0.5", "--oov-penalty=0")["oov_penalty"] == 0
+
+
+def ranked_lists(lm_weight, word_penalty=0.0):
+    """As a first pass with these weights would write them."""
+    random = np.random.default_rng(0)
+
+    def hypothesis():
+        text = " ".join(random.choice([*"abcd"], random.integers(1, 5)))
+        return Hypothesis(text, *random.uniform(0, [9 * lm_weight, 9]).round(4).tolist())
+
+    def total(each):
+        return each.ac_cost + lm_weight * each.lm_cost + word_penalty * len(each.text.split())
+
+    with open_nbest(Path("ranked"), None) as writer:
+        writer.write_first_pass(FirstPass(lm_weight, word_penalty))
+        for number in range(40):
+            writer.write(f"u{number}", sorted((hypothesis() for _ in range(8)), key=total))
+    return ["rescore", "run", "ranked", *ONE_CORE]
+
+
+def test_untuned_weights_keep_the_first_passs_model(trained):
+    command = ranked_lists(0.4, -1.0)
+    assert report(*command, "--lm-weight=0")["changed"] == 0
+    assert [report(*command)[name] for name in Weights._fields] == [0.2, 0.2, -1, 1.6]
+    assert report(*command, "--lm-weight=5")["lm_cost_weight"] == 0.2
+    Path("ranked/first_pass").write_text("lm-weight 1\n")
+    assert "first_pass, line 1: 'lm-weight' is neither" in refusal(*command)
+
+
+@pytest.mark.parametrize("lm_weight", [0.3, 12])
+def test_the_ranks_show_a_first_passs_weight_that_is_not_stated(trained, lm_weight):
+    command = ranked_lists(lm_weight)
+    Path("ranked/first_pass").unlink()
+    assert report(*command, "--lm-weight=0")["changed"] == 0
+    found = report(*command)
+    assert found["lm_weight"] == found["lm_cost_weight"] == pytest.approx(lm_weight / 2, rel=0.02)
+    Path("ranked/lm_cost").unlink()
+    assert "give --tune, or --lm-weight" in refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("saved", "has_interval"),
+    [([1], False), ([1] * 9 + [0] * 99, False), ([1] * 30, False), ([1] * 10 + [0], True)],
+)
+def test_an_interval_needs_enough_utterances_that_differ(saved, has_interval):
+    before = np.array(saved)
+    found = error_figures({"before": before, "after": 0 * before}, np.full(len(saved), 8))
+    assert (found["gain_interval"] is not None) == has_interval
+
+
+def test_one_utterance_gets_no_interval(trained):
+    assert "(too few changes for an interval)" in nnlm(*one_list(["a", "b"], "b")).stdout

@@ -93,7 +93,7 @@ def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_
             for key in recording:
                 found[key] = min(lists[key], key=lambda each: total(said, *each, carried))[0]
                 said.append(found[key])
-    options = ["--context", "--lm-weight=0.8", "--word-penalty=-3"]
+    options = ["--context", "--lm-weight=0.8", "--word-penalty=-3", "--oov-penalty=0"]
     assert chosen(*options, "--cache-weight=2") == expected != chosen(*options, "--cache-weight=0")
     assert (expected != alone) == (mode == "streamed")
     Path("lists/ref").unlink()

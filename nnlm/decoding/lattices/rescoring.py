@@ -110,7 +110,7 @@ class LatticeSet:
 
     def _check_references(self, sample: list[int]) -> None:
         hypotheses = [self._rules.units(split_words(self._first[each])) for each in sample]
-        check_references(self.path, list(map(self._reference, sample)), hypotheses, self._rules)
+        check_references(self.path, list(map(self._reference, sample)), hypotheses, self._rules, strict=True)
         extra = sorted(set(self.references or ()) - set(self.keys))
         if extra and len(self.keys) > 1:  # a single lattice is often looked up in a whole set's references
             log.warning(
@@ -161,11 +161,13 @@ class Rescorer:
             if writer:
                 writer.write(lattice._replace(arcs=lattice.arcs._replace(graph=arcs.language_cost(weights))))
         self._scorer.oovs.report(f"{lattices.path} (with {tuning.path})" if tuning else str(lattices.path))
-        report = lattices.figures() | weights._asdict()
+        report, sets = lattices.figures() | weights._asdict(), filter(None, (tuning, lattices))
         return dict(sorted(zip(lattices.keys, lattices.best, strict=True))), report | {
             "acoustic_scale": KALDI_ACOUSTIC_SCALE if self._scale is None else self._scale,
             "ngram_weight": None,
-            "error_unit": self._rules.unit,
+            "error_unit": self._rules.unit_of(
+                text for each in sets for text in (each.references or {}).values()
+            ),
             "tune": tuning_report,
         }
 

@@ -7,7 +7,7 @@ from typing import IO, TypeAlias, final
 import numpy as np
 
 from nnlm.decoding.lattices.scoring import ScoredArcs
-from nnlm.decoding.weights import Costs, Weights, tune
+from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune
 
 _ROUNDS = 5
 _SCALES, _SHARES, _PENALTIES = (0.5, 1.0, 2.0, 4.0), (0.3, 0.7, 1.0), (-1.0, 1.0)
@@ -19,7 +19,7 @@ def untuned(given: Mapping[str, float], subtracts_ngram: bool) -> Weights:
     """The first pass's model makes as much room as the network takes: as an n-gram, or as the graph cost."""
     lm_weight = given.get("lm_weight", 0.5)
     graph_weight = 1.0 if subtracts_ngram else max(0.0, round(1 - lm_weight, 12))
-    return Weights(lm_weight, graph_weight)._replace(**given)
+    return Weights(lm_weight, graph_weight, 0.0, spelling_penalty(lm_weight))._replace(**given)
 
 
 @final
