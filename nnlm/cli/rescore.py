@@ -194,8 +194,7 @@ def _list_job(
     tuning = read_nbest(tune, tune_ref, context) if tune else None
     if tuning and not tuning.references:
         raise InputError(f"{tune} has no references to tune on; add a file 'ref' to it, or give --tune-ref")
-    if not tuning:
-        weights.check(lists)
+    weights.check(lists, tuning)
 
     def list_model(model: "Model") -> ListModel:
         try:

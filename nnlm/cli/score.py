@@ -47,7 +47,7 @@ def score(
 
     \b
     Example:
-      nnlm score exp/lm nbest/text --keys --costs > nbest/lm_cost
+      nnlm score exp/lm nbest/text --keys --costs > costs.txt
     """
     from nnlm.api import load
     from nnlm.formats.text import display_name, read_lines, split_words, without_markers

@@ -1,7 +1,8 @@
 """The terms of each n-best hypothesis's cost, from one model or several, alone or in context."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from typing import NamedTuple, final
 
 import numpy as np
@@ -12,13 +13,14 @@ from nnlm.errors import RunError
 from nnlm.formats.nbest import Hypothesis, Nbest
 from nnlm.formats.text import split_words
 from nnlm.lm.ngram import Ngram
-from nnlm.lm.scoring import Scored, Scorer
+from nnlm.lm.scoring import Scored, Scorer, has_symbols, refuse_foreign_words
 from nnlm.lm.seen_words import SeenWords
 from nnlm.metrics.errors import ErrorRules
 from nnlm.progress import ProgressBar
 from nnlm.runtime.stepping import State
 
 _HYPOTHESES_AT_ONCE = 2000  # recordings go side by side, so that a step has work for many lanes
+_CHECKED_LISTS = 200
 
 
 class ListModel(NamedTuple):
@@ -30,6 +32,9 @@ class ListModel(NamedTuple):
         if self.streamed:
             return self.scorer.score_after(states, sentences, self.ngram)
         return list(self.scorer.score(sentences, self.ngram)), states
+
+    def knows(self, word: str) -> bool:
+        return has_symbols(self.scorer.spec, word) or bool(self.ngram and word in self.ngram.words)
 
     def oovs(self, scored: Scored) -> int:
         """Those that no part of the model knows. A literal `<unk>` counts, or it would beat them all."""
@@ -50,6 +55,13 @@ class ListScorer:
 
     def __init__(self, models: Sequence[ListModel], rules: ErrorRules) -> None:
         self.models, self._rules = models, rules
+
+    def check_words(self, nbest: Nbest) -> None:
+        first_hypotheses = (listed[0] for listed in islice(nbest.lists.values(), _CHECKED_LISTS))
+        words = Counter(chain(*map(self._words, first_hypotheses)))
+        for number, model in enumerate(self.models, 1):
+            name = f"model {number}" if self.models[1:] else "the model"
+            refuse_foreign_words(words, model.knows, name, nbest.path)
 
     def costs(self, nbest: Nbest, weights: Sequence[float] | None) -> Costs:
         """If the lists have recordings, `weights` choose each one's history; None takes first hypotheses."""

@@ -11,7 +11,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.decoding.first_pass import find_first_pass, has_lm_costs
 from nnlm.decoding.list_costs import ListModel, ListScorer
-from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune
+from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune, with_caution
 from nnlm.errors import InputError
 from nnlm.formats.nbest import FirstPass, Nbest
 from nnlm.formats.text import split_words
@@ -42,8 +42,15 @@ class Given(NamedTuple):
     def in_order(self) -> list[float | None]:
         return [*map(self.named.get, Weights._fields), *self.also, *self.cache]
 
-    def check(self, nbest: Nbest) -> None:
-        """Without tuning, refuse lists for which no weight is known to be safe."""
+    def check(self, nbest: Nbest, tuning: Nbest | None) -> None:
+        """Refuse lists whose first pass would be lost, since nothing tells what weight it needs."""
+        if tuning:
+            if "lm_cost_weight" not in self.named and has_lm_costs(nbest) and not has_lm_costs(tuning):
+                raise InputError(
+                    f"{nbest.path} has LM costs and {tuning.path} has none, so their weight cannot be tuned; "
+                    "tune on lists from the same recognizer, or give --lm-cost-weight"
+                )
+            return
         needed = ["lm_weight", "lm_cost_weight"] if has_lm_costs(nbest) else ["lm_weight"]
         if any(name not in self.named for name in needed) and find_first_pass(nbest) is None:
             raise InputError(
@@ -66,7 +73,10 @@ class Given(NamedTuple):
         cache = [together if weight is None else weight for weight in self.cache]
         return [*named._replace(**self.named), *also, *cache]
 
-    def tuned(self, costs: Costs, errors: HostArray) -> list[float]:
+    def tuned(self, nbest: Nbest, costs: Costs, errors: HostArray) -> list[float]:
+        return with_caution(costs, errors, self._best_fit(costs, errors), self.untuned(nbest), self.named)
+
+    def _best_fit(self, costs: Costs, errors: HostArray) -> list[float]:
         if not self.also and not self.cache:
             return list(tune(costs, errors, self.named))
         from nnlm.decoding.risk import tune_smoothly  # SciPy is slow to import
@@ -82,10 +92,13 @@ def rescore(
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Each utterance's best hypothesis, and the report."""
     scorer, weights, tuning_report = ListScorer(models, rules), given.untuned(nbest), None
+    sets = list(filter(None, (tuning, nbest)))
+    for lists in sets:
+        scorer.check_words(lists)
     tuning_errors, errors = (_count_errors(each, rules) for each in (tuning, nbest))
     if tuning and tuning_errors:
         costs = scorer.costs(tuning, None)
-        weights = given.tuned(costs, tuning_errors.of_hypotheses)
+        weights = given.tuned(tuning, costs, tuning_errors.of_hypotheses)
         if tuning.recordings:  # first hypotheses stood in for the histories, which depend on the weights
             for model in models:
                 model.scorer.oovs.clear()
@@ -98,7 +111,7 @@ def rescore(
     chosen = costs.choose(weights)
     ranks = (chosen - costs.starts).tolist()
     best = {key: each[rank].text for (key, each), rank in zip(nbest.lists.items(), ranks, strict=True)}
-    named, sets = dict(zip(Weights._fields, weights, strict=False)), filter(None, (tuning, nbest))
+    named = dict(zip(Weights._fields, weights, strict=False))
     return best, _figures(nbest, costs.starts, chosen, errors) | named | {
         "also_weights": weights[len(named) :][: len(given.also)],
         "cache_weight": weights[-1] if given.cache else None,

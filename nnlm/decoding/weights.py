@@ -1,13 +1,16 @@
 """Choosing hypotheses by a weighted sum of costs, and finding the weights that make the fewest errors."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
+
+log = logging.getLogger(__name__)
 
 # `<unk>` stands for all unknown words, so one of them costs this much more.
 # Lists of LibriSpeech's dev sets do best from 5 to 8. The beam search, which makes up words, charges more.
@@ -52,6 +55,12 @@ class Costs:
         """Those of the hypotheses where `kept` is true, which it must be in every list."""
         sizes = np.add.reduceat(kept.astype(int), self.starts)
         return Costs(self._acoustic[kept], self.terms[:, kept], sizes.tolist())
+
+    def usual_gap(self, weights: Iterable[float]) -> float:
+        """The median distance of a hypothesis from the cheapest of its list."""
+        total = self.total(weights)
+        behind = total - np.minimum.reduceat(total, self.starts).repeat(self.sizes)
+        return float(np.median(behind[behind > 0])) if behind.any() else 1.0
 
     def informative(self) -> HostArray:
         """For each weight, whether its term differs within any list."""
@@ -104,3 +113,42 @@ def _middle_of_lowest(values: Sequence[int]) -> int:
     edges = np.flatnonzero(np.diff(np.equal(values, min(values)), prepend=False, append=False))
     start, stop = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
     return int(start + stop - 1) // 2
+
+
+_ENOUGH_ERRORS = 100  # that some other choice would avoid
+_SURE_GAIN = 3  # standard errors
+_OOV = Weights._fields.index("oov_penalty")
+
+
+def with_caution(
+    costs: Costs, errors: HostArray, tuned: Sequence[float], untuned: Sequence[float], given: Container[str]
+) -> list[float]:
+    """Go from the untuned weights as far towards the tuned ones as these lists can justify.
+
+    Both start with those of `Weights`, and agree in the `given` ones.
+    """
+    safe, informative = np.array(untuned), costs.informative()
+    weights = np.where(informative, tuned, safe)
+    safe_errors = errors[costs.choose(safe)]
+    avoidable = int((safe_errors - np.minimum.reduceat(errors, costs.starts)).sum())
+    if "oov_penalty" not in given:
+        if not informative[_OOV]:
+            weights[_OOV] = spelling_penalty(weights[0])
+        elif avoidable < _ENOUGH_ERRORS:  # a few rare names would make every misspelling win
+            weights[_OOV] = max(weights[_OOV], 0.0)
+    saved = safe_errors - errors[costs.choose(weights)]
+    if avoidable >= _ENOUGH_ERRORS or saved.sum() > _SURE_GAIN * np.linalg.norm(saved):
+        return list(map(float, weights))
+
+    log.info(
+        "the tuning set has %d errors that other weights could avoid; below %d, the weights stay "
+        "nearer to the untuned ones",
+        *(avoidable, _ENOUGH_ERRORS),
+    )
+    # The totals are mixed at equal spread, or huge weights would prevail with any share.
+    trust = avoidable / _ENOUGH_ERRORS
+    share = trust / (trust + (1 - trust) * costs.usual_gap(weights) / costs.usual_gap(safe))
+    return [
+        float(old if new == old else f"{old + share * (new - old):.3g}")
+        for old, new in zip(safe, weights, strict=True)
+    ]

@@ -4,8 +4,9 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -163,7 +164,19 @@ def _read_kaldi(
         ]
         for utterance, keys in ranked.items()
     }
+    if not any(language.values()):
+        _refuse_scores(lists.values(), ac_cost)
     return lists, origins
+
+
+def _refuse_scores(lists: Collection[list[Hypothesis]], file: Path) -> None:
+    """Log-probabilities in place of costs would make each list's worst hypothesis win."""
+    steps = [worse.ac_cost - better.ac_cost for listed in lists for better, worse in pairwise(listed)]
+    falls, rises = sum(step < 0 for step in steps), sum(step > 0 for step in steps)
+    if falls >= 10 * (rises + 1) and any(listed[0].ac_cost < 0 for listed in lists):
+        raise InputError(
+            f"{file} holds log-probabilities, which fall from rank to rank; negate them to get costs"
+        )
 
 
 def _srilm_files(path: Path, others: Iterable[Path | None]) -> list[Path]:

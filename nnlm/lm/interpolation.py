@@ -6,7 +6,7 @@ probability is shared equally among the former and one `<unk>` for the latter, s
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple, final
 
 import numpy as np
@@ -25,6 +25,8 @@ from nnlm.metrics.reports import Evaluation, Headline, MixtureReport
 
 log = logging.getLogger(__name__)
 
+_MUCH = 0.25  # of the network's training text
+
 
 class BothModels(NamedTuple):
     """An entry for each token."""
@@ -35,6 +37,11 @@ class BothModels(NamedTuple):
 
     def mixed(self, weight: float) -> HostArray:
         return mix(self.neural, self.ngram, weight)
+
+
+def _are_characters(words: Set[str]) -> bool:
+    """Nearly all, apart from tags such as <space>."""
+    return 10 * sum(len(word) > 1 and word[0] not in "<[" for word in words) < len(words)
 
 
 @final
@@ -54,16 +61,30 @@ class JointVocabulary:
         self._ngram_words = ngram.words - {self._counterpart}
         self._network_sharers = 1 + len(self._ngram_words - self._network_words)
         self._ngram_sharers = 1 + len(self._network_words - self._ngram_words - {START})
+        unknown = [
+            word in self._network_words and word not in self._ngram_words for word in spec.vocabulary or []
+        ]
+        self._lacking = 0.0 if spec.counts is None else spec.counts[unknown].sum() / spec.counts.sum()
+        if self._differs_in_kind():
+            raise InputError(
+                f"{ngram.path} has another letter case or other units than the network, whose units are "
+                f"{spec.units.kind}; make the n-gram from text in the network's case and units"
+            )
+
+    def _differs_in_kind(self) -> bool:
+        """A small n-gram also lacks much of the training text, but its own words are the network's."""
+        is_foreign = 2 * len(self._ngram_words - self._network_words) > len(self._ngram_words)
+        is_spelled, spells = _are_characters(self._network_words), _are_characters(self._ngram_words)
+        if self._spec.units.kind != "words" and is_foreign and not spells:
+            return True  # an n-gram of words may well list every letter too
+        return self._lacking > _MUCH and (is_foreign or (spells and not is_spelled))
 
     def warn_of_mismatch(self) -> None:
-        """If the n-gram hardly knows the network's training text, as when their case or units differ."""
-        words, counts = self._spec.vocabulary or [], self._spec.counts
-        unknown = [word in self._network_words and word not in self._ngram_words for word in words]
-        if counts is not None and (share := counts[unknown].sum() / counts.sum()) > 0.25:
+        """Of n-grams that mix rightly, but can add little."""
+        if self._lacking > _MUCH:
             log.warning(
-                "the n-gram does not know %.0f%% of the network's training text; "
-                "give one of the same case and units",
-                100 * share,
+                "the n-gram does not know %.0f%% of the network's training text; give --ngram-fit",
+                100 * self._lacking,
             )
         if self._ngram.is_closed and self._counterpart == UNKNOWN:
             log.warning(

@@ -1,14 +1,16 @@
 """Log-probabilities of sentences, each taken alone or after others."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.data.text.vocabulary import END
+from nnlm.errors import InputError
 from nnlm.lm import prefixes
 from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.ngram import Ngram
@@ -18,6 +20,7 @@ from nnlm.runtime.stepping import State
 
 _BATCH_TOKENS = 50_000
 _LANES = 128
+_ENOUGH_WORDS, _LEAST_KNOWN = 50, 0.1
 
 
 class Scored(NamedTuple):
@@ -30,6 +33,29 @@ class Scored(NamedTuple):
     @property
     def total(self) -> float:
         return float(self.log_probs.sum())
+
+
+def has_symbols(spec: StreamSpec, word: str) -> bool:
+    return bool(spec.text_vocabulary.ids(spec.units.encode([word])).min(initial=0) >= 0)
+
+
+def refuse_foreign_words(
+    words: Counter[str], knows: Callable[[str], bool], model: str, where: object
+) -> None:
+    """A model that lacks nearly all the hypotheses' words would only choose the shortest hypothesis."""
+    unknown = Counter({word: times for word, times in words.items() if not knows(word)})
+    for case, convert in (("upper", str.upper), ("lower", str.lower)):
+        mended = [word for word in unknown if knows(convert(word))]
+        if 2 * sum(words[word] for word in mended) > words.total():
+            raise InputError(
+                f"{where}: {model} is in {case} case, but these words are not, as in "
+                f"{max(mended, key=words.__getitem__)!r:.100}; change their letter case"
+            )
+    if words.total() >= _ENOUGH_WORDS and unknown.total() > (1 - _LEAST_KNOWN) * words.total():
+        raise InputError(
+            f"{where}: {model} lacks {unknown.total() / words.total():.0%} of these words, such as "
+            f"{unknown.most_common(1)[0][0]!r:.100}; give words, not ids, in its language and units"
+        )
 
 
 def _turned(lengths: Sequence[int]) -> HostArray:

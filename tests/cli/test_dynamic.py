@@ -91,9 +91,8 @@ def test_divergence_is_reported():
     model = load("run", **CPU)
     model.parameters = 1e15 * model.parameters
     model.save("huge.h5")
-    result = nnlm("eval", "huge.h5", "held.txt", "--dynamic", "--json", *ONE_CORE)
-    assert json.loads(result.stdout)["perplexity_dynamic"] is None
-    assert "lower --dynamic-rate" in result.stderr
+    result = nnlm("eval", "huge.h5", "held.txt", "--dynamic", "--json", *ONE_CORE, code=1)
+    assert not result.stdout and "lower --dynamic-rate" in result.stderr
 
 
 @pytest.mark.parametrize(

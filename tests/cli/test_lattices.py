@@ -272,8 +272,24 @@ def test_an_ngram_that_cannot_be_the_first_passes_is_named(trained):
     fewer = {word: entry for word, entry in UNIGRAMS.items() if word != "c"}
     Path("lm.arpa").write_text(arpa(fewer), "utf-8")
     command = "rescore", "run", "lat.ark", "--ngram=lm.arpa", *KALDI
-    assert "lacks the lattices' word 'c'" in nnlm(*command).stderr
+    assert "lacks the lattices' word 'c'" in refusal(*command)
     del fewer["<unk>"]
     Path("lm.arpa").write_text(arpa(fewer), "utf-8")
     assert "lacks the lattices' word 'c'" in refusal(*command)
     assert "is not for lattices" in refusal(*command, "--ngram-weight=0.3")
+
+
+def test_an_unknown_word_pays_for_its_spelling(trained):
+    unknown, known = load("run", **CPU).score(["zebra", "c"])
+    for lead, best in (7.9, "c"), (8.1, "zebra"):  # of the unknown word, in the model's own nats
+        arcs = [Arc(0, 1, "zebra", 0, 0, ()), Arc(0, 1, "c", 0, lead + known - unknown, ())]
+        write({"u": [*arcs, Arc(1, None, "<eps>", 0, 0, ())]})
+        assert rescored()[0]["best"] == {"u": best}
+
+
+def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained):
+    arcs = [Arc(0, 1, "zebra", 0, 9, ()), Arc(0, 1, "a", 0, 0, ()), Arc(1, None, "<eps>", 0, 0, ())]
+    write({"u": arcs, "v": [arcs[0]._replace(acoustic=-30), *arcs[1:]]})
+    write_references({"u": ["zebra"], "v": ["zebra"]})
+    found = rescored("--tune=lat.ark", "--tune-ref=ref")[0]
+    assert [found[name] for name in ("lm_weight", "oov_penalty")] == approx([0.5, 4], rel=0.1)

@@ -1,4 +1,5 @@
 import gzip
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -6,9 +7,9 @@ import numpy as np
 import pytest
 from language_rig import BIGRAMS, CPU, UNIGRAMS, Reference, arpa, score, scores
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm, refusal
+from runs import ONE_CORE, evaluate, nnlm, refusal, train
 
-from nnlm import Ngram, load
+from nnlm import InputError, Ngram, load
 
 LINES = ["a b", "zebra a yak", "d <unk> é", "a b c d é", "b c d é", "a a"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -102,6 +103,21 @@ def test_an_ngram_of_other_words_is_warned_of(neural, capfd):
     assert "warning: lm.arpa has no <unk>" in log
     assert "of the network's training text" in log
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("respelled", [r"\1\1", "\u2581\\1", lambda word: word[0].upper()])
+def test_an_ngram_in_other_units_or_case_is_refused(neural, respelled):
+    Path("lm.arpa").write_text(re.sub(r"(?<=\s)([abcdé])(?=\s)", respelled, arpa()), "utf-8")
+    assert "another letter case or other units" in refusal("score", "run", "--ngram=lm.arpa", *ONE_CORE)
+    with pytest.raises(InputError, match="another letter case"):
+        load("run", **CPU).score(["a"], ngram=Ngram("lm.arpa"))
+
+
+def test_an_ngram_of_letters_is_not_mixed_with_a_network_of_words(neural):
+    Path("train.txt").write_text("a bad cab dab ad\n" * 50)
+    train("output=words", max_steps=1)
+    Path("lm.arpa").write_text(arpa().replace("zebra", "z").replace("UNK", "u"), "utf-8")
+    assert "whose units are words" in refusal("score", "words", "--ngram=lm.arpa", *ONE_CORE)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from edit_distance import distance
+from language_rig import arpa
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api import load
 from nnlm.decoding.nbest import error_figures, gain_interval
-from nnlm.decoding.weights import Costs, Weights, tune
+from nnlm.decoding.weights import Costs, Weights, tune, with_caution
 from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest, read_nbest
 
 SMALL = {
@@ -107,9 +108,9 @@ def test_hypotheses_go_to_standard_output_without_references(trained):
 @pytest.mark.parametrize(("unigrams", "best"), [("-1 a\n-3 b", "a"), ("-3 a\n-1 b", "b")])
 def test_an_ngram_with_all_the_weight_decides(trained, unigrams, best):
     pytest.importorskip("kenlm")
-    arpa = "\\data\\\nngram 1=5\nngram 2=1\n\n\\1-grams:\n-9 <unk>\n-99 <s> 0\n-1 </s>\n"
-    arpa += f"{unigrams}\n\n\\2-grams:\n-1 <s> </s>\n\n\\end\\\n"
-    Path("lm.arpa").write_text(re.sub(r"(?<=\d) | (?=0)", "\t", arpa))
+    text = "\\data\\\nngram 1=5\nngram 2=1\n\n\\1-grams:\n-9 <unk>\n-99 <s> 0\n-1 </s>\n"
+    text += f"{unigrams}\n\n\\2-grams:\n-1 <s> </s>\n\n\\end\\\n"
+    Path("lm.arpa").write_text(re.sub(r"(?<=\d) | (?=0)", "\t", text))
     Path("u").write_text("0 0 1 a\n0 0 1 b\n")
     found = report("rescore", "run", "u", "--ngram=lm.arpa", "--ngram-weight=1", *ONE_CORE)
     assert (found["best"], found["ngram_weight"]) == ({"u": best}, 1)
@@ -305,3 +306,69 @@ def test_an_interval_needs_enough_utterances_that_differ(saved, has_interval):
 
 def test_one_utterance_gets_no_interval(trained):
     assert "(too few changes for an interval)" in nnlm(*one_list(["a", "b"], "b")).stdout
+
+
+def noisy_lists(random, count, truth):
+    """Errors follow the total under `truth`, but mostly chance."""
+    terms = random.normal(0, [[3], [0], [0.6], [0.4]], (4, 8 * count))
+    acoustic = random.normal(0, 1, 8 * count)
+    errors = np.round(0.4 * (acoustic + truth @ terms) + random.normal(9, 0.6, 8 * count)).astype(int)
+    return Costs(acoustic, terms, [8] * count), errors
+
+
+def test_little_data_leaves_the_weights_near_the_untuned_ones():
+    random, untuned = np.random.default_rng(0), [0.3, 0, 0, 2.4]
+    held_out, errors = noisy_lists(random, 2000, np.array([0.4, 0, -0.3, 2]))
+    found = []
+    for _ in range(5):
+        few = noisy_lists(random, 10, np.array([0.4, 0, -0.3, 2]))
+        tuned = tune(*few, {})
+        cautious = with_caution(*few, tuned, untuned, ())
+        assert cautious[3] > 0
+        found.append([errors[held_out.choose(each)].sum() for each in (untuned, cautious, tuned)])
+    safe, cautious, tuned = np.transpose(found)
+    assert (cautious - safe).max() < 30 and (tuned - safe).max() > 300
+
+
+@pytest.mark.parametrize(("count", "truth"), [(900, [0.4, 0, -0.3, -1]), (20, [9, 0, 0, 0])])
+def test_much_data_or_a_sure_gain_leaves_the_tuned_weights_whole(count, truth):
+    costs, errors = noisy_lists(np.random.default_rng(0), count, np.array(truth))
+    assert with_caution(costs, errors, truth, [0.1, 0, 0, 0.8], ()) == truth
+
+
+@pytest.mark.parametrize("options", [[], ["--context"]])
+def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained, options):
+    command = [*one_list(["a b", "a zz"], "a zz"), "--tune=one", *options]
+    found = report(*command)
+    assert [found[name] for name in ("lm_weight", "oov_penalty")] == pytest.approx([0.3, 2.4], rel=0.1)
+
+
+def test_a_tuning_set_without_unknown_words_leaves_them_their_cost(trained):
+    assert report(*one_list(["a b", "a c"], "a c"), "--tune=one", "--lm-weight=2")["oov_penalty"] == 16
+
+
+def test_a_weight_that_the_tuning_set_cannot_tell_is_asked_for():
+    write("plain", SMALL)
+    assert "or give --lm-cost-weight" in refusal(*ranked_lists(0.4), "--tune=plain")
+
+
+@pytest.mark.parametrize(
+    ("hypothesis", "cause"),
+    [("A B", "the model is in lower case"), ("17 4 " * 25, "lacks 100% of these words")],
+)
+def test_words_that_the_model_cannot_judge_are_refused(trained, hypothesis, cause):
+    assert cause in refusal(*one_list([hypothesis, ""], hypothesis))
+
+
+def test_scores_in_place_of_costs_are_refused():
+    command = one_list(["a"] * 11, "a")
+    Path("one/ac_cost").write_text("".join(f"u-{rank} {-rank}\n" for rank in range(1, 12)))
+    assert "negate them" in refusal(*command, "--lm-weight=1")
+
+
+def test_a_word_that_the_mixed_in_ngram_knows_pays_no_oov_penalty(trained):
+    pytest.importorskip("kenlm")
+    Path("lm.arpa").write_text(arpa(), "utf-8")
+    command = [*one_list(["zebra", "yak", "<unk>", "a"], "zebra"), "--lm-weight=0", "--oov-penalty=9", "-o-"]
+    assert report(*command)["best"] == {"u": "a"}
+    assert report(*command, "--ngram=lm.arpa")["best"] == {"u": "zebra"}

@@ -1,8 +1,8 @@
 """Giving each arc of expanded lattices its language-model cost, several lattices at a time."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, final
 
 import numpy as np
@@ -16,11 +16,10 @@ from nnlm.errors import InputError, RunError
 from nnlm.formats.lattice import FINAL
 from nnlm.formats.text import END
 from nnlm.lm.ngram import Ngram
+from nnlm.lm.scoring import has_symbols, refuse_foreign_words
 from nnlm.lm.word_trees import WordTree, network_log_probs, ngram_log_probs
 from nnlm.metrics.oov import OovCounter
 from nnlm.runtime.runtime import Runtime
-
-log = logging.getLogger(__name__)
 
 _ARCS_AT_ONCE, _LATTICES_AT_ONCE = 300_000, 64
 
@@ -53,7 +52,7 @@ class LatticeScorer:
         self._runtime, self._normalized, self._ngram = runtime, normalized, ngram
         self._spec = runtime.graph.schema[TOKENS]
         self.oovs = OovCounter(self._spec)  # on the first pass's best paths
-        self._checked_case = self._warned_of_ngram = False
+        self._checked_words = False
 
     def count_oovs(self, words: Sequence[str]) -> None:
         symbols = self._spec.units.encode(words)
@@ -79,40 +78,18 @@ class LatticeScorer:
     def _check_words(self, tree: WordTree, where: str) -> None:
         times = np.bincount(tree.labels[1:], minlength=len(tree.words)).tolist()
         words = +Counter(dict(zip(tree.words, times, strict=True)) | {END: 0})
-        ngram, units, vocabulary = self._ngram, self._spec.units, self._spec.text_vocabulary
-        if words and not self._checked_case:
-            self._checked_case = True
-            _refuse_other_case(
-                words,
-                lambda word: vocabulary.ids(units.encode([word])).min(initial=0) >= 0,
-                "the model",
-                where,
-            )
+        ngram = self._ngram
+        if words and not self._checked_words:
+            self._checked_words = True
+            refuse_foreign_words(words, partial(has_symbols, self._spec), "the model", where)
             if ngram:
-                _refuse_other_case(words, ngram.words.__contains__, str(ngram.path), where)
+                refuse_foreign_words(words, ngram.words.__contains__, str(ngram.path), where)
         if ngram and (
             unknown := [word for word in words if word not in ngram.words and word.lower() != "<unk>"]
         ):
-            cause = (
+            raise InputError(  # taking off a cost that the first pass never charged would make that word win
                 f"{ngram.path} lacks the lattices' word {unknown[0]!r:.100}; "
                 "give the first pass's model as --ngram, and --ignore what is no word"
-            )
-            if ngram.is_closed:  # taking off the cost of "never" would make that word win
-                raise InputError(cause)
-            if not self._warned_of_ngram:
-                self._warned_of_ngram = True
-                log.warning(cause)
-
-
-def _refuse_other_case(words: Counter[str], knows: Callable[[str], bool], model: str, where: str) -> None:
-    unknown = [word for word in words if not knows(word)]
-    for case, convert in (("upper", str.upper), ("lower", str.lower)):
-        mended = [word for word in unknown if knows(convert(word))]
-        if 2 * sum(words[word] for word in mended) > words.total():
-            word = max(mended, key=words.__getitem__)
-            raise InputError(
-                f"{model} is in {case} case, but from {where} on the words are not, as in {word!r:.100}; "
-                "change the letter case of the lattices' words, or of --words"
             )
 
 

@@ -1,13 +1,15 @@
 """Finding the weights for lattices, through lists of their best paths."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, TypeAlias, final
 
 import numpy as np
 
+from nnlm.backend.device import HostArray
 from nnlm.decoding.lattices.scoring import ScoredArcs
-from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune
+from nnlm.decoding.weights import Costs, Weights, spelling_penalty, tune, with_caution
 
 _ROUNDS = 5
 _SCALES, _SHARES, _PENALTIES = (0.5, 1.0, 2.0, 4.0), (0.3, 0.7, 1.0), (-1.0, 1.0)
@@ -30,7 +32,7 @@ class TuningSet:
         self._file, self._count = file, 0
 
     def add(self, arcs: ScoredArcs, words: Sequence[str]) -> None:
-        for array in (*arcs, np.array(words)):
+        for array in (*arcs, np.frombuffer(json.dumps(words).encode(), np.uint8)):
             np.save(self._file, array, allow_pickle=False)
         self._count += 1
 
@@ -39,7 +41,7 @@ class TuningSet:
         for _ in range(self._count):
             yield (
                 ScoredArcs._make(np.load(self._file) for _ in ScoredArcs._fields),
-                np.load(self._file).tolist(),
+                json.loads(np.load(self._file).tobytes()),
             )
 
     def tune(self, judge: Judge, given: Mapping[str, float], subtracts_ngram: bool) -> Weights:
@@ -57,18 +59,24 @@ class TuningSet:
                     lists[utterance].setdefault(costs, errors)
                     errors_at[weights] += errors
 
-        starts = [untuned({}, subtracts_ngram), Weights(0.0, 1.0)] + [
+        safe = untuned(given, subtracts_ngram)
+        starts = [safe, Weights(0.0, 1.0)] + [
             Weights(scale * share, scale * (1 if subtracts_ngram else 1 - share), scale * penalty, 0.0)
             for scale, share, penalty in itertools.product(_SCALES, _SHARES, _PENALTIES)
         ]
         search(
             list(dict.fromkeys(Weights(*(round(x, 4) for x in each))._replace(**given) for each in starts))
         )
-        for _ in range(_ROUNDS):
+
+        def pooled() -> tuple[Costs, HostArray]:
             columns = np.array(list(itertools.chain(*lists))).T.copy()
             errors = np.array([count for each in lists for count in each.values()])
-            weights = tune(Costs(columns[0], columns[1:], list(map(len, lists))), errors, given)
-            search([weights])
+            return Costs(columns[0], columns[1:], list(map(len, lists))), errors
+
+        for _ in range(_ROUNDS):
+            costs, errors = pooled()
+            search([tune(costs, errors, given)])
             if sum(map(len, lists)) == len(errors):
                 break
-        return min(reversed(errors_at), key=errors_at.__getitem__)
+        best = min(reversed(errors_at), key=errors_at.__getitem__)
+        return Weights(*with_caution(*pooled(), best, safe, given))

@@ -1,6 +1,5 @@
 """Reading a text in segments: each is scored, and then learned from."""
 
-import logging
 import math
 from collections.abc import Iterator
 from itertools import islice
@@ -11,6 +10,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.examples import Examples
+from nnlm.errors import RunError
 from nnlm.lm.dynamic.learner import Learner, learning_copy
 from nnlm.lm.dynamic.settings import Dynamic
 from nnlm.lm.dynamic.step_sizes import step_sizes
@@ -19,8 +19,6 @@ from nnlm.metrics.reports import DynamicReport
 from nnlm.network.parameters import Gradients, Parameters
 from nnlm.progress import ProgressBar
 from nnlm.runtime.sweep import Mode
-
-log = logging.getLogger(__name__)
 
 _ROW = 256  # the flat vectors are updated as rows of up to so many weights
 _SLAB_BYTES = 1 << 18
@@ -64,7 +62,7 @@ class DynamicEvaluator:
     def report(self, dynamic: Dynamic) -> DynamicReport:
         total, tokens = self.total(dynamic)
         if math.isnan(total):
-            log.warning("dynamic evaluation diverged within %d tokens; lower --dynamic-rate", tokens)
+            raise RunError(f"dynamic evaluation diverged within {tokens:,} tokens; lower --dynamic-rate")
         return DynamicReport(dynamic.rate, dynamic.decay, dynamic.segment, total, perplexity(total, tokens))
 
     def _learner(self, dynamic: Dynamic) -> Learner:
