@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, TypeAlias, final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnlm.errors import InputError
 from nnlm.formats.ark import read_exactly, read_key
@@ -29,6 +30,8 @@ _ARC_TYPES = {
     b"lattice8": (False, "d"),
 }
 _LONGEST_TYPE = 100
+_FRAME = struct.pack("<i", 1)  # the transition id that stands for each frame of an SLF link
+_MOST_FRAMES, _MOST_FRAMES_AN_ARC = 10**6, 1000  # a written lattice may exceed only one of these
 
 _Row: TypeAlias = tuple[int, int, int, float, float, bytes]  # of Arcs, with Kaldi's word id as the label
 
@@ -192,12 +195,28 @@ class LatticeWriter:
             if word not in self.ids and not self._numbers_words:
                 raise InputError(f"{lattice.where}: {word!r:.100} is not in --words; add it there")
             ids[label] = self.ids.setdefault(word, len(self.ids))
-        arcs = lattice.arcs._replace(label=ids[lattice.arcs.label])
+        arcs = lattice.arcs._replace(label=ids[lattice.arcs.label], alignment=_alignments(lattice))
         key = lattice.key.encode()
         self._archive.write(key + b" ")
         if self._script:
             self._script.write(b"%s %s:%d\n" % (key, bytes(self._destination.path), self._archive.tell()))
-        self._archive.write(b"".join(_text(arcs) if self._destination.text else _binary(arcs)))
+        self._archive.writelines(_text(arcs) if self._destination.text else _binary(arcs))
+
+
+def _alignments(lattice: Lattice) -> NDArray[np.object_]:
+    """Each arc's transition ids. They take four bytes a frame, so absurd times would fill the disk."""
+    given = lattice.arcs.alignment
+    has_ids = given.dtype == object
+    frames = np.fromiter(map(len, given), np.int64) // len(_FRAME) if has_ids else given
+    if frames.sum(dtype=float) > max(_MOST_FRAMES, _MOST_FRAMES_AN_ARC * len(frames)):
+        raise InputError(
+            f"{lattice.where}: its arcs last {frames.mean():,.0f} frames on average, and --write-lattices "
+            f"takes {_MOST_FRAMES_AN_ARC:,}; check that its times are in seconds, or set its tscale="
+        )
+    if has_ids:
+        return np.asarray(given, object)
+    lengths, places = np.unique(frames, return_inverse=True)
+    return np.array([_FRAME * length for length in lengths.tolist()], object)[places]
 
 
 def _rows(arcs: Arcs) -> list[_Row]:
@@ -228,12 +247,14 @@ def _binary(arcs: Arcs) -> Iterator[bytes]:
                 final_weight = weight
             else:
                 leaving.append(struct.pack("<ii", word, word) + weight + struct.pack("<i", target))
-        yield final_weight + struct.pack("<q", len(leaving)) + b"".join(leaving)
+        yield final_weight + struct.pack("<q", len(leaving))
+        yield from leaving
 
 
 @contextmanager
 def open_lattices(destination: Destination, words: Mapping[int, str] | None) -> Iterator[LatticeWriter]:
     """Without `words`, a table of the words that were written goes beside the archive."""
+    destination.check_suffix("Kaldi's lattices")
     if words is None and is_stream(destination.path):
         raise InputError(
             "Kaldi's lattices hold word ids, and a stream has no place for their table; give --words"

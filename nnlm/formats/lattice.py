@@ -18,7 +18,8 @@ class Arcs(NamedTuple):
     label: NDArray[np.int64]  # its place in the lattice's words
     graph: NDArray[np.float64]  # the first pass's language model, and whatever else is not acoustic
     acoustic: NDArray[np.float64]  # unscaled
-    alignment: NDArray[np.object_]  # the bytes of its transition ids, which are little-endian int32
+    # The bytes of its transition ids, which are little-endian int32. For SLF, its number of frames.
+    alignment: NDArray[np.object_] | NDArray[np.int64]
 
     @classmethod
     def of(cls, rows: Sequence[tuple[int, int, int, float, float, bytes]]) -> "Arcs":

@@ -54,6 +54,22 @@ def _lattice_files(folder: Path) -> list[Path]:
     return jobs or [file for file in files if plain_suffix(file) in _SLF_SUFFIXES]
 
 
+def _check_jobs(folder: Path) -> None:
+    """A decoding folder says in `num_jobs` how many archives it should have."""
+    jobs = {int(file.name.split(".")[1]) for file in folder.glob("lat.*") if _KALDI_JOB.fullmatch(file.name)}
+    if not jobs or not (stated := _head(folder / "num_jobs").strip()).isdigit():
+        return
+    count = int(stated)
+    if missing := next((job for job in range(1, count + 1) if job not in jobs), None):
+        raise InputError(
+            f"{folder} has {count} jobs by its num_jobs, but no lat.{missing}.gz; decode that job"
+        )
+    if max(jobs) > count:
+        raise InputError(
+            f"{folder} has {count} jobs by its num_jobs, so lat.{max(jobs)}.gz is of another run; remove it"
+        )
+
+
 def holds_lattices(path: Path) -> bool:
     """As opposed to n-best lists."""
     if path.is_dir():
@@ -67,6 +83,7 @@ def holds_lattices(path: Path) -> bool:
 def read_lattices(path: Path, words: Mapping[int, str] | None) -> Iterator[Lattice]:
     """`words` is the symbol table, which Kaldi's lattices need."""
     seen: set[str] = set()
+    _check_jobs(path)
     for source in _lattice_files(path) if path.is_dir() else [path]:
         for lattice in _read_source(source, words):
             if lattice.key in seen:

@@ -98,6 +98,9 @@ def test_a_decoding_folder_is_read_whole(trained):
     for job, (key, arcs) in enumerate(LATTICES.items(), 1):
         Path(f"decode/lat.{job}.gz").write_bytes(gzip.compress(kaldi_binary({key: arcs})))
     assert copied("decode", "--words=words.txt") == listed(LATTICES)
+    for jobs, cause in (4, "no lat.4.gz"), (2, "lat.3.gz is of another run"):
+        Path("decode/num_jobs").write_text(f"{jobs}\n")
+        assert cause in refusal("rescore", "run", "decode", "--words=words.txt", *UNCHANGED)
 
 
 def test_kaldis_own_bytes_are_read_and_written(trained):
@@ -318,6 +321,8 @@ def test_a_bad_lattice_is_named_and_nothing_is_written(trained, name, content, c
         ("lat --words=words.txt --tune=lat", "no references to tune on"),
         ("lat --words=train.txt", "is not 'word id'"),
         ("u.slf --write-lattices=-", "give --words"),
+        ("u.slf --write-lattices=new.slf", "which .slf does not stand for"),
+        ("u.slf --write-lattices=new.txt", "lattices in binary"),
         ("u.slf --tune=u.nbest --tune-ref=ref", "tune on the same kind"),
         ("u.nbest --tune=u.slf", "tune on the same kind"),
         ("u.nbest --acoustic-scale=1", "is for lattices"),

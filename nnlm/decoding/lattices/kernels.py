@@ -45,21 +45,44 @@ def best_path(source: Array, target: Array, cost: Array, to_end: Array, choice: 
         state = target[choice[state]]
 
 
-def fewest_errors(
-    source: Array, target: Array, label: Array, bounds: Array, units: Array, truth: Array, errors: Array
-) -> None:
-    """errors[s, i] is the least edit distance from a path into s to truth[:i]. The last row is the end's.
+def share_rows(source: Array, target: Array, row_of: Array, free: Array) -> None:
+    """A state needs a row from the first arc into it to the last one out. `row_of` comes filled with -1."""
+    row_of[0], rows, spare = 0, 1, 0
+    for arc in range(len(source)):
+        if row_of[target[arc]] < 0 and spare:
+            spare -= 1
+            row_of[target[arc]] = free[spare]
+        elif row_of[target[arc]] < 0:
+            row_of[target[arc]] = rows
+            rows += 1
+        if arc + 1 == len(source) or source[arc + 1] != source[arc]:
+            free[spare] = row_of[source[arc]]
+            spare += 1
 
-    A label is spelled units[bounds[label] : bounds[label + 1]]. The two rows before the last are scratch.
+
+def fewest_errors(
+    source: Array,
+    target: Array,
+    row_of: Array,
+    label: Array,
+    bounds: Array,
+    units: Array,
+    truth: Array,
+    errors: Array,
+) -> None:
+    """errors[row_of[s], i] is the least edit distance from a path into s to truth[:i]. State -1 is the end.
+
+    A label is spelled units[bounds[label] : bounds[label + 1]]. The last two rows are scratch.
     """
+    unreached = errors[-1, 0]
     for arc in range(len(source)):
         if arc == 0 or source[arc] != source[arc - 1]:  # all that enters this state is known
-            row = errors[source[arc]]
+            row = errors[row_of[source[arc]]]
             for i in range(len(truth)):
                 row[i + 1] = min(row[i + 1], row[i] + 1)
-        old = errors[source[arc]]
+        old = errors[row_of[source[arc]]]
         for place in range(bounds[label[arc]], bounds[label[arc] + 1]):
-            new = errors[len(errors) - 2 - place % 2]
+            new = errors[len(errors) - 1 - place % 2]
             new[0] = old[0] + 1
             for i in range(len(truth)):
                 new[i + 1] = min(old[i + 1] + 1, old[i] + (truth[i] != units[place]))
@@ -67,10 +90,14 @@ def fewest_errors(
                 for i in range(len(truth)):
                     new[i + 1] = min(new[i + 1], new[i] + 1)
             old = new
-        row = errors[target[arc]]
+        row = errors[row_of[target[arc]]]
         for i in range(len(row)):
             row[i] = min(row[i], old[i])
-    row = errors[-1]
+        if arc + 1 == len(source) or source[arc + 1] != source[arc]:  # its row is free for another state
+            row = errors[row_of[source[arc]]]
+            for i in range(len(row)):
+                row[i] = unreached
+    row = errors[row_of[-1]]
     for i in range(len(truth)):
         row[i + 1] = min(row[i + 1], row[i] + 1)
 

@@ -16,6 +16,7 @@ from nnlm.errors import InputError
 from nnlm.formats.lattice import FINAL, Arcs, Lattice
 
 _LARGEST_COST = 1e30  # Kaldi's are float32
+_MOST_CELLS = 10**8  # in the oracle's table of edit distances, at four bytes each
 
 
 def run_kernel(name: str, *arguments: Any) -> None:
@@ -91,7 +92,15 @@ def oracle_errors(arcs: Arcs, spellings: Sequence[Sequence[str]], reference: Seq
     truth = np.array([numbers[unit] for unit in reference], np.int32)
     units = np.array([numbers.get(unit, -1) for unit in chain(*spellings)], np.int32)
     bounds = np.cumsum([0, *map(len, spellings)])
-    errors = np.full((state_count(arcs) + 3, len(truth) + 1), 1 << 30, np.int32)
+    row_of = np.full(state_count(arcs) + 1, -1)
+    run_kernel("share_rows", arcs.source, arcs.target, row_of, np.empty_like(row_of))
+    rows = int(row_of.max()) + 1
+    if rows * len(truth) > _MOST_CELLS:
+        raise InputError(
+            f"a lattice with {rows:,} states side by side and a reference of length {len(truth):,} are too "
+            "large for the oracle's error rate; prune the lattice, or decode shorter segments"
+        )
+    errors = np.full((rows + 2, len(truth) + 1), 1 << 30, np.int32)
     errors[0, 0] = 0
-    run_kernel("fewest_errors", arcs.source, arcs.target, arcs.label, bounds, units, truth, errors)
-    return int(errors[-1, -1])
+    run_kernel("fewest_errors", arcs.source, arcs.target, row_of, arcs.label, bounds, units, truth, errors)
+    return int(errors[row_of[-1], -1])
