@@ -5,6 +5,7 @@ numbers. Those get a CRC-32 in an attribute, which is checked whenever the file 
 """
 
 import io
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _CACHE_BYTES = 1 << 20  # for each dataset; HDF5 2 would fill eight times that w
 _LAYOUT = "v110", "v110"  # the oldest in which all of HDF5's own structures carry checksums
 _NUMBERS = h5py.h5t.INTEGER, h5py.h5t.FLOAT, h5py.h5t.ENUM
 _ENTRIES_AT_ONCE = 1 << 16
+_ALWAYS_READ, _MOST_GROWTH = 32 << 20, 1100  # gzip packs up to 1,032 bytes into one
 # h5py reports damage with whichever exception is nearest to HDF5's error code.
 _DAMAGE = OSError, LookupError, RuntimeError, TypeError, ValueError, AttributeError, OverflowError
 
@@ -124,7 +126,13 @@ def _add_checksums(file: h5py.File, path: Path) -> None:
 def _check_strings_and_numbers(path: Path) -> None:
     """Read every string once through the guard, so that later reads can do without it and not hang."""
     with HeapCheckingFile(path) as raw, h5py.File(raw, "r") as file:
+        room = max(_ALWAYS_READ, _MOST_GROWTH * Path(path).stat().st_size)
         for item in _items(file, path):
+            if (room := room - _bytes_when_read(item)) < 0:
+                raise InputError(
+                    f"{path}: with '{item.name}', of shape {item.shape}, it claims over {_MOST_GROWTH:,} "
+                    "times its size, so its data was probably never written; write it again"
+                )
             for key in _checksum_keys(item):
                 found = None
                 with suppress(OSError):  # it may only lack a compression filter, and never be needed
@@ -133,6 +141,20 @@ def _check_strings_and_numbers(path: Path) -> None:
                     raise ValueError(f"the strings of '{item.name}' cannot be read")
                 if key in item.attrs and item.attrs[key] != found:
                     raise ValueError(f"'{item.name}' fails its '{key}'; after an edit, delete that attribute")
+
+
+def _bytes_when_read(item: Any) -> int:
+    """HDF5 makes up whatever was not written, and unpacks a whole chunk for one entry."""
+    if not isinstance(item, h5py.Dataset) or item.shape is None:
+        return 0
+    entries = math.prod(max(1, length) for length in item.shape)  # rows cost something even without columns
+    size = item.id.get_type().get_size()
+    if (
+        _is_text(item.id)
+        and item.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    ):
+        size += len(item.fillvalue)
+    return int(size * max(entries, math.prod(item.chunks or ())))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ Reader: TypeAlias = Callable[[IO[bytes]], NDArray[Any]]
 
 READ_BYTES = 1 << 22
 MAX_KEY_BYTES = 1 << 10
+_LONGEST_EMPTY = 1 << 16  # the other side of a matrix without rows or columns, which no bytes back up
 ROW_OVERSHOOT = 3  # Kaldi lets a range end this many rows late, for times that were rounded
 _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:, ]{0,80})\])?", re.ASCII)
 _PLAIN_TYPES = {b"FM": "<f4", b"DM": "<f8", b"FV": "<f4", b"DV": "<f8"}
@@ -138,7 +139,10 @@ def _text_line(file: IO[bytes]) -> bytes | None:
     """The first line of an object in text form, or None after the mark of a binary one."""
     first = read_exactly(file, 1)
     if first != b"\0":
-        return first if first == b"\n" else first + file.readline()
+        line = first if first == b"\n" else first + file.readline()
+        if b"\r" in line.rstrip():  # all rows would pass for one
+            raise BadUtterance("its lines end in CR alone; convert them, as with tr '\\r' '\\n'")
+        return line
     if read_exactly(file, 1) != b"B":
         raise BadUtterance("damaged: no Kaldi object starts here")
     return None
@@ -205,7 +209,7 @@ def _size(file: IO[bytes]) -> int:
 
 
 def _array(file: IO[bytes], dtype: DTypeLike, *shape: int) -> NDArray[Any]:
-    if min(shape) < 0:
+    if min(shape) < 0 or (0 in shape and max(shape) > _LONGEST_EMPTY):
         raise BadUtterance(f"damaged: its size is given as {list(shape)}")
     size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
     return np.frombuffer(read_exactly(file, size), dtype).reshape(shape)

@@ -1,17 +1,16 @@
 """ARPA n-gram files as toolkits really write them, and the one strict form that KenLM reads."""
 
-import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, TypeAlias
 
 from nnlm.errors import InputError
+from nnlm.formats.compressed import most_bytes
 from nnlm.formats.text import END, START, UNKNOWN, read_lines, split_words
-
-log = logging.getLogger(__name__)
 
 NEVER = -99.0  # ARPA's base-10 log of zero
 
@@ -22,6 +21,8 @@ _SECTION = re.compile(r"\\(\d{1,3})-grams:", re.IGNORECASE)
 _COUNT = re.compile(r"ngram\s*(\d{1,3})\s*=\s*(\d{1,18})", re.IGNORECASE)
 _SPELLINGS = {"<UNK>": UNKNOWN}  # as in KenLM
 _ROUNDING = 1e-3  # some toolkits write a probability of one as a little more
+_LONGEST = 16  # words; completing an n-gram takes the cube of its length
+_SHORTEST_LINE = len("0 a\n")
 
 
 def _entry(fields: list[str], order: int, where: str) -> tuple[Words, tuple[float, float]]:
@@ -41,29 +42,63 @@ def _entry(fields: list[str], order: int, where: str) -> tuple[Words, tuple[floa
     return words, (min(max(probability, NEVER), 0.0), max(backoff, NEVER))
 
 
+def _skip_comment(path: Path, lines: Iterator[tuple[int, str]]) -> None:
+    """Whatever stands above `\\data\\`, but for IRSTLM's marks of files whose numbers mean other things."""
+    for _, line in lines:
+        if line.lower() == "\\data\\":
+            return
+        if split_words(line)[:1] in (["iARPA"], ["qARPA"]):
+            raise InputError(f"{path} is IRSTLM's {line[:5]}; convert it with compile-lm --text=yes")
+    raise InputError(f"{path} has no line \\data\\; give an ARPA file or a KenLM binary")
+
+
+def _check_end(
+    path: Path, rest: Iterator[tuple[int, str]], promised: dict[int, int], found: Counter[int]
+) -> None:
+    """More n-grams than the header counts do no harm, since all are read."""
+    for order, count in promised.items():
+        if found[order] < count:
+            raise InputError(
+                f"{path} has {found[order]:,} of its {count:,} {order}-grams; copy it again or, if the "
+                f"others were taken out on purpose, write 'ngram {order}={found[order]}' in its header"
+            )
+    for number, line in rest:
+        if line and not line.startswith("#"):
+            raise InputError(f"{path}, line {number}: more follows \\end\\; keep one plain model in a file")
+
+
 def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
-    """Each n-gram, its numbers and its place. Whatever stands above `\\data\\` is a comment."""
+    """Each n-gram, its numbers and its place."""
     lines = enumerate((line.strip(" \t") for batch in read_lines(path) for line in batch), 1)
-    if not any(line.lower() == "\\data\\" for _, line in lines):
-        raise InputError(f"{path} has no line \\data\\; give an ARPA file or a KenLM binary")
-    order, missing = 0, dict[int, int]()  # how many of each order the header promises beyond those seen
+    _skip_comment(path, lines)
+    order, promised, found, unigrams = 0, dict[int, int](), Counter[int](), set[str]()
     for number, line in lines:
         where = f"{path}, line {number}"
         if line.lower() == "\\end\\":
-            if any(missing.values()):
-                log.warning("%s: its header's counts are not those of its n-grams", path)
+            _check_end(path, lines, promised, found)
             return
         if section := _SECTION.fullmatch(line):
             if int(section[1]) <= order:
                 raise InputError(
                     f"{where}: the {section[1]}-grams follow the {order}-grams; list shorter ones first"
                 )
-            order = int(section[1])
+            if (order := int(section[1])) > _LONGEST:
+                raise InputError(f"{where}: n-grams of over {_LONGEST} words are not read; lower the order")
         elif line and order:
-            missing[order] = missing.get(order, 0) - 1
-            yield *_entry(split_words(line), order, where), where
+            found[order] += 1
+            words, numbers = _entry(fields := split_words(line), order, where)
+            if order == 1:
+                unigrams.add(fields[1])
+                if len(unigrams) < found[1]:
+                    raise InputError(
+                        f"{where}: {fields[1]!r:.100} is listed twice, as after a change of letter case; "
+                        "estimate the model again from the changed text"
+                    )
+            yield words, numbers, where
         elif count := _COUNT.fullmatch(line):
-            missing[int(count[1])] = int(count[2])
+            promised[int(count[1])] = int(count[2])
+            if _SHORTEST_LINE * sum(promised.values()) > most_bytes(path):  # KenLM would make room for them
+                raise InputError(f"{where}: the file is too small for so many n-grams; is it truncated?")
     raise InputError(f"{path} is truncated: it has no line \\end\\; copy it again")
 
 

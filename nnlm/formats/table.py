@@ -24,10 +24,15 @@ from nnlm.formats.text import display_name, read_lines
 HEAD_LINES = 200  # in which the header must be
 BLOCK_CELLS = 1 << 16
 UNIT_ROWS = 2  # at most, below the header
+MOST_PADDING = 1 << 24  # cells that rows may leave out, beyond 100 for each that they have
 FOOTER_ROWS = 5  # the last ones, which are searched for totals
 
 _POSITIONS = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 _TOTAL = re.compile(r"(grand |sub)?(totals?( .*)?|sum|summe|gesamt|average|mean):?")
+
+_FAILED = re.compile(
+    r"#.+|[-+]?inf(inity)?|null|none|err(or)?"
+)  # what stands where a reading or formula failed
 
 _Row = tuple[int, list[str]]  # a line number, and cells
 
@@ -163,7 +168,7 @@ class Table:
         """Each row of data, at the table's width."""
         repeats = _Repeats(self._layout.preamble)
         units_left = UNIT_ROWS if self.header else 0
-        first_blank_line = None
+        first_blank_line, padding = None, 0
         for line, cells in self._split_body():
             is_quoted_gap = self.width == 1 and cells == [""]
             if not any(map(str.strip, cells)) and not is_quoted_gap:
@@ -172,6 +177,9 @@ class Table:
             if cells in repeats:
                 first_blank_line = None
                 continue
+            if (padding := padding + self.width - 101 * len(cells)) > MOST_PADDING:
+                cause = f"the rows so far lack nearly all {self.width:,} columns; check the header"
+                raise self.error(line, None, cause)
             if len(cells) != self.width:
                 cells = self._fitted(cells, line)
             if units_left and _holds_units(cells, numeric):
@@ -234,6 +242,6 @@ def _positions(item: str) -> tuple[int, int] | None:
 
 
 def _holds_units(cells: Sequence[str], numeric: Sequence[int]) -> bool:
-    """Words where numbers belong, but no number anywhere and no spreadsheet error such as #DIV/0!."""
-    words = [cells[column].strip() for column in numeric if not is_missing(cells[column])]
-    return bool(words) and not any(map(is_number, cells)) and not any(re.match("#.", word) for word in words)
+    """Words where numbers belong, but no number anywhere and no failed value such as #DIV/0! or inf."""
+    words = [plain(cells[column]) for column in numeric if not is_missing(cells[column])]
+    return bool(words) and not any(map(is_number, cells)) and not any(map(_FAILED.fullmatch, words))

@@ -96,6 +96,11 @@ def find_layout(
         width = len(header.cells)
     else:
         data = [row for row in rows if _is_data(row, head)] or rows
+        if _numbers_columns(data):
+            raise InputError(
+                f"{where}, line {data[0].last_line}: 0, 1, ... may be data or the column numbers that pandas "
+                "writes; delete the row if it is no data, and otherwise put a header above it"
+            )
         start = data[0].last_line - 1 if data else len(head)
         width = max((len(row.cells) for row in data), default=0)
     preamble = [row.cells for row in rows if row.last_line <= start]
@@ -166,6 +171,13 @@ def _find_header(rows: Sequence[_Row]) -> _Row | None:
     ]
     widest = max(len(row.cells) for row in data)
     return max(above, key=lambda row: (len(row.cells) <= widest, row.filled), default=None)
+
+
+def _numbers_columns(rows: Sequence[_Row]) -> bool:
+    """Whether the first row counts from 0, above a row that has no whole number."""
+    if len(rows) < 2 or len(first := rows[0].cells) < 3 or first != list(map(str, range(len(first)))):
+        return False
+    return not any(cell.lstrip("-").isdigit() for cell in rows[1].cells)
 
 
 def _is_data(row: _Row, head: Sequence[str]) -> bool:

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
+from nnlm.formats.compressed import open_bytes
 from nnlm.formats.not_text import HEAD_BYTES, explain
 from nnlm.outputs import note_input
 
@@ -136,9 +137,8 @@ class WordNumbering:
 @contextmanager
 def _open_binary(path: Path) -> Iterator[Any]:
     note_input(path)
-    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(Path(path).suffix.lower(), open)
     try:
-        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else opener(path, "rb") as raw:
+        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else open_bytes(Path(path)) as raw:
             yield raw
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
         raise InputError(

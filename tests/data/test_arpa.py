@@ -1,6 +1,7 @@
 """ARPA files as toolkits write them, against the backoff formula itself."""
 
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,12 @@ def test_a_kenlm_binary_gives_its_words():
         (lambda text: text.replace("\n-0.", "\n0.", 1), "line 6: .* is not a 1-gram"),
         (lambda text: text.replace("\tb\t", "\tb c\t"), "is not a 1-gram"),
         (lambda text: text.replace("2-grams", "1-grams"), "shorter ones first"),
+        (lambda text: re.sub(r".*\t<s> \S+\t.*\n", "", text, count=1), r"has \d+ of its \d+ 2-grams"),
+        (lambda text: text.replace("ngram 2=", "ngram 2=10000000"), "line 3: the file is too small"),
+        (lambda text: text.replace("\tb\t", "\ta\t"), "'a' is listed twice"),
+        (lambda text: text.replace("2-grams", "900-grams"), "over 16 words"),
+        (lambda text: f"iARPA\n\n{text}", "IRSTLM's iARPA"),
+        (lambda text: text + text, r"more follows \\end"),
     ],
 )
 def test_an_invalid_file_is_refused_with_the_cause(tmp_path, damage, message):

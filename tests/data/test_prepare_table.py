@@ -129,6 +129,18 @@ def test_one_column_shows_a_gap_by_na_or_empty_quotes(run):
     assert "features" not in corpus
 
 
+@pytest.mark.parametrize("value", ["inf", "-Infinity", "NULL", "ERR"])
+def test_a_failed_first_reading_is_no_row_of_units(run, value):
+    with pytest.raises(InputError, match=f"line 2, column 'x': '{value}' is not a finite number"):
+        run(f"x,y\n{value},{value}\n1,2\n")
+
+
+def test_the_column_numbers_of_pandas_are_not_taken_for_data(run):
+    with pytest.raises(InputError, match=r"line 1: 0, 1, \.\.\. may be data"):
+        run("0,1,2\n0.5,1.25,2.0\n")
+    assert run("0,1,2\n1,1.25,2.0\n")["features"] == [[0, 1, 2], [1, 1.25, 2]]
+
+
 def test_each_file_is_a_sequence(run):
     files = {
         "a.csv.gz": gzip.compress(b"u,v\n1,2\n3,4\n"),

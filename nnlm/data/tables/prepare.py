@@ -175,7 +175,8 @@ class _Builder:
                 f"{table.name}: its features would be {_listing(names)}, but the first file's are "
                 f"{_listing(first)}; choose them with --features"
             )
-        return [columns[names.index(name)] for name in first]
+        by_name = dict(zip(names, columns, strict=True))
+        return [by_name[name] for name in first]
 
     def _open_streams(self, table: Table, streams: dict[str, list[int]]) -> None:
         for name, columns in list(streams.items()):
