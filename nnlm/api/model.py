@@ -32,7 +32,7 @@ from nnlm.metrics.errors import ErrorRules, ErrorUnit
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
-from nnlm.network.checkpoint import Checkpoint, save_checkpoint
+from nnlm.network.checkpoint import Checkpoint
 from nnlm.runtime import stepping
 from nnlm.runtime.predict import Prediction, at_input_rate, predictions
 from nnlm.runtime.runtime import Runtime
@@ -86,9 +86,13 @@ class Model:
 
     @in_turn
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a checkpoint with the current parameters."""
+        """Write a checkpoint with the current parameters, or safetensors if the suffix says so."""
+        from nnlm.network.model_files import save_model
+
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
-        save_checkpoint(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
+        if broken := [name for name in values if not np.isfinite(values[name]).all()]:
+            raise InputError(f"'{broken[0]}' is not finite, so {path} would not load; give other parameters")
+        save_model(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
 
     def output_name(self, name: str | None) -> str:
         """The output of this name, or the first."""
@@ -389,13 +393,17 @@ class Model:
         split = self.config.data.validated_key
         original, digest = self.config.data.paths[split], self._progress.get("digests", {}).get(split)
         copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
-        for path in filter(Path.exists, (*copies, original)):
+        # A saved model has only the file's name, and without a digest any file of that name would pass.
+        originals = [original] if digest or original.is_absolute() else []
+        for path in filter(Path.exists, (*copies, *originals)):
             with self.open(path) as corpus:
                 if not self.config.data.valid and "valid" not in corpus.streams:
                     raise InputError(f"{self.path} has no validation data; give DATA")
                 if digest is None or corpus.digest() == digest:  # an untrained model has no digests
                     yield corpus
                     return
+        if not original.is_absolute():
+            raise InputError(f"{self.path} does not say where its validation set, {original}, is; give DATA")
         if original.exists():
             raise InputError(
                 f"{original} has changed since it was this model's validation set; name it as DATA"

@@ -8,7 +8,7 @@ import click
 
 from nnlm.cli.options import PATH, checkpoint_argument, choose_format
 from nnlm.errors import InputError
-from nnlm.outputs import is_stream, note_output
+from nnlm.outputs import is_stream
 
 if TYPE_CHECKING:
     from nnlm.network.checkpoint import Checkpoint
@@ -18,6 +18,8 @@ _ONNX_FORMATS = ("onnx", "sherpa", "sherpa-online", "sherpa-ctc")
 
 
 def _tokens_path(output: Path, given: Path | None) -> Path:
+    from nnlm.formats.suffixes import check_suffix
+
     if given is None and is_stream(output):
         raise InputError(
             "sherpa-ctc also writes a list of tokens; with a stream as OUT, give --write-tokens FILE"
@@ -25,7 +27,7 @@ def _tokens_path(output: Path, given: Path | None) -> Path:
     tokens = given or output.parent / f"{output.stem}.tokens.txt"
     if os.path.realpath(tokens) == os.path.realpath(output):
         raise InputError(f"--write-tokens {tokens} is also OUT; give it another name")
-    note_output(tokens)
+    check_suffix(tokens, "a list of tokens", ".txt")
     return tokens
 
 
@@ -93,9 +95,9 @@ def export(
     Example:
       nnlm export exp/ptb model.onnx
     """
-    from nnlm.export.tensors import export_safetensors
     from nnlm.export.vectors import export_vectors
-    from nnlm.network.checkpoint import load_checkpoint
+    from nnlm.formats.suffixes import check_suffix
+    from nnlm.network.model_files import load_model, save_tensors, without_paths
 
     if sherpa and kind not in (None, "onnx", "sherpa"):
         raise InputError(f"--sherpa is short for --format sherpa; leave it out, or --format {kind}")
@@ -109,10 +111,11 @@ def export(
             raise InputError(
                 f"{option} {value} is for a recognizer; leave it out, or give --format sherpa-ctc"
             )
-    loaded = load_checkpoint(checkpoint)
-    note_output(output)
+    loaded = without_paths(load_model(checkpoint))
+    content = "onnx" if kind in _ONNX_FORMATS else kind
+    check_suffix(output, content, *(suffix for suffix in _FORMATS if _FORMATS[suffix] == content))
     if kind == "safetensors":
-        export_safetensors(loaded, output)
+        save_tensors(loaded, output)
     elif kind == "word2vec":
         export_vectors(loaded, output, layer)
     else:

@@ -89,6 +89,7 @@ def predict(
         raise click.UsageError(f"--probabilities does not apply to the format {kind}")
     for path in filter(None, (destination.path, destination.script)):
         note_output(path)
+    _check_suffix(destination, kind)
     model = load(checkpoint, device=device, threads=threads)
     graph, name = model.graph, model.output_name(layer)
     with model.open(data, **speech) as corpus:
@@ -108,6 +109,16 @@ def predict(
                     speech_predictions.write_text(pieces, graph, name, keys, file)
                 else:
                     predictions.write_table(pieces, graph, keys, file, "," if kind == "csv" else "\t")
+
+
+def _check_suffix(destination: "Destination", kind: str) -> None:
+    from nnlm.formats.suffixes import HDF5, check_suffix
+
+    if kind == "ark":
+        destination.check_suffix("Kaldi's matrices")
+    else:
+        suffixes = {"hdf5": HDF5, "text": (".txt", ".ark")}.get(kind, (f".{kind}", ".txt"))
+        check_suffix(destination.path, kind, *suffixes)
 
 
 def _choose_format(destination: "Destination", given: str | None) -> str:

@@ -4,6 +4,7 @@ Signals stay float32. Quantizing them takes a range from the whole chunk, so tha
 later frames and on the other sequences of its batch.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple, final
 
@@ -36,13 +37,21 @@ def _is_packable(weights: HostArray) -> bool:
     return weights.dtype == np.float32 and weights.ndim > 1 and bool(np.isfinite(weights).all())
 
 
-def rounded(checkpoint: Checkpoint) -> Checkpoint:
-    """The model whose matrices eight bits hold exactly. Each has as many scales as its longer side."""
+def matrices(checkpoint: Checkpoint) -> list[str]:
+    """The parameters that are worth rounding."""
     biases = {node.parameters.get("bias") for node in checkpoint.graph.nodes.values()}
+    return [
+        name
+        for name, weights in checkpoint.parameters.items()
+        if name not in biases and _is_packable(weights) and min(weights.shape) >= _FEWEST
+    ]
+
+
+def rounded(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
+    """The model with these matrices rounded to eight bits. Each has as many scales as its longer side."""
     parameters = dict(checkpoint.parameters)
-    for name, weights in parameters.items():
-        if name not in biases and _is_packable(weights) and min(weights.shape) >= _FEWEST:
-            parameters[name] = _pack(weights, int(np.argmin(weights.shape))).values
+    for name in names:
+        parameters[name] = _pack(parameters[name], int(np.argmin(parameters[name].shape))).values
     return replace(checkpoint, parameters=parameters)
 
 

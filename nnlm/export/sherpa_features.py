@@ -50,7 +50,7 @@ def matching_frontend(features: StreamSpec) -> Frontend:
         )
     if frontend.snip_edges:
         log.warning(
-            "sherpa-onnx's frames start 7.5 ms before this model's, so some transcripts will differ from "
-            "nnlm's; for the same frames, prepare the corpus with --no-snip-edges"
+            "sherpa-onnx's frames start 7.5 ms before this model's, so it gives nnlm's result for a "
+            "recording that starts that much earlier; for the same frames, prepare with --no-snip-edges"
         )
     return frontend

@@ -21,6 +21,12 @@ def _next_token_output(graph: Graph) -> str:
         raise InputError("sherpa-onnx takes a causal language model that reads only 'tokens'; use plain ONNX")
     if graph.schema[TOKENS].backward:
         raise InputError("sherpa-onnx takes a forward model, and this one was trained with data.reverse")
+    spec = graph.schema[TOKENS]
+    if (first := spec.symbols[0]) in (END, spec.units.unknown):  # a transducer's id 0 is its blank
+        raise InputError(
+            f"this model's id 0 is {first}, so its ids are not a sherpa-onnx recognizer's; prepare its "
+            "training text with the recognizer's --vocab or --sentencepiece, or use plain ONNX"
+        )
     return output
 
 

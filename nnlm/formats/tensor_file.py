@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, import_extra
-from nnlm.outputs import note_input
+from nnlm.files import scratch_folder
+from nnlm.formats.compressed import open_bytes
+from nnlm.formats.kaldi_tables import READ_ERRORS
+from nnlm.outputs import format_suffix, is_compressed, note_input
 
 _REALS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def is_tensor_file(path: Path) -> bool:
     """By its name, or by its start: the header's length in eight bytes, and then JSON."""
-    if path.suffix == ".safetensors":
+    if format_suffix(path) == ".safetensors":
         return not path.is_dir()
     try:
         if not path.is_file():
@@ -29,19 +32,25 @@ def is_tensor_file(path: Path) -> bool:
 
 
 @contextmanager
-def _library(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[tuple[Any, Path]]:
+    """The library, and a name under which it can read the file."""
     safetensors = import_extra("safetensors", "export")
     if not path.is_file():
         raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
     note_input(path)
     try:
-        yield safetensors
-    except (safetensors.SafetensorError, OSError) as error:
+        if is_compressed(path):
+            with scratch_folder() as folder, open_bytes(path) as file:
+                (folder / "unpacked").write_bytes(file.read())
+                yield safetensors, folder / "unpacked"
+        else:
+            yield safetensors, path
+    except (safetensors.SafetensorError, *READ_ERRORS) as error:
         raise InputError(f"{path} cannot be read as safetensors ({error})") from None
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with _library(path) as safetensors, safetensors.safe_open(path, "numpy") as file:
+    with _opened(path) as (safetensors, plain), safetensors.safe_open(plain, "numpy") as file:
         return dict(file.metadata() or {})
 
 
@@ -55,8 +64,8 @@ def saved_config(metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def read_tensors(path: Path) -> dict[str, NDArray[np.float32]]:
-    with _library(path) as safetensors:
-        stored = safetensors.deserialize(path.read_bytes())  # its NumPy reader lacks bfloat16
+    with _opened(path) as (safetensors, plain):
+        stored = safetensors.deserialize(plain.read_bytes())  # its NumPy reader lacks bfloat16
     tensors = {}
     for name, tensor in sorted(stored):
         kind = tensor["dtype"]

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnxruntime.quantization import quantize_dynamic
-from runs import nnlm
+from runs import nnlm, refusal
 from test_export_command import saved, speech_model
 
 from nnlm.export.int8 import packed_exactly
@@ -67,12 +67,30 @@ def test_only_what_eight_bits_hold_is_packed():
     assert packed_exactly(weights) is None
 
 
-def test_harmful_rounding_is_warned_of():
-    model = saved("model.layers=[{type: embedding, size: 8}, {type: linear, size: 8}, {type: softmax}]")
-    assert "leave out --int8" not in nnlm("export", "model.h5", "small.onnx", "--int8").stderr
+def fragile(*layers):
+    """Its linear layer has a tiny input with huge weights, beside which the others round to nothing."""
+    Path("tokens.txt").write_text("\n".join("abcdefghijklmnop"))
+    model = saved(f"model.layers=[{', '.join(layers)}]", "data.vocabulary.file=tokens.txt")
     values, table = model.parameters, 8 * len(model.vocabulary)
-    values[:table:8] *= 1e-3  # a tiny input with huge weights, beside which the others round to nothing
+    values[:table:8] *= 1e-3
     values[table : table + 8] *= 1e3
     model.parameters = values
     model.save("model.h5")
-    assert "leave out --int8" in nnlm("export", "model.h5", "small.onnx", "--int8").stderr
+    return model
+
+
+FRAGILE = "{type: embedding, size: 8}", "{type: linear, size: 8}"
+
+
+def test_matrices_that_rounding_would_harm_stay_float32():
+    model = fragile(*FRAGILE, "{type: softmax}")
+    assert "linear1.weight" in nnlm("export", "model.h5", "small.onnx", "--int8").stderr
+    tokens = np.arange(len(model.vocabulary))
+    found = onnxruntime.InferenceSession("small.onnx").run(None, {"tokens": tokens[None]})[0][0]
+    expected, _ = model.step(tokens)
+    assert 0 < np.sqrt(np.square(found - expected).mean() / expected.var(0).mean()) < 0.05
+
+
+def test_int8_is_refused_if_it_harms_every_matrix():
+    fragile(*FRAGILE, "{type: linear, size: 4}", "{type: softmax}")
+    assert "leave out --int8" in refusal("export", "model.h5", "small.onnx", "--int8")

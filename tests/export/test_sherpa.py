@@ -71,8 +71,8 @@ def with_tail(samples):
     return np.pad(samples, (0, int(metadata("asr.onnx")["tail_padding_ms"]) * RATE // 1000))
 
 
-def own_transcript(model, samples, symbols):
-    frontend = Frontend(sample_rate=RATE, mel_bins=BINS, high_frequency=-400, snip_edges=False)
+def own_transcript(model, samples, symbols, snip_edges=False):
+    frontend = Frontend(sample_rate=RATE, mel_bins=BINS, high_frequency=-400, snip_edges=snip_edges)
     features = np.concatenate(list(Filterbank(frontend).extract([samples], RATE, 0)))
     features = features[features.max(1) > -15]  # without the tail
     features[features < np.log(128)] = np.log(128) - 1  # sherpa-onnx's floor, on the 16-bit scale
@@ -108,6 +108,17 @@ def test_digital_silence_is_blank_and_spoils_no_state():
     )
     assert nothing == []
     assert len("".join(twice)) > 1.5 * len("".join(once)) > 0
+
+
+def test_snipped_edges_give_the_result_for_a_recording_that_starts_earlier():
+    model = recognizer_model("--high-frequency", -400)
+    nnlm(*CTC)
+    samples, symbols = (
+        with_tail(babble(3, 30)),
+        [each.replace("<space>", " ") for each in model.vocabulary[1:]],
+    )
+    earlier = np.pad(samples, (120, 0), "symmetric")  # 7.5 ms
+    assert transcripts([samples]) == [own_transcript(model, earlier, symbols, snip_edges=True)] != [[]]
 
 
 def test_features_that_sherpa_cannot_compute_are_refused():
@@ -187,8 +198,16 @@ def test_sherpa_fuses_the_online_lms_own_scores():
     np.testing.assert_allclose(recognizer.lm_probs(stream), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["sherpa", "sherpa-online"])
+def test_a_language_model_with_ids_of_its_own_is_refused(kind):
+    saved()
+    assert "id 0 is </s>" in refusal("export", "model.h5", "lm.onnx", "--format", kind)
+
+
 def test_the_online_lm_stops_a_caller_that_does_not_fuse():
-    saved("model.layers=[{type: embedding, size: 2}, {type: softmax}]")  # it has no state
+    Path("tokens.txt").write_text("<blk> 0\na 1\nb 2\n")
+    stateless = "model.layers=[{type: embedding, size: 2}, {type: softmax}]"
+    saved(stateless, "data.vocabulary.file=tokens.txt")
     nnlm("export", "model.h5", "lm.onnx", "--format", "sherpa-online")
     zeros = np.zeros((1, 1, 1), np.float32)
     with pytest.raises(Exception, match="needs shallow fusion"):
