@@ -89,7 +89,6 @@ def predict(
         raise click.UsageError(f"--probabilities does not apply to the format {kind}")
     for path in filter(None, (destination.path, destination.script)):
         note_output(path)
-    _check_suffix(destination, kind)
     model = load(checkpoint, device=device, threads=threads)
     graph, name = model.graph, model.output_name(layer)
     with model.open(data, **speech) as corpus:
@@ -111,19 +110,13 @@ def predict(
                     predictions.write_table(pieces, graph, keys, file, "," if kind == "csv" else "\t")
 
 
-def _check_suffix(destination: "Destination", kind: str) -> None:
+def _choose_format(destination: "Destination", given: str | None) -> str:
     from nnlm.formats.suffixes import HDF5, check_suffix
 
-    if kind == "ark":
-        destination.check_suffix("Kaldi's matrices")
-    else:
-        suffixes = {"hdf5": HDF5, "text": (".txt", ".ark")}.get(kind, (f".{kind}", ".txt"))
-        check_suffix(destination.path, kind, *suffixes)
-
-
-def _choose_format(destination: "Destination", given: str | None) -> str:
     if not destination.is_table:
         kind = choose_format(destination.path, given, _FORMATS, streamed="csv")
+        suffixes = {"hdf5": HDF5, "ark": (".ark",), "text": (".txt", ".ark")}.get(kind, (f".{kind}", ".txt"))
+        check_suffix(destination.path, kind, *suffixes)
         if kind == "hdf5":
             check_hdf5_output(destination.path)
         return kind

@@ -9,7 +9,6 @@ from typing import IO, Any, NamedTuple, final
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
-from nnlm.formats.suffixes import check_suffix
 from nnlm.outputs import KALDI_SPECIFIER, is_compressed, is_stream, open_output
 
 _OPTIONS = {"ark", "scp", "t", "b", "f", "nf", "p"}  # the last three need no action
@@ -20,12 +19,6 @@ class Destination(NamedTuple):
     is_table: bool = False  # whether it was named by a specifier
     text: bool = False
     script: Path | None = None  # the scp that indexes the archive
-
-    def check_suffix(self, content: str) -> None:
-        if self.text:
-            check_suffix(self.path, f"{content} as text", ".ark", ".txt")
-        else:
-            check_suffix(self.path, f"{content} in binary", ".ark")
 
 
 def parse_destination(given: Path) -> Destination:

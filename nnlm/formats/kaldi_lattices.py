@@ -17,6 +17,7 @@ from nnlm.formats.ark_writer import Destination
 from nnlm.formats.kaldi_tables import READ_ERRORS, read_table
 from nnlm.formats.lattice import FINAL, NO_WORD, Arcs, Lattice
 from nnlm.formats.problems import BadUtterance
+from nnlm.formats.suffixes import check_suffix
 from nnlm.outputs import is_stream, open_output
 
 FST_MARK = b"\xd6\xfd\xb2\x7e"
@@ -254,7 +255,8 @@ def _binary(arcs: Arcs) -> Iterator[bytes]:
 @contextmanager
 def open_lattices(destination: Destination, words: Mapping[int, str] | None) -> Iterator[LatticeWriter]:
     """Without `words`, a table of the words that were written goes beside the archive."""
-    destination.check_suffix("Kaldi's lattices")
+    if not destination.is_table:  # a specifier means what it does to Kaldi, whatever the name
+        check_suffix(destination.path, "Kaldi's lattices in binary", ".ark")
     if words is None and is_stream(destination.path):
         raise InputError(
             "Kaldi's lattices hold word ids, and a stream has no place for their table; give --words"

@@ -59,7 +59,7 @@ def test_the_flat_vector_follows_the_shapes_and_is_saved(trained):
     model.parameters = model.parameters / 2
     model.save("half.h5")
     assert all(np.array_equal(value, saved[name] / 2) for name, value in weights("half.h5").items())
-    assert evaluate("half.h5") == model.evaluate() != evaluate("run")
+    assert evaluate("half.h5") == model.evaluate("valid.txt") != evaluate("run", "valid.txt")
 
 
 def test_a_built_model_is_where_training_starts():

@@ -83,13 +83,7 @@ def test_a_format_that_contradicts_the_suffix_is_refused():
     for name, kind in ("m.onnx", "safetensors"), ("m.h5", "onnx"), ("m.vec.gz", "onnx"), ("m.pt", "word2vec"):
         assert "does not stand for" in refusal("export", "model.h5", name, "--format", kind)
     predict = "predict", "model.h5", "test.txt", *ONE_CORE, "-o"
-    for output in (
-        "p.h5 --format=csv",
-        "p.csv --format=tsv",
-        "p.npy --format=hdf5",
-        "ark:p.txt",
-        "ark,t:p.csv",
-    ):
+    for output in ("p.h5 --format=csv", "p.csv --format=tsv", "p.npy --format=hdf5", "p.txt --format=ark"):
         assert "does not stand for" in refusal(*predict, *output.split())
     for output in "p.txt --format=tsv", "ark,t:p.txt", "p.out --format=ark":
         nnlm(*predict, *output.split())
