@@ -19,7 +19,7 @@ for extra in "" "$@"; do
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "installing nnlm${extra:+[$extra]} into .venv" >&2
     if [ "$extra" = test ]; then # the two slowest, side by side
-      install --no-deps kenlm &
+      install --no-deps "$(grep -o 'kenlm>=[^"]*' pyproject.toml)" &
       install "$(grep -o 'torch==[0-9.]*' pyproject.toml)"
       wait $!
     fi
