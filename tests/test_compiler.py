@@ -52,23 +52,37 @@ def run_jobs(folder, *types, cache="cache"):
 
 
 def test_jobs_share_a_cache_that_survives_damage_and_follows_the_source(tmp_path):
-    first = run_jobs(tmp_path, "int8", "float32", "float32")
-    assert [output.split()[-2] for output in first] == ["-56", "200.0", "200.0"]
-    assert first[0].startswith("compiling CPU kernels on")
+    first = run_jobs(tmp_path, "int8", "float32", "float32", "float32")
+    assert [output.split()[-2] for output in first] == ["-56", "200.0", "200.0", "200.0"]
+    assert "compiling CPU kernels on" in first[0]
+    assert "".join(first[1:]).count("compiling CPU kernels on") == 1
     assert run_jobs(tmp_path, "int8", "float32") == ["-56 False\n", "200.0 False\n"]
 
     for path in tmp_path.rglob("*.o"):
         path.write_bytes(path.read_bytes()[:100])
-    assert run_jobs(tmp_path, "int8") == first[:1]
+    (again,) = run_jobs(tmp_path, "int8")
+    assert again.startswith("compiling CPU kernels on") and again.endswith("-56 False\n")
 
     (tmp_path / "doubling.py").write_text("def double(x):\n    x[0] += x[0] + 1\n")
     assert run_jobs(tmp_path, "int8")[0].endswith("-55 False\n")
 
 
-def test_a_job_runs_where_nothing_can_be_written(tmp_path):
+def test_a_job_runs_where_nothing_can_be_written(tmp_path, monkeypatch):
     """Not even root can make a folder under a file."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "job.py"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "job.py"))
+    (tmp_path / "job.py").write_text(
+        f"from nnlm.compiler import cache\ncache._BESIDE_PACKAGE = cache.Path(__file__)\n{JOB}"
+    )
+    (tmp_path / "doubling.py").write_text("def double(x):\n    x[0] *= 2\n")
     (output,) = run_jobs(tmp_path, "int64", cache="job.py")
-    assert "NUMBA_CACHE_DIR" in output and output.endswith("200 False\n")
+    assert "cannot be cached" in output and output.endswith("200 False\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's placing of memory")
+def test_code_finds_its_constants_when_free_pages_lie_far_apart():
+    job = subprocess.run([sys.executable, ROOT / "tests/far_sections.py"], capture_output=True, text=True)
+    assert (job.returncode, job.stdout) == (0, "33\n"), job.stderr
 
 
 @pytest.mark.parametrize(("megabytes", "processes"), [(300, 1), (1024, 2), (64_000, 8)])

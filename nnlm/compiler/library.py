@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def _file_name(function: Function) -> str:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler()
+    """JITLink keeps an object's sections together. The older linker aborts on ARM if they land 4 GB apart."""
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _link(function: Function, code: bytes) -> None:
@@ -82,23 +84,27 @@ def compiler_processes() -> int:
     return max(1, min(usable_cores(), _MOST_PROCESSES, usable_memory() // 2 // _PROCESS_BYTES))
 
 
+def _is_linked(function: Function) -> bool:
+    """Whether it is, once the cache has been tried."""
+    if function not in _addresses and (code := cache.read(_file_name(function))):
+        _link(function, code)
+    return function in _addresses
+
+
 def load(functions: Iterable[Function]) -> None:
     """Those that the cache lacks are compiled side by side, so ask for many at once."""
-    missing = []
-    for function in dict.fromkeys(functions):
-        if function not in _addresses:
-            if code := cache.read(_file_name(function)):
-                _link(function, code)
-            else:
-                missing.append(function)
-    if missing:
-        from nnlm.compiler.workers import compile_all
+    missing = list(filterfalse(_is_linked, dict.fromkeys(functions)))
+    if not missing:
+        return
+    with cache.turn_to_compile(is_done=lambda: all(map(_is_linked, missing))):
+        if missing := list(filterfalse(_is_linked, missing)):
+            from nnlm.compiler.workers import compile_all
 
-        processes = compiler_processes()
-        _announce(processes)
-        for function, code in zip(missing, compile_all(missing, processes), strict=True):
-            cache.write(_file_name(function), code)
-            _link(function, code)
+            processes = compiler_processes()
+            _announce(processes)
+            for function, code in zip(missing, compile_all(missing, processes), strict=True):
+                cache.write(_file_name(function), code)
+                _link(function, code)
 
 
 def address(function: Function) -> int:
