@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from types import ModuleType
 
+KENLM_COMPILES = sys.version_info < (3, 13)  # as the extra `ngram` says
+
 
 class InputError(ValueError):
     """The user's input is wrong. The message names the file, line or key, the cause and the mend."""
@@ -31,10 +33,20 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or say how to install or repair it."""
+    package, install = module.partition(".")[0], f"{sys.executable} -m pip install"
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    # A build for another NumPy, or a missing system library, fails in any of these ways.
+    except (ImportError, AttributeError, OSError, TypeError, ValueError) as error:
+        if not isinstance(error, ModuleNotFoundError) or error.name not in (module, package):
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            raise InputError(
+                f"{package} is installed, but fails to import ({cause}); try: {install} --upgrade {package}"
+            ) from None
+    if package == "kenlm" and not KENLM_COMPILES:
         raise InputError(
-            f"this needs {module} ({error}); run: {sys.executable} -m pip install 'nnlm[{extra}]'"
-        ) from None
+            "n-gram models need kenlm, whose release 0.3.0 does not compile on Python 3.13 or later; "
+            "install nnlm and its extra 'ngram' under Python 3.11 or 3.12"
+        )
+    raise InputError(f"this needs {module}, which is not installed; run: {install} 'nnlm[{extra}]'")

@@ -1,5 +1,9 @@
 """The devices that tests run on, and the folders that they work in."""
 
+import importlib.util
+import sys
+from types import ModuleType
+
 import numpy as np
 import pytest
 from cuda_twin import TwinDriver
@@ -8,6 +12,17 @@ from runs import write_project
 
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice, open_cuda
+from nnlm.errors import KENLM_COMPILES
+
+
+def _skip_without_kenlm(*_):
+    pytest.skip("KenLM does not compile on this Python")
+
+
+# A test then skips once it uses KenLM, also by way of a command. On older Pythons, its absence is a failure.
+if not KENLM_COMPILES and not importlib.util.find_spec("kenlm"):
+    sys.modules["kenlm"] = stand_in = ModuleType("kenlm")
+    stand_in.Config = stand_in.Model = _skip_without_kenlm
 
 
 def pytest_addoption(parser):

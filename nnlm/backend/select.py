@@ -1,7 +1,10 @@
 """Turn --device and --threads into a device."""
 
+import importlib.util
 import logging
 import re
+import shutil
+from pathlib import Path
 
 from nnlm.backend.device import Device
 from nnlm.backend.ranks import Ranks
@@ -9,13 +12,20 @@ from nnlm.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_DRIVER = Path("/dev/nvidiactl")
+
+
+def _expects_gpu() -> bool:
+    """Whether CuPy or NVIDIA's driver is there, so that the user would wonder why the CPU is taken."""
+    return bool(_DRIVER.exists() or shutil.which("nvidia-smi") or importlib.util.find_spec("cupy"))
+
 
 def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | None = None) -> Device:
     """`auto` takes a working GPU if every rank has one of its own; `cuda` is an error without one."""
     match, ranks = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name.lower()), ranks or Ranks()
     if not match:
         raise InputError(f"--device {name}: choose from auto, cpu, cuda or cuda:N")
-    gpu = None
+    gpu, why_not = None, ""
     if match[0] != "cpu":
         from nnlm.backend.cuda import open_cuda
 
@@ -24,7 +34,7 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
         except InputError as error:
             if match[0] != "auto":
                 raise
-            log.debug("no GPU: %s", error)
+            why_not = str(error) if _expects_gpu() else ""
     device: Device
     shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1 and gpu is not None
     if shared and match[0] != "auto":
@@ -33,9 +43,12 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
         from nnlm.backend.cpu.device import CpuDevice
 
         device = CpuDevice(threads, ranks)
+        if gpu is not None:
+            why_not = "not every rank has a working one of its own"
     else:
         device = gpu
         if ranks.size > 1:
             gpu.connect(ranks)
-    log.info("device: %s%s", device.description, f", on each of {ranks.size} ranks" * (ranks.size > 1))
+    on_ranks = f", on each of {ranks.size} ranks" * (ranks.size > 1)
+    log.info("device: %s%s%s", device.description, on_ranks, why_not and f"; no GPU is used: {why_not}")
     return device
