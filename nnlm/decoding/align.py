@@ -11,9 +11,10 @@ from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import UNSPACED
-from nnlm.decoding.word_times import frames_needed, timed_words
+from nnlm.decoding.word_times import timed_words
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord
+from nnlm.formats.problems import BadUtterance
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.runtime.predict import Prediction
@@ -75,14 +76,14 @@ def align(
         key = keys[sequence] if keys else str(sequence)
         ids = stream.take(np.arange(*stream.offsets[sequence : sequence + 2]))
         log_probs, labels = np.concatenate([part.outputs[name] for part in parts]), columns[ids]
-        if len(log_probs) < (needed := frames_needed(labels)):
-            problem = f"'{key}' has {len(log_probs):,} frames, and its transcript needs {needed:,}"
+        log_probs = np.column_stack([log_probs, log_probs[:, 1:].max(axis=1)])  # for those that it lacks
+        try:
+            words = timed_words(log_probs, labels, [names[at] for at in ids], spell, seconds)
+        except BadUtterance as problem:
             if not skip_bad:
-                raise InputError(f"{corpus.path}: {problem}; correct it, or leave it out with --skip-bad")
-            log.warning("%s; it is left out", problem)
-            continue
-        any_symbol = log_probs[:, 1:].max(axis=1)
-        words = timed_words(
-            np.column_stack([log_probs, any_symbol]), labels, [names[at] for at in ids], spell, seconds
-        )
-        yield key, words
+                raise InputError(
+                    f"{corpus.path}: '{key}' {problem}; correct it, or leave it out with --skip-bad"
+                ) from None
+            log.warning("'%s' %s; it is left out", key, problem)
+        else:
+            yield key, words

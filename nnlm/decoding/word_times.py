@@ -5,54 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.decoding.ctc.forced_path import forced_path
 from nnlm.formats.ctm import CtmWord
-
-_MOVES_HELD = 1 << 26  # bytes. A longer utterance is worked out twice, a block of frames at a time
-_IMPOSSIBLE = -1e30  # stands for a log-probability of -inf, so that such a path still beats no path
-
-
-def frames_needed(labels: HostArray) -> int:
-    """A blank must part two labels that are alike."""
-    return len(labels) + int((labels[1:] == labels[:-1]).sum())
-
-
-def forced_path(log_probs: HostArray, labels: HostArray, blank: int = 0) -> HostArray:
-    """For each frame, which of the labels it belongs to, or -1 for a blank.
-
-    log_probs is [frames, symbols], with at least `frames_needed`, and `labels` are its columns.
-    """
-    # State 2k + 1 is label k, and the even ones are the blanks around them.
-    columns = np.full(2 * len(labels) + 1, blank)
-    columns[1::2] = labels
-    skip = np.full(len(columns), -np.inf)  # the cost of coming from two states back
-    skip[3::2] = np.where(labels[1:] != labels[:-1], 0, -np.inf)
-
-    def advance(scores: HostArray, frames: HostArray) -> tuple[HostArray, HostArray]:
-        """The scores after these frames, and how many states back each frame's best way in starts."""
-        moves, ways = np.empty((len(frames), len(columns)), np.int8), np.full((3, len(columns)), -np.inf)
-        for move, frame in zip(moves, frames, strict=True):
-            ways[0], ways[1, 1:], ways[2, 2:] = scores, scores[:-1], scores[:-2] + skip[2:]
-            move[:] = ways.argmax(axis=0)
-            scores = ways.max(axis=0) + np.maximum(frame.astype(np.float64), _IMPOSSIBLE)[columns]
-        return scores, moves
-
-    # 1. Forward, keeping the scores at the start of each block.
-    size = max(1, _MOVES_HELD // len(columns))
-    scores, moves = np.append(0, np.full(len(columns) - 1, -np.inf)), np.empty((0, 0), np.int8)
-    starts = []
-    for first in range(0, len(log_probs), size):
-        starts.append((first, scores))
-        scores, moves = advance(scores, log_probs[first : first + size])
-
-    # 2. Backward, from the better of the two last states.
-    state, states = len(columns) - 1 - int(scores[::-1][:2].argmax()), np.empty(len(log_probs), np.int64)
-    for first, before in reversed(starts):
-        if first + size < len(log_probs):
-            _, moves = advance(before, log_probs[first : first + size])
-        for frame in reversed(range(len(moves))):
-            states[first + frame] = state
-            state -= int(moves[frame, state])
-    return np.where(states % 2, states // 2, -1)
 
 
 def _word_ranges(symbols: Sequence[str], spell: Callable[[Iterable[str]], list[str]]) -> Iterator[slice]:
@@ -63,7 +17,7 @@ def _word_ranges(symbols: Sequence[str], spell: Callable[[Iterable[str]], list[s
             continue
         if start == stop:
             start = index
-        elif len(spell(symbols[start : index + 1])) > len(spell(symbols[start:stop])):
+        elif len(spell(symbols[stop - 1 : index + 1])) > len(spell(symbols[stop - 1 : stop])):
             yield slice(start, stop)
             start = index
         stop = index + 1

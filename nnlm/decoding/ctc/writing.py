@@ -12,6 +12,7 @@ from nnlm.decoding.ctc.tally import Tally
 from nnlm.decoding.ctc.utterances import Utterance
 from nnlm.errors import InputError
 from nnlm.formats.ctm import ctm_lines
+from nnlm.formats.problems import BadUtterance
 from nnlm.outputs import is_stream, open_output
 from nnlm.progress import ProgressBar
 
@@ -72,7 +73,10 @@ def decode_set(
         if outputs.nbest:
             outputs.nbest.write(key, transcripts)
         if outputs.ctm:
-            timed = search.alphabet.timed_words(scores, symbols, outputs.frame_seconds)
+            try:
+                timed = search.alphabet.timed_words(scores, symbols, outputs.frame_seconds)
+            except BadUtterance as problem:
+                raise InputError(f"'{key}' {problem}; cut it into shorter utterances") from None
             outputs.ctm.write(ctm_lines(key, timed).encode())
     if 2 * oovs > words + 10:
         log.warning(
