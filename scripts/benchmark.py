@@ -112,7 +112,8 @@ class Race:
         yield f"{speeds[0] / fastest:.2f} times the fastest PyTorch"
         yield f"{1 - speeds[0] / limit:.0%} of a step is outside the products"
         if self.options.device == "cpu":
-            yield f"{speeds[0] / peak:.0%} of the multiply-add peak; the products alone reach {limit / peak:.0%}"
+            own, products = speeds[0] / peak, limit / peak
+            yield f"{own:.0%} of the multiply-add peak; the products alone reach {products:.0%}"
 
 
 def compare(name, options):
@@ -165,7 +166,11 @@ def follow(name, options):
 @click.option("--lm", type=PATH, help="For decoding: a network to fuse as well.")
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
 @click.option(
-    "--batch-size", "sizes", type=int, multiple=True, help="Lanes a step; by default the config's. Repeatable."
+    "--batch-size",
+    "sizes",
+    type=int,
+    multiple=True,
+    help="Lanes a step; by default the config's. Repeatable.",
 )
 @click.option(
     "--precision", type=click.Choice(LOSS_TOLERANCES), default="float32", help="Of a GPU's products."

@@ -1,5 +1,7 @@
 """What the CUDA device does to a recorded program: branches, packs in loops, and bfloat16 operands."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,10 @@ import torch
 from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.cuda.bfloat16 import round_to_bfloat16
 from nnlm.backend.cuda.branches import place_in_streams
+from nnlm.backend.cuda.driver import check_supported
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
+from nnlm.errors import InputError
 
 
 def as_bfloat16(values):
@@ -93,3 +97,17 @@ def test_bfloat16_products_round_their_operands_again_when_they_change(cuda, wid
         np.testing.assert_allclose(ops.read(first), as_bfloat16(a) @ as_bfloat16(b[1:]), atol=1e-4)
         a[2] += b[0]
         np.testing.assert_allclose(ops.read(second), as_bfloat16(a).T @ as_bfloat16(b), atol=1e-4)
+
+
+def test_a_card_before_ampere_computes_in_float32(cuda):
+    device = CudaDevice(cuda.driver)
+    device.driver = SimpleNamespace(capability=(7, 5))
+    assert [device.has(precision) for precision in ("float32", "tf32", "bfloat16")] == [True, False, False]
+    assert cuda.has("bfloat16")
+
+
+def test_a_card_that_cuda_13_dropped_is_sent_to_cuda_12():
+    check_supported("V100", (7, 0), 12)
+    check_supported("T4", (7, 5), 13)
+    with pytest.raises(InputError, match=r"V100 .* 7.0.*cuda12"):
+        check_supported("V100", (7, 0), 13)

@@ -52,6 +52,7 @@ def column_major(address, scalar, rows, columns, leading, transposed):
 
 class TwinDriver:
     description = "cuda, host twin"
+    capability = 9, 0
 
     def __init__(self):
         self.graph_launches = 0

@@ -23,6 +23,7 @@ from nnlm.backend.device import (
     Device,
     HostArray,
     Loop,
+    Precision,
     Program,
 )
 from nnlm.backend.ranks import Ranks
@@ -104,6 +105,10 @@ class CudaDevice(Device):
         self.description = driver.description
         self._staging = _Staging(driver)
         self._modules: dict[str, Callable[[str], int]] = {}  # by their source
+
+    def has(self, precision: Precision) -> bool:
+        """Tensor cores have taken tf32 and bfloat16 since Ampere."""
+        return precision == "float32" or self.driver.capability >= (8, 0)
 
     def connect(self, ranks: Ranks) -> None:
         """All ranks must call this together."""

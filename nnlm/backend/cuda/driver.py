@@ -14,8 +14,10 @@ from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError, RunError
 
 _INSTALL = (
-    "in nnlm's environment, run: pip install 'nnlm[cuda13]' (or 'nnlm[cuda12]' for a driver older than 580)"
+    "in nnlm's environment, run: pip install 'nnlm[cuda13]' "
+    "(or 'nnlm[cuda12]' for a driver older than 580, or a card older than Turing, such as a V100)"
 )
+_OLDEST_FOR_CUDA_13 = 7, 5  # the compute capability of Turing
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS wants on Hopper
 
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
@@ -38,6 +40,14 @@ def needing(what: str, mend: str) -> Iterator[None]:
         raise InputError(f"--device cuda needs {what} ({cause}); {mend}, or use --device cpu") from error
 
 
+def check_supported(card: str, capability: tuple[int, int], cuda_version: int) -> None:
+    if cuda_version >= 13 and capability < _OLDEST_FOR_CUDA_13:
+        raise InputError(
+            f"{card} has compute capability {capability[0]}.{capability[1]}, which CUDA {cuda_version} has "
+            "dropped; install 'nnlm[cuda12]' in a new environment, or use --device cpu"
+        )
+
+
 @final
 class Driver:
     """One GPU. All work goes into one stream, except within a graph.
@@ -58,14 +68,17 @@ class Driver:
             if index >= count:
                 raise IndexError(f"{count} visible, numbered from 0")
             self._runtime.setDevice(index)
-            self.description = f"cuda:{index}, {self._runtime.getDeviceProperties(index)['name'].decode()}"
+            properties = self._runtime.getDeviceProperties(index)
+            self.description = f"cuda:{index}, {properties['name'].decode()}"
+            self.capability: tuple[int, int] = properties["major"], properties["minor"]
             self.bus: str = self._runtime.deviceGetPCIBusId(index)
             self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
             self._stream = self._streams[0]
             self._pool = cupy.cuda.MemoryPool()  # freed memory is reused in stream order, without a wait
             self._workspaces = [self.allocate(_WORKSPACE_BYTES) for _ in self._streams]
         with needing("NVRTC", _INSTALL):
-            cupy.cuda.nvrtc.getVersion()
+            compiler = cupy.cuda.nvrtc.getVersion()
+        check_supported(self.description, self.capability, compiler[0])
         with needing("cuBLAS", _INSTALL):
             # Not CuPy's binding, which refuses every call during graph capture.
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
