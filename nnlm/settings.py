@@ -1,8 +1,10 @@
 """The base of all settings, and those that both a layer and a whole run may have."""
 
-from typing import Annotated, Any, Literal, Self
+from types import NoneType
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
 from nnlm.errors import suggest
@@ -22,18 +24,27 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
 
+def _is_section(field: FieldInfo) -> bool:
+    """Whether it has keys of its own, and null does not switch it off."""
+    return isinstance(field.default, Settings) and NoneType not in get_args(field.annotation)
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
+    def _check_keys(cls, data: Any) -> Any:
         valid = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data if isinstance(data, dict) else ():
             if key not in valid:
                 context = {"key": str(key), "hint": suggest(str(key), valid)}
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
-        return data
+        if not isinstance(data, dict):
+            return data
+        # An empty section, as in `vocabulary:` or `--set data.vocabulary=null`, has its defaults.
+        sections = [name for name, field in cls.model_fields.items() if _is_section(field)]
+        return {key: value for key, value in data.items() if value is not None or key not in sections}
 
     def plain(self) -> dict[str, Any]:
         """As YAML or JSON would hold it."""

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, final
 
@@ -32,6 +32,16 @@ class Ranks:
     def count_on_node(self, value: object) -> int:
         """How many of this machine's ranks give the same value."""
         return self._node.allgather(value).count(value) if self._mpi else 1
+
+    def check_one_job(self, arguments: Mapping[str, object]) -> None:
+        """A launcher joins its tasks even if they were meant as a sweep, and rank 0's would train alone."""
+        tasks = self._world.allgather(arguments) if self._mpi else []
+        for name in arguments:
+            if any(task[name] != arguments[name] for task in tasks):
+                raise InputError(
+                    f"MPI has joined {self.size} tasks to train one model, but their {name} differs. "
+                    "To train one each, start them with `srun --mpi=none`, or without mpiexec"
+                )
 
     def lanes(self, total: int) -> range:
         """This rank's slice."""

@@ -38,6 +38,9 @@ def train(
 
     ranks = join_ranks()
     with ending_at_once(outlive_terminal=True), ranks.ending_together():
+        ranks.check_one_job(
+            {"working folder": Path.cwd(), "config": path, "--output": output, "--set": settings}
+        )
         if not ranks.leads:
             logging.getLogger("nnlm").setLevel(logging.ERROR)
             return run.follow(open_device(device, threads, ranks))

@@ -107,9 +107,7 @@ def _first_mistake(errors: Sequence[ErrorDetails], data: Any) -> tuple[ErrorDeta
 
 def _saved_section(checkpoint: Path, name: str) -> Any:
     if is_tensor_file(checkpoint):
-        if not (config := saved_config(read_metadata(checkpoint))):
-            raise InputError(f"init_from: {checkpoint} holds weights but no model; add a 'model' section")
-        return config.get(name)
+        return saved_config(read_metadata(checkpoint)).get(name)
     with read_hdf5(checkpoint / "best.h5" if checkpoint.is_dir() else checkpoint, "checkpoint") as file:
         try:
             return json.loads(file["config"][()])[name]
@@ -119,10 +117,13 @@ def _saved_section(checkpoint: Path, name: str) -> Any:
             ) from None
 
 
-def _inherit_model(data: dict[str, Any]) -> None:
+def _inherit(data: dict[str, Any]) -> None:
     """With `init_from`, the architecture need not be typed again, nor the direction in which it reads."""
     source, own = Path(data["init_from"]), Path(str(data["output"]), "last.h5")
-    data["model"] = _saved_section(own if own.exists() and not source.exists() else source, "model")
+    if "model" not in data:
+        data["model"] = _saved_section(own if own.exists() and not source.exists() else source, "model")
+        if data["model"] is None:
+            raise InputError(f"init_from: {source} holds weights but no model; add a 'model' section")
     begun = _saved_section(own if own.exists() else source, "data")
     if isinstance(data.get("data"), dict) and isinstance(begun, dict) and begun.get("reverse"):
         data["data"].setdefault("reverse", True)
@@ -178,8 +179,8 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
     anchor_paths(data, Path.cwd())
     if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
         data["init_from"] = data["training"].pop("init_from")
-    if "model" not in data and isinstance(data.get("init_from"), str):
-        _inherit_model(data)
+    if isinstance(data.get("init_from"), str):
+        _inherit(data)
 
     try:
         return Config.model_validate(data)

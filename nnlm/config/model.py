@@ -74,7 +74,3 @@ class ModelSettings(Settings):
     layers: Entries
     initial: dict[str, StrictFloat | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
     warmup: Natural = 0
-
-    def first_version(self) -> int:
-        """The lowest checkpoint format that has all its types. Unused blocks count, since they are saved."""
-        return max(entry.first_version for each in (self.layers, *self.blocks.values()) for entry in each)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, final
 
-from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from nnlm.backend.device import Precision
 from nnlm.config.corpora import TrainingCorpus, TrainingData, ValidationData
@@ -122,6 +122,8 @@ class TrainingSettings(Settings):
     epochs: Count = 10
     max_steps: Count | None = None
     patience: Count | None = None
+    recoveries: Annotated[Natural, Field(le=20)] = 3  # from divergence or collapse
+    check_learning: bool = True
     checkpoint_every: Count | None = 1000
     validate_every: Count | None = None
     validate_epochs: Count = 1
@@ -146,11 +148,6 @@ class TrainingSettings(Settings):
             raise ValueError("'batch_frames' applies only with gradient: bptt")
         return self
 
-    @model_serializer(mode="wrap")
-    def _without_unset_limit(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Readers of checkpoint format 1 refuse the key."""
-        return {key: value for key, value in dump(self).items() if (key, value) != ("batch_frames", None)}
-
 
 @final
 class VocabularySettings(Settings):
@@ -168,12 +165,6 @@ class VocabularySettings(Settings):
 
     def rule(self) -> VocabularyRule:
         return VocabularyRule(self.size, self.min_count, self.file, self.unknown)
-
-    @model_serializer(mode="wrap")
-    def _without_unset_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Readers of checkpoint format 1 refuse these keys."""
-        unset = ("unknown", UNKNOWN), ("extend", False)
-        return {key: value for key, value in dump(self).items() if (key, value) not in unset}
 
 
 @final
@@ -224,12 +215,6 @@ class DataSettings(Settings):
         training = {key: each.path for key, each in self.training.items()}
         return training | self.validation | ({"test": self.test} if self.test else {})
 
-    @model_serializer(mode="wrap")
-    def _without_unset_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Readers of checkpoint format 1 refuse these keys."""
-        unset = ("reverse", False), ("augment", None)
-        return {key: value for key, value in dump(self).items() if (key, value) not in unset}
-
 
 @final
 class Config(Settings):
@@ -238,12 +223,3 @@ class Config(Settings):
     training: TrainingSettings = TrainingSettings()
     init_from: Path | None = None
     output: Path
-
-    @property
-    def needs_format_2(self) -> bool:
-        """Whether it has settings that readers of checkpoint format 1 do not know."""
-        data = self.data
-        several = data.is_mixture or isinstance(data.valid, dict)
-        return bool(
-            self.training.batch_frames or data.reverse or data.vocabulary.extend or data.augment or several
-        )

@@ -46,7 +46,7 @@ def open_data(
     rule: VocabularyRule | None = None,
     units: Units | UnitSettings | None = None,
 ) -> Iterator[Corpus]:
-    """Text, which may be several files, is prepared into a temporary folder."""
+    """Text, which may be several files, is prepared into a temporary folder. A `rule` is for training."""
     if isinstance(data, Mapping):
         with _in_memory(data) as corpus:
             yield corpus
@@ -61,6 +61,6 @@ def open_data(
             yield corpus
         return
     with scratch_folder() as folder:
-        prepare_text(paths, Path(folder, "text.h5"), rule or VocabularyRule(), units=units)
+        prepare_text(paths, Path(folder, "text.h5"), rule or VocabularyRule(), {}, units, rule is not None)
         with Corpus(Path(folder, "text.h5")) as corpus:
             yield corpus

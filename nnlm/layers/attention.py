@@ -26,7 +26,6 @@ class AttentionShape(Settings):
 class Attention(AttentionShape, Entry):
     """Its projections are layers of their own, so keys and values are what is carried, and can be read."""
 
-    first_version: ClassVar[int] = 2
     type: Literal["attention"] = "attention"
     size: Count | None = None  # by default, the input's width
     bias: bool = True

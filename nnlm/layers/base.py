@@ -102,7 +102,6 @@ class Reads(Enum):
 class Entry(UpdateOverrides):
     """An item in a list of layers."""
 
-    first_version: ClassVar[int] = 1  # of the checkpoint format that has this type
     type: str
     name: Name | None = None
     sources: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(as_list)] = Field(

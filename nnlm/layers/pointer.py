@@ -1,6 +1,6 @@
 """A trained pointer, which lets a language model repeat recent words."""
 
-from typing import ClassVar, Literal, final
+from typing import Literal, final
 
 from nnlm.layers.attention import Heads, Reach
 from nnlm.layers.base import Entry, reads_from
@@ -16,7 +16,6 @@ class Pointer(Entry):
     Added to the input of a tied output layer, that raises those words' scores.
     """
 
-    first_version: ClassVar[int] = 2
     type: Literal["pointer"] = "pointer"
     order: Reach
     words: str  # the layer that has each frame's own word vector

@@ -1,13 +1,15 @@
 """A model's figures on a corpus."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import final
 
 import numpy as np
 
+from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import MASKS, TOKENS
@@ -15,6 +17,7 @@ from nnlm.data.text.units import Units
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
+from nnlm.metrics.priors import PriorFindings
 from nnlm.metrics.reports import (
     CacheReport,
     DynamicReport,
@@ -26,6 +29,7 @@ from nnlm.metrics.reports import (
 )
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
+from nnlm.runtime.findings import Findings
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import Mode
 
@@ -129,10 +133,20 @@ class Evaluator:
             network.ops.zeros(network.space.frames * network.space.lanes, 2 * read_back)
 
     def evaluate(self) -> Evaluation:
+        return self._evaluate(self.sweep)
+
+    def evaluate_priors(self, priors: Mapping[str, HostArray]) -> Evaluation:
+        """The figures of outputs that predict these at every frame. The network does not run."""
+        return self._evaluate(
+            (chunk, {name: PriorFindings(prior, chunk) for name, prior in priors.items()})
+            for chunk in self.sweep.chunks()
+        )
+
+    def _evaluate(self, chunks: Iterable[tuple[Chunk, Mapping[str, Findings | PriorFindings]]]) -> Evaluation:
         lengths = np.diff(self.sweep.examples.offsets)
         left, figures = lengths.copy(), defaultdict[str, dict[str, Figures]](self._new_figures)
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports
-            for chunk, found in self.sweep:
+            for chunk, found in chunks:
                 sequences, counts = np.unique(chunk.sequence[chunk.mask], return_counts=True)
                 left[sequences] -= counts
                 ended = sequences[left[sequences] == 0].tolist()

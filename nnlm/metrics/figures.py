@@ -20,6 +20,7 @@ from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.metrics.keywords import Clip, spotted
+from nnlm.metrics.priors import PriorFindings
 from nnlm.metrics.reports import (
     CharacterTranscriptReport,
     KeywordReport,
@@ -84,7 +85,7 @@ class Figures(ABC):
         """These sequences have no more frames."""
 
     @abstractmethod
-    def add(self, found: Findings, frames: Frames) -> None: ...
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None: ...
 
     @abstractmethod
     def report(self) -> Report: ...
@@ -92,7 +93,7 @@ class Figures(ABC):
 
 @final
 class TextFigures(Figures):
-    def add(self, found: Findings, frames: Frames) -> None:
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         log_prob = found.log_probs(frames.rows, frames.stream(self.output.target_key))
         ln_z, oov = found.ln_z[frames.rows], frames.stream("oov")
         self.add_losses(frames, -log_prob[:, None], np.ones((len(oov), 1), bool))
@@ -113,7 +114,7 @@ class TextFigures(Figures):
 
 
 class LabelFigures(Figures):
-    def add(self, found: Findings, frames: Frames) -> None:
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
         self.add_losses(frames, -np.take_along_axis(log_probs, targets[:, None], 1), targets[:, None] >= 0)
         self.judge(log_probs, targets, frames.sequence)
@@ -161,7 +162,7 @@ class KeywordFigures(Figures):
         self._none, self._pooling = target.symbols.index(NO_LABEL), output.pooling()
         self._open: dict[int, Clip] = {}
 
-    def add(self, found: Findings, frames: Frames) -> None:
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
         unpooled = (targets == self._none) & self._pooling.all_negatives
         self.add_losses(frames, -log_probs[:, [self._none]], unpooled[:, None])
@@ -205,7 +206,7 @@ def _spellings(rules: ErrorRules) -> re.Pattern[str]:
 
 @final
 class TranscriptFigures(Figures):
-    """Each chunk holds whole utterances."""
+    """Each chunk holds whole utterances. Without references, there is only the loss."""
 
     def __init__(
         self, output: Output, target: StreamSpec, references: Transcripts | None, rules: ErrorRules
@@ -215,11 +216,12 @@ class TranscriptFigures(Figures):
         self._references, self._symbols = references, target.symbols
         self._units, self._ignored = target.transcript_units, _spellings(rules)
 
-    def add(self, found: Findings, frames: Frames) -> None:
-        assert self._references
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         losses, counts = found.transcript_losses(frames.chunk.streams[self.output.target_key])
         losses, counts = losses[frames.rows], counts[frames.rows]
         self.add_losses(frames, losses[:, None], counts[:, None])
+        if not self._references:
+            return
         best, sequences = found.predictions.argmax(axis=1)[frames.rows], frames.sequence
         for sequence in np.unique(sequences).tolist():
             if (reference := self._references.symbols(sequence)) is None:
@@ -272,7 +274,7 @@ class TranscriptFigures(Figures):
 
 @final
 class RegressionFigures(Figures):
-    def add(self, found: Findings, frames: Frames) -> None:
+    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         targets = frames.stream(self.output.target_key).astype(np.float64)
         counted = ~np.isnan(targets)
         differences = np.where(counted, np.abs(found.predictions[frames.rows] - targets), 0)

@@ -12,10 +12,12 @@ from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.data.text.advice import Spacing, name_unknown, rival_unknown
 from nnlm.data.text.units import SPACE, UNSPACED
+from nnlm.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _LISTED = 10
+_FEWEST_WORDS = 100  # that can show how a text is spelled
 _SUSPICIOUS_SHARE = 0.1  # beyond twice the training text's share of the unknown word
 
 
@@ -29,8 +31,12 @@ class OovCounter:
         self.words = 0
         self.unknown: Counter[str] = Counter()
 
-    def report(self, source: str) -> None:
-        """List the commonest, with a warning if the text does not look like the training text."""
+    def report(self, source: str, strict: bool = False) -> None:
+        """List the commonest, with a warning if the text does not look like the training text.
+
+        With `strict` it is refused if it is plainly spelled otherwise: the unknown word is easy to predict,
+        so its perplexity would flatter.
+        """
         count, known, counts = self.unknown.total(), self._spec.vocabulary, self._spec.counts
         if not count or known is None or counts is None:
             return
@@ -42,13 +48,11 @@ class OovCounter:
         if count <= 1 + usual * self.words:  # one more, lest a single OOV condemn a short text
             log.info("%s: %s; commonest: %s", source, share, listed)
         else:
-            log.warning(
-                "%s does not look like the training text: %s%s; commonest: %s",
-                source,
-                share,
-                self._hint(set(known)),
-                listed,
-            )
+            hint = self._hint(set(known))
+            problem = f"{source} does not look like the training text: {share}{hint}; commonest: {listed}"
+            if strict and self.words >= _FEWEST_WORDS and hint:
+                raise InputError(problem)
+            log.warning("%s", problem)
         trained = (known[index] for index in np.flatnonzero(counts).tolist())
         if not counts[unknown] and (rival := rival_unknown(trained, units.unknown)):
             log.warning(
@@ -62,8 +66,11 @@ class OovCounter:
         count = self.unknown.total()
         if 2 * self.unknown[SPACE] > count:
             return f"; the model knows no spaces, so remove them, or train with the units {UNSPACED}"
-        if space := Spacing.of(self.unknown.items(), sentences=0).other_space:
-            return f"; they hold {space}, which does not divide words"
+        spacing = Spacing.of(self.unknown.items(), sentences=0)
+        if spacing.other_space:
+            return f"; they hold {spacing.other_space}, which does not divide words"
+        if spacing.run_together:
+            return "; they are whole phrases, so segment the text"
         for case, convert in (("upper", str.upper), ("lower", str.lower)):
             if 2 * sum(times for word, times in self.unknown.items() if convert(word) in vocabulary) > count:
                 return f"; most would be known in {case} case"
@@ -77,7 +84,7 @@ def _counts(stream: Stream) -> NDArray[np.int64]:
     return counts
 
 
-def warn_of_other_case(corpus: Corpus, source: str, known: Sequence[str], owner: str) -> None:
+def refuse_other_case(corpus: Corpus, source: str, known: Sequence[str], owner: str) -> None:
     """For a text whose words join `owner`'s, so that none of them shows as an OOV."""
     stream, spellings = corpus.streams[TOKENS], set(known)
     words, folded = stream.vocabulary or [], {word.casefold(): word for word in known}
@@ -85,13 +92,9 @@ def warn_of_other_case(corpus: Corpus, source: str, known: Sequence[str], owner:
     counts = _counts(stream) * differs if differs.any() else differs
     if 2 * counts.sum() > stream.frames:
         commonest = words[counts.argmax()]
-        log.warning(
-            "%s and %s differ in letter case, as in '%s' and '%s'; "
-            "those become separate words, unless you convert the text",
-            source,
-            owner,
-            commonest,
-            folded[commonest.casefold()],
+        raise InputError(
+            f"{source} and {owner} differ in letter case, as in '{commonest}' and "
+            f"'{folded[commonest.casefold()]}', which would be separate words; convert the text"
         )
 
 
@@ -101,4 +104,4 @@ def report_oovs(corpus: Corpus, spec: StreamSpec, source: str) -> None:
     unknown = np.flatnonzero((spec.text_vocabulary.ids(words) < 0) & (counts > 0))
     counter.words = stream.frames
     counter.unknown.update({words[index]: int(counts[index]) for index in unknown})
-    counter.report(source)
+    counter.report(source, strict=True)

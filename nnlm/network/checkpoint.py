@@ -13,13 +13,12 @@ from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
-from nnlm.data.text.units import format_version
 from nnlm.errors import InputError
 from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 
-FORMAT, VERSION = "nnlm checkpoint", 2  # the newest; a model is saved in the lowest that holds it
+FORMAT, VERSION = "nnlm checkpoint", 3
 
 Tree: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
 
@@ -36,6 +35,9 @@ class Checkpoint:
     def place(self, ops: Ops) -> Parameters:
         parameters = Parameters(ops, self.graph)
         parameters.write(self.parameters)
+        if self.progress.get("ln_z"):
+            mean, deviation = self.progress["ln_z"]
+            parameters.ln_z = mean, deviation
         return parameters
 
 
@@ -58,20 +60,13 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def _saved_fields(spec: StreamSpec) -> dict[str, Any]:
-    saved = {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
-    if not spec.backward:
-        del saved["backward"]  # readers of format 1 refuse it
-    return saved
+    return {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     streams = {name: _saved_fields(spec) for name, spec in checkpoint.graph.schema.items()}
-    version = max(format_version(name, spec.frontend) for name, spec in checkpoint.graph.schema.items())
-    version = max(version, checkpoint.config.model.first_version())
-    if checkpoint.config.needs_format_2:
-        version = max(version, 2)
     with write_hdf5(path) as file:
-        file.attrs.update(format=FORMAT, version=version)
+        file.attrs.update(format=FORMAT, version=VERSION)
         file["config"] = json.dumps(checkpoint.config.plain())
         file["progress"] = json.dumps(checkpoint.progress)
         _write(
@@ -106,6 +101,8 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
                 raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
         progress = dict(json.loads(file["progress"][()]))
+        if (ln_z := progress.get("ln_z")) and not (np.shape(ln_z) == (2,) and np.isfinite(ln_z).all()):
+            raise ValueError("its ln Z is not two finite numbers")
         return Checkpoint(config, graph, parameters, progress, _read(file["training"]) if training else {})
 
 

@@ -39,6 +39,7 @@ class Parameters:
         specs = sorted(graph.parameters.items(), key=lambda item: item[1].rows is not None)
         self.places, size = _lay_out({name: spec.size for name, spec in specs})
         self.flat = ops.zeros(size)
+        self.ln_z: tuple[float, float] | None = None  # a language model's mean and deviation, once known
 
     def shared_with(self, graph: Graph) -> "Parameters":
         """The same memory, for another wiring of the same model."""
@@ -49,7 +50,8 @@ class Parameters:
     def at_precision(self, precision: Precision) -> "Parameters":
         """The same memory, for passes whose products are rounded so. Evaluation stays exact."""
         other = copy.copy(self)
-        other.ops = Ops(self.ops.device, self.ops.real, precision)
+        device = self.ops.device
+        other.ops = Ops(device, self.ops.real, precision if device.has(precision) else "float32")
         return other
 
     def view(self, name: str, flat: Array | None = None) -> Array:
@@ -62,6 +64,7 @@ class Parameters:
         return {name: self.ops.read(self.view(name, flat)) for name in self.graph.parameters}
 
     def write(self, values: Mapping[str, HostArray], flat: Array | None = None) -> None:
+        self.ln_z = None
         for name in self.graph.parameters:
             self.ops.write(self.view(name, flat), values[name])
 

@@ -3,6 +3,8 @@
 from functools import cached_property, partial
 from typing import final
 
+import numpy as np
+
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
@@ -13,7 +15,10 @@ from nnlm.runtime.branching import Brancher, Chains, Extension, history_shapes
 from nnlm.runtime.inputs import InputEncoder
 from nnlm.runtime.live import LiveNetwork
 from nnlm.runtime.sweep import Sweep
-from nnlm.runtime.tree import PrefixTree
+from nnlm.runtime.tree import ROOT, PrefixTree
+
+_WIDEST_LN_Z = 1.0  # its deviation is under 0.4 after NCE, and about 1.5 after a softmax
+_SAMPLED_SENTENCES, _SAMPLED_FRAMES = 32, 24
 
 
 def _planned_lanes(count: int) -> int:
@@ -34,6 +39,7 @@ class Runtime:
     def __init__(self, parameters: Parameters, closed_after: int | None = None) -> None:
         self.graph = parameters.graph.for_inference(closed_after)
         self.ops = parameters.ops
+        self._weights = parameters
         self._parameters = parameters.shared_with(self.graph)
         self._branchers: dict[tuple[int, int], Brancher] = {}
         self._live: dict[str, LiveNetwork] = {}
@@ -70,7 +76,37 @@ class Runtime:
             )
         if not normalized and not graph.outputs[names[0]].self_normalizing:
             raise InputError("only an NCE model normalizes itself; leave out --unnormalized")
+        if not normalized and (deviation := self._ln_z(names[0])[1]) > _WIDEST_LN_Z:
+            raise InputError(
+                f"this model does not normalize itself: its ln Z has a deviation of {deviation:.2f}, "
+                f"and the limit is {_WIDEST_LN_Z:g}; leave out --unnormalized"
+            )
         return names[0]
+
+    def score_offset(self, normalized: bool) -> float:
+        """What to take off each score. For unnormalized ones, the mean ln Z stands in for their own."""
+        return 0.0 if normalized else self._ln_z(self.language_output(normalized))[0]
+
+    def _ln_z(self, output: str) -> tuple[float, float]:
+        with self.ops.lock:
+            # On a tree of its own, so that no search loses its nodes.
+            self._weights.ln_z = self._weights.ln_z or Runtime(self._weights)._sampled_ln_z(output)
+            return self._weights.ln_z
+
+    def _sampled_ln_z(self, output: str) -> tuple[float, float]:
+        """For weights that were not validated: on sentences that the model draws, the same at every call."""
+        end, random = self.graph.schema[TOKENS].text_vocabulary.end, np.random.default_rng(0)
+        symbols, found = np.full(_SAMPLED_SENTENCES, end, np.int32), []
+        parents, frames = np.zeros((2, _SAMPLED_SENTENCES), np.int32)
+        for _ in range(_SAMPLED_FRAMES):
+            parents, frames = np.where(symbols == end, ROOT, parents), np.where(symbols == end, 0, frames + 1)
+            nodes, _, findings = self.extend(
+                Chains(parents, frames, np.ones_like(frames), {TOKENS: symbols[None]})
+            )
+            found.append(findings[output].ln_z)
+            totals = np.exp(findings[output].predictions).cumsum(1)
+            parents, symbols = nodes[0], (totals < random.random((len(totals), 1)) * totals[:, -1:]).sum(1)
+        return float(np.mean(found)), float(np.std(found))
 
     def refuse_backward(self, use: str) -> None:
         """`use` needs each word's probability given those before it."""

@@ -111,7 +111,7 @@ def step_many(
     parents = np.array([ROOT if prefix is None else prefix.node for prefix in prefixes], np.int32)
     starts = np.array([state.answered for state in given], np.int64)
 
-    found, continued, tree = [], [], runtime.tree
+    found, continued, tree, offset = [], [], runtime.tree, runtime.score_offset(normalized)
     for first in range(0, len(ids), _HYPOTHESES_AT_ONCE):
         block = slice(first, first + _HYPOTHESES_AT_ONCE)
         chains = Chains(parents[block], starts[block], np.ones_like(ids[block]), {TOKENS: ids[None, block]})
@@ -119,11 +119,13 @@ def step_many(
         for node, frames in zip(nodes[0].tolist(), (starts[block] + 1).tolist(), strict=True):
             continued.append(State(frames, frames, Prefix(tree, node)))
         if wanted is None:
-            found.append(findings[output].predictions if normalized else findings[output].all_scores())
+            found.append(
+                findings[output].predictions if normalized else findings[output].all_scores() - offset
+            )
         else:
             chosen = wanted[block]
             log_probs = findings[output].log_probs(rows.repeat(chosen.shape[1]), chosen.ravel(), normalized)
-            found.append(log_probs.reshape(chosen.shape).astype(runtime.ops.real))
+            found.append((log_probs - offset).reshape(chosen.shape).astype(runtime.ops.real))
     if not found:
         return np.empty((0, width) if wanted is None else wanted.shape, runtime.ops.real), []
     return found[0] if len(found) == 1 else np.concatenate(found), continued

@@ -58,11 +58,14 @@ class Sweep:
         self._step = network.program(network.forward, network.carry)
         self.readers = {name: OutputReader(network, name) for name in self.graph.outputs}
 
+    def chunks(self) -> Iterator[Chunk]:
+        return self._chunker.epoch(0)
+
     def __iter__(self) -> Iterator[tuple[Chunk, Mapping[str, Findings]]]:
         hidden = None if self._progress else True  # None shows the bar on a terminal only
         bar = ProgressBar(total=self._total, unit="frame", unit_scale=True, disable=hidden, leave=False)
         with bar:
-            for chunk, longer in with_lookahead(self._chunker.epoch(0), self._lookahead):
+            for chunk, longer in with_lookahead(self.chunks(), self._lookahead):
                 self.network.load(longer)
                 self._step()
                 rows = chunk.position.size

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -120,15 +121,60 @@ def _shared_word_tables(graph: Graph, source: SourceModel) -> dict[str, SymbolRo
     return {name: kind for name, kind in word_tables(graph).items() if name in theirs}
 
 
+def _respelled_outputs(graph: Graph, source: SourceModel) -> dict[str, tuple[list[str], list[str]]]:
+    """The outputs' parameters that have a row for each of other symbols there than here, with both lists."""
+    found = {}
+    for name, output in graph.outputs.items():
+        if output.stream == TOKENS or output.stream not in source.graph.schema:
+            continue
+        old, new = output.symbols(source.graph.schema), output.symbols(graph.schema)
+        if old and new and old != new:
+            for parameter in graph.nodes[name].parameters.values():
+                if parameter in source.parameters and len(source.parameters[parameter]) == len(old):
+                    found[parameter] = old, new
+    return found
+
+
+def _old_rows(old: list[str], new: list[str]) -> list[int]:
+    """For each new symbol, the old one of its name, or else of its name in another case or form; or -1."""
+
+    def folded(symbol: str) -> str:
+        return unicodedata.normalize("NFC", symbol).casefold()
+
+    exact = {symbol: row for row, symbol in enumerate(old)}
+    alike = {folded(symbol): row for row, symbol in enumerate(old)}
+    rows = [exact.get(symbol, alike.get(folded(symbol), -1)) for symbol in new]
+    unused = set(range(len(old))).difference(rows)
+    if rows.count(-1) == len(unused) == 1:  # one symbol was respelled
+        rows[rows.index(-1)] = unused.pop()
+    return rows
+
+
+def _in_own_symbols(graph: Graph, source: SourceModel, seed: int) -> dict[str, HostArray]:
+    respelled, moved = _respelled_outputs(graph, source), {}
+    for name, values in initial_values(graph, seed) if respelled else ():
+        if name in respelled:
+            rows = np.array(_old_rows(*respelled[name]))
+            moved[name] = np.where(rows[:, None] < 0, values, source.parameters[name][rows])
+            kept = np.count_nonzero(rows >= 0)
+            log.info(
+                "init_from: in '%s', %d symbols keep their weights, and %d are new",
+                name,
+                kept,
+                len(rows) - kept,
+            )
+    return moved
+
+
 def check_fit(source: SourceModel, graph: Graph) -> None:
     shared = [name for name in graph.parameters if name in source.parameters]
     if not shared:
         raise InputError("init_from: none of its parameters has a name of this model's; see `nnlm info`")
-    by_word = _shared_word_tables(graph, source)
+    by_symbol = _shared_word_tables(graph, source).keys() | _respelled_outputs(graph, source).keys()
     misfits = []
     for name in shared:
         there, here = source.parameters[name].shape, graph.parameters[name].shape
-        if there != here and not (name in by_word and there[1:] == here[1:]):
+        if there != here and not (name in by_symbol and there[1:] == here[1:]):
             hint = " (its transpose)" if there[::-1] == here else ""
             misfits.append(f"'{name}' has shape {there} there, and {here} here{hint}")
     if misfits:
@@ -167,21 +213,6 @@ def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:
             )
 
 
-def _warn_of_other_symbols(graph: Graph, source: SourceGraph) -> None:
-    """As many symbols, but not the same, fit the weights' shapes."""
-    for name, output in graph.outputs.items():
-        old, new = source.schema.get(output.stream), graph.schema[output.stream]
-        if name not in source.outputs or output.stream == TOKENS or not (old and old.vocabulary):
-            continue
-        if changed := [pair for pair in zip(new.symbols, old.symbols, strict=False) if pair[0] != pair[1]]:
-            log.warning(
-                "init_from: the data has symbols that '%s' lacks, so its weights go by position, and %r gets "
-                "those of %r; spell the symbols alike, or rename the layer to start it afresh",
-                name,
-                *changed[0],
-            )
-
-
 def _warn_of_turning(graph: Graph, source: SourceGraph) -> None:
     old, new = source.schema.get(TOKENS), graph.schema.get(TOKENS)
     if old and new and old.backward != new.backward and TOKENS in graph.needs.targets:
@@ -215,11 +246,11 @@ def starting_values(
     if source and config.data.vocabulary.chooses_words:
         given = _in_own_vocabulary(graph, source)
     if source:
+        given = {**given, **_in_own_symbols(graph, source, config.training.seed)}
         for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
         _warn_of_undescribed_streams(graph, source)
         _warn_of_unused_symbols(graph, source.graph)
-        _warn_of_other_symbols(graph, source.graph)
         _warn_of_turning(graph, source.graph)
     return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))

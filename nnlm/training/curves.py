@@ -44,8 +44,6 @@ def read_metrics(run: Path) -> Metrics:
                 "give a run folder or its metrics.jsonl"
             )
         rows.append(row)
-    if not rows:
-        raise InputError(f"{path} is empty; wait until the run has finished an epoch")
     return rows
 
 
@@ -86,7 +84,7 @@ def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
     """A matplotlib figure with a panel for each metric, and in each a line for each run."""
     panels, x_name, x_label, x_unit = _panels(runs, metric), by, by, 1
     if by == "time":
-        x_name, longest = "seconds", max(rows[-1]["seconds"] for rows in runs.values())
+        x_name, longest = "seconds", max(rows[-1]["seconds"] for rows in runs.values() if rows)
         x_label, x_unit = next((unit for unit in _TIME_UNITS if longest >= 3 * unit[1]), ("seconds", 1))
     # A bare Figure needs no display, unlike pyplot.
     figure = import_extra("matplotlib.figure", "plot").Figure(
@@ -111,7 +109,11 @@ def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
 
 
 def plot(runs: Sequence[Path], output: Path, by: str, metric: str | None) -> None:
-    save(draw({str(run): read_metrics(run) for run in runs}, by, metric), output)
+    """A run that has not validated, as when it diverged at once, is left out."""
+    found = {str(run): read_metrics(run) for run in runs}
+    if not any(found.values()):
+        raise InputError(f"{metrics_path(runs[0])} is empty; wait until the run has finished an epoch")
+    save(draw(found, by, metric), output)
 
 
 def save(figure: Any, output: Path) -> None:

@@ -23,6 +23,7 @@ from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.metrics.evaluate import check_output_names
+from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
 from nnlm.training.preparation import preparation, units_of
@@ -129,11 +130,25 @@ def input_files(config: Config) -> dict[str, Path]:
     return {key: path for key, path in named.items() if path}
 
 
+def _unknown_begun_with(config: Config, last: SourceModel | None) -> str | None:
+    """The text itself may have named it. A run that has begun does not ask the text again."""
+    assert isinstance(last, Checkpoint)
+    unchanged = last.config.data.vocabulary.unknown == config.data.vocabulary.unknown
+    return last.graph.schema[TOKENS].units.unknown if unchanged and TOKENS in last.graph.schema else None
+
+
 @final
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
-    def __init__(self, config: Config, source: SourceModel | None, folder: Path, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: SourceModel | None,
+        folder: Path,
+        stack: ExitStack,
+        resuming: bool = False,
+    ) -> None:
         self._given = input_files(config)
         for key, path in self._given.items():
             if key != "init_from" and (path.is_dir() or not path.exists()):
@@ -141,10 +156,12 @@ class Datasets:
                 raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
         rule, units = preparation(config, source)
         self._staged: dict[Path, Path] = {}
+        self._unknown = _unknown_begun_with(config, source) if resuming else None
         self.corpora: dict[str, Corpus] = {}  # by the keys of `DataSettings.paths`
         for split, path in config.data.paths.items():
             if not is_corpus(path):
-                path = self._prepared(path, folder / f"{split}.h5", rule, units, stack)
+                judged = split in config.data.training and not resuming
+                path = self._prepared(path, folder / f"{split}.h5", rule, units, judged, stack)
             self.corpora[split] = stack.enter_context(Corpus(path))
             if len(self.corpora) == 1:  # the others keep every word, in its units
                 rule, units = VocabularyRule(), units_of(self.corpora[split])
@@ -172,7 +189,13 @@ class Datasets:
         }
 
     def _prepared(
-        self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, stack: ExitStack
+        self,
+        text: Path,
+        target: Path,
+        rule: VocabularyRule,
+        units: Units | UnitSettings,
+        judged: bool,
+        stack: ExitStack,
     ) -> Path:
         source = _fingerprint(text, rule, units)
         previous: str | None = ""  # a missing or damaged corpus is prepared again
@@ -181,7 +204,9 @@ class Datasets:
         if previous == source != _PIPED:
             return target
         staged = self._stage(target, previous is None, stack)
-        log.debug("%s: %s", text, prepare_text([text], staged, rule, {"source": source}, units))
+        rule = replace(rule, unknown=self._unknown or rule.unknown)
+        summary = prepare_text([text], staged, rule, {"source": source}, units, judged)
+        log.debug("%s: %s", text, summary)
         return staged
 
     def _stage(self, target: Path, is_foreign: bool, stack: ExitStack) -> Path:

@@ -1,29 +1,35 @@
 """The training loop: steps, log lines, validation and checkpoints."""
 
+import gc
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from nnlm.backend.codes import Status
 from nnlm.config.run import Config
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.source import ChunkSource, ReadAhead
 from nnlm.errors import InputError, Interrupted, RunError
-from nnlm.metrics.reports import Evaluation
-from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
+from nnlm.metrics.reports import Evaluation, TextReport
+from nnlm.network.checkpoint import Checkpoint, Tree, load_checkpoint, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
 from nnlm.signals import deferred_signals
+from nnlm.training.adapt import starting_values
 from nnlm.training.folder import RunFolder
+from nnlm.training.learning import CLEAR_GAIN, FEWEST_STEPS, SETTLING_STEPS, LearningCheck, Standing
 from nnlm.training.log import RunLogger
 from nnlm.training.memory import planned_evaluator
-from nnlm.training.progress import Progress
+from nnlm.training.progress import RECOVERY_RATE, Progress
+from nnlm.training.source_model import load_source
 from nnlm.training.step import TrainingStep
 
 log = RunLogger(logging.getLogger(__name__))
@@ -31,6 +37,10 @@ log = RunLogger(logging.getLogger(__name__))
 
 def _due(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
+
+
+def _which(key: str) -> str:
+    return "" if key == "valid" else f" (data.{key})"
 
 
 def _figures(evaluation: Evaluation) -> dict[str, Any]:
@@ -64,6 +74,12 @@ class _Validation(NamedTuple):
     figure: float | None = None  # the one that is minimized
     metrics: Mapping[str, Any] = {}
     line: str = ""  # for the log
+    ln_z: tuple[float, float] | None = None
+    standing: Standing = Standing()
+
+
+class _Setback(Exception):
+    """A divergence or a collapse. All ranks raise it at the same step."""
 
 
 @final
@@ -79,6 +95,7 @@ class Trainer:
         *,
         labels: int | None,  # in the longest transcript
         valid: Mapping[str, AlignedExamples],  # by their keys in `data`; the first steers the run
+        judged_on: AlignedExamples | None,  # training data, for the check that it learns
     ) -> None:
         self.config = config
         self.settings = settings = config.training
@@ -87,10 +104,15 @@ class Trainer:
         self.progress = progress
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
-        self._step = TrainingStep(parameters, settings, source.frames, labels)
+        self._new_step = partial(TrainingStep, parameters, settings, source.frames, labels)
+        self._step = self._new_step()
         self._evaluators = {
             key: planned_evaluator(parameters, each, settings, key) for key, each in valid.items()
         }
+        self._check = None
+        if judged_on and settings.check_learning:
+            steering = next(iter(self._evaluators.values()), None)
+            self._check = LearningCheck(parameters, judged_on, steering, settings)
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
@@ -107,14 +129,74 @@ class Trainer:
 
     def run(self) -> None:
         self._clock = time.perf_counter()
-        with (
-            deferred_signals() as received_signal,
-            ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks,
-        ):
-            if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
-                self._between_steps(self.source.count(self.progress.epoch), received_signal)
-            while not self.progress.at_horizon(self.settings):
-                self._run_epoch(chunks, received_signal)
+        if self._check and not self.progress.step:
+            self.progress.starting_loss = self._check.sample_loss()
+            self._tick(training=False)
+        with deferred_signals() as received_signal:
+            while cause := self._try_to_finish(received_signal):
+                self._recover(cause)
+
+    def _try_to_finish(self, received_signal: Callable[[], int]) -> str | None:
+        """Returns the cause of a setback, if there is one."""
+        try:
+            with ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks:
+                if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
+                    self._between_steps(self.source.count(self.progress.epoch), received_signal)
+                while not self.progress.at_horizon(self.settings):
+                    self._run_epoch(chunks, received_signal)
+        except _Setback as setback:
+            return str(setback)
+        return None
+
+    def _recover(self, cause: str) -> None:
+        """Go back to the best model, or to the start if that had not learned, with a new optimizer.
+
+        Neither depends on when the run was saved or stopped, so a resumed run recovers in the same way.
+        """
+        failed = self.progress
+        has_good_model = failed.validations > 0 and not failed.best_flaw
+        if failed.recoveries >= self.settings.recoveries:
+            raise self._failure(cause, has_good_model)
+        if has_good_model:
+            best = load_checkpoint(self.folder.best)
+            weights, progress = best.parameters, TypeAdapter(Progress).validate_python(best.progress)
+            progress.validations += 1  # it was saved before its own was counted
+        else:
+            source = self.config.init_from
+            if source and not source.exists():
+                raise RunError(f"{cause}; to start again at a lower rate, it needs init_from, {source}")
+            weights = dict(starting_values(self.config, self.parameters.graph, load_source(self.config)))
+            progress = Progress(starting_loss=failed.starting_loss)
+        self.progress = progress = replace(
+            progress, digests=failed.digests, seconds=failed.seconds, recoveries=failed.recoveries + 1
+        )
+        log.warning(
+            "%s; going back to step %d, at 1/%d of the rate (recovery %d of %d)",
+            cause,
+            progress.step,
+            RECOVERY_RATE**-progress.recoveries,
+            progress.recoveries,
+            self.settings.recoveries,
+        )
+        del self._step
+        gc.collect()  # there may be no room for two sets of buffers
+        self._step = self._new_step()
+        self.parameters.write(weights)
+        self._fallback = weights if self.settings.schedule.type == "newbob" else {}
+        self._clear_totals()
+        if progress.best is not None and self._ends_round():
+            self._judge_epoch(progress.best)
+        self._save_last()
+        if self.ranks.leads:
+            self.folder.write_metrics(progress.validations)
+
+    def _failure(self, cause: str, has_good_model: bool) -> RunError:
+        progress = self.progress
+        if progress.recoveries:
+            cause += f", even at 1/{RECOVERY_RATE**-progress.recoveries:.0f} of the rate"
+        if has_good_model:
+            cause += f"; {self.folder.best} has the last good weights, of step {progress.best_step}"
+        return RunError(f"{cause}. Check the data, the learning rate and the run's length, in a new folder")
 
     def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
         progress = self.progress
@@ -146,6 +228,7 @@ class Trainer:
         self._step.step(next(chunks), progress.step, self._rate)
         count_chunk()
         progress.step += 1
+        progress.ln_z = None
         progress.chunk += taken
         if progress.chunk == chunks_in_epoch:
             progress.epoch += 1
@@ -178,24 +261,13 @@ class Trainer:
             self.progress.seconds_since_validation += now - self._clock
         self._clock = now
 
-    def _diverged(self, cause: str) -> RunError:
-        kept = (
-            f"{self.folder.last} is the last good checkpoint"
-            if self.folder.last.exists()
-            else "nothing was saved"
-        )
-        return RunError(
-            f"training diverged: {cause}; {kept}. Lower the learning rate or clip harder, in a new folder"
-        )
-
     def _totals(self) -> _Totals:
         """Since the last validation. Waits for the device, and fails if a step has."""
         status = self.parameters.ops.read(self._step.optimizer.status)
         self._tick(training=True)
         if status[Status.FAILED_AT]:
-            raise self._diverged(
-                f"the loss or gradient was not finite at step {int(status[Status.FAILED_AT])}"
-            )
+            step = int(status[Status.FAILED_AT])
+            raise _Setback(f"training diverged: the loss or gradient was not finite at step {step}")
         return _Totals(
             status[Status.TOTAL_LOSS], status[Status.TOTAL_COUNT], self.progress.seconds_since_validation
         )
@@ -215,20 +287,28 @@ class Trainer:
     def _evaluation(self, key: str) -> Evaluation:
         whole = self._evaluators[key].evaluate()
         evaluation = whole.masks.get("valid", whole)
-        name, figure = evaluation.headline.name, evaluation.headline.value
-        which = "" if key == "valid" else f" (data.{key})"
-        if figure is None:
+        if evaluation.headline.value is None:
             raise InputError(
-                f"the validation data{which} has no target that counts; check its masks and targets"
+                f"the validation data{_which(key)} has no target that counts; check its masks and targets"
             )
-        if not math.isfinite(figure):
-            raise self._diverged(f"the validation {name}{which} is {figure} at step {self.progress.step}")
         return evaluation
+
+    def _standing(self, validation: Evaluation | None) -> Standing:
+        if not self._check:
+            return Standing()
+        return self._check.judge(validation, self.progress.starting_loss, self._has_clearly_learned())
+
+    def _has_clearly_learned(self) -> bool:
+        return self.progress.best_gain >= CLEAR_GAIN
 
     def _evaluate(self) -> _Validation:
         if not self._evaluators:
-            return _Validation()
+            return _Validation(standing=self._standing(None))
         evaluations = {key: self._evaluation(key) for key in self._evaluators}
+        for key, each in evaluations.items():
+            if not math.isfinite(each.headline.value or 0):
+                flaw = f"the validation {each.headline.name}{_which(key)} is {each.headline.value}"
+                return _Validation(math.nan, standing=Standing(flaw))
         first = next(iter(evaluations.values()))
         metrics = {f"valid_{name}": value for name, value in _figures(first).items()}
         if "valid" not in evaluations:  # so the sets have names
@@ -236,14 +316,18 @@ class Trainer:
                 key.removeprefix("valid."): _figures(each) for key, each in evaluations.items()
             }
         line = "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
-        return _Validation(first.headline.value, metrics, line)
+        texts = (each for each in first.outputs.values() if isinstance(each, TextReport))
+        ln_z = next(((each.ln_z_mean, each.ln_z_std) for each in texts), None)
+        return _Validation(first.headline.value, metrics, line, ln_z, self._standing(first))
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress
         totals = self._totals()
-        validation = self._evaluate()
-        figure = self.ranks.share(validation.figure)
+        validation = self.ranks.share(self._evaluate())
+        figure, standing = validation.figure, validation.standing
         self._tick(training=False)
+        if figure is not None and math.isnan(figure):
+            raise _Setback(f"training diverged: {standing.flaw} at step {progress.step}")
         metrics = {
             "epoch": round(epoch, 4),
             "step": progress.step,
@@ -255,9 +339,16 @@ class Trainer:
         }
         line = f"train loss {totals.mean_loss:.5g}{validation.line}"
         log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
+        if not standing.fits and self._has_clearly_learned():
+            raise _Setback(f"training collapsed at step {progress.step}: {standing.flaw}")
+        is_over = progress.epoch >= self.settings.epochs
+        if standing.blown_up and progress.step >= (SETTLING_STEPS if is_over else FEWEST_STEPS):
+            raise _Setback(f"training diverged at step {progress.step}: {standing.flaw}")
+        progress.ln_z = validation.ln_z
         if figure is None or progress.best is None or figure < progress.best:
             progress.best = figure
             progress.best_step = progress.step
+            progress.best_gain, progress.best_flaw = standing.gain, standing.flaw
             self._save(self.folder.best, training_state={})
         if self.ranks.leads:
             self.folder.write_metrics(progress.validations, metrics)
@@ -265,6 +356,9 @@ class Trainer:
         self._clear_totals()
         if figure is not None and self._ends_round():
             self._judge_epoch(figure)
+        has_nothing = progress.best_flaw and not standing.fits
+        if has_nothing and progress.at_horizon(self.settings) and progress.step >= FEWEST_STEPS:
+            raise _Setback(f"training learned nothing in {progress.step} steps: {standing.flaw}")
         self._tick(training=False)
 
     def _judge_epoch(self, figure: float) -> None:
@@ -275,18 +369,18 @@ class Trainer:
             log.info("newbob: back to the weights of the best epoch, at half the rate")
             self.parameters.write(self._fallback)
             self._step.optimizer.reset()
+            self.progress.ln_z = None
 
     def _save(self, path: Path, training_state: Tree) -> None:
-        if not self.ranks.leads:
-            return
-        values = self.parameters.read()
-        for name, value in values.items():
-            if not np.isfinite(value).all():
-                raise self._diverged(f"'{name}' is not finite at step {self.progress.step}")
-        checkpoint = Checkpoint(
-            self.config, self.parameters.graph, values, asdict(self.progress), training_state
-        )
-        save_checkpoint(checkpoint, path)
+        values = self.parameters.read() if self.ranks.leads else {}
+        spoiled = next((name for name, value in values.items() if not np.isfinite(value).all()), None)
+        if spoiled := self.ranks.share(spoiled):
+            raise _Setback(f"training diverged: '{spoiled}' is not finite at step {self.progress.step}")
+        if self.ranks.leads:
+            progress = asdict(self.progress)
+            save_checkpoint(
+                Checkpoint(self.config, self.parameters.graph, values, progress, training_state), path
+            )
 
     def _save_last(self) -> None:
         self._totals()  # a diverged run must not replace its last good checkpoint

@@ -8,6 +8,8 @@ from nnlm.config.run import Newbob, TrainingSettings
 from nnlm.data.batching.source import Position
 from nnlm.optim.schedules import newbob_verdict, scheduled_rate
 
+RECOVERY_RATE = 0.25  # what each recovery multiplies the rate by
+
 
 @final
 @dataclass
@@ -28,6 +30,11 @@ class Progress:
     stale_epochs: int = 0
     halvings: int = 0
     stopped: str = ""  # why the run ended before its horizon
+    recoveries: int = 0
+    starting_loss: float | None = None  # on the sample of `LearningCheck`
+    best_gain: float = 0.0  # over the priors
+    best_flaw: str = ""  # why the best model is not a result
+    ln_z: tuple[float, float] | None = None  # mean and deviation, if these very weights were validated
 
     @property
     def position(self) -> Position:
@@ -45,7 +52,7 @@ class Progress:
 
     def learning_rate(self, settings: TrainingSettings, chunks_in_epoch: int) -> float:
         """The rate of the next step."""
-        return scheduled_rate(
+        return RECOVERY_RATE**self.recoveries * scheduled_rate(
             settings,
             step=self.step,
             epochs_done=self.epochs_done(chunks_in_epoch),

@@ -13,7 +13,15 @@ from nnlm.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_MAY_CHANGE = {"epochs", "max_steps", "checkpoint_every", "validate_every", "log_every"}
+_MAY_CHANGE = {
+    "epochs",
+    "max_steps",
+    "checkpoint_every",
+    "validate_every",
+    "log_every",
+    "recoveries",
+    "check_learning",
+}
 _DATA_SETTINGS = ("normalize", "splice", "subsample", "augment")  # the rest is known by its content
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
-from nnlm.config.run import Config
+from nnlm.config.run import Config, TrainingSettings
 from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
@@ -26,6 +26,7 @@ from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import Datasets, input_files, training_graph
 from nnlm.training.folder import RunFolder, write_text
+from nnlm.training.learning import FEWEST_STEPS
 from nnlm.training.log import RunLogger, logging_to
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import (
@@ -40,6 +41,9 @@ from nnlm.training.start import Start, choose_start
 from nnlm.training.step import training_source
 
 log = RunLogger(logging.getLogger(__name__))
+
+_MOST_DRAWN_SEQUENCES = 10_000_000  # an epoch's order takes about 20 bytes for each
+_MOST_SHORT_SHARE, _FEW = 0.1, 5  # of the utterances, which CTC cannot train on
 
 
 class _Orders(NamedTuple):
@@ -69,16 +73,20 @@ def train(
 
     Among several ranks, this is the leader's part; the others `follow`.
     """
-    folder, settings = RunFolder(config.output), config.training
+    folder = RunFolder(config.output)
     with folder.locked(has_ranks=device.ranks.size > 1), ExitStack() as stack:
         # 1. Read and check everything. A run that is refused leaves the folder as it was.
         folder.check_inputs(input_files(config) | ({"the config": source} if source else {}))
         start = choose_start(config, source)
-        datasets = Datasets(config, start.model, folder.data, stack)
+        datasets = Datasets(config, start.model, folder.data, stack, start.resumes)
         digests = datasets.digests() | start.digests()
         graph = training_graph(config, datasets.training, start.model, start.resumes)
+        config = start.settled(graph)
+        settings = config.training
         examples = _examples(config, graph, datasets.corpora)
         start.check(graph, digests)
+        if not start.resumes:
+            _check_training_data(config, examples.train)
         progress = replace(start.progress, digests=digests)
         finished = progress.at_horizon(settings) and start.is_validated()
         if show_profile or not finished:
@@ -90,6 +98,7 @@ def train(
         # 2. Train.
         parameters = Parameters(Ops(device), graph)
         if finished:
+            _refuse_unlearned(progress, settings)
             mend = progress.stopped or "raise training.epochs or max_steps to go on"
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
             device.ranks.share(None)
@@ -100,8 +109,8 @@ def train(
                 trainer = _trainer(config, parameters, examples, datasets.sounds, progress)
                 check_room_to_save(graph, settings, device)
             start.load_into(trainer)
-            datasets.keep()
             start.report_oovs(graph, datasets.corpora)
+            datasets.keep()
             paths = list(map(datasets.path, config.data.training))
             device.ranks.share(
                 _Orders(config, type(start), graph.schema, paths, datasets.sound_paths, progress)
@@ -140,7 +149,16 @@ def _trainer(
 ) -> Trainer:
     source = training_source(parameters.graph, examples.train, sounds, config, parameters.ops.device.ranks)
     labels = max((n for n in map(longest_transcript, examples.train) if n is not None), default=None)
-    return Trainer(config, parameters, source, progress, labels=labels, valid=examples.valid)
+    largest = examples.train[int(np.argmax(_epoch_frames(config, examples.train)))]
+    judged_on = largest if parameters.ops.device.ranks.leads else None
+    return Trainer(
+        config, parameters, source, progress, labels=labels, valid=examples.valid, judged_on=judged_on
+    )
+
+
+def _epoch_frames(config: Config, parts: Sequence[AlignedExamples]) -> list[int]:
+    corpora = config.data.training.values()
+    return [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
 
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Examples:
@@ -157,9 +175,26 @@ def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _E
     return _Examples(training, valid, test)
 
 
+def _check_training_data(config: Config, parts: Sequence[AlignedExamples]) -> None:
+    sequences = [len(part.offsets) - 1 for part in parts]
+    weights = [each.weight for each in config.data.training.values()]
+    if (drawn := np.dot(weights, sequences)) > max(_MOST_DRAWN_SEQUENCES, 10 * sum(sequences)):
+        raise InputError(
+            f"data.train: at these weights an epoch has {drawn:,.0f} sequences, and the limit is "
+            f"{_MOST_DRAWN_SEQUENCES:,}; divide all weights by one number, and multiply training.epochs by it"
+        )
+    for part, count in zip(parts, sequences, strict=True):
+        for short in (each.too_short for each in part.transcripts.values()):
+            if len(short) > max(_FEW, _MOST_SHORT_SHARE * count):
+                raise InputError(
+                    f"{part.corpus.path}: {len(short):,} of {count:,} utterances, such as "
+                    f"{part.corpus.name_of(short[0])}, have too few frames for their transcripts; "
+                    "lower data.subsample, or use larger units"
+                )
+
+
 def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
-    corpora = trainer.config.data.training.values()
-    frames = [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
+    corpora, frames = trainer.config.data.training.values(), _epoch_frames(trainer.config, parts)
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
     device = parameters.ops.device
     log.info(
@@ -177,7 +212,7 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
             log.info("%s: weight %g, %s", each.path, each.weight, share)
     if not device.has(settings.precision):
         log.info(
-            "training.precision: this processor has no fast %s, so the CPU computes in float32",
+            "training.precision: this processor has no fast %s, so it computes in float32",
             settings.precision,
         )
     _warn_of_waste(trainer, sum(frames))
@@ -185,10 +220,29 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
         _warn_of_lengths(part, settings.batch_frames)
     try:
         trainer.run()
+        _refuse_unlearned(trainer.progress, settings)
     except (RunError, Interrupted) as error:
         log.error("%s", error, extra={"file_only": True})
         raise
-    log.info("%s; the best model is from step %d", progress.stopped or "finished", progress.best_step)
+    progress = trainer.progress
+    if progress.best is None:
+        kept = f"without validation data, best.h5 is simply the last model, from step {progress.best_step}"
+    else:
+        kept = f"the best model is from step {progress.best_step}"
+    if progress.best_flaw and settings.check_learning:
+        log.warning("stopped at step %d, too soon to learn: %s; %s", progress.step, progress.best_flaw, kept)
+    else:
+        log.info("%s; %s", progress.stopped or "finished", kept)
+
+
+def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
+    """At the end of a run that has fitted its training data. A lower rate would not help it."""
+    if progress.best_flaw and settings.check_learning and progress.step >= FEWEST_STEPS:
+        raise RunError(
+            f"training gave no useful model: even at step {progress.best_step}, {progress.best_flaw}. "
+            "Check that the validation data is like the training data; then give more data, a smaller model, "
+            "or training.validate_every"
+        )
 
 
 def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:
@@ -200,7 +254,7 @@ def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:
         if 2 * frames_an_epoch < room:
             log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
     if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
-        log.warning("rprop needs the gradient of all the data; set training.accumulate: epoch")
+        log.warning("rprop works best on the gradient of all the data; leave training.accumulate out")
 
 
 def _warn_of_lengths(examples: AlignedExamples, batch_frames: int | None) -> None:
@@ -225,9 +279,11 @@ def _warn_of_lengths(examples: AlignedExamples, batch_frames: int | None) -> Non
 def _test(config: Config, parameters: Parameters, examples: AlignedExamples) -> Evaluation:
     """Evaluate the best model, unless test.json has its figures already."""
     folder = RunFolder(config.output)
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        return Evaluation.from_plain(json.loads(folder.test.read_bytes()), parameters.graph)
     best = load_checkpoint(folder.best)
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        saved = json.loads(folder.test.read_bytes())
+        if saved["step"] == best.progress.get("step"):
+            return Evaluation.from_plain(saved, parameters.graph)
     parameters.write(best.parameters)
     whole = planned_evaluator(parameters, examples, config.training, "test").evaluate()
     evaluation = whole.masks.get("test") or with_per_word(whole, examples.corpus)

@@ -36,10 +36,15 @@ class Outline:
 class Weights:
     graph: Outline
     parameters: Mapping[str, HostArray]
+    streamed: bool  # whether it was trained in that mode
 
 
 SourceModel: TypeAlias = Checkpoint | Weights
 SourceGraph: TypeAlias = Graph | Outline
+
+
+def is_streamed(source: SourceModel) -> bool:
+    return source.streamed if isinstance(source, Weights) else source.config.training.mode == "streamed"
 
 
 def load_source(config: Config) -> SourceModel | None:
@@ -61,7 +66,9 @@ def _load_weights(path: Path, model: ModelSettings) -> Weights:
     targets = [entry.target or TARGETS for entry in entries if isinstance(entry, Output)]
     needs = Needs(inputs=[name for name in schema if name not in targets], targets=targets)
     layers = [name.rpartition(".")[0] for name in parameters]
-    return Weights(Outline(schema, needs, layers), parameters)
+    training = saved_config(metadata).get("training")
+    streamed = isinstance(training, dict) and training.get("mode") == "streamed"
+    return Weights(Outline(schema, needs, layers), parameters, streamed)
 
 
 def _add_settings(schema: dict[str, StreamSpec], config: Mapping[str, Any]) -> None:

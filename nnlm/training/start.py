@@ -13,7 +13,7 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.hdf5 import reading
-from nnlm.metrics.oov import report_oovs, warn_of_other_case
+from nnlm.metrics.oov import refuse_other_case, report_oovs
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, starting_values, vocabulary_digest, weights_digest
@@ -21,7 +21,7 @@ from nnlm.training.folder import RunFolder
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
 from nnlm.training.resume import check_resumable
-from nnlm.training.source_model import SourceModel, load_source
+from nnlm.training.source_model import SourceModel, is_streamed, load_source
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,17 @@ class Start(ABC):
     def is_validated(self) -> bool:
         """Whether the weights that the run starts with have been validated."""
         return False
+
+    def settled(self, graph: Graph) -> Config:
+        """The config, with the defaults that depend on the optimizer, or on the model in `init_from`."""
+        given = self.config.training
+        implied = self._implied_settings(graph)
+        unset = {key: value for key, value in implied.items() if key not in given.model_fields_set}
+        self.config = self.config.model_copy(update={"training": given.model_copy(update=unset)})
+        return self.config
+
+    @abstractmethod
+    def _implied_settings(self, graph: Graph) -> dict[str, str | int]: ...
 
     @abstractmethod
     def digests(self) -> dict[str, str]:
@@ -64,6 +75,19 @@ class Start(ABC):
 
 class _New(Start):
     """A run that has saved nothing yet."""
+
+    def _implied_settings(self, graph: Graph) -> dict[str, str | int]:
+        settings, implied = self.config.training, dict[str, str | int]()
+        if settings.optimizer.type == "rprop":  # it goes by signs, which minibatches would make noise of
+            implied["accumulate"] = "epoch"
+        if (
+            self.model
+            and is_streamed(self.model)
+            and settings.chunk_size
+            and not graph.trains_on_whole_sequences
+        ):
+            implied["mode"] = "streamed"
+        return implied
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
         """A best.h5 without a last.h5 is replaced only if this run was killed between writing the two."""
@@ -101,7 +125,7 @@ class _New(Start):
             first, owner = texts.pop(0)
             known = first.streams[TOKENS].vocabulary
         for corpus, name in texts:
-            warn_of_other_case(corpus, name, known or [], owner)
+            refuse_other_case(corpus, name, known or [], owner)
 
 
 @final
@@ -144,6 +168,32 @@ class Resumed(Start):
         self.model = load_checkpoint(self.folder.last, training=True)
         with reading(f"the checkpoint {self.folder.last}"):
             self.progress = TypeAdapter(Progress).validate_python(self.model.progress)
+        if self.progress.validations and not self.folder.best.exists():
+            self._forget_best()
+
+    def _forget_best(self) -> None:
+        progress, folder = self.progress, self.folder
+        if progress.at_horizon(self.config.training) and self.is_validated():
+            same = (
+                "the same weights"
+                if progress.best_step == progress.step
+                else f"those of step {progress.step}"
+            )
+            raise InputError(
+                f"{folder.best}, the model of step {progress.best_step}, is missing; restore it, "
+                f"or use {folder.last}, which has {same}"
+            )
+        log.warning("%s is missing, so the best model is chosen among those still to come", folder.best)
+        progress.best, progress.best_gain, progress.best_flaw = None, 0.0, "its file was deleted"
+
+    def _implied_settings(self, graph: Graph) -> dict[str, str | int]:
+        """As they were when the run began."""
+        begun, implied = self.model.config.training, dict[str, str | int]()
+        if begun.optimizer.type == "rprop":
+            implied["accumulate"] = begun.accumulate
+        if self.config.init_from:
+            implied["mode"] = begun.mode
+        return implied
 
     def is_validated(self) -> bool:
         """Validating clears the optimizer's totals. Without them there is nothing to resume either."""

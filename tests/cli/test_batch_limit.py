@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import h5py
 import pytest
 from runs import metrics, refusal, train, train_arguments
 
@@ -15,14 +14,6 @@ def test_the_limit_sets_the_steps_and_a_longer_sequence_is_named():
     assert metrics()[-1]["step"] == 40 // 10 + 20 // 5 + 1
     assert "longer than training.batch_frames" in log and "has 61 frames" in log
     assert "batch_frames was 40, and is now null" in refusal(*train_arguments(**WHOLE))
-
-
-@pytest.mark.parametrize("limit, version", [("null", 1), (500, 2)])
-def test_only_a_run_with_the_limit_needs_the_newer_format(limit, version):
-    train(batch_frames=limit, max_steps=1, **WHOLE)
-    with h5py.File("run/last.h5") as file:
-        assert file.attrs["version"] == version
-        assert (b"batch_frames" in file["config"][()]) == (version == 2)
 
 
 @pytest.mark.parametrize(

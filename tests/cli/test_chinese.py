@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from language_rig import Reference, generate, scores, vocabulary
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm, report, start, train
+from runs import ONE_CORE, evaluate, nnlm, refusal, report, start, train, train_arguments
 
 LINES = ["今天 天气 很 好", "明天 天气 不 好"] * 40
 TOKENS = ["<blk>", "<sos/eos>", "<unk>", *"今天气很好明不", "#0"]
@@ -80,8 +80,6 @@ def test_a_listed_tag_is_one_symbol_as_it_is_in_transcripts(space):
     assert (found["tokens"], found["oov"]) == (9 * (5 + 2 * len(space)), 0)
     symbols = ["好", *space, "[noise]"]
     assert scores("好 [noise]", "--per-token") == approx(Reference().log_probs(symbols), abs=1e-4)
-    with h5py.File("run/best.h5") as file:
-        assert file.attrs["version"] == 2
 
 
 @pytest.mark.parametrize("text", ["今天天气很好\n", "今天\u3000天气\u3000很好\n", "ab" * 100])
@@ -101,7 +99,7 @@ def test_a_finished_run_on_such_a_text_reports_again():
 
 
 @pytest.mark.parametrize(
-    ("space", "options", "warning"),
+    ("space", "options", "cause"),
     [
         ("\u3000", [], "U+3000 (IDEOGRAPHIC SPACE) between words"),
         ("\u00a0", ["--units=chars"], "U+00A0 (NO-BREAK SPACE) between words"),
@@ -110,10 +108,23 @@ def test_a_finished_run_on_such_a_text_reports_again():
         (" ", ["--vocab=tokens.txt"], "tokens.txt lists characters"),
     ],
 )
-def test_units_that_do_not_suit_the_text_get_a_warning(space, options, warning):
+def test_units_that_do_not_suit_the_text_are_refused(space, options, cause):
     assert "warning" not in prepare().stderr
     write_texts(space)
-    assert warning in prepare(*options).stderr
+    assert cause in refusal("prepare", "text", "train.txt", "-o", "other.h5", *options)
+
+
+@pytest.mark.parametrize("corpora", ["train.txt", "[train.txt, valid.txt]"])
+def test_chinese_is_not_trained_as_phrases(corpora):
+    write_texts("")
+    assert "unspaced-chars" in refusal(*train_arguments(f"data.train={corpora}"))
+
+
+def test_a_model_of_words_refuses_text_that_is_not_segmented():
+    write_texts(" ")
+    train(max_steps=1)
+    Path("test.txt").write_text("今天天气很好明天不好\n" * 100, "utf-8")
+    assert "segment the text" in refusal("eval", "run", "test.txt", *ONE_CORE)
 
 
 def test_a_few_other_spaces_and_a_line_of_them_are_ordinary():
@@ -127,7 +138,7 @@ def test_spaces_that_a_model_never_saw_are_named():
     write_texts("")
     train("data.units=chars", max_steps=1)
     write_texts(" ")
-    assert "the model knows no spaces" in nnlm("eval", "run", "test.txt", *ONE_CORE).stderr
+    assert "the model knows no spaces" in refusal("eval", "run", "test.txt", *ONE_CORE)
 
 
 def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):

@@ -134,3 +134,43 @@ def test_another_target_column_has_its_own_name_and_units():
     new = schema("new")
     assert (new["features"].columns, new["targets"].columns) == (["valve", "pump"], ["heat"])
     assert new["targets"].shift == approx(rows[:, 3].mean())
+
+
+@pytest.mark.parametrize(
+    "symbols, rows",
+    [
+        ("bcdéf", [0, 1, 2, 3, 4]),
+        ("bcdfé", [0, 1, 2, 4, 3]),
+        ("FEDCB", [4, 3, 2, 1, 0]),
+        ("fxbyzw", [4, -1, 0, -1]),
+    ],
+)
+@pytest.mark.parametrize("output", ["softmax", "ctc"])
+def test_symbols_take_their_weights_by_name(output, symbols, rows):
+    def write(names):
+        write_series(f"[{{type: {output}}}]")
+        labels = [np.arange(len(x)) % len(names) for x in noise(0, 2)]
+        write_corpus("train.h5", None, {"targets": list(names)}, features=noise(0, 2), targets=labels)
+
+    write("bcdef")
+    train(max_steps=2)
+    write(symbols)
+    train(*ADAPT, *STILL)
+    train("output=fresh", *STILL)
+    old, new, fresh = (
+        load_checkpoint(Path(run)).parameters["output.weight"] for run in ("run", "new", "fresh")
+    )
+    blank = int(output == "ctc")
+    assert (new[:blank] == old[:blank]).all()
+    for place, row in enumerate(rows, blank):
+        assert (new[place] == (fresh[place] if row < 0 else old[blank + row])).all()
+
+
+def test_the_mode_and_the_direction_are_inherited_unless_set():
+    train("data.reverse=true", mode="streamed", max_steps=2)
+    train(*ADAPT, max_steps=1)
+    train(*ADAPT, max_steps=2)
+    train(*ADAPT, "output=set", "data.reverse=false", mode="unordered", max_steps=1)
+    new, given = (load_checkpoint(Path(run)).config for run in ("new", "set"))
+    assert (new.training.mode, new.data.reverse) == ("streamed", True)
+    assert (given.training.mode, given.data.reverse) == ("unordered", False)

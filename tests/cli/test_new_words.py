@@ -4,7 +4,6 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from language_rig import CPU, vocabulary
@@ -32,11 +31,6 @@ def counts(run):
     return dict(zip(spec.vocabulary, spec.counts.tolist(), strict=True))
 
 
-def version(run):
-    with h5py.File(f"{run}/best.h5") as file:
-        return file.attrs["version"]
-
-
 @pytest.mark.parametrize(
     ("rule", "added"),
     [("", "zebra yak gnu"), ("min_count: 2", "zebra yak"), ("size: 8", "zebra"), ("file: list", "okapi gnu")],
@@ -45,7 +39,6 @@ def test_extend_adds_the_rules_words_after_the_sources(trained, rule, added):
     Path("list").write_text("okapi\na\ngnu\n")
     train(*ADAPT, *STILL, f"data.vocabulary={{extend: true, {rule}}}")
     assert vocabulary("new") == vocabulary() + added.split()
-    assert (version("run"), version("new")) == (1, 2)
 
 
 @pytest.mark.parametrize("model", [TIED, "model.layers.2={type: softmax}", "model.layers.2.noise=8"])
@@ -138,12 +131,12 @@ def test_mistakes_are_named(trained, setting, message):
     assert message in refusal(*train_arguments(*EXTEND, setting))
 
 
-def test_a_text_in_another_case_gets_a_warning(trained):
+def test_a_text_in_another_case_is_refused(trained):
     """Its words are all added, so no count of OOVs shows the mistake."""
     Path("upper.txt").write_text("A B A ZEBRA\n")
     Path("cased.txt").write_text("A b a zebra\n")
-    extended = train(*EXTEND, *STILL, "data.train=[cased.txt, upper.txt]").stderr
-    mixed = train(*STILL, "output=mixed", "data={train: [news.txt, cased.txt, upper.txt]}").stderr
+    extended = train(*EXTEND, *STILL, "data.train=[cased.txt, upper.txt]", code=2).stderr
+    mixed = train(*STILL, "output=mixed", "data={train: [news.txt, cased.txt, upper.txt]}", code=2).stderr
     for log, other in (extended, "init_from"), (mixed, Path("news.txt").resolve()):
         assert f"upper.txt and {other} differ in letter case, as in 'A' and 'a'" in log
         assert log.count("letter case") == 1

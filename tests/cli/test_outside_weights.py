@@ -53,7 +53,7 @@ def outside():
 def test_pytorchs_weights_and_normalization_give_pytorchs_outputs(outside, dtype):
     tensors = {name: torch.tensor(values, dtype=dtype) for name, values in outside.items()}
     safetensors.torch.save_file(tensors, "m.safetensors", METADATA | {"format": "pt", "config": "theirs"})
-    assert "warning" not in train(*FROM_FILE, *STILL).stderr
+    assert "warning: init_from" not in train(*FROM_FILE, *STILL).stderr
     w, x = {name: values.double() for name, values in tensors.items()}, noise(7, 2)[0]
     hidden = (torch.tensor((x - [1, -2]) / [4, 0.5]) @ w["h.weight"] + w["h.bias"]).relu()
     expected = (hidden @ w["output.weight"].T + w["output.bias"].T).log_softmax(1)
@@ -114,11 +114,6 @@ def test_a_frontend_alone_does_not_hide_that_the_normalization_is_missing(outsid
     misnamed = {"features.mean": "[1, -2]", "features.frontend": '{"sample_rate": 16000}'}
     save_file(outside, "m.safetensors", misnamed)
     assert "describe 'features' in full, so data.normalize applies" in train(*FROM_FILE, *STILL).stderr
-
-
-def test_symbols_that_take_the_weights_of_others_get_a_warning(outside):
-    save_file(outside, "m.safetensors", METADATA | {"targets.vocabulary": '["B", "a"]'})
-    assert "by position, and 'a' gets those of 'B'" in train(*FROM_FILE, *STILL).stderr
 
 
 def test_every_weight_of_the_wrong_shape_is_named(outside):

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import metrics, nnlm, refusal
+from runs import metrics, nnlm, refusal, train
 
 from nnlm.training.curves import draw, read_metrics
 
@@ -60,3 +60,9 @@ def test_mistakes_are_named(monkeypatch):
     assert "train.txt, line 1" in refusal("plot", "train.txt", "-o", "a.png")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "nnlm[plot]" in refusal("plot", "a", "-o", "a.png")
+
+
+def test_a_run_that_diverged_at_once_does_not_stop_the_others(trained):
+    train("output=diverged", optimizer="{type: sgd, learning_rate: 1e30}", recoveries=0, code=1)
+    assert "diverged has no" in nnlm("plot", "diverged", "run", "--by=time", "-o", "both.svg").stderr
+    assert "is empty" in refusal("plot", "diverged", "-o", "alone.svg")

@@ -74,7 +74,7 @@ def test_two_ranks_give_one_ranks_weights_and_log_once():
     out, log = on_two_ranks(*train_arguments(TIED, **settings))
     assert_same_weights("one", "run")
     assert metrics()[-1]["train_loss"] == pytest.approx(metrics("one")[-1]["train_loss"], rel=1e-5)
-    assert len(metrics()) == 1 and out.count("test perplexity") == log.count("finished") == 1
+    assert len(metrics()) == 1 and out.count("test perplexity") == log.count("the best model is") == 1
 
 
 @pytest.mark.parametrize(
@@ -170,3 +170,18 @@ def test_a_warning_to_one_rank_saves_and_a_lowered_horizon_validates_that():
     assert f"saved at step {step};" in log
     on_two_ranks(*train_arguments(epochs=10**6, validate_epochs=10**6, max_steps=2))
     assert [line["step"] for line in metrics()] == [saved_step("run")] == [step]
+
+
+def test_two_ranks_recover_as_one_does():
+    settings = {"optimizer": "{type: sgd, learning_rate: 1e30}", "recoveries": 1}
+    _, log = on_two_ranks(*train_arguments(**settings), code=1)
+    assert log.count("going back to step 0") == log.count("even at 1/4 of the rate") == 1
+
+
+@pytest.mark.parametrize("own", ["--output=run{}", "--set=training.seed={}"])
+def test_the_tasks_of_a_sweep_are_not_merged(own):
+    task = [sys.executable, "-m", "nnlm", *train_arguments()]
+    command = [MPIEXEC, "-n", "1", *task, own.format(1), ":", "-n", "1", *task, own.format(2)]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert job.returncode == 2 and "--mpi=none" in job.stderr
+    assert not list(Path().glob("run*"))

@@ -127,7 +127,10 @@ def test_a_corpus_that_is_damaged_during_a_run_ends_it_with_the_usual_message(mo
         patch.setattr("nnlm.data.corpus.reader.BUFFER_BYTES", 1)
         patch.setattr("nnlm.data.corpus.reader.PAGE_BYTES", 1024)
         patch.setattr(Chunker, "count", damage_before_the_second_epoch)
-        assert "train.h5, stream 'tokens' is damaged" in train("data.train=train.h5", code=2).stderr
+        assert (
+            "train.h5, stream 'tokens' is damaged"
+            in train("data.train=train.h5", code=2, check_learning=False).stderr
+        )
     assert "HDF5-DIAG" not in capfd.readouterr().err
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("nnlm-reader")]
     assert [line["epoch"] for line in metrics()] == [1]

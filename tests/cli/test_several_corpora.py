@@ -60,8 +60,6 @@ def test_the_vocabulary_is_the_union_and_the_noise_goes_by_the_weights():
     spec, chain, news = load("run", **CPU).graph.schema["tokens"], counted("train.txt"), counted("news.txt")
     expected = {word: chain[word] + 5 * news[word] for word in {*chain, *news, "<unk>"}}
     assert dict(zip(spec.vocabulary, spec.counts.tolist(), strict=True)) == expected
-    with h5py.File("run/best.h5") as file:
-        assert file.attrs["version"] == 2
 
 
 @pytest.mark.parametrize("mode", ["unordered", "streamed"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runs import bits, evaluate, metrics, nnlm, refusal, saved_step, snapshot, train, train_arguments
+from runs import CONFIG, bits, evaluate, metrics, nnlm, refusal, saved_step, snapshot, train, train_arguments
 
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.checkpoint import load_checkpoint
@@ -22,12 +22,13 @@ def validations(monkeypatch):
         return replace(found, outputs=outputs, headline=replace(found.headline, value=perplexity))
 
     monkeypatch.setattr(Evaluator, "evaluate", evaluate)
+    Path("config.yaml").write_text(CONFIG.replace("training:", "training:\n  check_learning: false"))
     return figures
 
 
 def test_a_cpu_says_that_it_computes_in_float32_and_does():
     assert "float32" not in train("output=plain", max_steps=3).stderr
-    assert "the CPU computes in float32" in train(precision="tf32", max_steps=3).stderr
+    assert "it computes in float32" in train(precision="tf32", max_steps=3).stderr
     assert bits("run/last.h5") == bits("plain/last.h5")
 
 
@@ -123,7 +124,7 @@ def test_divergence_keeps_the_last_good_checkpoint():
     settings = {"optimizer": "{type: sgd, learning_rate: 1e12}", "clip": "null", "checkpoint_every": 1}
     message = train(code=1, **settings).stderr.splitlines()[-1]
     step = saved_step("run/last.h5")  # loading checks that every parameter is finite
-    assert "diverged" in message and f"step {step + 1};" in message and "last.h5" in message
+    assert "diverged" in message and f"step {step + 1}, even at 1/64 of the rate" in message
     assert "diverged" in Path("run/train.log").read_text()
 
 

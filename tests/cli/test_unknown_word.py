@@ -2,12 +2,13 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from language_rig import CPU, UNIGRAMS, Reference, arpa, score, scores, vocabulary
+from language_rig import CPU, Reference, scores, vocabulary
 from pytest import approx
 from runs import ONE_CORE, bits, evaluate, nnlm, refusal, report, train, train_arguments
 from safetensors import safe_open
@@ -74,22 +75,8 @@ def test_its_spelling_changes_no_weight_or_score(units):
     assert bits("run/last.h5") == bits("usual/last.h5")
     assert scores("a <UNK> z").tolist() == scores("a <unk> z", run="usual").tolist()
     for run, version in ("run", 2), ("usual", 1):  # readers of format 1 would take <UNK> for a word
-        for name in "best.h5", "data/train.h5":
-            with h5py.File(Path(run, name)) as file:
-                assert file.attrs["version"] == version
-    with h5py.File("usual/best.h5") as file:
-        assert "unknown" not in json.loads(file["config"][()])["data"]["vocabulary"]
-
-
-@pytest.mark.parametrize("also_listed", [[], ["<unk>"]])
-def test_a_mixture_sums_to_one(also_listed):
-    write_list([word for word in KALDI_WORDS if word != "<s>"] + also_listed)
-    train(NAMED, LISTED, max_steps=3)
-    unigrams = {word: (np.log10(1 / 9), 0) for word in UNIGRAMS} | {"<s>": (-99, 0)}
-    Path("lm.arpa").write_text(arpa(unigrams).replace("<unk>", "<UNK>"), "utf-8")
-    outcomes = {*KALDI_WORDS, *UNIGRAMS} - {"<s>", "</s>", "<unk>"} | set(also_listed)
-    lines = score("".join(f"c {word}\n" for word in [*outcomes, ""]), "--per-token", "--ngram=lm.arpa").stdout
-    assert sum(np.exp(float(line.split()[1])) for line in lines.splitlines()) == approx(1, abs=1e-4)
+        with h5py.File(Path(run, "data/train.h5")) as file:
+            assert file.attrs["version"] == version
 
 
 def test_init_from_keeps_it():
@@ -109,13 +96,14 @@ def test_a_run_resumes_only_with_the_same_one():
     assert 'the unknown word was "<UNK>", and is now "<unk>"' in message
 
 
-def test_the_user_is_told_when_it_looks_needed():
-    assert ADVICE in train(max_steps=2).stderr
-    assert ADVICE in score("a zebra").stderr
-    assert ADVICE in nnlm("eval", "run", "new.txt", *ONE_CORE).stderr
-    assert ADVICE not in score("a b").stderr
+def test_a_text_or_list_with_another_spelling_needs_no_option():
+    assert "the unknown word is <UNK>" in train(max_steps=2).stderr
+    train(NAMED, "output=named", max_steps=2)
+    assert scores("a zebra").tolist() == scores("a <UNK>").tolist() == scores("a zebra", run="named").tolist()
+    shutil.rmtree("run/data")
+    assert "resuming" in train(max_steps=3).stderr
     prepare = "prepare", "text", "new.txt", "--vocab=words.txt", "-o", "out.h5"
-    assert ADVICE in nnlm(*prepare).stderr
+    assert "replaced by <UNK>" in nnlm(*prepare).stdout
     named = nnlm(*prepare, "--unk=<UNK>")
     assert not named.stderr and "1 words (33.33%) replaced by <UNK>" in named.stdout
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nnlm.data.batching.columns import Match, column_order, differences, match_columns
 from nnlm.data.batching.examples import Examples, TextExamples
+from nnlm.data.batching.excerpts import Excerpts
 from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import FEATURES, MASKS, TOKENS, Schema, StreamSpec
@@ -312,6 +313,7 @@ class AlignedExamples:
 
 
 def longest_transcript(examples: Examples) -> int | None:
+    examples = examples.source if isinstance(examples, Excerpts) else examples
     transcripts = examples.transcripts.values() if isinstance(examples, AlignedExamples) else ()
     return max((each.longest for each in transcripts), default=None)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.text.advice import Spacing, warn_of_character_list, warn_of_rival
+from nnlm.data.text.advice import Spacing, own_unknown, refuse_character_list
 from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
 from nnlm.errors import InputError
@@ -20,6 +20,7 @@ from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN, WordNu
 from nnlm.outputs import check_hdf5_output, note_input
 
 SPOOL_BLOCK_BYTES = 1 << 20
+_FEW_INNER_STARTS = 20  # which may be HTML
 
 log = logging.getLogger("nnlm")
 
@@ -47,8 +48,12 @@ def prepare_text(
     rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
     attributes: Mapping[str, str] = {},
     units: Units | UnitSettings | None = None,
+    for_training: bool = True,
 ) -> TextSummary:
-    """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`."""
+    """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`.
+
+    A text `for_training` is refused if it does not suit its units, and may name its own unknown word.
+    """
     check_paths([*inputs, rule.file] if rule.file else inputs, output)
     listed = read_symbols(rule.file) if rule.file else None
     source = ", ".join(map(display_name, inputs))
@@ -60,10 +65,20 @@ def prepare_text(
         spacing = Spacing.of(zip(words, counts.tolist(), strict=True), sentences)
         if not isinstance(units, Units):  # otherwise they are a model's, as is the unknown word
             settings = (units or UnitSettings()).for_list(listed, rule.file)
-            units = settings.learn(words, counts.tolist(), rule.unknown)
-            used = list(compress(words, counts))
-            units = units.keeping_whole(tags_among(listed or ()).intersection(used))
-            warn_of_rival(source, used, listed or [], units.unknown)
+            unknown = rule.unknown
+            if unknown == UNKNOWN and for_training:
+                unknown = own_unknown(dict(zip(words, counts.tolist(), strict=True)), listed or ())
+                if unknown != UNKNOWN:
+                    log.info("%s: the unknown word is %s", source, unknown)
+            units = settings.learn(words, counts.tolist(), unknown)
+            units = units.keeping_whole(tags_among(listed or ()).intersection(compress(words, counts)))
+        if for_training:
+            spacing.check(source, units)
+        if counts[START_ID] > _FEW_INNER_STARTS + word_count / 100 and for_training:
+            raise InputError(
+                f"{source} has {counts[START_ID]:,} <s> inside its lines, which would be predicted as words; "
+                "give one sentence a line"
+            )
         if units.kind != "words":
             words, counts, blocks = _split(units, words, counts, sentences, blocks)
             if spacing.has_words:
@@ -78,9 +93,8 @@ def prepare_text(
             )
         if markers:
             log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
-        spacing.warn(source, units)
-        if listed and units.kind == "words":
-            warn_of_character_list(str(rule.file), listed, zip(words, counts.tolist(), strict=True))
+        if listed and units.kind == "words" and for_training:
+            refuse_character_list(str(rule.file), listed, zip(words, counts.tolist(), strict=True))
         _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
     split = None if units.kind == "words" else int(counts.sum())
     return TextSummary(sentences, word_count, len(vocabulary), oov, split, units.unknown)

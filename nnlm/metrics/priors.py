@@ -1,0 +1,39 @@
+"""What can be predicted without any input: how often each symbol occurs, and the mean of each number."""
+
+from typing import final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.batching.chunker import Chunk
+from nnlm.data.corpus.schema import Schema
+from nnlm.layers.output import Output, Task
+from nnlm.layers.softmax import distribution
+
+
+def prior(output: Output, schema: Schema, targets: HostArray) -> HostArray:
+    """One frame's prediction. `targets` is a sample of the training data's."""
+    if output.task(schema) is Task.VALUES:
+        centre = np.median if output.type == "mae" else np.mean
+        known = (column[~np.isnan(column)] for column in targets.astype(np.float64).T)
+        return np.array([centre(column) if len(column) else 0 for column in known])
+    log_probs = np.log(distribution(schema[output.stream].counts))
+    # Summed over all alignments, blanks cost next to nothing.
+    return np.append(0, log_probs) if output.task(schema) is Task.TRANSCRIPT else log_probs
+
+
+@final
+class PriorFindings:
+    """Stands in for a network's findings on a chunk, with the same prediction at every frame."""
+
+    def __init__(self, prediction: HostArray, chunk: Chunk) -> None:
+        self._prediction, self._chunk = prediction, chunk
+        self.predictions = np.broadcast_to(prediction, (chunk.position.size, len(prediction)))
+        self.ln_z = np.zeros(chunk.position.size)
+
+    def log_probs(self, rows: HostArray, symbols: HostArray) -> HostArray:
+        return np.asarray(self._prediction[symbols])
+
+    def transcript_losses(self, targets: HostArray) -> tuple[HostArray, HostArray]:
+        labels = targets.ravel()
+        return -self._prediction[np.maximum(labels, 0)], labels >= 0
