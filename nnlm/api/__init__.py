@@ -17,7 +17,8 @@ from nnlm.errors import InputError
 from nnlm.lm.cache import Cache
 from nnlm.lm.dynamic.settings import Dynamic
 from nnlm.lm.ngram import Ngram
-from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
+from nnlm.network.checkpoint import Checkpoint, checkpoint_path
+from nnlm.network.model_files import load_model
 from nnlm.runtime.stepping import State
 
 __all__ = ["Cache", "Dynamic", "Model", "Ngram", "State", "build", "load", "train"]
@@ -36,9 +37,9 @@ def load(
     threads: int | None = None,
     dtype: DTypeLike = "float32",
 ) -> Model:
-    """A trained model, from a checkpoint or a run folder."""
+    """A trained model, from a checkpoint, a run folder or nnlm's own safetensors."""
     path = checkpoint_path(Path(checkpoint))
-    return Model(load_checkpoint(path), _ops(device, threads, dtype), path)
+    return Model(load_model(path), _ops(device, threads, dtype), path)
 
 
 def build(

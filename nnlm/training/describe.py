@@ -10,20 +10,23 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.source import is_corpus
 from nnlm.errors import InputError
-from nnlm.network.checkpoint import is_checkpoint, load_checkpoint
+from nnlm.formats.tensor_file import is_tensor_file
+from nnlm.network.checkpoint import is_checkpoint
 from nnlm.network.graph import Graph
+from nnlm.network.model_files import load_model
 from nnlm.training.datasets import config_graph
 from nnlm.training.source_model import load_source
 
 
 def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
-    if not path.is_dir() and not is_corpus(path):
+    is_model = path.is_dir() or is_tensor_file(path)
+    if not is_model and not is_corpus(path):
         config = load_config(path, settings)
         return {"kind": "config"} | _model(config, config_graph(config, load_source(config)))
     if settings:
         raise InputError(f"--set changes a config, which {path} is not")
-    if path.is_dir() or is_checkpoint(path):
-        checkpoint = load_checkpoint(path)
+    if is_model or is_checkpoint(path):
+        checkpoint = load_model(path)
         progress = {key: checkpoint.progress.get(key) for key in ("step", "epoch", "best")}
         return {"kind": "checkpoint"} | progress | _model(checkpoint.config, checkpoint.graph)
     with Corpus(path) as corpus:
