@@ -29,9 +29,15 @@ def _file_names(settings: Any) -> Any:
 
 
 def without_paths(checkpoint: Checkpoint) -> Checkpoint:
-    """Each file in its config keeps only its own name."""
+    """Each file in its config keeps only its own name, and SentencePiece models name none."""
     config = Config.model_validate(_file_names(checkpoint.config.model_dump(by_alias=True)))
-    return replace(checkpoint, config=config)
+    schema = {
+        name: replace(spec, frontend=spec.units.without_paths().frontend)
+        if json.loads(spec.frontend or "{}").get("units") == "sentencepiece"
+        else spec
+        for name, spec in checkpoint.graph.schema.items()
+    }
+    return replace(checkpoint, config=config, graph=Graph(config.model, schema))
 
 
 def save_model(checkpoint: Checkpoint, path: Path) -> None:

@@ -1,11 +1,13 @@
 """The files in which a model is handed on: what they hold, what they are called, and that nnlm reads them."""
 
+import base64
 import os
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sentencepiece
 from runs import ONE_CORE, evaluate, nnlm, refusal, train, train_arguments
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -56,6 +58,18 @@ def test_every_kind_of_path_in_a_config_keeps_only_its_name():
 
     model = saved()
     assert without_paths(Checkpoint(config("/home/data/"), model.graph, {})).config == config("")
+
+
+def test_a_sentencepiece_model_loses_its_paths_and_splits_as_before(project):
+    files = {"input": project / "train.txt", "model_prefix": project / "pieces"}
+    sentencepiece.SentencePieceTrainer.train(**files, vocab_size=12, num_threads=1, minloglevel=2)
+    assert Path("pieces.model").read_bytes().count(project.name.encode()) == 2
+    nnlm("prepare", "text", "test.txt", "--sentencepiece=pieces.model", "-o", "test.h5")
+    model = saved("data.units={type: sentencepiece, model: pieces.model}")
+    kept = base64.b64decode(load("model.h5", **CPU).graph.schema["tokens"].units.model)
+    assert project.name.encode() not in kept
+    for data in "test.txt", "test.h5":
+        assert evaluate("model.h5", data) == model.evaluate(data)
 
 
 def test_a_model_that_never_validated_takes_no_file_by_its_name_alone():

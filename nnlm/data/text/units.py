@@ -13,6 +13,7 @@ from pydantic import model_validator
 
 from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
+from nnlm.formats.piece_models import without_file_names
 from nnlm.formats.text import END, START, UNKNOWN
 from nnlm.outputs import note_input
 from nnlm.settings import Count, Settings
@@ -68,9 +69,21 @@ class Units:
             return self
         return Units(json.dumps(json.loads(self.frontend or "{}") | {"tags": sorted(tags)}))
 
+    def without_paths(self) -> "Units":
+        """The same units, which do not say what their SentencePiece model was trained from."""
+        if not self.model:
+            return self
+        try:
+            model = base64.b64encode(without_file_names(base64.b64decode(self.model))).decode()
+        except (TypeError, ValueError):
+            raise InputError(_DAMAGED) from None
+        return Units(json.dumps(json.loads(self.frontend or "{}") | {"model": model}))
+
     def splits_like(self, other: "Units") -> bool:
         """Smaller units keep the unknown word whole, so for them its spelling matters."""
-        alike = (self.kind, self.model) == (other.kind, other.model)
+        alike = self.kind == other.kind and (
+            self.model == other.model or self.without_paths().model == other.without_paths().model
+        )
         return alike and (self.kind == "words" or self.unknown == other.unknown)
 
     def inventory(self) -> list[str] | None:
