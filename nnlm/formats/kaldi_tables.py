@@ -1,6 +1,5 @@
 """Kaldi's text tables of `key value` lines, and the files or commands that their values name."""
 
-import gzip
 import itertools
 import lzma
 import re
@@ -11,9 +10,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from nnlm.errors import InputError
+from nnlm.formats.compressed import open_bytes
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN, display_name, read_lines
 from nnlm.outputs import KALDI_SPECIFIER, note_input
@@ -121,13 +121,11 @@ def _open_file(location: str) -> IO[bytes]:
         raise BadUtterance("no file is named; write lines of 'key path'")
     path = Path(location)
     note_input(path)
-    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
     try:
-        file: IO[bytes] = opener(path, "rb")
+        return open_bytes(path)
     except OSError as error:
         hint = "" if path.is_absolute() else f"; paths are relative to the working directory, {Path.cwd()}"
         raise BadUtterance(f"cannot read {location!r:.300}: {error.strerror}{hint}") from None
-    return file
 
 
 @contextmanager

@@ -35,6 +35,12 @@ def test_a_file_may_unpack_to_8_mib_or_200_times_its_size(name):
         list(read_blocks(Path(name)))
 
 
+def test_a_compressed_archive_has_the_same_limit():
+    matrix = b"key \0BFM " + struct.pack("<bibi", 4, 1 << 20, 4, 3) + bytes(12 << 20)
+    Path("x.ark.gz").write_bytes(gzip.compress(matrix))
+    assert "unpacks to over 200 times" in refusal("prepare", "kaldi", "x.ark.gz", "-o", "x.h5")
+
+
 def test_a_compressed_file_can_be_sought():
     Path("x.gz").write_bytes(gzip.compress(bytes(range(250)) * 100))
     with open_bytes(Path("x.gz")) as file:
