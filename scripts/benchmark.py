@@ -200,7 +200,8 @@ def main(names, sizes, **given):
                 report(name, options, (follow if common.curve else compare)(name, options))
         for name in names:
             if name not in WORKLOADS:
-                report(name, common, (CHECKS | GPU_CHECKS)[name](common))
+                options = replace(common, batch_size=sizes[0] if sizes else None)
+                report(name, options, (CHECKS | GPU_CHECKS)[name](options))
 
 
 if __name__ == "__main__":

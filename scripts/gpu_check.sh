@@ -53,6 +53,7 @@ run_stage() {
                 tests/backend/test_fusion.py tests/network/test_steps.py
             ;;
         billion) "${benchmark[@]}" billion-words ;;
+        profile) "${benchmark[@]}" profile --precision bfloat16 ;;
         sanitizer)
             if ! command -v compute-sanitizer >/dev/null; then echo "there is no compute-sanitizer" && return; fi
             NNLM_CUDA_GRAPHS=0 compute-sanitizer --error-exitcode 1 "${pytest[@]}" -k float32 tests/backend/test_*_ops.py

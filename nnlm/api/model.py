@@ -92,7 +92,8 @@ class Model:
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
         if broken := [name for name in values if not np.isfinite(values[name]).all()]:
             raise InputError(f"'{broken[0]}' is not finite, so {path} would not load; give other parameters")
-        save_model(Checkpoint(self.config, self.graph, values, self._progress), Path(path))
+        progress = {**self._progress, "ln_z": self._parameters.ln_z}  # which new parameters outdate
+        save_model(Checkpoint(self.config, self.graph, values, progress), Path(path))
 
     def output_name(self, name: str | None) -> str:
         """The output of this name, or the first."""

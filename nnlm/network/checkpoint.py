@@ -1,7 +1,9 @@
 """The checkpoint format, which docs/runs.md describes."""
 
 import json
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias, final
@@ -35,9 +37,9 @@ class Checkpoint:
     def place(self, ops: Ops) -> Parameters:
         parameters = Parameters(ops, self.graph)
         parameters.write(self.parameters)
-        if self.progress.get("ln_z"):
-            mean, deviation = self.progress["ln_z"]
-            parameters.ln_z = mean, deviation
+        with suppress(TypeError, ValueError):  # there is none, and it will be measured when needed
+            mean, deviation = map(float, self.progress.get("ln_z", ()))
+            parameters.ln_z = (mean, deviation) if math.isfinite(mean + deviation) else None
         return parameters
 
 
@@ -101,8 +103,6 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
                 raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
         progress = dict(json.loads(file["progress"][()]))
-        if (ln_z := progress.get("ln_z")) and not (np.shape(ln_z) == (2,) and np.isfinite(ln_z).all()):
-            raise ValueError("its ln Z is not two finite numbers")
         return Checkpoint(config, graph, parameters, progress, _read(file["training"]) if training else {})
 
 
@@ -116,9 +116,13 @@ def _write(group: h5py.Group, tree: Tree) -> None:
             group.create_dataset(name, data=value, fletcher32=np.ndim(value) > 0 and np.size(value) > 0)
 
 
-def _read(item: Any) -> Any:
+def _read(item: Any, seen: set[Any] | None = None) -> Any:
+    seen = set() if seen is None else seen
+    if item in seen:  # links could make a small file endless
+        raise ValueError(f"'{item.name}' is a second link to something else")
+    seen.add(item)
     if isinstance(item, h5py.Group):
-        return {name: _read(item[name]) for name in item}
+        return {name: _read(item[name], seen) for name in item}
     if h5py.check_string_dtype(item.dtype):
         return [word.decode() for word in item[()]] if item.ndim else item[()].decode()
     return item[()] if item.ndim else item[()].item()

@@ -20,9 +20,13 @@ from bench.remote import NNLM, Remote, medians
 from bench.runtime import lengths, stepping
 from bench.start import start
 from bench.workloads import CONFIGS, WORKLOADS, Workload, write_words
+from nnlm.backend.ops import Ops
+from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import prepare_text
 from nnlm.training.curves import read_metrics
+from nnlm.training.datasets import training_graph
+from nnlm.training.profile import profile as step_profile
 
 LARGE_VOCABULARY = 800_000
 
@@ -123,7 +127,17 @@ def billion_words(options):
         yield f"{speed:,.0f} tokens/s, in {trainer('gpu_megabytes'):,.0f} MB of the GPU's memory"
 
 
-GPU_CHECKS = {"billion-words": billion_words}
+def profile(options):
+    """What `nnlm train --profile` prints for ptb-fast, at a GPU's batch size."""
+    settings = f"training.batch_size={options.batch_size or 2000}", f"training.precision={options.precision}"
+    path = options.corpus("ptb-fast")
+    config = replace(WORKLOADS["ptb-fast"], settings=settings).load(path)
+    with Corpus(path) as corpus:
+        graph, ops = training_graph(config, corpus), Ops(open_device(options.device, options.threads))
+        yield from step_profile(ops, graph, graph.examples(corpus), config.training).splitlines()
+
+
+GPU_CHECKS = {"billion-words": billion_words, "profile": profile}
 CHECKS = {
     check.__name__: check
     for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start, decoding)

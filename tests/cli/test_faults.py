@@ -245,3 +245,11 @@ def test_the_limit_of_a_line(trained, command):
     name = "long.scp" if "kaldi" in command else "long.txt"
     Path(name).write_text("a " * (2**23 + 1))
     assert f"{name}, line 1: over 16 MiB" in refusal(*command, name)
+
+
+def test_a_checkpoint_whose_groups_link_to_each_other_is_refused(trained):
+    with h5py.File("run/best.h5", "r+") as file:
+        group = file["parameters"]
+        for _ in range(40):
+            group["second"] = group = group.create_group("first")
+    assert "second link" in refusal("eval", "run")
