@@ -107,6 +107,7 @@ def rescore(
     from nnlm.decoding.nbest import summary
     from nnlm.decoding.weights import Weights
     from nnlm.formats.ark_writer import parse_destination
+    from nnlm.formats.suffixes import check_suffix
 
     given = {name: value for name in Weights._fields if (value := options.pop(name)) is not None}
     for name, value in (given | options).items():
@@ -117,6 +118,8 @@ def rescore(
     destination = parse_destination(output) if output else None
     if destination and destination.script:
         raise InputError(f"{output}: hypotheses are lines of text, which need no scp; give ark,t:FILE")
+    if destination and destination.path == output:
+        check_suffix(destination.path, "lines of 'utt words'", ".txt", ".ark")
     prepare = _lattice_job if _holds_lattices(nbest, options["words"]) else _list_job
     job, has_references = prepare(nbest, given, **options)
     to_stdout = is_stdout(destination.path) if destination else not has_references

@@ -137,7 +137,8 @@ def with_caution(
         elif avoidable < _ENOUGH_ERRORS:  # a few rare names would make every misspelling win
             weights[_OOV] = max(weights[_OOV], 0.0)
     saved = safe_errors - errors[costs.choose(weights)]
-    if avoidable >= _ENOUGH_ERRORS or saved.sum() > _SURE_GAIN * np.linalg.norm(saved):
+    is_sure = avoidable >= _ENOUGH_ERRORS or saved.sum() > _SURE_GAIN * np.linalg.norm(saved)
+    if is_sure or np.array_equal(weights, safe):
         return list(map(float, weights))
 
     log.info(

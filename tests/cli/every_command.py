@@ -32,6 +32,7 @@ GOOD_FOR = {
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare table": {"inputs": "table.csv"},
+    "rescore": {"output": "new.txt"},
     "prepare audio": {"inputs": "sound.wav"},
     "prepare kaldi": {"inputs": "features.ark"},
 }

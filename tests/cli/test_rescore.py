@@ -372,3 +372,8 @@ def test_a_word_that_the_mixed_in_ngram_knows_pays_no_oov_penalty(trained):
     command = [*one_list(["zebra", "yak", "<unk>", "a"], "zebra"), "--lm-weight=0", "--oov-penalty=9", "-o-"]
     assert report(*command)["best"] == {"u": "a"}
     assert report(*command, "--ngram=lm.arpa")["best"] == {"u": "zebra"}
+
+
+@pytest.mark.parametrize("name", ["best.ctm", "best.json.gz"])
+def test_a_suffix_of_another_format_is_refused(name):
+    assert "end it in .txt" in refusal(*one_list(["a"], "a"), "-o", name)
