@@ -1,6 +1,7 @@
 """Lattice rescoring, against a listing of every path."""
 
 import functools
+import io
 import math
 import re
 import tracemalloc
@@ -24,6 +25,8 @@ from pytest import approx
 from runs import ONE_CORE, nnlm, refusal, report, train
 
 from nnlm import InputError, load
+from nnlm.decoding.lattices.scoring import ScoredArcs
+from nnlm.decoding.lattices.tuning import TuningSet
 
 KALDI = ("--words=words.txt", "--acoustic-scale=0.5", *ONE_CORE)
 WEIGHTS = ("--lm-weight=0.7", "--lm-cost-weight=0.4", "--word-penalty=-1.5", "--oov-penalty=0.8")
@@ -293,3 +296,10 @@ def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained):
     write_references({"u": ["zebra"], "v": ["zebra"]})
     found = rescored("--tune=lat.ark", "--tune-ref=ref")[0]
     assert [found[name] for name in ("lm_weight", "oov_penalty")] == approx([0.5, 4], rel=0.1)
+
+
+def test_one_long_word_does_not_widen_all_that_wait_for_tuning():
+    file, words = io.BytesIO(), ["", "é" * 10_000, *map(str, range(1000))]
+    waiting = TuningSet(file)
+    waiting.add(ScoredArcs(*np.zeros((5, 1))), words)
+    assert file.tell() < 100_000 and [found for _, found in waiting] == [words]
