@@ -119,7 +119,7 @@ def _write(group: h5py.Group, tree: Tree) -> None:
 def _read(item: Any, seen: set[Any] | None = None) -> Any:
     seen = set() if seen is None else seen
     if item in seen:  # links could make a small file endless
-        raise ValueError(f"'{item.name}' is a second link to something else")
+        raise ValueError(f"it has a second link to one item, '{item.name}'")
     seen.add(item)
     if isinstance(item, h5py.Group):
         return {name: _read(item[name], seen) for name in item}
