@@ -142,7 +142,7 @@ class Model:
         cache: Cache | None = None,
         dynamic: Dynamic | None = None,
         oov_penalty: float = 0.0,
-        error_unit: ErrorUnit = "word",
+        error_unit: ErrorUnit = "auto",
         ignore: Sequence[str] = (),
         fold_case: bool = False,
         **speech: Any,

@@ -25,6 +25,7 @@ from nnlm.metrics.reports import (
     CharacterTranscriptReport,
     KeywordReport,
     LabelReport,
+    MixedTranscriptReport,
     RegressionReport,
     Report,
     SpelledTranscriptReport,
@@ -215,6 +216,7 @@ class TranscriptFigures(Figures):
         self._rules = rules
         self._references, self._symbols = references, target.symbols
         self._units, self._ignored = target.transcript_units, _spellings(rules)
+        self._seen: set[str] = set()  # the references' units, which tell what the rate is called
 
     def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
         losses, counts = found.transcript_losses(frames.chunk.streams[self.output.target_key])
@@ -234,6 +236,7 @@ class TranscriptFigures(Figures):
     def _judge(self, reference: Sequence[str], guess: Sequence[str]) -> None:
         truth, said = (self._rules.units(self._words(each)) for each in (reference, guess))
         self._compare("word", truth, said)
+        self._seen.update(truth)
         if self._units.kind == "words":  # the symbols are words, so the rules hold for them too
             by_word = replace(self._rules, unit="word")
             reference, guess = by_word.units(reference), by_word.units(guess)
@@ -263,13 +266,15 @@ class TranscriptFigures(Figures):
             accuracy=_ratio(100 * (sums["judged"] - sums["wrong"]), sums["judged"]),
             without_loss=sums["without_loss"],
         )
-        if self._rules.unit == "char":
-            rate = _ratio(100 * sums["word_errors"], sums["words"])
-            return CharacterTranscriptReport(**report.plain(), word_error_rate=rate)
-        if self._units.kind in ("words", UNSPACED):  # the symbols' errors are all that there is to count
+        if self._units.kind == UNSPACED and self._rules.unit != "char":  # the symbols are the right unit
             return report
-        word_error_rate = _ratio(100 * sums["word_errors"], sums["words"])
-        return SpelledTranscriptReport(**report.plain(), word_error_rate=word_error_rate)
+        unit = self._rules.unit_of(self._seen)
+        if self._units.kind == "words" and unit == "word":
+            return report
+        kind = {"char": CharacterTranscriptReport, "mixed": MixedTranscriptReport}.get(
+            unit, SpelledTranscriptReport
+        )
+        return kind(**report.plain(), word_error_rate=_ratio(100 * sums["word_errors"], sums["words"]))
 
 
 @final

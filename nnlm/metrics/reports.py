@@ -153,6 +153,17 @@ class CharacterTranscriptReport(SpelledTranscriptReport):
 
 @final
 @dataclass(frozen=True)
+class MixedTranscriptReport(SpelledTranscriptReport):
+    """`word_error_rate` counts characters in scripts without spaces, and words in others."""
+
+    unit: ClassVar[str] = "mixed"
+
+    def plain(self) -> dict[str, Any]:
+        return super().plain() | {"error_unit": "mixed"}
+
+
+@final
+@dataclass(frozen=True)
 class RegressionReport(Report):
     targets: int
     rmse: float | None

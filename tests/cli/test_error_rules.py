@@ -10,10 +10,10 @@ from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, refusal
 from series import write_corpus
 
-from nnlm import build
+from nnlm import build, load
 from nnlm.metrics.errors import ErrorRules
 
-SYMBOLS = ["[noise]", "ab", "AB", "cd", "abc", "d"]
+SYMBOLS = ["[noise]", "ab", "AB", "cd", "abc", "d", "天气", "天汽"]
 
 
 @pytest.fixture
@@ -21,12 +21,12 @@ def said():
     """Makes a corpus with this reference, and a model that says this hypothesis on it."""
 
     def prepare(reference, hypothesis):
-        frames = np.eye(7)[[column for word in hypothesis.split() for column in (SYMBOLS.index(word) + 1, 0)]]
+        frames = np.eye(9)[[column for word in hypothesis.split() for column in (SYMBOLS.index(word) + 1, 0)]]
         targets = np.array([SYMBOLS.index(word) for word in reference.split()])
         write_corpus("train.h5", vocabularies={"targets": SYMBOLS}, features=[frames], targets=[targets])
         Path("config.yaml").write_text("model: {layers: [{type: ctc}]}\ndata: {train: train.h5}\n")
         model = build("config.yaml", **CPU)
-        model.parameters = np.append(9 * np.eye(7), np.zeros(7))
+        model.parameters = np.append(9 * np.eye(9), np.zeros(9))
         model.save("model.h5")
 
     return prepare
@@ -56,6 +56,14 @@ def test_characters_are_counted_without_spaces(said):
     )
 
 
+@pytest.mark.parametrize(("start", "units", "name"), [("", 2, "char"), ("abc ", 3, "mixed")])
+def test_chinese_words_are_counted_by_character(said, start, units, name):
+    said(f"{start}天气", f"{start}天汽")
+    found = evaluate("model.h5", "train.h5")
+    assert (found["word_error_rate"], found["error_unit"]) == (approx(100 / units), name)
+    assert load("model.h5", **CPU).evaluate("train.h5")["error_unit"] == name
+
+
 def test_options_that_do_not_apply_are_refused(said, trained):
     said("ab", "ab")
     assert "no ctc output" in refusal("eval", "run", "--fold-case", *ONE_CORE)
@@ -80,6 +88,8 @@ def test_equal_text_is_equal(unit, fold_case):
         ("don't <unk> 한국어", "don't <unk> 한국어", "word"),
         ("今天<unk> 天气", "今 天 <unk> 天 气", "char"),
         ("ラーメンが", "ラ ー メ ン が", "char"),
+        ("𠮷𠮷々ｶﾅ", "𠮷 𠮷 々 ｶ ﾅ", "char"),
+        ("កខ ကခ", "ក ខ က ခ", "char"),
         ("ไทย", "ไ ท ย", "char"),
         ("用iPhone 15拍", "用 iPhone 15 拍", "mixed"),
     ],
