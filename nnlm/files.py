@@ -1,17 +1,21 @@
 """Writing files so that no failure damages an old one."""
 
+import errno
 import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nnlm.errors import InputError, RunError
 
 TEMPORARY_SUFFIX = ".nnlm-tmp"
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_PROBE_BYTES = 1 << 20
 
 _scratch: set[Path] = set()
 
@@ -32,8 +36,36 @@ def scratch(path: Path) -> Iterator[Path]:
         _scratch.discard(path)
 
 
-def scratch_folder() -> AbstractContextManager[Path]:
-    return scratch(Path(tempfile.mkdtemp(prefix="nnlm-")))
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder in TMPDIR for the block. If that is full, the error says so."""
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="nnlm-"))
+    except OSError as error:
+        raise _scratch_error(error) from error
+    with scratch(folder):
+        try:
+            yield folder
+        except OSError as error:
+            # A failed write does not say whose it was, and the block may write outputs too.
+            if error.errno in _NO_ROOM and not _has_room(folder):
+                raise _scratch_error(error) from error
+            raise
+
+
+def _has_room(folder: Path) -> bool:
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(_PROBE_BYTES))
+        probe.flush()
+        return True
+    return False
+
+
+def _scratch_error(error: OSError) -> RunError:
+    return RunError(
+        f"cannot write temporary files in {tempfile.tempdir or 'any folder'}: {error.strerror or error}; "
+        "set TMPDIR to a folder with room"
+    )
 
 
 def remove_scratch() -> None:
@@ -59,6 +91,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
             _copy_permissions(target, temporary)
             temporary.replace(target)
     except OSError as error:
+        if path.parent in _scratch and path.parent.parent == Path(tempfile.gettempdir()):
+            raise _scratch_error(error) from error
         raise RunError(f"cannot write {path}: {error.strerror or error}") from error
     with suppress(OSError):  # makes the rename durable, but some file systems can't sync a folder
         _sync(target.parent)

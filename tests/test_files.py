@@ -1,5 +1,8 @@
+import errno
+import resource
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import h5py
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 from nnlm.errors import InputError, RunError
-from nnlm.files import atomic_path, atomic_write, remove_leftovers
+from nnlm.files import atomic_path, atomic_write, remove_leftovers, scratch_folder
 from nnlm.hdf5 import is_hdf5, read_hdf5, write_hdf5
 
 FILL_THE_DISK = """
@@ -76,6 +79,34 @@ def test_a_full_disk_is_an_error_and_not_a_crash(tmp_path):
     assert result.stdout.splitlines() == [f"cannot write {path}: File too large"] * 6
     assert path.read_text() == "old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_disk_that_is_full_is_the_one_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    output, limits = tmp_path / "output", resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def failure(write):
+        with pytest.raises(RunError) as raised, atomic_write(output), scratch_folder() as folder:
+            write(folder / "temporary")
+        return str(raised.value)
+
+    def write_atomically(path):
+        with atomic_write(path) as file:
+            file.write(bytes(600_000))
+
+    def fail_elsewhere(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+    try:
+        messages = {failure(write_atomically), failure(lambda path: path.write_bytes(bytes(600_000)))}
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert messages == {
+        f"cannot write temporary files in {tmp_path}: File too large; set TMPDIR to a folder with room"
+    }
+    assert failure(fail_elsewhere) == f"cannot write {output}: No space left on device"
+    assert not list(tmp_path.iterdir())
 
 
 def test_ctrl_c_inside_a_write_is_not_a_crash(tmp_path):
