@@ -14,17 +14,22 @@ from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import read_lines
 
 _HEADER_LINES = 5  # a title may stand above the header
+_TIME_COLUMNS = ("start", "start_time", "begin", "offset", "end", "end_time", "channel")
+_OVERHANG = 0.002  # seconds by which a supervision may pass its cut's ends, as lhotse's recognizers allow
 
 
 class Clip(NamedTuple):
     """A line of a manifest."""
 
-    key: str | None
+    key: str  # empty if the manifest has none
     location: str
     text: str | None
     start: float = 0.0  # seconds
     end: float | None = None
     channel: int | None = None
+    recording: str = ""  # the key of that which it is cut from
+    duration: float | None = None  # of the audio, perhaps rounded, if no end is given
+    text_fault: str | None = None  # why the text is not what the audio says
 
 
 class _Header(NamedTuple):
@@ -37,26 +42,40 @@ def is_manifest(first_lines: list[str]) -> bool:
     return "".join(first_lines).lstrip().startswith("{") or _find_header(first_lines) is not None
 
 
-def read_manifest(path: Path, name: str, problems: Problems) -> Iterator[tuple[str, Clip]]:
-    """Each clip, with where it is listed. `name` is the file's for messages."""
-    lines = itertools.chain.from_iterable(read_lines(path))
+def read_manifest(
+    path: Path, name: str, problems: Problems, channel: int | None
+) -> Iterator[tuple[str, Clip]]:
+    """Each clip, with where it is listed. `name` is the file's for messages; `channel` is the user's."""
+    lines, folder = itertools.chain.from_iterable(read_lines(path)), path.parent
     first_lines = list(itertools.islice(lines, _HEADER_LINES))
     header = None if "".join(first_lines).lstrip().startswith("{") else _find_header(first_lines)
+    if header and (unread := [column for column in header.columns if column in _TIME_COLUMNS]):
+        raise InputError(
+            f"{name} has a column '{unread[0]}', but each row of a table is a whole recording; "
+            "remove the column, or give parts of recordings as JSON lines or with --segments"
+        )
     for number, line in enumerate(itertools.chain(first_lines, lines), 1):
         if not line.strip(" \t,;") or (header and number <= header.line):
             continue
         where = f"{name}, line {number}"
         try:
-            clip = _table_clip(line, header) if header else _json_clip(line, where)
+            clip = _table_clip(line, header, folder) if header else _json_clip(line, where, folder, channel)
         except BadUtterance as error:
             problems.add(line[:60], where, error)
         else:
-            yield where, clip._replace(location=_find_file(clip.location, path.parent))
+            if clip:
+                yield where, clip._replace(text=clip.text and with_plain_spaces(clip.text))
 
 
-def _find_file(location: str, folder: Path) -> str:
-    """Toolkits differ on what a relative path starts from. Common Voice's start from clips/."""
-    candidates = location, str(folder / location), str(folder / "clips" / location)
+def with_plain_spaces(transcript: str) -> str:
+    """Toolkits in Python separate words at any of Unicode's spaces, such as the no-break one."""
+    return " ".join(transcript.split())
+
+
+def _find_file(location: str, usual: Path, folder: Path) -> str:
+    """Toolkits differ on what a relative path starts from, so this one's `usual` folder is tried first."""
+    expanded = os.path.expanduser(location)  # noqa: PTH111 (it leaves an unknown user's name as it is)
+    candidates = str(usual / location), expanded, str(folder / location), str(folder / "clips" / location)
     return next(filter(os.path.isfile, candidates), location)
 
 
@@ -77,7 +96,7 @@ def _find_header(lines: Iterable[str]) -> _Header | None:
     return None
 
 
-def _table_clip(line: str, header: _Header) -> Clip:
+def _table_clip(line: str, header: _Header, folder: Path) -> Clip:
     try:
         cells = _cells(line, header.separator)
     except csv.Error as error:
@@ -87,16 +106,19 @@ def _table_clip(line: str, header: _Header) -> Clip:
     row = dict(zip(header.columns, cells, strict=False))
     if not row.get("path") or "sentence" not in row:
         raise BadUtterance("it has no 'path' or no 'sentence'")
-    return Clip(None, row["path"], row["sentence"])
+    return Clip("", _find_file(row["path"], folder / "clips", folder), row["sentence"])
 
 
-def _json_clip(line: str, where: str) -> Clip:
+def _json_clip(line: str, where: str, folder: Path, channel: int | None) -> Clip | None:
+    """None for a line that NeMo passes over."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise BadUtterance(f"not a JSON object on one line ({error})") from None
     try:
-        clip = _known_clip(fields, where)
+        if isinstance(fields, dict) and fields.get("_skipme"):
+            return None
+        clip = _known_clip(fields, where, folder, channel)
     except BadUtterance:
         raise
     except KeyError as error:
@@ -105,24 +127,29 @@ def _json_clip(line: str, where: str) -> Clip:
         raise BadUtterance(f"a field has the wrong type ({error})") from None
     if not isinstance(clip.location, str) or not isinstance(clip.text, str | None):
         raise BadUtterance("its path and its transcript must be strings")
-    if re.search("[\0\ud800-\udfff]", f"{clip.key}{clip.location}{clip.text}"):  # JSON can escape these
+    strings = f"{clip.key}{clip.recording}{clip.location}{clip.text}"
+    if re.search("[\0\ud800-\udfff]", strings):  # JSON can escape these
         raise BadUtterance("it holds a NUL, or half of a surrogate pair")
     if not 0 <= clip.start < (1e9 if clip.end is None else clip.end) <= 1e9:
         raise BadUtterance(f"it runs from {clip.start} to {clip.end} seconds")
-    return clip
+    return clip._replace(location=_find_file(clip.location, folder if _is_nemo(fields) else Path(), folder))
 
 
-def _known_clip(fields: dict[str, Any], where: str) -> Clip:
-    if "audio_filepath" in fields:
-        return _nemo_clip(fields)
+def _is_nemo(fields: dict[str, Any]) -> bool:
+    return "audio_filepath" in fields or "audio_filename" in fields
+
+
+def _known_clip(fields: dict[str, Any], where: str, folder: Path, channel: int | None) -> Clip:
+    if _is_nemo(fields):
+        return _nemo_clip(fields, folder)
     if "wav" in fields:
         end = _seconds(fields, "end") if "end" in fields else None
-        key = str(fields["key"]) if "key" in fields else None
+        key = str(fields.get("key", ""))
         return Clip(key, fields["wav"], fields.get("txt"), _seconds(fields, "start"), end)
     if "sources" in fields:
-        return _lhotse_recording(fields, None)
+        return _lhotse_recording(fields, [])
     if "recording" in fields:
-        return _lhotse_cut(fields)
+        return _lhotse_cut(fields, channel)
     if "tracks" in fields:
         raise BadUtterance("it is a mixed cut; have lhotse save its audio first")
     raise InputError(
@@ -138,30 +165,76 @@ def _seconds(fields: dict[str, Any], name: str) -> float:
         raise BadUtterance(f"its '{name}' is {fields[name]!r:.40}; write seconds like 1.5") from None
 
 
-def _nemo_clip(fields: dict[str, Any]) -> Clip:
-    """Without an offset, the duration only describes the file, and is often rounded."""
-    start, duration = _seconds(fields, "offset"), _seconds(fields, "duration")
-    end = start + duration if duration and fields.get("offset") is not None else None
-    return Clip(None, fields["audio_filepath"], fields.get("text"), start, end)
+def _nemo_clip(fields: dict[str, Any], folder: Path) -> Clip:
+    """Without an offset, the duration mostly just describes the file, and is often rounded."""
+    location = fields["audio_filename" if "audio_filename" in fields else "audio_filepath"]
+    clip = Clip("", location, _nemo_text(fields, folder), _seconds(fields, "offset"))
+    if not (duration := _seconds(fields, "duration")):
+        return clip
+    if fields.get("offset") is None:
+        return clip._replace(duration=duration if duration > 0 else None)
+    return clip._replace(end=clip.start + duration)
 
 
-def _lhotse_cut(fields: dict[str, Any]) -> Clip:
-    supervisions = sorted(fields.get("supervisions") or (), key=lambda each: _seconds(each, "start"))
-    texts = [each["text"] for each in supervisions if each.get("text") is not None]
-    start = _seconds(fields, "start")
-    return _lhotse_recording(fields["recording"], fields.get("channel"))._replace(
+def _nemo_text(fields: dict[str, Any], folder: Path) -> Any:
+    if "text" in fields or "text_filepath" not in fields:
+        return fields.get("text", fields.get("normalized_text"))
+    path = _find_file(fields["text_filepath"], Path(), folder)
+    if not Path(path).is_file():
+        raise BadUtterance(f"its 'text_filepath' is {path!r:.200}, which is no file")
+    return " ".join(itertools.chain.from_iterable(read_lines(Path(path).absolute())))
+
+
+def _lhotse_channels(fields: dict[str, Any]) -> list[int]:
+    channel = fields.get("channel")
+    return [channel] if isinstance(channel, int) else list(channel or ())
+
+
+def _lhotse_cut(fields: dict[str, Any], chosen: int | None) -> Clip:
+    """Of a cut with several channels, the `chosen` one has only its own supervisions' words."""
+    start, duration = _seconds(fields, "start"), _seconds(fields, "duration")
+    channels = _lhotse_channels(fields)
+    clip = _lhotse_recording(fields["recording"], channels)
+    supervisions = [each for each in fields.get("supervisions") or () if each.get("text") is not None]
+    supervisions.sort(key=lambda each: _seconds(each, "start"))
+    has_text = bool(supervisions)
+    if len(channels) > 1 and chosen is not None and chosen < len(channels):
+        source = next(each for each in fields["recording"]["sources"] if channels[0] in each["channels"])
+        channels = [source["channels"][chosen]]
+        supervisions = [each for each in supervisions if _is_heard(each, channels)]
+    faults = (_supervision_fault(each, duration, channels) for each in supervisions if each["text"].strip())
+    return clip._replace(
         key=str(fields["id"]),
-        text=" ".join(texts) if texts else None,
+        recording=clip.key,
+        text=" ".join(each["text"] for each in supervisions) if has_text else None,
+        text_fault=next(filter(None, faults), None),
         start=start,
-        end=start + _seconds(fields, "duration"),
+        end=start + duration,
     )
 
 
-def _lhotse_recording(fields: dict[str, Any], channel: int | list[int] | None) -> Clip:
+def _is_heard(supervision: dict[str, Any], channels: list[int]) -> bool:
+    own = _lhotse_channels(supervision)
+    return not own or not channels or not set(own).isdisjoint(channels)
+
+
+def _supervision_fault(supervision: dict[str, Any], duration: float, channels: list[int]) -> str | None:
+    name, start = f"its supervision {supervision.get('id')!r:.80}", _seconds(supervision, "start")
+    end = start + _seconds(supervision, "duration")
+    if not (start >= -_OVERHANG and end <= duration + _OVERHANG):
+        return (
+            f"{name} runs from {start:g} to {end:g} s of a {duration:g} s cut, so not all of its words "
+            "are in the audio; cut with lhotse's trim_to_supervisions(keep_overlapping=False)"
+        )
+    if not _is_heard(supervision, channels):
+        return f"{name} is on channel {supervision['channel']}, which the cut lacks; filter its supervisions"
+    return None
+
+
+def _lhotse_recording(fields: dict[str, Any], wanted: list[int]) -> Clip:
     """A recording's channels may lie in several files."""
     if fields.get("transforms"):
         raise BadUtterance("its recording has transforms; have lhotse save its audio first")
-    wanted = [channel] if isinstance(channel, int) else channel or []
     sources = [each for each in fields["sources"] if set(wanted) <= set(each["channels"])]
     if len(sources) != 1 or 1 < len(wanted) < len(sources[0]["channels"]):
         raise BadUtterance("its channels are neither one channel nor all of one file")

@@ -24,18 +24,25 @@ _BLOCK_BYTES = 1 << 16
 _PATIENCE = 0.1  # seconds, after which a silent pipe's reader looks whether it should stop
 _HEADERS = {
     b"RIFF": "WAV",
+    b"RIFX": "WAV",
     b"RF64": "WAV",
+    b"riff": "W64",
     b"fLaC": "FLAC",
     b"OggS": "Ogg",
     b"NIST": "NIST",
     b"FORM": "AIFF",
     b".snd": "Sun AU",
     b"caff": "CAF",
+    b"#!AM": "AMR",
+    b"wvpk": "WavPack",
+    b"0&\xb2u": "WMA",
+    b"ftyp": "MP4",  # after a size
+    b"ID3\2": "tagged MP3",
     b"ID3\3": "tagged MP3",
     b"ID3\4": "tagged MP3",
     b"\x1aE\xdf\xa3": "WebM",
 }
-_HEAD_BYTES = 4
+_HEAD_BYTES = 8
 
 
 @final
@@ -62,7 +69,7 @@ def read_pcm(path: Path, should_stop: Callable[[], object] = bool) -> Iterator[N
     name, decoder, head = display_name(path), PcmDecoder(), b""
     for block in _arrivals(path, should_stop):
         head += block[: _HEAD_BYTES - len(head)]
-        if kind := _HEADERS.get(head):
+        if kind := _HEADERS.get(head[:4]) or _HEADERS.get(head[4:]):
             raise InputError(
                 f"{name} starts with a {kind} header, but --sample-rate is for raw samples; "
                 "leave it out, or have the recorder write raw ones, as with `arecord -t raw`"

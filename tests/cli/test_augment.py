@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import soundfile
+import soxr
 from runs import bits, evaluate, nnlm, refusal, train, train_arguments
 from test_ranks import MPIEXEC, SGD, assert_same_weights, on_two_ranks
 
@@ -109,7 +110,7 @@ def mel_bin(hertz):
 )
 def test_features_from_arrays_are_kaldi_native_fbanks(frontend):
     filterbank = Filterbank(Frontend(**frontend))
-    samples = np.random.default_rng(0).uniform(-0.1, 0.3, 9000).astype(np.float32)
+    samples = np.float32(np.random.default_rng(0).integers(-3000, 10_000, 9000) / 32768)
     samples[:1000] = 0
     expected = np.concatenate(list(filterbank.extract([samples], filterbank.rate, 0)))
     np.testing.assert_allclose(ArrayFilterbank(filterbank).features(samples * 32768), expected, atol=2e-3)
@@ -156,7 +157,15 @@ def test_gain_is_in_decibels(source):
     for (quiet, _), (loud, _) in zip(
         *map(sequences, (source(), source("data.augment.gain=10"))), strict=True
     ):
-        np.testing.assert_allclose(loud - quiet, np.log(10), atol=1e-2)
+        np.testing.assert_allclose(loud - quiet, np.log(10), atol=0.05)  # each is rounded to 16 bits
+
+
+def test_slow_speech_has_the_upper_band_of_a_16_bit_file(source):
+    slowed = soxr.resample(soundfile.read("in/a.wav")[0], 0.7 * RATE, RATE)
+    stored = np.float32(np.rint(32768 * slowed) / 32768)
+    expected = np.concatenate(list(Filterbank(Frontend(sample_rate=RATE)).extract([stored], RATE, 0)))
+    found = sequences(source("data.augment.speed=0.7"))[0][0]
+    np.testing.assert_allclose(np.median(found, axis=0), np.median(expected, axis=0), atol=0.3)
 
 
 def applied(opened, setting, signal, times=1):

@@ -11,6 +11,8 @@ from recorded import FRAMES, RATE, encode, record, sweep, wav_bytes, write_wav_a
 from speech_rig import prepared, refusal
 
 from nnlm.data.speech.frontend import Frontend
+from nnlm.errors import InputError
+from nnlm.formats.pcm import read_pcm
 
 
 @pytest.fixture(autouse=True)
@@ -94,12 +96,28 @@ def test_a_truncated_file_is_named(kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "container", "codec"), [("a.mp3", "mp3", "libmp3lame"), ("a.m4a", "ipod", "aac")]
+    ("name", "container", "codec"),
+    [
+        ("a.mp3", "mp3", "libmp3lame"),
+        ("a.m4a", "ipod", "aac"),
+        ("a.webm", "webm", "libopus"),
+        ("a.opus", "ogg", "libopus"),
+    ],
 )
 def test_a_truncated_file_of_ffmpegs_is_named(name, container, codec):
     encode(name, sweep(), container, codec)
-    os.truncate(name, Path(name).stat().st_size * 3 // 5)
+    assert_whole_sweep(prepared("audio", name).features["a"])
+    os.truncate(name, Path(name).stat().st_size * 4 // 5)
     assert "truncated" in refusal("audio", name)
+
+
+def test_an_mp3_that_lost_frames_is_named():
+    """Whatever follows would come too early."""
+    encode("a.mp3", sweep(), "mp3", "libmp3lame")
+    content = Path("a.mp3").read_bytes()
+    third = len(content) // 3
+    Path("a.mp3").write_bytes(content[:third] + bytes(third) + content[2 * third :])
+    assert "less audio than its header says" in refusal("audio a.mp3")
 
 
 def test_a_folder_gives_all_its_recordings():
@@ -147,21 +165,23 @@ def test_a_wrong_offset_or_a_cut_archive_is_named():
         assert prepared("audio --skip-bad", given).keys == ["a"]
 
 
-def test_channels_that_cancel_get_a_warning():
+def test_channels_that_cancel_are_refused():
     record("opposed.wav", np.stack([sweep(), -sweep()], axis=1))
     record("two_sides.wav", np.stack([sweep(), sweep()[::-1]], axis=1))
     record("silent.wav", np.zeros((900, 2)))
-    said = prepared("audio opposed.wav two_sides.wav silent.wav").stderr
-    assert "'opposed' cancel" in said and "--channel" in said
+    record("faint.wav", np.stack([sweep(), -sweep()], axis=1) / 1e10, subtype="FLOAT")
+    said = refusal("audio opposed.wav two_sides.wav silent.wav faint.wav")
+    assert "1 bad" in said and "'opposed'" in said and "cancel" in said and "--channel" in said
     found = prepared("audio opposed.wav --channel 0")
     assert found.stderr == ""
     assert_array_equal(found.features["opposed"], features_of(sweep()))
 
 
-def test_differing_rates_get_a_warning_unless_one_is_chosen():
+def test_the_first_rate_is_taken_only_if_no_recording_loses_its_speech_band():
     for name, rate in zip("abc", (8000, RATE, RATE), strict=True):
         record(f"in/{name}.wav", sweep(rate), rate)
-    said = prepared("audio in").stderr
+    assert "'b' has 16000 Hz" in refusal("audio in --skip-bad")
+    said = prepared("audio in/b.wav in/c.wav in/a.wav").stderr
     assert "2 at 16000 Hz, 1 at 8000 Hz" in said and "--sample-rate" in said
     found = prepared("audio in --sample-rate 16000")
     assert (rate_of(found), found.stderr) == (RATE, "")
@@ -213,3 +233,30 @@ def test_tags_need_not_be_utf_8():
     size = (len(content) + len(tags) - 8).to_bytes(4, "little")
     Path("a.wav").write_bytes(content[:4] + size + content[8:36] + tags + content[36:])
     assert_array_equal(prepared("audio a.wav").features["a"], features_of(sweep()))
+
+
+@pytest.mark.parametrize("rate", [1, 999, 2_000_000_000])
+@pytest.mark.parametrize("options", ["", "--sample-rate 16000"])
+def test_a_rate_that_no_audio_has_is_refused(rate, options):
+    content = wav_bytes(sweep()[:50])
+    Path("a.wav").write_bytes(content[:24] + rate.to_bytes(4, "little") + content[28:])
+    assert f"sample rate of {rate:,} Hz" in refusal(f"audio a.wav {options}")
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "kind"),
+    [("ipod", "aac", "MP4"), ("w64", "pcm_s16le", "W64"), ("asf", "wmav2", "WMA")],
+)
+def test_a_recording_is_not_taken_for_raw_samples(container, codec, kind):
+    encode("a", sweep(seconds=0.1), container, codec, b="32000")
+    with pytest.raises(InputError, match=f"{kind} header"):
+        list(read_pcm(Path("a")))
+
+
+def test_floats_on_the_scale_of_integers_are_refused():
+    record("a.wav", np.float32(sweep()), subtype="FLOAT")
+    assert "divide 16-bit ones by 32768" in refusal("audio a.wav")
+    record("a.wav", sweep() / 2048, subtype="FLOAT")
+    found = prepared("audio a.wav").features["a"]
+    np.testing.assert_allclose(found, features_of(sweep()) + np.log(16**2), atol=1e-3)
+    assert "--keep-audio would clip" in refusal("audio a.wav --keep-audio")

@@ -135,3 +135,101 @@ def test_other_files_are_told_what_a_manifest_has():
     assert "audio_filepath" in refusal("audio m.json --skip-bad")
     Path("m.tsv").write_text("id\ttext\na\tx\n")
     assert "'path' and 'sentence'" in refusal("audio m.tsv")
+
+
+def test_any_space_separates_a_transcripts_words():
+    text = "\u00a0one\u00a0two\u202fthree\u3000four\u2028five"
+    Path("m.json").write_text(json_lines({"audio_filepath": "set/clips/a.wav", "text": text}))
+    Path("set/m.tsv").write_text(f"path\tsentence\nb.wav\t{text}\n")
+    assert transcripts(prepared("audio m.json set/m.tsv")) == dict.fromkeys("ab", "one two three four five")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"audio_filename": "clips/a.wav", "text": "one two", "normalized_text": "x", "text_filepath": "x"},
+        {"audio_filepath": "~/set/clips/a.wav", "normalized_text": "one two"},
+        {"audio_filepath": "clips/a.wav", "text_filepath": "a.txt", "normalized_text": "x", "_skipme": 0},
+    ],
+)
+def test_nemos_other_fields(fields, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("a.txt").write_text("one\ntwo\n")
+    skipped = {"audio_filepath": "clips/b.wav", "text": "x", "_skipme": "low score"}
+    Path("set/m.json").write_text(json_lines(fields, skipped))
+    assert transcripts(prepared("audio set/m.json")) == {"a": "one two"}
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.ogg"])
+@pytest.mark.parametrize(("duration", "frames"), [(0.8, 78), (1.46, 148), (100_000, 148), (None, 148)])
+def test_nemos_duration_cuts_a_clearly_longer_recording(name, duration, frames):
+    record(name, sweep())
+    Path("m.json").write_text(json_lines({"audio_filepath": name, "duration": duration}))
+    assert_array_equal(prepared("audio m.json").features["a"], prepared("audio", name).features["a"][:frames])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "samples"),
+    [
+        (json_lines({"audio_filepath": "a.wav"}), 800),
+        (json_lines({"wav": "a.wav"}), 400),
+        (json_lines(lhotse_recording("a", "a.wav")), 400),
+        ("path\tsentence\na.wav\tx\n", 24_000),
+    ],
+)
+def test_of_files_with_one_relative_path_each_toolkit_gets_its_own(manifest, samples):
+    record("a.wav", sweep()[:400])
+    record("set/a.wav", sweep()[:800])
+    Path("set/manifest").write_text(manifest)
+    assert len(prepared("audio set/manifest").features["a"]) == 1 + (samples - 400) // 160
+
+
+def test_a_table_with_times_is_refused():
+    Path("set/m.csv").write_text("path,Start,End,sentence\na.wav,0.5,1,x\n")
+    assert "column 'start'" in refusal("audio set/m.csv --skip-bad")
+
+
+def supervised_cut(key, *supervisions, **fields):
+    supervisions = [{"id": "s", "start": 0, "duration": 1, "text": "x"} | each for each in supervisions]
+    return lhotse_cut(key, lhotse_recording("a"), 0.25, 1) | {"supervisions": supervisions} | fields
+
+
+@pytest.mark.parametrize(
+    ("supervision", "cause"),
+    [
+        ({"start": -0.2}, "from -0.2 to 0.8 s"),
+        ({"start": 0.01}, "from 0.01 to 1.01 s"),
+        ({"start": 3}, "from 3 to 4 s"),
+        ({"channel": 1}, "on channel 1"),
+    ],
+)
+def test_a_supervision_outside_its_cut_is_bad_if_its_words_are_used(supervision, cause):
+    good = supervised_cut("good", {"start": -0.001, "duration": 1.002}, supervision | {"text": None})
+    Path("m.jsonl").write_text(json_lines(good, supervised_cut("bad", {}, supervision)))
+    message = refusal("audio m.jsonl")
+    assert "1 bad" in message and "supervision 's'" in message and cause in message
+    assert transcripts(prepared("audio m.jsonl --skip-bad")) == {"good": "x"}
+    Path("labels").write_text("good yes\nbad no\n")
+    assert prepared("audio m.jsonl --labels labels").keys == ["good", "bad"]
+
+
+def test_a_chosen_channel_of_a_cut_has_only_its_own_words():
+    record("two.wav", np.stack([SAMPLES["a"], SAMPLES["b"]], axis=1))
+    said = (
+        {"channel": 4, "text": "left"},
+        {"channel": 5, "text": "right"},
+        {"channel": [4, 5], "text": "both"},
+    )
+    recording = lhotse_recording("two", "two.wav", channels=[4, 5])
+    Path("m.jsonl").write_text(json_lines(supervised_cut("cut", *said, channel=[4, 5], recording=recording)))
+    assert transcripts(prepared("audio m.jsonl")) == {"cut": "left right both"}
+    found = prepared("audio m.jsonl --channel 1")
+    assert transcripts(found) == {"cut": "right both"}
+    assert_array_equal(found.features["cut"], prepared("audio set/clips").features["b"][25:123])
+
+
+def test_a_cut_takes_the_regions_of_its_recording():
+    Path("m.jsonl").write_text(json_lines(supervised_cut("cut")))
+    Path("regions").write_text("a 0.5 0.6 speech\n")
+    labels = prepared("audio m.jsonl --regions regions").targets["cut"]
+    assert np.flatnonzero(labels).tolist() == list(range(25, 35))

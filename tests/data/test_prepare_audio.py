@@ -1,12 +1,18 @@
+import gzip
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import soundfile
+import soxr
 from numpy.testing import assert_allclose, assert_array_equal
-from speech_rig import prepared, refusal
+from speech_rig import invoke, prepared, refusal
 
+from nnlm.data.speech import extraction
 from nnlm.data.speech.audio import prepare_audio
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.sources import Kind, Source, open_sources
@@ -87,6 +93,45 @@ def test_resampling_keeps_a_tones_pitch_level_and_length():
         assert_allclose(features[:, peak], found["a"][:, peak], atol=0.01)
 
 
+@pytest.mark.parametrize("given", ["narrow.wav", "float.wav", "deep.flac"])
+def test_an_empty_band_has_the_level_that_a_16_bit_file_gives_it(given):
+    record("narrow.wav", noise(4000))
+    wide = soxr.resample(noise(4000) / 32768, 8000, 16000)
+    record("float.wav", wide, 16000, "FLOAT")
+    record("deep.flac", wide, 16000, "PCM_24")
+    (found,) = prepared(f"audio {given} --sample-rate 16000").features.values()
+    expected = kaldi_filterbank(np.rint(32768 * wide), 16000)
+    assert_allclose(found.mean(axis=0), expected.mean(axis=0), atol=0.1)
+    assert (kaldi_filterbank(32768 * wide, 16000)[:, -3:] < found[:, -3:] - 2).all()
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 44100])
+def test_resampled_features_do_not_depend_on_the_blocks_and_silence_stays_silent(rate):
+    filterbank, random = Filterbank(Frontend(sample_rate=16000)), np.random.default_rng(rate)
+    samples = np.float32(np.append(noise(rate // 2), np.zeros(rate // 4)) / 32768)
+    blocks = np.split(samples, np.sort(random.integers(len(samples), size=30)))
+    whole, in_blocks = (
+        np.concatenate(list(filterbank.extract(each, rate, 0))) for each in ([samples], blocks)
+    )
+    assert_array_equal(in_blocks, whole)
+    assert_allclose(whole[-15:], np.log(np.finfo(np.float32).eps))
+
+
+def test_a_failure_while_resampling_ends_with_one_message():
+    """As in the `nnlm` process, cycles of references are not collected at the end."""
+    script = """
+import atexit, gc, numpy
+atexit.register(gc.freeze)
+from nnlm.data.speech.frontend import Filterbank, Frontend
+blocks = Filterbank(Frontend(sample_rate=16000)).extract([numpy.zeros(900, "f")], 8000, 0)
+cycle = [next(blocks), blocks]
+cycle.append(cycle)
+del blocks, cycle
+raise SystemExit("one message")
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b"one message\n"
+
+
 @pytest.mark.parametrize("snip_edges", [True, False])
 def test_frames_are_counted_right_before_they_are_made(snip_edges):
     filterbank = Filterbank(Frontend(sample_rate=8000, snip_edges=snip_edges))
@@ -116,6 +161,36 @@ def test_a_data_folder_is_cut_into_its_segments(location):
     for key, part in {"z": samples[4000:6000], "rest": samples[12000:], "over": samples[8000:]}.items():
         assert_allclose(found.features[key], kaldi_filterbank(part), atol=2e-3)
     assert location == "long.flac" or Path("runs").read_text() == "\n"
+
+
+def test_segments_in_any_order_decode_each_recording_once(monkeypatch):
+    names = {"a": "a.mp3", "b": "b.ogg", "c": "c.wav.gz", "d": "d.wav"}
+    for seed, name in enumerate(names.values()):
+        record(name.removesuffix(".gz"), noise(8000, seed))
+    Path("c.wav.gz").write_bytes(gzip.compress(Path("c.wav").read_bytes()))
+    Path("wav.scp").write_text("".join(f"{key} {name}\n" for key, name in names.items()))
+    lines = [f"{key}{n} {key} {n / 10} {n / 10 + 0.2}\n" for key in names for n in (*range(6), 30)]
+    opened, open_sound = [], extraction.open_sound
+    monkeypatch.setattr(extraction, "open_sound", lambda *each: opened.append(each[0]) or open_sound(*each))
+    monkeypatch.setattr(extraction, "SPOOL_BYTES", 1 << 12)
+
+    def stored(lines):
+        Path("segments").write_text("".join(lines))
+        opened.clear()
+        invoke("audio wav.scp --segments segments --skip-bad --keep-audio --threads 2")
+        with h5py.File("out.h5") as file:
+            features = np.split(file["features/data"][()], file["features/offsets"][1:-1])
+            audio = np.split(file["audio_samples"][()], file["audio_offsets"][1:-1])
+            return {
+                key: (frames.tobytes(), samples.tobytes())
+                for key, frames, samples in zip(file["keys"].asstr(), features, audio, strict=True)
+            }
+
+    shuffled = np.random.default_rng(0).permutation(lines).tolist()
+    expected, found = stored(lines), stored(shuffled)
+    assert list(found) == [line.split()[0] for line in shuffled if "30 " not in line]
+    assert found == expected
+    assert [opened.count(names[key]) for key in "abc"] == [2, 2, 2]  # for its header, and to decode it
 
 
 def test_bad_segments_are_named():

@@ -191,7 +191,7 @@ def write_returnn(path, inputs, **extra):
 def test_returnn_sizes_may_be_dummies_and_a_stream_may_hold_strings():
     write_returnn("extra.hdf", MATRICES, classes=ALIGNMENTS)
     assert_same(prepared("kaldi extra.hdf").targets, {key: ALIGNMENTS[key] for key in MATRICES})
-    texts = {"b": "oh no", "é": "", "a": "no"}
+    texts = {"b": "oh\u00a0no", "é": "", "a": "no"}
     write_returnn("orth.hdf", MATRICES, orth=texts)
     found = prepared("kaldi orth.hdf")
     assert_same(found.features, MATRICES)
@@ -199,6 +199,11 @@ def test_returnn_sizes_may_be_dummies_and_a_stream_may_hold_strings():
     assert found.streams["targets"].vocabulary == ["no", "oh"]
     write_returnn("both.hdf", MATRICES, classes=ALIGNMENTS, orth=texts)
     assert_same(prepared("kaldi both.hdf").targets, {key: ALIGNMENTS[key] for key in MATRICES})
+
+
+def test_returnn_inputs_with_several_time_axes_are_refused():
+    write_returnn("flat.hdf", MATRICES, sizes={key: [1, len(matrix)] for key, matrix in MATRICES.items()})
+    assert "several axes" in refusal("kaldi flat.hdf")
 
 
 def test_returnn_alignments_may_have_a_file_of_their_own():

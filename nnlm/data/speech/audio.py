@@ -1,25 +1,27 @@
 """Recordings to corpus."""
 
-import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
-from nnlm.data.speech.extraction import Extracted, Extractor
+from nnlm.data.speech.extraction import Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
 from nnlm.data.speech.region_targets import RegionTargets
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import Source
 from nnlm.data.speech.targets import Targets
+from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, is_command
 from nnlm.formats.problems import BadUtterance
 from nnlm.machine import usable_cores
 from nnlm.progress import ProgressBar
+
+WIDEBAND_RATE = 16_000  # below this, part of the band of speech is lost
 
 log = logging.getLogger("nnlm")
 
@@ -39,17 +41,14 @@ def prepare_audio(
 ) -> SpeechSummary:
     """Write filterbanks as the stream `features`, which carries the frontend with its sample rate."""
     with build_corpus(sources, output, skip_bad, allow_pipes) as builder:
-        found = find_utterances(sources, segments, builder, allow_pipes)
+        found = find_utterances(sources, segments, builder, allow_pipes, channel)
         regions = None
         if targets and targets.regions:
             regions = RegionTargets(targets.regions, targets.region_label)
         elif targets:
             builder.read_targets(targets, _own_targets(found, targets))
-        utterances = [
-            utterance._replace(channel=channel) if utterance.channel is None else utterance
-            for utterance in found
-            if builder.admit(utterance.key, utterance.where)
-        ]
+        uses_own_text = targets is not None and not targets.is_given
+        utterances = [each for each in found if _admit(each, builder, uses_own_text)]
         builder.end_admission()
         if regions:
             regions.note_unmatched(found, builder.seen, builder.problems)
@@ -59,39 +58,46 @@ def prepare_audio(
         extractor = Extractor(Filterbank(at_rate), allow_pipes, output.parent, keep_audio)
         jobs = _plan(utterances, extractor, builder, regions)
         builder.problems.stop_if_fatal()
-        remarks = _write(jobs, extractor, builder, regions, threads or usable_cores())
+        planned = {each.key for job in jobs for each in job}
+        keys = [each.key for each in utterances if each.key in planned]
+        rates = _Rates(None if frontend.sample_rate else rate)
+        _write(jobs, keys, extractor, builder, regions, rates, threads or usable_cores())
         summary = builder.finish(regions.summary() if regions else None)
-    remarks.warn(None if frontend.sample_rate else rate)
+    rates.warn()
     return replace(summary, parts=[each.part for each in utterances if each.recording])
 
 
-class _Remarks:
-    """What is odd about recordings that could be read."""
+class _Rates:
+    """The recordings' own sample rates. `implied` is the first one's, if all are resampled to that."""
 
-    def __init__(self) -> None:
-        self._rates: Counter[int] = Counter()
-        self._cancelled: list[str] = []
+    def __init__(self, implied: int | None) -> None:
+        self._implied = implied
+        self._counts: Counter[int] = Counter()
 
-    def note(self, key: str, extracted: Extracted) -> None:
-        self._rates[extracted.rate] += 1
-        if extracted.channels_cancel:
-            self._cancelled.append(key)
+    def note(self, key: str, rate: int) -> None:
+        if self._implied and self._implied < min(rate, WIDEBAND_RATE):
+            raise InputError(
+                f"{key!r} has {rate} Hz, and would lose its upper band at the first recording's "
+                f"{self._implied} Hz; choose a rate with --sample-rate"
+            )
+        self._counts[rate] += 1
 
-    def warn(self, implied_rate: int | None) -> None:
-        if implied_rate and set(self._rates) != {implied_rate}:
-            counts = ", ".join(f"{count:,} at {rate} Hz" for rate, count in self._rates.most_common())
+    def warn(self) -> None:
+        if self._implied and set(self._counts) != {self._implied}:
+            counts = ", ".join(f"{count:,} at {rate} Hz" for rate, count in self._counts.most_common())
             log.warning(
                 "the sample rates differ (%s), and all became the first's, %d Hz; choose with --sample-rate",
                 counts,
-                implied_rate,
+                self._implied,
             )
-        if self._cancelled:
-            others = f" and {len(self._cancelled) - 1:,} more" if len(self._cancelled) > 1 else ""
-            log.warning(
-                "the channels of %r%s cancel out when averaged; choose one, as with --channel 0",
-                self._cancelled[0],
-                others,
-            )
+
+
+def _admit(utterance: Utterance, builder: Builder, uses_own_text: bool) -> bool:
+    is_admitted = builder.admit(utterance.key, utterance.where)
+    if is_admitted and uses_own_text and utterance.text_fault:
+        builder.problems.add(utterance.key, utterance.where, utterance.text_fault)
+        return False
+    return is_admitted
 
 
 def _own_targets(utterances: Sequence[Utterance], targets: Targets) -> list[TableEntry]:
@@ -104,38 +110,42 @@ def _own_targets(utterances: Sequence[Utterance], targets: Targets) -> list[Tabl
 def _plan(
     utterances: Sequence[Utterance], extractor: Extractor, builder: Builder, regions: RegionTargets | None
 ) -> list[list[Utterance]]:
-    """The jobs. Neighbouring segments share one if their recording must be decoded from its start.
+    """The jobs, by their first utterances. Segments share one if their recording is decoded from its start.
 
     Headers show most problems before the long work, and those utterances get no job.
     """
-    jobs = []
-    for _, group in itertools.groupby(utterances, lambda utterance: utterance.location):
-        neighbours = list(group)
-        extents = extractor.measure(neighbours)
+    by_location = defaultdict(list)
+    for utterance in utterances:
+        by_location[utterance.location].append(utterance)
+    jobs = {}
+    for group in by_location.values():
+        extents = extractor.measure(group)
         if extents is None:
-            jobs.append(neighbours)
+            jobs[group[0].key] = group
             continue
-        for utterance, extent in zip(neighbours, extents, strict=True):
+        for utterance, extent in zip(group, extents, strict=True):
             with builder.problems.noting(utterance.key, utterance.where):
                 if isinstance(extent, BadUtterance):
                     raise extent
                 builder.check_length(utterance.key, extent.frames)
                 if regions:
                     regions.check(utterance, extent)
-                jobs.append([utterance])
-    return jobs
+                jobs[utterance.key] = [utterance]
+    return [jobs[each.key] for each in utterances if each.key in jobs]
 
 
 def _write(
     jobs: Sequence[list[Utterance]],
+    keys: Sequence[str],
     extractor: Extractor,
     builder: Builder,
     regions: RegionTargets | None,
+    rates: _Rates,
     threads: int,
-) -> _Remarks:
-    remarks, shift = _Remarks(), extractor.filterbank.frontend.shift_seconds
-    bar = ProgressBar(total=sum(map(len, jobs)), unit=" utterances", disable=None, leave=False)
-    with bar, closing(extractor.extract(jobs, threads)) as results:
+) -> None:
+    shift = extractor.filterbank.frontend.shift_seconds
+    bar = ProgressBar(total=len(keys), unit=" utterances", disable=None, leave=False)
+    with bar, closing(extractor.extract(jobs, keys, threads)) as results:
         for utterance, outcome in results:
             with builder.problems.noting(utterance.key, utterance.where):
                 if isinstance(outcome, BadUtterance):
@@ -149,9 +159,8 @@ def _write(
                     )
                 if outcome.audio_bytes:
                     builder.add_audio(outcome.audio())
-                remarks.note(utterance.key, outcome)
+                rates.note(utterance.key, outcome.rate)
             bar.update()
-    return remarks
 
 
 def _first_rate(utterances: Sequence[Utterance], allow_pipes: bool, scratch: Path) -> int:

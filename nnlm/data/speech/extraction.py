@@ -1,12 +1,14 @@
 """Utterances to features. Threads extract into temporary files, which are handed over in order."""
 
 import itertools
+import os
 import tempfile
 import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias, TypeVar
@@ -23,6 +25,8 @@ from nnlm.formats.problems import BadUtterance
 SPOOL_BYTES = 1 << 19  # the most of a job's features that stays in memory
 MAX_OVERSHOOT = 0.5  # seconds by which a segment may outlast its recording, as in Kaldi
 CANCELLED = 0.05  # of the channels' power; the mean of N unrelated channels keeps 1/N of it
+LOUDEST = 100  # floats may overshoot 1, but beyond this they are on the scale of integers
+LOUDEST_KEPT = 2  # a codec's overshoot may be clipped, but no more
 
 _T = TypeVar("_T")
 
@@ -39,6 +43,11 @@ class _Spools(NamedTuple):
     features: IO[bytes]
     audio: IO[bytes]
 
+    @contextmanager
+    def closing(self) -> Iterator["_Spools"]:
+        with self.features, self.audio:
+            yield self
+
 
 class Extracted(NamedTuple):
     """An utterance's features, and its audio if that is kept, which wait in temporary files."""
@@ -49,7 +58,6 @@ class Extracted(NamedTuple):
     extent: Extent
     width: int
     rate: int  # the recording's own
-    channels_cancel: bool
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         self.spools.features.seek(self.offset)
@@ -62,6 +70,17 @@ class Extracted(NamedTuple):
         self.spools.audio.seek(self.audio_bytes.start)
         for left in range(len(self.audio_bytes), 0, -SPOOL_BYTES):
             yield np.frombuffer(self.spools.audio.read(min(left, SPOOL_BYTES)), np.int16)
+
+    def copied(self, spools: _Spools) -> "Extracted":
+        """To the ends of those files."""
+        offset, audio_offset = (each.seek(0, os.SEEK_END) for each in spools)
+        for block in self.blocks():
+            spools.features.write(block.tobytes())
+        for samples in self.audio():
+            spools.audio.write(samples.tobytes())
+        return self._replace(
+            spools=spools, offset=offset, audio_bytes=range(audio_offset, spools.audio.tell())
+        )
 
 
 Outcome: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
@@ -76,8 +95,10 @@ class _Mixer:
         self.samples = 0
 
     def mix(self, block: Samples) -> NDArray[np.float32]:
-        if not np.isfinite(block).all():
+        if not np.isfinite(peak := np.abs(block).max(initial=0)):
             raise BadUtterance("it has samples that are NaN or infinite")
+        if peak > LOUDEST:
+            raise BadUtterance(f"a sample is {peak:g}; floats are within ±1, so divide 16-bit ones by 32768")
         self.samples += len(block)
         channels = block.shape[1]
         if self._channel is not None or channels == 1:
@@ -87,9 +108,10 @@ class _Mixer:
         self._power_after += np.square(mean, dtype=float).sum()
         return mean
 
-    @property
-    def channels_cancel(self) -> bool:
-        return self._power_after < CANCELLED * self._power_before
+    def check_channels(self) -> None:
+        is_audible = self._power_before > self.samples / INT16_SCALE**2
+        if is_audible and self._power_after < CANCELLED * self._power_before:
+            raise BadUtterance("its channels cancel out when averaged; choose one, as with --channel 0")
 
 
 class Extractor:
@@ -115,13 +137,27 @@ class Extractor:
         except BadUtterance as error:
             return [error] * len(job)
 
-    def extract(self, jobs: Iterable[list[Utterance]], threads: int) -> Generator[Outcome, None, None]:
+    def extract(
+        self, jobs: Iterable[list[Utterance]], keys: Iterable[str], threads: int
+    ) -> Generator[Outcome, None, None]:
+        """In the order of `keys`. An utterance that is ready before its turn waits on disk."""
+        early: dict[str, Outcome] = {}
+        with closing(self._outcomes(jobs, threads)) as outcomes, self._new_spools().closing() as waiting:
+            for key in keys:
+                while key not in early:
+                    utterance, outcome = next(outcomes)
+                    if utterance.key != key and isinstance(outcome, Extracted):
+                        outcome = outcome.copied(waiting)
+                    early[utterance.key] = utterance, outcome
+                yield early.pop(key)
+
+    def _outcomes(self, jobs: Iterable[list[Utterance]], threads: int) -> Generator[Outcome, None, None]:
         """Only a few jobs run ahead of the one that is due, which bounds memory."""
         pending: deque[Future[tuple[_Spools, list[Outcome]]]] = deque()
 
         def take_due() -> Iterator[Outcome]:
             spools, outcomes = pending.popleft().result()
-            with spools.features, spools.audio:
+            with spools.closing():
                 yield from outcomes
 
         with ThreadPoolExecutor(threads) as pool:
@@ -136,12 +172,15 @@ class Extractor:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Outcome]]:
+    def _new_spools(self) -> _Spools:
         spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(self._scratch))
-        spools = _Spools(spool(), spool())
+        return _Spools(spool(), spool())
+
+    def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Outcome]]:
+        spools = self._new_spools()
         try:
             with open_sound(job[0].location, self._allow_pipes, self._scratch) as sound:
-                if len(job) > 1 or not job[0].is_whole:
+                if len(job) > 1:
                     sound.measure()
                 return spools, [(each, _attempt(self._extract, sound, each, spools)) for each in job]
         except BadUtterance as error:
@@ -149,7 +188,8 @@ class Extractor:
 
     def _extract(self, sound: Sound, utterance: Utterance, spools: _Spools) -> Extracted:
         _check_channel(sound, utterance)
-        blocks = sound.blocks() if utterance.is_whole else sound.blocks(*_span(sound, utterance))
+        is_uncut = utterance.is_whole and utterance.duration is None
+        blocks = sound.blocks() if is_uncut else sound.blocks(*_span(sound, utterance))
         mixer = _Mixer(utterance.channel)
         samples = map(mixer.mix, itertools.takewhile(lambda _: not self._stopped.is_set(), blocks))
         offset, audio_offset, frames = spools.features.tell(), spools.audio.tell(), 0
@@ -159,9 +199,10 @@ class Extractor:
             resampled = map(partial(_keep, spools.audio), resampled)
         for block in self.filterbank.extract(resampled, self.filterbank.rate, seed):
             if not np.isfinite(block).all():
-                raise BadUtterance("its samples are so large that the features overflow")
+                raise BadUtterance("its features overflow; lower --dither")
             spools.features.write(block.tobytes())
             frames += len(block)
+        mixer.check_channels()
         return Extracted(
             spools,
             offset,
@@ -169,7 +210,6 @@ class Extractor:
             self._extent(sound, mixer.samples)._replace(frames=frames),
             self.filterbank.width,
             sound.recorded_rate,
-            mixer.channels_cancel,
         )
 
     def _extent(self, sound: Sound, samples: int) -> Extent:
@@ -181,6 +221,8 @@ class Extractor:
 
 def _keep(spool: IO[bytes], block: NDArray[np.float32]) -> NDArray[np.float32]:
     """Writes the block in 16 bits, and passes it on."""
+    if (peak := np.abs(block).max(initial=0)) > LOUDEST_KEPT:
+        raise BadUtterance(f"a sample is {peak:g}, which --keep-audio would clip; scale it to within ±1")
     scaled = np.rint(block.clip(-1, 1) * INT16_SCALE).clip(max=INT16_SCALE - 1)
     spool.write(scaled.astype(np.int16).tobytes())
     return block
@@ -190,7 +232,7 @@ def _attempt(work: Callable[..., _T], *arguments: object) -> _T | BadUtterance:
     try:
         return work(*arguments)
     except BadUtterance as error:
-        return error
+        return BadUtterance(*error.args)  # a traceback would keep the samples and the decoder in memory
 
 
 def _check_channel(sound: Sound, utterance: Utterance) -> None:
@@ -203,6 +245,8 @@ def _span(sound: Sound, utterance: Utterance) -> tuple[int, int]:
     samples = sound.measure()
     duration = samples / sound.rate
     end = duration if utterance.end is None else utterance.end
+    if utterance.duration and utterance.duration + MAX_OVERSHOOT < duration:
+        end = utterance.duration
     if utterance.start > duration or end > duration + MAX_OVERSHOOT:
         raise BadUtterance(f"it runs from {utterance.start:g} to {end:g} s of a {duration:g} s recording")
     return int(utterance.start * sound.rate + 0.5), min(int(end * sound.rate + 0.5), samples)

@@ -1,6 +1,9 @@
 """Samples to log mel filterbanks, as Kaldi's compute-fbank-feats makes them."""
 
+import atexit
+import gc
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -37,6 +40,21 @@ class Frontend(Settings):
         if not self.sample_rate:
             return self.frame_shift / 1000
         return self.samples_in(self.frame_shift) / self.sample_rate
+
+
+def in_whole_steps(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Samples on the 16-bit scale, rounded as a 16-bit file's are, but not clipped.
+
+    A band that resampling or a codec left empty would otherwise lie far below the noise of that rounding,
+    which is the faintest that most models have heard.
+    """
+    return np.rint(samples)
+
+
+@cache
+def _collect_at_exit() -> None:
+    """An error can leave a resampler in a cycle of references, which soxr would report as a leak."""
+    atexit.register(gc.collect)
 
 
 class Filterbank:
@@ -81,7 +99,7 @@ class Filterbank:
 
         for block in self.resampled(blocks, rate):
             with np.errstate(over="ignore"):  # the caller checks the frames
-                samples: NDArray[np.floating] = block * INT16_SCALE
+                samples: NDArray[np.floating] = in_whole_steps(block * INT16_SCALE)
             if random:
                 samples = samples + random.normal(0, dither, len(block))
             extractor.accept_waveform(self.rate, samples.tolist())  # thrice as fast as from an array
@@ -93,6 +111,7 @@ class Filterbank:
         if rate == self.rate:
             yield from blocks
             return
+        _collect_at_exit()
         resampler = self._soxr.ResampleStream(rate, self.rate, 1)
         yield from map(resampler.resample_chunk, blocks)
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry
+from nnlm.formats.manifests import with_plain_spaces
 from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import read_hdf5, reading
 
@@ -87,6 +88,10 @@ class Returnn:
         stored = _ReturnnStreams(file, path)
         if _is_sparse(file["inputs"]):
             raise InputError(f"{path} has sparse inputs, not features; give it as --alignments")
+        if "sizes" in stored.numbers:
+            raise InputError(
+                f"{path} has 'sizes', so its frames are several axes flattened; write one time axis"
+            )
         self.keys = stored.keys
         self.targets: dict[str, TargetStream] = {}
         self._streams = {FEATURES: stored.checked(stored.inputs)}
@@ -133,7 +138,7 @@ def returnn_transcripts(file: h5py.File, path: Path) -> list[TableEntry]:
     name = next(iter(stored.strings)) if len(stored.strings) == 1 else "orth"
     if name not in stored.strings or stored.main_target in stored.numbers:
         return []
-    texts = _texts(stored.strings[name])
+    texts = map(with_plain_spaces, _texts(stored.strings[name]))
     return [TableEntry(key, text, str(path)) for key, text in zip(stored.keys, texts, strict=True)]
 
 

@@ -36,6 +36,8 @@ class Utterance(NamedTuple):
     end: float | None = None
     text: str | None = None  # from a manifest
     recording: str = ""  # the key of that which a segment is cut from
+    duration: float | None = None  # as a manifest rounds it; a clearly longer recording is cut to it
+    text_fault: str | None = None  # why the manifest's text is not what the audio says
 
     @property
     def is_whole(self) -> bool:
@@ -47,25 +49,30 @@ class Utterance(NamedTuple):
 
 
 def find_utterances(
-    sources: Sequence[Source], segments: Path | None, builder: Builder, allow_pipes: bool
+    sources: Sequence[Source], segments: Path | None, builder: Builder, allow_pipes: bool, channel: int | None
 ) -> list[Utterance]:
+    """`channel` is for those that name none."""
     utterances: list[Utterance] = []
     for source in sources:
-        recordings = list(_recordings(source, builder.problems, allow_pipes))
+        recordings = list(_recordings(source, builder.problems, allow_pipes, channel))
         note_locations(recording.location for recording in recordings)
         if source.segments and not segments:
             utterances += _segments(source.segments, recordings, builder)
         else:
             utterances += recordings
     utterances = _with_keys(utterances)
-    return list(_segments(segments, utterances, builder)) if segments else utterances
+    if segments:
+        utterances = list(_segments(segments, utterances, builder))
+    return [each._replace(channel=channel) if each.channel is None else each for each in utterances]
 
 
 def folder_label(utterance: Utterance) -> str:
     return _as_word(Path(os.path.abspath(utterance.location)).parent.name)  # noqa: PTH100 (links keep their names)
 
 
-def _recordings(source: Source, problems: Problems, allow_pipes: bool) -> Iterator[Utterance]:
+def _recordings(
+    source: Source, problems: Problems, allow_pipes: bool, channel: int | None
+) -> Iterator[Utterance]:
     path = Path(source.location)
     match source.kind:
         case Kind.RECORDING:
@@ -77,10 +84,10 @@ def _recordings(source: Source, problems: Problems, allow_pipes: bool) -> Iterat
         case Kind.RECORDING_ARCHIVE:
             yield from map(_listed, list_wav_archive(path, source.name))
         case Kind.MANIFEST:
-            for where, clip in read_manifest(path, source.name, problems):
+            for where, clip in read_manifest(path, source.name, problems, channel):
                 check_command(clip.location, where, allow_pipes)
-                key = _as_word(clip.key or "")
-                yield Utterance(key, where, clip.location, clip.channel, clip.start, clip.end, clip.text)
+                clip = clip._replace(key=_as_word(clip.key), recording=_as_word(clip.recording))
+                yield Utterance(where=where, **clip._asdict())
         case Kind.OTHER:
             raise InputError(
                 f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "

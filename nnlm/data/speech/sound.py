@@ -16,13 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import import_extra
-from nnlm.formats.audio_headers import find_wav_data, stated_mp3_size
-from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, split_offset
+from nnlm.formats.audio_headers import find_wav_data, is_cut_short, stated_mp3
+from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, split_offset, uncompressed
 from nnlm.formats.problems import BadUtterance
 
 Samples: TypeAlias = NDArray[np.float32]  # [samples, channels], within ±1
 
 BLOCK_SAMPLES = 1 << 15
+RATES = range(1000, 768_001)
+MAX_SILENCE = 3600  # seconds that the gaps in a recording's timestamps may add up to
+MAX_OVERLAP = 0.5  # seconds by which timestamps may go back
 _SUFFIXES_BY_FORMAT = {
     "wav": ".wav .wave .rf64",
     "w64": ".w64",
@@ -49,22 +52,28 @@ _OPTIONS = {
     "max_probe_packets": "1",  # or most of a short WAV's time goes to a search for DTS among its samples
 }
 _FORMATS_WITH_LENGTH = ("wav", "w64", "flac", "nistsphere", "aiff", "au", "caf")  # others' may be a guess
+_FORMATS_WITH_TIMES = ("matroska", "mov", "ogg", "asf", "mp3")
+_JITTER = 0.1  # seconds by which timestamps may stray from the count of samples, as in FFmpeg's resampler
 _OPUS_RATES = (8000, 12_000, 16_000, 24_000, 48_000)
 _PADDING_SECONDS = 0.2  # by which a lossy file's samples may differ from its header's count
-_TRUNCATED = "truncated: the file is shorter than its header says"
+_MP3_PADDING_FRAMES = 4
+_TRUNCATED = "truncated: it holds less audio than its header says"
 
 
 class _Window:
     """The bytes of one recording, which may lie inside an archive, as the file that FFmpeg reads."""
 
-    def __init__(self, file: IO[bytes], offset: int | None, suffix: str) -> None:
+    def __init__(self, file: IO[bytes], offset: int | None, path: Path) -> None:
+        suffix = path.suffix.lower()
+        self.is_compressed = uncompressed(path) != path  # and so sought only by reading it from its start
         self.name = "recording" + (suffix if suffix in AUDIO_SUFFIXES else "")  # a hint at the format
         self._file, self._start = file, offset or 0
         self._end = file.seek(0, os.SEEK_END)
         self.wav = find_wav_data(file, self._start)
         if self.wav and self.wav.is_size_known and self.wav.end > self._end:
             raise BadUtterance(_TRUNCATED)
-        if stated_mp3_size(file) > self._end:
+        self.mp3 = stated_mp3(file)
+        if self.mp3.size > self._end or is_cut_short(file, self._end):
             raise BadUtterance(_TRUNCATED)
         if offset is not None:
             if not self.wav:
@@ -89,8 +98,46 @@ class _Window:
         return self._position - self._start
 
 
+class _Clock:
+    """Places a codec's frames by their timestamps. As in a player, time 0 is the earliest stream's start."""
+
+    def __init__(self, container: Any, stream: Any, rate: int) -> None:
+        self._rate, self._tick = rate, float(stream.time_base * rate)
+        self._is_ogg = container.format.name == "ogg"  # whose pages can't overlap
+        self._lead = 0.0  # samples by which the audio starts after another stream
+        if stream.start_time is not None and container.start_time is not None:
+            self._lead = stream.start_time * self._tick - container.start_time / _av().time_base * rate
+        self._first: float | None = None  # the first timestamp, in samples
+        self._origin = 0.0  # and the timestamp of time 0
+        self._silence = 0
+
+    def place(self, timestamp: int | None, expected: int) -> int:
+        """The frame's first sample. `expected` is where the previous frame ended."""
+        if timestamp is None:
+            return expected
+        stated, jitter = timestamp * self._tick, _JITTER * self._rate
+        if self._first is None:
+            self._first, self._origin = stated, stated - self._lead - expected
+        jump = round(stated - self._origin) - expected
+        if abs(jump) <= jitter:
+            return expected
+        if jump < 0 and (self._is_ogg or stated <= self._first + jitter):  # another file was joined on
+            self._first, self._origin = stated, stated - expected
+            return expected
+        self._silence += max(0, jump)
+        if jump < -MAX_OVERLAP * self._rate or self._silence > MAX_SILENCE * self._rate:
+            fault = (
+                f"go back by {-jump / self._rate:.2f} s" if jump < 0 else f"skip over {MAX_SILENCE} s in all"
+            )
+            raise BadUtterance(
+                f"at {expected / self._rate:.2f} s, its timestamps {fault}; "
+                "to take its samples end to end, convert it to WAV"
+            )
+        return expected + jump
+
+
 class Sound:
-    """A recording's first audio stream."""
+    """A recording's default audio stream, with silence where its timestamps leave a gap."""
 
     def __init__(self, window: _Window, spool: IO[bytes], containers: ExitStack) -> None:
         self._window, self._spool, self._containers = window, spool, containers
@@ -99,6 +146,10 @@ class Sound:
         self.channels: int = self._stream.codec_context.layout.nb_channels
         if self.rate <= 0 or self.channels <= 0:
             raise BadUtterance("damaged: it gives no sample rate or no channels")
+        if self.rate not in RATES:
+            raise BadUtterance(
+                f"its header gives a sample rate of {self.rate:,} Hz; audio has {RATES[0]:,} to {RATES[-1]:,}"
+            )
         self._is_spooled = False
         self.samples: int | None = None  # known at once only for a file that can be sought to the sample
         self._fewest_samples = 0
@@ -117,21 +168,27 @@ class Sound:
         self._window.seek(0)
         container = _open_container(self._window)
         self._container = self._containers.enter_context(container)
-        if not container.streams.audio or not container.streams.audio[0].codec_context:
+        self._format = container.format.name.split(",")[0]
+        streams, default = container.streams.audio, _av().stream.Disposition.default
+        self._stream: Any = max(streams, key=lambda each: bool(each.disposition & default), default=None)
+        if not self._stream or not self._stream.codec_context:
             raise BadUtterance("it holds no audio that FFmpeg can decode")
-        self._stream = container.streams.audio[0]
         self._stream.codec_context.thread_count = 1  # recordings are shared among threads instead
         self._is_at_start = True
 
     def _read_length(self) -> None:
-        kind, codec = self._container.format.name.split(",")[0], self._stream.codec_context.name
+        kind, codec = self._format, self._stream.codec_context.name
         stated = round((self._stream.duration or 0) * self._stream.time_base * self.rate)
         if self._window.wav and not self._window.wav.is_size_known:
             self.samples = None if stated else 0
         elif stated and kind in _FORMATS_WITH_LENGTH and codec.startswith(("pcm_", "flac")):
-            self.samples = self._fewest_samples = stated
+            self._fewest_samples = stated
+            self.samples = None if self._window.is_compressed else stated
         elif kind in ("mov", "nistsphere"):
             self._fewest_samples = stated - int(_PADDING_SECONDS * self.rate)
+        elif kind == "mp3":
+            frame_samples = 1152 if self.rate >= 32_000 else 576
+            self._fewest_samples = (self._window.mp3.frames - _MP3_PADDING_FRAMES) * frame_samples
 
     def measure(self) -> int:
         """The number of samples. If the header lacks it, they are decoded once, into a temporary file."""
@@ -175,12 +232,21 @@ class Sound:
     def _frames(self, first: int) -> Iterator[Samples]:
         with _decoding():
             position, frames = self._seek(first)
+            clock = None
+            if self._format in _FORMATS_WITH_TIMES:
+                clock = _Clock(self._container, self._stream, self.rate)
+            due = first  # the next sample to give
             for frame in frames:
                 if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                     raise BadUtterance("its sample rate or its channels change midway")
-                if position + frame.samples > first:
-                    yield _as_floats(frame, self.channels)[max(0, first - position) :]
+                if clock:
+                    position = clock.place(frame.pts, position)
+                for start in range(due, position, BLOCK_SAMPLES):
+                    yield np.zeros((min(BLOCK_SAMPLES, position - start), self.channels), np.float32)
+                if position + frame.samples > due:
+                    yield _as_floats(frame, self.channels)[max(0, due - position) :]
                 position += frame.samples
+                due = max(due, position)
         if position < self._fewest_samples:
             raise BadUtterance(_TRUNCATED)
 
@@ -202,10 +268,17 @@ class Sound:
 
     def _codec_frames(self) -> Iterator[Any]:
         """An MP3 may have tags and padding among its frames, which its decoder takes for damage."""
-        harmless = (_av().InvalidDataError,) if self._container.format.name == "mp3" else ()
+        harmless = (_av().InvalidDataError,) if self._format == "mp3" else ()
+        # FFmpeg may time an Ogg file's first page from 0, even if it joins a broadcast midway.
+        is_guessed = self._format == "ogg" and "opus" not in self._stream.codec_context.name
+        first_page = None
         for packet in self._container.demux(self._stream):
+            first_page = first_page or packet.pos
             with suppress(*harmless):
-                yield from packet.decode()
+                for frame in packet.decode():
+                    if is_guessed and packet.pos == first_page:
+                        frame.pts = None
+                    yield frame
 
 
 def _av() -> Any:
@@ -250,6 +323,6 @@ def open_sound(location: str, allow_pipes: bool, scratch: Path) -> Iterator[Soun
             raise BadUtterance("it is a pipe, which a list can't name; give it as an input by itself")
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(1, dir=str(scratch)))  # made on first use
         with _decoding():
-            window = _Window(file, offset, Path(location).suffix.lower())
+            window = _Window(file, offset, Path(location))
             sound = Sound(window, spool, stack.enter_context(ExitStack()))
         yield sound
