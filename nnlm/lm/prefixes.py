@@ -110,4 +110,4 @@ def log_probs(
         result[tokens] = findings[output].log_probs(rows[real][places], ids[tokens], normalized)
         children, _ = trie.children.items(done)
         ready = np.concatenate([ready, children[node_of[children] == ROOT]])
-    return result, [ends[last] for last in lasts.tolist()]
+    return result - runtime.score_offset(normalized), [ends[last] for last in lasts.tolist()]

@@ -122,7 +122,7 @@ class NetworkSteps:
         groups: tuple[list[_Context], list[_Context]] = [], []
         for context in wanted:
             groups[self._normalized and context.ln_z is None].append(context)
-        steps = {}
+        steps, offset = {}, self._runtime.score_offset(self._normalized)
         for group in groups:
             for first in range(0, len(group), _ROWS_AT_ONCE):
                 block = group[first : first + _ROWS_AT_ONCE]
@@ -130,7 +130,7 @@ class NetworkSteps:
                 for context in block:
                     for symbol in wanted[context]:
                         after = _Context(context.prefix, symbol, context.position + 1)
-                        steps[context, symbol] = next(scores) - (context.ln_z or 0.0), after
+                        steps[context, symbol] = next(scores) - (context.ln_z or offset), after
         return steps
 
     def _run(self, contexts: list[_Context], symbols: list[list[int]]) -> list[float]:

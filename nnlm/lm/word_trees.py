@@ -88,6 +88,7 @@ def _symbol_log_probs(runtime: Runtime, tree: WordTree, normalized: bool) -> tup
                 children, lanes = level[done:following], lane_of[done:following] - first
                 goes_on_from[children] = nodes[0, lanes]
                 log_probs[children] = findings[output].log_probs(rows[0, lanes], ids[children], normalized)
+    log_probs[1:] -= runtime.score_offset(normalized)  # the root has no symbol
     return log_probs, ids == vocabulary.unknown
 
 

@@ -92,12 +92,33 @@ def test_the_penalty_falls_on_oovs_but_not_on_a_literal_unk(reference):
     assert scores(TEXT, "--oov-penalty=7", "--log-base=10") == approx(expected / np.log(10), rel=1e-5)
 
 
-def test_unnormalized_scores_differ_by_ln_z():
+def test_unnormalized_scores_have_the_mean_ln_z_of_validation_taken_off():
     train("model.layers.2.ln_z=3", max_steps=5)
-    ln_z = np.concatenate([Reference().ln_z(line.split()) - 3 for line in LINES])
-    assert scores(TEXT, "--per-token", "--unnormalized") - scores(TEXT, "--per-token") == approx(
-        ln_z, abs=1e-5
-    )
+    valid = Path("valid.txt").read_text("utf-8").splitlines()
+    mean = np.concatenate([Reference().ln_z(line.split()) for line in valid if line]).mean()
+    ln_z = np.concatenate([Reference().ln_z(line.split()) for line in LINES])
+    found = scores(TEXT, "--per-token", "--unnormalized") - scores(TEXT, "--per-token")
+    assert found == approx(ln_z - mean, abs=1e-5)
+
+
+def test_weights_that_were_not_validated_have_their_ln_z_measured(trained):
+    model, lines = load("run", **CPU), Path("test.txt").read_text("utf-8").splitlines()
+    expected = model.score(lines)
+    model.score(lines, normalized=False)
+    shifted = model.parameters
+    shifted[-len(model.vocabulary) :] -= 1.4  # the output's biases, which moves only ln Z
+    model.parameters = shifted
+    model.save("moved.h5")
+    for each in model, load("moved.h5", **CPU):
+        assert each.score(lines) == approx(expected, abs=1e-3)
+        assert np.sum(each.score(lines, normalized=False)) == approx(np.sum(expected), rel=0.05)
+
+
+def test_a_model_whose_ln_z_varies_widely_is_refused(trained):
+    model = load("run", **CPU)
+    model.parameters = 3 * model.parameters
+    model.save("wild.h5")
+    assert "does not normalize itself" in refusal("score", "wild.h5", "test.txt", "--unnormalized")
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_many_states_step_at_once_and_mix_with_those_of_step(trained):
         assert row == approx(reference.logits(words)[-1] - reference.ln_z(words)[-1], abs=1e-5)
     logits = reference.logits(["a", "b", "c"])[-1]
     chosen, _ = model.step_many(reference.ids(["c"]), states[:1], targets=[[3, 0]], normalized=False)
-    assert chosen == approx(logits[None, [3, 0]], abs=1e-5)
+    assert chosen == approx(logits[None, [3, 0]] - model.evaluate()["ln_z_mean"], abs=1e-5)
     assert model.step(["c"], states[0])[0][0] == approx(
         logits - reference.ln_z(["a", "b", "c"])[-1], abs=1e-5
     )

@@ -61,8 +61,9 @@ def test_stepping_many_equals_scoring_and_pytorch(device, case):
         texts = [{"tokens": np.array([0, *words[:-1]]), "next": np.array(words)} for words in sentences]
         figures = [oracle.run(text, training=False)[0] for text in texts]
     exact, ln_z = (np.concatenate([each["output", key] for each in figures]) for key in ("log_prob", "ln_z"))
+    parameters.ln_z = 0.7, 0.1  # as if validation had found that
     for normalized in {True, not runtime.graph.outputs["output"].self_normalizing}:
-        expected = exact if normalized else exact + ln_z
+        expected = exact if normalized else exact + ln_z - 0.7
         assert_close(np.concatenate(score(runtime, sentences, normalized)), expected, 1e-4)
         assert_close(np.concatenate(step_through(runtime, sentences, normalized)), expected, 1e-4)
 
@@ -137,8 +138,10 @@ def test_a_hypothesis_holds_one_frame_however_long_its_history(cpu):
 def test_unnormalized_scores_read_only_the_wanted_rows_of_the_table(cpu):
     parameters = random_parameters(cpu, CASES["nce-ln-z"])
     runtime, weights = Runtime(parameters), parameters.read()
+    parameters.ln_z = 0.5, 0.1
     expected, _ = step_many(runtime, [0, 4], [None, None], [[3], [7]], False)
     weights["output.weight"][np.setdiff1d(range(WORDS), [3, 7])] = np.nan
     parameters.write(weights)
+    parameters.ln_z = 0.5, 0.1
     assert_close(step_many(runtime, [0, 4], [None, None], [[3], [7]], False)[0], expected, 0)
     assert np.isnan(step_many(runtime, [0, 4], [None, None], [[3], [7]], True)[0]).all()
