@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlm.api.model import Model
+from nnlm.backend.device import HostArray
 from nnlm.data.speech.score_files import read_tokens
 from nnlm.decoding.align import ctc_output
 from nnlm.decoding.ctc.alphabet import WORD_START, Alphabet
@@ -16,7 +17,7 @@ from nnlm.decoding.ctc.batch import answered, search_all
 from nnlm.decoding.ctc.beam import Beam, Search, Transcript
 from nnlm.decoding.ctc.hotwords import Hotwords
 from nnlm.decoding.ctc.language import Language
-from nnlm.decoding.ctc.scores import log_posteriors
+from nnlm.decoding.ctc.scores import as_frames, log_posteriors, padding_start
 from nnlm.decoding.ctc.tally import References
 from nnlm.decoding.ctc.tuning import tuned_weights
 from nnlm.decoding.ctc.utterances import Utterance, replayable
@@ -34,14 +35,21 @@ _WIDEST_BEAM = 10_000
 _LARGEST_WEIGHT = 1e6
 
 
-def alphabet_of(recognizer: Recognizer, blank: str | None, word_boundary: str | None) -> Alphabet:
+def alphabet_of(
+    recognizer: Recognizer, blank: str | None, word_boundary: str | None, target_lang: str | None
+) -> Alphabet:
+    if isinstance(recognizer, str | PathLike):
+        tokens = read_tokens(Path(recognizer), target_lang)
+        blank = tokens.blank if blank is None else blank
+        word_boundary = tokens.word_boundary if word_boundary is None else word_boundary
+        return Alphabet(tokens.symbols, str(recognizer), blank, word_boundary)
+    if target_lang:
+        raise InputError(f"the language {target_lang!r} needs a vocab.json that holds it; leave it out")
     if isinstance(recognizer, Model):
         graph = recognizer.graph
         target = graph.schema[graph.outputs[ctc_output(graph)].stream]
         symbols = [BLANK, *target.symbols]
         return Alphabet(symbols, str(recognizer.path), blank, word_boundary, target.transcript_units)
-    if isinstance(recognizer, str | PathLike):
-        return Alphabet(read_tokens(Path(recognizer)), str(recognizer), blank, word_boundary)
     listed = _in_order(recognizer) if isinstance(recognizer, Mapping) else recognizer
     return Alphabet(listed, "the list of symbols", blank, word_boundary)
 
@@ -104,6 +112,7 @@ class Decoder:
         words: Collection[str] | None = None,
         blank: str | None = None,
         word_boundary: str | None = None,
+        target_lang: str | None = None,
         probabilities: bool = False,
     ) -> None:
         _check_kinds(lm, ngram, hotwords)
@@ -117,11 +126,14 @@ class Decoder:
         if not (largest := np.abs(weights).max()) <= _LARGEST_WEIGHT:
             raise InputError(f"a weight or penalty is {largest:g}; give one within a million")
         alphabet = (
-            recognizer if isinstance(recognizer, Alphabet) else alphabet_of(recognizer, blank, word_boundary)
+            recognizer
+            if isinstance(recognizer, Alphabet)
+            else alphabet_of(recognizer, blank, word_boundary, target_lang)
         )
         if words is not None:
             if isinstance(words, str) or not len(words) or any(word.split() != [word] for word in words):
                 raise InputError("give the words as a list, each by itself")
+            words = [alphabet.respelled(word) for word in words]
             alphabet.check_letters(words, "the word list")
         models = _word_models(alphabet, lm, ngram, normalized)
         language = Language(models, Hotwords(hotwords or {}, alphabet), alphabet.spelling)
@@ -182,12 +194,19 @@ class DecoderStream:
 
     def __init__(self, search: Search, probabilities: bool) -> None:
         self._search, self._probabilities, self._beam = search, probabilities, Beam(search)
+        self._held: list[HostArray] = []  # rows that are padding, unless frames follow
 
     def feed(self, scores: ArrayLike) -> str:
         """Take the next frames, and return the best text so far. Later frames may change it."""
-        frames = log_posteriors(scores, self._search.alphabet, "the chunk", self._probabilities)
-        answered(self._beam.feed(frames), self._search.language)
-        return " ".join(self._beam.partial())
+        rows = as_frames(scores, self._search.alphabet, "the chunk")
+        if stop := padding_start(rows):
+            heard = np.concatenate([*self._held, rows[:stop]])
+            frames = log_posteriors(heard, self._search.alphabet, "the chunk", self._probabilities)
+            answered(self._beam.feed(frames), self._search.language)
+            self._held = []
+        if stop < len(rows):
+            self._held.append(rows[stop:].copy())
+        return self._beam.partial()
 
     def finish(self, nbest: int = 1) -> list[Transcript]:
         """The best transcripts if the utterance ends here. The stream can still be fed afterwards."""

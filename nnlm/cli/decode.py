@@ -12,6 +12,7 @@ import click
 from nnlm.cli.decode_options import check_options, decode_options, same_place, text_output
 from nnlm.cli.options import PATH, compute_options, echo_json, error_options
 from nnlm.cli.speech_options import pop_speech_options, speech_options
+from nnlm.errors import InputError
 from nnlm.outputs import is_stdout, open_output
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _WEIGHTS = ("lm_weight", "word_penalty", "oov_penalty")
 _HOTWORD_BOOST = 5.0
-_FOREIGN_FRAME_SHIFT = 20.0  # milliseconds, as in wav2vec2
+_WAV2VEC2_FRAME_SHIFT = 20.0  # milliseconds
 
 
 @click.command()
@@ -49,7 +50,8 @@ def decode(checkpoint: Path, data: tuple[Path, ...], **options: Any) -> None:
     """
     from nnlm.api.decoder import alphabet_of
     from nnlm.decoding.ctc.tally import Tally
-    from nnlm.decoding.ctc.writing import Outputs, decode_set, open_nbest
+    from nnlm.decoding.ctc.writing import Outputs, decode_set
+    from nnlm.formats.nbest import open_nbest
     from nnlm.metrics.errors import ErrorRules
 
     check_options([checkpoint, *data], options)
@@ -71,19 +73,23 @@ def decode(checkpoint: Path, data: tuple[Path, ...], **options: Any) -> None:
         )
         model = None if options["tokens"] else _load(checkpoint, options)
         data = data if model else (checkpoint, *data)
-        alphabet = alphabet_of(model or options["tokens"], options["blank"], options["word_boundary"])
+        alphabet = alphabet_of(
+            model or options["tokens"], options["blank"], options["word_boundary"], options["target_lang"]
+        )
+        if ctm:
+            outputs = outputs._replace(frame_seconds=_frame_seconds(model, alphabet, options["frame_shift"]))
         decoder = _decoder(alphabet, options)
         tuning = tuning_references and _tune(decoder, model, tuning_references, options)
         tally = Tally(", ".join(map(str, data)), references)
-        if ctm:
-            outputs = outputs._replace(frame_seconds=_frame_seconds(model, options["frame_shift"]))
         count = options["nbest_size"] if nbest or references else 1
         decode_set(decoder.search, _utterances(model, alphabet, data, options), count, tally, outputs)
         report = tally.figures() | decoder.search.weights._asdict()
     share = 0.5 if options["ngram_weight"] is None else options["ngram_weight"]
     report |= {
         "ngram_weight": options["ngram"] and (share if options["lm"] else 1.0),
-        "error_unit": rules.unit,
+        "error_unit": rules.unit_of(
+            text for each in (references, tuning_references) if each for text in each.texts.values()
+        ),
         "tune": tuning,
     }
     if for_json:
@@ -114,8 +120,6 @@ def _decoder(alphabet: "Alphabet", options: Mapping[str, Any]) -> "Decoder":
 
     share, boost = options["ngram_weight"], options["hotword_boost"]
     numbers = {name: options[name] for name in ("beam", "margin", *_WEIGHTS) if options[name] is not None}
-    if (options["lm"] or options["ngram"]) and not options["tune"] and "lm_weight" not in numbers:
-        log.warning("the LM weight is 0.3, which may not suit this recognizer; give --tune or --lm-weight")
     return Decoder(
         alphabet,
         hotwords=options["hotwords"]
@@ -164,16 +168,22 @@ def _tune(
     return tally.figures()
 
 
-def _frame_seconds(model: "Model | None", frame_shift: float | None) -> float:
+def _frame_seconds(model: "Model | None", alphabet: "Alphabet", frame_shift: float | None) -> float:
     from nnlm.decoding.align import frame_seconds
 
     if model:
         return frame_seconds(model.graph, frame_shift)
-    if frame_shift is None:
-        log.info(
-            "taking the frames to be %g ms apart; if they are not, give --frame-shift", _FOREIGN_FRAME_SHIFT
+    if frame_shift:
+        return frame_shift / 1000
+    if "|" not in alphabet.symbols:
+        raise InputError(
+            "SCORES do not say how far apart their frames are, which --ctm needs; give --frame-shift "
+            "in milliseconds, such as 40 for a model that subsamples 10 ms by 4"
         )
-    return (frame_shift or _FOREIGN_FRAME_SHIFT) / 1000
+    log.info(
+        "taking the frames to be %g ms apart, as wav2vec2's; else give --frame-shift", _WAV2VEC2_FRAME_SHIFT
+    )
+    return _WAV2VEC2_FRAME_SHIFT / 1000
 
 
 def _summary(report: Mapping[str, Any]) -> str:

@@ -30,6 +30,7 @@ _score_options: Callable[[Any], Any] = combine(
     click.option(
         "--word-boundary", metavar="SYMBOL", help="If it is not <space>, | or SentencePiece's mark."
     ),
+    click.option("--target-lang", metavar="CODE", help="Of a vocab.json that holds several languages."),
     click.option("--probabilities", is_flag=True, help="SCORES are posteriors, not logs."),
 )
 _search_options: Callable[[Any], Any] = combine(
@@ -42,7 +43,7 @@ _search_options: Callable[[Any], Any] = combine(
     click.option(
         "--words", "word_list", type=PATH, metavar="FILE", help="Spell only these words, one a line."
     ),
-    click.option("--hotwords", type=PATH, metavar="FILE", help="Favor these: 'words [boost]' lines."),
+    click.option("--hotwords", type=PATH, metavar="FILE", help="Favor these: 'words [:boost]' lines."),
     number_option("--hotword-boost", help="For lines without one; by default 5."),
     click.option("--beam", type=COUNT, metavar="N", help="Hypotheses kept; by default 32."),
     number_option("--margin", help="Drop those that cost this much more than the best; by default 10."),
@@ -70,7 +71,7 @@ _result_options: Callable[[Any], Any] = combine(
         "--frame-shift",
         type=FiniteRange(0.001, 1000),
         metavar="MS",
-        help="For --ctm: of SCORES (by default 20), or of features that nnlm did not make (10).",
+        help="For --ctm: of SCORES (20 for wav2vec2's), or of features that nnlm did not make (10).",
     ),
     json_option,
 )
@@ -117,7 +118,11 @@ def text_output(options: Mapping[str, Any]) -> Path | None:
         path = destination.path
     if ctm_on_stdout and options["as_json"]:
         raise InputError("--json and --ctm would both write to standard output; give --ctm a file")
-    lists = [nbest, *(nbest / name for name in ("text", "ac_cost", "lm_cost", "ref"))] if nbest else []
+    lists = (
+        [nbest, *(nbest / name for name in ("text", "ac_cost", "lm_cost", "first_pass", "ref"))]
+        if nbest
+        else []
+    )
     places = [place for place in (path, ctm, *lists) if place]
     for at, place in enumerate(places):
         if any(same_place(place, other) for other in places[:at]):

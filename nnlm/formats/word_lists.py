@@ -2,43 +2,72 @@
 
 import math
 import re
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 
 from nnlm.errors import InputError
-from nnlm.formats.text import END, START, UNKNOWN, display_name, read_lines, split_words
+from nnlm.formats.text import END, START, UNKNOWN, display_name, read_lines
 
-_NOT_A_WORD = re.compile(rf"{START}|{END}|{UNKNOWN}|<eps>|#\d+", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NOT_A_WORD = re.compile(rf"{START}|{END}|{UNKNOWN}|<eps>", re.IGNORECASE)
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_BOOST = re.compile(rf"(?!(?<=[0-9]):[0-9]+$)[\t:\uff1a] *({_NUMBER})$")  # but 10:30 is a word
+_PHONE_BYTES = 2.5  # on average, without stress and position: ARPAbet has 1.4
 
 
-def _rows(path: Path) -> dict[int, list[str]]:
-    """The fields of each line that has any, by its number."""
+def _lines(path: Path) -> dict[int, str]:
+    """Each line that holds more than a comment, by its number."""
     lines = enumerate(chain.from_iterable(read_lines(path)), 1)
-    if rows := {number: fields for number, line in lines if (fields := split_words(line))}:
-        return rows
+    if kept := {number: text for number, line in lines if (text := _COMMENT.sub("", line).strip())}:
+        return kept
     raise InputError(f"{display_name(path)} is empty; list some words, or leave its option out")
 
 
+def _are_pronunciations(rows: Collection[list[str]]) -> bool:
+    """Whether each word is followed by its phones, or by pieces that spell it."""
+    phones = [
+        re.split(r"[0-9_]", field)[0]
+        for word, *rest in rows
+        if "".join(rest).strip("\u2581_|") != word
+        for field in rest
+    ]
+    return all(len(row) > 1 for row in rows) and len("".join(phones).encode()) <= _PHONE_BYTES * len(phones)
+
+
 def read_word_list(path: Path) -> list[str]:
-    """Each line's first field, so that Kaldi's words.txt or a pronouncing dictionary will do."""
-    if words := [word for word, *_ in _rows(path).values() if not _NOT_A_WORD.fullmatch(word)]:
+    """A word a line, as in Kaldi's words.txt or a pronouncing dictionary, or all of them on one line."""
+    lines = _lines(path)
+    if len(lines) == 1:
+        words = re.findall(r"[^\s,;]+", lines[min(lines)])
+        words = words[:1] if len(words) == 2 and re.fullmatch(_NUMBER, words[1]) else words
+    else:
+        rows = {}
+        for number, line in lines.items():
+            word, *rest = line.split()
+            rows[number] = [word, *(field for field in rest if not re.fullmatch(_NUMBER, field))]
+        longest = max(rows, key=lambda number: len(rows[number]))
+        if len(rows[longest]) > 1 and not _are_pronunciations(rows.values()):
+            raise InputError(
+                f"{display_name(path)}, line {longest}: {lines[longest]!r:.60} seems to be several words; "
+                "give one word a line, or of a dictionary only the first column"
+            )
+        words = [row[0] for row in rows.values()]
+    if words := [word for word in words if not _NOT_A_WORD.fullmatch(word)]:
         return words
     raise InputError(f"{display_name(path)} lists no words; give one word a line")
 
 
 def read_hotwords(path: Path, default_boost: float) -> dict[str, float]:
-    """Lines of `words`, `words boost` or, as in sherpa-onnx, `words :boost`."""
+    """A phrase a line. A number at its end is a boost only after a tab or, as in sherpa-onnx, a colon."""
     boosts = {}
-    for number, (*words, last) in _rows(path).items():
-        boost = default_boost
-        if words and _NUMBER.fullmatch(last.removeprefix(":")):
-            boost = float(last.removeprefix(":"))
-        else:
-            words.append(last)
-        if words[-1].startswith(":") or not math.isfinite(boost):
+    for number, line in _lines(path).items():
+        marked = _BOOST.search(line)
+        phrase, boost = (line[: marked.start()], float(marked[1])) if marked else (line, default_boost)
+        words = phrase.split()
+        if not words or any(word.startswith(":") for word in words) or not math.isfinite(boost):
             raise InputError(
-                f"{display_name(path)}, line {number}: write words, then perhaps a boost such as 5"
+                f"{display_name(path)}, line {number}: write words, then perhaps a boost such as :2.5"
             )
         boosts[" ".join(words)] = boost
     return boosts

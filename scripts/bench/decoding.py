@@ -91,7 +91,7 @@ def greedy(symbols):
 
 def contestants(options, dev):
     """By name: the tuned weights, and what decodes a list of matrices."""
-    symbols, ngram = read_tokens(options.posteriors / "tokens.txt"), nnlm.Ngram(options.ngram)
+    symbols, ngram = read_tokens(options.posteriors / "tokens.txt").symbols, nnlm.Ngram(options.ngram)
     found = {"nnlm": own(symbols, dev, ngram=ngram), "greedy": greedy(symbols)}
     found["nnlm, beam 100"] = own(symbols, dev, ngram=ngram, beam=100)
     if importlib.util.find_spec("pyctcdecode"):

@@ -178,6 +178,18 @@ def test_a_stream_shows_the_word_that_is_being_said(ngram):
     ]
 
 
+@pytest.mark.parametrize("kind", ALPHABETS)
+def test_a_streams_text_is_that_of_its_leading_hypothesis(kind, monkeypatch):
+    monkeypatch.setattr(beam, "_FIRST_TRACE", 8)
+    symbols, rng = list(ALPHABETS[kind]), np.random.default_rng(8)
+    decoder, scores = nnlm.Decoder(symbols, beam=4), random_scores(rng, 80, symbols)
+    stream = decoder.stream()
+    for stop in range(2, len(scores), 2):
+        text = stream.feed(scores[stop - 2 : stop])
+        assert text == decoder.stream().feed(scores[:stop]) == " ".join(text.split())
+    assert len(text) > 20
+
+
 def test_a_long_unknown_word_pays_for_its_letters(ngram):
     decoder = nnlm.Decoder(list(LETTERS), ngram=ngram, lm_weight=1)
     short, long = (decoder.decode(heard("ab" * count)).lm_cost for count in (4, 6))

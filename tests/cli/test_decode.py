@@ -15,6 +15,8 @@ from series import integers
 from speech import KEYS, predict_text, write_config, write_utterances
 
 import nnlm as api
+from nnlm.formats.nbest import read_nbest
+from nnlm.formats.word_lists import read_hotwords
 
 SYMBOLS = ["<pad>", "|", "a", "b", "c", "z", "e", "r"]
 DECODE = ["decode", "--tokens", "tokens.txt", *ONE_CORE]
@@ -75,7 +77,10 @@ def test_the_report_has_the_fields_of_rescore_which_reads_the_lists(trained):
 
 
 def test_tuning_finds_weights_that_the_default_misses_and_keeps_those_given():
-    np.savez("dev.npz", u2=4 * SCORES["u2"], u1=4 * SCORES["u1"])
+    scores = {f"{copy}{key}": 4 * SCORES[key] for copy in range(20) for key in ("u1", "u2")}
+    texts = {key: "a b" if key.endswith("2") else "zebra a" for key in scores}
+    np.savez("dev.npz", **scores)
+    Path("ref").write_text("".join(f"{key} {text}\n" for key, text in texts.items()))
     command = [*DECODE, "dev.npz", "--ngram", "lm.arpa", "--ref", "ref"]
     assert report(*command)["wer_after"] > 0
     found = report(*command, "--tune", "dev.npz", "--tune-ref", "ref", "--word-penalty", "0.25")
@@ -84,8 +89,83 @@ def test_tuning_finds_weights_that_the_default_misses_and_keeps_those_given():
     assert report(*command, *printed.splitlines()[0].split()[1:])["wer_after"] == 0
 
     decoder = api.Decoder("tokens.txt", ngram=api.Ngram("lm.arpa"))
-    assert decoder.tune({"u": 4 * SCORES["u2"]}, {"u": "a b"})["lm_weight"] > 0.3
+    assert decoder.tune(scores, texts)["lm_weight"] > 0.3
     assert decoder.decode(4 * SCORES["u2"]).text == "a b"
+
+
+def test_a_little_data_leaves_the_weights_near_the_untuned_ones():
+    decoder = api.Decoder("tokens.txt", ngram=api.Ngram("lm.arpa"))
+    names = {"u": 2 * heard("a|ab", "a|_b"), "v": 2 * heard("a|ba", "a|b_")}  # the unknown words are right
+    weights = decoder.tune(names, {"u": "a ab", "v": "a ba"})
+    assert weights["oov_penalty"] == 0 and weights["lm_weight"] > 0.1 and abs(weights["word_penalty"]) < 0.5
+    assert decoder.decode(SCORES["u1"]).text == "zebra a"
+
+    many = {f"u{number}": 2 * heard("a|" * 49 + "ab", "a|" * 49 + "_b") for number in range(40)}
+    decoder = api.Decoder("tokens.txt", ngram=api.Ngram("lm.arpa"), beam=4)
+    assert decoder.tune(many, dict.fromkeys(many, "a " * 49 + "ab"))["oov_penalty"] < 0
+
+
+def test_untuned_weights_prefer_a_word_to_its_misspelling_but_spell_a_clear_name():
+    np.savez("two.npz", u=heard("zebre", "zebra"), v=heard("a|bare"))
+    result = nnlm(*DECODE, "two.npz", "--ngram=lm.arpa")
+    assert result.stdout == "u zebra\nv a bare\n" and "warning" not in result.stderr
+
+
+def test_lists_keep_the_first_passs_weights_and_so_its_ranking(trained):
+    Path("hot").write_text("a c :0.3\n")
+    weights = "--lm-weight=0.05", "--word-penalty=0.7", "--oov-penalty=-0.4", "--hotwords=hot"
+    best = decoded("--ngram=lm.arpa", *weights, "--nbest=lists", "--margin=30")
+    assert nnlm("rescore", "run", "lists", "--lm-weight=0", *ONE_CORE).stdout.splitlines() == sorted(
+        best.splitlines()
+    )
+    options = {"lm_weight": 0.05, "word_penalty": 0.7, "oov_penalty": -0.4, "margin": 30}
+    decoder = api.Decoder("tokens.txt", ngram=api.Ngram("lm.arpa"), hotwords={"a c": 0.3}, **options)
+    lists = read_nbest(Path("lists"))
+    assert lists.first_pass == (0.05, 0.7)
+    for key, found in zip(SCORES, decoder.decode_many(SCORES.values(), 10), strict=True):
+        totals = [ac + 0.05 * lm + 0.7 * len(text.split()) for text, ac, lm in lists.lists[key]]
+        assert totals == pytest.approx([each.cost for each in found], abs=1e-3)
+
+
+def test_a_folder_of_lists_replaces_only_what_decode_wrote_there():
+    Path("data").mkdir()
+    Path("data/text").write_text("u1 the true words\n")
+    assert "data/text would be replaced" in refusal(*DECODE, "scores.npz", "--nbest=data")
+    decoded("--nbest=lists", "--ref=ref")
+    Path("lists/notes").write_text("mine")
+    decoded("--nbest=lists", "--nbest-size=1")
+    assert Path("lists/text").read_text() == "u2-1 a c\nu1-1 zebre a\nu3-1\n"
+    assert Path("lists/notes").exists() and not Path("lists/ref").exists()
+
+
+@pytest.mark.parametrize("value", [-100, 0, -np.inf, np.log(1 / 8)])
+def test_rows_that_pad_a_batch_are_no_frames(value):
+    padded = {key: np.vstack([each, np.full((9, 8), value)]) for key, each in SCORES.items()}
+    np.savez("padded.npz", **padded)
+    options = *FUSED, "--word-penalty=-4", "--ctm=-"
+    assert decoded(*options, scores="padded.npz") == decoded(*options)
+    if value == -100:  # joined chunks have them in the middle
+        np.savez("padded.npz", **{key: np.roll(each, 3, axis=0) for key, each in padded.items()})
+        assert decoded(*options, scores="padded.npz") == decoded(*options)
+    if value != 0:
+        np.savez("padded.npz", **{key: np.exp(each) for key, each in padded.items()})
+        assert decoded(*options, "--probabilities", scores="padded.npz") == decoded(*options)
+
+
+def test_an_undecided_frame_within_an_utterance_is_a_frame_also_in_a_stream():
+    scores = np.vstack([heard("a|"), np.zeros((1, 8)), heard("|b"), np.zeros((3, 8))])
+    decoder = api.Decoder("tokens.txt")
+    assert decoder.timed_words(scores, 1)[-1].start == 4
+    stream = decoder.stream()
+    for row in scores:
+        stream.feed(row[None])
+    assert stream.finish() == [decoder.decode(scores)] == [decoder.decode(scores[:5])]
+
+
+def test_times_need_the_frame_shift_unless_the_symbols_are_wav2vec2s():
+    assert decoded("--ctm=-").startswith("u2 1 0.020 0.020 a")
+    Path("tokens.txt").write_text(Path("tokens.txt").read_text().replace("|", "<space>"))
+    assert "give --frame-shift" in refusal(*DECODE, "scores.npz", "--ctm=ctm")
 
 
 def test_words_have_times_and_confidences():
@@ -98,19 +178,58 @@ def test_words_have_times_and_confidences():
     ]
 
 
-@pytest.mark.parametrize("line", ["a b", "a b 2", "a b\t2.5", "a b :2"])
+@pytest.mark.parametrize("line", ["a b", "a b\t2.5", "a b :2", "a b:2.5", "A B: 2", "# names\na\xa0b # ours"])
 def test_a_hotword_is_favored(line):
-    Path("hot").write_text(f"{line}\n")
+    Path("hot").write_text(f"{line}\n", "utf-8")
     assert decoded("--hotwords", "hot") == GREEDY.replace("a c", "a b")
 
 
 def test_a_boost_can_be_too_small():
-    Path("hot").write_text("b\nzebra 0.1\n")
+    Path("hot").write_text("b\nzebra :0.1\n")
     assert decoded("--hotwords", "hot", "--hotword-boost", "0.1") == GREEDY
 
 
-def test_a_word_list_closes_the_vocabulary():
-    Path("words.txt").write_text("<eps> 0\na 1\nb 2\nzebra 3\n#0 4\n")
+def test_a_number_in_a_hotword_is_a_word_unless_it_is_marked_as_a_boost():
+    Path("hot").write_text("route 66\nweb 2.0\nat 10:30\nair 380 :2\nair 320:1.5\nc#\t-1\n")
+    boosts = {"route 66": 5, "web 2.0": 5, "at 10:30": 5, "air 380": 2, "air 320": 1.5, "c#": -1}
+    assert read_hotwords(Path("hot"), 5) == boosts
+    Path("hot").write_text("b 66\n")
+    assert "write a number as it is spoken" in refusal(*DECODE, "scores.npz", "--hotwords", "hot")
+    Path("tokens.txt").write_text("\n".join(SYMBOLS).replace("z", "6"))
+    np.savez("digits.npz", u=heard("a|z_z", "b|z_z"), v=heard("a", "b"))
+    assert decoded("--hotwords", "hot", scores="digits.npz") == "u b 66\nv a\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "letters"),
+    [("Ab", "ab"), ("Ab", "AB"), ("A\u2019", "a'"), ("E\u0301a", "éa"), ("É", "e\u0301")],
+)
+def test_a_hotword_takes_the_recognizers_case_and_form(typed, letters):
+    decoder = api.Decoder(["<pad>", "|", *letters, "<0x45>"], hotwords={typed: 3})
+    best = decoder.decode(9 * np.eye(5)[[2, 3]])
+    assert (best.text, best.boost) == (letters, 3)
+
+
+def test_a_cased_recognizer_gets_its_hotwords_as_typed():
+    scores = np.log([[0.1, 0.1, 0.5, 0.3]])
+    assert api.Decoder(["<pad>", "|", "a", "A"], hotwords={"A": 2}).decode(scores).text == "A"
+    with pytest.raises(api.InputError, match="cannot spell"):  # though it has each of its bytes
+        api.Decoder(["<pad>", "cat", "tab"], hotwords={"bat": 2})
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        "<eps> 0\na 1\nb 2\nzebra 3\n#0 4\n",
+        "a b zebra",
+        "# animals\na, b,zebra\n",
+        "A  AH0\nB  B IY1\nZEBRA  Z IY1 B R AH0\n",
+        "a 1.0 ah_S\nb 0.5 b_B iy_E\nzebra 1.0 z_B iy_I b_I r_I ah_E\n",
+        "a ▁a\nb ▁ b\nzebra ▁zebra\n",
+    ],
+)
+def test_a_word_list_closes_the_vocabulary(listed):
+    Path("words.txt").write_text(listed, "utf-8")
     assert decoded("--words", "words.txt") == BEST
 
 
@@ -139,6 +258,62 @@ def test_symbols_may_be_spelled_and_listed_in_other_ways():
     assert decoded("--blank", "-").startswith("u2 a _ c\n")
 
 
+def columns(symbols):
+    return {symbol: column for column, symbol in enumerate(symbols)}
+
+
+def save_json(**files):
+    for name, content in files.items():
+        Path(f"{name}.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["<pad>", " ", *"abczer", ""],
+        ["<pad> 0", "  1", *(f"{s} {SYMBOLS.index(s)}" for s in "abczer")],
+    ],
+)
+def test_a_space_may_be_a_symbol(lines):
+    Path("tokens.txt").write_text("\r\n".join(lines))
+    save_json(vocab=columns(["<pad>", " ", *"abczer"]))
+    assert decoded() == decoded("--tokens=vocab.json") == GREEDY
+
+
+def test_a_vocabulary_may_be_nested_under_languages():
+    save_json(vocab={"tur": columns(SYMBOLS)})
+    assert decoded("--tokens=vocab.json") == GREEDY
+    save_json(vocab={"eng": columns(SYMBOLS[::-1]), "tur": columns(SYMBOLS)})
+    assert "eng, tur; give --target-lang" in refusal(*DECODE, "scores.npz", "--tokens=vocab.json")
+    assert decoded("--tokens=vocab.json", "--target-lang=tur") == GREEDY
+    assert api.Decoder("vocab.json", target_lang="tur").decode(SCORES["u2"]).text == "a c"
+    assert "no languages" in refusal(*DECODE, "scores.npz", "--target-lang=tur")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"added_tokens": {"</s>": 9, "<s>": 8, "r": 7}},
+        {"tokenizer_config": {"added_tokens_decoder": {"0": {"content": "<pad>"}, "7": {"content": "r"}}}},
+    ],
+)
+def test_added_tokens_follow_the_vocabulary_and_silent_ones_need_no_column(files):
+    save_json(vocab=columns(SYMBOLS[:-1]), **files)
+    assert decoded("--tokens=vocab.json") == GREEDY
+    save_json(added_tokens=["r"])
+    assert "added_tokens.json" in refusal(*DECODE, "scores.npz", "--tokens=vocab.json")
+
+
+def test_a_tokenizers_settings_name_the_blank_the_boundary_and_the_case():
+    save_json(
+        vocab=columns(["_", "/", *"ABCZER"]),
+        added_tokens={"<pad>": 8},
+        special_tokens_map={"pad_token": {"content": "_"}},
+        tokenizer_config={"word_delimiter_token": "/", "do_lower_case": True},
+    )
+    assert decoded("--tokens=vocab.json") == GREEDY
+
+
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
@@ -163,22 +338,47 @@ def test_bad_scores_are_named(change, options, message):
     assert message in refusal(*DECODE, "bad.npz", *options, "-o", "best", "--ctm", "ctm", "--frame-shift=10")
 
 
-def test_doubtful_references_get_a_warning():
-    Path("ref").write_text("u1 ZEBRA A\nu2 A B\nu3\nu4 A\n")
-    warnings = nnlm(*DECODE, "scores.npz", "--ref", "ref").stderr
-    assert "--fold-case" in warnings and "1 of 4 references have no utterance" in warnings
+def test_references_in_another_case_are_refused_also_for_tuning():
+    Path("upper").write_text("u1 ZEBRA A\nu2 A B\nu3\nu4 A\n")
+    for options in ["--ref=upper"], ["--tune=scores.npz", "--tune-ref=upper"]:
+        assert "--fold-case" in refusal(*DECODE, "scores.npz", *options)
+    result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--fold-case")
+    assert "50.00% after" in result.stdout and "1 of 4 references have no utterance" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("letters", "reference", "expected"),
+    [("éb", "e\u0301 b", (0, 2, "word")), ("你好", "你们好吗", (50, 4, "char"))],
+)
+def test_references_are_compared_as_text_and_in_their_scripts_unit(letters, reference, expected):
+    Path("tokens.txt").write_text("\n".join(["<pad>", *letters]), "utf-8")
+    Path("ref").write_text(f"u {reference}\n", "utf-8")
+    np.savez("two.npz", u=9 * np.eye(3)[1:])
+    found = report(*DECODE, "two.npz", "--ref=ref")
+    assert (found["wer_after"], found["words"], found["error_unit"]) == expected
+
+
+def test_a_model_that_lacks_most_words_is_refused():
+    np.savez("other.npz", u=4 * heard("ar|ze|" * 10))
+    assert "lacks 100% of the decoded words" in refusal(*DECODE, "other.npz", "--ngram=lm.arpa", "-o", "best")
+    assert decoded("--ngram=lm.arpa", "--lm-weight=0", scores="other.npz") == "u" + " ar ze" * 10 + "\n"
 
 
 @pytest.mark.parametrize(
     ("option", "content", "message"),
     [
         ("--hotwords", "a\n\nb :high\n", "list.json, line 3: write words"),
-        ("--hotwords", "a 1e999\n", "line 1: write words"),
+        ("--hotwords", "a :1e999\n", "line 1: write words"),
         ("--hotwords", " \n", "is empty; list some words"),
+        ("--hotwords", "a b " * 10_000, "has 20,000 words, and at most 50"),
+        ("--hotwords", ":2\n", "line 1: write words"),
+        ("--words", "a\nb zebra c\n", "line 2: 'b zebra c' seems to be several words"),
+        ("--words", "a zebra\nb bear\n", "several words"),
         ("--words", "<eps> 0\n", "lists no words"),
         ("--tokens", '{"<pad>": 0,\n}', "line 2: this is not JSON"),
         ("--tokens", '{"<pad>": 0, "a": 2}', "an id from 0 up"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_list_is_named(option, content, message):
     Path("list.json").write_text(content)
@@ -208,10 +408,8 @@ def test_damaged_archives_are_named():
 
 def test_a_model_in_another_case_is_refused(trained):
     Path("tokens.txt").write_text(Path("tokens.txt").read_text().upper())
-    Path("list").write_text("zebra\n")
-    for option in ["--ngram", "lm.arpa"], ["--lm", "run"], ["--words", "list"]:
+    for option in ["--ngram", "lm.arpa"], ["--lm", "run"]:
         assert "another letter case" in refusal(*DECODE, "scores.npz", *option, "--lm-weight=1")
-    assert "cannot spell the hotword 'zebra'" in refusal(*DECODE, "scores.npz", "--hotwords", "list")
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,7 @@ def _files(tmp_path_factory):
         write_alignments()
         write_files({"short.txt": "a b c\nd é", "words": "utterance a c", "labels": "stdin no"})
         write_files({"symbols": "<blank> 0\n<unk> 1\na 2\nno 3", "both": "stdin no\nlong yes"})
-        write_files({"scores.ark": "stdin [ -9 -9 0 -9\n-9 -9 -1 0 ]", "phrases": "a 3"})
+        write_files({"scores.ark": "stdin [ -9 -9 0 -9\n-9 -9 -1 0 ]", "phrases": "a :3"})
         write_files({"timed": "stdin 0.1 0.2 no"})
         write_config()
         nnlm("prepare", "audio", "stdin.wav", "long.wav", "--labels=both", "-o", "train.h5")

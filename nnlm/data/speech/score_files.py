@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from itertools import chain, pairwise
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,8 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features, open_layout
 from nnlm.data.speech.sources import Kind, Source, open_sources
-from nnlm.data.text.vocabulary import read_symbols
+from nnlm.data.text.transcript_units import read_recognizer_symbols
+from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
 from nnlm.files import scratch_folder
 from nnlm.formats.ark import read_archive, read_entry, read_matrix
@@ -28,6 +29,7 @@ from nnlm.outputs import note_input
 
 Matrices: TypeAlias = Iterator[tuple[str, str, NDArray[Any]]]  # a key, where it is, and its matrix
 
+_TOKENIZER_FILES = ("added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 _NPZ_DAMAGE = (
     *READ_ERRORS,
     zipfile.BadZipFile,
@@ -39,21 +41,85 @@ _NPZ_DAMAGE = (
 )
 
 
-def read_tokens(path: Path) -> list[str]:
-    """`symbol id` or `symbol` lines, or Hugging Face's vocab.json."""
+class Tokens(NamedTuple):
+    """A symbol for each column, and the blank and the word boundary if the files name them."""
+
+    symbols: list[str]
+    blank: str | None = None
+    word_boundary: str | None = None
+
+
+def read_tokens(path: Path, language: str | None = None) -> Tokens:
+    """`symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
     if plain_suffix(path) != ".json":
-        return read_symbols(path)
+        if language:
+            raise InputError(f"{path} holds no languages; leave out --target-lang")
+        return Tokens(read_recognizer_symbols(path))
     try:
-        ids = json.loads(b"".join(read_blocks(path)))
+        ids = _of_language(_read_json(path), language, path)
         if sorted(ids.values()) == list(range(len(ids))) and "".join(ids).encode():
-            return sorted(ids, key=ids.get)
+            symbols = sorted(ids, key=ids.__getitem__)
+            return _with_tokenizer_files(symbols, path) if path.name == "vocab.json" else Tokens(symbols)
     except InputError:
         raise
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg})") from None
-    except (AttributeError, RecursionError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError):
         pass
     raise InputError(f'{path} should give each symbol an id from 0 up, as in {{"<pad>": 0, "a": 1}}')
+
+
+def _read_json(path: Path) -> Any:
+    text = b"".join(read_blocks(path))
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} is nested too deeply or holds an endless number; check the file") from None
+
+
+def _of_language(vocabulary: dict[str, Any], language: str | None, path: Path) -> dict[str, int]:
+    """MMS nests a vocabulary under each language. Which of several made the scores, no file says."""
+    if not vocabulary or not all(isinstance(each, dict) for each in vocabulary.values()):
+        if language:
+            raise InputError(f"{path} holds no languages; leave out --target-lang")
+        return vocabulary
+    if language is None and len(vocabulary) == 1:
+        (language,) = vocabulary
+    if language not in vocabulary:
+        raise InputError(
+            f"{path} holds the symbols of {', '.join(vocabulary):.100}; "
+            "give --target-lang with the language of the scores"
+        )
+    return dict(vocabulary[language])
+
+
+def _with_tokenizer_files(symbols: list[str], path: Path) -> Tokens:
+    """Added tokens follow the vocabulary. The padding token is the blank."""
+    files = [path.with_name(name) for name in _TOKENIZER_FILES]
+    saved: list[Any] = [_read_json(file) if file.is_file() else {} for file in files]
+    added, special, config = saved
+
+    def content(token: Any) -> str | None:
+        return None if token is None else str(token["content"] if isinstance(token, dict) else token)
+
+    try:
+        config = special | config
+        later = {int(at): str(symbol) for symbol, at in added.items()}
+        later |= {int(at): str(content(each)) for at, each in config.get("added_tokens_decoder", {}).items()}
+        "".join(later.values()).encode()
+        named = [content(config.get(name)) for name in ("pad_token", "word_delimiter_token")]
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise InputError(
+            f"beside {path}, one of {', '.join(_TOKENIZER_FILES)} is not as a tokenizer saves it; "
+            "save them again"
+        ) from None
+    listed = set(symbols)
+    while len(symbols) in later and later[len(symbols)] not in listed:
+        symbols.append(later[len(symbols)])
+    if config.get("do_lower_case"):
+        whole = tags_among(symbols).union(named)
+        symbols = [symbol if symbol in whole else symbol.lower() for symbol in symbols]
+    return Tokens(symbols, *(name if name in listed else None for name in named))
 
 
 def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) -> Matrices:

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import final
 
 from nnlm.data.text.units import SPACE, UNSPACED, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
-from nnlm.formats.text import UNKNOWN
+from nnlm.formats.text import UNKNOWN, read_lines, split_words
 
 BLANKS = ("<blank>", "<blk>", "<pad>", "[pad]", "<eps>")  # as recognizers spell it, the likeliest first
 
@@ -27,7 +28,7 @@ class TranscriptUnits:
     @classmethod
     def chosen(cls, settings: UnitSettings, symbols: Path | None) -> "TranscriptUnits":
         """For a new corpus. A list of `symbols` fixes the ids; without one, a SentencePiece model does."""
-        listed = read_symbols(symbols) if symbols else None
+        listed = read_recognizer_symbols(symbols) if symbols else None
         units = settings.for_list(listed, symbols).learn([], [])
         listed = listed or units.inventory()
         if listed is None:
@@ -49,6 +50,17 @@ class TranscriptUnits:
 
     def encode(self, words: Sequence[str]) -> Sequence[str]:
         return self.units.encode(words, self.whole)
+
+
+def read_recognizer_symbols(path: Path) -> list[str]:
+    """If nothing else separates words, a list's only line of spaces is a symbol too."""
+    symbols = read_symbols(path)
+    if not path.is_file() or SPACE in symbols or any(symbol[0] in "|\u2581" for symbol in symbols):
+        return symbols
+    rows = [split_words(line) for line in chain.from_iterable(read_lines(path)) if line]
+    if rows.count([]) == 1 and max(map(len, rows)) == 1:  # a table's space has an id beside it
+        symbols.insert(rows.index([]), SPACE)
+    return symbols
 
 
 def saved_units(frontend: str | None, symbols: Sequence[str]) -> Units:

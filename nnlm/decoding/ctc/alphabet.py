@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, final
 
@@ -17,7 +18,7 @@ from nnlm.formats.text import END, START, as_one_word
 
 WORD_START = "\u2581"  # SentencePiece's mark
 _BOUNDARIES = (SPACE, " ", WORD_START, "|")
-_SILENT = re.compile(rf"{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|#\d+", re.IGNORECASE)
+_SILENT = re.compile(rf"{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|\[pad]|#\d+", re.IGNORECASE)
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _SPELLING_COST, _USUAL_LETTERS = 15.0, 8  # about 2 nats a letter
 
@@ -98,19 +99,25 @@ class Alphabet:
             boundary = _find_boundary(others, word_boundary, source)
         if boundary == WORD_START and (odd := [s for s in others if WORD_START in s.lstrip(WORD_START)]):
             raise InputError(f"{source}: {odd[0]!r} has {WORD_START} after its start, which is not supported")
-        self._joining = units if units and units.kind == UNSPACED else None
         self.spells_words = boundary is not None
         self.has_bytes = any(map(_BYTE.fullmatch, others))
 
         marked = [_spelling(symbol, boundary) for symbol in self.symbols]
         marked[self.blank] = b""
         self.spellings = [spelling.lstrip() for spelling in marked]
+        # Unspaced characters are searched as words, and written without spaces. Tags stay words.
+        self.printed = marked
+        if units and units.kind == UNSPACED and not self.spells_words:
+            self.printed = [b" %s " % s if len(s.decode()) > 1 else s for s in self.spellings]
         self.opens = np.array([spelling.startswith(b" ") for spelling in marked], np.uint8)
         self.letters = np.frombuffer(b"".join(self.spellings), np.uint8)
         self.ends = np.cumsum([0, *map(len, self.spellings)])
         tags = tags_among(each.decode(errors="replace") for each in self.spellings)
         self._tags = {tag.encode() for tag in tags}
         self._bytes = bytes(set(b"".join(set(self.spellings) - self._tags)))
+        pairs = zip(self.symbols, self.spellings, strict=True)
+        self._pieces = {each.decode() for symbol, each in pairs if not _BYTE.fullmatch(symbol)}
+        self._characters = set("".join(self._pieces - tags)) if self.spells_words else self._pieces
         self.spelling = Spelling()
         if self.spells_words:
             characters = set(b" ".join(set(self.spellings) - self._tags).decode(errors="replace")) | {" "}
@@ -134,19 +141,34 @@ class Alphabet:
             self.blank,
         )
 
-    def written(self, words: list[str]) -> list[str]:
-        """Unspaced characters are searched as words, and written without spaces."""
-        return self._joining.words(words) if self._joining else words
+    def written(self, symbols: Iterable[int]) -> list[str]:
+        text = b"".join(self.printed[symbol] for symbol in symbols)
+        return [word.decode(errors="replace") for word in text.split()]
 
     def searched(self, words: Sequence[str]) -> Sequence[str]:
-        """The reverse. Without a word boundary, a word that is no symbol stands for its characters."""
+        """Without a word boundary, a word that is no symbol stands for its characters."""
         if self.spells_words:
             return words
-        return [part for word in words for part in ([word] if word in self.symbols else word)]
+        return [part for word in words for part in ([word] if word in self._pieces else word)]
 
     def greedy(self, scores: HostArray) -> list[str]:
         best = scores.argmax(axis=1)
-        return self.written(self.words(best[np.diff(best, prepend=-1) != 0].tolist()))
+        return self.written(best[np.diff(best, prepend=-1) != 0].tolist())
+
+    def _lists(self, word: str) -> bool:
+        return self._characters.issuperset(word) or word in self._pieces
+
+    def can_spell(self, word: str) -> bool:
+        return self._lists(word) or (self.has_bytes and self.has_letters(word))
+
+    def respelled(self, word: str) -> str:
+        """In the recognizer's letter case, Unicode form and apostrophe, if it lacks those typed."""
+        if self._lists(word):
+            return word
+        plain = word.replace("\u2019", "'")
+        cases = plain, plain.lower(), plain.upper()
+        forms = (unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD"))
+        return next(filter(self._lists, forms), word)
 
     def has_letters(self, word: str) -> bool:
         return not word.encode().translate(None, self._bytes) or word.encode() in self._tags

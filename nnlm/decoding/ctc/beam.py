@@ -65,6 +65,8 @@ class Beam:
         self._scores[0, k.IN_SYMBOL] = -np.inf
         self._trace = np.empty((_FIRST_TRACE * search.beam, 2), np.int32)
         self._asked = np.empty(search.beam, np.int64)
+        # The last partial result: its text, and that text's length after each of its entries in the trace.
+        self._shown, self._shown_lengths = bytearray(), {-1: 0}
         self._clear_steps()
 
     def _number_contexts(self, contexts: list[Context]) -> None:
@@ -150,6 +152,7 @@ class Beam:
         used, beam[:, k.CONTEXT] = np.unique(beam[:, k.CONTEXT], return_inverse=True)
         self._number_contexts([self._contexts[number] for number in used.tolist()])
         self._clear_steps()
+        self._shown_lengths = {-1: 0}
 
     def _listed_word(self, row: list[int]) -> str | None:
         lexicon = self._search.lexicon
@@ -175,11 +178,22 @@ class Beam:
         return symbols[::-1]
 
     def _words(self, symbols: list[int]) -> list[str]:
-        return self._search.alphabet.written(self._search.alphabet.words(symbols))
+        return self._search.alphabet.written(symbols)
 
-    def partial(self) -> list[str]:
-        """The leading hypothesis, whose last word may be unfinished."""
-        return self._words(self._symbols(self._beam.item(0, k.TRACE)))
+    def partial(self) -> str:
+        """The leading hypothesis, whose last word may be unfinished. Only what has changed is spelled."""
+        entry, fresh, lengths = self._beam.item(0, k.TRACE), [], self._shown_lengths
+        while entry not in lengths:
+            fresh.append(entry)
+            entry = self._trace.item(entry, 0)
+        while next(reversed(lengths)) != entry:
+            lengths.popitem()
+        del self._shown[lengths[entry] :]
+        for entry in reversed(fresh):
+            printed = self._search.alphabet.printed[self._trace.item(entry, 1)]
+            self._shown += printed.lstrip() if self._shown.endswith(b" ") else printed
+            lengths[entry] = len(self._shown)
+        return self._shown.decode(errors="replace").strip(" ")
 
     def _key_by_text(self, rows: dict[int, list[int]]) -> None:
         for row in rows.values():

@@ -6,11 +6,27 @@ from typing import TypeAlias, final
 
 from nnlm.decoding.ctc.alphabet import Alphabet
 from nnlm.errors import InputError
-from nnlm.formats.text import split_words
 
 Words: TypeAlias = tuple[str, ...]
 
 _LARGEST_BOOST = 1e6
+_MOST_WORDS = 50  # in a phrase
+
+
+def _spelled(phrase: str, alphabet: Alphabet) -> Words:
+    words = tuple(alphabet.searched([alphabet.respelled(word) for word in phrase.split()]))
+    if len(words) > _MOST_WORDS:
+        raise InputError(
+            f"the hotword {phrase!r:.60} has {len(words):,} words, and at most {_MOST_WORDS} are allowed; "
+            "give each word or phrase a line of its own"
+        )
+    odd = next((word for word in words if not alphabet.can_spell(word)), None)
+    if words and odd is None:
+        return words
+    fix = f"write {odd!r:.60} in its letters" if odd else "give some words"
+    if odd and any(map(str.isdigit, odd)):
+        fix = "write a number as it is spoken, and a boost after a colon, as in 'route sixty six :2.5'"
+    raise InputError(f"the symbols of {alphabet.source} cannot spell the hotword {phrase!r:.100}; {fix}")
 
 
 @final
@@ -22,12 +38,7 @@ class Hotwords:
         self._loans: defaultdict[Words, float] = defaultdict(float)
         self.shares: defaultdict[str, float] = defaultdict(float)  # of each word, in its best phrase
         for phrase, boost in boosts.items():
-            words = tuple(alphabet.searched(split_words(phrase)))
-            if not words or not all(map(alphabet.has_letters, words)):
-                raise InputError(
-                    f"the symbols of {alphabet.source} cannot spell the hotword {phrase!r:.100}; "
-                    "check its letters and their case"
-                )
+            words = _spelled(phrase, alphabet)
             if not abs(boost) <= _LARGEST_BOOST:
                 raise InputError(f"the hotword {phrase!r:.100} has a boost of {boost}; give one such as 5")
             self._boosts[words] = boost

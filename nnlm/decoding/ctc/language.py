@@ -29,7 +29,7 @@ class Language:
         self._hotwords, self._spelling = hotwords, spelling
         vocabularies = [model.symbols for model in self._models if model.has_words]
         self._known = set(hotwords.shares).union(*vocabularies)
-        self.has_oovs = bool(vocabularies)
+        self.has_models, self.has_oovs = bool(self._models), bool(vocabularies)
         # For a word that has left the lexicon, before it ends.
         self.unknown_guess = (
             spelling._replace(usual_cost=self._unigram_costs([UNKNOWN])[0]) if self.has_oovs else Spelling()

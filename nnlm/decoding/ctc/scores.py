@@ -9,13 +9,14 @@ from nnlm.errors import InputError
 from nnlm.formats.problems import BadUtterance
 
 _NEVER = -1e4  # in place of the log of zero, so that some path is always left
+_PADDING = -100  # in every column of a row, as Hugging Face pads a batch
 _ROUNDING = 0.02  # of a sum of probabilities that were stored in 16 bits, or compressed
 
 
 def _check_width(scores: HostArray, alphabet: Alphabet, where: str) -> None:
     width, listed = scores.shape[1], len(alphabet.symbols)
-    # k2's lists end in #0, #1..., which are in no model's output.
-    if width == listed or (width < listed and all(map(_is_disambiguator, alphabet.symbols[width:]))):
+    # k2's lists end in #0, #1..., and Hugging Face's in <s> and </s>, which the output need not have.
+    if width == listed or (alphabet.blank < width < listed and not any(alphabet.printed[width:])):
         return
     mend = "transpose them" if len(scores) == listed else "list each column's symbol, the blank too"
     raise InputError(
@@ -23,18 +24,11 @@ def _check_width(scores: HostArray, alphabet: Alphabet, where: str) -> None:
     )
 
 
-def _is_disambiguator(symbol: str) -> bool:
-    return symbol.startswith("#") and symbol[1:].isdecimal()
-
-
 def _are_probabilities(values: HostArray) -> bool:
     return bool(values.min() >= 0 and np.abs(values.sum(axis=1) - 1).max() < _ROUNDING)
 
 
-def log_posteriors(
-    given: ArrayLike, alphabet: Alphabet, where: str, probabilities: bool = False
-) -> HostArray:
-    """From [frames, symbols] of logits or log-posteriors or, with `probabilities`, of posteriors."""
+def as_frames(given: ArrayLike, alphabet: Alphabet, where: str) -> HostArray:
     try:
         scores = np.asarray(given)
     except ValueError:
@@ -48,6 +42,29 @@ def log_posteriors(
     if not len(scores) or scores.shape == (1, 0):  # the latter is Kaldi's empty matrix, in text
         return np.empty((0, len(alphabet.symbols)), np.float32)
     _check_width(scores, alphabet, where)
+    return scores
+
+
+def padding_start(scores: HostArray) -> int:
+    """Where the last rows begin that give all symbols one score: 0, -inf, or what a softmax made of them."""
+    heard = np.flatnonzero(scores.min(axis=1) != scores.max(axis=1))
+    return int(heard[-1]) + 1 if len(heard) else 0
+
+
+def log_posteriors(
+    given: ArrayLike, alphabet: Alphabet, where: str, probabilities: bool = False
+) -> HostArray:
+    """From [frames, symbols] of logits or log-posteriors or, with `probabilities`, of posteriors.
+
+    Rows that pad a batch are no frames.
+    """
+    scores = as_frames(given, alphabet, where)
+    if (stop := padding_start(scores)) or np.isfinite(scores).all():  # only infinity is damage
+        scores = scores[:stop]
+    if (is_padding := (scores == _PADDING).all(axis=1)).any():
+        scores = scores[~is_padding]
+    if not len(scores):
+        return np.empty(scores.shape, np.float32)
     with np.errstate(all="ignore"):
         scores = scores.astype(np.float32, order="C")
         if not (usable := np.isfinite(scores.max(axis=1))).all():

@@ -17,7 +17,7 @@ from nnlm.metrics.errors import ErrorRules, edit_errors
 log = logging.getLogger(__name__)
 
 _STAGES = ("before", "after", "oracle")
-_SAMPLE = 200  # utterances, in which letter case and script are looked at
+_SAMPLE = 200  # utterances, in which letter case is looked at
 
 
 @final
@@ -38,6 +38,12 @@ class References:
         truth = self.units(key)
         return [edit_errors(truth, self.rules.units(words)) for words in hypotheses]
 
+    def check(self, found: Mapping[str, list[str]], name: str) -> None:
+        """Refuse references that cannot be compared with these utterances' words."""
+        if any(truths := list(map(self.units, found))):
+            hypotheses = list(map(self.rules.units, found.values()))
+            check_references(Path(name), truths, hypotheses, self.rules, strict=True)
+
 
 def read_references(path: Path, rules: ErrorRules) -> References:
     return References(read_sentences(path), display_name(path), rules)
@@ -52,8 +58,7 @@ class Tally:
         self._counts = {"utterances": 0, "hypotheses": 0, "changed": 0}
         # A key, the errors of each stage, and the reference's length.
         self._rows: list[tuple[str, int, int, int, int]] = []
-        self._first_references: list[list[str]] = []
-        self._first_found: list[list[str]] = []
+        self._sample: dict[str, list[str]] = {}
 
     def add(self, key: str, greedy: list[str], transcripts: Sequence[Transcript]) -> None:
         self._counts["utterances"] += 1
@@ -63,8 +68,9 @@ class Tally:
             before, *after = self._references.errors(key, [greedy, *(each.words for each in transcripts)])
             self._rows.append((key, before, after[0], min(after), len(self._references.units(key))))
             if len(self._rows) <= _SAMPLE:
-                self._first_references.append(self._references.units(key))
-                self._first_found.append(self._references.rules.units(transcripts[0].words))
+                self._sample[key] = transcripts[0].words
+            if len(self._rows) == _SAMPLE:
+                self._references.check(self._sample, self._name)
 
     def figures(self) -> dict[str, Any]:
         report = {"data": self._name, **self._counts}
@@ -75,10 +81,7 @@ class Tally:
         source, listed = self._references.source, len(self._references.texts)
         if not lengths.any():
             raise InputError(f"{source} has no words that count, so there is no error rate")
-        if any(self._first_references):
-            check_references(
-                Path(self._name), self._first_references, self._first_found, self._references.rules
-            )
+        self._references.check(self._sample, self._name)
         if listed > len(lengths):
             log.warning(
                 "%s: %d of %d references have no utterance in %s, and are left out",
