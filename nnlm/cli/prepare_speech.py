@@ -41,6 +41,7 @@ def _shared_options(command: F) -> F:
 @click.option("--window", metavar="NAME", help="povey (default), hamming, hanning, blackman, rectangular.")
 @click.option("--snip-edges/--no-snip-edges", default=True, help="Only whole frames (default), or pad.")
 @click.option("--dither", type=float, metavar="X", help="Noise, in 16-bit steps; default: 0.")
+@click.option("--round-samples/--no-round-samples", default=True, help="To 16-bit steps (default), or not.")
 @click.option("--threads", type=COUNT, metavar="N", help="CPU threads; by default, one a core.")
 def audio(inputs: tuple[Path, ...], output: Path, **options: Any) -> None:
     """Build a corpus of Kaldi's log mel filterbanks from WAV, FLAC, MP3 and other audio.

@@ -62,9 +62,12 @@ def _completed(old: StreamSpec, new: StreamSpec) -> StreamSpec:
     old = old if old.width else replace(new, **{fact: getattr(old, fact) for fact in _KNOWN_WITHOUT_WIDTH})
     if old.symbolic != new.symbolic or (old.width != new.width and not old.symbolic):
         return old
-    return replace(
-        old, span=new.span if old.span is None else old.span, frontend=old.frontend or new.frontend
-    )
+    frontend = old.frontend or new.frontend
+    if old.frontend and new.frontend and not old.symbolic:  # the model learns to hear as the new data does
+        rounds = json.loads(new.frontend).get("round_samples", False)
+        if json.loads(old.frontend).get("round_samples", False) != rounds:
+            frontend = json.dumps(json.loads(old.frontend) | {"round_samples": rounds})
+    return replace(old, span=new.span if old.span is None else old.span, frontend=frontend)
 
 
 def inherit_schema(

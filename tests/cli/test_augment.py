@@ -163,7 +163,9 @@ def test_gain_is_in_decibels(source):
 def test_slow_speech_has_the_upper_band_of_a_16_bit_file(source):
     slowed = soxr.resample(soundfile.read("in/a.wav")[0], 0.7 * RATE, RATE)
     stored = np.float32(np.rint(32768 * slowed) / 32768)
-    expected = np.concatenate(list(Filterbank(Frontend(sample_rate=RATE)).extract([stored], RATE, 0)))
+    expected = np.concatenate(
+        list(Filterbank(Frontend(sample_rate=RATE, round_samples=True)).extract([stored], RATE, 0))
+    )
     found = sequences(source("data.augment.speed=0.7"))[0][0]
     np.testing.assert_allclose(np.median(found, axis=0), np.median(expected, axis=0), atol=0.3)
 
@@ -242,17 +244,12 @@ def test_a_run_resumes_to_the_bit():
 def test_a_run_refuses_other_audio_and_its_model_needs_none():
     train(ALL, max_steps=1)
     with h5py.File("run/best.h5") as model, h5py.File("train.h5") as corpus:
-        assert (model.attrs["version"], corpus.attrs["version"]) == (2, 1)
+        assert (model.attrs["version"], corpus.attrs["version"]) == (3, 1)
     assert "augment.gain.1 was 6" in refusal(*train_arguments(ALL, "data.augment.gain=[-6, 7]"))
     Path("noise/long.wav").unlink()
     assert "data.augment.noise.path has other audio" in refusal(*train_arguments(ALL))
     shutil.rmtree("noise"), shutil.rmtree("run/data")
     assert evaluate("run", "in", "--references=marks") == evaluate("run", "train.h5") | {"data": "in"}
-
-
-def test_a_config_without_augmentation_stays_in_format_1():
-    config = load_config(Path("config.yaml"), ["data.augment=null"])
-    assert not config.needs_format_2 and "augment" not in config.plain()["data"]
 
 
 @pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")

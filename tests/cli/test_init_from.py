@@ -1,8 +1,10 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import soundfile
 from language_rig import CPU, vocabulary
 from pytest import approx
 from runs import CONFIG, bits, chain_text, evaluate, refusal, train, train_arguments
@@ -174,3 +176,25 @@ def test_the_mode_and_the_direction_are_inherited_unless_set():
     new, given = (load_checkpoint(Path(run)).config for run in ("new", "set"))
     assert (new.training.mode, new.data.reverse) == ("streamed", True)
     assert (given.training.mode, given.data.reverse) == ("unordered", False)
+
+
+def test_a_model_hears_recordings_as_its_own_corpus_did():
+    """A frontend without `round_samples` is one of format 2. Its model may have learned an empty band."""
+    soundfile.write("a.wav", np.random.default_rng(0).normal(0, 0.1, 4000), 8000)
+    Path("labels").write_text("a yes\n")
+    Path("config.yaml").write_text("model: {layers: [{type: softmax}]}\ndata: {train: old.h5}\noutput: run\n")
+    prepare = "prepare", "audio", "a.wav", "--sample-rate=16000", "--labels=labels"
+    command(*prepare, "-o", "new.h5")
+    command(*prepare, "-o", "old.h5", "--no-round-samples")
+    with h5py.File("old.h5", "r+") as file:
+        attributes = file["features"].attrs
+        attributes["frontend"] = attributes["frontend"].replace(',"round_samples":false', "")
+        del attributes["frontend.nnlm_crc32"]
+    train(max_steps=1)
+    train(*ADAPT, *STILL, "data.train=new.h5")
+    heard = {}
+    for run, name in ("run", "old.h5"), ("new", "new.h5"):
+        with nnlm.load(run, **CPU).open("a.wav") as corpus, h5py.File(name) as file:
+            heard[run] = np.concatenate(list(corpus.streams["features"].blocks()))
+            assert (heard[run] == file["features/data"][()]).all()
+    assert (heard["run"][:, -1] < heard["new"][:, -1] - 2).all()

@@ -124,7 +124,10 @@ def test_codecs_keep_their_times_after_lost_packets(container, codec, lost):
             if packet.size and not lost[0] < packet.pts * packet.time_base < lost[1]:
                 packet.stream = stream
                 output.mux(packet)
-    assert onsets("a") == pytest.approx([0.5, 4.5], abs=0.02)
+    if container == "ipod" and lost[1]:
+        assert "of its audio are missing" in refusal("audio a")
+    else:
+        assert onsets("a") == pytest.approx([0.5, 4.5], abs=0.02)
 
 
 @pytest.mark.parametrize(("container", "codec"), CODECS[:3])

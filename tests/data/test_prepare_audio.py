@@ -57,7 +57,7 @@ def test_features_follow_kaldis_definition_across_blocks(rate, snip_edges):
     record("a.wav", noise(70_001), rate)
     found = prepared("audio a.wav --mel-bins 23" + " --no-snip-edges" * (not snip_edges))
     assert_allclose(found.features["a"], kaldi_filterbank(noise(70_001), rate, 23, snip_edges), atol=2e-3)
-    expected = Frontend(sample_rate=rate, mel_bins=23, snip_edges=snip_edges)
+    expected = Frontend(sample_rate=rate, mel_bins=23, snip_edges=snip_edges, round_samples=True)
     assert Frontend.model_validate_json(found.streams["features"].frontend) == expected
 
 
@@ -107,7 +107,10 @@ def test_an_empty_band_has_the_level_that_a_16_bit_file_gives_it(given):
 
 @pytest.mark.parametrize("rate", [8000, 11025, 44100])
 def test_resampled_features_do_not_depend_on_the_blocks_and_silence_stays_silent(rate):
-    filterbank, random = Filterbank(Frontend(sample_rate=16000)), np.random.default_rng(rate)
+    filterbank, random = (
+        Filterbank(Frontend(sample_rate=16000, round_samples=True)),
+        np.random.default_rng(rate),
+    )
     samples = np.float32(np.append(noise(rate // 2), np.zeros(rate // 4)) / 32768)
     blocks = np.split(samples, np.sort(random.integers(len(samples), size=30)))
     whole, in_blocks = (

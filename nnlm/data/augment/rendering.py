@@ -10,7 +10,7 @@ from nnlm.data.augment.effects import Effects, Signal
 from nnlm.data.augment.settings import Augment
 from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.data.speech.array_filterbank import ArrayFilterbank
-from nnlm.data.speech.frontend import Filterbank, in_whole_steps
+from nnlm.data.speech.frontend import Filterbank
 from nnlm.errors import import_extra
 
 OWN_SPEED = 100  # speeds are in hundredths, so a hundred new samples take a whole number of old ones
@@ -45,7 +45,7 @@ class Renderer:
         first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
         total = at_speed(int(clip.waveforms.lengths[clip.recording]), clip.speed)
         begin, end = max(0, first - _MARGIN) // OWN_SPEED * OWN_SPEED, min(stop + _MARGIN, total)
-        signal = in_whole_steps(self._effects.apply(self._played(clip, begin, end), random))
+        signal = bank.frontend.in_steps(self._effects.apply(self._played(clip, begin, end), random))
         if dither := bank.frontend.dither:
             signal = signal + dither * random.standard_normal(len(signal), np.float32)
         if first < 0 or stop > total:  # without snip_edges

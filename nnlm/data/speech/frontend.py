@@ -29,6 +29,7 @@ class Frontend(Settings):
     window: Literal["povey", "hamming", "hanning", "blackman", "rectangular"] = "povey"
     snip_edges: bool = True
     dither: NonNegative = 0.0
+    round_samples: bool = False  # `prepare audio` sets it; a file that does not say so was made without
 
     def samples_in(self, milliseconds: float) -> int:
         """Rounded as kaldi-native-fbank does."""
@@ -41,14 +42,13 @@ class Frontend(Settings):
             return self.frame_shift / 1000
         return self.samples_in(self.frame_shift) / self.sample_rate
 
+    def in_steps(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Samples on the 16-bit scale, rounded as a 16-bit file's are, but not clipped.
 
-def in_whole_steps(samples: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Samples on the 16-bit scale, rounded as a 16-bit file's are, but not clipped.
-
-    A band that resampling or a codec left empty would otherwise lie far below the noise of that rounding,
-    which is the faintest that most models have heard.
-    """
-    return np.rint(samples)
+        A band that resampling or a codec left empty would otherwise lie far below the noise of that rounding,
+        which is the faintest that most models have heard.
+        """
+        return np.rint(samples) if self.round_samples else samples
 
 
 @cache
@@ -99,7 +99,7 @@ class Filterbank:
 
         for block in self.resampled(blocks, rate):
             with np.errstate(over="ignore"):  # the caller checks the frames
-                samples: NDArray[np.floating] = in_whole_steps(block * INT16_SCALE)
+                samples: NDArray[np.floating] = self.frontend.in_steps(block * INT16_SCALE)
             if random:
                 samples = samples + random.normal(0, dither, len(block))
             extractor.accept_waveform(self.rate, samples.tolist())  # thrice as fast as from an array

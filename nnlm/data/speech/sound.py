@@ -104,6 +104,7 @@ class _Clock:
     def __init__(self, container: Any, stream: Any, rate: int) -> None:
         self._rate, self._tick = rate, float(stream.time_base * rate)
         self._is_ogg = container.format.name == "ogg"  # whose pages can't overlap
+        self._is_mp4 = container.format.name.startswith("mov")
         self._lead = 0.0  # samples by which the audio starts after another stream
         if stream.start_time is not None and container.start_time is not None:
             self._lead = stream.start_time * self._tick - container.start_time / _av().time_base * rate
@@ -124,6 +125,11 @@ class _Clock:
         if jump < 0 and (self._is_ogg or stated <= self._first + jitter):  # another file was joined on
             self._first, self._origin = stated, stated - expected
             return expected
+        if self._is_mp4 and expected:  # the format has no gaps, only packets that claim to be long
+            raise BadUtterance(
+                f"at {expected / self._rate:.2f} s, {jump / self._rate:.2f} s of its audio are missing; "
+                "to fill them with silence, convert it with `ffmpeg -af aresample=async=1`"
+            )
         self._silence += max(0, jump)
         if jump < -MAX_OVERLAP * self._rate or self._silence > MAX_SILENCE * self._rate:
             fault = (
