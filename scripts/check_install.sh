@@ -74,11 +74,17 @@ aarch64() {
   create --platform linux-aarch64 "python=$oldest_python" sysroot_linux-aarch64=2.28
   uv pip install --quiet --python .venv/bin/python --python-version "$oldest_python" --python-platform aarch64-manylinux_2_28 \
     --target "$prefix/lib/python$oldest_python/site-packages" "${wheel}[export,plot,speech,subwords]"
+  # onnxruntime crashes on the host's /proc/cpuinfo, and qemu looks for each file under this root first.
+  local root=$prefix/aarch64-conda-linux-gnu/sysroot
+  mkdir -p "$root/proc"
+  for ((core = 0; core < $(nproc --all); core++)); do
+    printf 'processor\t: %s\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0c\n\n' "$core"
+  done >"$root/proc/cpuinfo"
   # With -0, Python takes the wrapper for itself, and so starts the compiler's processes through it.
   rm "$prefix/bin/python"
   cat >"$prefix/bin/python" <<END
 #!/bin/sh
-exec qemu-aarch64-static -cpu neoverse-n1 -L "$prefix/aarch64-conda-linux-gnu/sysroot" -0 "\$0" "\$0$oldest_python" "\$@"
+exec qemu-aarch64-static -cpu neoverse-n1 -E "LD_LIBRARY_PATH=$prefix/lib" -L "$root" -0 "\$0" "\$0$oldest_python" "\$@"
 END
   cat >"$prefix/bin/nnlm" <<END
 #!/bin/sh

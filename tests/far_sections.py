@@ -39,8 +39,9 @@ library._linker()
 start = reserve(HOLES * APART)
 for hole in range(start + APART, start + HOLES * APART, APART):
     assert libc.munmap(ctypes.c_size_t(hole), ctypes.c_size_t(mmap.PAGESIZE)) == 0
-while reserve(mmap.PAGESIZE) >= start + HOLES * APART:  # Linux takes the highest gap that fits
-    pass
+for _ in range(1_000_000):  # fills the gaps above the holes, since Linux takes the highest that fits
+    if reserve(mmap.PAGESIZE) < start + HOLES * APART:
+        break
 
 library._link(function, code)
 print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library.address(function))(2))

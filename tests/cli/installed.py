@@ -18,17 +18,23 @@ import onnx
 import pytest
 import safetensors.numpy
 from every_command import COMMANDS, arguments, write_inputs
-from recorded import encode, record, sweep, wav_bytes
+from recorded import RATE, encode, record, wav_bytes
 from runs import nnlm, train_arguments
 
 BIN = Path(os.environ["NNLM_BIN"])
-GIVEN = {"score": {"text": "test.txt"}, "generate": {"seed": "1"}}
+GIVEN = {"score": {"text": "test.txt"}, "generate": {"seed": "1"}, "prepare audio": {"inputs": "noise.wav"}}
 NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+def noise(rate=RATE):
+    """It leaves no band empty, whose features each processor's rounding would decide."""
+    return np.random.default_rng(0).integers(-9000, 9000, rate // 2, np.int16)
 
 
 @pytest.fixture(autouse=True)
 def _inputs(trained):
     write_inputs()
+    record("noise.wav", noise())
 
 
 def run(program, *words, code=0):
@@ -121,15 +127,14 @@ def test_extra(line):
 
 
 def test_audio_formats():
-    encode("mpeg.mp3", sweep(), "mp3", "libmp3lame")
-    record("narrow.flac", sweep(8000), 8000)
-    record("eight.opus", np.tile(sweep()[:, None], 8), format="OGG", subtype="OPUS")
-    content, tags = wav_bytes(sweep()), b"LIST\x12\0\0\0INFOINAM\x06\0\0\0" + "Cafés\0".encode("latin-1")
+    encode("mpeg.mp3", noise(), "mp3", "libmp3lame")
+    record("wide.flac", noise(44100), 44100)
+    record("eight.opus", np.tile(noise()[:, None], 8), format="OGG", subtype="OPUS")
+    content, tags = wav_bytes(noise()), b"LIST\x12\0\0\0INFOINAM\x06\0\0\0" + "Cafés\0".encode("latin-1")
     size = (len(content) + len(tags) - 8).to_bytes(4, "little")
     Path("latin1.wav").write_bytes(content[:4] + size + content[8:36] + tags + content[36:])
-    names = "latin1.wav", "mpeg.mp3", "narrow.flac", "eight.opus"
-    # Dither covers the empty bands, where each decoder's rounding would decide the features.
-    assert_same("prepare", "audio", *names, "--dither=10", "-o", "new.h5")
+    names = "latin1.wav", "mpeg.mp3", "wide.flac", "eight.opus"
+    assert_same("prepare", "audio", *names, "-o", "new.h5")
 
 
 def test_ngram():
