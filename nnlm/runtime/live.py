@@ -1,11 +1,14 @@
 """Running a model on features as they arrive. Nothing forks, so the history simply stays in the buffers."""
 
+import copy
 from functools import cache
 from typing import final
 
 import numpy as np
 
+from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.device import Array, HostArray
+from nnlm.backend.ops import Ops
 from nnlm.data.batching.chunker import MAX_POSITION
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.buffers import Span, Value
@@ -30,11 +33,23 @@ def _padded(frames: int) -> int:
     return -(-frames // unit) * unit
 
 
+def _on_one_thread(parameters: Parameters) -> Parameters:
+    """The same memory. Further threads would spin between blocks, for far longer than a block takes."""
+    device = parameters.ops.device
+    if not isinstance(device, CpuDevice) or device.threads == 1:
+        return parameters
+    alone = copy.copy(parameters)
+    alone.ops = Ops(CpuDevice(1), parameters.ops.real)
+    alone.ops.lock = parameters.ops.lock
+    return alone
+
+
 @final
 class LiveNetwork:
     """One lane, which any number of sequences share. It holds the history of the one that ran last."""
 
     def __init__(self, parameters: Parameters, output: str) -> None:
+        parameters = _on_one_thread(parameters)
         self.graph, self.ops, self.output = parameters.graph, parameters.ops, output
         self.most_frames = max(_ROWS - self.graph.lookahead, 4 * self.graph.lookahead)
         self._network = network = Network(parameters, _padded(self.most_frames + self.graph.lookahead), 1)
