@@ -1,5 +1,6 @@
 """Finding speech or keywords in samples, as they arrive or all at once, and in files."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -17,11 +18,12 @@ from nnlm.decoding.detection.events import Event, EventFinder, Rules
 from nnlm.decoding.detection.listening import Hearing, Listener, Samples
 from nnlm.decoding.detection.outputs import Heard, detector_output, saved_frontend, shift_seconds
 from nnlm.decoding.detection.recordings import Detection
-from nnlm.decoding.detection.references import clip_references, timed_references
+from nnlm.decoding.detection.references import ClipReferences, References, TimedReferences
 from nnlm.decoding.detection.scoring import Scoring
 from nnlm.errors import InputError, suggest
+from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.pcm import STDIN_KEY
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.regions import Part
 from nnlm.formats.text import STDIN, as_one_word
 from nnlm.runtime.live import LiveSequence
 
@@ -122,10 +124,12 @@ class Detector:
         region_label: str | None = None,
         collar: float = 0.5,
         false_alarm_limit: float = 1.0,
+        allow_unmarked: bool = False,
         **speech: Any,
     ) -> dict[str, Any]:
         """The figures that `nnlm detect --json` prints."""
-        if not (scoring := self.scoring(references, labels, region_label, collar, false_alarm_limit)):
+        scoring = self.scoring(references, labels, region_label, collar, false_alarm_limit, allow_unmarked)
+        if not scoring:
             raise InputError("give the right answers, as references or as labels")
         detection = self.on_files(data, scoring, **speech)
         for _ in detection:
@@ -135,16 +139,25 @@ class Detector:
     # What the command calls
 
     def scoring(
-        self, references: Paths, labels: Paths, region_label: str | None, collar: float, limit: float
+        self,
+        references: Paths,
+        labels: Paths,
+        region_label: str | None,
+        collar: float,
+        limit: float,
+        allow_unmarked: bool,
     ) -> Scoring | None:
         if references and labels:
             raise InputError("give only one of --references and --labels")
         if region_label is not None and not references:
             raise InputError(f"--region-label {region_label} goes only with --references; leave it out")
+        answers: References
         if references:
-            answers = timed_references(as_paths(references), self.labels, self._background, region_label)
+            answers = TimedReferences(
+                as_paths(references), self._rules, self._background, region_label, allow_unmarked
+            )
         elif labels:
-            answers = clip_references(as_paths(labels), self.labels, self._background)
+            answers = ClipReferences(as_paths(labels), self.labels, self._background, allow_unmarked)
         else:
             return None
         return Scoring(self._rules, answers, _number("collar", collar), _number("false_alarm_limit", limit))
@@ -155,15 +168,16 @@ class Detector:
     def on_blocks(
         self, key: str, blocks: Iterator[Samples], sample_rate: int, scoring: Scoring | None
     ) -> Detection:
-        hearing = self._hearing(sample_rate, key)
+        hearing, part = self._hearing(sample_rate, key), Part(key, "", 0)
         if scoring:
-            scoring.references.check_keys([key])
+            scoring.references.match([part])
+            scoring.references.set_length(part, math.inf)
 
         def pieces() -> Iterator[Heard]:
             yield from map(hearing.feed, blocks)
             yield (last := hearing.finish())
             if scoring:
-                scoring.references.check_length(key, last.seconds)
+                scoring.references.set_length(part, last.seconds)
 
         return Detection(pieces(), self._rules, scoring)
 
@@ -220,11 +234,12 @@ class Detector:
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * self._shift).tolist()
             if scoring:
-                if isinstance(corpus, PreparedSpeech):
-                    scoring.references.follow_parts(corpus.parts, dict(zip(keys, seconds, strict=True)))
-                scoring.references.check_keys(keys)
-                for key, length in zip(keys, seconds, strict=True):
-                    scoring.references.check_length(key, length)
+                cut = {each.key: each for each in corpus.parts} if isinstance(corpus, PreparedSpeech) else {}
+                parts = [cut.get(key, Part(key, "", 0)) for key in keys]
+                scoring.references.match(parts)
+                for part, length in zip(parts, seconds, strict=True):
+                    channel = speech.get("channel") if part.channel is None else part.channel
+                    scoring.references.set_length(part._replace(channel=channel), length)
             for sequence, outputs, last, _ in pieces:
                 yield Heard(
                     keys[sequence], self._output.probabilities(outputs[name]), seconds[sequence], last

@@ -10,6 +10,7 @@ import click
 from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options, echo_json, json_option
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError, Interrupted
+from nnlm.formats.event_files import FORMATS, event_line, events_format, events_header
 from nnlm.outputs import STDOUT, is_stdout, note_output, open_output
 from nnlm.signals import deferred_signals
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(min=0)
 _RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
-_SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit"
+_SCORING = "references", "labels", "region_label", "collar", "false_alarm_limit", "allow_unmarked"
 _NOT_RAW = ".scp", ".ark", ".json", ".jsonl", ".tsv", ".txt", ".h5", ".hdf", ".hdf5", ".gz", ".xz"
 
 
@@ -39,6 +40,9 @@ def _parse_thresholds(
     "--sample-rate", type=click.IntRange(1000, 768_000), metavar="HZ", help="AUDIO is raw 16-bit mono PCM."
 )
 @click.option("-o", "--output", metavar="OUT", type=PATH, help="By default, standard output.")
+@click.option(
+    "--format", "form", type=click.Choice(FORMATS), help="By default, that of OUT's suffix, or plain."
+)
 @click.option(
     "--threshold",
     metavar="[LABEL=]P",
@@ -64,16 +68,17 @@ def _parse_thresholds(
     type=PATH,
     metavar="FILE",
     multiple=True,
-    help="Score against RTTM, CTM or 'key start end label' lines.",
+    help="Score against RTTM, CTM, STM, UEM or 'key start end label' lines.",
 )
 @click.option("--labels", type=PATH, metavar="FILE", multiple=True, help="Score against 'key label' lines.")
 @click.option("--region-label", metavar="LABEL", help="Count all of the references' regions as this.")
+@click.option("--allow-unmarked", is_flag=True, help="A recording that they do not name holds nothing.")
 @click.option(
     "--collar",
     type=_AMOUNT,
     default=0.5,
     metavar="SECONDS",
-    help="A hit may lie so far from its reference; by default 0.5.",
+    help="An event may reach so far from its reference; by default 0.5.",
 )
 @click.option(
     "--false-alarm-limit",
@@ -96,6 +101,7 @@ def detect(
     data: tuple[Path, ...],
     sample_rate: int | None,
     output: Path | None,
+    form: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -114,10 +120,14 @@ def detect(
     speech, destination = pop_speech_options(options), output or STDOUT
     check_one_stdin([*data, *options["references"], *options["labels"], speech["segments"]])
     note_output(destination)
-    detector = _detector(checkpoint, options)
+    events_in_json = as_json and is_stdout(destination)
+    if form and events_in_json:
+        raise InputError(f"--format {form} and --json would both go to standard output; give -o FILE")
+    form = events_format(destination, form)
+    # Live audio always runs on one thread, and the log should say so.
+    detector = _detector(checkpoint, options | {"threads": 1} if sample_rate else options)
     scoring = detector.scoring(*(options[name] for name in _SCORING))
     listed: list[dict[str, Any]] = []
-    events_in_json = as_json and is_stdout(destination)
     # A live stream is usually ended by a signal, which must not lose its last event.
     signals = deferred_signals() if sample_rate else nullcontext(lambda: 0)
     with signals as signalled, open_output(destination, speech["allow_pipes"]) as file:
@@ -125,12 +135,12 @@ def detect(
             detection = _on_pcm(detector, data, sample_rate, scoring, speech, signalled)
         else:
             detection = detector.on_files(data, scoring, threads=options["threads"], **speech)
+        file.write(events_header(form).encode())
         for key, event in detection:
             if events_in_json:
                 listed.append({"key": key} | event._asdict())
             else:
-                start, end, label, score = event
-                file.write(f"{key} {start:.3f} {end:.3f} {label} {score:.3f}\n".encode())
+                file.write(event_line(form, key, event, speech["channel"]).encode())
                 file.flush()
     report = detection.report()
     if as_json:
@@ -187,9 +197,30 @@ def _check_raw(path: Path) -> None:
 def _errors(point: Mapping[str, Any]) -> str:
     misses = f"{point['misses']:,} of {point['references']:,} missed"
     if point["references"]:
-        misses += f" ({point['miss_rate']:.2f}%)"
-    hourly = point["false_alarms_per_hour"] or 0
-    return f"{misses}, {_counted(point['false_alarms'], 'false alarm')} ({hourly:,.2f} an hour)"
+        misses += f" ({point['miss_rate']:.2f}%, {_interval(point, 'miss_rate')})"
+    notes = []
+    if in_references := point["false_alarms_in_references"]:
+        notes.append(f"{in_references:,} in references")
+    if (hourly := point["false_alarms_per_hour"]) is not None:
+        notes.append(f"{hourly:,.2f} an hour of background, {_interval(point, 'false_alarms_per_hour')}")
+    alarms = _counted(point["false_alarms"], "false alarm")
+    return f"{misses}, {alarms} ({'; '.join(notes)})" if notes else f"{misses}, {alarms}"
+
+
+def _interval(point: Mapping[str, Any], name: str) -> str:
+    return f"{point[f'{name}_low']:,.2f} to {point[f'{name}_high']:,.2f}"
+
+
+def _advice(report: Mapping[str, Any]) -> str:
+    from nnlm.metrics.detection import most_an_hour
+
+    if best := report["at_limit"]:
+        return f"threshold {best['threshold']:g}, {_errors(best)}"
+    if (lowest := most_an_hour(0, report["background_seconds"])) is None:
+        return "unknown without background; add audio that holds nothing to detect"
+    if lowest > report["false_alarm_limit"]:
+        return f"unknown, as so little background can show no rate under {lowest:,.2f}; add more"
+    return "no threshold" if report["references"] else "unknown without references to miss"
 
 
 def _counted(count: int, noun: str) -> str:
@@ -207,6 +238,5 @@ def _summary(report: Mapping[str, Any]) -> str:
     lines.append(f"events: {_errors(report)}")
     if len(report["labels"]) > 1:
         lines += [f"  {label}: {_errors(own)}" for label, own in report["labels"].items()]
-    best = report["at_limit"]
-    found = f"threshold {best['threshold']:g}, {_errors(best)}" if best else "no threshold"
-    return "\n".join([*lines, f"within {report['false_alarm_limit']:g} an hour: {found}"])
+    lines.append(f"background: {report['background_seconds']:,.1f} s; ranges are 95% intervals")
+    return "\n".join([*lines, f"within {report['false_alarm_limit']:g} an hour: {_advice(report)}"])

@@ -23,6 +23,7 @@ TARGET_OPTIONS = (
     "subsampled",
     "regions",
     "region_label",
+    "allow_unmarked",
 )
 
 
@@ -51,8 +52,9 @@ def target_options(command: F) -> F:
 def region_options(command: F) -> F:
     """Times need the frames' shift, which only recordings have."""
     return combine(
-        _files_option("--regions", "A class a frame: RTTM, CTM, or 'key start end label' lines."),
+        _files_option("--regions", "A class a frame: RTTM, CTM, STM, UEM, or 'key start end label' lines."),
         click.option("--region-label", metavar="WORD", help="One label for all regions, which may overlap."),
+        click.option("--allow-unmarked", is_flag=True, help="A recording without regions holds nothing."),
     )(command)
 
 

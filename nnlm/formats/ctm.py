@@ -14,11 +14,16 @@ class CtmWord(NamedTuple):
     confidence: float  # from 0 to 1
 
 
-def ctm_lines(key: str, words: Iterable[CtmWord]) -> str:
-    """`key channel start duration word confidence`. The channel is always 1."""
+def nist_channel(channel: int | None) -> int:
+    """NIST counts channels from 1, and calls the mean of all 1 too."""
+    return (channel or 0) + 1
+
+
+def ctm_lines(key: str, words: Iterable[CtmWord], channel: int | None = None) -> str:
+    """`key channel start duration word confidence`."""
     if key.encode().split() != [key.encode()]:
         raise InputError(f"the key {key!r} is empty or has a space, which CTM cannot hold; rename it")
     return "".join(
-        f"{key} 1 {start:.3f} {duration:.3f} {as_one_word(word)} {confidence:.3f}\n"
+        f"{key} {nist_channel(channel)} {start:.3f} {duration:.3f} {as_one_word(word)} {confidence:.3f}\n"
         for word, start, duration, confidence in words
     )

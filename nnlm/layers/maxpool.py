@@ -6,7 +6,7 @@ import numpy as np
 
 from nnlm.backend.device import Array
 from nnlm.data.corpus.schema import Schema
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.base import Sizing
 from nnlm.layers.buffers import LayerIO, Span
 from nnlm.layers.output import Pooling, Task

@@ -57,7 +57,9 @@ def draw(curves: Mapping[str, Curve]) -> Any:
     """A matplotlib figure with a panel for events and one for frames, and in each a line for each report."""
     panels = [panel for panel in (_EVENTS, _FRAMES) if any(_points(each, panel) for each in curves.values())]
     if not panels:
-        raise InputError(f"{', '.join(curves)}: the references hold nothing to miss, so there is no curve")
+        raise InputError(
+            f"{', '.join(curves)}: a curve needs references to miss, and background for false alarms"
+        )
     figure = import_extra("matplotlib.figure", "plot").Figure(
         (5.5 * len(panels), 4.2), 150, layout="constrained"
     )

@@ -27,8 +27,9 @@ if [ "$stage" -le 1 ]; then
   for split in train valid test; do
     nnlm detect "$out/labeller.h5" "$out/data/clean/$split" -o "$out/data/$split.regions"
   done
-  prepare "$out/data/clean/train" --regions "$out/data/train.regions" --keep-audio -o "$out/data/train.h5"
-  prepare "$out/data/0dB/valid" --regions "$out/data/valid.regions" -o "$out/data/valid.h5"
+  prepare "$out/data/clean/train" --regions "$out/data/train.regions" --allow-unmarked --keep-audio \
+    -o "$out/data/train.h5"
+  prepare "$out/data/0dB/valid" --regions "$out/data/valid.regions" --allow-unmarked -o "$out/data/valid.h5"
 fi
 
 if [ "$stage" -le 2 ]; then
@@ -40,7 +41,7 @@ fi
 for condition in clean 10dB 0dB; do
   echo "== $condition"
   nnlm detect "$out/dfsmn" "$out/data/$condition/test" --references "$out/data/test.regions" \
-    -o "$out/$condition.regions"
+    --allow-unmarked -o "$out/$condition.regions"
 done
 if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("silero_vad"))'; then
   "$python" "$here/compare.py" "$out/dfsmn" "$out/data" test

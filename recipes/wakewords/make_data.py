@@ -17,7 +17,7 @@ from mixing import (
     write,
 )
 
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.labels import NO_LABEL
 
 CLIP = 3 * RATE  # samples; about as long as the wake words' clips
 SNR = 10  # decibels, during the held-out words

@@ -197,13 +197,14 @@ def test_a_bidirectional_model_takes_whole_recordings_only():
 def test_references_give_figures_and_a_curve(run, model, monkeypatch):
     record("quiet.wav", SAMPLES[:4000])
     Path("ref").write_text("a 0.3 0.7 low\na 1.6 2 low\nquiet 0.1 0.2 high\nelsewhere 0 1 low\n")
-    result = detect(run, "a.wav", "quiet.wav", "--ref=ref", "-o", "events", "--json")
+    result = detect(run, "a.wav", "quiet.wav", "--ref=ref", "--collar=0.05", "-o", "events", "--json")
     Path("report.json").write_text(result.stdout)
     found, detector = json.loads(result.stdout), Detector(model)
     assert "'elsewhere'" in result.stderr and len(Path("events").read_text().splitlines()) == found["events"]
-    assert found == detector.evaluate(["a.wav", "quiet.wav"], references="ref")
+    assert found == detector.evaluate(["a.wav", "quiet.wav"], references="ref", collar=0.05)
     assert (found["misses"], found["references"], found["false_alarms"]) == (1, 3, 1)
-    assert found["false_alarms_per_hour"] == approx(3600 / (1.98 + 0.23))
+    assert found["background_seconds"] == approx(0.25 + 0.8 + 0.05)
+    assert found["false_alarms_per_hour"] == approx(3600 / 1.1)
 
     scores = np.concatenate([detector.probabilities(each, RATE) for each in (SAMPLES, SAMPLES[:4000])])
     inside = np.zeros(scores.shape, bool)
@@ -222,7 +223,7 @@ def test_references_give_figures_and_a_curve(run, model, monkeypatch):
 
 def test_segments_take_the_references_of_their_recording(run):
     Path("segments").write_text("early a 0.1 0.9\npause a 0.75 0.95\nlate a 0.9 1.8\n")
-    Path("own").write_text("early 0.2 0.6 low\nlate 0.1 0.4 high\nlate 0.7 0.88 low\n")
+    Path("own").write_text("early 0.2 0.6 low\nlate 0.1 0.4 high\nlate 0.7 0.9 low\npause 0 0 <none>\n")
     by_recording, by_segment = (
         detect(run, "a.wav", "--segments=segments", f"--ref={name}", "--json") for name in ("ref", "own")
     )
@@ -231,28 +232,99 @@ def test_segments_take_the_references_of_their_recording(run):
     assert found == json.loads(by_segment.stdout) and "not in the audio" not in by_recording.stderr
 
 
-def test_a_late_part_with_its_recordings_key_gets_a_warning(run):
+def test_regions_that_may_be_a_parts_or_its_recordings_are_refused(run):
     Path("m.jsonl").write_text('{"audio_filepath": "a.wav", "offset": 0.2, "duration": 0.7}\n')
+    assert "0 of 1 missed" in detect(run, "m.jsonl", "--ref=ref", "--region-label=low").stderr
     Path("ref").write_text("a 0.1 0.5 low\n")
-    said = detect(run, "m.jsonl", "--ref=ref").stderr
-    assert "timed from the part's start" in said and "0 of 1 missed" in said
+    assert "may be timed in either" in refusal("detect", run, "m.jsonl", "--ref=ref", *ONE_CORE)
 
 
 def test_other_kinds_of_references(run):
     Path("labels").write_text("a high\n")
-    assert "0 of 1 missed (0.00%), 2 false alarms" in detect(run, "a.wav", "--labels=labels").stderr
+    summary = detect(run, "a.wav", "--labels=labels").stderr
+    assert "0 of 1 missed (0.00%, 0.00 to 97.50), 2 false alarms (2 in references)" in summary
+    assert "within 1 an hour: unknown without background" in summary
+    record("quiet.wav", SAMPLES[:4000])
+    Path("labels").write_text("file,label\na.wav,High\n")
+    summary = detect(run, "a.wav", "quiet.wav", "--labels=labels").stderr
+    assert (
+        "0 of 1 missed" in summary
+        and f"can show no rate under {-np.log(0.025) * 3600 / 0.23:,.2f}" in summary
+    )
     turns = [("0.3 0.3", "ann"), ("0.5 0.2", "bob"), ("1.6 0.4", "ann")]
     Path("rttm").write_text("".join(f"SPEAKER stdin 1 {at} <NA> <NA> {who} <NA>\n" for at, who in turns))
     summary = detect(run, *LIVE, "--ref=rttm", "--region-label=low", stdin=SAMPLES.tobytes()).stderr
-    assert "  low: 0 of 2 missed (0.00%), 0 false alarms" in summary
-    Path("own").write_text(detect(run, "a.wav").stdout)
-    assert "F1 1.0000" in detect(run, "a.wav", "--ref=own").stderr
+    assert "  low: 0 of 2 missed (0.00%, 0.00 to 84.19), 0 false alarms" in summary
+
+
+@pytest.mark.parametrize(
+    ("name", "first_line"),
+    [
+        ("own.events", "a {0:.3f} {1:.3f} low {3:.3f}"),
+        ("own.RTTM", "SPEAKER a 1 {0:.3f} {2:.3f} <NA> <NA> low {3:.3f} <NA>"),
+        ("own.ctm", "a 1 {0:.3f} {2:.3f} low {3:.3f}"),
+        ("own.csv", "key,start,end,label,score"),
+        ("own.tsv", "key\tstart\tend\tlabel\tscore"),
+    ],
+)
+def test_events_are_written_as_the_suffix_says_and_read_back(run, model, name, first_line):
+    start, end, _, score = Detector(model).detect(SAMPLES, RATE)[0]
+    detect(run, "a.wav", "-o", name)
+    assert Path(name).read_text().splitlines()[0] == first_line.format(start, end, end - start, score)
+    found = Detector(model).evaluate("a.wav", references=name)
+    assert (found["frame_f1"], found["references"], found["misses"], found["false_alarms"]) == (1, 3, 0, 0)
+
+
+def test_a_suffix_of_another_format_is_refused(run):
+    for name in "x.json", "x.TextGrid", "x.stm.gz":
+        assert "can't be written as" in refusal("detect", run, "a.wav", "-o", name, *ONE_CORE)
+
+
+def test_a_channel_is_scored_by_its_own_regions(run):
+    record("call.wav", np.column_stack([SAMPLES, np.tile(SAMPLES[:4000], 8)]))
+    Path("call.rttm").write_text(
+        detect(run, "call.wav", "--channel=0", "--format=rttm").stdout
+        + "SPEAKER call 2 0 1 <NA> <NA> low <NA>\n"
+    )
+    for channel, expected in enumerate([(3, 0), (1, 1)]):
+        found = report("detect", run, "call.wav", "--ref=call.rttm", "--channel", channel, *ONE_CORE)
+        assert (found["references"], found["misses"]) == expected
+    record("call.wav", np.column_stack([SAMPLES, SAMPLES]))
+    assert detect(run, "call.wav", "--channel=1", "--format=ctm").stdout.startswith("call 2 ")
+
+
+def test_only_what_uem_lists_is_scored(model):
+    Path("ref").write_text("a 0.3 0.7 low\na 1.35 1.5 low\n")
+    Path("a.uem").write_text("a 1 0 0.9\n")
+    whole, part = (
+        Detector(model).evaluate("a.wav", references=each, collar=0.05) for each in ("ref", ["ref", "a.uem"])
+    )
+    assert (whole["references"], whole["misses"], whole["false_alarms"]) == (2, 1, 2)
+    assert (part["references"], part["misses"], part["false_alarms"]) == (1, 0, 0)
+    assert part["background_seconds"] == approx(0.25 + 0.15)
+
+
+def test_audio_that_the_references_lack_holds_nothing_only_if_the_user_says_so(run):
+    record("b.wav", SAMPLES)
+    Path("labels").write_text("a low\nbb low\n")
+    for option in "--ref=ref", "--labels=labels":
+        arguments = "detect", run, "a.wav", "b.wav", option, *ONE_CORE
+        assert "does not name 1 of the 2 recordings, such as 'b'" in refusal(*arguments)
+        found = report(*arguments, "--allow-unmarked")
+        assert found["false_alarms"] - found["false_alarms_in_references"] == 3
+
+
+def test_samples_are_heard_on_one_thread(run, model, monkeypatch):
+    monkeypatch.setattr("nnlm.backend.cpu.tasks._ELEMENTS_A_PART", 1)  # or so small a model would anyway
+    monkeypatch.setattr("nnlm.backend.cpu.team.Team.run", None)
+    detector = Detector(load(run, device="cpu", threads=2))
+    assert streamed(detector, cut(SAMPLES, 0))[0] == Detector(model).detect(SAMPLES, RATE)
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a 0 1 low\na 0.5 1.5 high", "--ref=given", "line 2) overlaps"),
+        ("a 0 1 low\na 0.5 1.5 high", "--ref=given", "line 2 overlaps"),
         ("a 1 3 low", "--ref=given", "line 1) lies outside"),
         ("a 0 1 middle", "--ref=given", "line 1: the model detects low, high"),
         ("b 0 1 low", "--ref=given", "keys like 'b'"),

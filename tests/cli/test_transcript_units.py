@@ -87,6 +87,7 @@ def test_a_list_whose_ids_cannot_be_kept_says_so(listed, warning):
     [
         ("<blk>\na\n", (), "'b' is not in tokens.txt, which has no <unk>"),
         ("<blk>\n<unk>\nA\nB\n", (), "tokens.txt lists none of the symbols of text"),
+        ("<blk>\n<unk>\nA\nB\n<space>\n", ("--units", "chars"), "lists only 33% of the symbols"),
         ("<blk>\n", (), "only the blank"),
         ("<blk>\na\nb\n", ("--units", "sentencepiece"), "takes --sentencepiece MODEL"),
     ],

@@ -12,11 +12,18 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.speech.target_files import KeyedIds, find_table_files, read_alignments
+from nnlm.data.speech.target_files import (
+    KeyedIds,
+    find_table_files,
+    keys_meant_by,
+    plain_files,
+    read_alignments,
+)
 from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.data.text.units import UnitKind, UnitSettings
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import TableEntry, read_table, split_specifier
+from nnlm.formats.kaldi_tables import TableEntry, read_table
+from nnlm.formats.labels import common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import display_name
 
@@ -35,6 +42,7 @@ class Targets:
     folder_labels: bool = False
     regions: Sequence[Path] = ()
     region_label: str | None = None  # in place of the regions' own
+    allow_unmarked: bool = False  # whether an utterance that they do not name holds nothing
     units: UnitKind | None = None  # of transcripts; words by default
     vocab: Path | None = None  # their symbols, if those are fixed
     sentencepiece: Path | None = None
@@ -51,6 +59,8 @@ class Targets:
             raise InputError("--classes and --subsampled describe alignments; give --alignments too")
         if self.region_label is not None and not self.regions:
             raise InputError(f"--region-label {self.region_label} goes only with --regions; leave it out")
+        if self.allow_unmarked and not self.regions:
+            raise InputError("--allow-unmarked goes only with --regions; leave it out")
         if self.region_label is not None and not self.region_label.strip():
             raise InputError("--region-label is empty; give a word")
         kinds = self.labels, self.transcripts, self.alignments, self.folder_labels, self.regions
@@ -93,23 +103,32 @@ class TargetTable:
         self._symbols = {symbol: index for index, symbol in enumerate(self._units.listed or ())}
         self._unlisted: Counter[str] = Counter()
         self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
+        self._spelled: dict[str, list[str]] = {}  # the entries that name a file, by the keys it may have
 
     def read(self, own: Sequence[TableEntry], allow_pipes: bool, scratch: Path) -> None:
         """`own` are the inputs' labels or transcripts, and count only if no files are given."""
-        if not self._targets.paths:
+        targets = self._targets
+        if targets.alignments:
+            for file in (file for path in targets.alignments for file in find_table_files(path)):
+                self._store(read_alignments(file, self._problems, allow_pipes, scratch))
+            return
+        read = read_labels if targets.labels else read_table
+        entries: Iterable[TableEntry] = (entry for file in plain_files(targets.paths) for entry in read(file))
+        if not targets.paths:
             # A repeated key is the input's fault, and its first use is kept.
-            self._store(self._encoded({entry.key: entry for entry in reversed(own)}.values()))
-        for path in self._targets.paths:
-            for file in find_table_files(path):
-                if self._targets.alignments:
-                    self._store(read_alignments(file, self._problems, allow_pipes, scratch))
-                else:
-                    self._store(self._encoded(read_table(Path(split_specifier(file)[1]))))
+            entries = {entry.key: entry for entry in reversed(own)}.values()
+        if targets.are_labels:
+            entries = list(entries)
+            spellings = common_spellings(entry.value for entry in entries)
+            entries = (entry._replace(value=spellings[entry.value]) for entry in entries)
+        self._store(self._encoded(entries))
 
     def _store(self, entries: Iterable[KeyedIds]) -> None:
         for key, where, ids in entries:
             is_repeated = key in self._places
             self._places[key] = None
+            for meant in set(keys_meant_by(key)) - {key}:
+                self._spelled.setdefault(meant, []).append(key)
             if ids is not None:
                 with self._problems.noting(key, where):
                     self._check(ids, is_repeated)
@@ -118,6 +137,10 @@ class TargetTable:
 
     def has(self, key: str) -> bool:
         """False if the key's entry is already among the problems."""
+        if key not in self._places and (spelled := set(self._spelled.get(key, ())) & self._places.keys()):
+            if len(spelled) > 1:
+                raise BadUtterance(f"it may be {' or '.join(map(repr, sorted(spelled)[:2]))} of {self._name}")
+            self._places[key] = self._places.pop(spelled.pop())
         if key not in self._places:
             raise BadUtterance(f"it is not in {self._name}" if self._targets.paths else self._lack)
         return self._places[key] is not None
@@ -167,9 +190,11 @@ class TargetTable:
             return
         commonest = ", ".join(f"{symbol} ({times:,})" for symbol, times in self._unlisted.most_common(5))
         source = self._targets.vocab or self._targets.sentencepiece
-        if count >= total:
+        if 2 * count > total:
+            listed = "none" if count >= total else f"only {1 - count / total:.0%}"
             raise InputError(
-                f"{source} lists none of the symbols of {self._name}: {commonest}; check --units"
+                f"{source} lists {listed} of the symbols of {self._name}: it lacks {commonest}; "
+                "check --units, and the letters' case"
             )
         log.warning(
             "%s of %s symbols are not in %s, and became %s: %s",

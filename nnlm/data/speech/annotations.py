@@ -1,0 +1,197 @@
+"""Which regions of the user's files hold for an utterance. Training and scoring both ask here."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple, final
+
+import numpy as np
+
+from nnlm.data.speech.target_files import match_keys, plain_files
+from nnlm.errors import InputError
+from nnlm.formats.labels import NO_LABEL, common_spellings
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.regions import SCORED, UNSCORED, Part, Region, read_regions
+from nnlm.formats.text import display_name
+
+MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a subsampling model may reach
+
+_MAX_OVERLAP = 0.010001  # seconds, as when a start and a duration are each rounded
+_NOT_MARKED = NO_LABEL, UNSCORED, SCORED
+# What aligners and labellers call a pause. One label for all regions must not make speech of it.
+_PAUSES = {"<eps>", "<sil>", "!sil", "sil", "<silence>", "[silence]", "nonspeech", "non-speech", "non_speech"}
+
+
+class Marks(NamedTuple):
+    """An utterance's regions in order, timed from its start."""
+
+    regions: list[Region]
+    unscored: list[Region]
+
+
+def _joined(regions: Iterable[Region], gap: float = 0.0) -> list[Region]:
+    """Those that overlap, or are less than `gap` apart, become one."""
+    result: list[Region] = []
+    for region in sorted(regions):
+        if result and region.start < result[-1].end + gap:
+            result[-1] = result[-1]._replace(end=max(result[-1].end, region.end))
+        else:
+            result.append(region)
+    return result
+
+
+@final
+class _Timeline:
+    """Regions in order, in which those of any stretch are found by bisection."""
+
+    def __init__(self, regions: list[Region]) -> None:
+        self.regions = regions
+        self._starts, self._ends = np.reshape([each[:2] for each in regions], (-1, 2)).T.copy()
+        self._reached = np.maximum.accumulate(self._ends)
+
+    def furthest(self) -> list[Region]:
+        """The one that starts last, and the one that ends last."""
+        if not self.regions:
+            return []
+        return [self.regions[-1], self.regions[self._reached.searchsorted(self._reached[-1])]]
+
+    def cut(self, start: float, seconds: float) -> list[Region]:
+        first, stop = self._reached.searchsorted(start), self._starts.searchsorted(start + seconds)
+        reaches_in = (self._ends[first:stop] > start) | (self._starts[first:stop] >= start)
+        return [
+            each._replace(start=max(each.start - start, 0), end=min(each.end - start, seconds))
+            for each in map(self.regions.__getitem__, first + np.flatnonzero(reaches_in))
+        ]
+
+
+@final
+class Annotations:
+    """With `one_label`, all regions have that, and those less than `gap` apart are joined.
+
+    Labels are spelled as in `known`, if they are there. Regions labelled `background` mark nothing.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        one_label: str | None,
+        gap: float = 0.0,
+        known: Collection[str] = (),
+        background: str = NO_LABEL,
+    ) -> None:
+        self.name, self._one_label, self._gap = ", ".join(map(display_name, paths)), one_label, gap
+        self._regions: dict[str, list[Region]] = {}
+        for file in plain_files(paths):
+            for key, regions in read_regions(file).items():
+                self._regions.setdefault(key, []).extend(regions)
+        given = (each.label for regions in self._regions.values() for each in regions)
+        spellings = common_spellings(given, {*known, background, *_NOT_MARKED})
+        for regions in self._regions.values():
+            regions[:] = [self._relabelled(each, spellings[each.label], background) for each in regions]
+        if all(each.label == SCORED for regions in self._regions.values() for each in regions):
+            raise InputError(f"{self.name} is UEM, which only says what is scored; give the regions too")
+        self._channels = _channel_numbers({each.channel for own in self._regions.values() for each in own})
+        self._timelines: dict[tuple[str, int | None], tuple[_Timeline, _Timeline]] = {}
+
+    def _relabelled(self, region: Region, label: str, background: str) -> Region:
+        if label == background:
+            label = NO_LABEL
+        elif self._one_label and label not in (*_NOT_MARKED, self._one_label):
+            # In NIST's files, which have channels, "silence" is a word like any other.
+            is_pause = label.lower() in _PAUSES or (label.lower() == "silence" and not region.channel)
+            label = NO_LABEL if is_pause else self._one_label
+        elif not label:
+            raise InputError(
+                f"{region.description} has no label; write one, under the heading 'label' if there is a "
+                "header, or give --region-label"
+            )
+        return region._replace(label=label)
+
+    def marked(self) -> Iterator[Region]:
+        return (each for own in self._regions.values() for each in own if each.label not in _NOT_MARKED)
+
+    def match(self, keys: Collection[str]) -> dict[str, str]:
+        """Take the keys of all utterances and recordings. Returns the files' other keys, with their lines."""
+        matches = match_keys(self._regions, keys, self.name)
+        given, self._regions = self._regions, {}
+        for spelling, key in matches.items():
+            self._regions.setdefault(key, []).extend(given[spelling])
+        return {key: regions[0].where for key, regions in given.items() if key not in matches}
+
+    def has(self, part: Part) -> bool:
+        return part.key in self._regions or part.recording in self._regions
+
+    def of(self, part: Part, seconds: float, recording_seconds: float, slack: float = 0.0) -> Marks:
+        """Regions are timed within the utterance of their key or, for a segment without any, its recording.
+
+        The utterance may last up to `slack` longer than `seconds`.
+        """
+        if self._has_its_own(part, seconds + slack):
+            # A segment's key stands for one channel already.
+            channel = part.channel if part.recording in ("", part.key) else None
+            (marked, unscored), start, length = self._timelines_of(part.key, channel), 0.0, seconds + slack
+        else:
+            marked, unscored = self._timelines_of(part.recording, part.channel)
+            start, length = part.start, recording_seconds
+        for each in marked.furthest():
+            if each.end > length + MAX_OVERSHOOT or length <= each.start < each.end:
+                raise BadUtterance(f"{each.description} lies outside its {length:g} s of audio")
+        for earlier, later in pairwise(regions := marked.cut(start, seconds)):
+            if earlier.end - later.start > _MAX_OVERLAP:
+                choice = "" if later.channel == earlier.channel else "choose a channel with --channel, or "
+                raise BadUtterance(
+                    f"the region at {later.where} overlaps that at {earlier.where}; "
+                    f"{choice}join them with --region-label"
+                )
+        # The last frame of a subsampling model may reach past the end.
+        return Marks(regions, unscored.cut(start, seconds + 1))
+
+    def _has_its_own(self, part: Part, seconds: float) -> bool:
+        """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
+        if part.key not in self._regions or not part.start or part.key != part.recording:
+            return part.key in self._regions
+        regions = [each for each in self._regions[part.key] if each.label != NO_LABEL]
+        if regions and max(each.end for each in regions) <= seconds + MAX_OVERSHOOT:
+            raise BadUtterance(
+                f"its key names both a recording and the part from {part.start:g} s on, so "
+                f"{regions[0].description} may be timed in either; "
+                "give the part a key of its own with --segments"
+            )
+        return False
+
+    def _timelines_of(self, key: str, channel: int | None) -> tuple[_Timeline, _Timeline]:
+        """What is marked, and what is unscored."""
+        if (key, channel) not in self._timelines:
+            regions = self._on_channel(self._regions.get(key, []), channel)
+            marked = sorted(each for each in regions if each.label not in _NOT_MARKED)
+            unscored = [each for each in regions if each.label == UNSCORED]
+            if scored := _joined(each for each in regions if each.label == SCORED):
+                starts, ends = (
+                    [0, *(each.end for each in scored)],
+                    [*(each.start for each in scored), math.inf],
+                )
+                unscored += [Region(*span, UNSCORED, "") for span in zip(starts, ends, strict=True)]
+            self._timelines[key, channel] = (
+                _Timeline(_joined(marked, self._gap) if self._one_label else marked),
+                _Timeline(_joined(each for each in unscored if each.start < each.end)),
+            )
+        return self._timelines[key, channel]
+
+    def _on_channel(self, regions: list[Region], channel: int | None) -> list[Region]:
+        if channel is None or not any(each.channel for each in regions):
+            return regions
+        if channel not in self._channels.values():
+            raise InputError(
+                f"the audio's channel {channel} is heard, which NIST's formats call {channel + 1}, but "
+                f"{self.name} has only the channels {', '.join(sorted(self._channels)):.80}; hear one of "
+                "those or, if the regions hold for every channel, write NA in that column"
+            )
+        return [each for each in regions if not each.channel or self._channels[each.channel] == channel]
+
+
+def _channel_numbers(names: Collection[str]) -> dict[str, int | None]:
+    """From 0. NIST counts from 1 or from A, and files that have a channel 0 from that."""
+    first = 0 if "0" in names else 1
+    letters = {letter: number for number, letter in enumerate("ABCDEFGH")}
+    return {name: int(name[:9]) - first if name.isdecimal() else letters.get(name) for name in names if name}

@@ -1,0 +1,52 @@
+"""Writing a detector's events, in forms that `formats/regions.py` reads back."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+from nnlm.errors import InputError
+from nnlm.formats.ctm import CtmWord, ctm_lines, nist_channel
+from nnlm.outputs import format_suffix
+
+FORMATS = "plain", "rttm", "ctm", "csv", "tsv"
+
+# Other programs would take plain lines under these for a damaged file.
+_OTHER_SUFFIXES = (
+    "stm uem lab textgrid eaf srt vtt json jsonl xml yaml yml xls xlsx ods parquet "
+    "h5 hdf5 npy npz ark scp wav flac mp3 ogg opus png svg pdf"
+)
+
+
+def events_format(output: Path, given: str | None) -> str:
+    """--format, or the one for the suffix. A suffix that names no format takes plain lines."""
+    suffix = format_suffix(output).removeprefix(".")
+    if not given and suffix in _OTHER_SUFFIXES.split():
+        raise InputError(
+            f"{output}: events can't be written as .{suffix}; use .txt, .rttm, .ctm, .csv or .tsv, or give "
+            "--format. For JSON, give --json without -o"
+        )
+    return given or (suffix if suffix in FORMATS else "plain")
+
+
+def events_header(form: str) -> str:
+    return _row(form, ("key", "start", "end", "label", "score")) if form in ("csv", "tsv") else ""
+
+
+def event_line(form: str, key: str, event: tuple[float, float, str, float], channel: int | None) -> str:
+    start, end, label, score = event
+    duration = round(end, 3) - round(start, 3)
+    if form == "rttm":
+        times = f"{start:.3f} {duration:.3f}"
+        return f"SPEAKER {key} {nist_channel(channel)} {times} <NA> <NA> {label} {score:.3f} <NA>\n"
+    if form == "ctm":
+        return ctm_lines(key, [CtmWord(label, start, duration, score)], channel)
+    cells = key, f"{start:.3f}", f"{end:.3f}", label, f"{score:.3f}"
+    return " ".join(cells) + "\n" if form == "plain" else _row(form, cells)
+
+
+def _row(form: str, cells: Iterable[str]) -> str:
+    csv.writer(row := io.StringIO(), delimiter="," if form == "csv" else "\t", lineterminator="\n").writerow(
+        cells
+    )
+    return row.getvalue()
