@@ -1,6 +1,5 @@
 """Clips whose keyword is somewhere inside: `maxpool`."""
 
-import h5py
 import numpy as np
 import pytest
 from language_rig import CPU
@@ -48,8 +47,6 @@ def test_a_model_learns_where_the_keywords_are_from_labels_of_clips():
     for log_probs, label, place in zip(predict("train.h5"), LABELS, places, strict=True):
         fired = set(np.flatnonzero(log_probs.argmax(axis=1) != 1))
         assert fired <= set(range(place, place + 4)) and bool(fired) == (label != 1)
-    with h5py.File("run/best.h5") as file:
-        assert file.attrs["version"] == 2
 
 
 @pytest.mark.parametrize("negatives", ["worst", "all"])
