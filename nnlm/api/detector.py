@@ -238,8 +238,7 @@ class Detector:
                 parts = [cut.get(key, Part(key, "", 0)) for key in keys]
                 scoring.references.match(parts)
                 for part, length in zip(parts, seconds, strict=True):
-                    channel = speech.get("channel") if part.channel is None else part.channel
-                    scoring.references.set_length(part._replace(channel=channel), length)
+                    scoring.references.set_length(part, length)
             for sequence, outputs, last, _ in pieces:
                 yield Heard(
                     keys[sequence], self._output.probabilities(outputs[name]), seconds[sequence], last

@@ -30,7 +30,7 @@ def align(
 ) -> None:
     """Find when each word of the transcripts is said, with a CTC model, and write that as CTM.
 
-    DATA is as for `predict`. A line is `key 1 start duration word confidence`, in seconds.
+    DATA is as for `predict`. A line is `key channel start duration word confidence`, in seconds.
 
     \b
     Example:
@@ -43,4 +43,4 @@ def align(
     utterances = load(checkpoint, device=device, threads=threads).align(data, **options)
     with open_output(output, options["allow_pipes"]) as file:
         for key, words in utterances:
-            file.write(ctm_lines(key, words).encode())
+            file.write(ctm_lines(key, words, options["channel"]).encode())

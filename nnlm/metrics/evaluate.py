@@ -17,6 +17,7 @@ from nnlm.data.text.units import Units
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
+from nnlm.metrics.keywords import as_evaluated
 from nnlm.metrics.priors import PriorFindings
 from nnlm.metrics.reports import (
     CacheReport,
@@ -118,7 +119,9 @@ class Evaluator:
         self._graph, self._rules = runtime.graph, rules
         self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
-        self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
+        self.sweep = runtime.sweep(
+            as_evaluated(self._graph, examples), mode, lanes, frames, rows=_ROWS, whole=whole
+        )
 
     def reserve(self) -> None:
         """Take now the memory that the first evaluation would, or raise MemoryError."""

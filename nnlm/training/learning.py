@@ -12,6 +12,7 @@ from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.excerpts import Excerpts
 from nnlm.layers.output import Task
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
+from nnlm.metrics.keywords import as_evaluated
 from nnlm.metrics.priors import prior
 from nnlm.metrics.reports import Evaluation, PerplexityReport
 from nnlm.network.graph import Graph
@@ -51,7 +52,7 @@ def _sample(graph: Graph, examples: Examples) -> Excerpts:
     if all(graph.task(name) is Task.TEXT for name in graph.outputs):
         return Excerpts(examples, frames=1 << 11, places=16, may_cut=True)
     may_cut = not any(output.whole_sequences for output in graph.outputs.values())
-    return Excerpts(examples, frames=1 << 14, places=128, may_cut=may_cut)
+    return Excerpts(as_evaluated(graph, examples), frames=1 << 14, places=128, may_cut=may_cut)
 
 
 @final

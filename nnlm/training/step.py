@@ -1,6 +1,6 @@
 """One training step, recorded once and replayed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import final
 
@@ -13,10 +13,12 @@ from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
 from nnlm.data.batching.mixture import Mixture
+from nnlm.data.batching.short_clips import SurroundedSource
 from nnlm.data.batching.source import ChunkSource
 from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
+from nnlm.metrics.keywords import short_clips
 from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
@@ -70,8 +72,13 @@ def training_source(
     chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
     weights = [each.weight for each in data.training.values()]
     mixture = Mixture(parts, weights, chunker, settings.seed) if data.is_mixture else None
+    clips = short_clips(graph, parts)
+
+    def surrounded(source: ChunkSource, examples: Callable[[int], Examples]) -> ChunkSource:
+        return SurroundedSource(examples, source.frames, clips, chunker, settings.seed) if clips else source
+
     if not data.augment:
-        return mixture or chunker(parts[0])
+        return surrounded(mixture or chunker(parts[0]), mixture.examples if mixture else lambda _: parts[0])
     if settings.reset == "never" and data.augment.speed != (1, 1):
         raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
     from nnlm.data.augment.epochs import AugmentedSource, Part, Recipe  # SciPy is slow to import
@@ -81,7 +88,8 @@ def training_source(
     renderer = Renderer(data.augment, sounds, filterbank)
     threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
     recipe = Recipe(list(map(Part, parts, audio)), renderer, graph.framing, settings.seed, threads)
-    return AugmentedSource(recipe, data.augment.speed, mixture, chunker)
+    augmented = AugmentedSource(recipe, data.augment.speed, mixture, chunker)
+    return surrounded(augmented, augmented.examples)
 
 
 @final

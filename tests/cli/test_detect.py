@@ -289,6 +289,8 @@ def test_a_channel_is_scored_by_its_own_regions(run):
     for channel, expected in enumerate([(3, 0), (1, 1)]):
         found = report("detect", run, "call.wav", "--ref=call.rttm", "--channel", channel, *ONE_CORE)
         assert (found["references"], found["misses"]) == expected
+    Path("segments").write_text("right call 0 2 1\n")
+    assert "1 of 1 missed" in detect(run, "call.wav", "--ref=call.rttm", "--segments=segments").stderr
     record("call.wav", np.column_stack([SAMPLES, SAMPLES]))
     assert detect(run, "call.wav", "--channel=1", "--format=ctm").stdout.startswith("call 2 ")
 

@@ -82,6 +82,34 @@ def test_evaluation_is_by_clip_however_the_clips_are_cut(negatives):
     assert nnlm.load("run", **CPU).loss_and_gradient("train.h5").loss == approx(expected["loss"], rel=1e-5)
 
 
+def write_rises(path, seed, margin):
+    """A keyword rises through four columns, and the other clips are long and have no order."""
+    random, keywords, others = np.random.default_rng(seed), [], []
+    for _ in range(48):
+        keywords.append(np.pad(4 * np.eye(4), ((margin, margin), (0, 0))))
+        others.append(4 * np.eye(4)[random.integers(4, size=12) // 2 * 2 + random.integers(2)])
+    features = [each + random.normal(0, 0.3, each.shape) for each in keywords + others]
+    write_corpus(
+        path, None, {"targets": ["<none>", "rise"]}, features=features, targets=[[1]] * 48 + [[0]] * 48
+    )
+
+
+def test_clips_shorter_than_earliest_train_a_spotter_that_works_in_streams(monkeypatch):
+    write_rises("train.h5", 0, margin=0), write_rises("streams.h5", 1, margin=30)
+    write_config("maxpool, earliest: 8", "{type: dfsmn, size: 16, projection: 8, order: 4, lookahead: 2}")
+    settings = {"batch_size": 48, "epochs": 25, "validate_epochs": 25, "optimizer": "{learning_rate: 0.02}"}
+    train("model.layers.1.init_std=0.02", **settings)
+    for data in "train.h5", "streams.h5":
+        assert evaluate("run", data)["error_rate"] < 10
+    # A spotter that has heard only the bare clips misses the others, and its own figures say so.
+    monkeypatch.setattr("nnlm.training.step.short_clips", lambda graph, parts: None)
+    train("model.layers.1.init_std=0.02", "output=bare", check_learning="false", **settings)
+    on_bare_clips = nnlm.load("bare", **CPU).predict("train.h5")[:48]
+    assert min(each[:, 1].max() for each in on_bare_clips) > np.log(0.5)
+    for data in "train.h5", "streams.h5":
+        assert evaluate("bare", data)["miss_rate"] > 50
+
+
 def test_it_needs_a_label_a_clip_and_clips_without_a_keyword():
     write_config("maxpool", BODY)
     write_clips(["up", "other", "down"])

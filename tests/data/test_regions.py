@@ -173,6 +173,7 @@ def test_a_recording_without_a_line_is_not_taken_for_silence():
     said = refusal("audio in --regions", str(written("a 0 0.5 yes\n")))
     assert "2 bad utterances" in said and "'b' (in/b.wav): it is not in marks" in said
     assert list(frame_labels("in --regions marks --skip-bad")) == ["a"]
+    assert frame_labels("in --regions marks --allow-unmarked")["b"] == runs(("", 98))
 
 
 def test_files_without_keys_are_for_the_recordings_of_their_names():

@@ -44,7 +44,7 @@ def prepare_audio(
         found = find_utterances(sources, segments, builder, allow_pipes, channel)
         regions = None
         if targets and targets.regions:
-            regions = RegionTargets(targets.regions, targets.region_label)
+            regions = RegionTargets(targets.regions, targets.region_label, targets.allow_unmarked)
         elif targets:
             builder.read_targets(targets, _own_targets(found, targets))
         uses_own_text = targets is not None and not targets.is_given
@@ -64,7 +64,7 @@ def prepare_audio(
         _write(jobs, keys, extractor, builder, regions, rates, threads or usable_cores())
         summary = builder.finish(regions.summary() if regions else None)
     rates.warn()
-    return replace(summary, parts=[each.part for each in utterances if each.recording])
+    return replace(summary, parts=[each.part for each in utterances])
 
 
 class _Rates:

@@ -45,7 +45,7 @@ class Utterance(NamedTuple):
 
     @property
     def part(self) -> Part:
-        return Part(self.key, self.recording, self.start)
+        return Part(self.key, self.recording, self.start, self.channel)
 
 
 def find_utterances(

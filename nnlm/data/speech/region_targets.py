@@ -57,7 +57,7 @@ class RegionTargets:
         return f"frame labels of {len(self.vocabulary):,} symbols{unmarked}"
 
     def _marks(self, utterance: Utterance, extent: Extent) -> Marks:
-        part = utterance.part._replace(channel=utterance.channel)
+        part = utterance.part
         if not self._annotations.has(part) and not self._allow_unmarked:
             raise BadUtterance(
                 f"it is not in {self._annotations.name}; if nothing is heard in it, give the line "
