@@ -118,11 +118,8 @@ def text_output(options: Mapping[str, Any]) -> Path | None:
         path = destination.path
     if ctm_on_stdout and options["as_json"]:
         raise InputError("--json and --ctm would both write to standard output; give --ctm a file")
-    lists = (
-        [nbest, *(nbest / name for name in ("text", "ac_cost", "lm_cost", "first_pass", "ref"))]
-        if nbest
-        else []
-    )
+    names = "text", "ac_cost", "lm_cost", "first_pass", "ref"
+    lists = [nbest, *(nbest / name for name in names)] if nbest else []
     places = [place for place in (path, ctm, *lists) if place]
     for at, place in enumerate(places):
         if any(same_place(place, other) for other in places[:at]):

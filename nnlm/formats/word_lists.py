@@ -26,13 +26,11 @@ def _lines(path: Path) -> dict[int, str]:
 
 def _are_pronunciations(rows: Collection[list[str]]) -> bool:
     """Whether each word is followed by its phones, or by pieces that spell it."""
-    phones = [
-        re.split(r"[0-9_]", field)[0]
-        for word, *rest in rows
-        if "".join(rest).strip("\u2581_|") != word
-        for field in rest
-    ]
-    return all(len(row) > 1 for row in rows) and len("".join(phones).encode()) <= _PHONE_BYTES * len(phones)
+    by_phones = [(word, rest) for word, *rest in rows if "".join(rest).strip("\u2581_|") != word]
+    phones = [re.split(r"[0-9_]", field)[0] for _, rest in by_phones for field in rest]
+    are_short = len("".join(phones).encode()) <= _PHONE_BYTES * len(phones)
+    are_many = 2 * len(phones) >= sum(len(word) for word, _ in by_phones if word[0].isalpha())
+    return all(len(row) > 1 for row in rows) and are_short and are_many
 
 
 def read_word_list(path: Path) -> list[str]:

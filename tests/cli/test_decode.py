@@ -373,6 +373,7 @@ def test_a_model_that_lacks_most_words_is_refused():
         ("--hotwords", "a b " * 10_000, "has 20,000 words, and at most 50"),
         ("--hotwords", ":2\n", "line 1: write words"),
         ("--words", "a\nb zebra c\n", "line 2: 'b zebra c' seems to be several words"),
+        ("--words", "zebra a\nbear b\n", "several words"),
         ("--words", "a zebra\nb bear\n", "several words"),
         ("--words", "<eps> 0\n", "lists no words"),
         ("--tokens", '{"<pad>": 0,\n}', "line 2: this is not JSON"),

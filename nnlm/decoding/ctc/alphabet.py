@@ -108,7 +108,8 @@ class Alphabet:
         # Unspaced characters are searched as words, and written without spaces. Tags stay words.
         self.printed = marked
         if units and units.kind == UNSPACED and not self.spells_words:
-            self.printed = [b" %s " % s if len(s.decode()) > 1 else s for s in self.spellings]
+            kept = (b"" if each == SPACE.encode() else each for each in self.spellings)
+            self.printed = [b" %s " % each if len(each.decode()) > 1 else each for each in kept]
         self.opens = np.array([spelling.startswith(b" ") for spelling in marked], np.uint8)
         self.letters = np.frombuffer(b"".join(self.spellings), np.uint8)
         self.ends = np.cumsum([0, *map(len, self.spellings)])

@@ -59,7 +59,7 @@ def log_posteriors(
     Rows that pad a batch are no frames.
     """
     scores = as_frames(given, alphabet, where)
-    if (stop := padding_start(scores)) or np.isfinite(scores).all():  # only infinity is damage
+    if (stop := padding_start(scores)) or np.isfinite(scores).all():  # nothing but infinity is damage
         scores = scores[:stop]
     if (is_padding := (scores == _PADDING).all(axis=1)).any():
         scores = scores[~is_padding]

@@ -91,7 +91,7 @@ def tuned_weights(
     """Of the weights that were tried in a real search, those whose own lists were best."""
     pools: defaultdict[str, dict[str, _Row]] = defaultdict(dict)
     weights, tried = search.weights._replace(**fixed), dict[Weights, float]()
-    start = _point(weights)
+    start, free = _point(weights), [name not in fixed for name in _AXES]
     while weights not in tried and len(tried) < _ROUNDS:
         lists, best = [], {}
         for (key, _), (found, _) in search_all(search._replace(weights=weights), utterances(), _LIST_SIZE):
@@ -109,8 +109,6 @@ def tuned_weights(
             references.check(best, str(references.source))
         tried[weights] = _Lists(lists, start).risk(_point(weights))
         pooled = _Lists([pool.values() for pool in pools.values()], start)
-        point = pooled.descend(
-            _point(weights), [name not in fixed for name in _AXES], words >= _WORDS_TO_REWARD
-        )
+        point = pooled.descend(_point(weights), free, words >= _WORDS_TO_REWARD)
         weights = weights._replace(**dict(zip(_AXES, (point + 0.0).tolist(), strict=True)))
     return min(tried, key=tried.__getitem__)
