@@ -1,6 +1,5 @@
 """Reranking n-best lists with language models, and the word error rates that result."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -126,7 +125,7 @@ def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
         return None
     references = [rules.units(split_words(nbest.references[utterance])) for utterance in nbest.lists]
     hypotheses = [[rules.units(split_words(each.text)) for each in listed] for listed in nbest.lists.values()]
-    check_references(nbest.path, references, [listed[0] for listed in hypotheses], rules, strict=True)
+    check_references(nbest.path, references, [listed[0] for listed in hypotheses])
     errors = [
         edit_errors(truth, each)
         for truth, listed in zip(references, hypotheses, strict=True)
@@ -135,13 +134,7 @@ def _count_errors(nbest: Nbest | None, rules: ErrorRules) -> _Errors | None:
     return _Errors(np.array(errors), np.array(list(map(len, references))))
 
 
-def check_references(
-    path: Path,
-    references: list[list[str]],
-    hypotheses: list[list[str]],
-    rules: ErrorRules,
-    strict: bool = False,
-) -> None:
+def check_references(path: Path, references: list[list[str]], hypotheses: list[list[str]]) -> None:
     """Both are in the units that are compared. Between two cased texts, a wrong case is a real error."""
     if not any(references):
         raise InputError(f"{path}: all of its references' words are ignored, so there is no error rate")
@@ -149,13 +142,10 @@ def check_references(
     folded = {word.casefold(): word for word in sorted(found)}
     differing = [word for word in expected if word not in found and word.casefold() in folded]
     if len(differing) > 0.01 * len(expected) and (_is_uncased(expected) or _is_uncased(found)):
-        cause = (
+        raise InputError(
             f"{path}: the references and the hypotheses differ in letter case, as in {differing[0]!r:.60} "
             f"and {folded[differing[0].casefold()]!r:.60}; give --fold-case"
         )
-        if strict:
-            raise InputError(cause)
-        logging.getLogger(__name__).warning(cause)
 
 
 def _is_uncased(words: Iterable[str]) -> bool:

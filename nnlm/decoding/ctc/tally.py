@@ -42,7 +42,7 @@ class References:
         """Refuse references that cannot be compared with these utterances' words."""
         if any(truths := list(map(self.units, found))):
             hypotheses = list(map(self.rules.units, found.values()))
-            check_references(Path(name), truths, hypotheses, self.rules, strict=True)
+            check_references(Path(name), truths, hypotheses)
 
 
 def read_references(path: Path, rules: ErrorRules) -> References:

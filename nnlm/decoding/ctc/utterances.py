@@ -1,7 +1,6 @@
 """What is decoded: each utterance's key and log-probabilities, from a model or from files."""
 
 import json
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -15,6 +14,7 @@ from nnlm.data.speech.score_files import read_scores
 from nnlm.decoding.ctc.alphabet import Alphabet
 from nnlm.decoding.ctc.scores import log_posteriors
 from nnlm.errors import InputError
+from nnlm.files import scratch_folder
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import split_words
 from nnlm.runtime.predict import Prediction
@@ -65,7 +65,7 @@ def from_files(
 @contextmanager
 def replayable(utterances: Iterable[Utterance]) -> Iterator[Callable[[], Iterator[Utterance]]]:
     """They wait in a temporary file, since they may have come from a pipe or cost a network's work."""
-    with tempfile.TemporaryFile() as file:
+    with scratch_folder() as folder, (folder / "scores").open("w+b") as file:
         for key, scores in utterances:
             file.write(json.dumps([key, scores.shape]).encode() + b"\n" + scores.tobytes())
 

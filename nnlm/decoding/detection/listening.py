@@ -7,7 +7,9 @@ from typing import TypeAlias, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nnlm.data.speech.extraction import LOUDEST
 from nnlm.data.speech.frontend import INT16_SCALE, Filterbank
+from nnlm.data.speech.sound import RATES
 from nnlm.decoding.detection.outputs import DetectorOutput, Heard
 from nnlm.errors import InputError
 from nnlm.formats.pcm import PcmDecoder
@@ -16,9 +18,7 @@ from nnlm.runtime.live import LiveSequence
 Samples: TypeAlias = ArrayLike | bytes | bytearray | memoryview
 Floats: TypeAlias = NDArray[np.float32]
 
-_RATES = range(1000, 768_001)
 _BLOCK_SECONDS = 5  # more at once would only take more memory
-_LOUDEST = 100  # floats may overshoot 1, but beyond this they are on the scale of integers
 
 
 @final
@@ -26,9 +26,9 @@ class Listener:
     """The frames are those that `prepare audio` makes of the same samples, however they are cut."""
 
     def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
-        if np.ndim(rate) or rate not in _RATES:
+        if np.ndim(rate) or rate not in RATES:
             raise InputError(
-                f"the sample rate is {rate!r:.40}; give whole hertz from {_RATES[0]} to {_RATES[-1]}"
+                f"the sample rate is {rate!r:.40}; give whole hertz from {RATES[0]} to {RATES[-1]}"
             )
         self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
         self._waiting: list[Floats] = []
@@ -62,7 +62,7 @@ class Listener:
                 "samples are one channel of int16 or of floats, or bytes of 16-bit PCM, "
                 f"not {values.dtype} {values.shape}"
             )
-        if values.dtype.kind == "f" and not (peak := np.abs(values).max(initial=0)) <= _LOUDEST:
+        if values.dtype.kind == "f" and not (peak := np.abs(values).max(initial=0)) <= LOUDEST:
             raise InputError(f"a sample is {peak:g}; floats are within ±1, so divide 16-bit ones by 32768")
         return values
 

@@ -110,7 +110,7 @@ class LatticeSet:
 
     def _check_references(self, sample: list[int]) -> None:
         hypotheses = [self._rules.units(split_words(self._first[each])) for each in sample]
-        check_references(self.path, list(map(self._reference, sample)), hypotheses, self._rules, strict=True)
+        check_references(self.path, list(map(self._reference, sample)), hypotheses)
         extra = sorted(set(self.references or ()) - set(self.keys))
         if extra and len(self.keys) > 1:  # a single lattice is often looked up in a whole set's references
             log.warning(
