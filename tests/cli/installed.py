@@ -134,7 +134,7 @@ def test_audio_formats():
     size = (len(content) + len(tags) - 8).to_bytes(4, "little")
     Path("latin1.wav").write_bytes(content[:4] + size + content[8:36] + tags + content[36:])
     names = "latin1.wav", "mpeg.mp3", "wide.flac", "eight.opus"
-    assert_same("prepare", "audio", *names, "-o", "new.h5")
+    assert_same("prepare", "audio", *names, "--high-frequency=3500", "-o", "new.h5")  # MP3 drops the top
 
 
 def test_ngram():
