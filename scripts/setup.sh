@@ -10,7 +10,8 @@ if [ ! -x .venv/bin/pip ]; then
 fi
 
 install() {
-  # KenLM is built from source. Python compiles the few modules that are used when it imports them.
+  # KenLM is built from source, on the Pythons where that works.
+  # Python compiles the few modules that are used when it imports them.
   CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-2} .venv/bin/pip install --quiet --no-compile "$@"
 }
 
@@ -23,7 +24,11 @@ for extra in "" "$@"; do
       install "$(grep -o 'torch==[0-9.]*' pyproject.toml)"
       wait $!
     fi
-    install --editable ".${extra:+[$extra]}"
+    if ! install --editable ".${extra:+[$extra]}"; then
+      echo "nnlm is tested on Python 3.11 to 3.14, and .venv has $(.venv/bin/python --version)." \
+        "For another one, delete .venv and set PYTHON." >&2
+      exit 1
+    fi
     cp pyproject.toml "$stamp"
   fi
 done
