@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 oldest_python=3.11
-newest_python=3.14 # h5py, kaldialign and onnxruntime have no wheels for 3.15
+newest_python=3.14 # h5py and onnxruntime have no wheels for 3.15
 extras=export,mpi,ngram,plot,speech,subwords
 
 stages=("$@")

@@ -7,7 +7,8 @@ import click
 
 from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options
 from nnlm.cli.speech_options import speech_options
-from nnlm.outputs import note_output, open_output
+from nnlm.formats.suffixes import check_suffix
+from nnlm.outputs import open_output
 
 
 @click.command()
@@ -39,7 +40,7 @@ def align(
     from nnlm.api import load
     from nnlm.formats.ctm import ctm_lines
 
-    note_output(output)
+    check_suffix(output, "CTM", ".ctm", ".txt")
     utterances = load(checkpoint, device=device, threads=threads).align(data, **options)
     with open_output(output, options["allow_pipes"]) as file:
         for key, words in utterances:

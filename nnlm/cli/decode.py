@@ -70,6 +70,7 @@ def decode(checkpoint: Path, data: tuple[Path, ...], **options: Any) -> None:
             for_json or (stack.enter_context(open_output(text_path)) if text_path else None),
             nbest and stack.enter_context(open_nbest(nbest, kept)),
             ctm and stack.enter_context(open_output(ctm)),
+            channel=options["channel"],
         )
         model = None if options["tokens"] else _load(checkpoint, options)
         data = data if model else (checkpoint, *data)

@@ -10,6 +10,7 @@ import click
 from nnlm.cli.language import number_option, unnormalized_option
 from nnlm.cli.options import COUNT, PATH, FiniteRange, combine, json_option
 from nnlm.errors import InputError
+from nnlm.formats.suffixes import check_suffix
 from nnlm.outputs import STDOUT, is_stdout
 
 _NEEDS = {  # an option, and those without which it would do nothing
@@ -116,6 +117,10 @@ def text_output(options: Mapping[str, Any]) -> Path | None:
                 f"{options['output']}: hypotheses are lines of text, which need no scp; give ark,t:FILE"
             )
         path = destination.path
+        if path == options["output"]:
+            check_suffix(path, "lines of 'utt words'", ".txt", ".ark")
+    if ctm:
+        check_suffix(ctm, "CTM", ".ctm", ".txt")
     if ctm_on_stdout and options["as_json"]:
         raise InputError("--json and --ctm would both write to standard output; give --ctm a file")
     names = "text", "ac_cost", "lm_cost", "first_pass", "ref"

@@ -10,7 +10,7 @@ import click
 from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options, echo_json, json_option
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError, Interrupted
-from nnlm.formats.event_files import FORMATS, event_line, events_format, events_header
+from nnlm.formats.suffixes import EVENT_FORMATS
 from nnlm.outputs import STDOUT, is_stdout, note_output, open_output
 from nnlm.signals import deferred_signals
 
@@ -41,7 +41,7 @@ def _parse_thresholds(
 )
 @click.option("-o", "--output", metavar="OUT", type=PATH, help="By default, standard output.")
 @click.option(
-    "--format", "form", type=click.Choice(FORMATS), help="By default, that of OUT's suffix, or plain."
+    "--format", "form", type=click.Choice(EVENT_FORMATS), help="By default, that of OUT's suffix, or plain."
 )
 @click.option(
     "--threshold",
@@ -116,6 +116,7 @@ def detect(
       nnlm detect exp/vad test/ --references test.rttm --json > report.json
     """
     from nnlm.data.speech.sources import check_one_stdin
+    from nnlm.formats.event_files import event_line, events_format, events_header
 
     speech, destination = pop_speech_options(options), output or STDOUT
     check_one_stdin([*data, *options["references"], *options["labels"], speech["segments"]])

@@ -1,5 +1,6 @@
 """`nnlm init`."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -19,4 +20,4 @@ def init(folder: Path) -> None:
     from nnlm.data.text.starter import write_starter
 
     write_starter(folder)
-    click.echo(f"wrote {folder}; next: nnlm train {folder / 'config.yaml'}")
+    click.echo(f"wrote {folder}; next: nnlm train {shlex.quote(str(folder / 'config.yaml'))}")

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord, ctm_lines, nist_channel
+from nnlm.formats.suffixes import EVENT_FORMATS
 from nnlm.outputs import format_suffix
-
-FORMATS = "plain", "rttm", "ctm", "csv", "tsv"
 
 # Other programs would take plain lines under these for a damaged file.
 _OTHER_SUFFIXES = (
@@ -26,7 +25,7 @@ def events_format(output: Path, given: str | None) -> str:
             f"{output}: events can't be written as .{suffix}; use .txt, .rttm, .ctm, .csv or .tsv, or give "
             "--format. For JSON, give --json without -o"
         )
-    return given or (suffix if suffix in FORMATS else "plain")
+    return given or (suffix if suffix in EVENT_FORMATS else "plain")
 
 
 def events_header(form: str) -> str:

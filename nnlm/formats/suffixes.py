@@ -6,6 +6,7 @@ from nnlm.errors import InputError
 from nnlm.outputs import format_suffix, is_stream, note_output
 
 HDF5 = ".h5", ".hdf5", ".hdf"
+EVENT_FORMATS = "plain", "rttm", "ctm", "csv", "tsv"  # all but the first are their suffixes
 
 # Those by which a program chooses its reader. Others, such as .bin or .ckpt, promise nothing.
 _KNOWN = frozenset(

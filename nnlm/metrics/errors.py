@@ -21,9 +21,10 @@ _UNITS = {
 
 
 def edit_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
-    from kaldialign import edit_distance
+    from rapidfuzz.distance import Levenshtein
 
-    return int(edit_distance(reference, hypothesis)["total"]) if reference else len(hypothesis)
+    # With a hint it searches a band that widens as needed, so a long, good transcript costs little.
+    return Levenshtein.distance(reference, hypothesis, score_hint=32)
 
 
 @final

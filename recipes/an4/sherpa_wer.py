@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-import kaldialign
 import numpy as np
 import sherpa_onnx
 from mixing import RATE, read
+
+from nnlm.metrics.errors import edit_errors
 
 MEL_BINS = 40
 TAIL = np.zeros(2 * RATE, np.float32)  # which brings out the last words
@@ -33,7 +34,7 @@ def report(data: Path, models: list[Path]) -> None:
             str(model.with_suffix(".tokens.txt")), str(model), sample_rate=RATE, feature_dim=MEL_BINS
         )
         errors = sum(
-            kaldialign.edit_distance(references[key], transcribe(recognizer, samples))["total"]
+            edit_errors(references[key], transcribe(recognizer, samples))
             for key, samples in recordings.items()
         )
         words, size = sum(map(len, references.values())), model.stat().st_size

@@ -376,7 +376,7 @@ def test_a_model_that_lacks_most_words_is_refused():
         ("--words", "zebra a\nbear b\n", "several words"),
         ("--words", "a zebra\nb bear\n", "several words"),
         ("--words", "<eps> 0\n", "lists no words"),
-        ("--tokens", '{"<pad>": 0,\n}', "line 2: this is not JSON"),
+        ("--tokens", '{"<pad>": 0,\n"a"}', "line 2: this is not JSON"),
         ("--tokens", '{"<pad>": 0, "a": 2}', "an id from 0 up"),
     ],
     ids=lambda text: text[:20],

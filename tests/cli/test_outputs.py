@@ -275,3 +275,8 @@ def test_predicting_a_large_vocabulary_holds_few_frames_at_once(monkeypatch):
         finally:
             tracemalloc.stop()
     assert frames == 601 and peak < 100 * words * 4  # less than 100 frames' log-probabilities
+
+
+@pytest.mark.parametrize("name", ["new.safetensors", "new.txt"])
+def test_a_corpus_does_not_take_the_suffix_of_another_format(name):
+    assert "would hold a corpus" in refusal("prepare", "text", "train.txt", "-o", name)

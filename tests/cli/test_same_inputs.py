@@ -334,7 +334,11 @@ def test_every_form_gives_what_the_plain_one_does(files, command, name, kind):
     expected = run(command, name, kind, PLAIN[kind])
     assert any(expected)
     for form in FORMS[kind]:
-        assert run(command, name, kind, form.format(PLAIN[kind])) == expected, form
+        found = run(command, name, kind, form.format(PLAIN[kind]))
+        if command == "align" and "--channel 1" in form:  # which CTM names
+            assert found[0].split()[1] == "2"
+            found = found[0].replace(" 2 ", " 1 "), found[1]
+        assert found == expected, form
 
 
 BEHIND = [

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from nnlm.data.corpus.growing import append_rows, growing_dataset
 from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.text.units import format_version
+from nnlm.formats.suffixes import HDF5, check_suffix
 from nnlm.hdf5 import write_hdf5
 from nnlm.outputs import check_hdf5_output
 
@@ -40,6 +41,7 @@ class CorpusWriter:
 
     def __enter__(self) -> Self:
         check_hdf5_output(self._path)
+        check_suffix(self._path, "a corpus", *HDF5)
         with ExitStack() as stack:
             self._file = stack.enter_context(write_hdf5(self._path))
             self._file.attrs.update(self._attributes)

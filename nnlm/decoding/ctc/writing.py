@@ -38,6 +38,7 @@ class Outputs(NamedTuple):
     nbest: NbestWriter | None = None
     ctm: IO[bytes] | None = None
     frame_seconds: float = 0.0
+    channel: int | None = None
 
 
 def decode_set(
@@ -66,5 +67,5 @@ def decode_set(
                 timed = search.alphabet.timed_words(scores, symbols, outputs.frame_seconds)
             except BadUtterance as problem:
                 raise InputError(f"'{key}' {problem}; cut it into shorter utterances") from None
-            outputs.ctm.write(ctm_lines(key, timed).encode())
+            outputs.ctm.write(ctm_lines(key, timed, outputs.channel).encode())
     _check_oovs(search, words, oovs)
