@@ -48,6 +48,15 @@ def write_hdf5(path: Path) -> Iterator[h5py.File]:
                 raise raw.error
 
 
+def stated_format(path: Path) -> str | None:
+    """The attribute `format` of an existing HDF5 file; empty if it has none, as a corpus does."""
+    with suppress(OSError, ValueError, TypeError):
+        if path.is_file() and is_hdf5(path):
+            with h5py.File(path, "r", locking=False) as file:
+                return str(file.attrs.get("format", ""))
+    return None
+
+
 def is_hdf5(path: Path) -> bool:
     """Whether the file starts as HDF5 does, even if it is truncated."""
     try:

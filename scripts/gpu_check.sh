@@ -15,7 +15,7 @@ if [[ ${1:-} == --bundle ]]; then
     rm -f wheelhouse/*.whl  # two versions of a package would stop the install
     "$python" -m pip download --quiet --dest wheelhouse --only-binary=:all: \
         --python-version "${2:-3.12}" --implementation cp \
-        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.8" "rapidfuzz>=3.9" \
+        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.9" "rapidfuzz>=3.9" \
         "${extra[@]}"
     rm -f wheelhouse/numpy-*.whl  # it would hide the node's own, which its Numba and CuPy fit
     exit

@@ -138,7 +138,7 @@ def _check_kinds(sources: Sequence[Source], frontend: str | None) -> None:
         if source.kind is Kind.OTHER:
             raise InputError(
                 f"{source.name} is {source.kind.value}, and this model reads features; "
-                "make a corpus with `nnlm prepare`"
+                "make a corpus with `nnlm prepare`. If it holds references, put their pattern in quotes"
             )
         if source.kind.is_audio and not frontend:
             raise InputError(

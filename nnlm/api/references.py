@@ -6,7 +6,7 @@ from nnlm.data.corpus.schema import FEATURES, TARGETS
 from nnlm.data.speech.targets import Targets
 from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.errors import InputError
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.labels import NO_LABEL
 from nnlm.network.graph import Graph
 
 

@@ -118,7 +118,7 @@ def text_output(options: Mapping[str, Any]) -> Path | None:
             )
         path = destination.path
         if path == options["output"]:
-            check_suffix(path, "lines of 'utt words'", ".txt", ".ark")
+            check_suffix(path, "lines of 'utt words' (--ctm writes times)", ".txt", ".ark")
     if ctm:
         check_suffix(ctm, "CTM", ".ctm", ".txt")
     if ctm_on_stdout and options["as_json"]:

@@ -98,6 +98,7 @@ def export(
     from nnlm.export.vectors import export_vectors
     from nnlm.formats.suffixes import check_suffix
     from nnlm.network.model_files import load_model, save_tensors, without_paths
+    from nnlm.outputs import note_input
 
     if sherpa and kind not in (None, "onnx", "sherpa"):
         raise InputError(f"--sherpa is short for --format sherpa; leave it out, or --format {kind}")
@@ -111,7 +112,11 @@ def export(
             raise InputError(
                 f"{option} {value} is for a recognizer; leave it out, or give --format sherpa-ctc"
             )
-    loaded = without_paths(load_model(checkpoint))
+    loaded = load_model(checkpoint)
+    for path in loaded.config.data.paths.values():  # word vectors must not replace the training text
+        if path.is_absolute():
+            note_input(path)
+    loaded = without_paths(loaded)
     content = "onnx" if kind in _ONNX_FORMATS else kind
     check_suffix(output, content, *(suffix for suffix in _FORMATS if _FORMATS[suffix] == content))
     if kind == "safetensors":

@@ -15,6 +15,8 @@ from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.formats.text import UNKNOWN
 from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
 
+FEWEST_STEPS = 100  # a shorter run is a trial, which need not learn
+
 
 def _default_type(name: str) -> BeforeValidator:
     """`type` may be left out, or stand alone: `schedule: cosine`."""

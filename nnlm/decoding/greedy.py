@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import StreamSpec
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Task
 from nnlm.metrics.keywords import spotted

@@ -41,11 +41,12 @@ def event_line(form: str, key: str, event: tuple[float, float, str, float], chan
     if form == "ctm":
         return ctm_lines(key, [CtmWord(label, start, duration, score)], channel)
     cells = key, f"{start:.3f}", f"{end:.3f}", label, f"{score:.3f}"
+    if key.startswith(("#", ";;")):  # which would be read back as a comment
+        return '"' + key.replace('"', '""') + '"' + _row(form, ("", *cells[1:]))
     return " ".join(cells) + "\n" if form == "plain" else _row(form, cells)
 
 
 def _row(form: str, cells: Iterable[str]) -> str:
-    csv.writer(row := io.StringIO(), delimiter="," if form == "csv" else "\t", lineterminator="\n").writerow(
-        cells
-    )
+    delimiter = {"csv": ",", "tsv": "\t"}.get(form, " ")
+    csv.writer(row := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerow(cells)
     return row.getvalue()

@@ -11,6 +11,7 @@ from nnlm.formats.kaldi_tables import plain_suffix, uncompressed
 from nnlm.formats.labels import (
     MILLISECONDS,
     MOST_TITLE_LINES,
+    NO_LABEL,
     Header,
     Line,
     as_key,
@@ -18,7 +19,6 @@ from nnlm.formats.labels import (
     heading_words,
     table_lines,
 )
-from nnlm.formats.labels import NO_LABEL as NO_LABEL
 from nnlm.formats.text import display_name, split_words
 
 UNSCORED = "<unscored>"  # the label of time that counts neither way
@@ -64,9 +64,11 @@ _Keyed: TypeAlias = Iterator[tuple[str, Region]]
 _Row: TypeAlias = tuple[dict[str, str], Line]  # a table's cells, by their roles
 
 
-def read_regions(path: Path) -> dict[str, list[Region]]:
+def read_regions(path: Path, may_be_empty: bool = False) -> dict[str, list[Region]]:
     """Each key's regions, by their starts. They may overlap. A file without keys is its own name's."""
     lines, regions = table_lines(path), dict[str, list[Region]]()
+    if may_be_empty and not lines:
+        return {as_key(uncompressed(path).stem): [Region(0, 0, NO_LABEL, display_name(path))]}
     read = _NIST_READERS.get(plain_suffix(path)) or (_nist_reader(lines[0]) if lines else None)
     for key, region in read(lines) if read else _table(lines, uncompressed(path).stem):
         regions.setdefault(as_key(key), []).append(region)

@@ -30,6 +30,11 @@ BLOCK_CHARACTERS = 1 << 16  # small enough for a block's words to stay in cache
 MAX_WORD_CHARACTERS = 1 << 20
 MAX_LINE_BYTES = 1 << 24
 STDIN = "-"
+UNSPACED_SCRIPT = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
+    "\u3040-\u30ff\uff66-\uff9f"  # kana
+    "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"  # Han
+)
 
 # The ids that every WordNumbering starts with. Text has no NULs, so one can stand for a line's end.
 END_ID, UNKNOWN_ID, START_ID, BREAK_ID = range(4)

@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 
 from nnlm.errors import InputError
-from nnlm.formats.text import END, START, UNKNOWN, display_name, read_lines
+from nnlm.formats.text import END, START, UNKNOWN, UNSPACED_SCRIPT, display_name, read_lines
 
 _NOT_A_WORD = re.compile(rf"{START}|{END}|{UNKNOWN}|<eps>", re.IGNORECASE)
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_COMMENT = re.compile(r"(?<!\S)#.*")
+_COMMENT = re.compile(r"(?<!\S)#.*|^;;;.*")  # the second is CMUdict's
 _BOOST = re.compile(rf"(?!(?<=[0-9]):[0-9]+$)[\t:\uff1a] *({_NUMBER})$")  # but 10:30 is a word
 _PHONE_BYTES = 2.5  # on average, without stress and position: ARPAbet has 1.4
 
@@ -24,9 +24,16 @@ def _lines(path: Path) -> dict[int, str]:
     raise InputError(f"{display_name(path)} is empty; list some words, or leave its option out")
 
 
+def _is_plainly_pronounced(word: str, rest: list[str]) -> bool:
+    """By pieces that spell it, in /slashes/ or [brackets], or in Latin letters for Chinese and the like."""
+    said = "".join(rest)
+    is_romanized = bool(UNSPACED_SCRIPT.match(word)) and said.isascii()
+    return said.strip("\u2581_|") == word or said.startswith(("/", "[")) or is_romanized
+
+
 def _are_pronunciations(rows: Collection[list[str]]) -> bool:
     """Whether each word is followed by its phones, or by pieces that spell it."""
-    by_phones = [(word, rest) for word, *rest in rows if "".join(rest).strip("\u2581_|") != word]
+    by_phones = [(word, rest) for word, *rest in rows if not _is_plainly_pronounced(word, rest)]
     phones = [re.split(r"[0-9_]", field)[0] for _, rest in by_phones for field in rest]
     are_short = len("".join(phones).encode()) <= _PHONE_BYTES * len(phones)
     are_many = 2 * len(phones) >= sum(len(word) for word, _ in by_phones if word[0].isalpha())
@@ -43,9 +50,10 @@ def read_word_list(path: Path) -> list[str]:
         rows = {}
         for number, line in lines.items():
             word, *rest = line.split()
-            rows[number] = [word, *(field for field in rest if not re.fullmatch(_NUMBER, field))]
-        longest = max(rows, key=lambda number: len(rows[number]))
-        if len(rows[longest]) > 1 and not _are_pronunciations(rows.values()):
+            if rest or not _NOT_A_WORD.fullmatch(word):
+                rows[number] = [word, *(field for field in rest if not re.fullmatch(_NUMBER, field))]
+        longest = max(rows, key=lambda number: len(rows[number]), default=0)
+        if longest and len(rows[longest]) > 1 and not _are_pronunciations(rows.values()):
             raise InputError(
                 f"{display_name(path)}, line {longest}: {lines[longest]!r:.60} seems to be several words; "
                 "give one word a line, or of a dictionary only the first column"

@@ -21,7 +21,6 @@ class MaxPool(FullSoftmax):
     Without the second, a model can answer every clip by firing all its keywords, each at another frame.
     """
 
-    first_version: ClassVar[int] = 2
     whole_sequences: ClassVar[bool] = True
     type: Literal["maxpool"] = "maxpool"
     earliest: Natural = 30  # or a model may settle for guessing at frame 0, before it has heard anything
@@ -36,7 +35,7 @@ class MaxPool(FullSoftmax):
         if NO_LABEL not in target.symbols or target.width < 2:
             raise ValueError(
                 f"'maxpool' needs clips with keywords and clips labelled {NO_LABEL}, "
-                f"and '{self.stream}' has only one kind"
+                f"and '{self.stream}' has only {', '.join(target.symbols):.80}; label the others so"
             )
         return super().width(sizing)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias, final, get_args
 
-from nnlm.data.text.advice import UNSPACED_SCRIPT
 from nnlm.errors import InputError
+from nnlm.formats.text import UNSPACED_SCRIPT
 
 ErrorUnit: TypeAlias = Literal["auto", "word", "char"]
 

@@ -15,7 +15,7 @@ from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.transcripts import Transcripts
 from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
-from nnlm.formats.regions import NO_LABEL
+from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors

@@ -1,5 +1,6 @@
 """What can be predicted without any input: how often each symbol occurs, and the mean of each number."""
 
+from collections.abc import Mapping
 from typing import final
 
 import numpy as np
@@ -11,13 +12,21 @@ from nnlm.layers.output import Output, Task
 from nnlm.layers.softmax import distribution
 
 
-def prior(output: Output, schema: Schema, targets: HostArray) -> HostArray:
-    """One frame's prediction. `targets` is a sample of the training data's."""
+def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> HostArray:
+    """One frame's prediction. `sample` has the streams of some training frames."""
+    targets = sample[output.target_key]
     if output.task(schema) is Task.VALUES:
         centre = np.median if output.type == "mae" else np.mean
         known = (column[~np.isnan(column)] for column in targets.astype(np.float64).T)
         return np.array([centre(column) if len(column) else 0 for column in known])
-    log_probs = np.log(distribution(schema[output.stream].counts))
+    shares = distribution(schema[output.stream].counts)
+    if output.error_weights and output.task(schema) is not Task.TRANSCRIPT:
+        # A class whose errors weigh more is as good as a commoner one.
+        labels, weights = targets[targets >= 0], sample[output.error_weights].ravel()[targets >= 0]
+        if weights.any():
+            totals, seen = (np.bincount(labels, each, len(shares)) for each in (weights, None))
+            shares = shares * np.where(totals > 0, totals / np.maximum(seen, 1), weights.mean())
+    log_probs = np.log(shares / shares.sum())
     # Summed over all alignments, blanks cost next to nothing.
     return np.append(0, log_probs) if output.task(schema) is Task.TRANSCRIPT else log_probs
 

@@ -50,7 +50,9 @@ def checkpoint_path(path: Path) -> Path:
     if not (path / "best.h5").exists():
         started = (path / "last.h5").exists()
         mend = (
-            f"it has not validated yet; name {path / 'last.h5'}" if started else "name a run folder or a file"
+            f"no model has been validated; see its train.log, or name {path / 'last.h5'}"
+            if started
+            else "name a run folder or a file"
         )
         raise InputError(f"{path} has no best.h5; {mend}")
     return path / "best.h5"

@@ -1,6 +1,7 @@
 """The files in which a model is handed on: a checkpoint, or safetensors. Neither says where its data lay."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nnlm.config.run import Config
+from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.errors import InputError, import_extra
 from nnlm.formats.suffixes import HDF5, check_suffix
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
+from nnlm.hdf5 import stated_format
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.stream_metadata import read_streams, stream_metadata
 from nnlm.outputs import check_hdf5_output, format_suffix, open_output
+
+log = logging.getLogger(__name__)
 
 _FLAGS = "missing", "per_sequence"  # of a stream; `init_from` learns them from its new data instead
 
@@ -47,6 +51,10 @@ def save_model(checkpoint: Checkpoint, path: Path) -> None:
     else:
         check_suffix(path, "a checkpoint (`nnlm export` writes other formats)", *HDF5)
         check_hdf5_output(path)
+        is_resumed_from = path.name == "last.h5" and path.exists() and path.with_name("train.log").exists()
+        if is_resumed_from or stated_format(path) == "":
+            content = "what a run resumes from" if is_resumed_from else "data"
+            raise InputError(f"{path} holds {content}, and would be replaced; give the model another name")
         save_checkpoint(without_paths(checkpoint), path)
 
 
@@ -60,10 +68,22 @@ def save_tensors(checkpoint: Checkpoint, path: Path) -> None:
         file.write(safetensors.save(dict(checkpoint.parameters), metadata))
 
 
+def _warn_of_failure(checkpoint: Checkpoint, path: Path) -> None:
+    """A failed run leaves its files behind. Trials of a few steps are not expected to have learned."""
+    progress = checkpoint.progress
+    flaw, step = progress.get("best_flaw"), progress.get("step", 0)
+    if progress.get("recoveries") and not progress.get("best_step"):
+        flaw = "training diverged before its first validation"
+    if flaw and (progress.get("recoveries") or step >= FEWEST_STEPS):
+        log.warning("%s has not learned: %s", path, flaw)
+
+
 def load_model(path: Path) -> Checkpoint:
     """From a run folder, a checkpoint or nnlm's own safetensors."""
     if not is_tensor_file(path):
-        return load_checkpoint(path)
+        checkpoint = load_checkpoint(path)
+        _warn_of_failure(checkpoint, path)
+        return checkpoint
     metadata, parameters = read_metadata(path), read_tensors(path)
     # An export without `progress` lacks the flags too, which only text does not need.
     is_only_text = [key for key in metadata if key.endswith("width")] == ["width"]

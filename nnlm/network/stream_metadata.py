@@ -127,6 +127,10 @@ def _frontend(name: str, facts: _Facts) -> str | None:
         raise ValueError(f"'features.frontend', {key}: {error['msg']}") from None
     if not frontend.sample_rate:
         raise ValueError("'features.frontend' lacks its sample_rate")
+    # nnlm's exports state every setting. Weights from elsewhere have heard 16-bit audio.
+    is_own = frontend.model_fields_set >= Frontend.model_fields.keys() - {"round_samples"}
+    if not is_own and "round_samples" not in frontend.model_fields_set:
+        frontend = frontend.model_copy(update={"round_samples": True})
     return frontend.model_dump_json()
 
 

@@ -24,6 +24,7 @@ class RunFolder:
         self.path = path
         self.best = path / "best.h5"
         self.last = path / "last.h5"
+        self.interim = path / ".interim.h5"  # the weights of the latest scheduled save, to recover from
         self.data = path / "data"
         self.test = path / "test.json"
         self.log = path / "train.log"

@@ -1,6 +1,7 @@
 """Whether a model has learned: it must beat its priors, and it must need its input to do so."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, final
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.config.run import TrainingSettings
-from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.excerpts import Excerpts
 from nnlm.layers.output import Task
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
@@ -19,10 +20,11 @@ from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
 
-FEWEST_STEPS = 100  # a shorter run is a trial, which need not learn
 SETTLING_STEPS = 20  # in which even a sound run may overshoot
 # Shares of the priors' loss. Between the two, noise alone could make a model seem to collapse.
 LEAST_GAIN, CLEAR_GAIN = 0.01, 0.05
+_RARE_TARGETS_SCALE = 16  # of the sample, if the usual one has only one class
+_LEAST_MOVE = 0.25  # of a parameter's starting norm
 _BLOWN_UP = 1.1  # times the loss of the priors, or that of the starting weights if it is higher
 
 
@@ -31,6 +33,7 @@ class Standing(NamedTuple):
     fits: bool = True  # whether it has learned its training data, whatever it does on others
     blown_up: bool = False
     gain: float = 0.0
+    loss: float | None = None  # on the sample, if that is what it fails on
 
 
 def _loss(evaluation: Evaluation, mask: str) -> float | None:
@@ -47,35 +50,54 @@ def _gain(loss: float | None, prior_loss: float | None) -> float:
     return 1 - loss / prior_loss if loss is not None and prior_loss else 0.0
 
 
-def _sample(graph: Graph, examples: Examples) -> Excerpts:
+def _sample(graph: Graph, parts: Sequence[AlignedExamples], sizes: Sequence[int], scale: int) -> Excerpts:
     """In text every frame is a target, and a slow one; a whole utterance may have a single target."""
+    shares = [size / sum(sizes) for size in sizes]
     if all(graph.task(name) is Task.TEXT for name in graph.outputs):
-        return Excerpts(examples, frames=1 << 11, places=16, may_cut=True)
+        return Excerpts(parts, shares, scale << 11, scale * 16, may_cut=True)
     may_cut = not any(output.whole_sequences for output in graph.outputs.values())
-    return Excerpts(as_evaluated(graph, examples), frames=1 << 14, places=128, may_cut=may_cut)
+    return Excerpts([as_evaluated(graph, part) for part in parts], shares, scale << 14, scale * 128, may_cut)
+
+
+def _trained_frames(sample: Excerpts) -> dict[str, HostArray]:
+    lengths = np.diff(sample.offsets)
+    sequence = np.repeat(np.arange(len(lengths)), lengths)
+    streams = sample.fetch(sequence, np.arange(len(sequence)) - sample.offsets[sequence])
+    return {name: values[streams.get("train", slice(None))] for name, values in streams.items()}
 
 
 @final
 class LearningCheck:
-    """Judges the current weights on a sample of the training data, and by their validation figures."""
+    """Judges the current weights on a sample of the training data, and by their validation figures.
+
+    `sizes` has the frames that each of the training corpora gives an epoch.
+    """
 
     def __init__(
-        self, parameters: Parameters, training: Examples, valid: Evaluator | None, settings: TrainingSettings
+        self,
+        parameters: Parameters,
+        parts: Sequence[AlignedExamples],
+        sizes: Sequence[int],
+        valid: Evaluator | None,
+        settings: TrainingSettings,
     ) -> None:
         runtime = Runtime(parameters)
         self._graph = graph = runtime.graph
-        self._sample, self._valid = _sample(graph, training), valid
+        self._valid = valid
+        # Such a run may follow data that drifts, so its last weights need not suit the past.
+        self._is_online = settings.gradient == "rtrl" or settings.batch_size == 1
+        for scale in 1, _RARE_TARGETS_SCALE:
+            self._sample = _sample(graph, parts, sizes, scale)
+            streams = _trained_frames(self._sample)
+            self.is_telling = any(_varies(streams[each.target_key]) for each in graph.outputs.values())
+            if self.is_telling:  # a sample of one class shows nothing
+                break
+        else:
+            self._sample = _sample(graph, parts, sizes, 1)
         lanes = min(evaluation_lanes(graph, self._sample), settings.batch_size)
         self._evaluator = Evaluator(runtime, self._sample, settings.mode, lanes)
         self._evaluator.reserve()
-
-        lengths = np.diff(self._sample.offsets)
-        sequence = np.repeat(np.arange(len(lengths)), lengths)
-        streams = self._sample.fetch(sequence, np.arange(len(sequence)) - self._sample.offsets[sequence])
-        trained = streams.get("train", slice(None))
-        targets = {name: streams[output.target_key][trained] for name, output in graph.outputs.items()}
-        self._priors = {name: prior(graph.outputs[name], graph.schema, targets[name]) for name in targets}
-        self._is_telling = any(map(_varies, targets.values()))  # a sample of one class shows nothing
+        self._priors = {name: prior(output, graph.schema, streams) for name, output in graph.outputs.items()}
         # A model that reads past targets or an initial state may rightly need nothing else.
         has_other_sources = graph.target_lag or graph.taught or graph.needs.initial
         target_keys = {output.target_key for output in graph.outputs.values()}
@@ -87,7 +109,7 @@ class LearningCheck:
 
     @cached_property
     def _prior_loss(self) -> float | None:
-        return _loss(self._evaluator.evaluate_priors(self._priors), "train") if self._is_telling else None
+        return _loss(self._evaluator.evaluate_priors(self._priors), "train") if self.is_telling else None
 
     @cached_property
     def _valid_prior_loss(self) -> float | None:
@@ -97,8 +119,10 @@ class LearningCheck:
         self._sample.mismatched = self._graph.needs.inputs if mismatched else ()
         return _loss(self._evaluator.evaluate(), "train")
 
-    def judge(self, validation: Evaluation | None, start: float | None, has_learned: bool) -> Standing:
-        """`start` is the sample's loss before training.
+    def judge(
+        self, validation: Evaluation | None, running: float, start: float | None, has_learned: bool
+    ) -> Standing:
+        """`running` is the training loss since the last validation, and `start` the sample's before training.
 
         Once a run `has_learned`, a good validation figure is enough, so the check costs it nothing more.
         """
@@ -107,30 +131,39 @@ class LearningCheck:
         if has_learned and valid_gain >= CLEAR_GAIN:
             return Standing(gain=valid_gain)
 
-        gain = 0.0
-        if self._prior_loss and (loss := self.sample_loss()) is not None:
+        gain = _gain(running, self._prior_loss) if self._is_online else 0.0
+        if gain < CLEAR_GAIN and self._prior_loss and (loss := self.sample_loss()) is not None:
             gain = _gain(loss, self._prior_loss)
             if gain < LEAST_GAIN and valid_gain < CLEAR_GAIN:
                 blown_up = start is not None and loss > _BLOWN_UP * max(self._prior_loss, start)
-                return Standing(self._no_better("training", loss, self._prior_loss), False, blown_up)
+                return Standing(
+                    self._no_better("training", loss, self._prior_loss), False, blown_up, loss=loss
+                )
             without = self.sample_loss(mismatched=True) if self._needs_input else None
             if without is not None and without < loss * (1 + LEAST_GAIN):
                 figures = f"{self._compared(loss, without)} with the input of other frames"
-                return Standing(f"the model does not use its input ({figures})", fits=False)
+                return Standing(f"the model does not use its input ({figures})", fits=False, loss=loss)
         if valid_loss is not None and self._valid_prior_loss and valid_gain < LEAST_GAIN:
             return Standing(self._no_better("validation", valid_loss, self._valid_prior_loss))
         return Standing(gain=max(gain, valid_gain))
 
     def _no_better(self, data: str, loss: float, prior_loss: float) -> str:
-        return (
-            f"on the {data} data, the model is no better than its priors ({self._compared(loss, prior_loss)})"
-        )
+        figures = self._compared(loss, prior_loss)
+        return f"on the {data} data, the model is not clearly better than its priors ({figures})"
 
     def _compared(self, loss: float, other: float) -> str:
         graph = self._graph
         if all(graph.task(name) is Task.TEXT for name in graph.outputs) and not graph.needs.weights:
             return f"perplexity {math.exp(loss):.5g} against {math.exp(other):.5g}"
         return f"loss {loss:.4g} against {other:.4g}"
+
+
+def have_hardly_moved(start: Mapping[str, HostArray], now: Mapping[str, HostArray]) -> bool:
+    """Then the rate was too low, not too high. Parameters that start at zero give no measure."""
+    sizes = {name: np.linalg.norm(values) for name, values in start.items()}
+    return all(
+        np.linalg.norm(now[name] - start[name]) < _LEAST_MOVE * size for name, size in sizes.items() if size
+    )
 
 
 def _varies(values: HostArray) -> bool:

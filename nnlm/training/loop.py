@@ -4,33 +4,38 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from nnlm.backend.codes import Status
-from nnlm.config.run import Config
+from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.source import ChunkSource, ReadAhead
-from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.errors import InputError, Interrupted
 from nnlm.metrics.reports import Evaluation, TextReport
-from nnlm.network.checkpoint import Checkpoint, Tree, load_checkpoint, save_checkpoint
+from nnlm.network.checkpoint import Checkpoint, Tree, save_checkpoint
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
 from nnlm.signals import deferred_signals
-from nnlm.training.adapt import starting_values
 from nnlm.training.folder import RunFolder
-from nnlm.training.learning import CLEAR_GAIN, FEWEST_STEPS, SETTLING_STEPS, LearningCheck, Standing
+from nnlm.training.learning import (
+    CLEAR_GAIN,
+    LEAST_GAIN,
+    SETTLING_STEPS,
+    LearningCheck,
+    Standing,
+    have_hardly_moved,
+)
 from nnlm.training.log import RunLogger
 from nnlm.training.memory import planned_evaluator
 from nnlm.training.progress import RECOVERY_RATE, Progress
-from nnlm.training.source_model import load_source
-from nnlm.training.step import TrainingStep
+from nnlm.training.recovery import Setback, go_back, starting_weights
+from nnlm.training.step import TrainingStep, epoch_frames
 
 log = RunLogger(logging.getLogger(__name__))
 
@@ -78,10 +83,6 @@ class _Validation(NamedTuple):
     standing: Standing = Standing()
 
 
-class _Setback(Exception):
-    """A divergence or a collapse. All ranks raise it at the same step."""
-
-
 @final
 class Trainer:
     """Takes a run from `progress` to its horizon. Only the leading rank is given validation data."""
@@ -95,7 +96,7 @@ class Trainer:
         *,
         labels: int | None,  # in the longest transcript
         valid: Mapping[str, AlignedExamples],  # by their keys in `data`; the first steers the run
-        judged_on: AlignedExamples | None,  # training data, for the check that it learns
+        parts: Sequence[AlignedExamples],  # of the training data
     ) -> None:
         self.config = config
         self.settings = settings = config.training
@@ -110,9 +111,9 @@ class Trainer:
             key: planned_evaluator(parameters, each, settings, key) for key, each in valid.items()
         }
         self._check = None
-        if judged_on and settings.check_learning:
+        if settings.check_learning and self.ranks.leads:
             steering = next(iter(self._evaluators.values()), None)
-            self._check = LearningCheck(parameters, judged_on, steering, settings)
+            self._check = LearningCheck(parameters, parts, epoch_frames(config, parts), steering, settings)
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
@@ -131,10 +132,16 @@ class Trainer:
         self._clock = time.perf_counter()
         if self._check and not self.progress.step:
             self.progress.starting_loss = self._check.sample_loss()
+            if not self._check.is_telling and not self._evaluators:
+                log.warning(
+                    "whether the model learns is not checked, as its targets hardly vary; give data.valid"
+                )
             self._tick(training=False)
         with deferred_signals() as received_signal:
             while cause := self._try_to_finish(received_signal):
                 self._recover(cause)
+        if self.ranks.leads:
+            self.folder.interim.unlink(missing_ok=True)
 
     def _try_to_finish(self, received_signal: Callable[[], int]) -> str | None:
         """Returns the cause of a setback, if there is one."""
@@ -144,32 +151,14 @@ class Trainer:
                     self._between_steps(self.source.count(self.progress.epoch), received_signal)
                 while not self.progress.at_horizon(self.settings):
                     self._run_epoch(chunks, received_signal)
-        except _Setback as setback:
+        except Setback as setback:
             return str(setback)
         return None
 
     def _recover(self, cause: str) -> None:
-        """Go back to the best model, or to the start if that had not learned, with a new optimizer.
-
-        Neither depends on when the run was saved or stopped, so a resumed run recovers in the same way.
-        """
-        failed = self.progress
-        has_good_model = failed.validations > 0 and not failed.best_flaw
-        if failed.recoveries >= self.settings.recoveries:
-            raise self._failure(cause, has_good_model)
-        if has_good_model:
-            best = load_checkpoint(self.folder.best)
-            weights, progress = best.parameters, TypeAdapter(Progress).validate_python(best.progress)
-            progress.validations += 1  # it was saved before its own was counted
-        else:
-            source = self.config.init_from
-            if source and not source.exists():
-                raise RunError(f"{cause}; to start again at a lower rate, it needs init_from, {source}")
-            weights = dict(starting_values(self.config, self.parameters.graph, load_source(self.config)))
-            progress = Progress(starting_loss=failed.starting_loss)
-        self.progress = progress = replace(
-            progress, digests=failed.digests, seconds=failed.seconds, recoveries=failed.recoveries + 1
-        )
+        """With a new optimizer, and at a lower rate."""
+        weights, progress = go_back(self.config, self.parameters.graph, self.progress, cause)
+        self.progress = progress
         log.warning(
             "%s; going back to step %d, at 1/%d of the rate (recovery %d of %d)",
             cause,
@@ -182,21 +171,15 @@ class Trainer:
         gc.collect()  # there may be no room for two sets of buffers
         self._step = self._new_step()
         self.parameters.write(weights)
-        self._fallback = weights if self.settings.schedule.type == "newbob" else {}
         self._clear_totals()
-        if progress.best is not None and self._ends_round():
+        is_best = progress.step > 0 and progress.step == progress.best_step
+        if self.settings.schedule.type == "newbob" and (is_best or not self._fallback):
+            self._fallback = weights
+        if is_best and progress.best is not None and self._ends_round():
             self._judge_epoch(progress.best)
         self._save_last()
         if self.ranks.leads:
             self.folder.write_metrics(progress.validations)
-
-    def _failure(self, cause: str, has_good_model: bool) -> RunError:
-        progress = self.progress
-        if progress.recoveries:
-            cause += f", even at 1/{RECOVERY_RATE**-progress.recoveries:.0f} of the rate"
-        if has_good_model:
-            cause += f"; {self.folder.best} has the last good weights, of step {progress.best_step}"
-        return RunError(f"{cause}. Check the data, the learning rate and the run's length, in a new folder")
 
     def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
         progress = self.progress
@@ -244,6 +227,10 @@ class Trainer:
         )
         if validating:
             self._validate(progress.epochs_done(chunks_in_epoch))
+        elif _due(progress.step, settings.checkpoint_every):
+            self._totals()  # which fails if a step has
+            self._save(self.folder.interim, training_state={})
+            progress.has_interim = True
         signal = self.ranks.largest(received_signal())
         if validating or signal or _due(progress.step, settings.checkpoint_every):
             self._save_last()
@@ -267,7 +254,7 @@ class Trainer:
         self._tick(training=True)
         if status[Status.FAILED_AT]:
             step = int(status[Status.FAILED_AT])
-            raise _Setback(f"training diverged: the loss or gradient was not finite at step {step}")
+            raise Setback(f"training diverged: the loss or gradient was not finite at step {step}")
         return _Totals(
             status[Status.TOTAL_LOSS], status[Status.TOTAL_COUNT], self.progress.seconds_since_validation
         )
@@ -293,17 +280,20 @@ class Trainer:
             )
         return evaluation
 
-    def _standing(self, validation: Evaluation | None) -> Standing:
+    def _standing(self, validation: Evaluation | None, totals: _Totals) -> Standing:
         if not self._check:
             return Standing()
-        return self._check.judge(validation, self.progress.starting_loss, self._has_clearly_learned())
+        running = totals.mean_loss if totals.targets else math.inf
+        return self._check.judge(
+            validation, running, self.progress.starting_loss, self._has_clearly_learned()
+        )
 
     def _has_clearly_learned(self) -> bool:
         return self.progress.best_gain >= CLEAR_GAIN
 
-    def _evaluate(self) -> _Validation:
+    def _evaluate(self, totals: _Totals) -> _Validation:
         if not self._evaluators:
-            return _Validation(standing=self._standing(None))
+            return _Validation(standing=self._standing(None, totals))
         evaluations = {key: self._evaluation(key) for key in self._evaluators}
         for key, each in evaluations.items():
             if not math.isfinite(each.headline.value or 0):
@@ -318,16 +308,16 @@ class Trainer:
         line = "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
         texts = (each for each in first.outputs.values() if isinstance(each, TextReport))
         ln_z = next(((each.ln_z_mean, each.ln_z_std) for each in texts), None)
-        return _Validation(first.headline.value, metrics, line, ln_z, self._standing(first))
+        return _Validation(first.headline.value, metrics, line, ln_z, self._standing(first, totals))
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress
         totals = self._totals()
-        validation = self.ranks.share(self._evaluate())
+        validation = self.ranks.share(self._evaluate(totals))
         figure, standing = validation.figure, validation.standing
         self._tick(training=False)
         if figure is not None and math.isnan(figure):
-            raise _Setback(f"training diverged: {standing.flaw} at step {progress.step}")
+            raise Setback(f"training diverged: {standing.flaw} at step {progress.step}")
         metrics = {
             "epoch": round(epoch, 4),
             "step": progress.step,
@@ -339,12 +329,13 @@ class Trainer:
         }
         line = f"train loss {totals.mean_loss:.5g}{validation.line}"
         log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
+        progress.has_interim = False  # from here on, finite weights are not good enough
         if not standing.fits and self._has_clearly_learned():
-            raise _Setback(f"training collapsed at step {progress.step}: {standing.flaw}")
+            raise Setback(f"training collapsed at step {progress.step}: {standing.flaw}")
         is_over = progress.epoch >= self.settings.epochs
         if standing.blown_up and progress.step >= (SETTLING_STEPS if is_over else FEWEST_STEPS):
-            raise _Setback(f"training diverged at step {progress.step}: {standing.flaw}")
-        progress.ln_z = validation.ln_z
+            raise Setback(f"training diverged at step {progress.step}: {standing.flaw}")
+        progress.ln_z, progress.advice = validation.ln_z, ""
         if figure is None or progress.best is None or figure < progress.best:
             progress.best = figure
             progress.best_step = progress.step
@@ -358,8 +349,23 @@ class Trainer:
             self._judge_epoch(figure)
         has_nothing = progress.best_flaw and not standing.fits
         if has_nothing and progress.at_horizon(self.settings) and progress.step >= FEWEST_STEPS:
-            raise _Setback(f"training learned nothing in {progress.step} steps: {standing.flaw}")
+            self._end_unlearned(standing)
         self._tick(training=False)
+
+    def _end_unlearned(self, standing: Standing) -> None:
+        """Try again at a lower rate, unless that is unlikely to help."""
+        progress = self.progress
+        start = starting_weights(self.config, self.parameters.graph) if self.ranks.leads else None
+        if self.ranks.share(start and have_hardly_moved(start, self.parameters.read())):
+            progress.advice = "Its weights have hardly moved; raise the learning rate, or train longer"
+        elif not progress.stopped and progress.epoch < self.settings.epochs:
+            # Some models, such as those of CTC, learn nothing at first. This one can still go on.
+            progress.advice = "Raise training.max_steps to go on, or lower the learning rate in a new folder"
+        elif (standing.loss or 0) > (1 + LEAST_GAIN) * (progress.unlearned_loss or math.inf):
+            progress.advice = "A lower rate did worse; check the data, or train longer in a new folder"
+        else:
+            progress.unlearned_loss = standing.loss
+            raise Setback(f"training learned nothing in {progress.step} steps: {standing.flaw}")
 
     def _judge_epoch(self, figure: float) -> None:
         go_back = self.progress.judge_epoch(self.settings, figure)
@@ -375,7 +381,7 @@ class Trainer:
         values = self.parameters.read() if self.ranks.leads else {}
         spoiled = next((name for name, value in values.items() if not np.isfinite(value).all()), None)
         if spoiled := self.ranks.share(spoiled):
-            raise _Setback(f"training diverged: '{spoiled}' is not finite at step {self.progress.step}")
+            raise Setback(f"training diverged: '{spoiled}' is not finite at step {self.progress.step}")
         if self.ranks.leads:
             progress = asdict(self.progress)
             save_checkpoint(

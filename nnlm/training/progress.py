@@ -34,6 +34,9 @@ class Progress:
     starting_loss: float | None = None  # on the sample of `LearningCheck`
     best_gain: float = 0.0  # over the priors
     best_flaw: str = ""  # why the best model is not a result
+    unlearned_loss: float | None = None  # on the sample, at the end of an attempt that learned nothing
+    advice: str = ""  # if the run has ended without fitting its training data
+    has_interim: bool = False  # whether there has been a scheduled save since the last validation
     ln_z: tuple[float, float] | None = None  # mean and deviation, if these very weights were validated
 
     @property

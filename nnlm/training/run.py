@@ -12,7 +12,7 @@ import numpy as np
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
-from nnlm.config.run import Config, TrainingSettings
+from nnlm.config.run import FEWEST_STEPS, Config, TrainingSettings
 from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.corpus.reader import Corpus
@@ -26,7 +26,6 @@ from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import Datasets, input_files, training_graph
 from nnlm.training.folder import RunFolder, write_text
-from nnlm.training.learning import FEWEST_STEPS
 from nnlm.training.log import RunLogger, logging_to
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import (
@@ -36,9 +35,9 @@ from nnlm.training.memory import (
     refusing_large_chunks,
 )
 from nnlm.training.profile import profile
-from nnlm.training.progress import Progress
+from nnlm.training.progress import RECOVERY_RATE, Progress
 from nnlm.training.start import Start, choose_start
-from nnlm.training.step import training_source
+from nnlm.training.step import epoch_frames, training_source
 
 log = RunLogger(logging.getLogger(__name__))
 
@@ -149,16 +148,9 @@ def _trainer(
 ) -> Trainer:
     source = training_source(parameters.graph, examples.train, sounds, config, parameters.ops.device.ranks)
     labels = max((n for n in map(longest_transcript, examples.train) if n is not None), default=None)
-    largest = examples.train[int(np.argmax(_epoch_frames(config, examples.train)))]
-    judged_on = largest if parameters.ops.device.ranks.leads else None
     return Trainer(
-        config, parameters, source, progress, labels=labels, valid=examples.valid, judged_on=judged_on
+        config, parameters, source, progress, labels=labels, valid=examples.valid, parts=examples.train
     )
-
-
-def _epoch_frames(config: Config, parts: Sequence[AlignedExamples]) -> list[int]:
-    corpora = config.data.training.values()
-    return [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
 
 
 def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Examples:
@@ -194,7 +186,7 @@ def _check_training_data(config: Config, parts: Sequence[AlignedExamples]) -> No
 
 
 def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
-    corpora, frames = trainer.config.data.training.values(), _epoch_frames(trainer.config, parts)
+    corpora, frames = trainer.config.data.training.values(), epoch_frames(trainer.config, parts)
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
     device = parameters.ops.device
     log.info(
@@ -206,6 +198,8 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
         settings.mode,
         device.description,
     )
+    if progress.recoveries:
+        log.info("after its recoveries, it runs at 1/%d of the rate", RECOVERY_RATE**-progress.recoveries)
     if trainer.config.data.is_mixture:
         for each, own in zip(corpora, frames, strict=True):
             share = f"{own:,} frames an epoch ({own / sum(frames):.1%})"
@@ -236,13 +230,15 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
 
 
 def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
-    """At the end of a run that has fitted its training data. A lower rate would not help it."""
-    if progress.best_flaw and settings.check_learning and progress.step >= FEWEST_STEPS:
-        raise RunError(
-            f"training gave no useful model: even at step {progress.best_step}, {progress.best_flaw}. "
-            "Check that the validation data is like the training data; then give more data, a smaller model, "
-            "or training.validate_every"
-        )
+    """At the end of a run that a lower rate would not help."""
+    if not (progress.best_flaw and settings.check_learning and progress.step >= FEWEST_STEPS):
+        return
+    advice = progress.advice or (
+        "Check that the validation data is like the training data; "
+        "then give more data, a smaller model, or training.validate_every"
+    )
+    flaw = f"even at step {progress.best_step}, {progress.best_flaw}"
+    raise RunError(f"training gave no useful model: {flaw}. {advice}")
 
 
 def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:

@@ -168,7 +168,7 @@ class Resumed(Start):
         self.model = load_checkpoint(self.folder.last, training=True)
         with reading(f"the checkpoint {self.folder.last}"):
             self.progress = TypeAdapter(Progress).validate_python(self.model.progress)
-        if self.progress.validations and not self.folder.best.exists():
+        if self.progress.best_step and not self.folder.best.exists():
             self._forget_best()
 
     def _forget_best(self) -> None:

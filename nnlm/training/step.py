@@ -60,6 +60,12 @@ def training_chunker(
     )
 
 
+def epoch_frames(config: Config, parts: Sequence[AlignedExamples]) -> list[int]:
+    """What each corpus of `data.train` gives an epoch."""
+    corpora = config.data.training.values()
+    return [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
+
+
 def training_source(
     graph: Graph,
     parts: Sequence[AlignedExamples],

@@ -31,10 +31,11 @@ GOOD_FOR = {
     "detect": {"checkpoint": "detector", "data": "sound.wav", "output": "new.txt"},
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
-    "prepare table": {"inputs": "table.csv"},
+    "prepare text": {"output": "new.h5"},
+    "prepare table": {"inputs": "table.csv", "output": "new.h5"},
     "rescore": {"output": "new.txt"},
-    "prepare audio": {"inputs": "sound.wav"},
-    "prepare kaldi": {"inputs": "features.ark"},
+    "prepare audio": {"inputs": "sound.wav", "output": "new.h5"},
+    "prepare kaldi": {"inputs": "features.ark", "output": "new.h5"},
 }
 TAKE_CTC = {"align", "decode"}
 TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model

@@ -223,6 +223,8 @@ def test_a_cased_recognizer_gets_its_hotwords_as_typed():
         "<eps> 0\na 1\nb 2\nzebra 3\n#0 4\n",
         "a b zebra",
         "# animals\na, b,zebra\n",
+        ";;; A header of many words\nA  AH0\nB  B IY1\nZEBRA  Z IY1 B R AH0\n",
+        "<unk>\na\t/\u0259/\nb\t/bi/\nzebra\t/zibr\u0259/\n\u4f60\u597d ni3 hao3\n",
         "A  AH0\nB  B IY1\nZEBRA  Z IY1 B R AH0\n",
         "a 1.0 ah_S\nb 0.5 b_B iy_E\nzebra 1.0 z_B iy_I b_I r_I ah_E\n",
         "a ▁a\nb ▁ b\nzebra ▁zebra\n",
@@ -422,7 +424,7 @@ def test_a_model_in_another_case_is_refused(trained):
         (["--ngram-weight", "0.5"], "needs --lm and --ngram"),
         (["--ctm", "./best"], "two outputs"),
         (["--ctm", "-", "--json"], "standard output"),
-        (["--ctm", "scores.npz", "--frame-shift=10"], "also an input"),
+        (["--ctm", "tokens.txt", "--frame-shift=10"], "also an input"),
         (["--nbest", "ref"], "not a folder"),
     ],
 )

@@ -7,8 +7,12 @@ import kaldi_native_io
 import numpy as np
 import onnx
 import pytest
+import soundfile
+import soxr
 from onnx import helper, numpy_helper
 from series import noise, write_corpus
+
+from nnlm import load
 
 RECIPE = Path(__file__).parents[2] / "recipes/fireredvad"
 
@@ -63,5 +67,14 @@ def test_converted_models_equal_their_onnx_files_and_no_other(monkeypatch):
         write_network(network, looks_ahead=name == "offline")
         convert.convert(network, cmvn, RECIPE / f"{name}.yaml", checkpoint)
         compare.compare(network, cmvn, checkpoint, Path("speech.h5"), turns=1)
+        # Resampled audio must have the features of its 16-bit copy, or the upper band is far too faint.
+        narrow = np.random.default_rng(0).integers(-3000, 3000, 4000, np.int16)
+        soundfile.write("narrow.wav", narrow, 8000)
+        soundfile.write(
+            "wide.wav", np.rint(soxr.resample(np.float32(narrow), 8000, 16000)).astype(np.int16), 16000
+        )
+        with load(checkpoint, device="cpu", threads=1).open(["narrow.wav", "wide.wav"]) as corpus:
+            heard = np.concatenate(list(corpus.streams["features"].blocks())).reshape(2, -1, 80).mean(axis=1)
+        np.testing.assert_allclose(heard[0], heard[1], atol=0.1)
     with pytest.raises(SystemExit, match="differs"):
         compare.compare(Path("offline.onnx"), cmvn, checkpoint, Path("speech.h5"), turns=1)

@@ -9,7 +9,18 @@ from unittest import mock
 import numpy as np
 import pytest
 from pytest import approx
-from runs import CHAIN_PERPLEXITY, bits, evaluate, metrics, refusal, signal_in_step, train, train_arguments
+from runs import (
+    CHAIN_PERPLEXITY,
+    ONE_CORE,
+    bits,
+    evaluate,
+    metrics,
+    nnlm,
+    refusal,
+    signal_in_step,
+    train,
+    train_arguments,
+)
 from series import LINEAR, integers, noise, write_corpus, write_series
 
 from nnlm.data.batching.excerpts import Excerpts
@@ -64,6 +75,72 @@ def test_a_run_goes_back_to_its_best_model_and_still_resumes_to_the_bit(value, c
     assert [line["train_loss"] for line in metrics()] == [line["train_loss"] for line in metrics("whole")]
 
 
+def test_a_long_epoch_goes_back_only_to_its_last_scheduled_save():
+    settings = {"chunk_size": 4, "epochs": 1, "checkpoint_every": 20, "log_every": 30}
+    with spoiling(50, np.nan):
+        assert "going back to step 40" in train("output=whole", **settings).stderr
+        with signal_in_step(45, signal.SIGTERM):
+            train(code=143, **settings)
+        assert "going back to step 40" in train(**settings).stderr
+    assert bits("run") == bits("whole") and not Path("run/.interim.h5").exists()
+
+
+def write_noise(classes, name="train.h5", **more):
+    write_corpus(name, features=noise(1, 2, [len(each) for each in classes]), targets=classes, **more)
+
+
+def test_a_run_that_max_steps_stops_unlearned_fails_but_keeps_its_rate():
+    write_series("[{type: softmax}]")
+    write_noise(integers(0, 0, 2, [8] * 200))
+    assert "Raise training.max_steps" in train(max_steps=100, code=1).stderr
+    train(max_steps=110, check_learning=False)
+    assert [line["learning_rate"] for line in metrics()] == [0.003, 0.003]
+
+
+def test_a_retry_that_does_worse_ends_the_run_and_leaves_the_better_model():
+    lengths = [8] * 100
+    write_series(LINEAR, "none", features=noise(0, 2, lengths), targets=[x + 3 for x in noise(1, 1, lengths)])
+    log = train("data.valid=train.h5", optimizer="{learning_rate: 0.03, weight_decay: 0}", code=1).stderr
+    assert "A lower rate did worse" in log and log.count("going back") == 1
+    assert evaluate("run")["rmse"] < 1.05 < evaluate("run/last.h5")["rmse"]
+
+
+@pytest.mark.parametrize("kind", ["corpora", "rare", "masked"])
+def test_noise_fails_however_its_targets_are_spread(kind):
+    write_series("[{type: softmax}]")
+    labels, settings = np.zeros(200_000, int), []
+    if kind == "corpora":
+        write_noise([labels[:3000]]), write_noise([labels[:1000] + 1], "other.h5")
+        settings = ["data.train=[train.h5, other.h5]", "training.mode=streamed", "training.chunk_size=32"]
+    elif kind == "rare":
+        labels[100_000:100_040] = 1
+        write_noise([labels])
+    else:
+        labels[::2] = 1
+        write_noise([labels], train=[np.int8(np.arange(len(labels)) > 199_000)])
+    sizes = {} if settings else {"chunk_size": 1000, "mode": "streamed", "epochs": 1}
+    assert "its priors" in train(*settings, recoveries=0, code=1, **sizes).stderr
+
+
+def test_priors_go_by_the_weights_of_the_classes():
+    write_series("[{type: softmax}]")
+    for seed, name in enumerate(["train.h5", "valid.h5"]):
+        labels = np.int64(np.random.default_rng(seed).random(4000) < 0.03)
+        weights = {"weights": [1 + 29.0 * labels]} if name == "train.h5" else {}
+        write_corpus(
+            name, features=[noise(seed, 1, [4000])[0] + 2.5 * labels[:, None]], targets=[labels], **weights
+        )
+    settings = {"mode": "streamed", "chunk_size": 32, "optimizer": "{learning_rate: 0.05}"}
+    assert "finished" in train("data.valid=valid.h5", **settings).stderr
+
+
+def test_online_learning_may_follow_a_drift():
+    [x] = noise(0, 1, [600])
+    write_series(LINEAR, features=[x], targets=[x * np.linspace(-1, 1, 600)[:, None]])
+    log = train(batch_size=1, chunk_size=1, epochs=1, optimizer="{type: sgd, learning_rate: 0.05}").stderr
+    assert "finished" in log and "going back" not in log
+
+
 def test_without_validation_data_a_collapse_does_not_replace_the_model():
     with spoiling(50, 0):
         log = train("data.valid=null", epochs=3, recoveries=0, code=1).stderr
@@ -76,11 +153,17 @@ def test_a_run_that_learns_nothing_fails_and_names_the_priors_figure():
     for _ in range(2):
         result = train(code=1, **still)
         assert not result.stdout and "finished" not in result.stderr
+        assert "raise the learning rate" in result.stderr and "going back" not in result.stderr
     counts = Counter(Path("train.txt").read_text("utf-8").replace("\n", " </s> ").split())
     shares = np.array(list(counts.values())) / counts.total()
     named = float(result.stderr.rpartition("against ")[2].partition(")")[0])
     assert named == approx(np.exp(-shares @ np.log(shares)), rel=0.01)
     assert "finished" in train(check_learning=False, **still).stderr
+
+
+def test_what_a_failed_run_leaves_behind_says_so():
+    train(optimizer="{type: sgd, learning_rate: 1e30}", recoveries=1, code=1)
+    assert "has not learned" in nnlm("eval", "run/last.h5", *ONE_CORE).stderr
 
 
 def test_a_trial_is_not_failed_but_is_not_called_finished():
@@ -106,7 +189,7 @@ def test_a_model_that_only_memorizes_fails_without_a_retry():
     write_corpus("valid.h5", features=noise(2, 60, [400]), targets=integers(3, 0, 2, [400]))
     for _ in range(2):
         log = train("data.valid=valid.h5", epochs=30, validate_epochs=10, code=1).stderr
-        assert "on the validation data, the model is no better" in log and "going back" not in log
+        assert "on the validation data, the model is not clearly better" in log and "going back" not in log
 
 
 @pytest.mark.parametrize("output", ["mse", "mae", "softmax", "ctc"])
@@ -139,7 +222,7 @@ def test_excerpts_are_distinct_frames_in_their_order(seed):
             assert (frame < np.diff(self.offsets)[sequence]).all()
             return {"own": self.offsets[sequence] + frame, "other": self.offsets[sequence] + frame}
 
-    sample = Excerpts(Numbered(), frames=2048, places=16, may_cut=True)
+    sample = Excerpts([Numbered()], [1], frames=2048, places=16, may_cut=True)
     lengths = np.diff(sample.offsets)
     piece = np.repeat(np.arange(len(lengths)), lengths)
     sample.mismatched = ["other"]

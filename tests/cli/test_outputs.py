@@ -31,7 +31,7 @@ from speech import (
     write_utterances,
 )
 
-from nnlm import build
+from nnlm import InputError, build, load
 from nnlm.cli.main import main
 
 WRITERS = [command for command in commands_with("output") if command != "train"]  # whose output is a folder
@@ -280,3 +280,14 @@ def test_predicting_a_large_vocabulary_holds_few_frames_at_once(monkeypatch):
 @pytest.mark.parametrize("name", ["new.safetensors", "new.txt"])
 def test_a_corpus_does_not_take_the_suffix_of_another_format(name):
     assert "would hold a corpus" in refusal("prepare", "text", "train.txt", "-o", name)
+
+
+def test_models_and_data_do_not_replace_each_other(trained):
+    nnlm("prepare", "text", "train.txt", "-o", "corpus.h5")
+    assert "is a model" in refusal("prepare", "text", "train.txt", "-o", "run/best.h5")
+    model = load("run", device="cpu", threads=1)
+    for name in "corpus.h5", "run/last.h5":
+        with pytest.raises(InputError, match="would be replaced"):
+            model.save(name)
+    train("output=own", max_steps=1)
+    assert "would be replaced" in refusal("export", "own", "train.txt")

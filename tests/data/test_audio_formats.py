@@ -260,3 +260,14 @@ def test_floats_on_the_scale_of_integers_are_refused():
     found = prepared("audio a.wav").features["a"]
     np.testing.assert_allclose(found, features_of(sweep()) + np.log(16**2), atol=1e-3)
     assert "--keep-audio would clip" in refusal("audio a.wav --keep-audio")
+
+
+def test_an_mp3_whose_header_states_a_long_delay_is_whole():
+    """As after `ffmpeg -ss 2 -c copy`."""
+    encode("a.mp3", sweep(), "mp3", "libmp3lame")
+    data = bytearray(Path("a.mp3").read_bytes())
+    delays = data.index(b"Lav", data.index(b"Info")) + 21
+    data[delays : delays + 3] = (3567 << 12 | 2000).to_bytes(3, "big")
+    Path("cut.mp3").write_bytes(data)
+    found = prepared("audio a.mp3 cut.mp3").features
+    assert 0 < len(found["cut"]) < len(found["a"])

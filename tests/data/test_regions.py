@@ -11,6 +11,7 @@ from speech_rig import prepared, refusal
 from nnlm.data.speech.annotations import Annotations
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord, ctm_lines
+from nnlm.formats.event_files import event_line, events_header
 from nnlm.formats.regions import Part, read_regions
 
 PLAIN = "a 0.5 0.75 no\nb 0 0.3 yes\na 0.1 0.25 yes\n"
@@ -338,3 +339,23 @@ def test_keys_that_match_nothing_are_refused_even_when_skipping():
 def test_regions_go_with_no_other_targets():
     assert "only one of" in refusal("audio in --folder-labels --regions marks")
     assert "only with --regions" in refusal("audio in --region-label speech")
+
+
+def test_files_that_may_count_channels_differently_are_refused():
+    soundfile.write("call.wav", np.random.default_rng(0).uniform(-0.5, 0.5, (8000, 2)), 8000)
+    written("call 1 0 1 x", "one"), written("other 0 0 1 x", "zero")
+    assert "counts channels from 0" in refusal("audio call.wav --channel 0 --regions one --regions zero")
+
+
+def test_a_silent_recordings_own_file_of_labels_may_be_empty():
+    for name, text in ("loud", "0\t1\tx\n"), ("quiet", ""):
+        soundfile.write(f"{name}.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 8000), 8000)
+        written(text, f"{name}.lab")
+    found = frame_labels("loud.wav quiet.wav --regions *.lab")
+    assert found == {"loud": runs(("x", 98)), "quiet": runs(("", 98))}
+
+
+@pytest.mark.parametrize("form", ["plain", "csv", "tsv"])
+def test_events_whose_key_looks_like_a_comment_are_read_back(form):
+    text = events_header(form) + event_line(form, "#a", (1, 2, "x", 0.5), None)
+    assert [region[:3] for region in read_regions(written(text))["#a"]] == [(1, 2, "x")]

@@ -211,7 +211,11 @@ class AlignedExamples:
             made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
             for key in (key for key in made if made[key] != wanted.get(key, made[key])):
                 cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
-                raise self._error(name, f"{cause}; prepare it alike, or give the recordings themselves")
+                option = key.replace("_", "-")
+                option = option if wanted[key] is not False else f"no-{option}"
+                raise self._error(
+                    name, f"{cause}; prepare it alike (--{option}), or give the recordings themselves"
+                )
         self._match_columns(name)
 
     def _match_columns(self, name: str) -> None:
@@ -313,7 +317,10 @@ class AlignedExamples:
 
 
 def longest_transcript(examples: Examples) -> int | None:
-    examples = examples.source if isinstance(examples, Excerpts) else examples
+    if isinstance(examples, Excerpts):
+        return max(
+            (each for each in map(longest_transcript, examples.parts) if each is not None), default=None
+        )
     transcripts = examples.transcripts.values() if isinstance(examples, AlignedExamples) else ()
     return max((each.longest for each in transcripts), default=None)
 

@@ -1,4 +1,4 @@
-"""A small, fixed sample of a corpus."""
+"""A small, fixed sample of one or several corpora."""
 
 from collections.abc import Sequence
 from typing import Any, final
@@ -8,56 +8,64 @@ from numpy.typing import NDArray
 
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
+from nnlm.data.batching.mixture import Joined, Runs
 from nnlm.data.corpus.schema import MASKS, training_mask
 
-_LONGEST = 1 << 12  # frames of one sequence
+_LONGEST_WHOLE, _PIECE = 1 << 12, 1 << 9  # frames. Of a longer sequence, only pieces are taken
 _MISMATCHED_FRAMES = 32  # that stay together, so that they still look like real input
+
+
+def _pieces(offsets: Indices, frames: int, places: int, may_cut: bool) -> Indices:
+    """[2, pieces]: starts and stops, counted in the corpus. At each place, some neighbouring sequences."""
+    total, random = int(offsets[-1]), np.random.default_rng(0)
+    stretch = -(-min(frames, total) // places)
+    marks = np.arange(places) * total // places
+    marks += random.integers(max(1, total // places - stretch), size=places)
+    found = set()
+    for mark in marks.tolist():
+        first = np.searchsorted(offsets, mark, side="right") - 1
+        for sequence in range(first, np.searchsorted(offsets[:-1], mark + stretch)):
+            start, stop = offsets[sequence : sequence + 2].tolist()
+            if may_cut and stop - start > _LONGEST_WHOLE:
+                start += max(0, mark - start) // _PIECE * _PIECE
+                stop = min(stop, start + _PIECE)
+            if stop > start:
+                found.add((start, stop))
+    # Long sequences overshoot their stretches, so only some are kept.
+    shuffled = random.permutation(sorted(found))
+    lengths = shuffled[:, 1] - shuffled[:, 0]
+    return np.sort(shuffled[np.cumsum(lengths) - lengths < 2 * frames], axis=0).T
 
 
 @final
 class Excerpts:
-    """About `frames` frames, in stretches of whole sequences from `places` places spread over the corpus.
+    """About `frames` frames, from `places` places spread over the parts, each of which has its share.
 
     A long sequence is cut only if `may_cut`. The only mask is `train`. The streams that `mismatched` names
     come from other frames of the sample than the rest do.
     """
 
-    def __init__(self, source: Examples, frames: int, places: int, may_cut: bool) -> None:
-        self.source = source
+    def __init__(
+        self, parts: Sequence[Examples], shares: Sequence[float], frames: int, places: int, may_cut: bool
+    ) -> None:
+        self.parts = parts
         self.mismatched: Sequence[str] = ()
-        bounds, random = source.offsets, np.random.default_rng(0)
-        total = int(bounds[-1])
-        stretch = -(-min(frames, total) // places)
-        marks = np.arange(places) * total // places
-        marks += random.integers(max(1, total // places - stretch), size=places)
-        starts: set[int] = set()  # each piece's first frame, counted in the corpus
-        for mark in marks.tolist():
-            first = np.searchsorted(bounds, mark, side="right") - 1
-            for sequence in range(first, np.searchsorted(bounds[:-1], mark + stretch)):
-                skipped = max(0, mark - bounds[sequence]) // _LONGEST * _LONGEST if may_cut else 0
-                if bounds[sequence + 1] > bounds[sequence]:
-                    starts.add(int(bounds[sequence] + skipped))
-        self._starts = np.array(sorted(starts))
-        self._sequences = np.searchsorted(bounds, self._starts, side="right") - 1
-        lengths = np.minimum(bounds[self._sequences + 1] - self._starts, _LONGEST if may_cut else total)
-        # Long sequences overshoot their stretches, so only some are kept.
-        order = random.permutation(len(lengths))
-        kept = np.sort(order[np.cumsum(lengths[order]) - lengths[order] < 2 * frames])
-        self._starts, self._sequences = self._starts[kept], self._sequences[kept]
-        self.offsets: Indices = np.append(0, np.cumsum(lengths[kept]))
-        self._shifts = random.integers(self.offsets[-1], size=self.offsets[-1] // _MISMATCHED_FRAMES + 1)
+        runs = []
+        for index, (part, share) in enumerate(zip(parts, shares, strict=True)):
+            own = _pieces(part.offsets, max(1, round(share * frames)), max(1, round(share * places)), may_cut)
+            runs.append(np.vstack([np.full(own.shape[1], index), own]))
+        self._joined = Joined(parts, Runs(*np.hstack(runs)))
+        self.offsets: Indices = self._joined.offsets
+        total = self.offsets[-1]
+        self._shifts = np.random.default_rng(0).integers(total, size=total // _MISMATCHED_FRAMES + 1)
 
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
-        rows = self.offsets[sequence] + frame
-        streams = self._read(rows)
+        streams = self._joined.fetch(sequence, frame)
         if self.mismatched:
-            others = self._read((rows + self._shifts[rows // _MISMATCHED_FRAMES]) % self.offsets[-1])
+            rows = self.offsets[sequence] + frame
+            rows = (rows + self._shifts[rows // _MISMATCHED_FRAMES]) % self.offsets[-1]
+            other = np.searchsorted(self.offsets, rows, side="right") - 1
+            others = self._joined.fetch(other, rows - self.offsets[other])
             streams |= {name: others[name] for name in self.mismatched}
         trained = training_mask({name: streams.pop(name) for name in MASKS if name in streams})
         return streams if trained is None else streams | {"train": trained}
-
-    def _read(self, rows: Indices) -> dict[str, NDArray[Any]]:
-        piece = np.searchsorted(self.offsets, rows, side="right") - 1
-        sequence = self._sequences[piece]
-        first = self._starts[piece] - self.source.offsets[sequence]
-        return self.source.fetch(sequence, first + rows - self.offsets[piece])

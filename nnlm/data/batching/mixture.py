@@ -16,7 +16,7 @@ from nnlm.errors import InputError
 RUN_FRAMES = 1 << 11
 
 
-class _Runs(NamedTuple):
+class Runs(NamedTuple):
     """Each is [runs]. Frames are counted within each run's own corpus."""
 
     corpus: Indices
@@ -67,8 +67,12 @@ class _Cycle:
 class Joined:
     """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
 
-    def __init__(self, parts: Sequence[Examples], runs: _Runs, empty: dict[str, NDArray[Any]]) -> None:
-        self._parts, self._corpus, self._empty = parts, runs.corpus, empty
+    def __init__(self, parts: Sequence[Examples], runs: Runs) -> None:
+        self._parts, self._corpus = parts, runs.corpus
+        nothing = np.empty(0, np.int64)
+        fetched = [part.fetch(nothing, nothing) for part in parts]
+        # These have a type that holds every part's values.
+        self._empty = {name: np.concatenate([each[name] for each in fetched]) for name in fetched[0]}
         # For each run: the sequence that it starts in, the frame where it does, and how many it touches.
         self._first, self._skipped, counts = np.zeros((3, len(runs.corpus)), np.int64)
         for index, part in enumerate(parts):
@@ -123,10 +127,6 @@ class Mixture:
             for index, (part, weight) in enumerate(zip(parts, weights, strict=True))
         ]
         self._check_every_epoch_has_frames()
-        nothing = np.empty(0, np.int64)
-        fetched = [part.fetch(nothing, nothing) for part in parts]
-        # These have a type that holds every part's values.
-        self._empty = {name: np.concatenate([each[name] for each in fetched]) for name in fetched[0]}
         self._chunker = lru_cache(1)(lambda epoch: chunker(self.examples(epoch)))
 
     def count(self, epoch: int) -> int:
@@ -153,4 +153,4 @@ class Mixture:
             runs.append(np.stack([np.full(len(starts), index), starts, stops]))
             places.append((random.permutation(len(starts)) + random.random(len(starts))) / len(starts))
         order = np.argsort(np.concatenate(places), kind="stable")
-        return Joined(self._parts, _Runs(*np.concatenate(runs, axis=1)[:, order]), self._empty)
+        return Joined(self._parts, Runs(*np.concatenate(runs, axis=1)[:, order]))

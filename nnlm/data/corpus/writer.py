@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from nnlm.data.corpus.growing import append_rows, growing_dataset
 from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.text.units import format_version
+from nnlm.errors import InputError
 from nnlm.formats.suffixes import HDF5, check_suffix
-from nnlm.hdf5 import write_hdf5
+from nnlm.hdf5 import stated_format, write_hdf5
 from nnlm.outputs import check_hdf5_output
 
 
@@ -42,6 +43,8 @@ class CorpusWriter:
     def __enter__(self) -> Self:
         check_hdf5_output(self._path)
         check_suffix(self._path, "a corpus", *HDF5)
+        if stated_format(self._path):
+            raise InputError(f"{self._path} is a model, and would be replaced; give the output another name")
         with ExitStack() as stack:
             self._file = stack.enter_context(write_hdf5(self._path))
             self._file.attrs.update(self._attributes)

@@ -82,9 +82,16 @@ class Annotations:
     ) -> None:
         self.name, self._one_label, self._gap = ", ".join(map(display_name, paths)), one_label, gap
         self._regions: dict[str, list[Region]] = {}
-        for file in plain_files(paths):
-            for key, regions in read_regions(file).items():
+        self._files_by_origin: dict[bool, Path] = {}  # by whether they have a channel 0
+        files = list(plain_files(paths))
+        for file in files:
+            found = read_regions(file, may_be_empty=len(files) > 1)  # as a silent recording's own file is
+            for key, regions in found.items():
                 self._regions.setdefault(key, []).extend(regions)
+            if numbers := {
+                each.channel for own in found.values() for each in own if each.channel.isdecimal()
+            }:
+                self._files_by_origin["0" in numbers] = file
         given = (each.label for regions in self._regions.values() for each in regions)
         spellings = common_spellings(given, {*known, background, *_NOT_MARKED})
         for regions in self._regions.values():
@@ -181,6 +188,11 @@ class Annotations:
     def _on_channel(self, regions: list[Region], channel: int | None) -> list[Region]:
         if channel is None or not any(each.channel for each in regions):
             return regions
+        if len(self._files_by_origin) > 1:
+            raise InputError(
+                f"{self._files_by_origin[True]} counts channels from 0, and {self._files_by_origin[False]} "
+                "may count them from 1; number them from 1 in all files, as NIST does"
+            )
         if channel not in self._channels.values():
             raise InputError(
                 f"the audio's channel {channel} is heard, which NIST's formats call {channel + 1}, but "

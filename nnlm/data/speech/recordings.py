@@ -91,7 +91,8 @@ def _recordings(
         case Kind.OTHER:
             raise InputError(
                 f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "
-                f"'key path' with paths from the working directory, {Path.cwd()}"
+                f"'key path' with paths from the working directory, {Path.cwd()}. "
+                "If it holds labels, put their pattern in quotes"
             )
         case _:
             raise InputError(f"{source.name} is {source.kind.value}, not audio; use 'nnlm prepare kaldi'")

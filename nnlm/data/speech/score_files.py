@@ -128,6 +128,10 @@ def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) ->
         if path.suffix.lower() == ".npz":
             yield from _npz(path, problems)
             continue
+        if path.suffix.lower() == ".npy":
+            raise InputError(
+                f"{path} holds an array without a key; save it with numpy.savez(FILE, KEY=scores)"
+            )
         with open_sources([path], "features", allow_pipes) as (source,):
             if not source.kind.is_features:
                 raise InputError(f"{source.name} holds no scores; with --tokens, give .npz, ark, scp or HDF5")

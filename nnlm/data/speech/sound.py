@@ -125,7 +125,9 @@ class _Clock:
         if jump < 0 and (self._is_ogg or stated <= self._first + jitter):  # another file was joined on
             self._first, self._origin = stated, stated - expected
             return expected
-        if self._is_mp4 and expected:  # the format has no gaps, only packets that claim to be long
+        if (
+            self._is_mp4 and expected and jump > 0
+        ):  # the format has no gaps, only packets that claim to be long
             raise BadUtterance(
                 f"at {expected / self._rate:.2f} s, {jump / self._rate:.2f} s of its audio are missing; "
                 "to fill them with silence, convert it with `ffmpeg -af aresample=async=1`"
@@ -195,6 +197,8 @@ class Sound:
         elif kind == "mp3":
             frame_samples = 1152 if self.rate >= 32_000 else 576
             self._fewest_samples = (self._window.mp3.frames - _MP3_PADDING_FRAMES) * frame_samples
+            if stated:  # which leaves out the delay and padding that the header gives, as after a cut
+                self._fewest_samples = min(self._fewest_samples, stated - 2 * frame_samples)
 
     def measure(self) -> int:
         """The number of samples. If the header lacks it, they are decoded once, into a temporary file."""

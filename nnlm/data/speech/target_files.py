@@ -26,6 +26,8 @@ _MOST_FOLDERS = 8
 def find_table_files(path: Path) -> list[Path]:
     """The path itself or, if there is no such file, those that match it as a pattern: `ali.*.gz`."""
     location = split_specifier(path)[1]
+    if location and Path(location).is_dir():
+        raise InputError(f"{location} is a folder; give its files as a pattern in quotes: '{location}/*.txt'")
     if location == STDIN or is_command(location) or Path(location).exists():
         return [path]
     prefix = str(path).rpartition(location)[0]

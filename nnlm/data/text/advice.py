@@ -9,14 +9,9 @@ from typing import final
 
 from nnlm.data.text.units import UNSPACED, Units
 from nnlm.errors import InputError
-from nnlm.formats.text import UNKNOWN
+from nnlm.formats.text import UNKNOWN, UNSPACED_SCRIPT
 
 _OTHER_SPACE = re.compile(r"[^\S\x00-\x7f]|\u200b")
-UNSPACED_SCRIPT = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
-    "\u3040-\u30ff\uff66-\uff9f"  # kana
-    "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"  # Han
-)
 _UNKNOWN_SPELLING = re.compile(r"<(unk|unknown|oov)>|\[(unk|unknown|oov)\]", re.IGNORECASE)
 _LONG_WORD = 6  # characters; in those scripts, words are shorter on average
 _LONG_LINE = 4  # characters; shorter lines may be a list of words

@@ -23,7 +23,9 @@ def _spelled(phrase: str, alphabet: Alphabet) -> Words:
     odd = next((word for word in words if not alphabet.can_spell(word)), None)
     if words and odd is None:
         return words
+    lacking = "".join(dict.fromkeys(each for each in odd or "" if not alphabet.can_spell(each)))
     fix = f"write {odd!r:.60} in its letters" if odd else "give some words"
+    fix += f", without {lacking!r:.20}" if lacking and lacking != odd else ""
     if odd and any(map(str.isdigit, odd)):
         fix = "write a number as it is spoken, and a boost after a colon, as in 'route sixty six :2.5'"
     raise InputError(f"the symbols of {alphabet.source} cannot spell the hotword {phrase!r:.100}; {fix}")
