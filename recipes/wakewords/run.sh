@@ -10,7 +10,7 @@ extras=(plot speech)
 # shellcheck source=recipes/common.sh
 . "$(dirname "$0")/../common.sh"
 here=$root/recipes/wakewords
-threshold=0.86 # the lowest without a false alarm on the validation set
+threshold=0.86 # set on the validation set
 
 if [ "$stage" -le 0 ]; then
   mkdir -p "$out/more-speech"
