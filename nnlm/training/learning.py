@@ -131,8 +131,9 @@ class LearningCheck:
         if has_learned and valid_gain >= CLEAR_GAIN:
             return Standing(gain=valid_gain)
 
-        gain = _gain(running, self._prior_loss) if self._is_online else 0.0
-        if gain < CLEAR_GAIN and self._prior_loss and (loss := self.sample_loss()) is not None:
+        # The running loss is of other frames each time, so it can spare a run, but sets no mark to fall from.
+        is_tracking, gain = self._is_online and _gain(running, self._prior_loss) >= CLEAR_GAIN, 0.0
+        if not is_tracking and self._prior_loss and (loss := self.sample_loss()) is not None:
             gain = _gain(loss, self._prior_loss)
             if gain < LEAST_GAIN and valid_gain < CLEAR_GAIN:
                 blown_up = start is not None and loss > _BLOWN_UP * max(self._prior_loss, start)

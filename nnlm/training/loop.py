@@ -330,7 +330,7 @@ class Trainer:
         line = f"train loss {totals.mean_loss:.5g}{validation.line}"
         log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
         progress.has_interim = False  # from here on, finite weights are not good enough
-        if not standing.fits and self._has_clearly_learned():
+        if not standing.fits and self._has_clearly_learned() and progress.step >= SETTLING_STEPS:
             raise Setback(f"training collapsed at step {progress.step}: {standing.flaw}")
         is_over = progress.epoch >= self.settings.epochs
         if standing.blown_up and progress.step >= (SETTLING_STEPS if is_over else FEWEST_STEPS):

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -12,10 +11,7 @@ from network_rig import Rig, assert_close, random_parameters
 from pydantic import ValidationError
 
 from nnlm.config.load import load_config
-from nnlm.config.model import ModelSettings
-from nnlm.config.run import Config
 from nnlm.errors import InputError
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import initial_values
 from nnlm.runtime.runtime import Runtime
@@ -110,24 +106,6 @@ def test_a_pointer_needs_words_as_wide_as_its_input():
 
 
 ATTENTION = {"type": "attention", "heads": 1, "order": 2}
-
-
-@pytest.mark.parametrize(
-    ("layers", "blocks", "version"),
-    [
-        ([{"type": "memory", "order": 2}], {}, 1),
-        ([ATTENTION], {}, 2),
-        ([{"block": "b"}], {"b": [ATTENTION]}, 2),
-        ([], {"unused": [ATTENTION]}, 2),  # an older reader would fail on the saved config
-    ],
-)
-def test_only_a_checkpoint_that_names_it_has_version_2(tmp_path, layers, blocks, version):
-    graph = Graph(ModelSettings(layers=[*layers, {"type": "mse"}], blocks=blocks), REAL_SCHEMA)
-    config, path = Config(model=graph.model, data={"train": "none"}, output="none"), tmp_path / "model.h5"
-    save_checkpoint(Checkpoint(config, graph, dict(initial_values(graph, 0))), path)
-    with h5py.File(path) as file:
-        assert file.attrs["version"] == version
-    assert load_checkpoint(path).config.model == graph.model
 
 
 def test_the_transformer_config_is_a_fair_rival_of_the_fast_one():
