@@ -3,38 +3,42 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nnlm.errors import InputError, RunError
+from nnlm.errors import InputError as InputError
+from nnlm.errors import RunError as RunError
 
-if TYPE_CHECKING:
-    from nnlm.api import Cache, Dynamic, Model, Ngram, State, build, load, train
-    from nnlm.api.decoder import Decoder
-    from nnlm.api.detector import Detector
-    from nnlm.decoding.detection.events import Event
+if TYPE_CHECKING:  # an editor reads these; a running program imports each name when it first uses it
+    from nnlm.api.decoder import Decoder as Decoder
+    from nnlm.api.detector import Detector as Detector
+    from nnlm.api.model import Model as Model
+    from nnlm.api.model import load as load
+    from nnlm.api.training import build as build
+    from nnlm.api.training import train as train
+    from nnlm.detection.events import Event as Event
+    from nnlm.lm.cache import Cache as Cache
+    from nnlm.lm.dynamic.settings import Dynamic as Dynamic
+    from nnlm.lm.ngram import Ngram as Ngram
+    from nnlm.runtime.stepping import State as State
 
-__all__ = [
-    "Cache",
-    "Decoder",
-    "Detector",
-    "Dynamic",
-    "Event",
-    "InputError",
-    "Model",
-    "Ngram",
-    "RunError",
-    "State",
-    "build",
-    "load",
-    "train",
-]
-_HOMES = {
-    "Decoder": "nnlm.api.decoder",
-    "Detector": "nnlm.api.detector",
-    "Event": "nnlm.decoding.detection.events",
+_MODULES = {
+    "api.decoder": ["Decoder"],
+    "api.detector": ["Detector"],
+    "api.model": ["Model", "load"],
+    "api.training": ["build", "train"],
+    "detection.events": ["Event"],
+    "lm.cache": ["Cache"],
+    "lm.dynamic.settings": ["Dynamic"],
+    "lm.ngram": ["Ngram"],
+    "runtime.stepping": ["State"],
 }
 
+if not TYPE_CHECKING:  # or a misspelled name would pass as Any
+    __all__ = ["InputError", "RunError", *(name for names in _MODULES.values() for name in names)]
 
-def __getattr__(name: str) -> Any:
-    """The API is imported on first use, so that the command starts quickly."""
-    if name not in __all__:
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"nnlm.{module}"), name)
         raise AttributeError(f"module 'nnlm' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES.get(name, "nnlm.api")), name)
+
+    def __dir__() -> list[str]:
+        return __all__

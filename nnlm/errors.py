@@ -2,15 +2,17 @@
 
 import difflib
 import importlib
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 KENLM_COMPILES = sys.version_info < (3, 13)  # as the extra `ngram` says
 
 
 class InputError(ValueError):
-    """The user's input is wrong. The message names the file, line or key, the cause and the mend."""
+    """The user's input is wrong. The message names the file, line or key, the cause and the fix."""
 
 
 class RunError(RuntimeError):
@@ -23,6 +25,29 @@ class Interrupted(Exception):
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f"`{name}`" if value is None else f"`{name}={value!r}`"
+
+
+_spell_option: Callable[[str, object], str] = _as_keyword
+
+
+def option(name: str, value: object = None) -> str:
+    """Name a request's field in a message: `skip_bad=True` to Python, and --skip-bad to the shell."""
+    return _spell_option(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+@contextmanager
+def spelling_options(spell: Callable[[str, object], str]) -> Iterator[None]:
+    """The command line runs in this block, so that messages from all its threads show flags."""
+    global _spell_option
+    before, _spell_option = _spell_option, spell
+    try:
+        yield
+    finally:
+        _spell_option = before
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -39,18 +40,18 @@ class _Ledger:
     outputs: dict[_FileId, object] = field(default_factory=dict)
 
 
-_ledger: _Ledger | None = None  # not a context variable, since a command's threads must see it too
+# A job's own threads must run in a copy of its context, so that they see this too.
+_ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
 
 
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
-    """Around a command. Whichever is opened first, no file can then be both an input and an output."""
-    global _ledger
-    _ledger = _Ledger()
+    """Around a job. Whichever is opened first, no file can then be both an input and an output."""
+    token = _ledger.set(_ledger.get() or _Ledger())
     try:
         yield
     finally:
-        _ledger = None
+        _ledger.reset(token)
 
 
 def _file_id(source: "os.PathLike[str] | str | IO[Any]") -> _FileId | None:
@@ -68,18 +69,18 @@ def _both(output: object) -> InputError:
 
 def note_input(path: Path | str) -> None:
     """Every reader calls this before it opens a file. `-` is standard input."""
-    if _ledger and (file := _file_id(sys.stdin if str(path) == "-" else path)):
-        if file in _ledger.outputs:
-            raise _both(_ledger.outputs[file])
-        _ledger.inputs[file] = path
+    if (ledger := _ledger.get()) and (file := _file_id(sys.stdin if str(path) == "-" else path)):
+        if file in ledger.outputs:
+            raise _both(ledger.outputs[file])
+        ledger.inputs[file] = path
 
 
 def note_output(path: Path) -> None:
     """`open_output` does this itself. Call it earlier to refuse before any long work."""
-    if _ledger and (file := _file_id(sys.stdout if path == STDOUT else path)):
-        if file in _ledger.inputs:
+    if (ledger := _ledger.get()) and (file := _file_id(sys.stdout if path == STDOUT else path)):
+        if file in ledger.inputs:
             raise _both(path)
-        _ledger.outputs[file] = path
+        ledger.outputs[file] = path
 
 
 def _descriptor(path: Path) -> int | None:
@@ -220,7 +221,7 @@ def open_folder(folder: Path, names: Collection[str]) -> Iterator[dict[str, IO[b
         yield {name: stack.enter_context(open_output(folder / name)) for name in names}
     kept = set(names)
     for name in (earlier - kept) & _written_here(folder):
-        if _ledger and _file_id(folder / name) in _ledger.inputs:
+        if (ledger := _ledger.get()) and _file_id(folder / name) in ledger.inputs:
             kept.add(name)
         else:
             (folder / name).unlink()

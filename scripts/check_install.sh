@@ -32,7 +32,7 @@ wheel=$(echo "$work"/nnlm-*.whl)
 
 create() { micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"; }
 install() { "$prefix/bin/python" -m pip install --quiet --no-compile "$@"; }
-compare() { NNLM_BIN=$prefix/bin .venv/bin/pytest -p no:cacheprovider tests/cli/installed.py "$@"; }
+compare() { NNLM_BIN=$prefix/bin .venv/bin/pytest -p no:cacheprovider tests/system/installed.py "$@"; }
 uv() { # pip can choose neither the lowest versions nor another processor's dependencies
   [ -d "$work/uv" ] || .venv/bin/pip install --quiet --target "$work/uv" uv
   "$work/uv/bin/uv" "$@"

@@ -46,8 +46,8 @@ read -ra races <<<"${BENCHMARK:-ptb-fast ptb-nce 80k-nce --precision bfloat16 --
 run_stage() {
     case $1 in
         rivals) TORCHINDUCTOR_COMPILE_THREADS=1 "${benchmark[@]}" "${races[@]}" ;;
-        commands) "${pytest[@]}" --numprocesses 2 tests/cli/test_on_cuda.py ;;
-        tests) "${pytest[@]}" --numprocesses auto --maxprocesses 12 tests/backend tests/network ;;
+        commands) "${pytest[@]}" --numprocesses 2 tests/system/test_on_cuda.py ;;
+        tests) "${pytest[@]}" --numprocesses auto --maxprocesses 12 tests/{backend,layers,network,optim,runtime} ;;
         tailored)
             NNLM_CUDA_TAILOR_AFTER=0 "${pytest[@]}" --numprocesses auto --maxprocesses 12 \
                 tests/backend/test_fusion.py tests/network/test_steps.py

@@ -1,14 +1,16 @@
 """The devices that tests run on, and the folders that they work in."""
 
 import importlib.util
+import shutil
 import sys
+from contextlib import chdir
 from types import ModuleType
 
 import numpy as np
 import pytest
 from cuda_twin import TwinDriver
 from operation_bench import Bench
-from runs import write_project
+from runs import train, write_project
 
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice, open_cuda
@@ -69,3 +71,18 @@ def project(tmp_path, monkeypatch):
     write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def _first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    write_project(folder)
+    with chdir(folder):
+        train()
+    return folder / "run"
+
+
+@pytest.fixture
+def trained(project, _first_run):
+    """The project's finished run."""
+    return shutil.copytree(_first_run, project / "run")

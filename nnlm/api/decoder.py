@@ -11,23 +11,23 @@ from numpy.typing import ArrayLike
 from nnlm.api.model import Model
 from nnlm.backend.device import HostArray
 from nnlm.data.speech.score_files import read_tokens
-from nnlm.decoding.align import ctc_output
-from nnlm.decoding.ctc.alphabet import WORD_START, Alphabet
-from nnlm.decoding.ctc.batch import answered, search_all
-from nnlm.decoding.ctc.beam import Beam, Search, Transcript
-from nnlm.decoding.ctc.hotwords import Hotwords
-from nnlm.decoding.ctc.language import Language
-from nnlm.decoding.ctc.scores import as_frames, log_posteriors, padding_start
-from nnlm.decoding.ctc.tally import References
-from nnlm.decoding.ctc.tuning import tuned_weights
-from nnlm.decoding.ctc.utterances import Utterance, replayable
-from nnlm.decoding.weights import Weights
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord
 from nnlm.layers.ctc import BLANK
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.word_steps import NetworkSteps, NgramSteps, WordModel
 from nnlm.metrics.errors import ErrorRules
+from nnlm.search.align import ctc_output
+from nnlm.search.ctc.alphabet import WORD_START, Alphabet
+from nnlm.search.ctc.batch import answered, search_all
+from nnlm.search.ctc.beam import Beam, Search, Transcript
+from nnlm.search.ctc.hotwords import Hotwords
+from nnlm.search.ctc.language import Language
+from nnlm.search.ctc.scores import as_frames, log_posteriors, padding_start
+from nnlm.search.ctc.tally import References
+from nnlm.search.ctc.tuning import tuned_weights
+from nnlm.search.ctc.utterances import Utterance, replayable
+from nnlm.search.weights import Weights
 
 Recognizer = Model | Sequence[str] | Mapping[str, int] | str | PathLike[str]
 

@@ -14,12 +14,12 @@ from nnlm.api.opening import Data, Paths, PreparedSpeech, as_paths
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
-from nnlm.decoding.detection.events import Event, EventFinder, Rules
-from nnlm.decoding.detection.listening import Hearing, Listener, Samples
-from nnlm.decoding.detection.outputs import Heard, detector_output, saved_frontend, shift_seconds
-from nnlm.decoding.detection.recordings import Detection
-from nnlm.decoding.detection.references import ClipReferences, References, TimedReferences
-from nnlm.decoding.detection.scoring import Scoring
+from nnlm.detection.events import Event, EventFinder, Rules
+from nnlm.detection.listening import Hearing, Listener, Samples
+from nnlm.detection.outputs import Heard, detector_output, saved_frontend, shift_seconds
+from nnlm.detection.recordings import Detection
+from nnlm.detection.references import ClipReferences, References, TimedReferences
+from nnlm.detection.scoring import Scoring
 from nnlm.errors import InputError, suggest
 from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.pcm import STDIN_KEY

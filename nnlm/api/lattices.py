@@ -7,15 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from nnlm.decoding.lattices.expansion import Limits
-from nnlm.decoding.lattices.rescoring import LatticeSet, Rescorer
-from nnlm.decoding.weights import Weights
 from nnlm.errors import InputError, suggest
 from nnlm.formats.ark_writer import parse_destination
 from nnlm.formats.kaldi_lattices import open_lattices, read_words
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.errors import ErrorRules, ErrorUnit
 from nnlm.runtime.runtime import Runtime
+from nnlm.search.lattice.expansion import Limits
+from nnlm.search.lattice.rescoring import LatticeSet, Rescorer
+from nnlm.search.weights import Weights
 
 Name: TypeAlias = str | PathLike[str]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -11,11 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from nnlm.api.requests.base import method_takes
+from nnlm.api.requests.inference import GenerateRequest
+from nnlm.api.requests.shared import NgramOptions
 from nnlm.api.turns import each_in_turn, in_turn
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
+from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
 from nnlm.errors import InputError, suggest
@@ -23,7 +28,7 @@ from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
 from nnlm.lm.dynamic.settings import Dynamic
-from nnlm.lm.interpolation import fitted_weight, interpolated
+from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
@@ -32,7 +37,8 @@ from nnlm.metrics.errors import ErrorRules, ErrorUnit
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
-from nnlm.network.checkpoint import Checkpoint
+from nnlm.network.checkpoint import Checkpoint, checkpoint_path
+from nnlm.network.model_files import load_model, save_model
 from nnlm.runtime import stepping
 from nnlm.runtime.predict import Prediction, at_input_rate, predictions
 from nnlm.runtime.runtime import Runtime
@@ -43,6 +49,8 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer
     from nnlm.api.opening import Data, Paths
     from nnlm.lm.dynamic.evaluator import DynamicEvaluator
+
+log = logging.getLogger(__name__)
 
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
@@ -87,8 +95,6 @@ class Model:
     @in_turn
     def save(self, path: str | PathLike[str]) -> None:
         """Write a checkpoint with the current parameters, or safetensors if the suffix says so."""
-        from nnlm.network.model_files import save_model
-
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
         if broken := [name for name in values if not np.isfinite(values[name]).all()]:
             raise InputError(f"'{broken[0]}' is not finite, so {path} would not load; give other parameters")
@@ -198,6 +204,19 @@ class Model:
             )
         return ngram.weight
 
+    def open_ngram(self, request: NgramOptions, mode: Mode | None) -> Ngram | None:
+        """The n-gram that a request mixes with this model, with its weight given or fitted."""
+        given = request.ngram
+        if given is None:
+            return None
+        self.runtime.language_output()  # refuse any other model before a long load
+        ngram = Ngram.of(given, request.ngram_weight, request.ngram_unk)
+        if not isinstance(given, Ngram):
+            JointVocabulary(self.graph.schema[TOKENS], ngram).warn_of_mismatch()
+        if request.ngram_fit:
+            log.info("n-gram weight: %.4f", self.fit_ngram(ngram, request.ngram_fit, mode=mode))
+        return ngram
+
     @in_turn
     def fit_cache(self, cache: Cache, data: Data, *, mode: Mode | None = None) -> None:
         """Set the cache's weight and sharpness to what gives this held-out text the lowest perplexity."""
@@ -291,21 +310,15 @@ class Model:
         """
         return stepping.step_many(self.runtime, symbols, states, targets, normalized)
 
-    def generate(
-        self,
-        count: int = 1,
-        *,
-        prompt: str = "",
-        seed: int | None = None,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        max_tokens: int = 200,
-    ) -> Iterator[str]:
+    @method_takes(GenerateRequest)
+    def generate(self, request: GenerateRequest) -> Iterator[str]:
         """Sampled sentences, as `nnlm generate` prints them."""
-        sampling, streamed = Sampling(temperature, top_k, top_p), self.config.training.mode == "streamed"
-        sentences = generate(self.runtime, streamed, prompt, sampling, seed, max_tokens)
-        return each_in_turn(islice(sentences, count), self.runtime.ops.lock)
+        sampling = Sampling(request.temperature, request.top_k, request.top_p)
+        streamed = self.config.training.mode == "streamed"
+        sentences = generate(
+            self.runtime, streamed, request.prompt, sampling, request.seed, request.max_tokens
+        )
+        return each_in_turn(islice(sentences, request.count), self.runtime.ops.lock)
 
     def predict(
         self,
@@ -332,7 +345,7 @@ class Model:
     ) -> Iterator[tuple[str, list[CtmWord]]]:
         """Each utterance's key, and its transcript's words with their times, as `nnlm align` finds them."""
         from nnlm.api.opening import SpeechOptions, open_for
-        from nnlm.decoding.align import align, ctc_output, frame_seconds
+        from nnlm.search.align import align, ctc_output, frame_seconds
 
         name, options = ctc_output(self.graph), SpeechOptions(**speech)
         if frame_shift is not None and not frame_shift > 0:
@@ -410,3 +423,21 @@ class Model:
                 f"{original} has changed since it was this model's validation set; name it as DATA"
             )
         raise InputError(f"the run's validation set, {original}, is no longer there; give DATA")
+
+
+def open_ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise InputError(f"dtype {dtype}: choose from float32, float64")
+    return Ops(open_device(device, threads), dtype)
+
+
+def load(
+    checkpoint: str | PathLike[str],
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    dtype: DTypeLike = "float32",
+) -> Model:
+    """A trained model, from a checkpoint, a run folder or nnlm's own safetensors."""
+    path = checkpoint_path(Path(checkpoint))
+    return Model(load_model(path), open_ops(device, threads, dtype), path)

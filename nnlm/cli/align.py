@@ -37,7 +37,7 @@ def align(
     Example:
       nnlm align exp/ctc data/test/wav.scp --references data/test/text -o test.ctm
     """
-    from nnlm.api import load
+    from nnlm.api.model import load
     from nnlm.formats.ctm import ctm_lines
 
     check_suffix(output, "CTM", ".ctm", ".txt")

@@ -18,10 +18,10 @@ from nnlm.outputs import is_stdout, open_output
 if TYPE_CHECKING:
     from nnlm.api.decoder import Decoder
     from nnlm.api.model import Model
-    from nnlm.decoding.ctc.alphabet import Alphabet
-    from nnlm.decoding.ctc.tally import References
-    from nnlm.decoding.ctc.utterances import Utterance
     from nnlm.metrics.errors import ErrorRules
+    from nnlm.search.ctc.alphabet import Alphabet
+    from nnlm.search.ctc.tally import References
+    from nnlm.search.ctc.utterances import Utterance
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ def decode(checkpoint: Path, data: tuple[Path, ...], **options: Any) -> None:
       nnlm decode --tokens tokens.txt test.npz --ref test.ref --lm exp/lm --tune dev.npz --tune-ref dev.ref
     """
     from nnlm.api.decoder import alphabet_of
-    from nnlm.decoding.ctc.tally import Tally
-    from nnlm.decoding.ctc.writing import Outputs, decode_set
     from nnlm.formats.nbest import open_nbest
     from nnlm.metrics.errors import ErrorRules
+    from nnlm.search.ctc.tally import Tally
+    from nnlm.search.ctc.writing import Outputs, decode_set
 
     check_options([checkpoint, *data], options)
     rules = ErrorRules(options["error_unit"], options["ignore"], options["fold_case"])
@@ -103,13 +103,13 @@ def decode(checkpoint: Path, data: tuple[Path, ...], **options: Any) -> None:
 
 
 def _references(path: Path | None, rules: "ErrorRules") -> "References | None":
-    from nnlm.decoding.ctc.tally import read_references
+    from nnlm.search.ctc.tally import read_references
 
     return read_references(path, rules) if path else None
 
 
 def _load(checkpoint: Path, options: Mapping[str, Any]) -> "Model":
-    from nnlm.api import load
+    from nnlm.api.model import load
 
     return load(checkpoint, device=options["device"], threads=options["threads"])
 
@@ -136,8 +136,8 @@ def _decoder(alphabet: "Alphabet", options: Mapping[str, Any]) -> "Decoder":
 def _utterances(
     model: "Model | None", alphabet: "Alphabet", data: Sequence[Path], options: Mapping[str, Any]
 ) -> "Iterator[Utterance]":
-    from nnlm.decoding.align import ctc_output
-    from nnlm.decoding.ctc.utterances import from_files, from_model
+    from nnlm.search.align import ctc_output
+    from nnlm.search.ctc.utterances import from_files, from_model
 
     if model is None:
         yield from from_files(
@@ -153,10 +153,10 @@ def _tune(
     decoder: "Decoder", model: "Model | None", references: "References", options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Set the decoder's weights, and return the tuning set's figures with them."""
-    from nnlm.decoding.ctc.tally import Tally
-    from nnlm.decoding.ctc.tuning import tuned_weights
-    from nnlm.decoding.ctc.utterances import replayable
-    from nnlm.decoding.ctc.writing import Outputs, decode_set
+    from nnlm.search.ctc.tally import Tally
+    from nnlm.search.ctc.tuning import tuned_weights
+    from nnlm.search.ctc.utterances import replayable
+    from nnlm.search.ctc.writing import Outputs, decode_set
 
     fixed = {name: options[name] for name in _WEIGHTS if options[name] is not None}
     tally = Tally(str(options["tune"]), references)
@@ -170,7 +170,7 @@ def _tune(
 
 
 def _frame_seconds(model: "Model | None", alphabet: "Alphabet", frame_shift: float | None) -> float:
-    from nnlm.decoding.align import frame_seconds
+    from nnlm.search.align import frame_seconds
 
     if model:
         return frame_seconds(model.graph, frame_shift)
@@ -189,6 +189,6 @@ def _frame_seconds(model: "Model | None", alphabet: "Alphabet", frame_shift: flo
 
 def _summary(report: Mapping[str, Any]) -> str:
     """That of `rescore`, with the weights that this command takes."""
-    from nnlm.decoding.nbest import summary
+    from nnlm.search.nbest import summary
 
     return summary({name: value for name, value in report.items() if name != "lm_cost_weight"})

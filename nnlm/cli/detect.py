@@ -16,8 +16,8 @@ from nnlm.signals import deferred_signals
 
 if TYPE_CHECKING:
     from nnlm.api.detector import Detector
-    from nnlm.decoding.detection.recordings import Detection
-    from nnlm.decoding.detection.scoring import Scoring
+    from nnlm.detection.recordings import Detection
+    from nnlm.detection.scoring import Scoring
 
 _PROBABILITY, _AMOUNT = FiniteRange(0, 1), FiniteRange(min=0)
 _RULES = "hysteresis", "min_duration", "min_gap", "background", "frame_shift"
@@ -153,8 +153,8 @@ def detect(
 
 
 def _detector(checkpoint: Path, options: Mapping[str, Any]) -> "Detector":
-    from nnlm.api import load
     from nnlm.api.detector import THRESHOLD, Detector
+    from nnlm.api.model import load
 
     model = load(checkpoint, device=options["device"], threads=options["threads"])
     rules, own = {name: options[name] for name in _RULES}, dict(options["threshold"])

@@ -115,7 +115,7 @@ def evaluate(
       nnlm eval exp/ptb ptb.test.txt --json
       nnlm eval exp/ctc data/test/wav.scp --references data/test/text
     """
-    from nnlm.api import load
+    from nnlm.api.model import load
 
     if options["ngram"] and options["cache"]:  # before either is fitted
         raise InputError("--ngram and --cache cannot be combined; give one of them")

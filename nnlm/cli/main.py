@@ -15,7 +15,7 @@ from nnlm.cli import (
     detect,
     evaluate,
     export,
-    generate,
+    inference,
     info,
     init,
     plot,
@@ -26,8 +26,9 @@ from nnlm.cli import (
     score,
     train,
 )
+from nnlm.cli.flags import flag
 from nnlm.cli.streams import discard, logging_to_stderr, prepare_streams, say
-from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.errors import InputError, Interrupted, RunError, spelling_options
 from nnlm.outputs import STDOUT, guarding_inputs, note_output
 from nnlm.signals import ending_at_once
 
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with logging_to_stderr(), ending_at_once(), guarding_inputs():
+            with logging_to_stderr(), ending_at_once(), guarding_inputs(), spelling_options(flag):
                 note_output(STDOUT)
                 super().invoke(ctx)
             sys.stdout.flush()
@@ -83,7 +84,7 @@ for _command in (
     evaluate.evaluate,
     score.score,
     rescore.rescore,
-    generate.generate,
+    inference.generate,
     predict.predict,
     decode.decode,
     align.align,

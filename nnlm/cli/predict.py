@@ -77,7 +77,7 @@ def predict(
       nnlm predict exp/ctc recordings/ -o - --format text
       nnlm predict exp/dfsmn feats.scp --input-rate -o ark:- | latgen-faster-mapped MDL FST ark:- ark:lat
     """
-    from nnlm.api import load
+    from nnlm.api.model import load
     from nnlm.export import predictions, speech_predictions
     from nnlm.formats.ark_writer import open_matrices, parse_destination
 

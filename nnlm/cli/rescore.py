@@ -103,11 +103,11 @@ def rescore(
       nnlm rescore exp/lm nbest/test --tune nbest/dev --also exp/backward --context
       nnlm rescore exp/lm lat.1.gz --words words.txt --acoustic-scale 0.1 --write-lattices new.gz
     """
-    from nnlm.api import load
-    from nnlm.decoding.nbest import summary
-    from nnlm.decoding.weights import Weights
+    from nnlm.api.model import load
     from nnlm.formats.ark_writer import parse_destination
     from nnlm.formats.suffixes import check_suffix
+    from nnlm.search.nbest import summary
+    from nnlm.search.weights import Weights
 
     given = {name: value for name in Weights._fields if (value := options.pop(name)) is not None}
     for name, value in (given | options).items():
@@ -175,11 +175,11 @@ def _list_job(
     **options: Any,
 ) -> tuple[_Job, bool]:
     """Also whether there are references."""
-    from nnlm.decoding import nbest as rescoring
-    from nnlm.decoding.list_costs import ListModel
     from nnlm.formats.lattice_files import holds_lattices
     from nnlm.formats.nbest import read_nbest
     from nnlm.metrics.errors import ErrorRules
+    from nnlm.search import nbest as rescoring
+    from nnlm.search.list_costs import ListModel
 
     if len(also_weight) not in (0, len(also)):
         raise InputError(

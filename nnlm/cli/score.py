@@ -49,7 +49,7 @@ def score(
     Example:
       nnlm score exp/lm nbest/text --keys --costs > costs.txt
     """
-    from nnlm.api import load
+    from nnlm.api.model import load
     from nnlm.formats.text import display_name, read_lines, split_words, without_markers
 
     if str(text) != "-" and not text.exists():

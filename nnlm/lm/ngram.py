@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from pathlib import Path
 from typing import Any, final
 
@@ -90,10 +91,25 @@ class Ngram:
         note_input(self.path)
         self._model, words = _open(self.path)
         self.words = frozenset(words) - {START, UNKNOWN}  # those that it predicts by name
-        if unknown != UNKNOWN and unknown not in self._model and unknown != "<UNK>":
-            raise InputError(f"{path} has no word '{unknown}'; give its own spelling of a literal {UNKNOWN}")
+        self._check_unknown()
         self.order: int = self._model.order
         self.is_closed: bool = self._model.score(UNKNOWN, bos=False, eos=False) < _CLOSED_BELOW
+
+    @staticmethod
+    def of(given: "Ngram | str | os.PathLike[str]", weight: float | None, unknown: str | None) -> "Ngram":
+        """A file's model, or an open one, which itself keeps its weight and its unknown word."""
+        ngram = given if isinstance(given, Ngram) else Ngram(given)
+        if weight is not None or unknown:
+            ngram = copy(ngram)
+            ngram.weight, ngram.unknown = ngram.weight if weight is None else weight, unknown or ngram.unknown
+            ngram._check_unknown()
+        return ngram
+
+    def _check_unknown(self) -> None:
+        if self.unknown not in (UNKNOWN, "<UNK>") and self.unknown not in self._model:
+            raise InputError(
+                f"{self.path} has no word '{self.unknown}'; give its own spelling of a literal {UNKNOWN}"
+            )
 
     def log_probs(self, sentences: Iterable[Sequence[str]]) -> HostArray:
         """Natural logs: of each sentence's words and then its `</s>`, end to end."""

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from nnlm.decoding.lattices.expansion import Limits, expand
-from nnlm.decoding.lattices.paths import ordered
 from nnlm.formats.lattice import FINAL, Lattice
 from nnlm.formats.lattice_files import read_lattices
+from nnlm.search.lattice.expansion import Limits, expand
+from nnlm.search.lattice.paths import ordered
 
 HYPOTHESES = 100
 NEVER = 10**6

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nnlm.decoding.nbest import gain_interval
 from nnlm.formats.nbest import read_sentences
 from nnlm.metrics.errors import edit_errors
+from nnlm.search.nbest import gain_interval
 
 
 def errors(references, path):

@@ -10,8 +10,8 @@ import numpy as np
 import nnlm
 from bench.remote import medians
 from nnlm.data.speech.score_files import read_tokens
-from nnlm.decoding.nbest import gain_interval
 from nnlm.metrics.errors import edit_errors
+from nnlm.search.nbest import gain_interval
 
 FRAME_SECONDS = 0.02
 BEAM, MARGIN = 32, 10.0  # nnlm's defaults

@@ -8,6 +8,8 @@ import pytest
 from runs import CHAIN_PERPLEXITY, WORDS, bits, evaluate, metrics, nnlm, refusal, report, train
 from safetensors import safe_open
 
+pytestmark = pytest.mark.usefixtures("project")
+
 SYMBOLS = len(WORDS) + 1
 HIDDEN_PARAMETERS = 4 * 8 + 2 * 8 * 16 + 16
 PARAMETERS = SYMBOLS * 8 + HIDDEN_PARAMETERS + SYMBOLS * 17

@@ -14,6 +14,8 @@ from nnlm.backend.cuda import open_cuda
 from nnlm.cli.main import main
 from nnlm.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("project")
+
 
 @pytest.fixture(autouse=True)
 def _inputs(project):

@@ -8,6 +8,8 @@ from runs import snapshot
 from nnlm.errors import InputError
 from nnlm.outputs import guarding_inputs, note_input, open_folder
 
+pytestmark = pytest.mark.usefixtures("project")
+
 FOLDER = Path("out")
 
 

@@ -34,6 +34,8 @@ from speech import (
 from nnlm import InputError, build, load
 from nnlm.cli.main import main
 
+pytestmark = pytest.mark.usefixtures("project")
+
 WRITERS = [command for command in commands_with("output") if command != "train"]  # whose output is a folder
 each_writer = pytest.mark.parametrize("command", WRITERS)
 STREAM_FORMATS = {"export": ["--format=safetensors"]}

@@ -18,6 +18,8 @@ from recorded import record, sweep, wav_bytes, write_wav_archive
 from runs import ONE_CORE, nnlm, refusal, train
 from speech import write_config
 
+pytestmark = pytest.mark.usefixtures("project")
+
 # What a path holds, by its parameter's name. A new command's are tested once they stand here.
 KINDS = {
     "checkpoint": ["model"],

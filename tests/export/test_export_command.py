@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from runs import evaluate, nnlm, refusal
 
-from nnlm.api import build
+from nnlm import build
 
 pytestmark = pytest.mark.usefixtures("project")
 

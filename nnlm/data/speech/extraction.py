@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias, TypeVar
@@ -163,7 +164,7 @@ class Extractor:
         with ThreadPoolExecutor(threads) as pool:
             try:
                 for job in jobs:
-                    pending.append(pool.submit(self._run, job))
+                    pending.append(pool.submit(copy_context().run, self._run, job))
                     if len(pending) > 4 * threads:
                         yield from take_due()
                 while pending:

@@ -1,0 +1,145 @@
+"""The right answers of a detector: regions of time, or a label for each clip."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import ClassVar, final
+
+from nnlm.data.speech.annotations import Annotations, Marks
+from nnlm.data.speech.target_files import match_keys, plain_files
+from nnlm.detection.events import Rules
+from nnlm.errors import InputError, suggest
+from nnlm.formats.labels import NO_LABEL, common_spellings, read_labels
+from nnlm.formats.problems import BadUtterance
+from nnlm.formats.regions import Part, Region
+from nnlm.formats.text import as_one_word, display_name
+
+log = logging.getLogger(__name__)
+
+_PAST_THE_FRAMES = 0.05  # seconds of audio that may follow the last frame
+_NOTHING = Marks([], [])
+
+
+class References(ABC):
+    """First `match` them with the audio. With `allow_unmarked`, audio that they do not name holds nothing."""
+
+    timed: ClassVar[bool]
+
+    def __init__(self, name: str, allow_unmarked: bool) -> None:
+        self._name, self._allow_unmarked = name, allow_unmarked
+        self._marks: dict[str, Marks] = {}
+
+    @abstractmethod
+    def match(self, parts: Sequence[Part]) -> None: ...
+
+    def set_length(self, part: Part, seconds: float) -> None:  # noqa: B027 (a clip's label has no time)
+        """Before it is scored, with infinity if it is not yet known, and then again."""
+
+    def of(self, key: str) -> Marks:
+        return self._marks.get(key, _NOTHING)
+
+    def _refuse_unmarked(self, unmarked: Sequence[str], total: int, hint: str = "") -> None:
+        if unmarked and not self._allow_unmarked:
+            raise InputError(
+                f"{self._name} does not name {len(unmarked):,} of the {total:,} recordings, such as "
+                f"{unmarked[0]!r:.80}{hint}; if there is nothing to detect in those, give --allow-unmarked"
+            )
+
+    def _note_unheard(self, unheard: Collection[str]) -> None:
+        if unheard:
+            log.warning(
+                "%s: %d of its keys, such as %.80r, are not in the audio, and do not count",
+                self._name,
+                len(unheard),
+                min(unheard),
+            )
+
+
+@final
+class TimedReferences(References):
+    """With `one_label`, all regions have that, and are joined as the rules would join such events."""
+
+    timed = True
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        rules: Rules,
+        background: str,
+        one_label: str | None,
+        allow_unmarked: bool,
+    ) -> None:
+        labels = rules.labels
+        if one_label is not None and (one_label := as_one_word(one_label)) not in labels:
+            raise InputError(
+                f"--region-label {one_label}: the model lacks it; {suggest(one_label, labels):.200}"
+            )
+        self._annotations = Annotations(paths, one_label, rules.min_gap, labels, background)
+        for region in self._annotations.marked():
+            _check_label(region, labels, "to count every region as one label, give --region-label")
+        super().__init__(self._annotations.name, allow_unmarked)
+
+    def match(self, parts: Sequence[Part]) -> None:
+        unheard = self._annotations.match({name for each in parts for name in each[:2] if name})
+        self._refuse_unmarked([each.key for each in parts if not self._annotations.has(each)], len(parts))
+        self._note_unheard(unheard)
+
+    def set_length(self, part: Part, seconds: float) -> None:
+        try:
+            regions, unscored = self._annotations.of(part, seconds, math.inf, _PAST_THE_FRAMES)
+        except BadUtterance as error:
+            raise InputError(f"{part.key!r:.80}: {error}") from None
+        starts = [each.start for each in unscored]
+
+        def is_scored(region: Region) -> bool:
+            before = bisect_right(starts, region.start)
+            return not before or unscored[before - 1].end < region.end
+
+        self._marks[part.key] = Marks(list(filter(is_scored, regions)), unscored)
+
+
+@final
+class ClipReferences(References):
+    """`key label` lines. The label is somewhere in the clip."""
+
+    timed = False
+
+    def __init__(
+        self, paths: Sequence[Path], labels: Sequence[str], background: str, allow_unmarked: bool
+    ) -> None:
+        super().__init__(", ".join(map(display_name, paths)), allow_unmarked)
+        self._given: dict[str, Marks] = {}
+        entries = [entry for file in plain_files(paths) for entry in read_labels(file)]
+        spellings = common_spellings((as_one_word(entry.value) for entry in entries), {*labels, background})
+        for key, value, where in entries:
+            if key in self._given:
+                raise InputError(f"{where}: the key {key!r:.80} is repeated; give it one label")
+            region = Region(0, math.inf, spellings[as_one_word(value)], where)
+            self._given[key] = _NOTHING if region.label in (background, NO_LABEL) else Marks([region], [])
+            if self._given[key].regions:
+                _check_label(region, labels, f"write 'key label', with {NO_LABEL} for a clip that has none")
+
+    def match(self, parts: Sequence[Part]) -> None:
+        """A list of keywords need not name the other audio, unless it seems to have misspelled some."""
+        matches = match_keys(self._given, {each.key for each in parts}, self._name)
+        for spelling, key in matches.items():
+            if key in self._marks:
+                raise InputError(
+                    f"{self._name} names {key!r:.80} twice, once as {spelling!r:.80}; give it one label"
+                )
+            self._marks[key] = self._given[spelling]
+        if unheard := self._given.keys() - matches.keys():
+            unmarked = [each.key for each in parts if each.key not in self._marks]
+            self._refuse_unmarked(unmarked, len(parts), f", and its key {min(unheard)!r:.80} has no audio")
+            self._note_unheard(unheard)
+
+
+def _check_label(region: Region, labels: Sequence[str], fix: str) -> None:
+    if region.label not in labels:
+        known = ", ".join(labels)
+        raise InputError(
+            f"{region.where}: the model detects {known:.200}, and not {region.label!r:.80}; {fix}"
+        )

@@ -1,0 +1,21 @@
+"""What a job returns."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Report(dict[str, Any], ABC):
+    """Its attributes are typed. It is also the dictionary that the command prints with --json."""
+
+    def __post_init__(self) -> None:
+        self.update(self.plain())
+
+    def plain(self) -> dict[str, Any]:
+        """The keys and values of that dictionary."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @abstractmethod
+    def summary(self) -> str:
+        """The text that the command prints without --json."""

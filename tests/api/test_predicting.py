@@ -1,0 +1,100 @@
+import csv
+import io
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from pytest import approx
+from runs import ONE_CORE, evaluate, into_closed_pipe, nnlm, train
+from series import LENGTHS, NARX, integers, noise, simulate_narx, write_corpus, write_series
+
+pytestmark = pytest.mark.usefixtures("project")
+
+KEYS = ["z", "with, comma", "é", "a"]
+
+
+def predict(data, *options):
+    nnlm("predict", "run", data, "-o", "out.h5", *ONE_CORE, *options)
+    with h5py.File("out.h5") as file:
+        return file["output/data"][()]
+
+
+def simulation(training, known, **changes):
+    streams = training | changes
+    initial = streams.get("start", [None] * len(LENGTHS))
+    sequences = zip(streams["features"], streams["targets"], initial, strict=True)
+    return np.concatenate([simulate_narx(training, x, y, known, first) for x, y, first in sequences])
+
+
+def test_every_format_has_the_same_frames_in_order():
+    streams = write_series(NARX, targets=[y + 1e9 for y in noise(1, 2)], keys=KEYS)
+    train(epochs=1)
+    frames = predict("train.h5")
+    assert frames == approx(simulation(streams, 99), rel=0, abs=1e-4)
+    with h5py.File("out.h5") as file:
+        assert (list(file["keys"].asstr()), tuple(np.diff(file["output/offsets"]))) == (KEYS, LENGTHS)
+    places = [[key, str(at)] for key, length in zip(KEYS, LENGTHS, strict=True) for at in range(length)]
+    for output, separator in {"out.csv": ",", "out.tsv": "\t", "-": ","}.items():
+        printed = nnlm("predict", "run", "train.h5", "-o", output, *ONE_CORE).stdout
+        text = printed if output == "-" else Path(output).read_text("utf-8")
+        head, *rows = csv.reader(io.StringIO(text), delimiter=separator)
+        assert head == ["sequence", "frame", "targets0", "targets1"]
+        assert [row[:2] for row in rows] == places
+        assert np.array_equal(np.array([row[2:] for row in rows], float), frames)
+
+
+@pytest.mark.parametrize("mode", ["unordered", "streamed"])
+def test_predictions_need_no_targets_and_no_particular_chunk(mode):
+    layers = (
+        "[{name: h, type: gru, size: 3}, {type: mse}, {name: kind, type: softmax, from: h, target: labels}]"
+    )
+    features = write_series(layers, labels=integers(2, 0, 2))["features"]
+    train(epochs=1, mode=mode)
+    expected = predict("train.h5")
+    write_corpus("bare.h5", features=[np.empty((0, 2)), *features, np.empty((0, 2))])
+    assert predict("bare.h5", "--batch-size", 3, "--chunk-size", 2) == approx(expected, rel=1e-5)
+    with h5py.File("out.h5") as file:
+        assert tuple(np.diff(file["kind/offsets"])) == (0, *LENGTHS, 0)
+        assert np.exp(file["kind/data"]).sum(1) == approx(1)
+    head = nnlm("predict", "run", "bare.h5", "-o", "-", *ONE_CORE).stdout.splitlines()[0]
+    assert head == "sequence,frame,output.targets0,output.targets1,kind.labels0,kind.labels1"
+
+
+@pytest.mark.parametrize(("options", "known"), [((), 2), (("--warmup", 0), 0), (("--warmup", 6), 6)])
+def test_a_closed_loop_reads_no_target_after_the_warm_up(options, known):
+    streams = write_series(NARX)
+    train(epochs=1)
+    expected, options = simulation(streams, known), ("--closed-loop", "--chunk-size", 3, *options)
+    forecast = predict("train.h5", *options)
+    assert forecast == approx(expected, abs=1e-4)
+    scored = np.concatenate([np.arange(length) >= known for length in LENGTHS])
+    errors = (expected - np.concatenate(streams["targets"]))[scored]
+    assert evaluate("run", "train.h5", *options)["rmse"] == approx(np.mean(errors**2) ** 0.5, rel=1e-5)
+    spoiled = [np.r_[y[:known], y[known:] + 1e3] for y in streams["targets"]]
+    write_corpus("spoiled.h5", **streams | {"targets": spoiled})
+    assert np.array_equal(predict("spoiled.h5", *options), forecast)
+
+
+def test_a_missing_past_target_is_replaced_by_its_prediction():
+    streams = write_series(NARX, targets=[np.where(y > 0.5, np.nan, y) for y in noise(1, 2)])
+    train(epochs=1)
+    assert predict("train.h5") == approx(simulation(streams, 99), abs=1e-4)
+    write_corpus("bare.h5", features=streams["features"])
+    assert predict("bare.h5") == approx(simulation(streams, 0), abs=1e-4)
+
+
+@pytest.mark.parametrize("initial", ["start", "[[1, 2], [3, 4]]"])
+def test_delay_lines_start_from_initial_states_in_the_units_of_the_user(initial):
+    states = noise(3, 2, [2] * 4) if initial == "start" else [np.array([[1.0, 2], [3, 4]])] * 4
+    streams = write_series(NARX, start=states)
+    train(f"model.initial.targets={initial}", epochs=1)
+    assert predict("train.h5") == approx(simulation(streams, 99), abs=1e-4)
+    assert predict("train.h5", "--closed-loop", "--warmup", 0) == approx(simulation(streams, 0), abs=1e-4)
+
+
+def test_predicting_into_a_closed_pipe_is_quiet(trained):
+    assert into_closed_pipe("predict", "run", "test.txt", "-o", "-", *ONE_CORE) == (
+        "device: cpu, 1 thread\n",
+        141,
+    )

@@ -1,0 +1,100 @@
+"""What counts as an error in a transcript."""
+
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from language_rig import CPU
+from pytest import approx
+from runs import ONE_CORE, evaluate, nnlm, refusal
+from series import write_corpus
+
+from nnlm import build, load
+from nnlm.metrics.errors import ErrorRules
+
+pytestmark = pytest.mark.usefixtures("project")
+
+SYMBOLS = ["[noise]", "ab", "AB", "cd", "abc", "d", "天气", "天汽"]
+
+
+@pytest.fixture
+def said():
+    """Makes a corpus with this reference, and a model that says this hypothesis on it."""
+
+    def prepare(reference, hypothesis):
+        frames = np.eye(9)[[column for word in hypothesis.split() for column in (SYMBOLS.index(word) + 1, 0)]]
+        targets = np.array([SYMBOLS.index(word) for word in reference.split()])
+        write_corpus("train.h5", vocabularies={"targets": SYMBOLS}, features=[frames], targets=[targets])
+        Path("config.yaml").write_text("model: {layers: [{type: ctc}]}\ndata: {train: train.h5}\n")
+        model = build("config.yaml", **CPU)
+        model.parameters = np.append(9 * np.eye(9), np.zeros(9))
+        model.save("model.h5")
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("options", "errors", "words"),
+    [
+        ([], 3, 3),
+        (["--fold-case"], 2, 3),
+        (["--ignore=[noise]"], 1, 2),
+        (["--ignore=[NOISE]", "--fold-case"], 0, 2),
+    ],
+)
+def test_words_can_be_ignored_and_case_folded(said, options, errors, words):
+    said("ab cd [noise]", "[noise] AB cd")
+    found = evaluate("model.h5", "train.h5", *options)
+    assert (found["errors"], found["targets"], found["accuracy"]) == (errors, words, 0 if errors else 100)
+
+
+def test_characters_are_counted_without_spaces(said):
+    said("ab cd d", "abc d")
+    assert evaluate("model.h5", "train.h5", "--error-unit=char")["word_error_rate"] == approx(100 / 5)
+    assert (
+        "character error rate 20.00%"
+        in nnlm("eval", "model.h5", "train.h5", "--error-unit=char", *ONE_CORE).stdout
+    )
+
+
+@pytest.mark.parametrize(("start", "units", "name"), [("", 2, "char"), ("abc ", 3, "mixed")])
+def test_chinese_words_are_counted_by_character(said, start, units, name):
+    said(f"{start}天气", f"{start}天汽")
+    found = evaluate("model.h5", "train.h5")
+    assert (found["word_error_rate"], found["error_unit"]) == (approx(100 / units), name)
+    assert load("model.h5", **CPU).evaluate("train.h5")["error_unit"] == name
+
+
+def test_options_that_do_not_apply_are_refused(said, trained):
+    said("ab", "ab")
+    assert "no ctc output" in refusal("eval", "run", "--fold-case", *ONE_CORE)
+    assert "for language models" in refusal("eval", "model.h5", "train.h5", "--oov-penalty=1", *ONE_CORE)
+
+
+@pytest.mark.parametrize("unit", ["auto", "word", "char"])
+@pytest.mark.parametrize("fold_case", [False, True])
+def test_equal_text_is_equal(unit, fold_case):
+    words = ["Tiếng", "việt", "한국어", "がっこう", "[ríe]", "ᾳ̈"]
+    rules = ErrorRules(unit, [unicodedata.normalize("NFD", "[ríe]")], fold_case)
+    expected = rules.units(words)
+    assert "[" not in "".join(expected) and "việt" in "".join(expected)
+    assert rules.units(unicodedata.normalize("NFD", word) for word in words) == expected
+    for space in "\u00a0\u3000\u200b":
+        assert rules.units([space.join(words)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "units", "name"),
+    [
+        ("don't <unk> 한국어", "don't <unk> 한국어", "word"),
+        ("今天<unk> 天气", "今 天 <unk> 天 气", "char"),
+        ("ラーメンが", "ラ ー メ ン が", "char"),
+        ("𠮷𠮷々ｶﾅ", "𠮷 𠮷 々 ｶ ﾅ", "char"),
+        ("កខ ကခ", "ក ខ က ခ", "char"),
+        ("ไทย", "ไ ท ย", "char"),
+        ("用iPhone 15拍", "用 iPhone 15 拍", "mixed"),
+    ],
+)
+def test_the_default_unit_follows_the_script(text, units, name):
+    assert (ErrorRules().units(text.split()), ErrorRules().unit_of([text])) == (units.split(), name)

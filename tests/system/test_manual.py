@@ -1,0 +1,222 @@
+"""The manual's examples, the config's JSON Schema, and the shape of the recipes."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import jsonschema
+import numpy as np
+import pytest
+import soundfile
+from runs import CONFIG, ONE_CORE, metrics, nnlm, report, snapshot, write_project
+
+from nnlm.cli.main import main
+from nnlm.config.load import load_config
+from nnlm.config.yaml_text import parse_yaml
+from nnlm.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("project")
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+WITH_NNLM = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def run_script(script):
+    result = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script], env=WITH_NNLM, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def opening(name, language="sh"):
+    """A page's first example."""
+    return blocks(ROOT / "docs" / name, language)[0]
+
+
+@pytest.fixture
+def demo(trained):
+    """A tiny stand-in for the tutorial's folder."""
+    write_project(Path("demo"))
+    trained.rename("demo/run")
+
+
+def test_the_tutorial_runs():
+    script = "".join(blocks(ROOT / "docs/tutorial.md", "sh")).replace("nnlm train", "short_train")
+    run_script('short_train() { nnlm train "$@" --set training.max_steps=3; }\n' + script)
+    assert metrics("demo/run")[-1]["valid_perplexity"] != metrics("demo/wide")[-1]["valid_perplexity"]
+    assert Path("demo/model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("data.md", "tokens"),
+        ("runs.md", "perplexity"),
+        ("scoring.md", "the value"),
+        ("rescoring.md", "utt the "),
+        ("lattices.md", "utt the "),
+        ("decoding.md", "utt the "),
+    ],
+)
+def test_a_pages_opening_commands_print_their_result(demo, name, printed):
+    assert printed in run_script(opening(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "written"), [("export.md", "vectors.vec"), ("performance.md", "demo/profiled/best.h5")]
+)
+def test_a_pages_opening_commands_write_their_result(demo, name, written):
+    run_script(opening(name))
+    assert Path(written).exists()
+
+
+@pytest.mark.parametrize("name", ["config.md", "layers.md", "adapting.md"])
+def test_a_pages_opening_config_trains(demo, name):
+    Path("example.yaml").write_text(opening(name, "yaml"))
+    nnlm("train", "example.yaml", "--output=example", "--set=training.max_steps=1", *ONE_CORE)
+    assert metrics("example")[-1]["step"] == 1
+
+
+def test_the_error_message_in_the_manual_is_the_real_one(demo):
+    command, message = opening("faults.md", "console").splitlines()
+    assert nnlm(*shlex.split(command.removeprefix("$ nnlm")), code=2).stderr.strip() == message
+
+
+def test_the_speech_pages_opening_commands_run():
+    for folder in Path("data/train"), Path("data/valid"):
+        folder.mkdir(parents=True)
+        soundfile.write(folder / "utt.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 4000), 8000)
+        (folder / "wav.scp").write_text(f"utt {folder}/utt.wav\n")
+        (folder / "text").write_text("utt a b\n")
+    assert "features" in run_script(opening("speech-data.md"))
+    Path("dfsmn.yaml").write_text(opening("speech.md", "yaml"))
+    run_script(opening("speech.md"))
+    assert Path("transcripts.txt").read_text().split()[0] == "utt"
+    assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
+
+
+def test_the_decoding_pages_python_gives_what_it_says():
+    exec(opening("decoding.md", "python"), names := {})
+    assert (names["best"].text, names["partial"], names["final"]) == ("ab", "a", names["best"])
+
+
+def test_the_kaldi_recipe_decodes_as_the_manual_says():
+    (pipeline,) = [block for block in blocks(ROOT / "docs/speech.md", "sh") if "latgen" in block]
+    assert " ".join(pipeline.split()) in " ".join((ROOT / "recipes/fsdd/kaldi.sh").read_text().split())
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    listed = re.findall(r"^\| \[(\S+)\]", readme.read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in pages]
+
+
+def test_every_command_in_the_manual_parses():
+    scripts = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = re.findall(r"(?:^| )nnlm ((?:'[^'\n]*'|[^|>#\n])*)", scripts, re.MULTILINE)
+    assert len(commands) > 30
+    for words in map(shlex.split, commands):
+        command = main
+        while isinstance(command, click.Group):
+            command = command.commands[words.pop(0)]
+        command.make_context("nnlm", words)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
+        text = (page.parent / target if target else page).read_text("utf-8")
+        headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (target, anchor)
+
+
+@pytest.fixture(scope="module")
+def validator():
+    schema = json.loads(nnlm("schema").stdout)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    return jsonschema.Draft202012Validator(schema)
+
+
+def test_the_reader_and_the_schema_accept_every_example(validator, demo):
+    files = [Path("demo/run/config.yaml"), *ROOT.glob("configs/*.yaml"), ROOT / "nnlm/data/text/starter.yaml"]
+    for text in [path.read_text() for path in files] + [b for page in PAGES for b in blocks(page, "yaml")]:
+        part = parse_yaml(text, "example").data
+        part = {"layers": part} if isinstance(part, list) else part
+        whole = {"data": {"train": "x"}} | ({"model": part} if "layers" in part else part)
+        Path("example.yaml").write_text(json.dumps(whole))
+        load_config(Path("example.yaml"))
+        validator.validate(whole)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "valid"),
+    [
+        ("constant", "{decay_fraction: 0.5}", True),
+        ("{learning_rate: 0.02}", "muon", True),
+        ("fsmn, size: 16, order: 3", "fofe, alpha: 0.5, from: embedding1", True),
+        ("epochs: 2", "clip: none", True),
+        ("train.txt", "[a, {path: b, weight: 0.5}]", True),
+        ("valid.txt", "{news: a, books: b}", True),
+        ("train.txt", "[{weight: 0.5}]", False),
+        ("epochs", "epoch", False),
+        ("constant", "cosin", False),
+        ("learning_rate: 0.02", "momentum: 0.5", False),
+        ("type: fsmn, ", "", False),
+        ("size: 8}", "size: 0}", False),
+        ("noise: 16", "order: 3", False),
+        ("  train: train.txt\n", "", False),
+    ],
+)
+def test_the_schema_agrees_with_the_reader(validator, old, new, valid):
+    Path("config.yaml").write_text(CONFIG.replace(old, new))
+    assert validator.is_valid(parse_yaml(CONFIG.replace(old, new), "config").data) == valid
+    if valid:
+        load_config(Path("config.yaml"))
+    else:
+        with pytest.raises(InputError):
+            load_config(Path("config.yaml"))
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*/run.sh")), ids=lambda path: path.parent.name)
+def test_recipes_share_a_shape(recipe):
+    assert "\nset -euo pipefail\n" in recipe.read_text()
+    assert re.search(r"Stages: 0 .*\nUsage: .*--stage N", subprocess.check_output([recipe, "-h"], text=True))
+    result = subprocess.run([recipe, "no such folder"], capture_output=True, text=True)
+    assert result.returncode == 2 and "no such folder is not a folder" in result.stderr
+
+
+def test_a_recipe_takes_paths_with_spaces_and_may_be_run_again():
+    Path("my data").mkdir()
+    for split in ("train", "valid", "test"):
+        shutil.copy(f"{split}.txt", f"my data/ptb.{split}.txt")
+    recipe = ROOT / "recipes/ptb/run.sh"
+    command = [recipe, "--model", "fast-unordered", "--output", "my runs", "my data", "--"]
+    command.append("--set=training.max_steps=2")
+    without_lmplz = WITH_NNLM | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    first, before = subprocess.check_output(command, env=without_lmplz), snapshot("my runs/fast-unordered")
+    assert first.count(b"tokens, unordered") >= 2
+    assert subprocess.check_output(command, env=without_lmplz) == first
+    assert snapshot("my runs/fast-unordered") == before
+
+
+def test_shell_scripts_are_clean():
+    scripts = [ROOT / ".ci/run", *ROOT.glob("scripts/*.sh"), *ROOT.glob("recipes/**/*.sh")]
+    command = ["shellcheck", "--external-sources", *scripts]
+    result = subprocess.run(command, cwd=ROOT, env=WITH_NNLM, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
