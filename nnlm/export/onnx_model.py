@@ -1,4 +1,4 @@
-"""Plain ONNX files: the signature and the metadata, which docs/export.md describes."""
+"""Plain ONNX files: the signature and the metadata, which docs/reference/export.md describes."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reading one table, a block of rows at a time. docs/data.md says which forms are understood.
+"""Reading one table, a block of rows at a time. docs/reference/tables.md says which forms are understood.
 
 The csv module splits the cells. The rest is what pandas' and DuckDB's readers must be told file by file,
 or do not offer: where the header is, which rows are units, repeats or totals, and how numbers are spelled.

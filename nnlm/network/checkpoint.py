@@ -1,4 +1,4 @@
-"""The checkpoint format, which docs/runs.md describes."""
+"""The checkpoint format, which docs/reference/runs.md describes."""
 
 import json
 import math

@@ -96,7 +96,7 @@ def test_a_mistake_is_an_input_error(call, message):
 
 
 def test_the_examples_in_the_manual_run():
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/python.md").read_text("utf-8")
     Path("arx.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)

@@ -215,7 +215,7 @@ def test_text_examples_need_text(tmp_path, changes, message):
 
 
 def test_the_manual_writes_a_valid_corpus(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/corpus.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
     with Corpus("tiny.h5") as corpus:

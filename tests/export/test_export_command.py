@@ -36,7 +36,9 @@ def saved(*settings, config="config.yaml"):
 
 
 def manual_example(package):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/export.md").read_text("utf-8"), re.DOTALL
+    )
     (example,) = (each for each in examples if f"import {package}" in each)
     return example
 

@@ -24,8 +24,8 @@ from nnlm.errors import InputError
 pytestmark = pytest.mark.usefixtures("project")
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 WITH_NNLM = os.environ | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "OMP_NUM_THREADS": "1",
@@ -46,7 +46,7 @@ def run_script(script):
 
 def opening(name, language="sh"):
     """A page's first example."""
-    return blocks(ROOT / "docs" / name, language)[0]
+    return blocks(ROOT / "docs/reference" / name, language)[0]
 
 
 @pytest.fixture
@@ -57,7 +57,9 @@ def demo(trained):
 
 
 def test_the_tutorial_runs():
-    script = "".join(blocks(ROOT / "docs/tutorial.md", "sh")).replace("nnlm train", "short_train")
+    script = "".join(blocks(ROOT / "docs/guides/language-model.md", "sh")).replace(
+        "nnlm train", "short_train"
+    )
     run_script('short_train() { nnlm train "$@" --set training.max_steps=3; }\n' + script)
     assert metrics("demo/run")[-1]["valid_perplexity"] != metrics("demo/wide")[-1]["valid_perplexity"]
     assert Path("demo/model.onnx").exists()
@@ -66,10 +68,10 @@ def test_the_tutorial_runs():
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
-        ("data.md", "tokens"),
+        ("corpus.md", "tokens"),
         ("runs.md", "perplexity"),
         ("scoring.md", "the value"),
-        ("rescoring.md", "utt the "),
+        ("nbest.md", "utt the "),
         ("lattices.md", "utt the "),
         ("decoding.md", "utt the "),
     ],
@@ -86,7 +88,7 @@ def test_a_pages_opening_commands_write_their_result(demo, name, written):
     assert Path(written).exists()
 
 
-@pytest.mark.parametrize("name", ["config.md", "layers.md", "adapting.md"])
+@pytest.mark.parametrize("name", ["config.md", "layers.md", "fine-tuning.md"])
 def test_a_pages_opening_config_trains(demo, name):
     Path("example.yaml").write_text(opening(name, "yaml"))
     nnlm("train", "example.yaml", "--output=example", "--set=training.max_steps=1", *ONE_CORE)
@@ -105,8 +107,8 @@ def test_the_speech_pages_opening_commands_run():
         (folder / "wav.scp").write_text(f"utt {folder}/utt.wav\n")
         (folder / "text").write_text("utt a b\n")
     assert "features" in run_script(opening("speech-data.md"))
-    Path("dfsmn.yaml").write_text(opening("speech.md", "yaml"))
-    run_script(opening("speech.md"))
+    Path("dfsmn.yaml").write_text(opening("speech-models.md", "yaml"))
+    run_script(opening("speech-models.md"))
     assert Path("transcripts.txt").read_text().split()[0] == "utt"
     assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
 
@@ -117,14 +119,16 @@ def test_the_decoding_pages_python_gives_what_it_says():
 
 
 def test_the_kaldi_recipe_decodes_as_the_manual_says():
-    (pipeline,) = [block for block in blocks(ROOT / "docs/speech.md", "sh") if "latgen" in block]
+    (pipeline,) = [
+        block for block in blocks(ROOT / "docs/reference/speech-models.md", "sh") if "latgen" in block
+    ]
     assert " ".join(pipeline.split()) in " ".join((ROOT / "recipes/fsdd/kaldi.sh").read_text().split())
 
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    listed = re.findall(r"^\| \[(\S+)\]", readme.read_text("utf-8"), re.MULTILINE)
-    assert sorted(listed) == [page.name for page in pages]
+    listed = re.findall(r"^\| \[[^]]+\]\((docs/\S+)\)", readme.read_text("utf-8"), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == pages
 
 
 def test_every_command_in_the_manual_parses():

@@ -60,7 +60,9 @@ def simulate_san_m(features, w):
 
 
 def test_the_manuals_san_m_trains_streams_and_exports():
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/layers.md").read_text("utf-8"), re.DOTALL)
+    examples = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/reference/layers.md").read_text("utf-8"), re.DOTALL
+    )
     (example,) = [each for each in examples if "san-m" in each]
     Path("config.yaml").write_text(example + "data: {train: train.h5, normalize: none}\noutput: run\n")
     features = noise(0, 3, [70, 3, 18])

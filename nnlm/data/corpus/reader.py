@@ -1,4 +1,4 @@
-"""Reading a corpus: an HDF5 file with a group for each stream. docs/data.md gives the format."""
+"""Reading a corpus: an HDF5 file with a group for each stream. docs/reference/corpus.md gives the format."""
 
 import hashlib
 import json
