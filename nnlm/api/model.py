@@ -40,10 +40,9 @@ from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
 from nnlm.runtime import stepping
-from nnlm.runtime.predict import Prediction, at_input_rate, predictions
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
-from nnlm.runtime.sweep import Mode
+from nnlm.runtime.sweep import Mode, Prediction, at_input_rate, predictions
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
 if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer

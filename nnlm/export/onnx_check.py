@@ -13,8 +13,8 @@ from nnlm.data.corpus.schema import StreamSpec
 from nnlm.errors import RunError, import_extra
 from nnlm.export.onnx_streams import Interface
 from nnlm.network.graph import Graph
-from nnlm.runtime.predict import predictions
 from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.sweep import predictions
 
 onnxruntime = import_extra("onnxruntime", "export")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.network.graph import Graph
-from nnlm.runtime.predict import Prediction
+from nnlm.runtime.sweep import Prediction
 
 
 def _as_text(cell: str) -> str:

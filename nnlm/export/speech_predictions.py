@@ -12,7 +12,7 @@ from nnlm.errors import InputError
 from nnlm.formats.ark_writer import MatrixWriter
 from nnlm.formats.text import as_one_word
 from nnlm.network.graph import Graph
-from nnlm.runtime.predict import Prediction
+from nnlm.runtime.sweep import Prediction
 from nnlm.search.greedy import best_words
 
 SUPPRESSED = -1e10  # the log-likelihood of a class that training hardly saw

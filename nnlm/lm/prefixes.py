@@ -7,10 +7,9 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.runtime.branching import Chains
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State, last_node
-from nnlm.runtime.tree import ROOT, Prefix
+from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 _FEWEST_FRAMES = 4  # of a lane in a step: more would leave more holes, and fewer fetch more history
 _FEWEST_ROWS = 32  # with few lanes each takes more frames, so that the weights are read less often
@@ -99,7 +98,7 @@ def log_probs(
         prefixes = np.where(real, heads + time, 0)
         streams = {TOKENS: trie.symbols[prefixes]}
         chains = Chains(node_of[trie.parents[heads]], depths[heads], counts, streams)
-        nodes, rows, findings = runtime.extend(chains, frames, also_held=node_of[trie.parents[ready]])
+        nodes, rows, outputs = runtime.extend(chains, frames, also_held=node_of[trie.parents[ready]])
 
         done = prefixes[real]
         node_of[done] = nodes[real]
@@ -107,7 +106,7 @@ def log_probs(
             read = int(depths[last]) + 1
             ends[last] = State(read, read, Prefix(runtime.tree, int(node_of[last])))
         tokens, places = trie.following_tokens.items(done)
-        result[tokens] = findings[output].log_probs(rows[real][places], ids[tokens], normalized)
+        result[tokens] = outputs[output].log_probs(rows[real][places], ids[tokens], normalized)
         children, _ = trie.children.items(done)
         ready = np.concatenate([ready, children[node_of[children] == ROOT]])
     return result - runtime.score_offset(normalized), [ends[last] for last in lasts.tolist()]

@@ -9,7 +9,7 @@ from nnlm.data.corpus.schema import NEXT, TOKENS
 from nnlm.errors import InputError
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.metrics.figures import Frames
-from nnlm.runtime.findings import Findings
+from nnlm.runtime.outputs import Outputs
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import Mode
 
@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
 
     frames: Frames
     log_probs: HostArray
-    found: Findings
+    found: Outputs
 
 
 @final
@@ -46,6 +46,6 @@ class TokenSweep:
         self._sweep = Evaluator(runtime, self.examples, mode, lanes, frames).sweep
 
     def __iter__(self) -> Iterator[Tokens]:
-        for chunk, findings in self._sweep:
-            frames, found = Frames(chunk, chunk.mask), findings[self.output]
+        for chunk, outputs in self._sweep:
+            frames, found = Frames(chunk, chunk.mask), outputs[self.output]
             yield Tokens(frames, found.log_probs(frames.rows, frames.stream(NEXT)), found)

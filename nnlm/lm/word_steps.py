@@ -11,9 +11,8 @@ from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, RunError
 from nnlm.formats.text import END, START, UNKNOWN
 from nnlm.lm.ngram import Ngram
-from nnlm.runtime.branching import Chains
 from nnlm.runtime.runtime import Runtime
-from nnlm.runtime.tree import ROOT, Prefix
+from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 _ROWS_AT_ONCE = 256
 _CACHED_WORDS = 1 << 16
@@ -138,10 +137,10 @@ class NetworkSteps:
         parents = np.array([ROOT if each.before is None else each.before.node for each in contexts], np.int32)
         starts = np.array([each.position for each in contexts])
         last = np.array([[each.symbol for each in contexts]], np.int32)
-        nodes, rows, findings = self._runtime.extend(
+        nodes, rows, outputs = self._runtime.extend(
             Chains(parents, starts, np.ones_like(starts), {TOKENS: last})
         )
-        found = findings[self._output]
+        found = outputs[self._output]
         for context, node in zip(contexts, nodes[0].tolist(), strict=True):
             if context.prefix is None:
                 context.prefix = Prefix(self._runtime.tree, node)

@@ -10,9 +10,8 @@ from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.text.units import Units
 from nnlm.formats.text import END
 from nnlm.lm.ngram import Ngram
-from nnlm.runtime.branching import Chains
 from nnlm.runtime.runtime import Runtime
-from nnlm.runtime.tree import ROOT
+from nnlm.runtime.tree import ROOT, Chains
 
 _LANES = 256
 
@@ -84,10 +83,10 @@ def _symbol_log_probs(runtime: Runtime, tree: WordTree, normalized: bool) -> tup
                 ones = np.ones_like(block)
                 chains = Chains(goes_on_from[block], depth * ones, ones, {TOKENS: ids[None, block]})
                 needed = np.concatenate([goes_on_from[heads[first:]], goes_on_from[level[:done]]])
-                nodes, rows, findings = runtime.extend(chains, also_held=needed)
+                nodes, rows, outputs = runtime.extend(chains, also_held=needed)
                 children, lanes = level[done:following], lane_of[done:following] - first
                 goes_on_from[children] = nodes[0, lanes]
-                log_probs[children] = findings[output].log_probs(rows[0, lanes], ids[children], normalized)
+                log_probs[children] = outputs[output].log_probs(rows[0, lanes], ids[children], normalized)
     log_probs[1:] -= runtime.score_offset(normalized)  # the root has no symbol
     return log_probs, ids == vocabulary.unknown
 

@@ -18,7 +18,7 @@ from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
 from nnlm.metrics.keywords import as_evaluated
-from nnlm.metrics.priors import PriorFindings
+from nnlm.metrics.priors import PriorOutputs
 from nnlm.metrics.reports import (
     CacheReport,
     DynamicReport,
@@ -30,7 +30,7 @@ from nnlm.metrics.reports import (
 )
 from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
-from nnlm.runtime.findings import Findings
+from nnlm.runtime.outputs import Outputs
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import Mode
 
@@ -141,11 +141,11 @@ class Evaluator:
     def evaluate_priors(self, priors: Mapping[str, HostArray]) -> Evaluation:
         """The figures of outputs that predict these at every frame. The network does not run."""
         return self._evaluate(
-            (chunk, {name: PriorFindings(prior, chunk) for name, prior in priors.items()})
+            (chunk, {name: PriorOutputs(prior, chunk) for name, prior in priors.items()})
             for chunk in self.sweep.chunks()
         )
 
-    def _evaluate(self, chunks: Iterable[tuple[Chunk, Mapping[str, Findings | PriorFindings]]]) -> Evaluation:
+    def _evaluate(self, chunks: Iterable[tuple[Chunk, Mapping[str, Outputs | PriorOutputs]]]) -> Evaluation:
         lengths = np.diff(self.sweep.examples.offsets)
         left, figures = lengths.copy(), defaultdict[str, dict[str, Figures]](self._new_figures)
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports

@@ -1,4 +1,4 @@
-"""Summing up one output's findings, a chunk at a time, into its report."""
+"""Summing up one output, a chunk at a time, into its report."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.metrics.keywords import Clip, spotted
-from nnlm.metrics.priors import PriorFindings
+from nnlm.metrics.priors import PriorOutputs
 from nnlm.metrics.reports import (
     CharacterTranscriptReport,
     KeywordReport,
@@ -32,7 +32,7 @@ from nnlm.metrics.reports import (
     TextReport,
     TranscriptReport,
 )
-from nnlm.runtime.findings import Findings
+from nnlm.runtime.outputs import Outputs
 
 
 def _ratio(total: float, count: float) -> float | None:
@@ -86,7 +86,7 @@ class Figures(ABC):
         """These sequences have no more frames."""
 
     @abstractmethod
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None: ...
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None: ...
 
     @abstractmethod
     def report(self) -> Report: ...
@@ -94,7 +94,7 @@ class Figures(ABC):
 
 @final
 class TextFigures(Figures):
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         log_prob = found.log_probs(frames.rows, frames.stream(self.output.target_key))
         ln_z, oov = found.ln_z[frames.rows], frames.stream("oov")
         self.add_losses(frames, -log_prob[:, None], np.ones((len(oov), 1), bool))
@@ -115,7 +115,7 @@ class TextFigures(Figures):
 
 
 class LabelFigures(Figures):
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
         self.add_losses(frames, -np.take_along_axis(log_probs, targets[:, None], 1), targets[:, None] >= 0)
         self.judge(log_probs, targets, frames.sequence)
@@ -163,7 +163,7 @@ class KeywordFigures(Figures):
         self._none, self._pooling = target.symbols.index(NO_LABEL), output.pooling()
         self._open: dict[int, Clip] = {}
 
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
         unpooled = (targets == self._none) & self._pooling.all_negatives
         self.add_losses(frames, -log_probs[:, [self._none]], unpooled[:, None])
@@ -218,7 +218,7 @@ class TranscriptFigures(Figures):
         self._units, self._ignored = target.transcript_units, _spellings(rules)
         self._seen: set[str] = set()  # the references' units, which tell what the rate is called
 
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         losses, counts = found.transcript_losses(frames.chunk.streams[self.output.target_key])
         losses, counts = losses[frames.rows], counts[frames.rows]
         self.add_losses(frames, losses[:, None], counts[:, None])
@@ -279,7 +279,7 @@ class TranscriptFigures(Figures):
 
 @final
 class RegressionFigures(Figures):
-    def add(self, found: Findings | PriorFindings, frames: Frames) -> None:
+    def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         targets = frames.stream(self.output.target_key).astype(np.float64)
         counted = ~np.isnan(targets)
         differences = np.where(counted, np.abs(found.predictions[frames.rows] - targets), 0)

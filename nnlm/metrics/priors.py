@@ -32,8 +32,8 @@ def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> Ho
 
 
 @final
-class PriorFindings:
-    """Stands in for a network's findings on a chunk, with the same prediction at every frame."""
+class PriorOutputs:
+    """Stands in for a network's outputs on a chunk, with the same prediction at every frame."""
 
     def __init__(self, prediction: HostArray, chunk: Chunk) -> None:
         self._prediction, self._chunk = prediction, chunk

@@ -1,5 +1,6 @@
 """A trained model on a device. Evaluating, predicting, scoring and searching are functions over it."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import final
 
@@ -8,17 +9,70 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
+from nnlm.formats.text import UNKNOWN
 from nnlm.layers.output import Task
+from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
-from nnlm.runtime.branching import Brancher, Chains, Extension, history_shapes
-from nnlm.runtime.inputs import InputEncoder
 from nnlm.runtime.live import LiveNetwork
 from nnlm.runtime.sweep import Sweep
-from nnlm.runtime.tree import ROOT, PrefixTree
+from nnlm.runtime.tree import ROOT, Brancher, Chains, Extension, PrefixTree, history_shapes
 
 _WIDEST_LN_Z = 1.0  # its deviation is under 0.4 after NCE, and about 1.5 after a softmax
 _SAMPLED_SENTENCES, _SAMPLED_FRAMES = 32, 24
+
+
+def are_ids(values: HostArray, count: int) -> bool:
+    return not values.size or (values.dtype.kind in "iu" and values.min() >= 0 and values.max() < count)
+
+
+@final
+class InputEncoder:
+    def __init__(self, graph: Graph) -> None:
+        self._schema, self._required = graph.schema, graph.needs.inputs
+        self.streams = list(dict.fromkeys([*graph.needs.inputs, *graph.taught]))
+        self._ids = {
+            name: {word: index for index, word in enumerate(graph.schema[name].vocabulary or ())}
+            for name in self.streams
+        }
+
+    def encode(self, given: Mapping[str, object]) -> dict[str, HostArray]:
+        """Ids, and normalized values. Past targets that are not given are unknown."""
+        encoded = {name: self._stream(name, given[name]) for name in self.streams if name in given}
+        lengths = set(map(len, encoded.values()))
+        if len(lengths) != 1 or not set(self._required) <= given.keys() <= set(self.streams):
+            raise InputError(
+                f"give equally many frames of each of the model's inputs: {', '.join(self.streams)}"
+            )
+        absent = [name for name in self.streams if name not in given]
+        return encoded | {name: np.full((*lengths, self._schema[name].width), np.nan) for name in absent}
+
+    def _stream(self, name: str, given: object) -> HostArray:
+        spec, values = self._schema[name], np.asarray(given)
+        if not values.size:  # as when a stream ends, and only the held-back outputs are wanted
+            return np.empty(0, np.int32) if spec.symbolic else np.empty((0, spec.width))
+        return self._symbols(name, values) if spec.symbolic else self._numbers(name, values)
+
+    def _symbols(self, name: str, values: HostArray) -> HostArray:
+        ids, width = self._ids[name], self._schema[name].width
+        if values.dtype.kind == "U" and values.ndim == 1:
+            unknown = ids.get(self._schema[name].units.unknown if name == TOKENS else UNKNOWN, -1)
+            values = np.array([ids.get(word, unknown) for word in values.tolist()])
+        if values.ndim != 1 or not are_ids(values, width):
+            raise InputError(f"'{name}' takes a list of the model's symbols, or of ids below {width}")
+        return values.astype(np.int32)
+
+    def _numbers(self, name: str, values: HostArray) -> HostArray:
+        spec = self._schema[name]
+        if values.ndim == 1 and spec.width == 1:
+            values = values[:, None]
+        if values.dtype.kind not in "iuf" or values.shape[1:] != (spec.width,):
+            raise InputError(
+                f"'{name}' takes numbers [frames, {spec.width}], not {values.dtype} {values.shape}"
+            )
+        if np.isinf(values).any() or (name in self._required and np.isnan(values).any()):
+            raise InputError(f"'{name}' must be finite")
+        return spec.normalized(values.astype(np.float64))
 
 
 def _planned_lanes(count: int) -> int:
@@ -29,7 +83,7 @@ def _planned_lanes(count: int) -> int:
 
 @final
 class Runtime:
-    """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Findings`.
+    """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Outputs`.
     `live` is for sequences whose features are still arriving.
 
     It uses the parameters' own memory, so it follows when they change. With `closed_after`, a model that
@@ -100,11 +154,11 @@ class Runtime:
         parents, frames = np.zeros((2, _SAMPLED_SENTENCES), np.int32)
         for _ in range(_SAMPLED_FRAMES):
             parents, frames = np.where(symbols == end, ROOT, parents), np.where(symbols == end, 0, frames + 1)
-            nodes, _, findings = self.extend(
+            nodes, _, outputs = self.extend(
                 Chains(parents, frames, np.ones_like(frames), {TOKENS: symbols[None]})
             )
-            found.append(findings[output].ln_z)
-            totals = np.exp(findings[output].predictions).cumsum(1)
+            found.append(outputs[output].ln_z)
+            totals = np.exp(outputs[output].predictions).cumsum(1)
             parents, symbols = nodes[0], (totals < random.random((len(totals), 1)) * totals[:, -1:]).sum(1)
         return float(np.mean(found)), float(np.std(found))
 

@@ -10,11 +10,9 @@ from numpy.typing import ArrayLike
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
-from nnlm.runtime.branching import Chains
-from nnlm.runtime.inputs import are_ids
 from nnlm.runtime.live import frames_ready
-from nnlm.runtime.runtime import Runtime
-from nnlm.runtime.tree import ROOT, Prefix
+from nnlm.runtime.runtime import Runtime, are_ids
+from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 _FRAMES_AT_ONCE = 64
 _HYPOTHESES_AT_ONCE = 256
@@ -70,7 +68,7 @@ def step(
         chain = Chains(parents, np.array([first]), np.array([count]), streams, len(frames) - count)
         extension = runtime.extend(chain, _FRAMES_AT_ONCE + graph.lookahead)
         prefix = Prefix(runtime.tree, int(extension.nodes[-1, 0]))
-        found.append(extension.findings[output].predictions)
+        found.append(extension.outputs[output].predictions)
 
     first_needed = max(0, answered * framing.subsample - framing.splice_left - first_held)
     pending = {name: values[first_needed:].copy() for name, values in held.items()}
@@ -115,16 +113,14 @@ def step_many(
     for first in range(0, len(ids), _HYPOTHESES_AT_ONCE):
         block = slice(first, first + _HYPOTHESES_AT_ONCE)
         chains = Chains(parents[block], starts[block], np.ones_like(ids[block]), {TOKENS: ids[None, block]})
-        nodes, rows, findings = runtime.extend(chains)
+        nodes, rows, outputs = runtime.extend(chains)
         for node, frames in zip(nodes[0].tolist(), (starts[block] + 1).tolist(), strict=True):
             continued.append(State(frames, frames, Prefix(tree, node)))
         if wanted is None:
-            found.append(
-                findings[output].predictions if normalized else findings[output].all_scores() - offset
-            )
+            found.append(outputs[output].predictions if normalized else outputs[output].all_scores() - offset)
         else:
             chosen = wanted[block]
-            log_probs = findings[output].log_probs(rows.repeat(chosen.shape[1]), chosen.ravel(), normalized)
+            log_probs = outputs[output].log_probs(rows.repeat(chosen.shape[1]), chosen.ravel(), normalized)
             found.append((log_probs - offset).reshape(chosen.shape).astype(runtime.ops.real))
     if not found:
         return np.empty((0, width) if wanted is None else wanted.shape, runtime.ops.real), []

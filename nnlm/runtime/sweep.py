@@ -1,8 +1,12 @@
 """Running a network over a corpus. No sequence forks, so each lane's history is simply carried on."""
 
-from collections.abc import Iterator, Mapping
-from typing import Literal, TypeAlias, final
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias, final
 
+import numpy as np
+
+from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
@@ -10,8 +14,7 @@ from nnlm.errors import InputError
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
-from nnlm.runtime.findings import Findings, OutputReader
-from nnlm.runtime.overlap import with_lookahead
+from nnlm.runtime.outputs import OutputReader, Outputs
 
 Mode: TypeAlias = Literal["unordered", "streamed"]
 
@@ -19,9 +22,42 @@ _LANES, _FEWEST_FRAMES = 16, 32
 _SLAB_BYTES = 1 << 20
 
 
+def _joined(parts: Sequence[HostArray], frames: int) -> HostArray:
+    """Past the end of the data come holes."""
+    joined = np.concatenate(parts)[:frames]
+    holes = [(0, frames - len(joined))] + [(0, 0)] * (joined.ndim - 1)
+    return np.pad(joined, holes, constant_values=-1 if joined.dtype.kind == "i" else 0)
+
+
+def _with_lookahead(chunks: Iterable[Chunk], lookahead: int) -> Iterator[tuple[Chunk, Chunk]]:
+    """Each chunk, and the same followed by the next `lookahead` frames.
+
+    The longer one keeps the shorter's `advance`, so the state is carried from where the next chunk starts.
+    """
+    source, queue = iter(chunks), list[Chunk]()
+    while True:
+        while sum(len(chunk.position) for chunk in queue[1:]) < lookahead or not queue:
+            if (chunk := next(source, None)) is None:
+                break
+            queue.append(chunk)
+        if not queue:
+            return
+        first = longer = queue[0]
+        if lookahead:
+            frames = len(first.position) + lookahead
+            streams = {
+                name: _joined([chunk.streams[name] for chunk in queue], frames) for name in first.streams
+            }
+            position = _joined([chunk.position for chunk in queue], frames)
+            longer = Chunk(
+                position, _joined([chunk.sequence for chunk in queue], frames), first.advance, streams
+            )
+        yield queue.pop(0), longer
+
+
 @final
 class Sweep:
-    """Gives each chunk with each output's findings. It is planned once, and can be iterated many times.
+    """Gives each chunk with the network's outputs. It is planned once, and can be iterated many times.
 
     Streamed data is read on one lane, so that nothing depends on where lanes would start. Without `frames`,
     a chunk has about `rows` in all its lanes. With `whole`, or a bidirectional model, it has whole sequences.
@@ -61,13 +97,57 @@ class Sweep:
     def chunks(self) -> Iterator[Chunk]:
         return self._chunker.epoch(0)
 
-    def __iter__(self) -> Iterator[tuple[Chunk, Mapping[str, Findings]]]:
+    def __iter__(self) -> Iterator[tuple[Chunk, Mapping[str, Outputs]]]:
         hidden = None if self._progress else True  # None shows the bar on a terminal only
         bar = ProgressBar(total=self._total, unit="frame", unit_scale=True, disable=hidden, leave=False)
         with bar:
-            for chunk, longer in with_lookahead(self.chunks(), self._lookahead):
+            for chunk, longer in _with_lookahead(self.chunks(), self._lookahead):
                 self.network.load(longer)
                 self._step()
                 rows = chunk.position.size
-                yield chunk, {name: Findings(reader, rows) for name, reader in self.readers.items()}
+                yield chunk, {name: Outputs(reader, rows) for name, reader in self.readers.items()}
                 bar.update(int(chunk.advance.sum()))
+
+
+class Prediction(NamedTuple):
+    """Some frames of a sequence: regression outputs in the user's units, and log-probabilities of classes."""
+
+    sequence: int
+    outputs: dict[str, HostArray]  # [frames, width]
+    last: bool
+    length: int  # of the whole sequence
+
+
+def at_input_rate(pieces: Iterable[Prediction], every: int, lengths: HostArray) -> Iterator[Prediction]:
+    """A subsampling model's frames, each `every` times, up to its sequence's length before subsampling."""
+    done = 0
+    for piece in pieces:
+        length = int(lengths[piece.sequence])
+        outputs = {name: rows.repeat(every, 0)[: length - done] for name, rows in piece.outputs.items()}
+        done = 0 if piece.last else done + len(next(iter(outputs.values())))
+        yield piece._replace(outputs=outputs, length=length)
+
+
+def predictions(sweep: Sweep, names: Sequence[str]) -> Iterator[Prediction]:
+    """These outputs for every sequence, an empty one too. Frames that finish out of turn are held back."""
+    graph, lengths = sweep.graph, np.diff(sweep.examples.offsets)
+    left = lengths.copy()
+    waiting: dict[int, list[dict[str, HostArray]]] = defaultdict(list)
+    for sequence in np.flatnonzero(left == 0).tolist():
+        waiting[sequence].append({name: np.empty((0, graph.nodes[name].width), np.float32) for name in names})
+    turn = 0
+    for chunk, found in sweep:
+        outputs = {
+            name: graph.schema[graph.outputs[name].stream].in_user_units(found[name].predictions)
+            for name in names
+        }
+        sequences = chunk.sequence.ravel()
+        for sequence in np.unique(sequences[sequences >= 0]).tolist():
+            waiting[sequence].append({name: rows[sequences == sequence] for name, rows in outputs.items()})
+        while turn in waiting:
+            for frames in waiting.pop(turn):
+                left[turn] -= len(frames[names[0]])
+                yield Prediction(turn, frames, not left[turn], int(lengths[turn]))
+            if left[turn]:
+                break
+            turn += 1

@@ -16,7 +16,7 @@ from nnlm.formats.ctm import CtmWord
 from nnlm.formats.problems import BadUtterance
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
-from nnlm.runtime.predict import Prediction
+from nnlm.runtime.sweep import Prediction
 from nnlm.search.word_times import timed_words
 
 log = logging.getLogger(__name__)

@@ -27,14 +27,14 @@ from nnlm.layers.output import Task
 from nnlm.layers.softmax import TILE_CLASSES
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.network import Network
-from nnlm.runtime.findings import Findings, OutputReader
+from nnlm.runtime.outputs import OutputReader, Outputs
 from nnlm.runtime.runtime import Runtime
 
 
-def read_all(graph, chunk, findings, losses=True):
+def read_all(graph, chunk, outputs, losses=True):
     """Each (output, figure), with a row a frame. A log-probability comes before its ln Z."""
     figures = {}
-    for name, found in findings.items():
+    for name, found in outputs.items():
         task, targets = graph.task(name), chunk.streams[graph.outputs[name].target_key]
         if task is Task.TEXT:
             figures[name, "log_prob"] = found.log_probs(np.arange(targets.size), targets.ravel())
@@ -70,8 +70,8 @@ def outputs(parameters, data, losses=True):
     for chunk in data:
         network.load(chunk)
         step()
-        findings = {name: Findings(reader, chunk.mask.size) for name, reader in readers.items()}
-        found = read_all(parameters.graph, chunk, findings, losses)
+        outputs = {name: Outputs(reader, chunk.mask.size) for name, reader in readers.items()}
+        found = read_all(parameters.graph, chunk, outputs, losses)
         yield np.dstack([rows.reshape(*chunk.mask.shape, -1) for rows in found.values()])
 
 

@@ -10,10 +10,9 @@ from oracle import Oracle
 
 from nnlm.lm.prefixes import log_probs
 from nnlm.runtime import stepping, tree
-from nnlm.runtime.branching import Chains
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import step, step_many
-from nnlm.runtime.tree import ROOT, Prefix
+from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +79,7 @@ def test_chains_that_fork_anywhere_give_what_their_sequences_would(cpu, case):
         parents = np.int32([ROOT if node is None else node.node for node, _ in chosen])
         starts = np.array([len(read) for _, read in chosen])
         streams = {name: values[rows] for name, values in data.items()}
-        nodes, places, findings = runtime.extend(Chains(parents, starts, lengths, streams), 3)
+        nodes, places, outputs = runtime.extend(Chains(parents, starts, lengths, streams), 3)
         beam = [
             (Prefix(runtime.tree, int(nodes[length - 1, lane])), [*read, *rows[:length, lane]])
             for lane, ((_, read), length) in enumerate(zip(chosen, lengths, strict=True))
@@ -91,7 +90,7 @@ def test_chains_that_fork_anywhere_give_what_their_sequences_would(cpu, case):
             figures, _ = oracle.run({name: values[read] for name, values in data.items()}, training=False)
         last = places[lengths[lane] - 1, lane]
         for (name, key), expected in figures.items():
-            row = findings[name].predictions[last]
+            row = outputs[name].predictions[last]
             if key != "ln_z":
                 assert_close(row[data["next"][read[-1]]] if key == "log_prob" else row, expected[-1].numpy())
 

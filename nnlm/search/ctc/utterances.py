@@ -15,7 +15,7 @@ from nnlm.errors import InputError
 from nnlm.files import scratch_folder
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import split_words
-from nnlm.runtime.predict import Prediction
+from nnlm.runtime.sweep import Prediction
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.scores import log_posteriors
 

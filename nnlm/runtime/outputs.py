@@ -82,7 +82,7 @@ class OutputReader:
 
 
 @final
-class Findings:
+class Outputs:
     """What one output makes of the first `rows` of a chunk. It is valid until the network runs again.
 
     Rows are time-major: row `t * lanes + lane`. A score is a log-probability plus its row's `ln_z`. Both are
