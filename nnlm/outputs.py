@@ -31,6 +31,19 @@ _RECORD = ".nnlm-files"  # in an output folder: the digest and name of each file
 
 _FileId: TypeAlias = tuple[int, int]
 
+HDF5 = ".h5", ".hdf5", ".hdf"
+EVENT_FORMATS = "plain", "rttm", "ctm", "csv", "tsv"  # all but the first are their suffixes
+
+# Those by which a program chooses its reader. Others, such as .bin or .ckpt, promise nothing.
+_KNOWN = frozenset(
+    (
+        *HDF5,
+        *(".onnx", ".ort", ".safetensors", ".tflite", ".pt", ".pth", ".pb", ".gguf", ".vec", ".arpa"),
+        *(".npy", ".npz", ".pkl", ".mat", ".ark", ".scp", ".slf", ".fst", ".ctm", ".rttm"),
+        *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".xlsx", ".parquet", ".zip", ".bz2", ".zst"),
+    )
+)
+
 
 @dataclass
 class _Ledger:
@@ -227,3 +240,13 @@ def open_folder(folder: Path, names: Collection[str]) -> Iterator[dict[str, IO[b
             (folder / name).unlink()
     with atomic_write(folder / _RECORD) as record:
         record.writelines(_record_line(folder / name) + b"\n" for name in sorted(kept))
+
+
+def check_suffix(path: Path, content: str, *own: str) -> None:
+    """`own` are the suffixes that suit the content, the usual one first."""
+    note_output(path)
+    suffix = format_suffix(path)
+    if suffix in _KNOWN and suffix not in own and not is_stream(path):
+        raise InputError(
+            f"{path} would hold {content}, which {suffix} does not stand for; end it in {own[0]}"
+        )

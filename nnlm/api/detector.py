@@ -23,7 +23,7 @@ from nnlm.detection.scoring import Scoring
 from nnlm.errors import InputError, suggest
 from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.pcm import STDIN_KEY
-from nnlm.formats.regions import Part
+from nnlm.formats.regions import Segment
 from nnlm.formats.text import STDIN, as_one_word
 from nnlm.runtime.live import LiveSequence
 
@@ -168,7 +168,7 @@ class Detector:
     def on_blocks(
         self, key: str, blocks: Iterator[Samples], sample_rate: int, scoring: Scoring | None
     ) -> Detection:
-        hearing, part = self._hearing(sample_rate, key), Part(key, "", 0)
+        hearing, part = self._hearing(sample_rate, key), Segment(key, "", 0)
         if scoring:
             scoring.references.match([part])
             scoring.references.set_length(part, math.inf)
@@ -235,7 +235,7 @@ class Detector:
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * self._shift).tolist()
             if scoring:
                 cut = {each.key: each for each in corpus.parts} if isinstance(corpus, PreparedSpeech) else {}
-                parts = [cut.get(key, Part(key, "", 0)) for key in keys]
+                parts = [cut.get(key, Segment(key, "", 0)) for key in keys]
                 scoring.references.match(parts)
                 for part, length in zip(parts, seconds, strict=True):
                     scoring.references.set_length(part, length)

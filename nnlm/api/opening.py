@@ -15,12 +15,12 @@ from nnlm.data.speech.audio import prepare_audio
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features
 from nnlm.data.speech.kaldi import prepare_kaldi
-from nnlm.data.speech.sources import Kind, Source, check_one_stdin, open_sources
+from nnlm.data.speech.sources import SourceKind, SpeechSource, check_one_stdin, open_sources
 from nnlm.data.speech.targets import Targets
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError
 from nnlm.files import scratch_folder
-from nnlm.formats.regions import Part
+from nnlm.formats.regions import Segment
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
 
@@ -63,7 +63,7 @@ class SpeechOptions:
 class PreparedSpeech(Corpus):
     """A temporary corpus, which also knows the recordings that its utterances were cut from."""
 
-    parts: Sequence[Part] = ()
+    parts: Sequence[Segment] = ()
 
 
 def as_paths(given: Paths) -> list[Path]:
@@ -132,10 +132,10 @@ def _open_speech(
             yield corpus
 
 
-def _check_kinds(sources: Sequence[Source], frontend: str | None) -> None:
+def _check_kinds(sources: Sequence[SpeechSource], frontend: str | None) -> None:
     first = sources[0]
     for source in sources:
-        if source.kind is Kind.OTHER:
+        if source.kind is SourceKind.OTHER:
             raise InputError(
                 f"{source.name} is {source.kind.value}, and this model reads features; "
                 "make a corpus with `nnlm prepare`. If it holds references, put their pattern in quotes"
@@ -151,9 +151,11 @@ def _check_kinds(sources: Sequence[Source], frontend: str | None) -> None:
             )
 
 
-def _targets(graph: Graph, sources: Sequence[Source], references: list[Path], folder_labels: bool) -> Targets:
+def _targets(
+    graph: Graph, sources: Sequence[SpeechSource], references: list[Path], folder_labels: bool
+) -> Targets:
     if not references and not folder_labels:
         for source in sources:
-            if source.kind not in (Kind.MANIFEST, Kind.FEATURE_HDF5):
+            if source.kind not in (SourceKind.MANIFEST, SourceKind.FEATURE_HDF5):
                 raise InputError(f"{source.name} holds no targets; give them with --references")
     return read_as_in_training(references, folder_labels, graph)

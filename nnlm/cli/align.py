@@ -7,8 +7,7 @@ import click
 
 from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options
 from nnlm.cli.speech_options import speech_options
-from nnlm.formats.suffixes import check_suffix
-from nnlm.outputs import open_output
+from nnlm.outputs import check_suffix, open_output
 
 
 @click.command()

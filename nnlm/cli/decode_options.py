@@ -10,8 +10,7 @@ import click
 from nnlm.cli.language import number_option, unnormalized_option
 from nnlm.cli.options import COUNT, PATH, FiniteRange, combine, json_option
 from nnlm.errors import InputError
-from nnlm.formats.suffixes import check_suffix
-from nnlm.outputs import STDOUT, is_stdout
+from nnlm.outputs import STDOUT, check_suffix, is_stdout
 
 _NEEDS = {  # an option, and those without which it would do nothing
     "tune": ["tune_ref"],

@@ -10,8 +10,7 @@ import click
 from nnlm.cli.options import PATH, FiniteRange, checkpoint_argument, compute_options, echo_json, json_option
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError, Interrupted
-from nnlm.formats.suffixes import EVENT_FORMATS
-from nnlm.outputs import STDOUT, is_stdout, note_output, open_output
+from nnlm.outputs import EVENT_FORMATS, STDOUT, is_stdout, note_output, open_output
 from nnlm.signals import deferred_signals
 
 if TYPE_CHECKING:

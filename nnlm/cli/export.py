@@ -18,7 +18,7 @@ _ONNX_FORMATS = ("onnx", "sherpa", "sherpa-online", "sherpa-ctc")
 
 
 def _tokens_path(output: Path, given: Path | None) -> Path:
-    from nnlm.formats.suffixes import check_suffix
+    from nnlm.outputs import check_suffix
 
     if given is None and is_stream(output):
         raise InputError(
@@ -96,9 +96,8 @@ def export(
       nnlm export exp/ptb model.onnx
     """
     from nnlm.export.vectors import export_vectors
-    from nnlm.formats.suffixes import check_suffix
     from nnlm.network.model_files import load_model, save_tensors, without_paths
-    from nnlm.outputs import note_input
+    from nnlm.outputs import check_suffix, note_input
 
     if sherpa and kind not in (None, "onnx", "sherpa"):
         raise InputError(f"--sherpa is short for --format sherpa; leave it out, or --format {kind}")

@@ -111,7 +111,7 @@ def predict(
 
 
 def _choose_format(destination: "Destination", given: str | None) -> str:
-    from nnlm.formats.suffixes import HDF5, check_suffix
+    from nnlm.outputs import HDF5, check_suffix
 
     if not destination.is_table:
         kind = choose_format(destination.path, given, _FORMATS, streamed="csv")

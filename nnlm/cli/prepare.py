@@ -94,7 +94,7 @@ def table(
     Example:
       nnlm prepare table plant.csv --features valve,pump --targets level -o train.h5
     """
-    from nnlm.data.tables.prepare import Selection, prepare_table
+    from nnlm.data.tables import Selection, prepare_table
     from nnlm.formats.table_layout import Dialect
 
     given = [f"{name}={columns}" for name, columns in sorted(standard.items()) if columns is not None]

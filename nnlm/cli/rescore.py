@@ -105,7 +105,7 @@ def rescore(
     """
     from nnlm.api.model import load
     from nnlm.formats.ark_writer import parse_destination
-    from nnlm.formats.suffixes import check_suffix
+    from nnlm.outputs import check_suffix
     from nnlm.search.nbest import summary
     from nnlm.search.weights import Weights
 

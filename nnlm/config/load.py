@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,64 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nnlm.config.paths import anchor_paths, is_path_key, move_paths
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
 from nnlm.errors import InputError, suggest
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, saved_config
 from nnlm.hdf5 import read_hdf5, reading
 
+_PATH_KEY = re.compile(
+    r"model|output|(training\.)?init_from|"
+    r"data\.(train(\.-?\d+(\.path)?)?|valid(\.[^.]+)?|test|vocabulary\.file|units\.model|"
+    r"augment\.(noise|reverb)\.path)"
+)
+_MOST_KEYS = 4  # in data.train.0.path
+
 Keys = tuple[str | int, ...]
 
 RUN_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
+
+
+def is_path_key(dotted: str) -> bool:
+    return bool(_PATH_KEY.fullmatch(dotted))
+
+
+def _given(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str | int]]:
+    """Each path's dotted key, the mapping or list that holds it, and its key there."""
+    if not isinstance(section, dict | list) or len(keys) == _MOST_KEYS:
+        return
+    for last in section if isinstance(section, dict) else range(len(section)):
+        value, key = section[last], ".".join((*keys, str(last)))
+        if type(value) in (str, int) and value != "" and is_path_key(key):
+            yield key, section, last
+        yield from _given(value, (*keys, str(last)))
+
+
+def _absolute(path: Path) -> str:
+    """A link to a file keeps its own name, whose suffix says how to read it."""
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    if path.exists() and not path.is_dir():
+        return str(path.absolute())  # a pipe, whose link in /dev/fd leads to no path
+    return os.path.realpath(path)
+
+
+def anchor_paths(data: dict[str, Any], folder: Path) -> None:
+    for key, section, last in _given(data):
+        name = str(section[last])
+        if "\0" in name:
+            raise InputError(f"{key}: {name!r} holds a NUL character; give the path of a file")
+        section[last] = _absolute(folder / os.path.expanduser(name))  # noqa: PTH111
+
+
+def move_paths(data: dict[str, Any], folder: Path) -> None:
+    """The output is now `folder`. Files that are gone are looked for where the same move would put them."""
+    former = data["output"]
+    for _, section, last in _given(data):
+        moved = Path(os.path.normpath(folder / os.path.relpath(section[last], former)))
+        if not Path(section[last]).exists() and moved.exists():
+            section[last] = str(moved)
+    data["output"] = str(folder)
 
 
 def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:

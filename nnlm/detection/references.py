@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import ClassVar, final
 
 from nnlm.data.speech.annotations import Annotations, Marks
-from nnlm.data.speech.target_files import match_keys, plain_files
+from nnlm.data.speech.targets import match_keys, plain_files
 from nnlm.detection.events import Rules
 from nnlm.errors import InputError, suggest
 from nnlm.formats.labels import NO_LABEL, common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.regions import Part, Region
+from nnlm.formats.regions import Region, Segment
 from nnlm.formats.text import as_one_word, display_name
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ class References(ABC):
         self._marks: dict[str, Marks] = {}
 
     @abstractmethod
-    def match(self, parts: Sequence[Part]) -> None: ...
+    def match(self, parts: Sequence[Segment]) -> None: ...
 
-    def set_length(self, part: Part, seconds: float) -> None:  # noqa: B027 (a clip's label has no time)
+    def set_length(self, part: Segment, seconds: float) -> None:  # noqa: B027 (a clip's label has no time)
         """Before it is scored, with infinity if it is not yet known, and then again."""
 
     def of(self, key: str) -> Marks:
@@ -82,12 +82,12 @@ class TimedReferences(References):
             _check_label(region, labels, "to count every region as one label, give --region-label")
         super().__init__(self._annotations.name, allow_unmarked)
 
-    def match(self, parts: Sequence[Part]) -> None:
+    def match(self, parts: Sequence[Segment]) -> None:
         unheard = self._annotations.match({name for each in parts for name in each[:2] if name})
         self._refuse_unmarked([each.key for each in parts if not self._annotations.has(each)], len(parts))
         self._note_unheard(unheard)
 
-    def set_length(self, part: Part, seconds: float) -> None:
+    def set_length(self, part: Segment, seconds: float) -> None:
         try:
             regions, unscored = self._annotations.of(part, seconds, math.inf, _PAST_THE_FRAMES)
         except BadUtterance as error:
@@ -122,7 +122,7 @@ class ClipReferences(References):
             if self._given[key].regions:
                 _check_label(region, labels, f"write 'key label', with {NO_LABEL} for a clip that has none")
 
-    def match(self, parts: Sequence[Part]) -> None:
+    def match(self, parts: Sequence[Segment]) -> None:
         """A list of keywords need not name the other audio, unless it seems to have misspelled some."""
         matches = match_keys(self._given, {each.key for each in parts}, self._name)
         for spelling, key in matches.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from nnlm.errors import InputError
-from nnlm.formats.compressed import most_bytes
+from nnlm.files import most_bytes
 from nnlm.formats.text import END, START, UNKNOWN, read_lines, split_words
 
 NEVER = -99.0  # ARPA's base-10 log of zero

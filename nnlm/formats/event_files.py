@@ -7,8 +7,7 @@ from pathlib import Path
 
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord, ctm_lines, nist_channel
-from nnlm.formats.suffixes import EVENT_FORMATS
-from nnlm.outputs import format_suffix
+from nnlm.outputs import EVENT_FORMATS, format_suffix
 
 # Other programs would take plain lines under these for a damaged file.
 _OTHER_SUFFIXES = (

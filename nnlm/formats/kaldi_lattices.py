@@ -17,8 +17,7 @@ from nnlm.formats.ark_writer import Destination
 from nnlm.formats.kaldi_tables import READ_ERRORS, read_table
 from nnlm.formats.lattice import FINAL, NO_WORD, Arcs, Lattice
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.suffixes import check_suffix
-from nnlm.outputs import is_stream, open_output
+from nnlm.outputs import check_suffix, is_stream, open_output
 
 FST_MARK = b"\xd6\xfd\xb2\x7e"
 _HEADER = struct.Struct("<iiQqqq")  # version, flags, properties, start, states, arcs

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from nnlm.errors import InputError
-from nnlm.formats.compressed import open_bytes
+from nnlm.files import open_bytes
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN, display_name, read_lines
 from nnlm.outputs import KALDI_SPECIFIER, note_input

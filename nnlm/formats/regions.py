@@ -51,7 +51,7 @@ class Region(NamedTuple):
         return f"the region from {self.start:g} to {self.end:g} s ({self.where})"
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """Where an utterance lies in its recording."""
 
     key: str

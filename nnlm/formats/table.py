@@ -17,8 +17,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, suggest
-from nnlm.formats.table_layout import COMMENT, Dialect, find_layout, plain, split_lines, trimmed
-from nnlm.formats.table_numbers import is_missing, is_number, possible_decimals, read_numbers
+from nnlm.formats.table_layout import (
+    COMMENT,
+    Dialect,
+    find_layout,
+    is_missing,
+    is_number,
+    plain,
+    possible_decimals,
+    read_numbers,
+    split_lines,
+    trimmed,
+)
 from nnlm.formats.text import display_name, read_lines
 
 HEAD_LINES = 200  # in which the header must be

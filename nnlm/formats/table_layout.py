@@ -1,9 +1,11 @@
-"""Finding a table's separator, header and first row of data from its first lines.
+"""Finding a table's separator, header and first row of data, and reading its numbers.
 
-csv.Sniffer is of no use here: a title, a row of units or a decimal comma misleads it.
+Spreadsheets write either decimal mark, and may group thousands. csv.Sniffer is of no use here: a title, a row
+of units or a decimal comma misleads it.
 """
 
 import csv
+import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +13,64 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nnlm.errors import InputError
-from nnlm.formats.table_numbers import is_missing, is_number
+
+MISSING = frozenset(["", "na", "nan", "n/a", "#n/a"])
+NOT_A_NUMBER = math.inf  # no cell may be infinite, so this can stand for a bad one
 
 SEPARATORS = "\t;|, "  # those that are least often part of a cell come first
 COMMENT = "# "
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+
+
+def _spelling(decimal: str, grouping: str) -> re.Pattern[str]:
+    """Its groups are the sign, the whole part, the fraction and the exponent."""
+    mark = f"[{grouping}'\u2019 \u00a0\u2009\u202f]"  # also apostrophes, and spaces of any width
+    thousands = rf"[1-9]\d{{0,2}}(?:{mark}\d{{3}})+"  # 1,234,567
+    lakhs = rf"[1-9]\d?(?:,\d\d)+{mark}\d{{3}}"  # 12,34,567, as in India
+    has_a_digit = rf"(?=[{decimal}]?\d)"
+    return re.compile(rf"([-+]?){has_a_digit}(\d*|{thousands}|{lakhs})(?:[{decimal}](\d*))?([eE][-+]?\d+)?")
+
+
+_SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_number(cell: str) -> bool:
+    return any(math.isfinite(read_number(cell, decimal)) for decimal in _SPELLINGS)
+
+
+def read_number(cell: str, decimal: str) -> float:
+    """NaN if the cell is empty, and NOT_A_NUMBER if it is not a number with this decimal mark."""
+    match = _SPELLINGS[decimal].fullmatch(cell.strip().replace("\N{MINUS SIGN}", "-"))
+    if not match:
+        return math.nan if is_missing(cell) else NOT_A_NUMBER
+    sign, whole, fraction, exponent = match.groups("")
+    digits = whole if whole.isdigit() else re.sub(r"\D", "", whole)
+    return float(f"{sign}{digits}.{fraction}{exponent}")
+
+
+def read_numbers(cells: Sequence[str], decimal: str) -> NDArray[np.float64]:
+    """`read_number` of each cell, several times faster where they are plain."""
+    joined = "\0".join(cells)
+    float_would_misread = "_" in joined or (decimal == "," and "." in joined)
+    if not float_would_misread:
+        with suppress(ValueError):
+            return np.array([float(cell or "nan") for cell in joined.replace(decimal, ".").split("\0")])
+    return np.array([read_number(cell, decimal) for cell in cells])
+
+
+def possible_decimals(cell: str) -> str:
+    """The marks under which a cell with a point or comma is a number: both for 1.234, one for 1.23."""
+    if "." not in cell and "," not in cell:
+        return ""
+    return "".join(decimal for decimal in _SPELLINGS if math.isfinite(read_number(cell, decimal)))
 
 
 @dataclass(frozen=True)
@@ -28,7 +82,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """What a file's first lines show."""
 
     separator: str
@@ -70,7 +124,7 @@ def split_lines(lines: Iterable[str], separator: str, strict: bool) -> Iterator[
 
 def find_layout(
     head: Sequence[str], dialect: Dialect, names: Sequence[str], last_position: int, where: str
-) -> Layout:
+) -> TableLayout:
     """`names` and `last_position` are of the columns that the user asked for: the best clue there is."""
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
     separators = dialect.separator or (hint[1] if hint else SEPARATORS)
@@ -104,7 +158,7 @@ def find_layout(
         start = data[0].last_line - 1 if data else len(head)
         width = max((len(row.cells) for row in data), default=0)
     preamble = [row.cells for row in rows if row.last_line <= start]
-    return Layout(separator, header.cells if header else None, width, preamble, start)
+    return TableLayout(separator, header.cells if header else None, width, preamble, start)
 
 
 def _read_head(head: Sequence[str], separator: str) -> list[_Row]:

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, import_extra
-from nnlm.files import scratch_folder
-from nnlm.formats.compressed import open_bytes
+from nnlm.files import open_bytes, scratch_folder
 from nnlm.formats.kaldi_tables import READ_ERRORS
 from nnlm.outputs import format_suffix, is_compressed, note_input
 

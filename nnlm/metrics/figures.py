@@ -12,7 +12,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.chunker import Chunk
-from nnlm.data.batching.transcripts import Transcripts
+from nnlm.data.batching.examples import Transcripts
 from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.formats.labels import NO_LABEL

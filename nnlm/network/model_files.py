@@ -11,13 +11,12 @@ from pydantic import ValidationError
 
 from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.errors import InputError, import_extra
-from nnlm.formats.suffixes import HDF5, check_suffix
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
 from nnlm.hdf5 import stated_format
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.stream_metadata import read_streams, stream_metadata
-from nnlm.outputs import check_hdf5_output, format_suffix, open_output
+from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, format_suffix, open_output
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.config.run import Config, VocabularySettings
-from nnlm.data.batching.columns import Match, differences, match_columns
-from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
-from nnlm.data.corpus.weighted import Weighted
+from nnlm.data.corpus.combining import Weighted
+from nnlm.data.corpus.schema import TOKENS, Match, Schema, StreamSpec, differences, match_columns
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.layers.base import SymbolRows

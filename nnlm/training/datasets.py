@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import final
 
 from nnlm.config.run import Config, Splice, VocabularySettings
-from nnlm.data.augment.originals import original_audio
-from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded
+from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
+from nnlm.data.corpus.combining import Weighted, as_parts, choose_words, word_counts
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
 from nnlm.data.corpus.waveforms import Waveforms
-from nnlm.data.corpus.weighted import Weighted, as_parts
-from nnlm.data.corpus.words import choose_words, word_counts
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import prepare_text
 from nnlm.data.text.units import Units, UnitSettings

@@ -10,7 +10,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import AlignedExamples
-from nnlm.data.batching.excerpts import Excerpts
+from nnlm.data.batching.mixture import Excerpts
 from nnlm.layers.output import Task
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
 from nnlm.metrics.keywords import as_evaluated

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from nnlm.backend.device import HostArray
 from nnlm.config.run import VocabularySettings
+from nnlm.data.corpus.combining import Weighted, choose_words, word_counts
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.data.corpus.weighted import Weighted
-from nnlm.data.corpus.words import choose_words, word_counts
 from nnlm.errors import InputError
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output

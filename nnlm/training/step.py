@@ -7,7 +7,7 @@ from typing import final
 from nnlm.backend.device import Array
 from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
-from nnlm.data.augment.originals import original_audio
+from nnlm.data.augment.sounds import original_audio
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
@@ -87,13 +87,13 @@ def training_source(
         return surrounded(mixture or chunker(parts[0]), mixture.examples if mixture else lambda _: parts[0])
     if settings.reset == "never" and data.augment.speed != (1, 1):
         raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
-    from nnlm.data.augment.epochs import AugmentedSource, Part, Recipe  # SciPy is slow to import
+    from nnlm.data.augment.epochs import AudioCorpus, AugmentedSource, Recipe  # SciPy is slow to import
     from nnlm.data.augment.rendering import Renderer
 
     filterbank, audio = original_audio([part.corpus for part in parts])
     renderer = Renderer(data.augment, sounds, filterbank)
     threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
-    recipe = Recipe(list(map(Part, parts, audio)), renderer, graph.framing, settings.seed, threads)
+    recipe = Recipe(list(map(AudioCorpus, parts, audio)), renderer, graph.framing, settings.seed, threads)
     augmented = AugmentedSource(recipe, data.augment.speed, mixture, chunker)
     return surrounded(augmented, augmented.examples)
 

@@ -15,7 +15,7 @@ from speech_rig import invoke, prepared, refusal
 from nnlm.data.speech import extraction
 from nnlm.data.speech.audio import prepare_audio
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.sources import Kind, Source, open_sources
+from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
 
 
 @pytest.fixture(autouse=True)
@@ -296,7 +296,7 @@ def test_memory_does_not_grow_with_a_recording(monkeypatch):
         tracemalloc.start()
         try:
             prepare_audio(
-                [Source(Kind.RECORDING, "a.wav", "a.wav")],
+                [SpeechSource(SourceKind.RECORDING, "a.wav", "a.wav")],
                 Path("out.h5"),
                 Frontend(sample_rate=2000, mel_bins=20),
             )

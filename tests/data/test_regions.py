@@ -12,7 +12,7 @@ from nnlm.data.speech.annotations import Annotations
 from nnlm.errors import InputError
 from nnlm.formats.ctm import CtmWord, ctm_lines
 from nnlm.formats.event_files import event_line, events_header
-from nnlm.formats.regions import Part, read_regions
+from nnlm.formats.regions import Segment, read_regions
 
 PLAIN = "a 0.5 0.75 no\nb 0 0.3 yes\na 0.1 0.25 yes\n"
 FORMS = {
@@ -257,13 +257,13 @@ def test_segments_get_the_regions_that_a_full_search_finds(seed):
     annotations = Annotations([written("".join(f"a {start} {end} x\n" for start, end in spans))], None)
     for first, length in random.integers(1, [400, 60], (50, 2)).tolist():
         inside = [(max(start - first, 0), min(end - first, length)) for start, end in spans]
-        found = annotations.of(Part("segment", "a", first), length, 500).regions
+        found = annotations.of(Segment("segment", "a", first), length, 500).regions
         assert [each[:2] for each in found] == [(start, end) for start, end in inside if start < end]
 
 
 def test_a_segment_reads_few_of_its_recordings_regions():
     annotations = Annotations([written("".join(f"a {at} {at}.5 x\n" for at in range(2000)))], "speech")
-    annotations.of(Part("first", "a", 0), 1, 2000)
+    annotations.of(Segment("first", "a", 0), 1, 2000)
     lines = []
 
     def trace(frame, event, argument):
@@ -273,7 +273,7 @@ def test_a_segment_reads_few_of_its_recordings_regions():
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        found = annotations.of(Part("later", "a", 1000), 3, 2000).regions
+        found = annotations.of(Segment("later", "a", 1000), 3, 2000).regions
     finally:
         sys.settrace(previous)
     assert len(found) == 3 and len(lines) < 300

@@ -12,8 +12,8 @@ import pytest
 from runs import nnlm, refusal, report
 
 from nnlm import InputError
+from nnlm.files import open_bytes
 from nnlm.formats.ark import read_matrix
-from nnlm.formats.compressed import open_bytes
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import read_blocks
 

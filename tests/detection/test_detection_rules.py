@@ -13,7 +13,7 @@ from nnlm.detection.outputs import Heard
 from nnlm.detection.recordings import Detection
 from nnlm.detection.references import ClipReferences, TimedReferences
 from nnlm.detection.scoring import Scoring
-from nnlm.formats.regions import Part, Region
+from nnlm.formats.regions import Region, Segment
 
 FRAMES, STEP, LABELS = 120, 0.03, ["a", "b"]
 
@@ -69,7 +69,7 @@ def expected_figures(probabilities, found, regions, unscored, collar):
 
 def detection_of(recordings, rules, references, collar=0.5, limit=1):
     """Each recording is a list of blocks of [frames, labels]."""
-    parts, pieces = [Part(key, "", 0) for key in recordings], []
+    parts, pieces = [Segment(key, "", 0) for key in recordings], []
     references.match(parts)
     for part, blocks in zip(parts, recordings.values(), strict=True):
         references.set_length(part, seconds := sum(map(len, blocks)) * rules.frame_seconds)

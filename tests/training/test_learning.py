@@ -23,7 +23,7 @@ from runs import (
 )
 from series import LINEAR, integers, noise, write_corpus, write_series
 
-from nnlm.data.batching.excerpts import Excerpts
+from nnlm.data.batching.mixture import Excerpts
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.training.step import TrainingStep
 

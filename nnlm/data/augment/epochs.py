@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.augment.rendering import OWN_SPEED, Clip, Renderer, at_speed
+from nnlm.data.augment.rendering import OWN_SPEED, Playback, Renderer, at_speed
 from nnlm.data.batching.aligned import AlignedExamples, normalize_in_place
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
@@ -21,7 +21,7 @@ SCENE_FRAMES = 3000  # the most, so that memory does not depend on a recording's
 _SPEEDS, _EFFECTS = 3, 4  # keep these draws apart from the chunker's and the mixture's
 
 
-class Part(NamedTuple):
+class AudioCorpus(NamedTuple):
     """A training corpus."""
 
     examples: AlignedExamples
@@ -40,7 +40,7 @@ class _Uses(NamedTuple):
 class Recipe(NamedTuple):
     """What all epochs share."""
 
-    parts: Sequence[Part]
+    parts: Sequence[AudioCorpus]
     renderer: Renderer
     features: StreamSpec  # the model's
     seed: int
@@ -120,7 +120,7 @@ class _Epoch:
         """The draws depend on nothing but the scene, so neither on the rank nor on where a run resumed."""
         (sequence, scene), recipe, uses = key, self._recipe, self._uses
         waveforms = recipe.parts[uses.part[sequence]].waveforms
-        clip = Clip(waveforms, int(uses.sequence[sequence]), int(self._speeds[sequence]))
+        clip = Playback(waveforms, int(uses.sequence[sequence]), int(self._speeds[sequence]))
         first, length = int(self._firsts[sequence]), int(self._lengths[sequence])
         size = _scene_frames(length)
         frames = range(first, first + length)[scene * size : (scene + 1) * size]

@@ -17,7 +17,7 @@ OWN_SPEED = 100  # speeds are in hundredths, so a hundred new samples take a who
 _MARGIN = 4 * OWN_SPEED  # samples beyond a scene, in which the resampler settles
 
 
-class Clip(NamedTuple):
+class Playback(NamedTuple):
     """A recording, and the speed at which it is played."""
 
     waveforms: Waveforms
@@ -40,7 +40,7 @@ class Renderer:
         self._features = ArrayFilterbank(filterbank).features
         self._soxr = import_extra("soxr", "speech")
 
-    def render(self, clip: Clip, frames: range, random: np.random.Generator) -> NDArray[np.float32]:
+    def render(self, clip: Playback, frames: range, random: np.random.Generator) -> NDArray[np.float32]:
         bank = self.filterbank
         first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
         total = at_speed(int(clip.waveforms.lengths[clip.recording]), clip.speed)
@@ -53,7 +53,7 @@ class Renderer:
             signal, begin = np.pad(signal, (before, max(0, stop - total)), "symmetric"), begin - before
         return self._features(signal[first - begin : stop - begin])
 
-    def _played(self, clip: Clip, begin: int, end: int) -> Signal:
+    def _played(self, clip: Playback, begin: int, end: int) -> Signal:
         """`begin` and `end` count the samples at the clip's speed."""
         first, stop = begin * clip.speed // OWN_SPEED, -(-end * clip.speed // OWN_SPEED)
         signal = clip.waveforms.read(clip.recording, first, stop)

@@ -1,17 +1,23 @@
-"""A folder of noises or impulse responses, decoded once into a file that any part can be read from."""
+"""The audio that augmentation uses: the training corpora's own, and folders of noises or impulse responses.
+
+Such a folder is decoded once, into a file that any part can be read from.
+"""
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.waveforms import Waveforms, WaveformWriter
-from nnlm.data.speech.frontend import Filterbank
+from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import audio_files
 from nnlm.errors import InputError
@@ -20,6 +26,7 @@ from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.progress import ProgressBar
 
 _FLOAT16 = np.finfo(np.float16)  # unlike integers, it keeps the precision of a faint recording
+
 
 log = logging.getLogger("nnlm")
 
@@ -96,3 +103,35 @@ def decoded_from(path: Path) -> str | None:
 def open_decoded(path: Path) -> Iterator[Waveforms]:
     with read_hdf5(path, "decoded recordings") as file:
         yield Waveforms(file, path)
+
+
+def original_audio(corpora: Sequence[Corpus]) -> tuple[Filterbank, list[Waveforms]]:
+    frontends = list(map(_frontend, corpora))
+    filterbank, audio = Filterbank(frontends[0]), []
+    for corpus, frontend in zip(corpora, frontends, strict=True):
+        if not (waveforms := corpus.waveforms()):
+            raise _lacks_audio(corpus)
+        if frontend != frontends[0]:
+            raise InputError(
+                f"the features of {corpus.path} and {corpora[0].path} were made in different ways; "
+                "prepare them alike"
+            )
+        frames = np.diff(corpus.streams[FEATURES].offsets)
+        if not np.array_equal(filterbank.frames_in(waveforms.lengths), frames):
+            raise InputError(f"{corpus.path}: its audio does not go with its features; prepare it again")
+        audio.append(waveforms)
+    return filterbank, audio
+
+
+def _frontend(corpus: Corpus) -> Frontend:
+    features = corpus.streams.get(FEATURES)
+    with suppress(ValidationError):
+        if features and (frontend := Frontend.model_validate_json(features.frontend or "{}")).sample_rate:
+            return frontend
+    raise _lacks_audio(corpus)
+
+
+def _lacks_audio(corpus: Corpus) -> InputError:
+    return InputError(
+        f"data.augment needs the audio of {corpus.path}; make it with `nnlm prepare audio --keep-audio`"
+    )

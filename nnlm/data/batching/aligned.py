@@ -10,12 +10,20 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.columns import Match, column_order, differences, match_columns
-from nnlm.data.batching.examples import Examples, TextExamples
-from nnlm.data.batching.excerpts import Excerpts
-from nnlm.data.batching.transcripts import Transcripts
+from nnlm.data.batching.examples import Examples, TextExamples, Transcripts
+from nnlm.data.batching.mixture import Excerpts
 from nnlm.data.corpus.reader import Corpus, Stream
-from nnlm.data.corpus.schema import FEATURES, MASKS, TOKENS, Schema, StreamSpec
+from nnlm.data.corpus.schema import (
+    FEATURES,
+    MASKS,
+    TOKENS,
+    Match,
+    Schema,
+    StreamSpec,
+    column_order,
+    differences,
+    match_columns,
+)
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import UNKNOWN
 from nnlm.errors import InputError

@@ -2,21 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.columns import Match, column_order, match_columns
-from nnlm.data.corpus.agreement import check_alike
+from nnlm.data.corpus.combining import (
+    Weighted,
+    all_words,
+    as_parts,
+    check_alike,
+    relative_weights,
+    weighted_counts,
+    word_counts,
+)
 from nnlm.data.corpus.reader import Corpus, Stream
-from nnlm.data.corpus.weighted import Weighted, as_parts, relative_weights, weighted_counts
-from nnlm.data.corpus.words import all_words, word_counts
 from nnlm.data.text.transcript_units import saved_units
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError, suggest
+from nnlm.formats.table_layout import plain
 
 TOKENS, FEATURES, TARGETS, WEIGHTS = "tokens", "features", "targets", "weights"
 NEXT = "next"  # a chunk's name for `tokens` as a target
@@ -25,6 +32,8 @@ MASKS = ("train", "valid", "test")
 _MAX_CLASSES = 1 << 24  # integers beyond this, and without a vocabulary, are taken for numbers
 
 Normalization: TypeAlias = Literal["none", "min-max", "mean-variance"]
+
+Names: TypeAlias = Sequence[str] | None
 
 
 @final
@@ -226,3 +235,39 @@ def learn_schema(
                 f"data.normalize: there is no real-valued stream '{name}'; {suggest(name, real)}"
             )
     return schema
+
+
+class Match(Enum):
+    SAME = auto()  # or one side has no names
+    REORDERED = auto()
+    RENAMED = auto()  # some names differ, and those that both have are in the same places
+    MIXED_UP = auto()  # neither names nor places can be trusted
+
+
+def match_columns(given: Names, trained: Names) -> Match:
+    if not given or not trained:
+        return Match.SAME
+    ours, theirs = list(map(plain, trained)), list(map(plain, given))
+    if ours == theirs:
+        return Match.SAME
+    if sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours):
+        return Match.REORDERED
+    shared = set(ours) & set(theirs)
+    moved = any(one != other and {one, other} & shared for one, other in zip(ours, theirs, strict=False))
+    return Match.MIXED_UP if moved or len(ours) != len(theirs) else Match.RENAMED
+
+
+def column_order(given: Names, trained: Names) -> list[int]:
+    """Where each of the model's columns is, among reordered ones."""
+    places = {plain(name): place for place, name in enumerate(given or ())}
+    return [places[plain(name)] for name in trained or ()]
+
+
+def differences(given: Names, trained: Names) -> str:
+    pairs = enumerate(zip(given or (), trained or (), strict=False), 1)
+    found = [
+        f"column {place} is '{name}', where the model has '{expected}'"
+        for place, (name, expected) in pairs
+        if plain(name) != plain(expected)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")

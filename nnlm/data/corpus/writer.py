@@ -9,13 +9,11 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nnlm.data.corpus.growing import append_rows, growing_dataset
-from nnlm.data.corpus.waveforms import WaveformWriter
+from nnlm.data.corpus.waveforms import WaveformWriter, append_rows, growing_dataset
 from nnlm.data.text.units import format_version
 from nnlm.errors import InputError
-from nnlm.formats.suffixes import HDF5, check_suffix
 from nnlm.hdf5 import stated_format, write_hdf5
-from nnlm.outputs import check_hdf5_output
+from nnlm.outputs import HDF5, check_hdf5_output, check_suffix
 
 
 class StreamWriter:

@@ -8,11 +8,11 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from nnlm.data.speech.target_files import match_keys, plain_files
+from nnlm.data.speech.targets import match_keys, plain_files
 from nnlm.errors import InputError
 from nnlm.formats.labels import NO_LABEL, common_spellings
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.regions import SCORED, UNSCORED, Part, Region, read_regions
+from nnlm.formats.regions import SCORED, UNSCORED, Region, Segment, read_regions
 from nnlm.formats.text import display_name
 
 MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a subsampling model may reach
@@ -126,10 +126,10 @@ class Annotations:
             self._regions.setdefault(key, []).extend(given[spelling])
         return {key: regions[0].where for key, regions in given.items() if key not in matches}
 
-    def has(self, part: Part) -> bool:
+    def has(self, part: Segment) -> bool:
         return part.key in self._regions or part.recording in self._regions
 
-    def of(self, part: Part, seconds: float, recording_seconds: float, slack: float = 0.0) -> Marks:
+    def of(self, part: Segment, seconds: float, recording_seconds: float, slack: float = 0.0) -> Marks:
         """Regions are timed within the utterance of their key or, for a segment without any, its recording.
 
         The utterance may last up to `slack` longer than `seconds`.
@@ -154,7 +154,7 @@ class Annotations:
         # The last frame of a subsampling model may reach past the end.
         return Marks(regions, unscored.cut(start, seconds + 1))
 
-    def _has_its_own(self, part: Part, seconds: float) -> bool:
+    def _has_its_own(self, part: Segment, seconds: float) -> bool:
         """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
         if part.key not in self._regions or not part.start or part.key != part.recording:
             return part.key in self._regions

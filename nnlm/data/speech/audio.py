@@ -2,32 +2,43 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import final
 
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
-from nnlm.data.speech.extraction import Extractor
+from nnlm.data.speech.extraction import Extent, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
-from nnlm.data.speech.region_targets import RegionTargets
 from nnlm.data.speech.sound import open_sound
-from nnlm.data.speech.sources import Source
+from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, is_command
-from nnlm.formats.problems import BadUtterance
+from nnlm.formats.labels import NO_LABEL
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.regions import UNSCORED
+from nnlm.formats.text import as_one_word
 from nnlm.machine import usable_cores
 from nnlm.progress import ProgressBar
 
 WIDEBAND_RATE = 16_000  # below this, part of the band of speech is lost
 
+
+_ROUNDING = 1e-6
+_DONT_CARE = -1
+
 log = logging.getLogger("nnlm")
 
 
 def prepare_audio(
-    sources: Sequence[Source],
+    sources: Sequence[SpeechSource],
     output: Path,
     frontend: Frontend = Frontend(),  # noqa: B008 (it is frozen)
     *,
@@ -44,7 +55,7 @@ def prepare_audio(
         found = find_utterances(sources, segments, builder, allow_pipes, channel)
         regions = None
         if targets and targets.regions:
-            regions = RegionTargets(targets.regions, targets.region_label, targets.allow_unmarked)
+            regions = _RegionTargets(targets.regions, targets.region_label, targets.allow_unmarked)
         elif targets:
             builder.read_targets(targets, _own_targets(found, targets))
         uses_own_text = targets is not None and not targets.is_given
@@ -65,6 +76,52 @@ def prepare_audio(
         summary = builder.finish(regions.summary() if regions else None)
     rates.warn()
     return replace(summary, parts=[each.part for each in utterances])
+
+
+@final
+class _RegionTargets:
+    def __init__(self, paths: Sequence[Path], label: str | None, allow_unmarked: bool = False) -> None:
+        """With `label`, all regions have that one, and so they may overlap."""
+        self._annotations = Annotations(paths, label and as_one_word(label))
+        for region in self._annotations.marked():
+            if region.start == region.end and not region.channel:  # NIST's words may be rounded to nothing
+                raise InputError(f"{region.description} is a point, which marks no frame; give it an end")
+        self.vocabulary = [NO_LABEL, *sorted({each.label for each in self._annotations.marked()})]
+        self._ids = {label: index for index, label in enumerate(self.vocabulary)} | {UNSCORED: _DONT_CARE}
+        self._allow_unmarked, self._unmarked = allow_unmarked, 0
+
+    def note_unmatched(
+        self, utterances: Sequence[Utterance], keys: Collection[str], problems: Problems
+    ) -> None:
+        """`keys` are those of all utterances, with the ones that are among the problems already."""
+        known = {*keys, *(each.recording for each in utterances if each.recording)}
+        for key, where in self._annotations.match(known).items():
+            problems.add(key, where, "it is not among the inputs")
+
+    def check(self, utterance: Utterance, extent: Extent) -> None:
+        self._marks(utterance, extent)
+
+    def labels(self, utterance: Utterance, extent: Extent, shift: float) -> NDArray[np.int32]:
+        """Frame t stands for the `shift` seconds from t * shift on, and has the label of their middle."""
+        ids, (regions, unscored) = np.zeros(extent.frames, np.int32), self._marks(utterance, extent)
+        for region in *regions, *unscored:
+            first, stop = (max(0, int(np.ceil(time / shift - 0.5 - _ROUNDING))) for time in region[:2])
+            ids[first:stop] = self._ids[region.label]
+        self._unmarked += not regions
+        return ids
+
+    def summary(self) -> str:
+        unmarked = f", all {NO_LABEL} in {self._unmarked:,} of the utterances" if self._unmarked else ""
+        return f"frame labels of {len(self.vocabulary):,} symbols{unmarked}"
+
+    def _marks(self, utterance: Utterance, extent: Extent) -> Marks:
+        part = utterance.part
+        if not self._annotations.has(part) and not self._allow_unmarked:
+            raise BadUtterance(
+                f"it is not in {self._annotations.name}; if nothing is heard in it, give the line "
+                f"'{part.key} 0 0 {NO_LABEL}', or prepare it with --allow-unmarked"
+            )
+        return self._annotations.of(part, extent.seconds, extent.recording_seconds)
 
 
 class _Rates:
@@ -108,7 +165,7 @@ def _own_targets(utterances: Sequence[Utterance], targets: Targets) -> list[Tabl
 
 
 def _plan(
-    utterances: Sequence[Utterance], extractor: Extractor, builder: Builder, regions: RegionTargets | None
+    utterances: Sequence[Utterance], extractor: Extractor, builder: Builder, regions: _RegionTargets | None
 ) -> list[list[Utterance]]:
     """The jobs, by their first utterances. Segments share one if their recording is decoded from its start.
 
@@ -139,7 +196,7 @@ def _write(
     keys: Sequence[str],
     extractor: Extractor,
     builder: Builder,
-    regions: RegionTargets | None,
+    regions: _RegionTargets | None,
     rates: _Rates,
     threads: int,
 ) -> None:

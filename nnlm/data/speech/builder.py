@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.schema import FEATURES, TARGETS
 from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
-from nnlm.data.speech.sources import Source
+from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets, TargetTable
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import Part
+from nnlm.formats.regions import Segment
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
@@ -29,7 +29,7 @@ class SpeechSummary:
     width: int
     targets: str | None  # a few words on them
     skipped: int
-    parts: Sequence[Part] = field(default=(), repr=False)  # of the recordings, where known
+    parts: Sequence[Segment] = field(default=(), repr=False)  # of the recordings, where known
 
     def __str__(self) -> str:
         utterances = "1 utterance" if self.sequences == 1 else f"{self.sequences:,} utterances"
@@ -146,7 +146,7 @@ class Builder:
 
 @contextmanager
 def build_corpus(
-    sources: Sequence[Source], output: Path, skip_bad: bool, allow_pipes: bool
+    sources: Sequence[SpeechSource], output: Path, skip_bad: bool, allow_pipes: bool
 ) -> Iterator[Builder]:
     problems = Problems(skip_bad, ", ".join(source.name for source in sources))
     # The spool goes beside the output, because /tmp is often small or held in memory.

@@ -12,7 +12,7 @@ from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import StreamWriter
 from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
 from nnlm.data.speech.hdf5_layouts import TargetStream, open_layout, returnn_transcripts
-from nnlm.data.speech.sources import Kind, Source
+from nnlm.data.speech.sources import SourceKind, SpeechSource
 from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError
 from nnlm.formats.ark import read_archive, read_entry, read_matrix
@@ -23,7 +23,7 @@ from nnlm.progress import ProgressBar
 
 
 def prepare_kaldi(
-    sources: Sequence[Source],
+    sources: Sequence[SpeechSource],
     output: Path,
     *,
     targets: Targets | None = None,
@@ -54,17 +54,17 @@ def prepare_kaldi(
         for source, script in zip(sources, scripts, strict=True):
             if script is not None:
                 importer.add_script(script)
-            elif source.kind is Kind.FEATURE_HDF5:
+            elif source.kind is SourceKind.FEATURE_HDF5:
                 importer.add_hdf5(Path(source.location), with_own_targets)
             else:
                 importer.add_archive(source)
         return builder.finish(", ".join(importer.streams) or None)
 
 
-def _own_transcripts(sources: Sequence[Source]) -> list[TableEntry]:
+def _own_transcripts(sources: Sequence[SpeechSource]) -> list[TableEntry]:
     entries = []
     for source in sources:
-        if source.kind is Kind.FEATURE_HDF5:
+        if source.kind is SourceKind.FEATURE_HDF5:
             path = Path(source.location)
             with read_hdf5(path, "feature file") as file, reading(source.name):
                 entries += returnn_transcripts(file, path)
@@ -78,8 +78,8 @@ class _Importer:
         self._own_targets: dict[str, TargetStream] | None = None  # of the first input
         self.streams: dict[str, StreamWriter] = {}
 
-    def admit_script(self, source: Source) -> list[TableEntry] | None:
-        if source.kind is not Kind.FEATURE_LIST:
+    def admit_script(self, source: SpeechSource) -> list[TableEntry] | None:
+        if source.kind is not SourceKind.FEATURE_LIST:
             return None
         self._agree_on_targets(source.name, {})
         entries = read_script(source.location, self._allow_pipes, source.name)
@@ -90,7 +90,7 @@ class _Importer:
             with self._problems.noting(entry.key, entry.where):
                 self._add(entry.key, read_entry(entry, read_matrix, self._allow_pipes, self._scratch))
 
-    def add_archive(self, source: Source) -> None:
+    def add_archive(self, source: SpeechSource) -> None:
         self._agree_on_targets(source.name, {})
         stream = source.stream
         with nullcontext(stream) if stream else open_location(source.location, False, self._scratch) as file:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
-from nnlm.data.speech.sources import Kind, Source, audio_files
+from nnlm.data.speech.sources import SourceKind, SpeechSource, audio_files
 from nnlm.errors import InputError
 from nnlm.formats.ark import list_wav_archive
 from nnlm.formats.kaldi_tables import (
@@ -22,7 +22,7 @@ from nnlm.formats.kaldi_tables import (
 )
 from nnlm.formats.manifests import read_manifest
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import Part
+from nnlm.formats.regions import Segment
 
 log = logging.getLogger("nnlm")
 
@@ -44,12 +44,16 @@ class Utterance(NamedTuple):
         return self.start == 0 and self.end is None
 
     @property
-    def part(self) -> Part:
-        return Part(self.key, self.recording, self.start, self.channel)
+    def part(self) -> Segment:
+        return Segment(self.key, self.recording, self.start, self.channel)
 
 
 def find_utterances(
-    sources: Sequence[Source], segments: Path | None, builder: Builder, allow_pipes: bool, channel: int | None
+    sources: Sequence[SpeechSource],
+    segments: Path | None,
+    builder: Builder,
+    allow_pipes: bool,
+    channel: int | None,
 ) -> list[Utterance]:
     """`channel` is for those that name none."""
     utterances: list[Utterance] = []
@@ -71,24 +75,24 @@ def folder_label(utterance: Utterance) -> str:
 
 
 def _recordings(
-    source: Source, problems: Problems, allow_pipes: bool, channel: int | None
+    source: SpeechSource, problems: Problems, allow_pipes: bool, channel: int | None
 ) -> Iterator[Utterance]:
     path = Path(source.location)
     match source.kind:
-        case Kind.RECORDING:
+        case SourceKind.RECORDING:
             yield Utterance("", source.name, source.location)
-        case Kind.FOLDER:
+        case SourceKind.FOLDER:
             yield from (Utterance("", str(file), str(file)) for file in audio_files(path))
-        case Kind.RECORDING_LIST:
+        case SourceKind.RECORDING_LIST:
             yield from map(_listed, read_script(source.location, allow_pipes, source.name))
-        case Kind.RECORDING_ARCHIVE:
+        case SourceKind.RECORDING_ARCHIVE:
             yield from map(_listed, list_wav_archive(path, source.name))
-        case Kind.MANIFEST:
+        case SourceKind.MANIFEST:
             for where, clip in read_manifest(path, source.name, problems, channel):
                 check_command(clip.location, where, allow_pipes)
                 clip = clip._replace(key=_as_word(clip.key), recording=_as_word(clip.recording))
                 yield Utterance(where=where, **clip._asdict())
-        case Kind.OTHER:
+        case SourceKind.OTHER:
             raise InputError(
                 f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "
                 f"'key path' with paths from the working directory, {Path.cwd()}. "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features, open_layout
-from nnlm.data.speech.sources import Kind, Source, open_sources
+from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
 from nnlm.data.text.transcript_units import read_recognizer_symbols
 from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
@@ -41,7 +41,7 @@ _NPZ_DAMAGE = (
 )
 
 
-class Tokens(NamedTuple):
+class SymbolList(NamedTuple):
     """A symbol for each column, and the blank and the word boundary if the files name them."""
 
     symbols: list[str]
@@ -49,17 +49,17 @@ class Tokens(NamedTuple):
     word_boundary: str | None = None
 
 
-def read_tokens(path: Path, language: str | None = None) -> Tokens:
+def read_tokens(path: Path, language: str | None = None) -> SymbolList:
     """`symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
     if plain_suffix(path) != ".json":
         if language:
             raise InputError(f"{path} holds no languages; leave out --target-lang")
-        return Tokens(read_recognizer_symbols(path))
+        return SymbolList(read_recognizer_symbols(path))
     try:
         ids = _of_language(_read_json(path), language, path)
         if sorted(ids.values()) == list(range(len(ids))) and "".join(ids).encode():
             symbols = sorted(ids, key=ids.__getitem__)
-            return _with_tokenizer_files(symbols, path) if path.name == "vocab.json" else Tokens(symbols)
+            return _with_tokenizer_files(symbols, path) if path.name == "vocab.json" else SymbolList(symbols)
     except InputError:
         raise
     except (AttributeError, TypeError, ValueError):
@@ -93,7 +93,7 @@ def _of_language(vocabulary: dict[str, Any], language: str | None, path: Path) -
     return dict(vocabulary[language])
 
 
-def _with_tokenizer_files(symbols: list[str], path: Path) -> Tokens:
+def _with_tokenizer_files(symbols: list[str], path: Path) -> SymbolList:
     """Added tokens follow the vocabulary. The padding token is the blank."""
     files = [path.with_name(name) for name in _TOKENIZER_FILES]
     saved: list[Any] = [_read_json(file) if file.is_file() else {} for file in files]
@@ -119,7 +119,7 @@ def _with_tokenizer_files(symbols: list[str], path: Path) -> Tokens:
     if config.get("do_lower_case"):
         whole = tags_among(symbols).union(named)
         symbols = [symbol if symbol in whole else symbol.lower() for symbol in symbols]
-    return Tokens(symbols, *(name if name in listed else None for name in named))
+    return SymbolList(symbols, *(name if name in listed else None for name in named))
 
 
 def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) -> Matrices:
@@ -135,7 +135,7 @@ def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) ->
         with open_sources([path], "features", allow_pipes) as (source,):
             if not source.kind.is_features:
                 raise InputError(f"{source.name} holds no scores; with --tokens, give .npz, ark, scp or HDF5")
-            if source.kind is Kind.FEATURE_HDF5:
+            if source.kind is SourceKind.FEATURE_HDF5:
                 yield from _hdf5(Path(source.location), problems)
             else:
                 yield from _kaldi(source, problems, allow_pipes)
@@ -160,9 +160,9 @@ def _npz(path: Path, problems: Problems) -> Matrices:
                 yield key, str(path), matrix
 
 
-def _kaldi(source: Source, problems: Problems, allow_pipes: bool) -> Matrices:
+def _kaldi(source: SpeechSource, problems: Problems, allow_pipes: bool) -> Matrices:
     with scratch_folder() as scratch:
-        if source.kind is Kind.FEATURE_LIST:
+        if source.kind is SourceKind.FEATURE_LIST:
             for entry in read_script(source.location, allow_pipes, source.name):
                 with problems.noting(entry.key, entry.where):
                     yield entry.key, entry.where, read_entry(entry, read_matrix, allow_pipes, scratch)

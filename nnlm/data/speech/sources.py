@@ -40,7 +40,7 @@ _AUDIO_MARKS = (b"RIFF", b"fLaC", b"NIST_1A", b"OggS", b"ID3")
 _MANIFEST_SUFFIXES = (".json", ".jsonl")
 
 
-class Kind(Enum):
+class SourceKind(Enum):
     RECORDING = "a recording"
     FOLDER = "a folder of recordings"
     RECORDING_LIST = "a list of recordings"
@@ -53,18 +53,18 @@ class Kind(Enum):
 
     @property
     def is_features(self) -> bool:
-        return self in (Kind.FEATURE_LIST, Kind.FEATURE_ARCHIVE, Kind.FEATURE_HDF5)
+        return self in (SourceKind.FEATURE_LIST, SourceKind.FEATURE_ARCHIVE, SourceKind.FEATURE_HDF5)
 
     @property
     def is_audio(self) -> bool:
-        return not self.is_features and self is not Kind.OTHER
+        return not self.is_features and self is not SourceKind.OTHER
 
 
-_PREFERRED_LIST = {"audio": Kind.RECORDING_LIST, "features": Kind.FEATURE_LIST}
+_PREFERRED_LIST = {"audio": SourceKind.RECORDING_LIST, "features": SourceKind.FEATURE_LIST}
 
 
-class Source(NamedTuple):
-    kind: Kind
+class SpeechSource(NamedTuple):
+    kind: SourceKind
     location: str  # what to open
     name: str  # what to call it
     segments: Path | None = None  # of a Kaldi data folder
@@ -89,7 +89,7 @@ class _Rejoined(io.RawIOBase):
 @contextmanager
 def open_sources(
     paths: Sequence[Path], prefer: Preference, allow_pipes: bool, scratch: Path | None = None
-) -> Iterator[list[Source]]:
+) -> Iterator[list[SpeechSource]]:
     """The output of a command waits in the folder `scratch`, if there is one."""
     with ExitStack() as stack:
         sources = []
@@ -140,11 +140,13 @@ def _is_stream(location: str) -> bool:
 
 def _identify_stream(
     table: str | None, stream: IO[bytes], location: str, folder: Path, prefer: Preference
-) -> Source:
+) -> SpeechSource:
     """Features are read as they come. Anything else must be sought in, so it is copied into the folder."""
     name, head = display_name(Path(location)), stream.read(_HEAD_BYTES)
-    if table != "scp" and _archive_kind(head, name) is Kind.FEATURE_ARCHIVE:
-        return Source(Kind.FEATURE_ARCHIVE, location, name, stream=io.BufferedReader(_Rejoined(head, stream)))
+    if table != "scp" and _archive_kind(head, name) is SourceKind.FEATURE_ARCHIVE:
+        return SpeechSource(
+            SourceKind.FEATURE_ARCHIVE, location, name, stream=io.BufferedReader(_Rejoined(head, stream))
+        )
     key = "stdin" if location == STDIN or is_command(location) else Path(location).stem  # of a recording
     with (folder / key).open("wb") as copy:
         copy.write(head)
@@ -152,50 +154,57 @@ def _identify_stream(
     return _identify(table, folder / key, name, prefer)
 
 
-def _identify(table: str | None, path: Path, name: str, prefer: Preference) -> Source:
+def _identify(table: str | None, path: Path, name: str, prefer: Preference) -> SpeechSource:
     """`table` is "ark" or "scp", if the user's prefix or suffix says so."""
     if path.is_dir():
         return _identify_folder(path, prefer)
     note_input(path)
-    return Source(_file_kind(table, path, name, prefer), str(path), name)
+    return SpeechSource(_file_kind(table, path, name, prefer), str(path), name)
 
 
-def _identify_folder(folder: Path, prefer: Preference) -> Source:
+def _identify_folder(folder: Path, prefer: Preference) -> SpeechSource:
     recordings, features, segments = folder / "wav.scp", folder / "feats.scp", folder / "segments"
     if features.exists() and (prefer == "features" or not (recordings.exists() or any(audio_files(folder)))):
-        return Source(Kind.FEATURE_LIST, str(features), str(features))
+        return SpeechSource(SourceKind.FEATURE_LIST, str(features), str(features))
     if recordings.exists():
-        return Source(
-            Kind.RECORDING_LIST, str(recordings), str(recordings), segments if segments.exists() else None
+        return SpeechSource(
+            SourceKind.RECORDING_LIST,
+            str(recordings),
+            str(recordings),
+            segments if segments.exists() else None,
         )
     if not any(audio_files(folder)):
         raise InputError(f"{folder} has no wav.scp, no feats.scp and no recordings; check the path")
-    return Source(Kind.FOLDER, str(folder), str(folder))
+    return SpeechSource(SourceKind.FOLDER, str(folder), str(folder))
 
 
-def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> Kind:
+def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> SourceKind:
     if table is None and plain_suffix(path) in AUDIO_SUFFIXES:
-        return Kind.RECORDING
+        return SourceKind.RECORDING
     if table is None and not path.stat().st_size:
         raise InputError(f"{name} is empty; check what was to write it")
     if is_hdf5(path):
-        return Kind.FEATURE_HDF5
+        return SourceKind.FEATURE_HDF5
     head = _head(str(path))
     lines = re.split(r"\r\n?|\n", head.decode("utf-8-sig", "replace"))
     if table == "scp":
         return _list_kind(path, lines, prefer) or _PREFERRED_LIST[prefer]
     if plain_suffix(path) in _MANIFEST_SUFFIXES or is_manifest(lines):
-        return Kind.MANIFEST
+        return SourceKind.MANIFEST
     if kind := _archive_kind(head, name):
         return kind
     if table == "ark":
-        return Kind.FEATURE_ARCHIVE
+        return SourceKind.FEATURE_ARCHIVE
     if b"\0" in head or head.startswith(b"NIST_1A"):
-        return Kind.RECORDING if prefer == "audio" or head.startswith(_AUDIO_MARKS) else Kind.FEATURE_ARCHIVE
-    return _list_kind(path, lines, prefer) or Kind.OTHER
+        return (
+            SourceKind.RECORDING
+            if prefer == "audio" or head.startswith(_AUDIO_MARKS)
+            else SourceKind.FEATURE_ARCHIVE
+        )
+    return _list_kind(path, lines, prefer) or SourceKind.OTHER
 
 
-def _archive_kind(head: bytes, name: str) -> Kind | None:
+def _archive_kind(head: bytes, name: str) -> SourceKind | None:
     if not (archive := _ARCHIVE.match(head)):
         return None
     if archive["integers"]:  # as when the shell expands `--alignments ali.*.gz`
@@ -203,29 +212,29 @@ def _archive_kind(head: bytes, name: str) -> Kind | None:
             f"{name} holds integers, not speech; if they are alignments, "
             "repeat the option for each file, or put a pattern in quotes: 'ali.*.gz'"
         )
-    return Kind.RECORDING_ARCHIVE if archive["wav"] else Kind.FEATURE_ARCHIVE
+    return SourceKind.RECORDING_ARCHIVE if archive["wav"] else SourceKind.FEATURE_ARCHIVE
 
 
-def _list_kind(path: Path, lines: list[str], prefer: Preference) -> Kind | None:
+def _list_kind(path: Path, lines: list[str], prefer: Preference) -> SourceKind | None:
     """By the first entry that tells."""
     if path.name == "wav.scp":
-        return Kind.RECORDING_LIST
+        return SourceKind.RECORDING_LIST
     for line in lines:
         value = "".join(line.split(maxsplit=1)[1:]).strip()
         if is_command(value):  # Kaldi's programs for features have telling names
             if re.search("feats|matrix|cmvn|deltas", "".join(value.split("|")[-2].split()[:1])):
-                return Kind.FEATURE_LIST
+                return SourceKind.FEATURE_LIST
             return (
-                Kind.RECORDING_LIST
+                SourceKind.RECORDING_LIST
                 if re.search("wav|sox|flac|ffmpeg|sph", value)
                 else _PREFERRED_LIST[prefer]
             )
         if value.lower().endswith(AUDIO_SUFFIXES):
-            return Kind.RECORDING_LIST
+            return SourceKind.RECORDING_LIST
         location, offset = split_offset(without_range(value))
         if os.path.isfile(location):  # noqa: PTH113 (a line of text may be too long for a name)
             is_features = _KALDI_OBJECT.match(_head(location, offset or 0))
-            return Kind.FEATURE_LIST if is_features else Kind.RECORDING_LIST
+            return SourceKind.FEATURE_LIST if is_features else SourceKind.RECORDING_LIST
     return None
 
 

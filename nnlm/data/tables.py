@@ -14,8 +14,7 @@ from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.text.prepare import check_paths
 from nnlm.errors import InputError, suggest
 from nnlm.formats.table import Block, Table
-from nnlm.formats.table_layout import Dialect, plain
-from nnlm.formats.table_numbers import is_missing
+from nnlm.formats.table_layout import Dialect, is_missing, plain
 from nnlm.formats.text import STDIN
 
 _RESERVED = (*MASKS, TOKENS, "oov", "keys")

@@ -1,1 +1,0 @@
-"""Importing tables of numbers."""
