@@ -10,7 +10,9 @@ from typing import Any, final
 import numpy as np
 
 from nnlm.api.model import Model
-from nnlm.api.opening import Data, Paths, PreparedSpeech, as_paths
+from nnlm.api.opening import Data, PreparedSpeech
+from nnlm.api.requests.base import Names, as_paths
+from nnlm.api.requests.shared import SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
@@ -119,8 +121,8 @@ class Detector:
         self,
         data: Data,
         *,
-        references: Paths = (),
-        labels: Paths = (),
+        references: Names = (),
+        labels: Names = (),
         region_label: str | None = None,
         collar: float = 0.5,
         false_alarm_limit: float = 1.0,
@@ -140,8 +142,8 @@ class Detector:
 
     def scoring(
         self,
-        references: Paths,
-        labels: Paths,
+        references: Names,
+        labels: Names,
         region_label: str | None,
         collar: float,
         limit: float,
@@ -224,13 +226,13 @@ class Detector:
         name = self._output.name
         with ExitStack() as stack:
             try:
-                corpus = stack.enter_context(self._model.open(data, **speech))
+                corpus = stack.enter_context(self._model.open(data, SpeechOptions(**speech)))
             except InputError as error:
                 if not _may_be_raw(data):
                     raise
                 raise InputError(f"{error}\nIf these are raw samples, give their --sample-rate") from None
             # Each recording starts afresh, even if the model was trained on one long stream.
-            pieces = self._model.pieces(corpus, output=name, mode="unordered")
+            pieces = self._model.predictions(corpus, output=name, mode="unordered")
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * self._shift).tolist()
             if scoring:

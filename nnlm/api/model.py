@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import wraps
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, TypeVar, cast, final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.api.requests.base import method_takes
+from nnlm.api.requests.base import Names, as_paths, method_takes
 from nnlm.api.requests.inference import GenerateRequest
-from nnlm.api.requests.shared import NgramOptions
-from nnlm.api.turns import each_in_turn, in_turn
+from nnlm.api.requests.shared import NgramOptions, SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
@@ -46,22 +46,47 @@ from nnlm.runtime.sweep import Mode, Prediction, at_input_rate, predictions
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
 if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer
-    from nnlm.api.opening import Data, Paths
+    from nnlm.api.opening import Data
     from nnlm.lm.dynamic.evaluator import DynamicEvaluator
 
 log = logging.getLogger(__name__)
 
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
+_NO_OPTIONS = SpeechOptions()
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def in_turn(method: Method) -> Method:
+    """Threads that share a model take turns at this method, since its calls work in the same buffers."""
+
+    @wraps(method)
+    def locked(model: Model, *arguments: object, **keywords: object) -> object:
+        with model.runtime.ops.lock:
+            return method(model, *arguments, **keywords)
+
+    return cast(Method, locked)
+
+
+def each_in_turn(items: Iterator[T], lock: AbstractContextManager[object]) -> Iterator[T]:
+    """Hold the lock for each item, and not between items, which the caller may never ask for."""
+    while True:
+        with lock:
+            item = next(items, None)
+        if item is None:
+            return
+        yield item
 
 
 @final
 class Model:
     """Data is the path of a corpus, paths of text or speech, or each stream's array or list of arrays."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path, threads: int | None = None) -> None:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
-        self._progress = checkpoint.progress
+        self._progress, self._threads = checkpoint.progress, threads
         self._parameters = checkpoint.place(ops)
         self.runtime = Runtime(self._parameters)
         self._scorers: dict[tuple[bool, int | None], Scorer] = {}
@@ -107,13 +132,24 @@ class Model:
         return name or next(iter(self.graph.outputs))
 
     def open(
-        self, data: Data, allow_pipes: bool = False, references: Paths | None = None, **speech: Any
+        self,
+        data: Data,
+        options: SpeechOptions = _NO_OPTIONS,
+        *,
+        references: Names = (),
+        folder_labels: bool = False,
+        with_targets: bool = False,
     ) -> AbstractContextManager[Corpus]:
-        """Recordings become features, and words symbols, as the model's own did. See `SpeechOptions`."""
-        from nnlm.api.opening import SpeechOptions, open_for
+        """Open data as a corpus. Recordings become features, and words symbols, as the model's own did.
 
-        options = SpeechOptions(allow_pipes=allow_pipes, references=references, **speech)
-        return open_for(self.graph, data, options, with_targets=bool(references) or options.folder_labels)
+        Speech gets its targets from `references` or `folder_labels`. Without those it gets none, unless
+        `with_targets` asks for the ones that a manifest holds.
+        """
+        from nnlm.api.opening import Opener
+
+        return Opener(
+            self.graph, self._threads, options, as_paths(references), folder_labels, with_targets
+        ).open(data)
 
     @in_turn
     def loss_and_gradient(self, data: Data) -> Gradient:
@@ -165,15 +201,20 @@ class Model:
             raise InputError("an n-gram and a cache cannot be combined; give one of them")
         if ngram and dynamic:
             raise InputError("an n-gram and dynamic evaluation cannot be combined; give one of them")
-        from nnlm.api.opening import SpeechOptions, open_for
-
+        references, folder_labels = speech.pop("references", ()), speech.pop("folder_labels", False)
         options = SpeechOptions(**speech)
         if data is None:
-            options.refuse_without_speech()
+            from nnlm.api.opening import Opener
+
+            Opener(
+                self.graph, None, options, as_paths(references), folder_labels, True
+            ).refuse_speech_options()
         opened = (
             self._validation_data()
             if data is None
-            else open_for(self.graph, data, options, with_targets=True)
+            else self.open(
+                data, options, references=references, folder_labels=folder_labels, with_targets=True
+            )
         )
         with opened as corpus:
             examples = runtime.graph.examples(corpus)
@@ -331,30 +372,29 @@ class Model:
     ) -> list[HostArray]:
         """For each sequence, [frames, width] of the first output, or of the one named."""
         name = self.output_name(output)
-        with self.open(data, **speech) as corpus:
+        with self.open(data, SpeechOptions(**speech)) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
-            for piece in self.pieces(
+            for piece in self.predictions(
                 corpus, output=name, input_rate=input_rate, closed_loop=closed_loop, warmup=warmup
             ):
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
 
     def align(
-        self, data: Data, *, frame_shift: float | None = None, **speech: Any
+        self, data: Data, *, references: Names = (), frame_shift: float | None = None, **speech: Any
     ) -> Iterator[tuple[str, list[CtmWord]]]:
         """Each utterance's key, and its transcript's words with their times, as `nnlm align` finds them."""
-        from nnlm.api.opening import SpeechOptions, open_for
         from nnlm.search.align import align, ctc_output, frame_seconds
 
         name, options = ctc_output(self.graph), SpeechOptions(**speech)
         if frame_shift is not None and not frame_shift > 0:
             raise InputError(f"--frame-shift {frame_shift}: give a number of milliseconds above 0")
-        with open_for(self.graph, data, options, with_targets=True) as corpus:
-            pieces, seconds = self.pieces(corpus, output=name), frame_seconds(self.graph, frame_shift)
+        with self.open(data, options, references=references, with_targets=True) as corpus:
+            pieces, seconds = self.predictions(corpus, output=name), frame_seconds(self.graph, frame_shift)
             yield from align(self.graph, corpus, pieces, seconds, options.skip_bad)
 
     @in_turn
-    def pieces(
+    def predictions(
         self,
         corpus: Corpus,
         *,
@@ -439,4 +479,4 @@ def load(
 ) -> Model:
     """A trained model, from a checkpoint, a run folder or nnlm's own safetensors."""
     path = checkpoint_path(Path(checkpoint))
-    return Model(load_model(path), open_ops(device, threads, dtype), path)
+    return Model(load_model(path), open_ops(device, threads, dtype), path, threads)

@@ -29,7 +29,7 @@ def build(
     source = load_source(loaded)
     graph = config_graph(loaded, source)
     checkpoint = Checkpoint(loaded, graph, dict(starting_values(loaded, graph, source)))
-    return Model(checkpoint, open_ops(device, threads, dtype), Path(config))
+    return Model(checkpoint, open_ops(device, threads, dtype), Path(config), threads)
 
 
 def train(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nnlm.api.requests.shared import SpeechOptions
 from nnlm.cli.decode_options import check_options, decode_options, same_place, text_output
 from nnlm.cli.options import PATH, compute_options, echo_json, error_options
 from nnlm.cli.speech_options import pop_speech_options, speech_options
@@ -145,8 +146,8 @@ def _utterances(
         )
         return
     name = ctc_output(model.graph)
-    with model.open(data, **pop_speech_options(dict(options))) as corpus:
-        yield from from_model(model.pieces(corpus, output=name), name, corpus.keys(), alphabet)
+    with model.open(data, SpeechOptions(**pop_speech_options(dict(options)))) as corpus:
+        yield from from_model(model.predictions(corpus, output=name), name, corpus.keys(), alphabet)
 
 
 def _tune(

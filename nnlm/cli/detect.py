@@ -134,7 +134,7 @@ def detect(
         if sample_rate:
             detection = _on_pcm(detector, data, sample_rate, scoring, speech, signalled)
         else:
-            detection = detector.on_files(data, scoring, threads=options["threads"], **speech)
+            detection = detector.on_files(data, scoring, **speech)
         file.write(events_header(form).encode())
         for key, event in detection:
             if events_in_json:

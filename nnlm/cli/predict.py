@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nnlm.api.requests.shared import SpeechOptions
 from nnlm.cli.options import (
     PATH,
     FiniteRange,
@@ -91,9 +92,9 @@ def predict(
         note_output(path)
     model = load(checkpoint, device=device, threads=threads)
     graph, name = model.graph, model.output_name(layer)
-    with model.open(data, **speech) as corpus:
+    with model.open(data, SpeechOptions(**speech)) as corpus:
         only = name if kind in ("text", "ark") else None
-        pieces, keys = model.pieces(corpus, output=only, **options), corpus.keys()
+        pieces, keys = model.predictions(corpus, output=only, **options), corpus.keys()
         if probabilities:
             pieces = predictions.exponentiated(pieces, graph)
         if kind == "hdf5":

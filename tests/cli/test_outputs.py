@@ -272,7 +272,7 @@ def test_predicting_a_large_vocabulary_holds_few_frames_at_once(monkeypatch):
     with model.open("test.txt") as corpus:
         tracemalloc.start()
         try:
-            frames = sum(len(piece.outputs["output"]) for piece in model.pieces(corpus))
+            frames = sum(len(piece.outputs["output"]) for piece in model.predictions(corpus))
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
