@@ -51,7 +51,7 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", by_alias=True)
 
 
-class Clip(Settings):
+class Clipping(Settings):
     type: Literal["norm", "value", "none"] = "norm"
     threshold: Positive = 1.0
     scope: Literal["global", "tensor"] = "global"
@@ -63,7 +63,7 @@ class UpdateOverrides(Settings):
     learning_rate_scale: NonNegative | None = None
     momentum: Fraction | None = None
     weight_decay: NonNegative | None = None
-    clip: Clip | None = None
+    clip: Clipping | None = None
     frozen: bool | None = None
 
     def overrides(self) -> dict[str, Any]:

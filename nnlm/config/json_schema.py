@@ -5,7 +5,7 @@ from typing import Any
 from nnlm.config.run import Config
 
 _PATH = {"type": "string"}
-_DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse", "Clip", "UnitSettings")  # whose `type` may be left out
+_DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse", "Clipping", "UnitSettings")  # whose `type` may be left out
 
 
 def _allow(properties: dict[str, Any], key: str, shorthand: dict[str, Any]) -> None:
@@ -29,7 +29,7 @@ def config_schema() -> dict[str, Any]:
     training = parts["TrainingSettings"]["properties"]
     _allow(training, "optimizer", type_names("Sgd", "AdamW", "Muon", "Rprop"))
     _allow(training, "schedule", type_names("Constant", "Decay", "Newbob"))
-    _allow(training, "clip", type_names("Clip"))
+    _allow(training, "clip", type_names("Clipping"))
     training["init_from"] = schema["properties"]["init_from"]
     _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
     for part, key in ("Augment", "speed"), ("Augment", "gain"), ("Noise", "snr"), ("Reverb", "rt60"):

@@ -4,20 +4,16 @@ from typing import Annotated, Any, Literal, TypeAlias, final
 
 from pydantic import BeforeValidator, Field, StrictFloat
 
-from nnlm.layers.attention import Attention
+from nnlm.layers.attention import Attention, Pointer
 from nnlm.layers.base import Entry, Name
 from nnlm.layers.ctc import Ctc
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
-from nnlm.layers.glue import Add, Dropout, Multiply, Norm
+from nnlm.layers.glue import Add, Dropout, Multiply, Norm, SpecAugment
 from nnlm.layers.linear import Linear
-from nnlm.layers.maxpool import MaxPool
-from nnlm.layers.nce import Nce
-from nnlm.layers.pointer import Pointer
 from nnlm.layers.recurrent import Gru, Lstm, Rnn
 from nnlm.layers.regression import Regression
-from nnlm.layers.softmax import Softmax
-from nnlm.layers.utterance import SpecAugment
+from nnlm.layers.softmax import MaxPool, Nce, Softmax
 from nnlm.settings import Count, Natural, Settings
 
 LayerType: TypeAlias = (

@@ -13,7 +13,7 @@ from nnlm.data.text.units import UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.formats.text import UNKNOWN
 from nnlm.layers.base import Name
-from nnlm.settings import Clip, Count, Fraction, Natural, NonNegative, Positive, Settings
+from nnlm.settings import Clipping, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 FEWEST_STEPS = 100  # a shorter run is a trial, which need not learn
 
@@ -177,7 +177,7 @@ class TrainingSettings(Settings):
     log_every: Count = 200
     seed: Natural = 0
     optimizer: OptimizerSettings = AdamW()
-    clip: Annotated[Clip | None, _default_type("norm")] = Clip()
+    clip: Annotated[Clipping | None, _default_type("norm")] = Clipping()
     schedule: ScheduleSettings = Decay()
 
     def chunks_a_step(self, chunks_in_epoch: int) -> int:

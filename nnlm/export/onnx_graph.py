@@ -9,10 +9,8 @@ from nnlm.backend.device import HostArray
 from nnlm.export.onnx_layers import FormContext, form_of, runs_by_frame
 from nnlm.export.onnx_scope import Main, Operand, Scan, Scope
 from nnlm.export.onnx_streams import Interface, Signal, Streams
-from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
-from nnlm.network.nodes import Node
-from nnlm.network.schedule import Stage
+from nnlm.network.nodes import Node, Stage, model_error
 
 
 @final

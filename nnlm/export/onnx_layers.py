@@ -16,13 +16,12 @@ from nnlm.layers.attention import Heads
 from nnlm.layers.base import Layer
 from nnlm.layers.embedding import Embedding
 from nnlm.layers.fsmn import Fofe, Memory
-from nnlm.layers.glue import Add, Dropout, Multiply, Norm
+from nnlm.layers.glue import Add, Dropout, Multiply, Norm, SpecAugment
+from nnlm.layers.implied import Reverse, Taps, Teacher
 from nnlm.layers.linear import Dense
 from nnlm.layers.recurrent import Cell, Gru, Lstm, Rnn
-from nnlm.layers.regression import Regression, Teacher
+from nnlm.layers.regression import Regression
 from nnlm.layers.softmax import SymbolOutput
-from nnlm.layers.taps import Taps
-from nnlm.layers.utterance import Reverse, SpecAugment
 
 
 @final

@@ -79,7 +79,7 @@ class Value:
 
 @final
 @dataclass
-class Parameter:
+class DeviceParameter:
     """A view of the flat vector. With `slots`, the gradient has a row for each table row in use only."""
 
     value: Array
@@ -176,7 +176,7 @@ class LayerIO:
     salt: int  # sets the layer's random numbers apart
     space: Workspace
     inputs: Sequence[Value]
-    parameters: Mapping[str, Parameter]
+    parameters: Mapping[str, DeviceParameter]
     _arrays: dict[str, Array] = field(default_factory=dict)
 
     @property

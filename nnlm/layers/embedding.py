@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, final
 
 from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, SymbolRows, TableUpdate, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.taps import join, split_error
+from nnlm.layers.implied import join, split_error
 from nnlm.settings import Count, NonNegative, Positive
 
 

@@ -11,9 +11,8 @@ from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal, reads_from
 from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.implied import Reverse, Taps
 from nnlm.layers.linear import project, project_backward, project_gradients
-from nnlm.layers.taps import Taps
-from nnlm.layers.utterance import Reverse
 from nnlm.settings import Count, NonNegative
 
 

@@ -1,4 +1,4 @@
-"""Outputs that are real numbers, and feeding them back."""
+"""Outputs that are real numbers."""
 
 from typing import ClassVar, Literal, final
 
@@ -7,7 +7,7 @@ import numpy as np
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import Schema, StreamSpec
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing
+from nnlm.layers.base import ParameterSpec, Reads, Sizing
 from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.linear import Linear, project, project_backward, project_gradients
 from nnlm.layers.output import Output, Task
@@ -79,21 +79,3 @@ class Regression(Output):
     def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
         errors = np.abs(differences) * self.units(target)
         return np.asarray(errors * errors if self.type == "mse" else errors)
-
-
-@final
-class Teacher(Layer):
-    """The true target, where it is known in a sequence's first `frames`; elsewhere the prediction."""
-
-    type: str = "teacher"
-    stream: str
-    frames: int
-
-    def _truth(self, io: LayerIO, span: Span) -> tuple[Array, Array, int]:
-        return io.space.stream(self.stream, io.output.width)[span], io.position(span), self.frames
-
-    def forward(self, io: LayerIO, span: Span) -> None:
-        io.ops.teach(io.input[span], *self._truth(io, span), io.output[span])
-
-    def backward(self, io: LayerIO, span: Span) -> None:
-        io.ops.teach_backward(io.output.error(span), *self._truth(io, span), *io.input.sink(span))

@@ -1,17 +1,18 @@
-"""Outputs over a set of symbols. They differ in how they train; both are evaluated by the full softmax."""
+"""Outputs over a set of symbols. They differ in how they train; all are evaluated by the full softmax."""
 
 from abc import abstractmethod
-from typing import Literal, final
+from typing import ClassVar, Literal, final
 
 import numpy as np
 
 from nnlm.backend.codes import Activation, Summary
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import TOKENS, Schema
-from nnlm.layers.base import ParameterSpec, RowUse, Sizing, SymbolRows, constant, normal
+from nnlm.formats.labels import NO_LABEL
+from nnlm.layers.base import ParameterSpec, RowUse, Sizing, SymbolRows, TableUpdate, constant, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.output import Output, Task
-from nnlm.settings import NonNegative
+from nnlm.layers.output import Output, Pooling, Task
+from nnlm.settings import Count, Natural, NonNegative
 
 TILE_CLASSES = 512  # evaluation holds the logits of this many classes at a time
 
@@ -137,3 +138,126 @@ class Softmax(FullSoftmax):
             logits, io.weights("bias"), self.targets(io, span), self.weight, self.losses(io, span)
         )
         self.weigh(io, span, logits, self.losses(io, span))
+
+
+@final
+class Nce(SymbolOutput):
+    """Learns to tell each target from `noise` words, which the whole chunk shares."""
+
+    self_normalizing: ClassVar[bool] = True
+    type: Literal["nce"] = "nce"
+    noise: Count = 256
+    power: NonNegative = 0.75
+    draw: Literal["independent", "even"] = "independent"
+    ln_z: float = 0.0
+    update: TableUpdate = "rows"
+
+    def assumed_ln_z(self) -> float:
+        return self.ln_z
+
+    def exact(self) -> Softmax:
+        shared = {name: getattr(self, name) for name in Softmax.model_fields.keys() - {"type"}}
+        return Softmax.model_construct(**shared)
+
+    def row_use(self) -> RowUse | None:
+        return RowUse(a_frame=1, a_chunk=self.noise) if self.update == "rows" else None
+
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return sizing.inputs[0] * (self.noise + 1)
+
+    def noise_words(self, io: LayerIO) -> Array:
+        return io.scratch("noise", self.noise, dtype=np.int32)
+
+    def _buffers(self, io: LayerIO, span: Span) -> tuple[Array, Array, Array]:
+        """The noise words' vectors; their scores, then errors; the targets' errors."""
+        vectors = io.scratch("vectors", self.noise, io.input.width)
+        return vectors, io.signal("scores", self.noise)[span], io.signal("target_errors", 1)[span]
+
+    def loss_forward(self, io: LayerIO, span: Span) -> None:
+        ops, table, bias, hidden = io.ops, io.weights("weight"), io.weights("bias"), io.input[span]
+        q = distribution(io.space.schema[self.stream].counts, self.power)
+        cumulative = io.array("cumulative", lambda: ops.array(np.cumsum(q), np.float64))
+        baseline = io.array("baseline", lambda: ops.array(self.ln_z + np.log(self.noise * q)))
+        noise, offsets = self.noise_words(io), io.scratch("offsets", self.noise)
+        vectors, scores, target_errors = self._buffers(io, span)
+
+        ops.draw_noise(cumulative, io.space.random, io.salt, noise, self.draw == "even")
+        ops.gather_rows(table, noise, 1.0, vectors)
+        ops.noise_offsets(noise, bias, baseline, offsets)
+        ops.gemm(hidden, vectors, scores, add=False, transpose_b=True)
+        target_side = hidden, table, bias, baseline, self.targets(io, span)
+        ops.nce_loss(scores, offsets, *target_side, self.weight, target_errors, self.losses(io, span))
+        self.weigh(io, span, scores, target_errors, self.losses(io, span))
+
+    def backward(self, io: LayerIO, span: Span) -> None:
+        vectors, scores, target_errors = self._buffers(io, span)
+        width = io.input.width
+        error, add = (
+            io.input.sink(span) if io.input.wants_error else (io.signal("unused", width)[span], False)
+        )
+        io.ops.gemm(scores, vectors, error, add)
+        target_side = self.targets(io, span), io.input[span], io.weights("weight")
+        io.ops.nce_target_backward(target_errors, *target_side, error, io.signal("target_rows", width)[span])
+
+    def gradients(self, io: LayerIO, span: Span) -> None:
+        ops, table, bias = io.ops, io.parameters["weight"], io.parameters["bias"]
+        _, scores, target_errors = self._buffers(io, span)
+        noise_rows = io.scratch("noise_rows", self.noise, io.input.width)
+        noise_errors = io.scratch("noise_errors", self.noise, 1)
+        ops.gemm(scores, io.input[span], noise_rows, add=False, transpose_a=True)
+        ops.clear(noise_errors)
+        ops.column_sums(scores, noise_errors)
+        table.add_rows(ops, self.targets(io, span), io.signal("target_rows")[span])
+        table.add_rows(ops, self.noise_words(io), noise_rows)
+        bias.add_rows(ops, self.targets(io, span), target_errors)
+        bias.add_rows(ops, self.noise_words(io), noise_errors)
+
+
+@final
+class MaxPool(FullSoftmax):
+    """A softmax at every frame, trained where a clip's keyword is likeliest and where a wrong one is.
+
+    Without the second, a model can answer every clip by firing all its keywords, each at another frame.
+    """
+
+    whole_sequences: ClassVar[bool] = True
+    type: Literal["maxpool"] = "maxpool"
+    earliest: Natural = 30  # or a model may settle for guessing at frame 0, before it has heard anything
+    negatives: Literal["worst", "all"] = "worst"  # the frames of a clip without a keyword that are targets
+
+    def width(self, sizing: Sizing) -> int:
+        target = sizing.schema[self.stream]
+        if self.tie:
+            raise ValueError("'maxpool' cannot be tied")
+        if not (target.symbolic and target.per_sequence):
+            raise ValueError(f"'maxpool' needs one label a clip in '{self.stream}'; prepare it with --labels")
+        if NO_LABEL not in target.symbols or target.width < 2:
+            raise ValueError(
+                f"'maxpool' needs clips with keywords and clips labelled {NO_LABEL}, "
+                f"and '{self.stream}' has only {', '.join(target.symbols):.80}; label the others so"
+            )
+        return super().width(sizing)
+
+    def task(self, schema: Schema) -> Task:
+        return Task.KEYWORD
+
+    def prior_counts(self, schema: Schema) -> None:
+        """The counts are of clips, and say nothing of frames."""
+
+    def pooling(self) -> Pooling:
+        return Pooling(self.earliest, self.negatives == "all")
+
+    def _chosen(self, io: LayerIO, span: Span) -> Array:
+        return io.signal("chosen", dtype=np.int32)[span]
+
+    def loss_forward(self, io: LayerIO, span: Span) -> None:
+        log_probs, chosen = self.predict(io, span)[span], self._chosen(io, span)
+        none = io.space.schema[self.stream].symbols.index(NO_LABEL)
+        targets, (earliest, keep_none) = self.targets(io, span), self.pooling()
+        io.ops.pool_targets(log_probs, targets, io.space.lanes, earliest, none, keep_none, chosen)
+        no_bias = io.scratch("no_bias", log_probs.shape[1])  # `predict` has added it
+        io.ops.softmax_loss(log_probs, no_bias, chosen, self.weight, self.losses(io, span))
+        self.weigh(io, span, log_probs, self.losses(io, span))
+
+    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
+        io.ops.tally(self.losses(io, span), self._chosen(io, span), status)

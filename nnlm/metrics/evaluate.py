@@ -28,8 +28,8 @@ from nnlm.metrics.reports import (
     PerplexityReport,
     PerWord,
 )
-from nnlm.network.flatten import model_error
 from nnlm.network.graph import Graph
+from nnlm.network.nodes import model_error
 from nnlm.runtime.outputs import Outputs
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import Mode

@@ -16,9 +16,7 @@ from nnlm.errors import InputError, suggest
 from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Sizing
 from nnlm.layers.glue import Dropout
 from nnlm.layers.output import Output, Task
-from nnlm.network.flatten import model_error
-from nnlm.network.nodes import Feedback, Node, NodeBuilder
-from nnlm.network.schedule import ancestors, schedule
+from nnlm.network.nodes import Feedback, Node, NodeBuilder, ancestors, model_error, schedule
 
 
 @contextmanager

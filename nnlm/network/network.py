@@ -12,10 +12,9 @@ from nnlm.backend.ops import Temporaries
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.corpus.schema import training_mask
 from nnlm.layers.base import Layer
-from nnlm.layers.buffers import LayerIO, Parameter, Span, Value, Workspace
-from nnlm.network.flatten import Source
+from nnlm.layers.buffers import DeviceParameter, LayerIO, Span, Value, Workspace
+from nnlm.network.nodes import Connection, Stage
 from nnlm.network.parameters import Gradients, Parameters
-from nnlm.network.schedule import Stage
 
 _LENGTHS_KEPT = 64  # `padded_length` gives 16 for each doubling
 
@@ -69,7 +68,7 @@ class Network:
         views = (
             gradients.of
             if gradients
-            else {n: Parameter(parameters.view(n), nothing) for n in graph.parameters}
+            else {n: DeviceParameter(parameters.view(n), nothing) for n in graph.parameters}
         )
         self.ios = {
             name: LayerIO(
@@ -100,7 +99,7 @@ class Network:
                     node.owner, node.width, lags=lags[name], error=learns, cleared=cleared
                 )
 
-    def _value(self, source: Source) -> Value:
+    def _value(self, source: Connection) -> Value:
         if not source.stream:
             return self.space.values[source.name]
         spec = self.graph.schema[source.name]

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlm.backend.device import Array, HostArray, Precision
 from nnlm.backend.ops import Ops
-from nnlm.layers.buffers import Parameter
+from nnlm.layers.buffers import DeviceParameter
 from nnlm.network.graph import Graph
 
 _ALIGNMENT = 16  # elements; products are faster on aligned matrices
@@ -86,10 +86,10 @@ class Gradients:
             {name: rows[name] * spec.size // spec.shape[0] for name, spec in specs.items()}
         )
         self.flat = ops.zeros(size)
-        self.of: dict[str, Parameter] = {}
+        self.of: dict[str, DeviceParameter] = {}
         for name, spec in specs.items():
             gradient = self.flat[self.places[name]].view(rows[name], *spec.shape[1:])
-            self.of[name] = Parameter(parameters.view(name), gradient)
+            self.of[name] = DeviceParameter(parameters.view(name), gradient)
             if spec.rows:
                 slot_of = ops.array(np.full(spec.shape[0], -1), np.int32)
                 self.of[name].slots = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import EXCHANGE, Array
-from nnlm.layers.buffers import Parameter
+from nnlm.layers.buffers import DeviceParameter
 from nnlm.network.parameters import Gradients
 
 _BUCKET = 1 << 20  # elements; neighbouring dense gradients go together until they have so many
@@ -45,7 +45,7 @@ class Exchange:
         for part in self._parts:
             part()
 
-    def _plan_table(self, table: Parameter, capacity: int) -> Callable[[], None]:
+    def _plan_table(self, table: DeviceParameter, capacity: int) -> Callable[[], None]:
         ops, (words, width) = self._ops, table.value.shape
         ids = ops.zeros(ops.device.ranks.size * capacity, dtype=np.int32)  # every rank's
         # A GPU would send the unused rows too, and an all-reduce moves at most twice the table.
@@ -53,7 +53,7 @@ class Exchange:
             return partial(self._sum_whole, table, ids, ops.zeros(words, width))
         return partial(self._sum_rows, table, ids, ops.zeros(len(ids), width))
 
-    def _sum_rows(self, table: Parameter, ids: Array, rows: Array) -> None:
+    def _sum_rows(self, table: DeviceParameter, ids: Array, rows: Array) -> None:
         ops, capacity = self._ops, len(ids) // self._ops.device.ranks.size
         assert table.slots
         _, claimed, count = table.slots
@@ -64,7 +64,7 @@ class Exchange:
         for start in range(0, len(ids), capacity):  # a rank at a time, so that all add in one order
             table.add_rows(ops, ids[start : start + capacity], rows[start : start + capacity])
 
-    def _sum_whole(self, table: Parameter, ids: Array, whole: Array) -> None:
+    def _sum_whole(self, table: DeviceParameter, ids: Array, whole: Array) -> None:
         """The update still touches only the rows that some rank used."""
         ops, capacity = self._ops, len(ids) // self._ops.device.ranks.size
         assert table.slots

@@ -19,7 +19,7 @@ from nnlm.layers.base import SymbolRows
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import initial_values
 from nnlm.training.new_words import WordRows, adapted_tokens, word_tables
-from nnlm.training.source_model import SourceGraph, SourceModel, Weights
+from nnlm.training.source_model import OutsideWeights, SourceGraph, SourceModel
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ def check_fit(source: SourceModel, graph: Graph) -> None:
 
 def _warn_of_undescribed_streams(graph: Graph, source: SourceModel) -> None:
     """Weights mean little without the ids and units that they were trained with."""
-    if isinstance(source, Weights):
+    if isinstance(source, OutsideWeights):
         for name in dict.fromkeys(graph.needs.inputs + graph.needs.targets):
             if not source.graph.schema.get(name, StreamSpec(0)).width:  # a frontend alone tells no units
                 own = (

@@ -11,7 +11,7 @@ from nnlm.data.batching.aligned import longest_transcript
 from nnlm.data.batching.chunker import Chunker
 from nnlm.data.corpus.reader import Corpus
 from nnlm.errors import InputError
-from nnlm.network.bptt import Bptt
+from nnlm.network.gradient_methods import Bptt
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 

@@ -18,7 +18,7 @@ from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors
 from nnlm.layers.output import Output
 from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
-from nnlm.network.stream_metadata import read_streams
+from nnlm.network.model_files import read_streams
 
 
 @final
@@ -33,18 +33,20 @@ class Outline:
 
 @final
 @dataclass(frozen=True)
-class Weights:
+class OutsideWeights:
     graph: Outline
     parameters: Mapping[str, HostArray]
     streamed: bool  # whether it was trained in that mode
 
 
-SourceModel: TypeAlias = Checkpoint | Weights
+SourceModel: TypeAlias = Checkpoint | OutsideWeights
 SourceGraph: TypeAlias = Graph | Outline
 
 
 def is_streamed(source: SourceModel) -> bool:
-    return source.streamed if isinstance(source, Weights) else source.config.training.mode == "streamed"
+    return (
+        source.streamed if isinstance(source, OutsideWeights) else source.config.training.mode == "streamed"
+    )
 
 
 def load_source(config: Config) -> SourceModel | None:
@@ -55,7 +57,7 @@ def load_source(config: Config) -> SourceModel | None:
     return load_checkpoint(config.init_from)
 
 
-def _load_weights(path: Path, model: ModelSettings) -> Weights:
+def _load_weights(path: Path, model: ModelSettings) -> OutsideWeights:
     metadata, parameters = read_metadata(path), read_tensors(path)
     try:
         schema = read_streams(metadata)
@@ -68,7 +70,7 @@ def _load_weights(path: Path, model: ModelSettings) -> Weights:
     layers = [name.rpartition(".")[0] for name in parameters]
     training = saved_config(metadata).get("training")
     streamed = isinstance(training, dict) and training.get("mode") == "streamed"
-    return Weights(Outline(schema, needs, layers), parameters, streamed)
+    return OutsideWeights(Outline(schema, needs, layers), parameters, streamed)
 
 
 def _add_settings(schema: dict[str, StreamSpec], config: Mapping[str, Any]) -> None:

@@ -19,12 +19,11 @@ from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
 from nnlm.metrics.keywords import short_clips
-from nnlm.network.bptt import Bptt
 from nnlm.network.checkpoint import Tree
+from nnlm.network.gradient_methods import Bptt, Rtrl
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
-from nnlm.network.rtrl import Rtrl
 from nnlm.optim.exchange import Exchange
 from nnlm.optim.optimizer import Optimizer
 

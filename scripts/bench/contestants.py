@@ -22,7 +22,7 @@ from nnlm.backend.select import open_device
 from nnlm.compiler import library
 from nnlm.data.batching.source import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
-from nnlm.layers.nce import Nce
+from nnlm.layers.softmax import Nce
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters

@@ -9,7 +9,7 @@ from cases import CASES, CAUSAL_CASES, data_of, for_cases, model, schema_of
 from network_rig import Rig, assert_close, make_stepper, random_parameters, train
 
 from nnlm.errors import InputError
-from nnlm.network.flatten import flatten
+from nnlm.network.nodes import flatten
 
 LENGTHS = (11, 2, 1, 7, 3)
 DETERMINISTIC = {

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from nnlm.network.flatten import flatten
+from nnlm.network.nodes import flatten
 
 torch.set_num_threads(1)
 

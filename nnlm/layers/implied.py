@@ -1,9 +1,10 @@
-"""Delays and concatenation: what `from: [a, b@-1]` compiles to."""
+"""The layers that no config names: delays and concatenation, time reversal, and fed-back targets."""
 
 from collections.abc import Sequence
 from typing import ClassVar, final
 
-from nnlm.layers.base import Layer, Reads, Sizing
+from nnlm.backend.device import Array
+from nnlm.layers.base import UNBOUNDED, Layer, Reads, Sizing
 from nnlm.layers.buffers import LayerIO, Span, Value
 
 
@@ -26,6 +27,8 @@ def split_error(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out:
 
 @final
 class Taps(Layer):
+    """Delays its sources and concatenates them. `from: [a, b@-1]` compiles to this."""
+
     reads: ClassVar[Reads] = Reads.APART
     type: str = "taps"
     lags: list[int]
@@ -48,3 +51,37 @@ class Taps(Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         split_error(io, io.inputs, self.lags, io.output, span)
+
+
+@final
+class Reverse(Layer):
+    """Turns round each lane's frames in the chunk, which are one whole utterance."""
+
+    type: str = "reverse"
+
+    def future(self) -> int:
+        return UNBOUNDED
+
+    def forward(self, io: LayerIO, span: Span) -> None:
+        io.ops.reverse(io.input[span], io.space.advance, io.output[span], add=False)
+
+    def backward(self, io: LayerIO, span: Span) -> None:
+        io.ops.reverse(io.output.error(span), io.space.advance, *io.input.sink(span))
+
+
+@final
+class Teacher(Layer):
+    """The true target, where it is known in a sequence's first `frames`; elsewhere the prediction."""
+
+    type: str = "teacher"
+    stream: str
+    frames: int
+
+    def _truth(self, io: LayerIO, span: Span) -> tuple[Array, Array, int]:
+        return io.space.stream(self.stream, io.output.width)[span], io.position(span), self.frames
+
+    def forward(self, io: LayerIO, span: Span) -> None:
+        io.ops.teach(io.input[span], *self._truth(io, span), io.output[span])
+
+    def backward(self, io: LayerIO, span: Span) -> None:
+        io.ops.teach_backward(io.output.error(span), *self._truth(io, span), *io.input.sink(span))
