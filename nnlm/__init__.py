@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.training import train as train
     from nnlm.detection.events import Event as Event
     from nnlm.lm.cache import Cache as Cache
-    from nnlm.lm.dynamic.settings import Dynamic as Dynamic
+    from nnlm.lm.dynamic import Dynamic as Dynamic
     from nnlm.lm.ngram import Ngram as Ngram
     from nnlm.runtime.stepping import State as State
 
@@ -26,7 +26,7 @@ _MODULES = {
     "api.training": ["build", "train"],
     "detection.events": ["Event"],
     "lm.cache": ["Cache"],
-    "lm.dynamic.settings": ["Dynamic"],
+    "lm.dynamic": ["Dynamic"],
     "lm.ngram": ["Ngram"],
     "runtime.stepping": ["State"],
 }

@@ -27,14 +27,13 @@ from nnlm.errors import InputError, suggest
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
-from nnlm.lm.dynamic.settings import Dynamic
+from nnlm.lm.dynamic import Dynamic
 from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
-from nnlm.lm.token_sweep import TokenSweep
 from nnlm.metrics.errors import ErrorRules, ErrorUnit
-from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, with_oov_penalty, with_per_word
+from nnlm.metrics.evaluate import Evaluator, TokenSweep, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
@@ -47,7 +46,7 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 
 if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer
     from nnlm.api.opening import Data
-    from nnlm.lm.dynamic.evaluator import DynamicEvaluator
+    from nnlm.lm.dynamic import DynamicEvaluator
 
 log = logging.getLogger(__name__)
 
@@ -266,13 +265,13 @@ class Model:
     @in_turn
     def fit_dynamic(self, dynamic: Dynamic, data: Data, *, mode: Mode | None = None) -> None:
         """Set the rate and decay to what gives the start of this held-out text the lowest perplexity."""
-        from nnlm.lm.dynamic.fitting import fit_dynamic
+        from nnlm.lm.dynamic import fit_dynamic
 
         with self.open(data) as corpus:
             fit_dynamic(dynamic, self._dynamic_evaluator(corpus, self._mode(mode)))
 
     def _dynamic_evaluator(self, corpus: Corpus, mode: Mode) -> DynamicEvaluator:
-        from nnlm.lm.dynamic.evaluator import DynamicEvaluator
+        from nnlm.lm.dynamic import DynamicEvaluator
 
         output, examples = self.runtime.language_output(), self.graph.examples(corpus)
         if examples.masks or self.graph.warmup or self.graph.latency != 0:

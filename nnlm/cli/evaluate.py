@@ -22,7 +22,7 @@ from nnlm.errors import InputError
 if TYPE_CHECKING:
     from nnlm.api.model import Model
     from nnlm.lm.cache import Cache
-    from nnlm.lm.dynamic.settings import Dynamic
+    from nnlm.lm.dynamic import Dynamic
 
 
 def _open_cache(
@@ -47,7 +47,7 @@ def _open_cache(
 def _open_dynamic(
     model: "Model", mode: Any, dynamic: bool, dynamic_fit: Path | None, **settings: Any
 ) -> "Dynamic | None":
-    from nnlm.lm.dynamic.settings import Dynamic
+    from nnlm.lm.dynamic import Dynamic
 
     given = {name.removeprefix("dynamic_"): value for name, value in settings.items() if value is not None}
     if not dynamic and not dynamic_fit:

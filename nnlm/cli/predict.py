@@ -79,7 +79,7 @@ def predict(
       nnlm predict exp/dfsmn feats.scp --input-rate -o ark:- | latgen-faster-mapped MDL FST ark:- ark:lat
     """
     from nnlm.api.model import load
-    from nnlm.export import predictions, speech_predictions
+    from nnlm.export import predictions
     from nnlm.formats.ark_writer import open_matrices, parse_destination
 
     speech = pop_speech_options(options)
@@ -100,13 +100,13 @@ def predict(
         if kind == "hdf5":
             predictions.write_hdf5(pieces, graph, keys, destination.path)
         elif kind == "ark":
-            offsets = speech_predictions.prior_offsets(graph, name, prior_scale, prior_floor)
+            offsets = predictions.prior_offsets(graph, name, prior_scale, prior_floor)
             with open_matrices(destination, allow_pipes) as writer:
-                speech_predictions.write_ark(pieces, name, offsets, keys, writer)
+                predictions.write_ark(pieces, name, offsets, keys, writer)
         else:
             with open_output(destination.path, allow_pipes) as file:
                 if kind == "text":
-                    speech_predictions.write_text(pieces, graph, name, keys, file)
+                    predictions.write_text(pieces, graph, name, keys, file)
                 else:
                     predictions.write_table(pieces, graph, keys, file, "," if kind == "csv" else "\t")
 

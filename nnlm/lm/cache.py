@@ -12,7 +12,7 @@ from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import NEXT
 from nnlm.errors import InputError
 from nnlm.lm.mixture import best_weight, mix
-from nnlm.lm.token_sweep import TokenSweep
+from nnlm.metrics.evaluate import TokenSweep
 from nnlm.metrics.figures import perplexity
 from nnlm.metrics.reports import CacheReport
 

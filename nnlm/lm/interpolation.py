@@ -19,7 +19,7 @@ from nnlm.formats.arpa import NEVER
 from nnlm.formats.text import START, UNKNOWN
 from nnlm.lm.mixture import best_weight, mix
 from nnlm.lm.ngram import Ngram
-from nnlm.lm.token_sweep import TokenSweep
+from nnlm.metrics.evaluate import TokenSweep
 from nnlm.metrics.figures import perplexity
 from nnlm.metrics.reports import Evaluation, Headline, MixtureReport
 

@@ -1,9 +1,9 @@
 """A model's figures on a corpus."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import MASKS, TOKENS
+from nnlm.data.corpus.schema import MASKS, NEXT, TOKENS
 from nnlm.data.text.units import Units
+from nnlm.errors import InputError
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
-from nnlm.metrics.figures import Figures, Frames, figures_for, perplexity
+from nnlm.metrics.figures import Figures, Frames, PriorOutputs, figures_for, perplexity
 from nnlm.metrics.keywords import as_evaluated
-from nnlm.metrics.priors import PriorOutputs
 from nnlm.metrics.reports import (
     CacheReport,
     DynamicReport,
@@ -182,3 +182,40 @@ class Evaluator:
         loss = sum(each.loss for each in figures.values())
         count = sum(each.count for each in figures.values())
         return Evaluation(reports, Headline("loss", loss / count if count else None))
+
+
+class Tokens(NamedTuple):
+    """The real frames of one chunk."""
+
+    frames: Frames
+    log_probs: HostArray
+    found: Outputs
+
+
+@final
+class TokenSweep:
+    """`partner` names the other model, for a message."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        corpus: Corpus,
+        mode: Mode,
+        partner: str,
+        lanes: int | None = None,
+        frames: int | None = None,
+    ) -> None:
+        self.output, self.corpus, self.mode = runtime.language_output(), corpus, mode
+        self.ops = runtime.ops
+        self.spec = runtime.graph.schema[TOKENS]
+        self.examples = runtime.graph.examples(corpus)
+        if self.examples.masks or runtime.graph.warmup:
+            raise InputError(
+                f"{corpus.path}: {partner} cannot be combined with masks or a warm-up; give plain text"
+            )
+        self._sweep = Evaluator(runtime, self.examples, mode, lanes, frames).sweep
+
+    def __iter__(self) -> Iterator[Tokens]:
+        for chunk, outputs in self._sweep:
+            frames, found = Frames(chunk, chunk.mask), outputs[self.output]
+            yield Tokens(frames, found.log_probs(frames.rows, frames.stream(NEXT)), found)

@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, final
 
@@ -18,21 +18,57 @@ from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
+from nnlm.layers.softmax import distribution
 from nnlm.metrics.errors import ErrorRules, edit_errors
-from nnlm.metrics.keywords import Clip, spotted
-from nnlm.metrics.priors import PriorOutputs
+from nnlm.metrics.keywords import PooledClip, spotted
 from nnlm.metrics.reports import (
     CharacterTranscriptReport,
     KeywordReport,
     LabelReport,
     MixedTranscriptReport,
+    OutputReport,
     RegressionReport,
-    Report,
     SpelledTranscriptReport,
     TextReport,
     TranscriptReport,
 )
 from nnlm.runtime.outputs import Outputs
+
+
+def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> HostArray:
+    """One frame's prediction. `sample` has the streams of some training frames."""
+    targets = sample[output.target_key]
+    if output.task(schema) is Task.VALUES:
+        centre = np.median if output.type == "mae" else np.mean
+        known = (column[~np.isnan(column)] for column in targets.astype(np.float64).T)
+        return np.array([centre(column) if len(column) else 0 for column in known])
+    shares = distribution(schema[output.stream].counts)
+    if output.error_weights and output.task(schema) is not Task.TRANSCRIPT:
+        # A class whose errors weigh more is as good as a commoner one.
+        labels, weights = targets[targets >= 0], sample[output.error_weights].ravel()[targets >= 0]
+        if weights.any():
+            totals, seen = (np.bincount(labels, each, len(shares)) for each in (weights, None))
+            shares = shares * np.where(totals > 0, totals / np.maximum(seen, 1), weights.mean())
+    log_probs = np.log(shares / shares.sum())
+    # Summed over all alignments, blanks cost next to nothing.
+    return np.append(0, log_probs) if output.task(schema) is Task.TRANSCRIPT else log_probs
+
+
+@final
+class PriorOutputs:
+    """Stands in for a network's outputs on a chunk, with the same prediction at every frame."""
+
+    def __init__(self, prediction: HostArray, chunk: Chunk) -> None:
+        self._prediction, self._chunk = prediction, chunk
+        self.predictions = np.broadcast_to(prediction, (chunk.position.size, len(prediction)))
+        self.ln_z = np.zeros(chunk.position.size)
+
+    def log_probs(self, rows: HostArray, symbols: HostArray) -> HostArray:
+        return np.asarray(self._prediction[symbols])
+
+    def transcript_losses(self, targets: HostArray) -> tuple[HostArray, HostArray]:
+        labels = targets.ravel()
+        return -self._prediction[np.maximum(labels, 0)], labels >= 0
 
 
 def _ratio(total: float, count: float) -> float | None:
@@ -89,7 +125,7 @@ class Figures(ABC):
     def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None: ...
 
     @abstractmethod
-    def report(self) -> Report: ...
+    def report(self) -> OutputReport: ...
 
 
 @final
@@ -161,7 +197,7 @@ class KeywordFigures(Figures):
     def __init__(self, output: Output, target: StreamSpec) -> None:
         super().__init__(output, target)
         self._none, self._pooling = target.symbols.index(NO_LABEL), output.pooling()
-        self._open: dict[int, Clip] = {}
+        self._open: dict[int, PooledClip] = {}
 
     def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
@@ -172,7 +208,7 @@ class KeywordFigures(Figures):
         for sequence in np.unique(sequences[targets >= 0]).tolist():
             rows = np.flatnonzero(sequences == sequence)
             if sequence not in self._open:
-                self._open[sequence] = Clip(int(targets[rows[0]]), self._none, self._pooling.earliest)
+                self._open[sequence] = PooledClip(int(targets[rows[0]]), self._none, self._pooling.earliest)
             self._open[sequence].add(positions[rows], log_probs[rows], weights[rows])
 
     def finish(self, sequences: Iterable[int]) -> None:

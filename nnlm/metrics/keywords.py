@@ -64,7 +64,7 @@ class _Choice(NamedTuple):
 
 
 @final
-class Clip:
+class PooledClip:
     """Follows a clip as its frames come, and chooses among them as `Ops.pool_targets` does."""
 
     def __init__(self, label: int, none: int, earliest: int) -> None:

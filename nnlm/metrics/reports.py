@@ -15,7 +15,7 @@ _NO_TARGETS = "no targets"
 
 
 @dataclass(frozen=True)
-class Report(ABC):
+class OutputReport(ABC):
     """The figures of one output."""
 
     def plain(self) -> dict[str, Any]:
@@ -27,7 +27,7 @@ class Report(ABC):
 
 
 @dataclass(frozen=True)
-class PerplexityReport(Report):
+class PerplexityReport(OutputReport):
     tokens: int
     oov: int
     log_prob: float
@@ -77,7 +77,7 @@ class MixtureReport(PerplexityReport):
 
 
 @dataclass(frozen=True)
-class LabelReport(Report):
+class LabelReport(OutputReport):
     targets: int
     accuracy: float | None
     error_rate: float | None
@@ -108,7 +108,7 @@ class KeywordReport(LabelReport):
 
 
 @dataclass(frozen=True)
-class TranscriptReport(Report):
+class TranscriptReport(OutputReport):
     targets: int
     errors: int
     error_rate: float | None
@@ -164,7 +164,7 @@ class MixedTranscriptReport(SpelledTranscriptReport):
 
 @final
 @dataclass(frozen=True)
-class RegressionReport(Report):
+class RegressionReport(OutputReport):
     targets: int
     rmse: float | None
     mae: float | None
@@ -235,7 +235,7 @@ _REPORTS: dict[Task, Any] = {
 class Evaluation:
     """A model's figures over a corpus, or over one of its masks, which has no mode or sequences."""
 
-    outputs: Mapping[str, Report]
+    outputs: Mapping[str, OutputReport]
     headline: Headline
     mode: str | None = None
     sequences: int | None = None
@@ -245,7 +245,7 @@ class Evaluation:
     dynamic: DynamicReport | None = None
 
     @property
-    def first(self) -> Report:
+    def first(self) -> OutputReport:
         return next(iter(self.outputs.values()))
 
     def plain(self) -> dict[str, Any]:

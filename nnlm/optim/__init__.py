@@ -1,1 +1,1 @@
-"""Optimizers, schedules, and the exchange of gradients between ranks."""
+"""Optimizers, and the exchange of gradients between ranks."""

@@ -2,20 +2,27 @@
 
 import fcntl
 import json
+import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, final
 
 import yaml
 
+from nnlm.backend.ranks import JOINING
 from nnlm.config.load import RUN_CONFIG_HEADER, written_by_train
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import read_yaml
 from nnlm.errors import InputError, RunError
 from nnlm.files import atomic_write, remove_leftovers
-from nnlm.training.srun import alone_among_tasks
+
+_file = ContextVar[logging.Handler | None]("file", default=None)  # each thread has its own run's
+_PREFIX = ".srun-"
+_WAIT_SECONDS = 5.0  # tasks start together, but not all load Python equally fast
 
 
 @final
@@ -118,3 +125,63 @@ def _without_unset(layer: dict[str, Any]) -> dict[str, Any]:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
+
+
+@final
+class RunLogger(logging.LoggerAdapter[logging.Logger]):
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if file := _file.get():
+            file.handle(logging.makeLogRecord({"levelno": level, "msg": msg, "args": args}))
+        self.logger.log(level, msg, *args, **options)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Append what this thread's `RunLogger`s are given."""
+    file = logging.FileHandler(path, encoding="utf-8", errors="surrogateescape")
+    file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    file.handleError = lambda record: None  # type: ignore[method-assign]  # a save will report a full disk
+    outer = _file.set(file)
+    try:
+        yield
+    finally:
+        _file.reset(outer)
+        with suppress(OSError):
+            file.close()
+
+
+@contextmanager
+def alone_among_tasks(folder: Path) -> Iterator[None]:
+    """Around the run of a process that MPI has not joined to others. Refuses if a fellow task has its folder.
+
+    Each leaves a mark there. The folder's lock would let one train on, and may not reach other machines.
+    """
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    if not tasks.isdecimal() or int(tasks) == 1:
+        yield
+        return
+    job, restart, step, task = (
+        os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID", "PROCID")
+    )
+    fellows = f"{_PREFIX}{job}.{restart}.{step}."
+    own = folder / f"{fellows}{task}"
+    try:
+        own.touch()
+    except OSError as error:
+        raise RunError(f"cannot write in the run folder {folder}: {error.strerror}") from None
+    try:
+        deadline, shared = time.monotonic() + _WAIT_SECONDS, False
+        while time.monotonic() < deadline:  # to the end, so that a later task finds this one's mark
+            shared = shared or any(mark != own for mark in folder.glob(f"{fellows}*"))
+            time.sleep(0.05)
+        if shared:
+            raise InputError(
+                f"srun started {tasks} tasks that MPI has not joined, and several would train in {folder}. "
+                f"To train one model, {JOINING}. To train one each, give each its own --output"
+            )
+        for mark in folder.glob(f"{_PREFIX}*"):
+            if not mark.name.startswith(fellows):  # of a job that was killed
+                mark.unlink(missing_ok=True)
+        yield
+    finally:
+        own.unlink(missing_ok=True)

@@ -13,8 +13,8 @@ from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.layers.output import Task
 from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
+from nnlm.metrics.figures import prior
 from nnlm.metrics.keywords import as_evaluated
-from nnlm.metrics.priors import prior
 from nnlm.metrics.reports import Evaluation, PerplexityReport
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters

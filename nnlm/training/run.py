@@ -25,8 +25,7 @@ from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.training.datasets import Datasets, input_files, training_graph
-from nnlm.training.folder import RunFolder, write_text
-from nnlm.training.log import RunLogger, logging_to
+from nnlm.training.folder import RunFolder, RunLogger, logging_to, write_text
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import (
     check_room_to_save,

@@ -77,7 +77,7 @@ def test_the_fitted_options_can_be_reused_and_are_about_the_best_of_a_grid():
 
 
 def test_fitting_reads_only_the_start_of_a_long_text(monkeypatch):
-    monkeypatch.setattr("nnlm.lm.dynamic.fitting.FIT_TOKENS", 200)
+    monkeypatch.setattr("nnlm.lm.dynamic.FIT_TOKENS", 200)
     Path("long.txt").write_text(TEXT + Path("valid.txt").read_text("utf-8"), "utf-8")
     first, second = (evaluate("run", "held.txt", f"--dynamic-fit={name}.txt") for name in ("held", "long"))
     assert first == second

@@ -10,8 +10,7 @@ from cases import TEXT_CASES, every_mode, for_cases
 from network_rig import assert_close, random_parameters
 from oracle import Oracle, _Sequence
 
-from nnlm.lm.dynamic.evaluator import DynamicEvaluator
-from nnlm.lm.dynamic.settings import Dynamic
+from nnlm.lm.dynamic import Dynamic, DynamicEvaluator
 
 SETTINGS = Dynamic(rate=0.02, decay=0.05, segment=4)
 LENGTHS = (6, 1, 7)  # segments start within sentences and span them, and the last is short
@@ -85,8 +84,8 @@ def test_every_language_model_learns_as_in_pytorch(cpu, case):
 
 @every_mode
 def test_each_pass_starts_afresh_and_learns_after_its_first_segment(device, mode, monkeypatch):
-    monkeypatch.setattr("nnlm.lm.dynamic.step_sizes._TEXTS", 2)  # the CUDA twin is slow
-    monkeypatch.setattr("nnlm.lm.dynamic.step_sizes._FRAMES", 32)
+    monkeypatch.setattr("nnlm.lm.dynamic._TEXTS", 2)  # the CUDA twin is slow
+    monkeypatch.setattr("nnlm.lm.dynamic._FRAMES", 32)
     case = "type: embedding, size: 4", "block: residual", "type: nce, noise: 5, tie: true"
     evaluator, found = check_against_pytorch(random_parameters(device, case), mode)
     changed = ~np.isclose(found, log_probs(evaluator, Dynamic(rate=0, segment=4)), rtol=1e-9)

@@ -15,7 +15,7 @@ STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
 
 @pytest.fixture
 def as_first_task(monkeypatch):
-    monkeypatch.setattr("nnlm.training.srun._WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("nnlm.training.folder._WAIT_SECONDS", 0.01)
     for name, value in (STEP | {"SLURM_PROCID": "0"}).items():
         monkeypatch.setenv(name, value)
     Path("run").mkdir()
