@@ -1,5 +1,6 @@
 """The checkpoint format, which docs/reference/runs.md describes."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -13,8 +14,9 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
-from nnlm.config.run import Config
+from nnlm.config.run import Config, VocabularySettings
 from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
+from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.hdf5 import read_hdf5, reading, write_hdf5
 from nnlm.network.graph import Graph
@@ -49,12 +51,12 @@ def checkpoint_path(path: Path) -> Path:
         return path
     if not (path / "best.h5").exists():
         started = (path / "last.h5").exists()
-        mend = (
+        fix = (
             f"no model has been validated; see its train.log, or name {path / 'last.h5'}"
             if started
             else "name a run folder or a file"
         )
-        raise InputError(f"{path} has no best.h5; {mend}")
+        raise InputError(f"{path} has no best.h5; {fix}")
     return path / "best.h5"
 
 
@@ -105,7 +107,24 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
                 raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
         progress = dict(json.loads(file["progress"][()]))
-        return Checkpoint(config, graph, parameters, progress, _read(file["training"]) if training else {})
+        if not training:
+            return Checkpoint(config, graph, parameters, progress)
+        _migrate(config, progress)
+        return Checkpoint(config, graph, parameters, progress, _read(file["training"]))
+
+
+def vocabulary_digest(settings: VocabularySettings) -> str:
+    """Hash the rule that chooses words. A resumed run may have lost the source that it was applied to."""
+    listed = read_symbols(settings.file) if settings.file else None
+    rule = [settings.size, settings.min_count, settings.extend, listed]
+    return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
+
+
+def _migrate(config: Config, progress: dict[str, Any]) -> None:
+    """Add what resuming needs and earlier versions did not save. Their other missing keys have defaults."""
+    digests, words = progress.get("digests", {}), config.data.vocabulary
+    if config.init_from and words.chooses_words and "vocabulary" not in digests:
+        digests["vocabulary"] = vocabulary_digest(words)
 
 
 def _write(group: h5py.Group, tree: Tree) -> None:

@@ -97,9 +97,7 @@ def load_model(path: Path) -> Checkpoint:
         _warn_of_failure(checkpoint, path)
         return checkpoint
     metadata, parameters = read_metadata(path), read_tensors(path)
-    # An export without `progress` lacks the flags too, which only text does not need.
-    is_only_text = [key for key in metadata if key.endswith("width")] == ["width"]
-    if not saved_config(metadata) or not ("progress" in metadata or is_only_text):
+    if not saved_config(metadata) or "progress" not in metadata:
         raise InputError(
             f"{path} holds weights, but not all that a model needs; export its checkpoint again, "
             "or name it as init_from in a config"
@@ -123,7 +121,7 @@ def _described(metadata: Mapping[str, str], parameters: Mapping[str, Any]) -> Ch
     for name, spec in graph.parameters.items():
         if name not in parameters or parameters[name].shape != spec.shape:
             raise ValueError(f"'{name}' is not an array of shape {spec.shape}")
-    return Checkpoint(config, graph, parameters, dict(json.loads(metadata.get("progress", "{}"))))
+    return Checkpoint(config, graph, parameters, dict(json.loads(metadata["progress"])))
 
 
 @final

@@ -15,7 +15,6 @@ from nnlm.backend.device import HostArray
 from nnlm.config.run import Config, VocabularySettings
 from nnlm.data.corpus.combining import Weighted, choose_words, word_counts
 from nnlm.data.corpus.schema import TOKENS, Match, Schema, StreamSpec, differences, match_columns
-from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output
@@ -177,13 +176,6 @@ def weights_digest(source: SourceModel) -> str:
     for _, values in sorted(source.parameters.items()):
         digest.update(values.tobytes())
     return digest.hexdigest()
-
-
-def vocabulary_digest(settings: VocabularySettings) -> str:
-    """Of the rule, since a run that resumes may no longer have the source that it was applied to."""
-    listed = read_symbols(settings.file) if settings.file else None
-    rule = [settings.size, settings.min_count, settings.extend, listed]
-    return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
 
 
 def _shared_word_tables(graph: Graph, source: SourceModel) -> dict[str, SymbolRows]:

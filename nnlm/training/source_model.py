@@ -1,18 +1,15 @@
 """What `init_from` names: a checkpoint, or a safetensors file with nnlm's parameter names."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, final
-
-from pydantic import ValidationError
+from typing import TypeAlias, final
 
 from nnlm.backend.device import HostArray
-from nnlm.config.load import dotted
 from nnlm.config.model import ModelSettings
-from nnlm.config.run import Config, DataSettings, Splice
+from nnlm.config.run import Config
 from nnlm.data.batching.aligned import Needs
-from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS, Schema, StreamSpec
+from nnlm.data.corpus.schema import TARGETS, Schema
 from nnlm.errors import InputError
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
 from nnlm.layers.output import Output
@@ -44,9 +41,9 @@ SourceGraph: TypeAlias = Graph | Outline
 
 
 def is_streamed(source: SourceModel) -> bool:
-    return (
-        source.streamed if isinstance(source, OutsideWeights) else source.config.training.mode == "streamed"
-    )
+    if isinstance(source, OutsideWeights):
+        return source.streamed
+    return source.config.training.mode == "streamed"
 
 
 def load_source(config: Config) -> SourceModel | None:
@@ -59,35 +56,17 @@ def load_source(config: Config) -> SourceModel | None:
 
 def _load_weights(path: Path, model: ModelSettings) -> OutsideWeights:
     metadata, parameters = read_metadata(path), read_tensors(path)
+    config = saved_config(metadata)
+    if "data" in config and "progress" not in metadata:  # it would lose its splicing and direction unnoticed
+        raise InputError(f"init_from: {path} holds only part of an export; export its checkpoint again")
     try:
         schema = read_streams(metadata)
-        _add_settings(schema, saved_config(metadata))
     except ValueError as error:
         raise InputError(f"init_from: {path}, in its metadata: {error}") from None
     entries = [entry for each in (model.layers, *model.blocks.values()) for entry in each]
     targets = [entry.target or TARGETS for entry in entries if isinstance(entry, Output)]
     needs = Needs(inputs=[name for name in schema if name not in targets], targets=targets)
     layers = [name.rpartition(".")[0] for name in parameters]
-    training = saved_config(metadata).get("training")
+    training = config.get("training")
     streamed = isinstance(training, dict) and training.get("mode") == "streamed"
     return OutsideWeights(Outline(schema, needs, layers), parameters, streamed)
-
-
-def _add_settings(schema: dict[str, StreamSpec], config: Mapping[str, Any]) -> None:
-    """Earlier exports state splicing and direction only in their config."""
-    if "data" not in config:
-        return
-    try:
-        data = DataSettings.model_validate(config["data"])
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise ValueError(f"'config', data.{dotted(error['loc'])}: {error['msg']}") from None
-    if data.subsample > 1 or data.splice != Splice():
-        schema[FEATURES] = replace(
-            schema.get(FEATURES, StreamSpec(0)),
-            splice_left=data.splice.left,
-            splice_right=data.splice.right,
-            subsample=data.subsample,
-        )
-    if data.reverse and TOKENS in schema:
-        schema[TOKENS] = replace(schema[TOKENS], backward=True)

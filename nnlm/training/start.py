@@ -1,4 +1,4 @@
-"""The three ways in which a run starts: afresh, from another run's model, or from its own last checkpoint."""
+"""How a run starts: as a new one, perhaps from another run's model, or from its own last checkpoint."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,12 +11,12 @@ from pydantic import TypeAdapter
 from nnlm.config.run import Config
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.hdf5 import reading
 from nnlm.metrics.oov import refuse_other_case, report_oovs
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint, vocabulary_digest
 from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit, starting_values, vocabulary_digest, weights_digest
+from nnlm.training.adapt import check_fit, starting_values, weights_digest
 from nnlm.training.folder import RunFolder
 from nnlm.training.loop import Trainer
 from nnlm.training.progress import Progress
@@ -52,13 +52,15 @@ class Start(ABC):
     @abstractmethod
     def _implied_settings(self, graph: Graph) -> dict[str, str | int]: ...
 
-    @abstractmethod
     def digests(self) -> dict[str, str]:
-        """Of the model in `init_from`, if there is one, and of the vocabulary that it is taken to."""
+        """Hashes of the model in `init_from`, if there is one, and of the vocabulary that it is taken to."""
+        if not self.config.init_from:
+            return {}
+        digests, words = {"init_from": self._source_digest()}, self.config.data.vocabulary
+        return digests | {"vocabulary": vocabulary_digest(words)} if words.chooses_words else digests
 
-    def _vocabulary_digest(self) -> dict[str, str]:
-        settings = self.config.data.vocabulary
-        return {"vocabulary": vocabulary_digest(settings)} if settings.chooses_words else {}
+    @abstractmethod
+    def _source_digest(self) -> str: ...
 
     @abstractmethod
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
@@ -73,31 +75,39 @@ class Start(ABC):
         """Say how many words of each corpus the model lacks."""
 
 
-class _New(Start):
-    """A run that has saved nothing yet."""
+@final
+class New(Start):
+    """The run has saved nothing yet. It starts from random weights, or from those of `init_from`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.model = load_source(config)
+
+    def _source_digest(self) -> str:
+        assert self.model
+        return weights_digest(self.model)
 
     def _implied_settings(self, graph: Graph) -> dict[str, str | int]:
         settings, implied = self.config.training, dict[str, str | int]()
         if settings.optimizer.type == "rprop":  # it goes by signs, which minibatches would make noise of
             implied["accumulate"] = "epoch"
-        if (
-            self.model
-            and is_streamed(self.model)
-            and settings.chunk_size
-            and not graph.trains_on_whole_sequences
-        ):
+        can_stream = settings.chunk_size and not graph.trains_on_whole_sequences
+        if self.model and is_streamed(self.model) and can_stream:
             implied["mode"] = "streamed"
         return implied
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
-        """A best.h5 without a last.h5 is replaced only if this run was killed between writing the two."""
+        if self.model:
+            check_fit(self.model, graph)
         if not self.folder.best.exists():
             return
+        # A best.h5 without a last.h5 is replaced only if this run was killed between writing the two.
         best = load_checkpoint(self.folder.best)
         check_resumable(best, self.config, graph.schema, digests)
         if best.progress.get("validations"):
             raise InputError(
-                f"{self.folder.path} has a model but no last.h5 to resume from; give another --output"
+                f"{self.folder.path} has a model but no last.h5 to resume from; "
+                f"give another {option('output')}"
             )
 
     def load_into(self, trainer: Trainer) -> None:
@@ -117,7 +127,7 @@ class _New(Start):
             self._compare_case(corpora)
 
     def _compare_case(self, corpora: Mapping[str, Corpus]) -> None:
-        """Each training text's with the source's or, without one, with the first text's."""
+        """Refuse a training text whose letter case differs from the source's, or else the first text's."""
         texts = [(corpora[key], str(each.path)) for key, each in self.config.data.training.items()]
         if self.model and TOKENS in self.model.graph.schema:
             known, owner = self.model.graph.schema[TOKENS].vocabulary, "init_from"
@@ -129,36 +139,8 @@ class _New(Start):
 
 
 @final
-class Fresh(_New):
-    """From random weights."""
-
-    def digests(self) -> dict[str, str]:
-        return {}
-
-
-@final
-class Adapted(_New):
-    """From the weights of `init_from`."""
-
-    model: SourceModel
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        model = load_source(config)
-        assert model
-        self.model = model
-
-    def digests(self) -> dict[str, str]:
-        return {"init_from": weights_digest(self.model)} | self._vocabulary_digest()
-
-    def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
-        check_fit(self.model, graph)
-        super().check(graph, digests)
-
-
-@final
 class Resumed(Start):
-    """From the folder's last.h5."""
+    """The run goes on from the folder's last.h5."""
 
     model: Checkpoint
     resumes = True
@@ -187,7 +169,7 @@ class Resumed(Start):
         progress.best, progress.best_gain, progress.best_flaw = None, 0.0, "its file was deleted"
 
     def _implied_settings(self, graph: Graph) -> dict[str, str | int]:
-        """As they were when the run began."""
+        """They stay as they were when the run began."""
         begun, implied = self.model.config.training, dict[str, str | int]()
         if begun.optimizer.type == "rprop":
             implied["accumulate"] = begun.accumulate
@@ -202,19 +184,11 @@ class Resumed(Start):
         except (LookupError, TypeError):
             return True
 
-    def digests(self) -> dict[str, str]:
+    def _source_digest(self) -> str:
+        """Once a run has saved, it no longer needs the model that it started from."""
         init_from = self.config.init_from
-        if not init_from:
-            return {}
-        saved = self.progress.digests
-        # Once a run has saved, it no longer needs the model that it started from.
-        model = load_source(self.config) if init_from.exists() else None
-        source = weights_digest(model) if model else saved.get("init_from", "?")
-        ignored = self.model.config.data.vocabulary.chooses_words and "vocabulary" not in saved
-        if ignored and not self.config.data.vocabulary.extend:  # as earlier releases did beside init_from
-            log.info("data.vocabulary is not used: this run began with the vocabulary of init_from")
-            return {"init_from": source}
-        return {"init_from": source} | self._vocabulary_digest()
+        source = load_source(self.config) if init_from and init_from.exists() else None
+        return weights_digest(source) if source else self.progress.digests.get("init_from", "?")
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
         check_resumable(self.model, self.config, graph.schema, digests)
@@ -236,4 +210,4 @@ def choose_start(config: Config, config_file: Path | None) -> Start:
     if folder.last.exists():
         return Resumed(config)
     folder.check_unused(config_file)
-    return Adapted(config) if config.init_from else Fresh(config)
+    return New(config)

@@ -115,7 +115,7 @@ def test_a_run_resumes_that_began_when_init_from_ignored_the_vocabulary(trained)
     last = load_checkpoint(Path("new/last.h5"), training=True)
     save_checkpoint(replace(last, config=config), Path("new/last.h5"))
     assert "data.vocabulary has changed" in refusal(*train_arguments(*EXTEND))
-    assert "is not used" in train(*ADAPT, "data.vocabulary.size=4").stderr
+    assert "resuming at step" in train(*ADAPT, "data.vocabulary.size=4").stderr
     assert bits("new/last.h5") == bits("whole/last.h5")
 
 

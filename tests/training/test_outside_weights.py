@@ -38,10 +38,6 @@ def keep_metadata(*endings):
     save_file(load_file("m.safetensors"), "m.safetensors", metadata)
 
 
-def as_earlier_releases_wrote():
-    keep_metadata("config", "vocabulary", "columns", "shift", "scale", "units", "unknown")
-
-
 @pytest.fixture
 def outside():
     """Weights for a classifier of two features."""
@@ -64,12 +60,9 @@ def test_pytorchs_weights_and_normalization_give_pytorchs_outputs(outside, dtype
     assert model.vocabulary == ["b", "a"]
 
 
-@pytest.mark.parametrize("earlier", [False, True])
-def test_an_exported_language_model_comes_back(earlier):
+def test_an_exported_language_model_comes_back():
     train("data.units=chars", "data.reverse=true", "data.test=null", max_steps=2)
     command("export", "run", "m.safetensors")
-    if earlier:
-        as_earlier_releases_wrote()
     Path("config.yaml").write_text(CONFIG[CONFIG.index("data:") :])
     train(*FROM_FILE, *STILL, "data.test=null")
     assert (bits("new"), streams("new")) == (bits("run"), streams("run"))
@@ -85,19 +78,23 @@ def test_an_exported_model_takes_new_words_as_its_checkpoint_does(trained):
     assert "yak" in found.vocabulary and np.array_equal(found.parameters, expected.parameters)
 
 
-@pytest.mark.parametrize("normalize, earlier", [("min-max", False), ("none", False), ("none", True)])
-def test_an_exported_model_keeps_its_units_and_splicing(normalize, earlier):
+@pytest.mark.parametrize("normalize", ["min-max", "none"])
+def test_an_exported_model_keeps_its_units_and_splicing(normalize):
     inputs = {"features": write_series("[{type: mse, error_scale: range}]", normalize)["features"]}
     train("data.splice={left: 1}", "data.subsample=2", max_steps=2)
     command("export", "run", "m.safetensors")
-    if earlier:
-        as_earlier_releases_wrote()
-    write_series(
-        "[{type: mse, error_scale: range}]", "none" if earlier else "mean-variance", features=noise(5, 2)
-    )
+    write_series("[{type: mse, error_scale: range}]", "mean-variance", features=noise(5, 2))
     train(*FROM_FILE, *STILL)
     found, expected = (np.vstack(nnlm.load(run, **CPU).predict(inputs)) for run in ("new", "run"))
     assert np.array_equal(found, expected)
+
+
+def test_an_export_that_states_its_splicing_only_in_its_config_is_refused():
+    write_series("[{type: mse}]")
+    train("data.subsample=2", max_steps=1)
+    command("export", "run", "m.safetensors")
+    keep_metadata("config", "shift", "scale")
+    assert "export its checkpoint again" in refusal(*train_arguments(*FROM_FILE))
 
 
 def test_weights_without_metadata_take_the_runs_vocabulary_and_resume():

@@ -22,7 +22,7 @@ Indices: TypeAlias = NDArray[np.integer[Any]]
 _SPARE_SLOTS = 0.25  # so that a shuffled window fits, though each call skips a few of its pages
 _PAGES_A_READ = 64
 
-VERSION = 2  # the newest; a corpus is written in the lowest that holds it
+VERSION = 2  # version 1 had fewer kinds of units, and is read in the same way
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
 BUFFER_BYTES = 1 << 27  # the most that a stream keeps: a page for each of 8,192 streamed lanes
 BLOCK_BYTES = 1 << 20  # what a pass over a stream reads at a time

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from nnlm.data.corpus.reader import VERSION
 from nnlm.data.corpus.waveforms import WaveformWriter, append_rows, growing_dataset
-from nnlm.data.text.units import format_version
 from nnlm.errors import InputError
 from nnlm.hdf5 import stated_format, write_hdf5
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix
@@ -36,7 +36,7 @@ class CorpusWriter:
 
     def __init__(self, path: Path, attributes: Mapping[str, str] = {}) -> None:
         self._path = path
-        self._attributes = {**attributes, "version": 1}
+        self._attributes = {**attributes, "version": VERSION}
 
     def __enter__(self) -> Self:
         check_hdf5_output(self._path)
@@ -64,7 +64,6 @@ class CorpusWriter:
         group = self._file.create_group(name)
         if frontend is not None:
             group.attrs["frontend"] = frontend
-            self._file.attrs["version"] = max(self._file.attrs["version"], format_version(name, frontend))
         for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
             if names is not None:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())

@@ -143,13 +143,6 @@ def tags_among(symbols: Iterable[str]) -> frozenset[str]:
     return frozenset(each for each in symbols if len(each) > 2 and each[0] + each[-1] in ("<>", "[]"))
 
 
-def format_version(stream: str, frontend: str | None) -> int:
-    """The lowest format of corpus or checkpoint whose readers all understand a stream's `frontend`."""
-    saved = json.loads(frontend or "{}")
-    known = ("words", "chars", "sentencepiece") if stream == "tokens" else ("words", "chars")
-    return 2 if "unknown" in saved or "tags" in saved or saved.get("units", "words") not in known else 1
-
-
 def _load(model: bytes) -> Any:
     return import_extra("sentencepiece", "subwords").SentencePieceProcessor(model_proto=model)
 
