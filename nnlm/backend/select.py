@@ -1,4 +1,4 @@
-"""Turn --device and --threads into a device."""
+"""Opening the device that the user names."""
 
 import importlib.util
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nnlm.backend.device import Device
 from nnlm.backend.ranks import Ranks
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
     """`auto` takes a working GPU if every rank has one of its own; `cuda` is an error without one."""
     match, ranks = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name.lower()), ranks or Ranks()
     if not match:
-        raise InputError(f"--device {name}: choose from auto, cpu, cuda or cuda:N")
+        raise InputError(f"{option('device', name)}: choose from auto, cpu, cuda or cuda:N")
     gpu, why_not = None, ""
     if match[0] != "cpu":
         from nnlm.backend.cuda import open_cuda
@@ -38,7 +38,7 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
     device: Device
     shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1 and gpu is not None
     if shared and match[0] != "auto":
-        raise InputError(f"--device {name}: several ranks would share a GPU; start one rank for each")
+        raise InputError(f"{option('device', name)}: several ranks would share a GPU; start one for each GPU")
     if ranks.largest(shared or gpu is None) or gpu is None:
         from nnlm.backend.cpu.device import CpuDevice
 

@@ -53,7 +53,7 @@ ByRow: TypeAlias = Annotated[T, _Use.BY_ROW]
 RowNumber: TypeAlias = Annotated[int, _Use.BY_ROW]  # of the first row, among some larger whole
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str
     kind: Kind
     optional: bool
@@ -70,10 +70,10 @@ class Parameter(NamedTuple):
         return argument
 
 
-SIGNATURES: dict[str, tuple[Parameter, ...]] = {}
+SIGNATURES: dict[str, tuple[KernelParameter, ...]] = {}
 
 
-def _parameter(name: str, annotation: Any) -> Parameter:
+def _parameter(name: str, annotation: Any) -> KernelParameter:
     optional = type(None) in get_args(annotation)
     if optional:
         annotation = get_args(annotation)[0]
@@ -82,7 +82,7 @@ def _parameter(name: str, annotation: Any) -> Parameter:
         (mark for mark in marks if isinstance(mark, Kind)), Kind.REAL if base is float else Kind.INDEX
     )
     uses = _Use.WRITTEN, _Use.FLAT, _Use.FRESH, _Use.BY_ROW, _Use.SUMMED
-    return Parameter(name, kind, optional, *(use in marks for use in uses))
+    return KernelParameter(name, kind, optional, *(use in marks for use in uses))
 
 
 def operation(method: F) -> F:
@@ -99,6 +99,6 @@ def operation(method: F) -> F:
             bound.apply_defaults()
             values = bound.args[1:]
         rows = 0 if by_row is None else len(values[by_row])
-        recorder.call(kernel, *map(Parameter.convert, parameters, values), rows=rows)
+        recorder.call(kernel, *map(KernelParameter.convert, parameters, values), rows=rows)
 
     return cast(F, ask)

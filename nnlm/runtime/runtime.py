@@ -8,7 +8,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.text import UNKNOWN
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
@@ -129,11 +129,11 @@ class Runtime:
                 "this needs a language model, which reads and predicts 'tokens' alone; use `nnlm predict`"
             )
         if not normalized and not graph.outputs[names[0]].self_normalizing:
-            raise InputError("only an NCE model normalizes itself; leave out --unnormalized")
+            raise InputError(f"only an NCE model normalizes itself; leave out {option('normalized', False)}")
         if not normalized and (deviation := self._ln_z(names[0])[1]) > _WIDEST_LN_Z:
             raise InputError(
                 f"this model does not normalize itself: its ln Z has a deviation of {deviation:.2f}, "
-                f"and the limit is {_WIDEST_LN_Z:g}; leave out --unnormalized"
+                f"and the limit is {_WIDEST_LN_Z:g}; leave out {option('normalized', False)}"
             )
         return names[0]
 

@@ -73,7 +73,7 @@ def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
 
 
 def test_a_missing_gpu_is_an_input_error():
-    with pytest.raises(InputError, match="or use --device cpu"):
+    with pytest.raises(InputError, match="or use `device='cpu'`"):
         open_cuda(999)
 
 

@@ -30,7 +30,7 @@ def check(ops, rng, rows, columns, inner):
         lambda: ops.gemm(on_a, on_b, out, add, flip_a, flip_b),
         lambda: ops.activate(out, on_bias, Activation.RELU if relu else Activation.NONE, None),
     )()
-    if ops.precision == "bfloat16" and bfloat16.enable() and min(rows, columns, inner) >= 32:
+    if ops.precision == "bfloat16" and min(rows, columns, inner) >= 32:
         torch = pytest.importorskip("torch")  # only here, since it is slow to import
         a, b = (torch.tensor(x, dtype=torch.float32).bfloat16().double().numpy() for x in (a, b))
     expected = a @ b + add * before + biased * bias
@@ -53,7 +53,9 @@ def test_random_products(real, threads):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6])
-def test_bfloat16_rounds_the_operands_only_where_the_processor_has_it(threads):
+def test_bfloat16_rounds_the_operands(threads):
+    if not bfloat16.enable():
+        pytest.skip("this processor cannot multiply in bfloat16")
     ops, rng = Ops(CpuDevice(threads), precision="bfloat16"), np.random.default_rng(threads)
     for _ in range(60):
         check(ops, rng, *map(int, rng.choice([32, 33, *SIZES[14:]], 3)))

@@ -11,7 +11,7 @@ from nnlm.backend.cuda.launch import Launch
 from nnlm.backend.cuda.source import OPTIONS
 from nnlm.backend.device import Array, Program
 from nnlm.backend.ranks import Ranks
-from nnlm.errors import InputError, RunError
+from nnlm.errors import InputError, RunError, option
 
 _INSTALL = (
     "in nnlm's environment, run: pip install 'nnlm[cuda13]' "
@@ -31,20 +31,22 @@ _CUBLAS_PARAMETERS = {
 
 
 @contextmanager
-def needing(what: str, mend: str) -> Iterator[None]:
+def needing(what: str, fix: str) -> Iterator[None]:
     """CuPy reports a missing part by many kinds of exception; all become one message."""
     try:
         yield
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        raise InputError(f"--device cuda needs {what} ({cause}); {mend}, or use --device cpu") from error
+        raise InputError(
+            f"{option('device', 'cuda')} needs {what} ({cause}); {fix}, or use {option('device', 'cpu')}"
+        ) from error
 
 
 def check_supported(card: str, capability: tuple[int, int], cuda_version: int) -> None:
     if cuda_version >= 13 and capability < _OLDEST_FOR_CUDA_13:
         raise InputError(
             f"{card} has compute capability {capability[0]}.{capability[1]}, which CUDA {cuda_version} has "
-            "dropped; install 'nnlm[cuda12]' in a new environment, or use --device cpu"
+            f"dropped; install 'nnlm[cuda12]' in a new environment, or use {option('device', 'cpu')}"
         )
 
 
@@ -64,7 +66,7 @@ class Driver:
         with needing("an NVIDIA GPU and driver", "check nvidia-smi and CUDA_VISIBLE_DEVICES"):
             count = self._runtime.getDeviceCount()
             index = index % count if wrap else index
-        with needing(f"GPU {index}", "choose a free one with --device cuda:N"):
+        with needing(f"GPU {index}", f"choose a free one with {option('device', 'cuda:N')}"):
             if index >= count:
                 raise IndexError(f"{count} visible, numbered from 0")
             self._runtime.setDevice(index)
@@ -146,10 +148,7 @@ class Driver:
         self._cublas("cublasGemmEx", self._handle, *arguments)
 
     def connect(self, ranks: Ranks) -> None:
-        with needing(
-            "NCCL between ranks",
-            "pip install nvidia-nccl-cu13 (or -cu12)",
-        ):
+        with needing("NCCL between ranks", "pip install nvidia-nccl-cu13 (or -cu12)"):
             from cupy.cuda import nccl
 
             self._nccl = nccl

@@ -11,7 +11,7 @@ from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
 from nnlm.backend.cuda.shapes import Shape
 from nnlm.backend.cuda.source import entry_name, pack_sizes
 from nnlm.backend.device import Argument, Array, Call
-from nnlm.backend.signature import SIGNATURES, Kind, Parameter
+from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind
 
 _ELEMENTS = {Kind.DOUBLES: np.float64, Kind.SHORTS: np.uint16, Kind.INTS: np.int32, Kind.LONGS: np.int64}
 _CUDA_TYPES = {"float32": 0, "float64": 1, "uint16": 14}  # cudaDataType; bfloat16 is kept as uint16
@@ -31,7 +31,7 @@ class PackedArray(NamedTuple):
         return self.rows * self.columns
 
 
-def _fits(argument: Argument, parameter: Parameter, real: np.dtype[Any]) -> bool:
+def _fits(argument: Argument, parameter: KernelParameter, real: np.dtype[Any]) -> bool:
     if argument is None:
         return parameter.optional
     if isinstance(argument, Array):

@@ -12,7 +12,7 @@ from nnlm.backend import codes, ops  # noqa: F401 (importing ops declares the op
 from nnlm.backend.cuda import bfloat16, shapes  # noqa: F401 (and bfloat16 one more)
 from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
 from nnlm.backend.device import FUSED
-from nnlm.backend.signature import SIGNATURES, Kind, Parameter
+from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind
 
 OPTIONS = ("--std=c++17",)
 
@@ -43,7 +43,7 @@ def member_codes(real: np.dtype[Any]) -> dict[tuple[str, int], int]:
     return {member: code for code, member in enumerate(members)}
 
 
-def _type(kernel: str, parameter: Parameter, pack: str) -> str:
+def _type(kernel: str, parameter: KernelParameter, pack: str) -> str:
     packed = parameter.kind is Kind.REALS and LAYOUTS[kernel].is_packed(parameter.name)
     name = f"Array<{pack}>" if packed else parameter.kind.value
     return f"Out<{name}>" if parameter.written else name
