@@ -16,7 +16,6 @@ from two_ranks import MPIEXEC, SGD, assert_same_weights, on_two_ranks
 from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
 from nnlm.data.augment.effects import Effects, made_up_room
-from nnlm.data.speech.array_filterbank import ArrayFilterbank
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.step import training_source
@@ -100,22 +99,6 @@ def sequences(source, epoch=0, start=0):
 def mel_bin(hertz):
     edges = np.linspace(*np.log1p(np.array([20, RATE / 2]) / 700), 42)
     return np.abs(edges[1:-1] - np.log1p(hertz / 700)).argmin()
-
-
-@pytest.mark.parametrize(
-    "frontend",
-    [
-        {"sample_rate": 16_000, "mel_bins": 80},
-        {"sample_rate": 22_050, "window": "hamming", "preemphasis": 0.5, "high_frequency": -400},
-        {"sample_rate": 8000, "window": "rectangular", "frame_length": 32, "frame_shift": 3},
-    ],
-)
-def test_features_from_arrays_are_kaldi_native_fbanks(frontend):
-    filterbank = Filterbank(Frontend(**frontend))
-    samples = np.float32(np.random.default_rng(0).integers(-3000, 10_000, 9000) / 32768)
-    samples[:1000] = 0
-    expected = np.concatenate(list(filterbank.extract([samples], filterbank.rate, 0)))
-    np.testing.assert_allclose(ArrayFilterbank(filterbank).features(samples * 32768), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(

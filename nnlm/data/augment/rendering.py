@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from nnlm.data.augment.effects import Effects, Signal
 from nnlm.data.augment.settings import Augment
 from nnlm.data.corpus.waveforms import Waveforms
-from nnlm.data.speech.array_filterbank import ArrayFilterbank
 from nnlm.data.speech.frontend import Filterbank
 from nnlm.errors import import_extra
 
@@ -37,7 +36,6 @@ class Renderer:
     def __init__(self, settings: Augment, sounds: Mapping[str, Waveforms], filterbank: Filterbank) -> None:
         self.filterbank = filterbank
         self._effects = Effects(settings, sounds, filterbank.rate)
-        self._features = ArrayFilterbank(filterbank).features
         self._soxr = import_extra("soxr", "speech")
 
     def render(self, clip: Playback, frames: range, random: np.random.Generator) -> NDArray[np.float32]:
@@ -51,7 +49,7 @@ class Renderer:
         if first < 0 or stop > total:  # without snip_edges
             before = max(0, -first)
             signal, begin = np.pad(signal, (before, max(0, stop - total)), "symmetric"), begin - before
-        return self._features(signal[first - begin : stop - begin])
+        return bank.features(signal[first - begin : stop - begin])
 
     def _played(self, clip: Playback, begin: int, end: int) -> Signal:
         """`begin` and `end` count the samples at the clip's speed."""

@@ -2,19 +2,24 @@
 
 import atexit
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nnlm.errors import InputError, import_extra
+from nnlm.errors import InputError, import_extra, option
 from nnlm.settings import NonNegative, Settings
 
 INT16_SCALE = 32768
+NO_SAMPLES = np.empty(0, np.float32)
 
+_FRAMES_AT_ONCE = 128  # which stay in the processor's cache
+_FLOOR = np.finfo(np.float32).eps  # of an energy, as in Kaldi
+
+Floats: TypeAlias = NDArray[np.float32]
 Milliseconds = Annotated[float, Field(gt=0, le=1000)]
 
 
@@ -42,7 +47,7 @@ class Frontend(Settings):
             return self.frame_shift / 1000
         return self.samples_in(self.frame_shift) / self.sample_rate
 
-    def in_steps(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    def in_steps(self, samples: Floats) -> Floats:
         """Samples on the 16-bit scale, rounded as a 16-bit file's are, but not clipped.
 
         A band that resampling or a codec left empty would otherwise lie far below the noise of that rounding,
@@ -58,15 +63,23 @@ def _collect_at_exit() -> None:
 
 
 class Filterbank:
-    """A frontend at its sample rate."""
+    """A frontend at its sample rate.
+
+    The window and the filters are kaldi-native-fbank's. NumPy applies them, which is several times faster
+    than that library's frame-by-frame calls, and lets other threads run.
+    """
 
     def __init__(self, frontend: Frontend) -> None:
         assert frontend.sample_rate
-        self._library = import_extra("kaldi_native_fbank", "speech")
         self._soxr = import_extra("soxr", "speech")
         self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
         self.length, self.shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
+        self._size = 1 << (self.length - 1).bit_length()  # of the FFT
         self._check()
+        self._window, filters = self._window_and_filters()
+        # The even filters do not overlap, nor do the odd ones. So each half is one row of weights, which is
+        # summed in segments. A matrix product would start BLAS's threads, and its bits depend on the blocks.
+        self._halves = [(half.sum(0), (half > 0).argmax(1)) for half in (filters[::2], filters[1::2])]
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
@@ -81,75 +94,131 @@ class Filterbank:
         """Without snip_edges, that of the first frames is negative."""
         return frame * self.shift + (0 if self.frontend.snip_edges else self.shift // 2 - self.length // 2)
 
-    def extract(
-        self, blocks: Iterable[NDArray[np.float32]], rate: int, seed: int
-    ) -> Iterator[NDArray[np.float32]]:
-        """Blocks of samples in [-1, 1] to blocks of frames. `seed` is for the dither."""
-        extractor, taken = self._library.OnlineFbank(self.options()), 0
-        dither = self.frontend.dither
-        random = np.random.default_rng(seed) if dither else None
+    def extract(self, blocks: Iterable[Floats], rate: int, seed: int) -> Iterator[Floats]:
+        """Turn a recording's blocks of samples into blocks of frames, as a `FeatureStream` does."""
+        stream = FeatureStream(self, rate, seed)
+        yield from map(stream.feed, blocks)
+        yield stream.feed(NO_SAMPLES, last=True)
 
-        def take_ready() -> NDArray[np.float32]:
-            nonlocal taken
-            ready = range(taken, extractor.num_frames_ready)
-            frames = np.array([extractor.get_frame(index) for index in ready], np.float32)
-            extractor.pop(len(ready))
-            taken = ready.stop
-            return frames.reshape(-1, self.width)
-
-        for block in self.resampled(blocks, rate):
-            with np.errstate(over="ignore"):  # the caller checks the frames
-                samples: NDArray[np.floating] = self.frontend.in_steps(block * INT16_SCALE)
-            if random:
-                samples = samples + random.normal(0, dither, len(block))
-            extractor.accept_waveform(self.rate, samples.tolist())  # thrice as fast as from an array
-            yield take_ready()
-        extractor.input_finished()
-        yield take_ready()
-
-    def resampled(self, blocks: Iterable[NDArray[np.float32]], rate: int) -> Iterator[NDArray[np.float32]]:
+    def resampler(self, rate: int) -> Callable[[Floats, bool], Floats]:
+        """A function of a recording's next samples at this rate, and of whether they are its last."""
         if rate == self.rate:
-            yield from blocks
-            return
+            return lambda block, last: block
         _collect_at_exit()
-        resampler = self._soxr.ResampleStream(rate, self.rate, 1)
-        yield from map(resampler.resample_chunk, blocks)
-        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+        resample: Callable[[Floats, bool], Floats] = self._soxr.ResampleStream(
+            rate, self.rate, 1
+        ).resample_chunk
+        return resample
 
-    def options(self) -> Any:
-        """As kaldi-native-fbank takes them."""
-        options, frontend = self._library.FbankOptions(), self.frontend
+    def resampled(self, blocks: Iterable[Floats], rate: int) -> Iterator[Floats]:
+        resample = self.resampler(rate)
+        yield from (resample(block, False) for block in blocks)
+        if rate != self.rate:
+            yield resample(NO_SAMPLES, True)
+
+    def features(self, samples: Floats) -> Floats:
+        """[frames, width] for the whole frames in these samples, which are on the 16-bit scale."""
+        count = max(0, (len(samples) - self.length) // self.shift + 1)
+        energies = np.empty((count, self.width), np.float32)
+        for first in range(0, count, _FRAMES_AT_ONCE):
+            rows = energies[first : first + _FRAMES_AT_ONCE]
+            power = self._power_spectra(samples[first * self.shift :], len(rows))
+            for parity, (weights, starts) in enumerate(self._halves):
+                np.add.reduceat(power * weights, starts, axis=1, out=rows[:, parity::2])
+        return np.log(np.maximum(energies, _FLOOR, out=energies), out=energies)
+
+    def _power_spectra(self, samples: Floats, count: int) -> Floats:
+        """[count, size / 2 + 1] for the first frames."""
+        length, preemphasis = self.length, self.frontend.preemphasis
+        # Kaldi takes off each frame's mean and then emphasizes it. The other order does the second only once.
+        samples = np.ascontiguousarray(samples[: (count - 1) * self.shift + length])
+        emphasized = samples.copy()
+        emphasized[1:] -= preemphasis * samples[:-1]
+        plain, frames = self._frames(samples, count), self._frames(emphasized, count)
+        offsets = np.einsum("ij->i", plain) * ((1 - preemphasis) / length)
+
+        padded = np.zeros((count, self._size), np.float32)
+        np.subtract(frames, offsets[:, None], out=padded[:, :length])
+        padded[:, 0] = (1 - preemphasis) * plain[:, 0] - offsets
+        padded *= self._window
+        magnitudes: Floats = np.abs(np.fft.rfft(padded, norm="forward"))
+        return np.square(magnitudes, out=magnitudes)
+
+    def _frames(self, samples: Floats, count: int) -> Floats:
+        """A view [count, length]. `sliding_window_view` would cost as much as a live block's whole FFT."""
+        step = samples.itemsize
+        return np.ndarray((count, self.length), samples.dtype, samples, strides=(self.shift * step, step))
+
+    def _window_and_filters(self) -> tuple[Floats, Floats]:
+        """[size] and [width, size / 2 + 1]."""
+        library = import_extra("kaldi_native_fbank", "speech")
+        options, frontend = library.FbankOptions(), self.frontend
         frame, mel = options.frame_opts, options.mel_opts
-        frame.samp_freq, frame.snip_edges = self.rate, frontend.snip_edges
-        frame.frame_length_ms, frame.frame_shift_ms = frontend.frame_length, frontend.frame_shift
-        frame.preemph_coeff, frame.window_type = frontend.preemphasis, frontend.window
-        frame.dither = 0  # the library's own can't be seeded
-        mel.num_bins, mel.low_freq, mel.high_freq = (
-            self.width,
-            frontend.low_frequency,
-            frontend.high_frequency,
-        )
-        return options
+        frame.samp_freq, frame.window_type = self.rate, frontend.window
+        frame.frame_length_ms, mel.num_bins = frontend.frame_length, self.width
+        mel.low_freq, mel.high_freq = frontend.low_frequency, frontend.high_frequency
+        window = np.zeros(self._size, np.float32)
+        window[: self.length] = library.FeatureWindowFunction(frame).window
+        # NumPy's FFT stays in float32 only if it is told to divide by its size. The window makes up for that.
+        return window * self._size, np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
 
     def _check(self) -> None:
         """The library ends the process on settings that it can't use."""
         if self.length < 2 or not 1 <= self.shift <= self.length:
             raise InputError(
                 f"at {self.rate} Hz, frames of {self.length} samples would start every {self.shift}; "
-                "give --frame-length and --frame-shift in milliseconds, the shift no longer than the length"
+                f"give {option('frame_length')} and {option('frame_shift')} in milliseconds, "
+                "the shift no longer than the length"
             )
         nyquist, low, high = self.rate / 2, self.frontend.low_frequency, self.frontend.high_frequency
         high += nyquist * (high <= 0)
         if not low < high <= nyquist:
             raise InputError(
                 f"the filters would span {low:g} to {high:g} Hz, but audio at {self.rate} Hz reaches "
-                f"{nyquist:g}; change --low-frequency, --high-frequency or --sample-rate"
+                f"{nyquist:g}; change {option('low_frequency')}, {option('high_frequency')} "
+                f"or {option('sample_rate')}"
             )
-        half_size = 1 << (self.length - 1).bit_length() - 1
+        half_size = self._size // 2
         spectrum = np.log1p(np.arange(half_size) * nyquist / half_size / 700)
         edges = np.linspace(np.log1p(low / 700), np.log1p(high / 700), self.width + 2)
         if (np.searchsorted(spectrum, edges[:-2], "right") >= np.searchsorted(spectrum, edges[2:])).any():
             raise InputError(
                 f"with {self.width} mel bins and {self.length} samples a frame, some bins would be empty; "
-                "lower --mel-bins or raise --frame-length"
+                f"lower {option('mel_bins')} or raise {option('frame_length')}"
             )
+
+
+@final
+class FeatureStream:
+    """Turns one recording's samples into frames, however they are cut. `seed` is for the dither."""
+
+    def __init__(self, filterbank: Filterbank, rate: int, seed: int) -> None:
+        self._bank, self._resample = filterbank, filterbank.resampler(rate)
+        self._random = np.random.default_rng(seed) if filterbank.frontend.dither else None
+        self._pending = NO_SAMPLES  # from the start of the next frame
+        self._before = -filterbank.first_sample(0)  # the samples to mirror at the start, until that is done
+
+    def feed(self, block: Floats, last: bool = False) -> Floats:
+        """Take samples within ±1, and return the frames that they complete."""
+        bank = self._bank
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller checks the frames
+            samples = bank.frontend.in_steps(self._resample(block, last) * INT16_SCALE)
+            if self._random:
+                samples += self._random.normal(0, bank.frontend.dither, len(samples))
+            samples = np.concatenate([self._pending, samples], dtype=np.float32)
+            if not bank.frontend.snip_edges:
+                samples = self._mirrored(samples, last)
+            frames = bank.features(samples)
+        self._pending = samples[len(frames) * bank.shift :]
+        return frames
+
+    def _mirrored(self, samples: Floats, last: bool) -> Floats:
+        """Without snip_edges, the outer frames reach past the recording, which is reflected there."""
+        bank, before, after = self._bank, self._before, 0
+        if last:
+            # As far as the last frame whose middle is within the recording.
+            after = bank.length - bank.length // 2 - bank.shift % 2
+        elif before + len(samples) < bank.length:
+            return samples
+        self._before = 0
+        return np.pad(samples, (before, after), "symmetric") if len(samples) and before + after else samples
