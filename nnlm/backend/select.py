@@ -38,7 +38,9 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
     device: Device
     shared = ranks.count_on_node(gpu and gpu.driver.bus) > 1 and gpu is not None
     if shared and match[0] != "auto":
-        raise InputError(f"{option('device', name)}: several ranks would share a GPU; start one for each GPU")
+        raise InputError(
+            f"{option('device', name)}: several ranks would share a GPU; start one rank for each"
+        )
     if ranks.largest(shared or gpu is None) or gpu is None:
         from nnlm.backend.cpu.device import CpuDevice
 

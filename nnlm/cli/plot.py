@@ -28,7 +28,7 @@ def plot(runs: tuple[Path, ...], output: Path, by: str, metric: str | None) -> N
       nnlm plot exp/fsmn exp/lstm --by time -o curves.png
       nnlm plot small.json large.json -o misses.png
     """
-    from nnlm.metrics import detection_curves
+    from nnlm.detection import curves as detection_curves
     from nnlm.training import curves
 
     reports = {str(run): curve for run in runs if (curve := detection_curves.read_curve(run))}

@@ -105,10 +105,8 @@ class Filterbank:
         if rate == self.rate:
             return lambda block, last: block
         _collect_at_exit()
-        resample: Callable[[Floats, bool], Floats] = self._soxr.ResampleStream(
-            rate, self.rate, 1
-        ).resample_chunk
-        return resample
+        stream = self._soxr.ResampleStream(rate, self.rate, 1)
+        return lambda block, last: stream.resample_chunk(block, last)
 
     def resampled(self, blocks: Iterable[Floats], rate: int) -> Iterator[Floats]:
         resample = self.resampler(rate)
