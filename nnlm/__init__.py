@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.training import build as build
     from nnlm.api.training import train as train
     from nnlm.detection.events import Event as Event
+    from nnlm.export.job import ExportReport as ExportReport
     from nnlm.lm.cache import Cache as Cache
     from nnlm.lm.dynamic import Dynamic as Dynamic
     from nnlm.lm.ngram import Ngram as Ngram
@@ -25,6 +26,7 @@ _MODULES = {
     "api.model": ["Model", "load"],
     "api.training": ["build", "train"],
     "detection.events": ["Event"],
+    "export.job": ["ExportReport"],
     "lm.cache": ["Cache"],
     "lm.dynamic": ["Dynamic"],
     "lm.ngram": ["Ngram"],

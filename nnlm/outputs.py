@@ -8,7 +8,7 @@ import re
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from nnlm.errors import InputError, RunError
+from nnlm.errors import InputError, RunError, option
 from nnlm.files import atomic_write
 
 STDOUT = Path("-")
@@ -131,6 +131,17 @@ def is_compressed(path: Path) -> bool:
 def format_suffix(path: Path) -> str:
     """The suffix that names the format: that of `x.ark.gz` is `.ark`."""
     return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+
+
+def choose_format(output: Path, given: str | None, formats: Mapping[str, str], streamed: str) -> str:
+    """Return the given format, or the suffix's. A stream without such a suffix takes `streamed`."""
+    if chosen := given or formats.get(format_suffix(output)):
+        return chosen
+    if not is_stream(output):
+        raise InputError(
+            f"{output}: its suffix names no format; use {', '.join(formats)}, or give {option('format')}"
+        )
+    return streamed
 
 
 def _refuse_specifier(path: Path) -> None:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.api.requests.base import Names, as_paths, method_takes
-from nnlm.api.requests.inference import GenerateRequest
+from nnlm.api.requests.base import Name, Names, as_path, as_paths, method_takes
+from nnlm.api.requests.inference import ExportRequest, GenerateRequest
 from nnlm.api.requests.shared import NgramOptions, SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
@@ -24,6 +24,7 @@ from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
 from nnlm.errors import InputError, suggest
+from nnlm.export.job import ExportReport, export_model
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
@@ -38,6 +39,7 @@ from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
+from nnlm.outputs import note_input
 from nnlm.runtime import stepping
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
@@ -116,13 +118,33 @@ class Model:
         self._parameters.write(dict(zip(specs, parts, strict=True)))
 
     @in_turn
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a checkpoint with the current parameters, or safetensors if the suffix says so."""
+    def _checkpoint(self, destination: Name) -> Checkpoint:
+        """The model with its current parameters, which must be fit to write."""
         values = {name: value.astype(np.float32) for name, value in self._parameters.read().items()}
         if broken := [name for name in values if not np.isfinite(values[name]).all()]:
-            raise InputError(f"'{broken[0]}' is not finite, so {path} would not load; give other parameters")
+            raise InputError(
+                f"'{broken[0]}' is not finite, so {destination} would not load; give other parameters"
+            )
         progress = {**self._progress, "ln_z": self._parameters.ln_z}  # which new parameters outdate
-        save_model(Checkpoint(self.config, self.graph, values, progress), Path(path))
+        return Checkpoint(self.config, self.graph, values, progress)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a checkpoint with the current parameters, or safetensors if the suffix says so."""
+        save_model(self._checkpoint(path), Path(path))
+
+    @method_takes(ExportRequest)
+    def export(self, request: ExportRequest) -> ExportReport:
+        """Write the model with its current parameters for other programs, as `nnlm export` does."""
+        note_input(self.path)
+        return export_model(
+            self._checkpoint(request.output),
+            Path(request.output),
+            request.chosen_format,
+            int8=request.int8,
+            tokens=as_path(request.write_tokens),
+            chunk_size=request.chunk_size,
+            layer=request.layer,
+        )
 
     def output_name(self, name: str | None) -> str:
         """The output of this name, or the first."""
@@ -479,3 +501,11 @@ def load(
     """A trained model, from a checkpoint, a run folder or nnlm's own safetensors."""
     path = checkpoint_path(Path(checkpoint))
     return Model(load_model(path), open_ops(device, threads, dtype), path, threads)
+
+
+def load_quietly(checkpoint: Path) -> Model:
+    """Load a model for a job that has no choice of device, and so logs none."""
+    from nnlm.backend.cpu.device import CpuDevice
+
+    path = checkpoint_path(checkpoint)
+    return Model(load_model(path), Ops(CpuDevice(1)), path)

@@ -14,7 +14,6 @@ from nnlm.cli import (
     decode,
     detect,
     evaluate,
-    export,
     inference,
     info,
     init,
@@ -91,7 +90,7 @@ for _command in (
     detect.detect,
     info.info,
     plot.plot,
-    export.export,
+    inference.export,
     schema.schema,
 ):
     main.add_command(_command)

@@ -9,9 +9,6 @@ from typing import Any, TypeVar, final
 
 import click
 
-from nnlm.errors import InputError
-from nnlm.outputs import format_suffix, is_stream
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, allow_dash=True, readable=False)  # the readers give better messages
@@ -80,12 +77,3 @@ def error_options(command: F) -> F:
         ),
         click.option("--fold-case", is_flag=True, help="Letter case makes no error."),
     )(command)
-
-
-def choose_format(output: Path, given: str | None, formats: Mapping[str, str], streamed: str) -> str:
-    """--format, or the one for the suffix. A stream without such a suffix takes the format `streamed`."""
-    if chosen := given or formats.get(format_suffix(output)):
-        return chosen
-    if not is_stream(output):
-        raise InputError(f"{output}: its suffix names no format; use {', '.join(formats)}, or give --format")
-    return streamed

@@ -10,13 +10,12 @@ from nnlm.cli.options import (
     PATH,
     FiniteRange,
     checkpoint_argument,
-    choose_format,
     compute_options,
     pass_options,
 )
 from nnlm.cli.speech_options import pop_speech_options, speech_options
 from nnlm.errors import InputError
-from nnlm.outputs import check_hdf5_output, note_output, open_output
+from nnlm.outputs import check_hdf5_output, choose_format, note_output, open_output
 
 if TYPE_CHECKING:
     from nnlm.formats.ark_writer import Destination

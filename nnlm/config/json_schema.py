@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnlm.config.run import Config
+from nnlm.layers.registry import layer_types
 
 _PATH = {"type": "string"}
 _DEFAULT_TYPES = ("AdamW", "Decay", "BlockUse", "Clipping", "UnitSettings")  # whose `type` may be left out
@@ -12,9 +13,22 @@ def _allow(properties: dict[str, Any], key: str, shorthand: dict[str, Any]) -> N
     properties[key] = {"anyOf": [properties[key], shorthand]}
 
 
+def _add_layers(parts: dict[str, Any]) -> None:
+    """Let an entry be any of the layer types, also those of other packages."""
+    choices = []
+    for kind in layer_types():
+        own = kind.model_json_schema()
+        parts |= own.pop("$defs", {}) | parts
+        name = f"{kind.__module__}.{kind.__name__}" if kind.__name__ in parts else kind.__name__
+        parts[name] = own
+        choices.append({"$ref": f"#/$defs/{name}"})
+    parts["Entry"] = {"oneOf": choices}
+
+
 def config_schema() -> dict[str, Any]:
     schema = Config.model_json_schema()
     parts = schema["$defs"]
+    _add_layers(parts)
 
     def type_names(*kinds: str) -> dict[str, Any]:
         fields = [parts[kind]["properties"]["type"] for kind in kinds]

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +103,7 @@ def dotted(keys: Sequence[str | int]) -> str:
 def _locate(error: ErrorDetails, data: Any) -> Keys:
     """The error's keys, without the names of union members that pydantic puts among them."""
     keys: list[str | int] = []
-    for previous, key in pairwise(("", *error["loc"])):
-        if isinstance(previous, int) and key == "block":  # the one member's name that is also a key
-            continue
+    for key in error["loc"]:
         if key in (data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()):
             keys.append(key)
             data = data[key]

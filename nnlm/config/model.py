@@ -2,43 +2,11 @@
 
 from typing import Annotated, Any, Literal, TypeAlias, final
 
-from pydantic import BeforeValidator, Field, StrictFloat
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SerializeAsAny, StrictFloat
 
-from nnlm.layers.attention import Attention, Pointer
 from nnlm.layers.base import Entry, Name
-from nnlm.layers.ctc import Ctc
-from nnlm.layers.embedding import Embedding
-from nnlm.layers.fsmn import Dfsmn, Fofe, Fsmn, Memory
-from nnlm.layers.glue import Add, Dropout, Multiply, Norm, SpecAugment
-from nnlm.layers.linear import Linear
-from nnlm.layers.recurrent import Gru, Lstm, Rnn
-from nnlm.layers.regression import Regression
-from nnlm.layers.softmax import MaxPool, Nce, Softmax
+from nnlm.layers.registry import layer_type
 from nnlm.settings import Count, Natural, Settings
-
-LayerType: TypeAlias = (
-    Add
-    | Attention
-    | Ctc
-    | Dfsmn
-    | Dropout
-    | Embedding
-    | Fofe
-    | Fsmn
-    | Gru
-    | Linear
-    | Lstm
-    | MaxPool
-    | Memory
-    | Multiply
-    | Nce
-    | Norm
-    | Pointer
-    | Regression
-    | Rnn
-    | Softmax
-    | SpecAugment
-)
 
 
 @final
@@ -51,16 +19,24 @@ class BlockUse(Entry):
         return self.block
 
 
-def _mark_block(entry: Any) -> Any:
-    return {"type": "block"} | entry if isinstance(entry, dict) and "block" in entry else entry
+@final
+class _Typed(BaseModel, defer_build=True):
+    """An entry's `type` alone, so that a mistake in it is blamed on that key."""
+
+    type: Annotated[str, AfterValidator(lambda name: layer_type(name) and name)]
+
+
+def _as_its_type(entry: Any) -> Any:
+    if isinstance(entry, Entry):
+        return entry
+    if isinstance(entry, dict) and "block" in entry:
+        entry = {"type": "block"} | entry
+    return layer_type(_Typed.model_validate(entry).type).model_validate(entry)
 
 
 Entries: TypeAlias = Annotated[
-    list[Annotated[LayerType | BlockUse, Field(discriminator="type"), BeforeValidator(_mark_block)]],
-    Field(min_length=1),
+    list[Annotated[Entry, BeforeValidator(_as_its_type), SerializeAsAny()]], Field(min_length=1)
 ]
-
-
 Frame: TypeAlias = Annotated[list[StrictFloat], Field(min_length=1)]
 
 

@@ -4,6 +4,7 @@ A layer is its settings. It holds no arrays: its methods are handed a LayerIO, a
 step is being recorded, not at every step.
 """
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from pydantic import BeforeValidator, Field
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import Schema
 from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.registry import register
 from nnlm.settings import UpdateOverrides
 
 UNBOUNDED = 1 << 30  # the lookahead of a layer that may read any later frame
@@ -100,13 +103,21 @@ class Reads(Enum):
 
 
 class Entry(UpdateOverrides):
-    """An item in a list of layers."""
+    """An item in a list of layers. Its fields are its config keys.
+
+    A subclass that declares `type: Literal["name"]` is thereby known to configs under that name.
+    """
 
     type: str
     name: Name | None = None
     sources: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(as_list)] = Field(
         default=None, alias="from"
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "type" in inspect.get_annotations(cls):
+            register(cls)
 
     def default_name(self) -> str:
         """If it is given no name, it gets this one and a number."""
@@ -131,9 +142,7 @@ class Layer(Entry):
 
     reads: ClassVar[Reads] = Reads.JOINED
     own_history: ClassVar[int] = 0  # earlier frames of its output that it reads
-    regularizes: ClassVar[bool] = (
-        False  # whether it adds noise in training, and otherwise passes its input on
-    )
+    regularizes: ClassVar[bool] = False  # whether it adds noise in training, and otherwise changes nothing
     transparent: ClassVar[bool] = False  # whether its output still stands for its input, as after a norm
 
     def sources_used(self, feeders: Sequence["Layer | None"]) -> int:
@@ -144,6 +153,7 @@ class Layer(Entry):
         return len(feeders)
 
     def width(self, sizing: Sizing) -> int:
+        """The number of columns in its output."""
         return sizing.inputs[0]
 
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
@@ -174,3 +184,11 @@ class Layer(Entry):
 
     def gradients(self, io: LayerIO, span: Span) -> None:
         """Add to the parameters' gradients, once backward has run for every frame of the chunk."""
+
+    def onnx(self, io: OnnxIO) -> str:
+        """Add the operators of the forward pass without training, and return the output's tensor."""
+        raise ValueError(f"'{self.type}' has no ONNX form; export safetensors, or give its class an `onnx`")
+
+    def onnx_needs_scan(self, delay: int) -> bool:
+        """Whether `onnx` handles only one frame at a time, given inputs that are this late."""
+        return False

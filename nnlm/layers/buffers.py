@@ -64,7 +64,7 @@ class Value:
         return self.errors[self._rows(span)]
 
     def sink(self, span: Span) -> tuple[Array, bool]:
-        """Where to pass an error back, and whether to add it."""
+        """Where to pass an error back, and whether to add it. Nothing reads it unless `wants_error`."""
         add = self.errors is not None
         if not add:
             spare = self._space.spare_errors[self.data.shape]

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, final
 from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, SymbolRows, TableUpdate, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.implied import join, split_error
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Count, NonNegative, Positive
 
 
@@ -47,3 +48,10 @@ class Embedding(Layer):
 
     def gradients(self, io: LayerIO, span: Span) -> None:
         io.parameters["table"].add_rows(io.ops, io.input[span], self._vectors(io).error(span), self.scale)
+
+    def onnx(self, io: OnnxIO) -> str:
+        scope, earlier = io.scope, self.context - 1
+        rows = io.op("Gather", io.weights["table"], io.op("Squeeze", io.input, [2]))
+        vectors = io.op("Where", io.op("Less", io.input, 0), 0.0, io.op("Mul", rows, float(self.scale)))
+        window = scope.window(vectors, self.size, earlier)
+        return scope.joined([scope.cut(window, slot, slot - earlier) for slot in range(self.context)])

@@ -11,6 +11,7 @@ from nnlm.layers.base import Entry, Layer, ParameterSpec, Sizing, as_list, norma
 from nnlm.layers.buffers import LayerIO, Span
 from nnlm.layers.glue import Add, Dropout
 from nnlm.layers.linear import ActivationName, Linear
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Count, Fraction, Natural, NonNegative, Settings, UpdateOverrides
 
 
@@ -74,6 +75,17 @@ class Memory(FilterShape, Layer):
     def gradients(self, io: LayerIO, span: Span) -> None:
         x = io.input[span.with_history(self.history(0))]
         io.ops.memory_gradient(io.output.error(span), x, *self._layout(io, span), io.gradient("filter"))
+
+    def onnx(self, io: OnnxIO) -> str:
+        taps = io.weights["filter"]
+        oldest_first = np.concatenate([taps[self.order :: -1], taps[self.order + 1 :]])
+        kernel = np.broadcast_to(oldest_first.reshape(len(taps), -1), (len(taps), io.width)).T[:, None]
+        x = io.masked(io.input) if io.delay or self.lookahead else io.input
+        late = self.future() if io.streams.streaming else 0
+        channels = io.op("Transpose", io.scope.window(x, io.width, self.history(0) + late), perm=[1, 2, 0])
+        padding = [0, self.future() - late]
+        filtered = io.op("Conv", channels, kernel, group=io.width, dilations=[self.stride], pads=padding)
+        return io.op("Transpose", filtered, perm=[2, 0, 1])
 
 
 @final
@@ -163,3 +175,11 @@ class Fofe(Layer):
             io.space.each_frame_backward(span, pass_back)
         else:
             pass_back(span)
+
+    def onnx_needs_scan(self, delay: int) -> bool:
+        return True
+
+    def onnx(self, io: OnnxIO) -> str:
+        code = io.scope.state(1, io.width)
+        faded = io.op("Mul", code, np.repeat(np.array(self.alpha, float), io.width // len(self.alpha)))
+        return io.keep(code, io.op("Add", faded, io.scope.joined(io.inputs * len(self.alpha))))

@@ -1,5 +1,6 @@
 """The small layers between the others: regularizers, norms, sums and products."""
 
+from functools import partial, reduce
 from typing import Annotated, ClassVar, Literal, final
 
 import numpy as np
@@ -9,6 +10,7 @@ from nnlm.backend.device import Array
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant
 from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Fraction, Natural, Positive
 
 Masks = Annotated[Natural, Field(le=100)]
@@ -34,6 +36,9 @@ class Dropout(Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         self._apply(io, span, io.output.error(span), *io.input.sink(span))
+
+    def onnx(self, io: OnnxIO) -> str:
+        return io.input
 
 
 @final
@@ -68,6 +73,13 @@ class Norm(Layer):
         if self.centered:
             io.ops.column_sums(error, io.gradient("bias"))
 
+    def onnx(self, io: OnnxIO) -> str:
+        op, x, epsilon = io.op, io.input, float(self.epsilon)
+        if self.centered:
+            return op("LayerNormalization", x, io.weights["gain"], io.weights["bias"], epsilon=epsilon)
+        size = op("Sqrt", op("Add", op("ReduceMean", op("Mul", x, x), axes=[2]), epsilon))
+        return op("Mul", op("Div", x, size), io.weights["gain"])
+
 
 class Elementwise(Layer):
     reads: ClassVar[Reads] = Reads.APART
@@ -95,18 +107,21 @@ class Add(Elementwise):
             if source.wants_error:
                 io.ops.total(io.output.error(span), None, *source.sink(span))
 
+    def onnx(self, io: OnnxIO) -> str:
+        return reduce(partial(io.op, "Add"), io.inputs)
+
 
 @final
 class Multiply(Elementwise):
     type: Literal["multiply"] = "multiply"
 
     def _multiply(self, io: LayerIO, span: Span, factors: list[Array], out: Array, add: bool) -> None:
-        partial = factors[0]
+        so_far = factors[0]
         for step, factor in enumerate(factors[1:-1]):
             product = io.signal(f"partial{step}", io.output.width)[span]
-            io.ops.product(partial, factor, product, add=False)
-            partial = product
-        io.ops.product(partial, factors[-1], out, add)
+            io.ops.product(so_far, factor, product, add=False)
+            so_far = product
+        io.ops.product(so_far, factors[-1], out, add)
 
     def forward(self, io: LayerIO, span: Span) -> None:
         self._multiply(io, span, [source[span] for source in io.inputs], io.output[span], add=False)
@@ -116,6 +131,9 @@ class Multiply(Elementwise):
             if source.wants_error:
                 others = [other[span] for at, other in enumerate(io.inputs) if at != index]
                 self._multiply(io, span, [io.output.error(span), *others], *source.sink(span))
+
+    def onnx(self, io: OnnxIO) -> str:
+        return reduce(partial(io.op, "Mul"), io.inputs)
 
 
 @final
@@ -151,3 +169,6 @@ class SpecAugment(Layer):
     def backward(self, io: LayerIO, span: Span) -> None:
         self._mask(io, span, io.output.error(span))
         io.ops.total(io.output.error(span), None, *io.input.sink(span))
+
+    def onnx(self, io: OnnxIO) -> str:
+        return io.input

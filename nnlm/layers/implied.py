@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import ClassVar, final
 
+import numpy as np
+
 from nnlm.backend.device import Array
 from nnlm.layers.base import UNBOUNDED, Layer, Reads, Sizing
 from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.onnx_form import OnnxIO, Operand
 
 
 def join(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
@@ -52,6 +55,23 @@ class Taps(Layer):
     def backward(self, io: LayerIO, span: Span) -> None:
         split_error(io, io.inputs, self.lags, io.output, span)
 
+    def _initial_frames(self, io: OnnxIO, frames: Operand, lag: int) -> str:
+        """What `@-lag` reads at a sequence's first frames, and zero after them."""
+        op = io.op
+        rows = op("Max", op("Add", op("Shape", frames, start=1, end=2), np.arange(-lag, 0)), 0)
+        chosen = io.scope.real(op("Equal", io.age(), np.arange(1.0, lag + 1)))  # [time, batch, lag]
+        found = op("MatMul", op("Unsqueeze", chosen, [2]), op("Gather", frames, rows, axis=1))
+        return op("Squeeze", found, [2])
+
+    def onnx(self, io: OnnxIO) -> str:
+        parts = []
+        for x, lag, key in zip(io.inputs, self.lags, self.initial, strict=True):
+            part = io.masked(x, lag) if lag and io.delay else x
+            if key:
+                part = io.op("Add", part, self._initial_frames(io, io.streams.initial[key], lag))
+            parts.append(part)
+        return io.scope.joined(parts)
+
 
 @final
 class Reverse(Layer):
@@ -67,6 +87,9 @@ class Reverse(Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         io.ops.reverse(io.output.error(span), io.space.advance, *io.input.sink(span))
+
+    def onnx(self, io: OnnxIO) -> str:
+        return io.op("ReverseSequence", io.input, io.streams.lengths())
 
 
 @final
@@ -85,3 +108,8 @@ class Teacher(Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         io.ops.teach_backward(io.output.error(span), *self._truth(io, span), *io.input.sink(span))
+
+    def onnx(self, io: OnnxIO) -> str:
+        truth = io.scope.bring(io.streams.stream(self.stream, io.delay), io.width)
+        untaught = io.op("Or", io.op("IsNaN", truth), io.op("Greater", io.age(), float(self.frames)))
+        return io.op("Where", untaught, io.input, truth)

@@ -1,5 +1,6 @@
 """The fully connected layer."""
 
+import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal, TypeAlias, final
 
@@ -7,6 +8,7 @@ from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant, glorot
 from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Count, NonNegative
 
 ActivationName: TypeAlias = Literal["none", "relu", "sigmoid", "tanh", "gelu"]
@@ -39,11 +41,16 @@ def project_gradients(io: LayerIO, span: Span, error: Array) -> None:
         io.ops.column_sums(error, io.gradient("bias"))
 
 
+def onnx_affine(io: OnnxIO) -> str:
+    product = io.op("MatMul", io.input, io.weights["weight"])
+    return io.op("Add", product, io.weights["bias"]) if "bias" in io.weights else product
+
+
 class Dense(Layer):
     """f(x W + b). weight: [inputs, size]. Without a size it keeps its input's width, as blocks may need."""
 
     reads: ClassVar[Reads] = Reads.EITHER
-    type: Literal["linear"] = "linear"
+    type: str = "linear"
     size: Count | None = None
     activation: ActivationName = "none"
     bias: bool = True
@@ -86,9 +93,18 @@ class Dense(Layer):
     def gradients(self, io: LayerIO, span: Span) -> None:
         project_gradients(io, span, io.output.error(span))
 
+    def onnx(self, io: OnnxIO) -> str:
+        op, x = io.op, onnx_affine(io)
+        if self.activation != "gelu":
+            return x if self.activation == "none" else op(self.activation.title(), x)
+        cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
+        half, inner = op("Mul", x, 0.5), op("Mul", cubic, math.sqrt(2 / math.pi))
+        return op("Mul", half, op("Add", op("Tanh", inner), 1.0))
+
 
 @final
 class Linear(Dense):
     """f(x W + b). weight: [inputs, size]."""
 
+    type: Literal["linear"] = "linear"
     size: Count

@@ -3,16 +3,17 @@
 import math
 from abc import abstractmethod
 from functools import partial
-from typing import ClassVar, Literal, final
+from typing import Any, ClassVar, Literal, final
 
 import numpy as np
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, HostArray
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal, reads_from
 from nnlm.layers.buffers import LayerIO, Span, Value
 from nnlm.layers.implied import Reverse, Taps
-from nnlm.layers.linear import project, project_backward, project_gradients
+from nnlm.layers.linear import onnx_affine, project, project_backward, project_gradients
+from nnlm.layers.onnx_form import OnnxIO, Operand
 from nnlm.settings import Count, NonNegative
 
 
@@ -111,6 +112,26 @@ class Cell(Layer):
         errors = self.recurrent_errors(io, span)
         io.ops.gemm(self.previous(io, span), errors, io.gradient("recurrent"), add=True, transpose_a=True)
 
+    def onnx_needs_scan(self, delay: int) -> bool:
+        return delay > 0
+
+    def onnx_operator(self, io: OnnxIO, gates: list[int], **attributes: Any) -> str:
+        """Run ONNX's own RNN, GRU or LSTM. `gates` are nnlm's, in ONNX's order."""
+
+        def arranged(role: str) -> HostArray:
+            values = io.weights.get(role, np.zeros(self.gates * self.size))
+            return np.concatenate([np.split(values.T, self.gates)[gate] for gate in gates])[None]
+
+        scope, biases = io.scope, np.hstack([arranged("bias"), arranged("recurrent_bias")])
+        states = [scope.state(1, self.size) for _ in range(2 if isinstance(self, Lstm) else 1)]
+        operands: list[Operand] = [io.input, arranged("weight"), arranged("recurrent"), biases, "", *states]
+        output, *last = scope.ops(
+            self.type.upper(), 1 + len(states), *operands, hidden_size=self.size, **attributes
+        )
+        for state, value in zip(states, last, strict=True):
+            io.keep(state, value)
+        return scope.op("Squeeze", output, [1])
+
 
 @final
 class Rnn(Cell):
@@ -133,6 +154,12 @@ class Rnn(Cell):
             io.output.error(frame), io.output[frame], Activation[self.activation.upper()]
         )
         return False
+
+    def onnx(self, io: OnnxIO) -> str:
+        if self.activation != "none":
+            return self.onnx_operator(io, [0], activations=[self.activation.title()])
+        identity = {"activations": ["Affine"], "activation_alpha": [1.0], "activation_beta": [0.0]}
+        return self.onnx_operator(io, [0], **identity)
 
 
 @final
@@ -168,6 +195,9 @@ class Gru(Cell):
         super().gradients(io, span)
         if self.bias:
             io.ops.column_sums(self.recurrent_errors(io, span), io.gradient("recurrent_bias"))
+
+    def onnx(self, io: OnnxIO) -> str:
+        return self.onnx_operator(io, [1, 0, 2], linear_before_reset=1)
 
 
 @final
@@ -219,3 +249,16 @@ class Lstm(Cell):
         if self.projection:
             hidden, error = self._hidden(io)[span], io.output.error(span)
             io.ops.gemm(hidden, error, io.gradient("projection"), add=True, transpose_a=True)
+
+    def onnx_needs_scan(self, delay: int) -> bool:
+        return delay > 0 or bool(self.projection)
+
+    def onnx(self, io: OnnxIO) -> str:
+        if not self.projection:
+            return self.onnx_operator(io, [0, 3, 1, 2])
+        op, output, cell = io.op, io.scope.state(1, io.width), io.scope.state(1, self.size)
+        sums = op("Add", onnx_affine(io), op("MatMul", output, io.weights["recurrent"]))
+        i, f, g, o = io.scope.ops("Split", 4, sums, axis=2)
+        updated = op("Add", op("Mul", op("Sigmoid", f), cell), op("Mul", op("Sigmoid", i), op("Tanh", g)))
+        hidden = op("Mul", op("Sigmoid", o), op("Tanh", io.keep(cell, updated)))
+        return io.keep(output, op("MatMul", hidden, io.weights["projection"]))

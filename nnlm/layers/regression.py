@@ -9,7 +9,8 @@ from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.layers.base import ParameterSpec, Reads, Sizing
 from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.linear import Linear, project, project_backward, project_gradients
+from nnlm.layers.linear import Linear, onnx_affine, project, project_backward, project_gradients
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.layers.output import Output, Task
 from nnlm.settings import NonNegative
 
@@ -79,3 +80,6 @@ class Regression(Output):
     def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
         errors = np.abs(differences) * self.units(target)
         return np.asarray(errors * errors if self.type == "mse" else errors)
+
+    def onnx(self, io: OnnxIO) -> str:
+        return onnx_affine(io)

@@ -8,9 +8,11 @@ import numpy as np
 from nnlm.backend.codes import Activation, Summary
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import TOKENS, Schema
+from nnlm.errors import option
 from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.base import ParameterSpec, RowUse, Sizing, SymbolRows, TableUpdate, constant, normal
 from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.onnx_form import OnnxIO
 from nnlm.layers.output import Output, Pooling, Task
 from nnlm.settings import Count, Natural, NonNegative
 
@@ -111,6 +113,10 @@ class SymbolOutput(Output):
         for alike in (firsts[:1], firsts[1:-1], firsts[1:][-1:]):
             io.ops.repeat(alike, add_tile)
         return summary
+
+    def onnx(self, io: OnnxIO) -> str:
+        logits = io.op("MatMul", io.input, io.op("Transpose", io.weights["weight"]))
+        return io.op("LogSoftmax", io.op("Add", logits, io.weights["bias"].ravel()), axis=2)
 
 
 class FullSoftmax(SymbolOutput):
@@ -230,7 +236,9 @@ class MaxPool(FullSoftmax):
         if self.tie:
             raise ValueError("'maxpool' cannot be tied")
         if not (target.symbolic and target.per_sequence):
-            raise ValueError(f"'maxpool' needs one label a clip in '{self.stream}'; prepare it with --labels")
+            raise ValueError(
+                f"'maxpool' needs one label a clip in '{self.stream}'; prepare it with {option('labels')}"
+            )
         if NO_LABEL not in target.symbols or target.width < 2:
             raise ValueError(
                 f"'maxpool' needs clips with keywords and clips labelled {NO_LABEL}, "

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, final
 
 import h5py
 import numpy as np
+from pydantic import ValidationError
 
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
@@ -19,6 +20,7 @@ from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
 from nnlm.hdf5 import read_hdf5, reading, write_hdf5
+from nnlm.layers.registry import LayerTypeError, UnknownLayerType
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 
@@ -80,6 +82,23 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         )
 
 
+def parse_config(text: str, path: Path) -> Config:
+    """Read a model's saved config. Damage is a ValueError, and a missing layer type a LayerTypeError."""
+    try:
+        return Config.model_validate(json.loads(text))
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, UnknownLayerType):
+            raise LayerTypeError(
+                f"{path} has a layer of the unknown type '{error['input']}'; install the package that "
+                "provides it, or in Python define its class first"
+            ) from None
+        if isinstance(cause, LayerTypeError):
+            raise cause from None
+        raise ValueError(f"'config', {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
+
+
 def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
     path = checkpoint_path(path)
     with read_hdf5(path, "checkpoint") as file, reading(f"the checkpoint {path}"):
@@ -91,7 +110,7 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             raise InputError(
                 f"{path} has format version {version}, and this nnlm reads up to {VERSION}; upgrade nnlm"
             )
-        config = Config.model_validate(json.loads(file["config"][()]))
+        config = parse_config(file["config"][()], path)
         schema: Schema = {name: StreamSpec(**parts) for name, parts in _read(file["streams"]).items()}
         for name, stream in schema.items():
             if (stream.vocabulary or name == TOKENS) and len(stream.vocabulary or ()) != stream.width:

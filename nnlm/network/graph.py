@@ -1,7 +1,5 @@
 """A model's settings, checked and sized against its data. Nothing here touches a device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import final
 
@@ -16,15 +14,7 @@ from nnlm.errors import InputError, suggest
 from nnlm.layers.base import UNBOUNDED, ParameterSpec, RowUse, Sizing
 from nnlm.layers.glue import Dropout
 from nnlm.layers.output import Output, Task
-from nnlm.network.nodes import Feedback, Node, NodeBuilder, ancestors, model_error, schedule
-
-
-@contextmanager
-def _blame(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise model_error(node.name, error) from None
+from nnlm.network.nodes import Feedback, Node, NodeBuilder, ancestors, blame, model_error, schedule
 
 
 @final
@@ -120,7 +110,7 @@ class Graph:
             nodes = [self.nodes[name] for name in stage.names]
             for _ in range(len(nodes) + 1):  # each round of a loop settles one more; the last only checks
                 for node in nodes:
-                    with _blame(node):
+                    with blame(node):
                         node.width = node.layer.width(self.sizing(node))
             if not all(node.width for node in nodes):
                 raise model_error(
@@ -158,7 +148,7 @@ class Graph:
                     self.parameters[name] = replace(spec, rows=None) if dense else spec
                     self.owners[name] = node
         for node, role, spec in tied:
-            with _blame(node):
+            with blame(node):
                 node.parameters[role] = self._tie(spec)
 
     def _tie(self, spec: ParameterSpec) -> str:

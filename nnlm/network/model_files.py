@@ -23,7 +23,8 @@ from nnlm.errors import InputError, import_extra
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
 from nnlm.formats.text import END, UNKNOWN
 from nnlm.hdf5 import stated_format
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from nnlm.layers.registry import LayerTypeError
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint, parse_config, save_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, format_suffix, open_output
 from nnlm.settings import Count, Natural
@@ -103,17 +104,15 @@ def load_model(path: Path) -> Checkpoint:
             "or name it as init_from in a config"
         )
     try:
-        return _described(metadata, parameters)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        cause = f"'config', {'.'.join(map(str, error['loc']))}: {error['msg']}"
+        return _described(parse_config(metadata["config"], path), metadata, parameters)
+    except LayerTypeError:
+        raise
     except (TypeError, ValueError) as error:
-        cause = str(error)
-    raise InputError(f"{path} is damaged, or from a later nnlm ({cause}); export it again")
+        raise InputError(f"{path} is damaged, or from a later nnlm ({error}); export it again") from None
 
 
-def _described(metadata: Mapping[str, str], parameters: Mapping[str, Any]) -> Checkpoint:
-    config, schema = Config.model_validate(json.loads(metadata["config"])), {}
+def _described(config: Config, metadata: Mapping[str, str], parameters: Mapping[str, Any]) -> Checkpoint:
+    schema = {}
     for name, stream in sorted(read_streams(metadata).items()):
         flags: dict[str, Any] = {flag: metadata.get(f"{name}.{flag}") == "true" for flag in _FLAGS}
         schema[name] = replace(stream, **flags)

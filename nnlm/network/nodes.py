@@ -8,7 +8,8 @@
 import graphlib
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, final
 
@@ -65,6 +66,15 @@ class _Reference(NamedTuple):
 
 def model_error(layer: str, cause: object) -> InputError:
     return InputError(f"model: layer '{layer}': {cause}")
+
+
+@contextmanager
+def blame(node: Node) -> Iterator[None]:
+    """Turn a ValueError of a layer's methods into a message that names the layer."""
+    try:
+        yield
+    except ValueError as error:
+        raise model_error(node.name, error) from None
 
 
 @final

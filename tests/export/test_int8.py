@@ -10,7 +10,7 @@ from onnxruntime.quantization import quantize_dynamic
 from runs import nnlm, refusal
 from test_export_command import saved, speech_model
 
-from nnlm.export.int8 import packed_exactly
+from nnlm.export.onnx.int8 import packed_exactly
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -3,7 +3,6 @@
 import json
 import logging
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import onnx
@@ -13,16 +12,15 @@ from case_data import REAL_SCHEMA, WORDS
 from cases import CASES, TEXT_CASES, every_case, for_cases, model, schema_of
 
 from nnlm.backend.ops import Ops
-from nnlm.config.model import LayerType
 from nnlm.config.run import Config
 from nnlm.errors import InputError, RunError
-from nnlm.export import onnx_layers
-from nnlm.export.onnx_job import Job
-from nnlm.export.onnx_model import export_onnx
-from nnlm.export.sherpa_lm import export_offline_lm, export_online_lm
+from nnlm.export.onnx.model import OnnxJob, export_onnx
+from nnlm.export.sherpa.lm import export_offline_lm, export_online_lm
+from nnlm.layers import OnnxIO
 from nnlm.layers.base import Layer
 from nnlm.layers.fsmn import Memory
 from nnlm.layers.glue import Dropout
+from nnlm.layers.registry import is_built_in, layer_types
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 
@@ -86,7 +84,7 @@ def with_features(**changes):
 def export(cpu, tmp_path, caplog):
     def run(checkpoint, write=export_onnx):
         with caplog.at_level(logging.INFO, "nnlm"):
-            write(Job(checkpoint, Ops(cpu)), tmp_path / "model.onnx")
+            write(OnnxJob(checkpoint, Ops(cpu)), tmp_path / "model.onnx")
         written = onnx.load(tmp_path / "model.onnx")
         onnx.checker.check_model(written, full_check=True)
         return written
@@ -102,14 +100,14 @@ def kinds(written):
     return {node.op_type for node in written.graph.node}
 
 
-def layer_types(base=Layer):
-    return {kind for child in base.__subclasses__() for kind in (child, *layer_types(child))}
+def subclasses(base=Layer):
+    return {kind for child in base.__subclasses__() for kind in (child, *subclasses(child))}
 
 
 def test_every_layer_type_has_a_form():
-    concrete = {kind for kind in layer_types() if not kind.__abstractmethods__}
-    assert concrete > {kind for kind in get_args(LayerType) if issubclass(kind, Layer)}
-    assert [kind for kind in concrete if not onnx_layers.form_of(kind)] == []
+    concrete = {kind for kind in subclasses() if is_built_in(kind) and not kind.__abstractmethods__}
+    assert concrete > {kind for kind in layer_types() if is_built_in(kind) and issubclass(kind, Layer)}
+    assert [kind for kind in concrete if kind.onnx is Layer.onnx] == []
 
 
 @every_case
@@ -191,20 +189,20 @@ def test_clashing_names_are_refused(export):
 @pytest.mark.parametrize("write", [export_onnx, export_offline_lm, export_online_lm])
 @pytest.mark.parametrize("wrong", [lambda at: at.scope.op("Mul", at.input, 1.02), lambda at: "nothing"])
 def test_the_check_catches_a_wrong_graph(export, tmp_path, monkeypatch, write, wrong):
-    monkeypatch.setitem(onnx_layers.FORMS, Dropout, lambda _, at: wrong(at))
+    monkeypatch.setattr(Dropout, "onnx", lambda _, at: wrong(at))
     with pytest.raises(RunError, match="failed its check"):
         export(checkpoint_of(CASES["dropout"]), write)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_the_check_catches_a_wrong_flush(export, monkeypatch):
-    right = onnx_layers.FORMS[Memory]
+    right = Memory.onnx
 
     def reading_past_the_end(layer, at):
         spoiled = at.scope.op("Where", at.streams.is_frame(0), at.input, 1.0)
         return right(layer, replace(at, inputs=[spoiled]))
 
-    monkeypatch.setitem(onnx_layers.FORMS, Memory, reading_past_the_end)
-    monkeypatch.setattr(onnx_layers.FormContext, "masked", lambda at, x, first=0: x)
+    monkeypatch.setattr(Memory, "onnx", reading_past_the_end)
+    monkeypatch.setattr(OnnxIO, "masked", lambda at, x, first=0: x)
     with pytest.raises(RunError, match="differs"):
         export(checkpoint_of((_AHEAD, "type: mse")))

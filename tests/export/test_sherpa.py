@@ -12,7 +12,7 @@ from runs import nnlm, refusal, snapshot
 from test_export_command import manual_example, saved, speech_model
 
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.export import sherpa_ctc
+from nnlm.export.sherpa import ctc as sherpa_ctc
 from nnlm.layers.ctc import collapse
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -149,7 +149,14 @@ def test_wrong_options_are_refused():
 @pytest.mark.parametrize("constant", ["OFFSET", "UNDER_FLOOR"])
 def test_a_recognizer_that_fails_its_check_writes_neither_file(monkeypatch, constant):
     recognizer_model()
-    monkeypatch.setattr(sherpa_ctc, constant, getattr(sherpa_ctc, constant) + 0.1)
+    right = sherpa_ctc._features
+
+    def features_with_another_constant(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(sherpa_ctc, constant, getattr(sherpa_ctc, constant) + 0.1)
+            return right(*arguments)
+
+    monkeypatch.setattr(sherpa_ctc, "_features", features_with_another_constant)
     before = snapshot()
     assert "failed its check" in nnlm(*CTC, code=1).stderr
     assert snapshot() == before

@@ -7,15 +7,17 @@ import pytest
 from case_data import chunks
 from cases import CASES, WHOLE_CASES, graph_of, is_whole, model
 
-from nnlm.config.model import LayerType
+from nnlm.config.model import BlockUse
 from nnlm.layers.base import Entry
+from nnlm.layers.registry import is_built_in, layer_types
 
+BUILT_IN = [kind for kind in layer_types() if is_built_in(kind) and kind is not BlockUse]
 USED = [entry for case in CASES.values() for entry in model(*case).layers]
 NOT_IN_THE_PASSES = {*Entry.model_fields, "init_mean", "init_std", "init_decay", "filter_updates"} - {"type"}
 REFUSED = {"Ctc": {"tie"}, "MaxPool": {"tie"}}
 
 
-@pytest.mark.parametrize("kind", get_args(LayerType), ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", BUILT_IN, ids=lambda kind: kind.__name__)
 def test_every_type_and_option_has_a_case(kind):
     entries = [entry for entry in USED if isinstance(entry, kind)]
     assert entries, "add a case to tests/support/cases.py"

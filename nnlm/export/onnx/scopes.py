@@ -1,97 +1,30 @@
-"""Collecting ONNX nodes. A signal is float32 [time, batch, width], and a state [frames, batch, width]."""
+"""The scopes that become ONNX graphs: the model's own, and the body of a loop over time."""
 
-import hashlib
 import itertools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias, final
 
-import numpy as np
-
-from nnlm.backend.device import HostArray
 from nnlm.errors import InputError, import_extra
-from nnlm.export.int8 import packed_exactly
+from nnlm.export.onnx.int8 import packed_exactly
+from nnlm.layers.onnx_form import FLOAT, INT64, OnnxNode, Scope
 
 onnx = import_extra("onnx", "export")
 
-Operand: TypeAlias = str | float | Sequence[int] | HostArray  # a tensor's name, or a constant
 Shape: TypeAlias = Sequence[int | str]
 
 _OPSET, _IR_VERSION = 17, 8
 _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes and the vocabulary
-_END = 2**62
 
 
 def _described(name: str, shape: Shape, integer: bool = False) -> Any:
-    kind = onnx.TensorProto.INT64 if integer else onnx.TensorProto.FLOAT
-    return onnx.helper.make_tensor_value_info(name, kind, shape)
+    return onnx.helper.make_tensor_value_info(name, INT64 if integer else FLOAT, shape)
 
 
-class Scope(ABC):
-    """A list of nodes. Equal constants are stored once, and so are tied tables."""
-
-    def __init__(self, constants: dict[str, HostArray], numbers: Iterator[int]) -> None:
-        self._constants, self._numbers = constants, numbers
-        self._nodes: list[Any] = []
-
-    @abstractmethod
-    def state(self, frames: int, width: int) -> str:
-        """What `keep` was given the last time, or zero at the start."""
-
-    @abstractmethod
-    def keep(self, state: str, value: str) -> None: ...
-
-    @abstractmethod
-    def bring(self, signal: str, width: int) -> str:
-        """A signal of the main graph, as this scope sees it."""
-
-    def _fresh(self, label: str) -> str:
-        return f"{label}:{next(self._numbers)}"
-
-    def _named(self, operand: Operand) -> str:
-        if isinstance(operand, str):
-            return operand
-        value = np.asarray(operand)
-        value = np.asarray(value, np.float32 if value.dtype.kind == "f" else np.int64, order="C")
-        name = f"{value.dtype}{list(value.shape)}:{hashlib.sha256(value.data).hexdigest()[:16]}"
-        self._constants[name] = value
-        return name
-
-    def ops(self, kind: str, results: int, *operands: Operand, label: str = "", **options: Any) -> list[str]:
-        outputs, name = [self._fresh(kind) for _ in range(results)], self._fresh(label or kind)
-        inputs = list(map(self._named, operands))
-        self._nodes.append(onnx.helper.make_node(kind, inputs, outputs, name, **options))
-        return outputs
-
-    def op(self, kind: str, *operands: Operand, **options: Any) -> str:
-        return self.ops(kind, 1, *operands, **options)[0]
-
-    def real(self, x: str) -> str:
-        return self.op("Cast", x, to=onnx.TensorProto.FLOAT)
-
-    def integer(self, x: str) -> str:
-        return self.op("Cast", x, to=onnx.TensorProto.INT64)
-
-    def cut(self, x: str, start: int, stop: int = 0, step: int = 1, axis: int = 0) -> str:
-        """As in Python, but a `stop` of 0 is the end."""
-        return self.op("Slice", x, [start], [stop or _END], [axis], [step])
-
-    def joined(self, parts: Sequence[Operand], axis: int = 2) -> str:
-        return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else self._named(parts[0])
-
-    def swapped(self, x: str) -> str:
-        """From time first to batch first, or back."""
-        return self.op("Transpose", x, perm=[1, 0, 2])
-
-    def window(self, x: str, width: int, frames: int) -> str:
-        """x with so many earlier frames in front."""
-        if not frames:
-            return x
-        line = self.state(frames, width)
-        window = self.joined([line, x], axis=0)
-        self.keep(line, self.cut(window, -frames))
-        return window
+def _graph(nodes: Sequence[OnnxNode], name: str, *tensors: Sequence[Any]) -> Any:
+    """The tensors are the inputs, the outputs and perhaps the constants."""
+    made = [onnx.helper.make_node(n.kind, n.inputs, n.outputs, n.name, **n.attributes) for n in nodes]
+    return onnx.helper.make_graph(made, name, *tensors)
 
 
 @final
@@ -112,7 +45,7 @@ class Main(Scope):
         return name
 
     def output(self, name: str, value: str, shape: Shape, integer: bool = False) -> None:
-        self._nodes.append(onnx.helper.make_node("Identity", [value], [name]))
+        self._nodes.append(OnnxNode("Identity", [value], [name]))
         self._outputs.append(_described(name, shape, integer))
 
     def state(self, frames: int, width: int) -> str:
@@ -160,7 +93,7 @@ class Main(Scope):
                 steps = self._fresh("int8")
                 self._constants[steps] = packed.steps
                 factors = [self.real(steps), self._named(packed.scales)]
-                self._nodes.append(onnx.helper.make_node("Mul", factors, [name]))
+                self._nodes.append(OnnxNode("Mul", factors, [name]))
         self._nodes += later
 
     def finish(self, metadata: dict[str, str], int8: bool) -> bytes:
@@ -177,7 +110,7 @@ class Main(Scope):
             raise InputError("the model is too large for an ONNX file, which holds 2 GB; use safetensors")
         constants = [onnx.numpy_helper.from_array(value, name) for name, value in self._constants.items()]
         model = onnx.helper.make_model(
-            onnx.helper.make_graph(self._nodes, "nnlm", self._inputs, self._outputs, constants),
+            _graph(self._nodes, "nnlm", self._inputs, self._outputs, constants),
             producer_name="nnlm",
             ir_version=_IR_VERSION,
             opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
@@ -217,7 +150,7 @@ class Scan(Scope):
         results = [(self._next[name], shape) for name, (_, shape) in states.items()]
         results += [(name, [1, "batch", width]) for name, width in signals]
         outputs = [_described(self.op("Identity", name), shape) for name, shape in results]
-        body = onnx.helper.make_graph(self._nodes, "frame", [*inputs, *self._brought.values()], outputs)
+        body = _graph(self._nodes, "frame", [*inputs, *self._brought.values()], outputs)
         starts = [outside for outside, _ in states.values()]
         frames = [main.op("Unsqueeze", signal, [1]) for signal in self._brought]
         found = main.ops("Scan", len(outputs), *starts, *frames, body=body, num_scan_inputs=len(frames))

@@ -11,7 +11,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.errors import RunError, import_extra
-from nnlm.export.onnx_streams import Interface
+from nnlm.export.onnx.translation import Interface
 from nnlm.network.graph import Graph
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.sweep import predictions
@@ -80,6 +80,17 @@ def open_session(model: bytes) -> Iterator[Any]:
         yield onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's have no base class of their own
         raise failure(f"onnxruntime says: {error}") from None
+
+
+def run_by_position(session: Any, *inputs: HostArray) -> list[HostArray]:
+    """Bind the inputs by their order and not their names, as sherpa-onnx does."""
+    names = (each.name for each in session.get_inputs())
+    return list(session.run(None, dict(zip(names, inputs, strict=True))))
+
+
+def numeric_metadata(session: Any) -> dict[str, int]:
+    metadata = session.get_modelmeta().custom_metadata_map
+    return {key: int(value) for key, value in metadata.items() if value.isdecimal()}
 
 
 def compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) -> float:

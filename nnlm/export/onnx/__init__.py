@@ -1,0 +1,1 @@
+"""Translating a network to ONNX, and checking the result. This needs the extra `export`."""

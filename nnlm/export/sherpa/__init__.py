@@ -1,0 +1,1 @@
+"""ONNX files with the signatures that sherpa-onnx loads."""
