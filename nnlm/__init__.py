@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.lm.cache import Cache as Cache
     from nnlm.lm.dynamic import Dynamic as Dynamic
     from nnlm.lm.ngram import Ngram as Ngram
+    from nnlm.metrics.reports import EvaluationReport as EvaluationReport
     from nnlm.runtime.stepping import State as State
 
 _MODULES = {
@@ -30,6 +31,7 @@ _MODULES = {
     "lm.cache": ["Cache"],
     "lm.dynamic": ["Dynamic"],
     "lm.ngram": ["Ngram"],
+    "metrics.reports": ["EvaluationReport"],
     "runtime.stepping": ["State"],
 }
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -16,27 +17,35 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnlm.api.requests.base import Name, Names, as_path, as_paths, method_takes
-from nnlm.api.requests.inference import ExportRequest, GenerateRequest
+from nnlm.api.requests.inference import (
+    EvaluateRequest,
+    ExportRequest,
+    GenerateRequest,
+    PredictArraysRequest,
+    PredictionOptions,
+    PredictRequest,
+    SweepOptions,
+)
 from nnlm.api.requests.shared import NgramOptions, SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
-from nnlm.errors import InputError, suggest
+from nnlm.errors import InputError, option, suggest
 from nnlm.export.job import ExportReport, export_model
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import display_name, split_words, without_markers
 from nnlm.lm.cache import Cache
-from nnlm.lm.dynamic import Dynamic
+from nnlm.lm.dynamic import Dynamic, DynamicEvaluator
 from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
 from nnlm.lm.scoring import Scored, Scorer
-from nnlm.metrics.errors import ErrorRules, ErrorUnit
+from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.evaluate import Evaluator, TokenSweep, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
-from nnlm.metrics.reports import Evaluation
+from nnlm.metrics.reports import EvaluationReport
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
 from nnlm.outputs import note_input
@@ -46,17 +55,17 @@ from nnlm.runtime.stepping import State
 from nnlm.runtime.sweep import Mode, Prediction, at_input_rate, predictions
 from nnlm.training.gradient import Gradient, loss_and_gradient
 
-if TYPE_CHECKING:  # scoring needs neither, and the first brings in every importer
+if TYPE_CHECKING:  # it brings in every reader of data, which scoring does not need
     from nnlm.api.opening import Data
-    from nnlm.lm.dynamic import DynamicEvaluator
 
 log = logging.getLogger(__name__)
 
 _HELD_VALUES = 1 << 22  # about the most outputs in a chunk, or waiting for an earlier sequence to end
 _ROWS = 512
-_NO_OPTIONS = SpeechOptions()
+_NO_OPTIONS = PredictionOptions()
 
 T = TypeVar("T")
+Settings = TypeVar("Settings", Cache, Dynamic)
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -81,9 +90,19 @@ def each_in_turn(items: Iterator[T], lock: AbstractContextManager[object]) -> It
         yield item
 
 
+def _copy_with(settings: Settings, **changes: float | None) -> Settings:
+    """Return a copy that has those of the changes that are given."""
+    given: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
+    return replace(settings, **given)
+
+
 @final
 class Model:
-    """Data is the path of a corpus, paths of text or speech, or each stream's array or list of arrays."""
+    """A trained model.
+
+    Its data is the path of a corpus, paths of text or speech, a dictionary with each stream's array or
+    list of arrays, or sentences as in `{"tokens": ["a b", "c d"]}`.
+    """
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path, threads: int | None = None) -> None:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
@@ -95,7 +114,7 @@ class Model:
     @property
     def vocabulary(self) -> list[str] | None:
         """The symbols that the first output predicts, in the order of its columns, if they have names."""
-        return self.graph.outputs[self.output_name(None)].symbols(self.graph.schema)
+        return self.graph.outputs[self._output_name(None)].symbols(self.graph.schema)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -146,8 +165,8 @@ class Model:
             layer=request.layer,
         )
 
-    def output_name(self, name: str | None) -> str:
-        """The output of this name, or the first."""
+    def _output_name(self, name: str | None) -> str:
+        """Return this output's name once it is checked, or else the first's."""
         if name and name not in self.graph.outputs:
             raise InputError(f"the model has no output '{name}'; {suggest(name, self.graph.outputs)}")
         return name or next(iter(self.graph.outputs))
@@ -178,83 +197,39 @@ class Model:
         with self.open(data) as corpus:
             return loss_and_gradient(self._parameters, corpus)
 
-    def evaluate(self, data: Data | None = None, **options: Any) -> dict[str, Any]:
-        """The figures that `nnlm eval --json` prints. It takes the arguments of `evaluation`."""
-        return {"data": self.data_name(data)} | self.evaluation(data, **options).plain()
-
-    def data_name(self, data: Data | None) -> str | None:
-        """The path of what is evaluated; None for arrays."""
-        if data is None:
-            return str(self.config.data.paths[self.config.data.validated_key])
-        from nnlm.api.opening import name_of
-
-        return None if isinstance(data, Mapping) else name_of(data)
-
+    @method_takes(EvaluateRequest)
     @in_turn
-    def evaluation(
-        self,
-        data: Data | None = None,
-        *,
-        mode: Mode | None = None,
-        batch_size: int | None = None,
-        chunk_size: int | None = None,
-        closed_loop: bool = False,
-        warmup: int | None = None,
-        ngram: Ngram | None = None,
-        cache: Cache | None = None,
-        dynamic: Dynamic | None = None,
-        oov_penalty: float = 0.0,
-        error_unit: ErrorUnit = "auto",
-        ignore: Sequence[str] = (),
-        fold_case: bool = False,
-        **speech: Any,
-    ) -> Evaluation:
-        """The model's figures on the data or, without any, on the run's validation set."""
-        rules = ErrorRules(error_unit, ignore, fold_case)
-        if not rules.is_plain and not self.graph.needs.transcripts:
+    def evaluate(self, request: EvaluateRequest) -> EvaluationReport:
+        """Measure the model as `nnlm eval` does: on the data or, without any, on the run's validation set."""
+        graph, rules = self.graph, ErrorRules(request.error_unit, request.ignore, request.fold_case)
+        if not rules.is_plain and not graph.needs.transcripts:
             raise InputError(
-                "--error-unit, --ignore and --fold-case are for transcripts, and this model has no ctc output"
+                f"{option('error_unit')}, {option('ignore')} and {option('fold_case')} are for transcripts, "
+                "and this model has no ctc output"
             )
-        if oov_penalty and TOKENS not in self.graph.needs.targets:
-            raise InputError("--oov-penalty is for language models; leave it out")
-        runtime, mode = self._runtime_for(closed_loop, warmup), self._mode(mode)
-        if ngram and cache:
-            raise InputError("an n-gram and a cache cannot be combined; give one of them")
-        if ngram and dynamic:
-            raise InputError("an n-gram and dynamic evaluation cannot be combined; give one of them")
-        references, folder_labels = speech.pop("references", ()), speech.pop("folder_labels", False)
-        options = SpeechOptions(**speech)
-        if data is None:
-            from nnlm.api.opening import Opener
-
-            Opener(
-                self.graph, None, options, as_paths(references), folder_labels, True
-            ).refuse_speech_options()
-        opened = (
-            self._validation_data()
-            if data is None
-            else self.open(
-                data, options, references=references, folder_labels=folder_labels, with_targets=True
-            )
-        )
-        with opened as corpus:
+        if request.oov_penalty and TOKENS not in graph.needs.targets:
+            raise InputError(f"{option('oov_penalty')} is for language models; leave it out")
+        runtime, mode, frames = self._runtime_for(request), self._mode(request.mode), request.chunk_size
+        with self._evaluation_data(request) as (name, corpus):
             examples = runtime.graph.examples(corpus)
-            lanes = min(batch_size or evaluation_lanes(runtime.graph, examples), corpus.sequences)
-            if TOKENS in self.graph.needs.targets:
-                name = self.data_name(data)
-                report_oovs(
-                    corpus, self.graph.schema[TOKENS], display_name(Path(name)) if name else "the data"
-                )
-            cached = cache and cache.report(TokenSweep(self.runtime, corpus, mode, "a cache", 1, chunk_size))
+            lanes = min(request.batch_size or evaluation_lanes(runtime.graph, examples), corpus.sequences)
+            # Fitting may take minutes, so it waits until the data has been read.
+            ngram = self.open_ngram(request, mode)
+            cache, dynamic = self._open_cache(request), self._open_dynamic(request)
+            if TOKENS in graph.needs.targets:
+                report_oovs(corpus, graph.schema[TOKENS], display_name(Path(name)) if name else "the data")
+            cached = cache and cache.report(TokenSweep(self.runtime, corpus, mode, "a cache", 1, frames))
             learned = dynamic and self._dynamic_evaluator(corpus, mode).report(dynamic)
             if ngram:
                 evaluation = interpolated(
-                    TokenSweep(runtime, corpus, mode, "an n-gram", lanes, chunk_size), ngram
+                    TokenSweep(runtime, corpus, mode, "an n-gram", lanes, frames), ngram
                 )
             else:
-                evaluation = Evaluator(runtime, examples, mode, lanes, chunk_size, rules).evaluate()
-            evaluation = replace(evaluation, cache=cached, dynamic=learned)
-            return with_per_word(with_oov_penalty(evaluation, oov_penalty), corpus)
+                evaluation = Evaluator(runtime, examples, mode, lanes, frames, rules).evaluate()
+            evaluation = with_oov_penalty(
+                replace(evaluation, cache=cached, dynamic=learned), request.oov_penalty
+            )
+            return EvaluationReport(**vars(with_per_word(evaluation, corpus)), data=name)
 
     @in_turn
     def fit_ngram(self, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
@@ -271,10 +246,10 @@ class Model:
         if given is None:
             return None
         self.runtime.language_output()  # refuse any other model before a long load
-        ngram = Ngram.of(given, request.ngram_weight, request.ngram_unk)
+        ngram = copy(Ngram.of(given, request.ngram_weight, request.ngram_unk))  # fitting changes its weight
         if not isinstance(given, Ngram):
             JointVocabulary(self.graph.schema[TOKENS], ngram).warn_of_mismatch()
-        if request.ngram_fit:
+        if request.ngram_fit is not None:
             log.info("n-gram weight: %.4f", self.fit_ngram(ngram, request.ngram_fit, mode=mode))
         return ngram
 
@@ -287,18 +262,37 @@ class Model:
     @in_turn
     def fit_dynamic(self, dynamic: Dynamic, data: Data, *, mode: Mode | None = None) -> None:
         """Set the rate and decay to what gives the start of this held-out text the lowest perplexity."""
-        from nnlm.lm.dynamic import fit_dynamic
-
         with self.open(data) as corpus:
-            fit_dynamic(dynamic, self._dynamic_evaluator(corpus, self._mode(mode)))
+            self._dynamic_evaluator(corpus, self._mode(mode)).fit(dynamic)
 
     def _dynamic_evaluator(self, corpus: Corpus, mode: Mode) -> DynamicEvaluator:
-        from nnlm.lm.dynamic import DynamicEvaluator
-
         output, examples = self.runtime.language_output(), self.graph.examples(corpus)
         if examples.masks or self.graph.warmup or self.graph.latency != 0:
             raise InputError("dynamic evaluation cannot be combined with masks, a warm-up or lookahead")
         return DynamicEvaluator(self._parameters, output, examples, mode)
+
+    def _open_cache(self, request: EvaluateRequest) -> Cache | None:
+        if request.cache is None:
+            return None
+        given = request.cache if isinstance(request.cache, Cache) else Cache(request.cache)
+        cache = _copy_with(given, weight=request.cache_weight, sharpness=request.cache_sharpness)
+        if request.cache_fit is not None:
+            self.fit_cache(cache, request.cache_fit, mode=request.mode)
+            log.info("cache weight: %.4f, sharpness: %g", cache.weight, cache.sharpness)
+        return cache
+
+    def _open_dynamic(self, request: EvaluateRequest) -> Dynamic | None:
+        if not request.dynamic and request.dynamic_fit is None:
+            return None
+        given = request.dynamic if isinstance(request.dynamic, Dynamic) else Dynamic()
+        dynamic = _copy_with(
+            given, rate=request.dynamic_rate, decay=request.dynamic_decay, segment=request.dynamic_segment
+        )
+        if request.dynamic_fit is not None:
+            self.fit_dynamic(dynamic, request.dynamic_fit, mode=request.mode)
+            fitted = (option(f"dynamic_{name}", value) for name, value in vars(dynamic).items())
+            log.info("fitted: %s %s", option("dynamic", True), " ".join(fitted))
+        return dynamic
 
     def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
         if (normalized, batch_size) not in self._scorers:
@@ -354,7 +348,7 @@ class Model:
         many frames late, and gives the rest when `final` says that the sequence has ended.
         """
         streams = inputs if isinstance(inputs, Mapping) else {self.runtime.inputs.streams[0]: inputs}
-        return stepping.step(self.runtime, streams, state or State(), self.output_name(output), final)
+        return stepping.step(self.runtime, streams, state or State(), self._output_name(output), final)
 
     @in_turn
     def step_many(
@@ -381,25 +375,29 @@ class Model:
         )
         return each_in_turn(islice(sentences, request.count), self.runtime.ops.lock)
 
-    def predict(
-        self,
-        data: Data,
-        *,
-        output: str | None = None,
-        input_rate: bool = False,
-        closed_loop: bool = False,
-        warmup: int | None = None,
-        **speech: Any,
-    ) -> list[HostArray]:
-        """For each sequence, [frames, width] of the first output, or of the one named."""
-        name = self.output_name(output)
-        with self.open(data, SpeechOptions(**speech)) as corpus:
+    @method_takes(PredictArraysRequest)
+    def predict(self, request: PredictArraysRequest) -> list[HostArray]:
+        """Return an array [frames, width] for each sequence, of the first output or of the one named."""
+        name = self._output_name(request.output)
+        with self.open(request.data, request) as corpus:
             sequences: list[list[HostArray]] = [[] for _ in range(corpus.sequences)]
-            for piece in self.predictions(
-                corpus, output=name, input_rate=input_rate, closed_loop=closed_loop, warmup=warmup
-            ):
+            for piece in self.predictions(corpus, request, output=name):
                 sequences[piece.sequence].append(piece.outputs[name])
         return [np.concatenate(pieces) for pieces in sequences]
+
+    @method_takes(PredictRequest)
+    def write_predictions(self, request: PredictRequest) -> None:
+        """Write the outputs to a file, as `nnlm predict` does."""
+        from nnlm.export.predictions import PredictionWriter
+
+        note_input(self.path)
+        writer = PredictionWriter(self.graph, Path(request.output), request.format, request.allow_pipes)
+        if request.probabilities and writer.holds_one_output:
+            raise InputError(f"{option('probabilities')} does not apply to the format {writer.format}")
+        name = self._output_name(request.layer)
+        with self.open(request.data, request) as corpus:
+            pieces = self.predictions(corpus, request, output=name if writer.holds_one_output else None)
+            writer.write(pieces, corpus.keys(), name, request.prior_scale, request.prior_floor)
 
     def align(
         self, data: Data, *, references: Names = (), frame_shift: float | None = None, **speech: Any
@@ -418,25 +416,29 @@ class Model:
     def predictions(
         self,
         corpus: Corpus,
+        options: PredictionOptions = _NO_OPTIONS,
         *,
         output: str | None = None,
-        input_rate: bool = False,
         mode: Mode | None = None,
-        batch_size: int | None = None,
-        chunk_size: int | None = None,
-        closed_loop: bool = False,
-        warmup: int | None = None,
     ) -> Iterator[Prediction]:
-        """The predictions of one output or all, a piece at a time, in bounded memory."""
-        lanes = min(batch_size or self._prediction_lanes(corpus), corpus.sequences)
-        runtime = self._runtime_for(closed_loop, warmup)
-        names = [output] if output else list(self.graph.outputs)
+        """Predict one output, or all, for what `open` gave. They come in pieces, so memory is bounded."""
+        lanes = min(options.batch_size or self._prediction_lanes(corpus), corpus.sequences)
+        runtime = self._runtime_for(options)
+        names = [self._output_name(output)] if output else list(self.graph.outputs)
         rows = min(_ROWS, _HELD_VALUES // sum(self.graph.nodes[name].width for name in names))
         examples = runtime.graph.examples(corpus, scoring=False)
-        pieces = predictions(runtime.sweep(examples, self._mode(mode), lanes, chunk_size, rows=rows), names)
-        if input_rate and (every := self.graph.framing.subsample) > 1:
+        sweep = runtime.sweep(examples, self._mode(mode), lanes, options.chunk_size, rows=rows)
+        pieces = predictions(sweep, names)
+        if options.input_rate and (every := self.graph.framing.subsample) > 1:
             pieces = at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
+        if options.probabilities:
+            pieces = map(self._exponentiated, pieces)
         return each_in_turn(pieces, runtime.ops.lock)
+
+    def _exponentiated(self, piece: Prediction) -> Prediction:
+        graph = self.graph
+        classes = [name for name in piece.outputs if graph.schema[graph.outputs[name].stream].symbolic]
+        return piece._replace(outputs=piece.outputs | {name: np.exp(piece.outputs[name]) for name in classes})
 
     def _prediction_lanes(self, corpus: Corpus) -> int:
         """Lanes finish out of turn, and pay only where frames must run one at a time."""
@@ -453,28 +455,40 @@ class Model:
             raise InputError(f"mode '{mode}': choose from unordered, streamed")
         return mode or self.config.training.mode
 
-    def _runtime_for(self, closed_loop: bool, warmup: int | None) -> Runtime:
-        if warmup is not None and not closed_loop:
-            raise InputError("--warmup says when a closed loop closes; give --closed-loop too")
-        if not closed_loop:
+    def _runtime_for(self, options: SweepOptions) -> Runtime:
+        if not options.closed_loop:
             return self.runtime
-        closed_after = max(self.graph.warmup, self.graph.target_lag) if warmup is None else warmup
-        return Runtime(self._parameters, closed_after)
+        usual = max(self.graph.warmup, self.graph.target_lag)
+        return Runtime(self._parameters, usual if options.warmup is None else options.warmup)
 
     @contextmanager
-    def _validation_data(self) -> Iterator[Corpus]:
-        """The run folder's own copy, if it has one: the original may be on another machine."""
+    def _evaluation_data(self, request: EvaluateRequest) -> Iterator[tuple[str | None, Corpus]]:
+        """Open the request's data, or else the validation set, and give its path too."""
+        from nnlm.api.opening import name_of
+
+        open_data = partial(
+            self.open,
+            options=request,
+            references=request.references,
+            folder_labels=request.folder_labels,
+            with_targets=True,
+        )
+        if (data := request.data) is not None:
+            with open_data(data) as corpus:
+                yield None if isinstance(data, Mapping) else name_of(data), corpus
+            return
+        # The run folder's own copy comes first, since the original may be on another machine.
         split = self.config.data.validated_key
         original, digest = self.config.data.paths[split], self._progress.get("digests", {}).get(split)
         copies = [self.path.parent / "data" / f"{split}.h5"] if digest else []
         # A saved model has only the file's name, and without a digest any file of that name would pass.
         originals = [original] if digest or original.is_absolute() else []
         for path in filter(Path.exists, (*copies, *originals)):
-            with self.open(path) as corpus:
+            with open_data(path) as corpus:
                 if not self.config.data.valid and "valid" not in corpus.streams:
                     raise InputError(f"{self.path} has no validation data; give DATA")
                 if digest is None or corpus.digest() == digest:  # an untrained model has no digests
-                    yield corpus
+                    yield str(original), corpus
                     return
         if not original.is_absolute():
             raise InputError(f"{self.path} does not say where its validation set, {original}, is; give DATA")

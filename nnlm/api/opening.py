@@ -1,11 +1,12 @@
 """Opening what a user gives a model as a corpus, made as the model's own training data was."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias, final
+from typing import TypeAlias, cast, final
 
 from nnlm.api.requests.base import Names, as_path, as_paths
 from nnlm.api.requests.shared import SpeechOptions
@@ -24,10 +25,12 @@ from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
 from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.regions import Segment
+from nnlm.formats.text import STDIN, split_words, without_markers
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
 
-Data: TypeAlias = Names | Arrays
+Sentences: TypeAlias = Mapping[str, Sequence[str]]  # as in {"tokens": ["a b", "c d"]}
+Data: TypeAlias = Names | Arrays | Sentences
 
 
 @final
@@ -54,18 +57,19 @@ class Opener:
     with_targets: bool
 
     def open(self, data: Data) -> AbstractContextManager[Corpus]:
-        if not isinstance(data, Mapping):
-            paths = as_paths(data)
-            if not paths:
-                raise InputError("the list of data is empty; give a path")
-            if FEATURES in self.graph.needs.inputs and not any(map(_is_own_corpus, paths)):
-                return self._open_speech(paths)
-        self.refuse_speech_options()
         tokens = self.graph.schema.get(TOKENS)
         units = Units(tokens.frontend if tokens else None)
-        return open_data(data if isinstance(data, Mapping) else paths, units=units)
+        if isinstance(data, Mapping):
+            self._refuse_speech_options()
+            sentences = _sentences_in(data)
+            return _open_sentences(sentences, units) if sentences else open_data(cast(Arrays, data))
+        paths = _paths_in(data, reads_text=TOKENS in self.graph.needs.inputs)
+        if FEATURES in self.graph.needs.inputs and not any(map(_is_own_corpus, paths)):
+            return self._open_speech(paths)
+        self._refuse_speech_options()
+        return open_data(paths, units=units)
 
-    def refuse_speech_options(self) -> None:
+    def _refuse_speech_options(self) -> None:
         self._refuse_recording_options()
         if self.references:
             raise InputError(
@@ -155,6 +159,48 @@ class Opener:
             return Targets(regions=references)
         classes = spec.width if spec.vocabulary else None
         return Targets(alignments=references, classes=classes, subsampled=graph.schema[FEATURES].subsample)
+
+
+def _paths_in(data: Names, reads_text: bool) -> list[Path]:
+    names = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    if not names:
+        raise InputError("the list of data is empty; give a path")
+    for name in names:
+        if not isinstance(name, str | PathLike):
+            raise InputError(f"the data has a {type(name).__name__}; give paths, or a dictionary of streams")
+        # Unlike Path.exists, this takes a string that is too long to be a file's name.
+        if reads_text and isinstance(name, str) and name != STDIN and not os.path.exists(name):  # noqa: PTH110
+            raise InputError(
+                f"{name:.200} does not exist; check the path, "
+                f'or give sentences as {{"{TOKENS}": ["a b", "c d"]}}'
+            )
+    return as_paths(names)
+
+
+def _sentences_in(data: Arrays | Sentences) -> list[str]:
+    """Return the sentences, or none if the data is arrays."""
+    given = data.get(TOKENS, ())
+    lines = [given] if isinstance(given, str) else given
+    if not isinstance(lines, Collection):
+        raise InputError(f"stream '{TOKENS}': give a list of sentences, or of arrays")
+    if not len(lines) or not all(isinstance(line, str) for line in lines):
+        return []
+    if len(data) > 1:
+        raise InputError(f"sentences cannot be combined with other streams; give '{TOKENS}' alone")
+    sentences = list(map(str, lines))
+    if not any(without_markers(split_words(line)) for line in sentences):
+        raise InputError("the sentences have no words; give at least one")
+    return sentences
+
+
+@contextmanager
+def _open_sentences(sentences: list[str], units: Units) -> Iterator[Corpus]:
+    """They go through a file, so that they are read exactly as its lines are."""
+    with scratch_folder() as folder:
+        with (folder / "sentences").open("w", encoding="utf-8", errors="surrogatepass") as file:
+            file.writelines(f"{line}\n" for line in sentences)
+        with open_data(folder / "sentences", units=units) as corpus:
+            yield corpus
 
 
 def _is_own_corpus(path: Path) -> bool:

@@ -45,24 +45,6 @@ def compute_options(command: F) -> F:
     return device(threads(command))
 
 
-def pass_options(command: F) -> F:
-    """How a trained model is run over a corpus."""
-    options = [
-        click.option(
-            "--batch-size", type=COUNT, metavar="N", help="Lanes; streamed data is always read on one."
-        ),
-        click.option("--chunk-size", type=COUNT, metavar="N", help="Frames a lane at a time."),
-        click.option("--closed-loop", is_flag=True, help="Feed predictions back in place of past targets."),
-        click.option(
-            "--warmup",
-            type=click.IntRange(0, 2**30),
-            metavar="N",
-            help="Close the loop after N frames; by default, once the delay lines are full.",
-        ),
-    ]
-    return combine(*options)(command)
-
-
 def error_options(command: F) -> F:
     """What counts as an error in a transcript."""
     return combine(

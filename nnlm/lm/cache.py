@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import final
 
 import numpy as np
@@ -40,7 +41,7 @@ class Cache:
     sharpness: float = 10.0
 
     def __post_init__(self) -> None:
-        if not 1 <= self.size <= MAX_SIZE:
+        if self.size is True or not isinstance(self.size, Integral) or not 1 <= self.size <= MAX_SIZE:
             raise InputError(f"the cache's size is {self.size}; give one from 1 to {MAX_SIZE:,}")
         if not 0 <= self.weight < 1:
             raise InputError(f"the cache's weight is {self.weight}; give one from 0 to below 1")

@@ -17,7 +17,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.schema import NEXT, TOKENS
-from nnlm.errors import InputError, RunError
+from nnlm.errors import InputError, RunError, option
 from nnlm.layers.softmax import distribution
 from nnlm.metrics.figures import perplexity
 from nnlm.metrics.reports import DynamicReport
@@ -29,7 +29,7 @@ from nnlm.runtime.stepping import State, step_many
 from nnlm.runtime.sweep import Mode
 
 MAX_SEGMENT = 1000
-_TEXTS, _FRAMES = 32, 128
+_TEXTS, _FRAMES = 32, 128  # of the sample on which usual gradients are measured
 _FLOOR = 0.1  # of the root mean square, added to each weight's own
 _ROW = 256  # the flat vectors are updated as rows of up to so many weights
 _SLAB_BYTES = 1 << 18
@@ -62,7 +62,7 @@ class Dynamic:
 
 
 def learning_copy(trained: Parameters, output: str) -> Parameters:
-    """New weights, for a model without dropout whose only loss is the cross-entropy of `output`.
+    """Copy the weights into a model without dropout whose only loss is the cross-entropy of `output`.
 
     No table has row updates, so the gradients are laid out like the weights.
     """
@@ -101,7 +101,7 @@ class Learner:
 
 
 def _own_texts(weights: Parameters) -> HostArray:
-    """[texts, frames + 1] symbols, the same at every call."""
+    """Sample [texts, frames + 1] symbols from the model, the same at every call."""
     runtime, random = Runtime(weights), np.random.default_rng(0)
     unigram = distribution(weights.graph.schema[TOKENS].counts)
     symbols, states = [random.choice(len(unigram), _TEXTS, p=unigram)], [State()] * _TEXTS
@@ -113,7 +113,7 @@ def _own_texts(weights: Parameters) -> HostArray:
 
 
 def _mean_squares(weights: Parameters, gradients: Gradients, output: str) -> dict[str, HostArray]:
-    """Of one token's gradient."""
+    """Return the mean square of one token's gradient, for each weight."""
     ops, sums = weights.ops, weights.ops.zeros(*gradients.flat.shape)
 
     def add_squares() -> None:
@@ -129,6 +129,11 @@ def _mean_squares(weights: Parameters, gradients: Gradients, output: str) -> dic
 
 
 def step_sizes(weights: Parameters, gradients: Gradients, output: str) -> dict[str, HostArray]:
+    """Give each weight a step size: the smaller its usual gradient, the larger its steps.
+
+    A checkpoint has no training text, and the text to score must not be seen ahead. So the usual gradient is
+    measured on text that the model writes itself.
+    """
     graph, sizes = weights.graph, {}
     unigram = distribution(graph.schema[TOKENS].counts)
     for name, squares in _mean_squares(weights, gradients, output).items():
@@ -139,6 +144,22 @@ def step_sizes(weights: Parameters, gradients: Gradients, output: str) -> dict[s
         scale = 0 if own.get("frozen") else own.get("learning_rate_scale", 1)
         sizes[name] = np.divide(scale, usual, out=np.zeros_like(usual), where=usual > 0)
     return sizes
+
+
+def _climb(ladder: list[float], start: float, score: Callable[[float], float]) -> float:
+    """Move a rung at a time for as long as the score rises. From a start without a score, move down."""
+    at = ladder.index(start)
+    while at and score(ladder[at]) == -math.inf:
+        at -= 1
+    for direction in (1, -1):
+        first = at
+        while 0 <= at + direction < len(ladder):
+            if score(ladder[at + direction]) <= score(ladder[at]) + _LEAST_GAIN:
+                break
+            at += direction
+        if at != first:
+            break
+    return ladder[at]
 
 
 @final
@@ -153,7 +174,7 @@ class DynamicEvaluator:
         self.step_sizes = step_sizes(self._weights, self._gradients, output)
 
     def log_probs(self, dynamic: Dynamic) -> Iterator[HostArray]:
-        """Those of each segment's tokens, in the order of reading."""
+        """Yield the log-probabilities of each segment's tokens, in the order of reading."""
         learner = self._learner(dynamic)
         chunker = Chunker(
             self._examples,
@@ -179,8 +200,27 @@ class DynamicEvaluator:
     def report(self, dynamic: Dynamic) -> DynamicReport:
         total, tokens = self.total(dynamic)
         if math.isnan(total):
-            raise RunError(f"dynamic evaluation diverged within {tokens:,} tokens; lower --dynamic-rate")
+            raise RunError(
+                f"dynamic evaluation diverged within {tokens:,} tokens; lower {option('dynamic_rate')}"
+            )
         return DynamicReport(dynamic.rate, dynamic.decay, dynamic.segment, total, perplexity(total, tokens))
+
+    def fit(self, dynamic: Dynamic) -> None:
+        """From the defaults, improve the rate and the decay in turns. Each trial is a pass over the text."""
+
+        @cache
+        def score(rate: float, decay: float) -> float:
+            total, tokens = self.total(replace(dynamic, rate=rate, decay=decay), FIT_TOKENS)
+            return total / tokens if math.isfinite(total) else -math.inf
+
+        def improved(rate: float, decay: float) -> tuple[float, float]:
+            rate = _climb(_RATES, rate, lambda each: score(each, decay))
+            return rate, _climb(_DECAYS, decay, lambda each: score(rate, each))
+
+        best = Dynamic.rate, Dynamic.decay
+        while (better := improved(*best)) != best:
+            best = better
+        dynamic.rate, dynamic.decay = best
 
     def _learner(self, dynamic: Dynamic) -> Learner:
         """weights = kept * weights + (1 - kept) * trained - rate * step sizes * gradient."""
@@ -201,37 +241,3 @@ class DynamicEvaluator:
             ops.clear(gradient)
 
         return Learner(self._weights, self._gradients, self._output, (dynamic.segment, 1), update)
-
-
-def _climb(ladder: list[float], start: float, score: Callable[[float], float]) -> float:
-    """Move a rung at a time for as long as the score rises. From a start without a score, move down."""
-    at = ladder.index(start)
-    while at and score(ladder[at]) == -math.inf:
-        at -= 1
-    for direction in (1, -1):
-        first = at
-        while 0 <= at + direction < len(ladder):
-            if score(ladder[at + direction]) <= score(ladder[at]) + _LEAST_GAIN:
-                break
-            at += direction
-        if at != first:
-            break
-    return ladder[at]
-
-
-def fit_dynamic(dynamic: Dynamic, evaluator: DynamicEvaluator) -> None:
-    """From the defaults, improve the rate and the decay in turns until neither moves."""
-
-    @cache
-    def score(rate: float, decay: float) -> float:
-        total, tokens = evaluator.total(replace(dynamic, rate=rate, decay=decay), FIT_TOKENS)
-        return total / tokens if math.isfinite(total) else -math.inf
-
-    def improved(rate: float, decay: float) -> tuple[float, float]:
-        rate = _climb(_RATES, rate, lambda each: score(each, decay))
-        return rate, _climb(_DECAYS, decay, lambda each: score(rate, each))
-
-    best = Dynamic.rate, Dynamic.decay
-    while (better := improved(*best)) != best:
-        best = better
-    dynamic.rate, dynamic.decay = best

@@ -10,7 +10,6 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.text.vocabulary import END
-from nnlm.errors import InputError
 from nnlm.formats.text import split_words, without_markers
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State, step
@@ -26,14 +25,6 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < np.inf:
-            raise InputError(f"the temperature is {self.temperature}; give a number of 0 or more")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top-k is {self.top_k}; give 1 or more")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top-p is {self.top_p}; give a number above 0, up to 1")
 
     def draw(self, log_probs: HostArray, generator: np.random.Generator) -> int:
         if not self.temperature:

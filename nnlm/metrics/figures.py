@@ -22,10 +22,8 @@ from nnlm.layers.softmax import distribution
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.metrics.keywords import PooledClip, spotted
 from nnlm.metrics.reports import (
-    CharacterTranscriptReport,
     KeywordReport,
     LabelReport,
-    MixedTranscriptReport,
     OutputReport,
     RegressionReport,
     SpelledTranscriptReport,
@@ -307,10 +305,8 @@ class TranscriptFigures(Figures):
         unit = self._rules.unit_of(self._seen)
         if self._units.kind == "words" and unit == "word":
             return report
-        kind = {"char": CharacterTranscriptReport, "mixed": MixedTranscriptReport}.get(
-            unit, SpelledTranscriptReport
-        )
-        return kind(**report.plain(), word_error_rate=_ratio(100 * sums["word_errors"], sums["words"]))
+        rate = _ratio(100 * sums["word_errors"], sums["words"])
+        return SpelledTranscriptReport(**report.plain(), word_error_rate=rate, error_unit=unit)
 
 
 @final

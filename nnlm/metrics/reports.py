@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar, final
+from typing import TYPE_CHECKING, Any, final
 
 from pydantic import TypeAdapter
 
 from nnlm.data.corpus.schema import MASKS
+from nnlm.errors import suggest
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
+from nnlm.report import Report
 
 _NO_TARGETS = "no targets"
 
@@ -122,44 +124,27 @@ class TranscriptReport(OutputReport):
         return [errors, f"{self.accuracy:.2f}% of utterances right"]
 
 
+@final
 @dataclass(frozen=True)
 class SpelledTranscriptReport(TranscriptReport):
-    """Of transcripts whose symbols spell words."""
+    """The symbols of these transcripts spell words."""
 
-    unit: ClassVar[str] = "word"
     word_error_rate: float | None
+    error_unit: str = "word"  # what that rate counts, as `ErrorRules.unit_of` names it
 
     def plain(self) -> dict[str, Any]:
-        """With the two rates side by side."""
-        return dict.fromkeys(["targets", "errors", "error_rate", "word_error_rate"]) | super().plain()
+        """The two rates stand side by side, and the unit is given only if it is not the word."""
+        plain = dict.fromkeys(["targets", "errors", "error_rate", "word_error_rate"]) | super().plain()
+        if self.error_unit == "word":
+            del plain["error_unit"]
+        return plain
 
     def clauses(self, mode: str | None) -> list[str]:
         clauses = super().clauses(mode)
         if self.word_error_rate is not None:
-            clauses.insert(1, f"{self.unit} error rate {self.word_error_rate:.2f}%")
+            unit = "character" if self.error_unit == "char" else self.error_unit
+            clauses.insert(1, f"{unit} error rate {self.word_error_rate:.2f}%")
         return clauses
-
-
-@final
-@dataclass(frozen=True)
-class CharacterTranscriptReport(SpelledTranscriptReport):
-    """`word_error_rate` counts characters, without spaces."""
-
-    unit: ClassVar[str] = "character"
-
-    def plain(self) -> dict[str, Any]:
-        return super().plain() | {"error_unit": "char"}
-
-
-@final
-@dataclass(frozen=True)
-class MixedTranscriptReport(SpelledTranscriptReport):
-    """`word_error_rate` counts characters in scripts without spaces, and words in others."""
-
-    unit: ClassVar[str] = "mixed"
-
-    def plain(self) -> dict[str, Any]:
-        return super().plain() | {"error_unit": "mixed"}
 
 
 @final
@@ -230,9 +215,35 @@ _REPORTS: dict[Task, Any] = {
 }
 
 
-@final
+class _KeysAsAttributes(Report):
+    """Each key is also an attribute. These are the usual ones, of which a model has those of its task."""
+
+    tokens: int
+    oov: int
+    log_prob: float
+    perplexity: float | None
+    perplexity_without_oov: float | None
+    perplexity_with_cache: float | None
+    perplexity_dynamic: float | None
+    perplexity_per_word: float | None
+    targets: int
+    accuracy: float | None
+    error_rate: float | None
+    word_error_rate: float | None
+    rmse: float | None
+    mae: float | None
+    loss: float | None
+
+    if not TYPE_CHECKING:  # or a misspelled name would pass as Any
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in self:
+                raise AttributeError(f"this report has no '{name}'; {suggest(name, self)}")
+            return self[name]
+
+
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(_KeysAsAttributes):
     """A model's figures over a corpus, or over one of its masks, which has no mode or sequences."""
 
     outputs: Mapping[str, OutputReport]
@@ -253,7 +264,7 @@ class Evaluation:
         plain: dict[str, Any] = {"mode": self.mode, "sequences": self.sequences} if self.mode else {}
         plain |= self.first.plain() | {self.headline.name: self.headline.value}
         plain |= {name: report.plain() for name, report in list(self.outputs.items())[1:]}
-        plain |= {name: evaluation.plain() for name, evaluation in self.masks.items()}
+        plain |= self.masks
         for extra in (self.per_word, self.cache, self.dynamic):
             plain |= asdict(extra) if extra else {}
         if self.dynamic and not self.per_word:
@@ -296,3 +307,17 @@ class Evaluation:
             clauses.append(f"{name} ({'; '.join(report.clauses(None))})")
         clauses += [f"{name} ({evaluation.summary()})" for name, evaluation in self.masks.items()]
         return "; ".join(clauses)
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class EvaluationReport(Evaluation):
+    """This is what `nnlm eval` prints and `Model.evaluate` returns."""
+
+    data: str | None  # its path, or None for data in memory
+
+    def plain(self) -> dict[str, Any]:
+        return {"data": self.data} | super().plain()
+
+    def summary(self) -> str:
+        return f"{self.data or 'the data'}: {super().summary()}"

@@ -9,6 +9,8 @@ from pytest import approx
 from runs import ONE_CORE, evaluate, into_closed_pipe, nnlm, train
 from series import LENGTHS, NARX, integers, noise, simulate_narx, write_corpus, write_series
 
+from nnlm import InputError, load
+
 pytestmark = pytest.mark.usefixtures("project")
 
 KEYS = ["z", "with, comma", "é", "a"]
@@ -98,3 +100,22 @@ def test_predicting_into_a_closed_pipe_is_quiet(trained):
         "device: cpu, 1 thread\n",
         141,
     )
+
+
+def test_python_writes_the_file_that_the_command_does(trained):
+    model = load("run", device="cpu", threads=1)
+    model.write_predictions("test.txt", "python.csv", probabilities=True)
+    printed = nnlm("predict", "run", "test.txt", "-o", "-", "--probabilities", *ONE_CORE).stdout
+    assert Path("python.csv").read_text("utf-8") == printed
+    _, *rows = csv.reader(io.StringIO(printed))
+    arrays = np.concatenate(model.predict("test.txt", probabilities=True))
+    assert np.array([row[2:] for row in rows], float) == approx(arrays)
+    assert arrays.sum(1) == approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("output", ["run/best.h5", "test.txt"])
+def test_python_replaces_neither_the_model_nor_the_data(trained, output):
+    before = Path(output).read_bytes()
+    with pytest.raises(InputError, match="is also an input"):
+        load("run", device="cpu", threads=1).write_predictions("test.txt", output)
+    assert Path(output).read_bytes() == before

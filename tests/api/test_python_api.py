@@ -85,7 +85,7 @@ def test_predicting_from_arrays():
         (lambda model: setattr(model, "parameters", [1, 2]), "has 26 parameters"),
         (lambda model: model.predict("train.h5", output="outptu"), "did you mean 'output'"),
         (lambda model: model.predict({"features": [1.0, 2.0]}), "give an array"),
-        (lambda model: model.predict("train.h5", warmup=1), "closed-loop"),
+        (lambda model: model.predict("train.h5", warmup=1), "`warmup` needs `closed_loop`"),
         (lambda model: model.evaluate(), "no validation data"),
     ],
 )

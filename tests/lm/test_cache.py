@@ -70,11 +70,15 @@ def test_a_very_sharp_cache_stays_finite():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--cache-weight=0.5"], "give --cache"),
-        (["--cache=0"], "from 1 to"),
+        (["--cache-weight=0.5"], "--cache-weight needs --cache"),
+        (["--cache=0"], "1 or more"),
+        (["--cache=100001"], "from 1 to"),
         (["--cache=9", "--cache-weight=1"], "below 1"),
         (["--cache=9", "--cache-sharpness=-1"], "from 0 to"),
-        (["--cache=9", "--cache-weight=0.5", "--cache-fit=held.txt"], "leave those out"),
+        (
+            ["--cache=9", "--cache-weight=0.5", "--cache-fit=held.txt"],
+            "--cache-fit and --cache-weight cannot be combined",
+        ),
         (["--cache=9", "--ngram=lm.arpa"], "give one of them"),
     ],
 )

@@ -85,8 +85,11 @@ def test_fitting_reads_only_the_start_of_a_long_text(monkeypatch):
 
 @pytest.mark.parametrize("options", [["--dynamic-fit=held.txt"], ["--cache=5", "--cache-fit=held.txt"]])
 def test_a_missing_text_is_named_before_anything_is_fitted(options):
-    logged = nnlm("eval", "run", "missing.txt", *options, code=2).stderr
-    assert "missing.txt does not exist" in logged and len(logged.splitlines()) == 1
+    logged = nnlm("eval", "run", "missing.txt", *options, *ONE_CORE, code=2).stderr
+    assert logged.splitlines() == [
+        "device: cpu, 1 thread",
+        "nnlm: error: missing.txt does not exist; check the path",
+    ]
 
 
 def test_divergence_is_reported():
@@ -100,11 +103,15 @@ def test_divergence_is_reported():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--dynamic-rate=0.1"], "give --dynamic"),
+        (["--dynamic-rate=0.1"], "--dynamic-rate needs --dynamic"),
         (["--dynamic", "--dynamic-rate=2"], "from 0 to 1"),
         (["--dynamic", "--dynamic-decay=1.5"], "from 0 to 1"),
-        (["--dynamic", "--dynamic-segment=0"], "from 1 to"),
-        (["--dynamic-decay=0", "--dynamic-fit=held.txt"], "leave those out"),
+        (["--dynamic", "--dynamic-segment=0"], "1 or more"),
+        (["--dynamic", "--dynamic-segment=1001"], "from 1 to"),
+        (
+            ["--dynamic-decay=0", "--dynamic-fit=held.txt"],
+            "--dynamic-fit and --dynamic-decay cannot be combined",
+        ),
         (["--dynamic-fit=held.txt", "--ngram=lm.arpa"], "give one of them"),
     ],
 )

@@ -114,8 +114,8 @@ class Request:
     def is_given(self, name: str) -> bool:
         """Whether the field differs from its default."""
         value, default = getattr(self, name), self.__dataclass_fields__[name].default
-        if default is MISSING:
-            return True
+        if default is MISSING or default is None:
+            return value is not default
         return bool(value) if default == () else value is not default and value != default
 
     def __post_init__(self) -> None:

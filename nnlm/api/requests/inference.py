@@ -2,11 +2,171 @@
 
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias, final, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, final, get_args
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Number, Option, Request, Switch
+from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
+from nnlm.api.requests.shared import ErrorOptions, NgramOptions, SpeechOptions
 from nnlm.errors import InputError, option
 from nnlm.outputs import choose_format
+
+if TYPE_CHECKING:
+    from nnlm.api.opening import Data
+    from nnlm.lm.cache import Cache
+    from nnlm.lm.dynamic import Dynamic
+
+_DATA = File(metavar="DATA...", many=True, objects=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions(SpeechOptions):
+    """These say how a model is run over a corpus."""
+
+    batch_size: Annotated[int | None, Count("Lanes; streamed data is always read on one.")] = None
+    chunk_size: Annotated[int | None, Count("Frames a lane at a time.")] = None
+    closed_loop: Annotated[bool, Switch("Feed predictions back in place of past targets.")] = False
+    warmup: Annotated[
+        int | None,
+        Count(
+            "Close the loop after N frames; by default, once the delay lines are full.",
+            least=0,
+            most=2**30,
+            needs=["closed_loop"],
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions(Request):
+    """These ask for a continuous cache. `Cache` checks their ranges."""
+
+    cache: Annotated[
+        "int | Cache | None",
+        Count("Also give the perplexity with a cache of N states.", objects=True, excludes=["ngram"]),
+    ] = None
+    cache_weight: Annotated[
+        float | None, Number("Its share of each probability; by default 0.1.", needs=["cache"])
+    ] = None
+    cache_sharpness: Annotated[
+        float | None, Number("How much it favours similar states; by default 10.", needs=["cache"])
+    ] = None
+    cache_fit: Annotated[
+        "Data | None",
+        File(
+            "Fit those two on this held-out text.",
+            "TEXT",
+            objects=True,
+            needs=["cache"],
+            excludes=["cache_weight", "cache_sharpness"],
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicOptions(Request):
+    """These ask for dynamic evaluation. `Dynamic` checks their ranges."""
+
+    dynamic: Annotated[
+        "bool | Dynamic | None",
+        Switch("Also give the perplexity of a model that learns as it reads.", objects=True),
+    ] = None
+    dynamic_rate: Annotated[float | None, Number("Its learning rate; by default 5e-5.")] = None
+    dynamic_decay: Annotated[
+        float | None, Number("The share of what it has learned that a token undoes; by default 3e-4.")
+    ] = None
+    dynamic_segment: Annotated[int | None, Count("Tokens between updates; by default 10.")] = None
+    dynamic_fit: Annotated[
+        "Data | None",
+        File(
+            "Fit the rate and decay on this held-out text.",
+            "TEXT",
+            objects=True,
+            excludes=["dynamic_rate", "dynamic_decay"],
+        ),
+    ] = None
+
+
+@final
+@dataclass(frozen=True)
+class EvaluateRequest(SweepOptions, ErrorOptions, NgramOptions, CacheOptions, DynamicOptions):
+    """Measure a model on a corpus, text or speech; without DATA, on the run's validation set.
+
+    Perplexity is exactly normalized and counts one </s> a sentence. Log-probabilities are natural logs.
+    The batch and chunk size change speed and memory, never the result.
+
+    Examples:
+      nnlm eval exp/ptb ptb.test.txt --json
+      nnlm eval exp/ctc data/test/wav.scp --references data/test/text
+    """
+
+    data: Annotated["Data | None", File(metavar="[DATA]...", many=True, objects=True)] = None
+    _: KW_ONLY
+    references: Annotated[Names, File("The targets of recordings or Kaldi features.", many=True)] = ()
+    folder_labels: Annotated[bool, Switch("A recording's class is its folder's name.")] = False
+    mode: Annotated[
+        Literal["unordered", "streamed"] | None,
+        Choice("By default, as in training.", of=("unordered", "streamed")),
+    ] = None
+    oov_penalty: Annotated[float, Number("Take this natural log off each OOV, as score does.")] = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.dynamic and self.dynamic_fit is None:
+            for name in filter(self.is_given, ("dynamic_rate", "dynamic_decay", "dynamic_segment")):
+                raise InputError(f"{option(name)} needs {option('dynamic', True)}")
+        elif self.ngram:
+            raise InputError(
+                f"{option('ngram')} and {option('dynamic')} cannot be combined; give one of them"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionOptions(SweepOptions):
+    """These hold for predictions in arrays and in files alike."""
+
+    probabilities: Annotated[bool, Switch("Give posteriors, not their logs (hdf5, csv, tsv).")] = False
+    input_rate: Annotated[bool, Switch("Repeat a subsampling model's frames, to one an input frame.")] = False
+
+
+@final
+@dataclass(frozen=True)
+class PredictArraysRequest(PredictionOptions):
+    """Return one of a model's outputs as arrays."""
+
+    data: Annotated["Data", _DATA]
+    _: KW_ONLY
+    output: Annotated[str | None, Option("Which output, if not the first.")] = None
+
+
+@final
+@dataclass(frozen=True)
+class PredictRequest(PredictionOptions):
+    """Write a model's outputs for a corpus, recordings or Kaldi features.
+
+    Speech is any input of `prepare audio` or `prepare kaldi`, or several.
+
+    The formats:
+      hdf5, csv, tsv  each frame's values in the targets' units, or its natural-log posteriors
+      text            `key words`: a transcript, an utterance's label, or each frame's best class
+      ark             log-posteriors less log priors, as Kaldi's decoders take them
+
+    Examples:
+      nnlm predict exp/narx test.h5 --closed-loop -o forecast.csv
+      nnlm predict exp/ctc recordings/ -o - --format text
+      nnlm predict exp/dfsmn feats.scp --input-rate -o ark:- | latgen-faster-mapped MDL FST ark:- ark:lat
+    """
+
+    data: Annotated["Data", _DATA]
+    output: Annotated[
+        Name, File("A file, - for standard output, or ark:FILE as in Kaldi.", "OUT", flags=["-o", "--output"])
+    ]
+    _: KW_ONLY
+    format: Annotated[
+        Literal["ark", "csv", "hdf5", "text", "tsv"] | None,
+        Choice("By default, OUT's suffix.", of=("ark", "csv", "hdf5", "text", "tsv")),
+    ] = None
+    layer: Annotated[str | None, Option("For text and ark: which output, if not the first.", "NAME")] = None
+    prior_scale: Annotated[float, Number("For ark; 0 gives log-posteriors.", least=0)] = 1
+    prior_floor: Annotated[float, Number("For ark: rarer classes are suppressed.", least=0, most=1)] = 1e-6
 
 
 @final
@@ -26,6 +186,11 @@ class GenerateRequest(Request):
     top_k: Annotated[int | None, Count("Draw from the K likeliest symbols.", "K")] = None
     top_p: Annotated[float, Number("Draw from the likeliest symbols that together reach P.", "P")] = 1
     max_tokens: Annotated[int, Count("Cut a sentence after N symbols.")] = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"{option('top_p')} is {self.top_p:g}; give a number above 0, up to 1")
 
 
 ExportFormat: TypeAlias = Literal["onnx", "safetensors", "sherpa", "sherpa-ctc", "sherpa-online", "word2vec"]

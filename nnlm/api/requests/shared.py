@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from nnlm.api.requests.base import Choice, Count, File, Name, Number, Option, Request, Switch
 
 if TYPE_CHECKING:
+    from nnlm.api.opening import Data
     from nnlm.lm.ngram import Ngram
 
 
@@ -58,8 +59,14 @@ class NgramOptions(Request):
         Number("Its share of each probability; by default 0.5.", least=0, most=1, needs=["ngram"]),
     ] = None
     ngram_fit: Annotated[
-        Name | None,
-        File("Fit that weight on this held-out text.", "TEXT", needs=["ngram"], excludes=["ngram_weight"]),
+        "Data | None",
+        File(
+            "Fit that weight on this held-out text.",
+            "TEXT",
+            objects=True,
+            needs=["ngram"],
+            excludes=["ngram_weight"],
+        ),
     ] = None
     ngram_unk: Annotated[
         str | None, Option("How the n-gram spells a literal <unk>.", "WORD", needs=["ngram"])
