@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
-from runs import evaluate, nnlm, refusal
+from runs import evaluate, nnlm, refusal, snapshot
 
-from nnlm import build
+from nnlm import InputError, build, load
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -104,3 +104,45 @@ def test_what_does_not_fit_is_refused():
     assert "language model" in refusal("export", "model.h5", "lm.onnx", "--format", "sherpa")
     assert "--layer" in refusal("export", "model.h5", "model.onnx", "--layer", "a")
     assert "--sherpa" in refusal("export", "model.h5", "words.vec", "--sherpa", "--format", "word2vec")
+
+
+@pytest.mark.parametrize(("name", "logged"), [("m.vec", 0), ("m.safetensors", 0), ("m.onnx", 1)])
+def test_python_writes_the_commands_bytes_and_the_command_logs_no_device(name, logged):
+    saved()
+    result = nnlm("export", "model.h5", name)
+    assert (result.stdout, len(result.stderr.splitlines())) == ("", logged)
+    report = load("model.h5", device="cpu").export(f"python-{name}")
+    assert (report.output, report.tokens) == (f"python-{name}", None)
+    assert (report.difference is not None) == (report["format"] == "onnx") == name.endswith("onnx")
+    # Safetensors' header lists its keys in any order.
+    assert sorted(Path(report.output).read_bytes()) == sorted(Path(name).read_bytes())
+
+
+def test_python_exports_the_current_parameters_from_any_device(device, monkeypatch):
+    saved()
+    monkeypatch.setattr("nnlm.api.model.open_device", lambda *_: device)
+    model = load("model.h5", dtype="float64")
+    model.parameters = np.random.default_rng(1).normal(0, 0.4, len(model.parameters))
+    assert model.export("m.bin", format="onnx").difference < 1e-4
+    session = onnxruntime.InferenceSession("m.bin")
+    state = {each.name: np.zeros((1, *each.shape[1:]), np.float32) for each in session.get_inputs()[1:]}
+    tokens = ["</s>", "a", "b"]
+    found = session.run(None, {"tokens": [[model.vocabulary.index(each) for each in tokens]]} | state)[0]
+    np.testing.assert_allclose(found[0], model.step(tokens)[0], atol=1e-4)
+
+
+def test_python_refuses_by_keyword_and_replaces_no_input():
+    built = saved()
+    built.save("own.safetensors")
+    loaded, before = load("own.safetensors", device="cpu"), snapshot()
+    for model, name, options, message in [
+        (loaded, "own.safetensors", {}, "also an input"),
+        (built, "train.txt", {}, "also an input"),
+        (built, "m.vec", {"int8": True}, "`int8` is for ONNX"),
+        (built, "m.onnx", {"chunk_size": 3}, "give `format='sherpa-ctc'`"),
+        (built, "m.onnx", {"format": "tflite"}, "give one of: onnx"),
+        (built, "m.bin", {}, "or give `format`"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            model.export(name, **options)
+    assert snapshot() == before

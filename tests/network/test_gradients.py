@@ -4,32 +4,14 @@ import numpy as np
 import pytest
 from case_data import chunks, recordings
 from cases import CASES, REAL_CASES, WHOLE_CASES, chunks_of, every_case, for_cases
-from network_rig import Rig, assert_close, check_against_oracle, random_parameters
+from network_rig import Rig, assert_close, check_against_oracle, check_finite_differences, random_parameters
 
 from nnlm.layers.buffers import Span
 
 
 @every_case
 def test_gradients_match_finite_differences(cpu, case):
-    """Along a random direction in each parameter, with the carried history and the random draws fixed."""
-    parameters = random_parameters(cpu, case)
-    rig, weights, rng = Rig(parameters), parameters.read(), np.random.default_rng(2)
-
-    def loss(name, change):
-        parameters.write(weights | {name: weights[name] + change})
-        return sum(losses.sum() for losses in rig.losses().values())
-
-    for step, chunk in enumerate(chunks_of(case)):
-        rig.load(chunk, step)
-        rig.forward()
-        rig.backward()
-        for name, gradient in rig.gradients.take().items():
-            direction = rng.standard_normal(gradient.shape)
-            slope = (loss(name, 1e-6 * direction) - loss(name, -1e-6 * direction)) / 2e-6
-            assert_close({name: np.vdot(gradient, direction)}, {name: slope}, 1e-6)
-        parameters.write(weights)
-        rig.forward()
-        rig.carry()
+    check_finite_differences(random_parameters(cpu, case), chunks_of(case))
 
 
 @every_case

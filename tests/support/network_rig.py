@@ -103,6 +103,27 @@ class Rig:
         return drawn
 
 
+def check_finite_differences(parameters, data):
+    """Along a random direction in each parameter, with the carried history and the random draws fixed."""
+    rig, weights, rng = Rig(parameters), parameters.read(), np.random.default_rng(2)
+
+    def loss(name, change):
+        parameters.write(weights | {name: weights[name] + change})
+        return sum(losses.sum() for losses in rig.losses().values())
+
+    for step, chunk in enumerate(data):
+        rig.load(chunk, step)
+        rig.forward()
+        rig.backward()
+        for name, gradient in rig.gradients.take().items():
+            direction = rng.standard_normal(gradient.shape)
+            slope = (loss(name, 1e-6 * direction) - loss(name, -1e-6 * direction)) / 2e-6
+            assert_close({name: np.vdot(gradient, direction)}, {name: slope}, 1e-6)
+        parameters.write(weights)
+        rig.forward()
+        rig.carry()
+
+
 def check_against_oracle(parameters, data, error_clip=None, input_errors=False):
     """Losses, the weights' gradients and perhaps the inputs'. Returns the weights'."""
     graph, shape = parameters.graph, max(chunk.mask.shape for chunk in data)
