@@ -11,7 +11,16 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.detector import Detector as Detector
     from nnlm.api.model import Model as Model
     from nnlm.api.model import load as load
+    from nnlm.api.preparing import init as init
+    from nnlm.api.preparing import prepare_audio as prepare_audio
+    from nnlm.api.preparing import prepare_kaldi as prepare_kaldi
+    from nnlm.api.preparing import prepare_table as prepare_table
+    from nnlm.api.preparing import prepare_text as prepare_text
     from nnlm.api.training import build as build
+    from nnlm.api.training import info as info
+    from nnlm.api.training import plot as plot
+    from nnlm.api.training import run_training as run_training
+    from nnlm.api.training import schema as schema
     from nnlm.api.training import train as train
     from nnlm.detection.events import Event as Event
     from nnlm.export.job import ExportReport as ExportReport
@@ -25,7 +34,8 @@ _MODULES = {
     "api.decoder": ["Decoder"],
     "api.detector": ["Detector"],
     "api.model": ["Model", "load"],
-    "api.training": ["build", "train"],
+    "api.preparing": ["init", "prepare_audio", "prepare_kaldi", "prepare_table", "prepare_text"],
+    "api.training": ["build", "info", "plot", "run_training", "schema", "train"],
     "detection.events": ["Event"],
     "export.job": ["ExportReport"],
     "lm.cache": ["Cache"],

@@ -180,7 +180,8 @@ def _open_target(path: Path, allow_pipes: bool) -> AbstractContextManager[IO[byt
     if _is_command(path):
         if not allow_pipes:
             raise InputError(
-                f"{str(path)!r} is a shell command; use `-o - | COMMAND`, or predict's --allow-pipes"
+                f"{str(path)!r} is a shell command; write to - and pipe that into it, "
+                f"or give predict's {option('allow_pipes')}"
             )
         return _command_input(str(path)[1:])
     if is_stdout(path):

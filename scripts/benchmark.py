@@ -22,7 +22,7 @@ from bench.remote import NNLM, TORCH, Remote, medians
 from bench.workloads import WORKLOADS
 
 from nnlm.backend.cpu.device import available_cores
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 PATH = click.Path(exists=True, path_type=Path)
@@ -147,7 +147,7 @@ def report(name, options, lines):
 
 def follow(name, options):
     valid, curves = options.folder / "valid.h5", []
-    prepare_text([options.curve], valid)
+    write_text_corpus([options.curve], valid)
     arguments = options.workload(name), options.corpus(name), options.device, options.threads
     for kind in (NNLM, TORCH):
         with Remote(kind, *arguments) as trainer:

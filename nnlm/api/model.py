@@ -57,6 +57,8 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 
 if TYPE_CHECKING:  # it brings in every reader of data, which scoring does not need
     from nnlm.api.opening import Data
+    from nnlm.api.training import TrainingReport
+    from nnlm.lm.dynamic import DynamicEvaluator
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +111,7 @@ class Model:
         self._progress, self._threads = checkpoint.progress, threads
         self._parameters = checkpoint.place(ops)
         self.runtime = Runtime(self._parameters)
+        self.training_report: TrainingReport | None = None  # of the run, if `nnlm.train` returned this
         self._scorers: dict[tuple[bool, int | None], Scorer] = {}
 
     @property

@@ -13,10 +13,10 @@ from nnlm.api.requests.shared import SpeechOptions
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.data.source import Arrays, is_corpus, open_data
-from nnlm.data.speech.audio import prepare_audio
+from nnlm.data.speech.audio import write_audio_corpus
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features
-from nnlm.data.speech.kaldi import prepare_kaldi
+from nnlm.data.speech.kaldi import write_feature_corpus
 from nnlm.data.speech.sources import SourceKind, SpeechSource, check_one_stdin, open_sources
 from nnlm.data.speech.targets import Targets
 from nnlm.data.text.transcript_units import TranscriptUnits
@@ -102,7 +102,7 @@ class Opener:
             targets = self._targets(sources)
             prepared = folder / "features.h5"
             if frontend and sources[0].kind.is_audio:
-                summary = prepare_audio(
+                summary = write_audio_corpus(
                     sources,
                     prepared,
                     Frontend.model_validate_json(frontend),
@@ -115,7 +115,7 @@ class Opener:
                 )
             else:
                 self._refuse_recording_options()
-                summary = prepare_kaldi(
+                summary = write_feature_corpus(
                     sources,
                     prepared,
                     targets=targets,

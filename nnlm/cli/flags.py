@@ -21,7 +21,7 @@ R = TypeVar("R", bound=Request)
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)  # the readers give better messages
 _TYPES: dict[type[Option], Any] = {File: _PATH, Count: int, Number: float}
-_OTHER_FLAGS = {"normalized": "--unnormalized", "settings": "--set"}
+_OTHER_FLAGS = {"normalized": "--unnormalized", "settings": "--set", "streams": "--stream"}
 
 
 def flag(name: str, value: object = None) -> str:
@@ -86,7 +86,8 @@ def command(
 
     The switches add those arguments of `Shell`. `defaults` are those that differ from Python's.
     """
-    options = [*request.options(), *(DeviceOptions.options() if device else ())]
+    fields = [(field, kind) for field, kind in request.options() if not kind.python_only]
+    options = [*fields, *(DeviceOptions.options() if device else ())]
     parameters = [_parameter(field, kind, defaults.get(field.name, field.default)) for field, kind in options]
     if checkpoint:
         parameters.insert(0, click.Argument(["checkpoint"], type=_PATH))
@@ -98,7 +99,7 @@ def command(
 
     def make(run: Callable[[R, Shell], None]) -> click.Command:
         def callback(**values: Any) -> None:
-            own = {field.name: values.pop(field.name) for field, _ in request.options()}
+            own = {field.name: values.pop(field.name) for field, _ in fields}
             if device:
                 DeviceOptions(device=values["device"], threads=values["threads"])  # checks them
             run(request(**own), Shell(**values))

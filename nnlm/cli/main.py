@@ -14,14 +14,9 @@ from nnlm.cli import (
     decode,
     detect,
     inference,
-    info,
-    init,
-    plot,
-    prepare,
     rescore,
-    schema,
     score,
-    train,
+    training,
 )
 from nnlm.cli.flags import flag
 from nnlm.cli.streams import discard, logging_to_stderr, prepare_streams, say
@@ -75,9 +70,9 @@ def main() -> None:
 
 
 for _command in (
-    init.init,
-    prepare.prepare,
-    train.train,
+    training.init,
+    training.prepare,
+    training.train,
     inference.eval_,
     score.score,
     rescore.rescore,
@@ -86,9 +81,9 @@ for _command in (
     decode.decode,
     align.align,
     detect.detect,
-    info.info,
-    plot.plot,
+    training.info,
+    training.plot,
     inference.export,
-    schema.schema,
+    training.schema,
 ):
     main.add_command(_command)

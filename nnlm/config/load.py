@@ -1,20 +1,22 @@
-"""From a config file and --set options to a checked Config, or to one message about the first mistake."""
+"""From a config and its overrides to a checked Config, or to one message about the first mistake."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
-from nnlm.errors import InputError, suggest
+from nnlm.errors import InputError, option, suggest
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, saved_config
 from nnlm.hdf5 import read_hdf5, reading
+from nnlm.settings import Settings
 
 _PATH_KEY = re.compile(
     r"model|output|(training\.)?init_from|"
@@ -28,7 +30,7 @@ Keys = tuple[str | int, ...]
 RUN_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
 
 
-def is_path_key(dotted: str) -> bool:
+def _is_path_key(dotted: str) -> bool:
     return bool(_PATH_KEY.fullmatch(dotted))
 
 
@@ -38,7 +40,7 @@ def _given(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any,
         return
     for last in section if isinstance(section, dict) else range(len(section)):
         value, key = section[last], ".".join((*keys, str(last)))
-        if type(value) in (str, int) and value != "" and is_path_key(key):
+        if type(value) in (str, int) and value != "" and _is_path_key(key):
             yield key, section, last
         yield from _given(value, (*keys, str(last)))
 
@@ -52,7 +54,7 @@ def _absolute(path: Path) -> str:
     return os.path.realpath(path)
 
 
-def anchor_paths(data: dict[str, Any], folder: Path) -> None:
+def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     for key, section, last in _given(data):
         name = str(section[last])
         if "\0" in name:
@@ -60,7 +62,7 @@ def anchor_paths(data: dict[str, Any], folder: Path) -> None:
         section[last] = _absolute(folder / os.path.expanduser(name))  # noqa: PTH111
 
 
-def move_paths(data: dict[str, Any], folder: Path) -> None:
+def _move_paths(data: dict[str, Any], folder: Path) -> None:
     """The output is now `folder`. Files that are gone are looked for where the same move would put them."""
     former = data["output"]
     for _, section, last in _given(data):
@@ -70,14 +72,14 @@ def move_paths(data: dict[str, Any], folder: Path) -> None:
     data["output"] = str(folder)
 
 
-def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
-    """Returns the keys, with list indices counted from the start."""
+def _assign(data: Any, keys: Keys, value: Any, place: str) -> Keys:
+    """Set a nested key. Returns the keys, with list indices counted from the start."""
     found: list[str | int] = []
     for key in keys:
         if isinstance(data, list) and isinstance(key, int) and -len(data) <= key < len(data):
             key %= len(data)
         elif not isinstance(data, dict):
-            raise InputError(f"--set {option}: '{dotted(found)}' has no '{key}'")
+            raise InputError(f"{place}: '{dotted(found)}' has no '{key}'")
         elif data.get(key) is None:
             data[key] = {}
         elif key in ("optimizer", "schedule", "clip", "units") and isinstance(data[key], str):
@@ -93,7 +95,7 @@ def _assign(data: Any, keys: Keys, value: Any, option: str) -> Keys:
 def _is_path(key: str, text: str) -> bool:
     """Whether an option's value is taken as it is typed, and not as YAML."""
     is_list = key.startswith("data.") and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text)  # noqa: PTH110
-    return is_path_key(key) and text not in ("", "null") and not text.startswith("{") and not is_list
+    return _is_path_key(key) and text not in ("", "null") and not text.startswith("{") and not is_list
 
 
 def dotted(keys: Sequence[str | int]) -> str:
@@ -190,13 +192,64 @@ def _has_moved(path: Path, output: Any) -> bool:
     return bool(output == os.path.realpath(former))  # any other is the user's own edit
 
 
-def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = None) -> Config:
-    """`settings` are KEY=VALUE, with dotted keys and YAML values. All paths come out absolute."""
-    document = read_yaml(path)
+def _as_yaml_values(value: Any) -> Any:
+    """Copy Python's values into those that YAML would give: dictionaries, lists, text and plain numbers."""
+    if isinstance(value, Settings):
+        return value.plain()
+    if isinstance(value, Mapping):
+        return {key: _as_yaml_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
+        return list(map(_as_yaml_values, value))
+    if isinstance(value, np.floating):
+        return float(str(value))  # so that a float32's 0.1 stays 0.1
+    if isinstance(value, np.generic | np.ndarray):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _keys(name: str) -> Keys:
+    return tuple(int(key) if re.fullmatch(r"-?\d+", key) else key for key in re.findall(r"[^.\[\]]+", name))
+
+
+def _changes(settings: Sequence[str] | Mapping[str, object]) -> Iterator[tuple[Keys, Any, str]]:
+    """Each setting's keys, its value, and how a message names it."""
+    for setting in settings:
+        if isinstance(settings, Mapping):
+            keys, value = _keys(str(setting)), _as_yaml_values(settings[setting])
+            place = option("settings", {setting: value})
+        else:
+            name, equals, text = setting.partition("=")
+            keys, place = _keys(name) if equals else (), option("settings", setting)
+            value = text if not keys or _is_path(dotted(keys), text) else parse_yaml(text, place).data
+        if not keys:
+            raise InputError(f"{place}: write KEY=VALUE, as in training.epochs=3")
+        yield keys, value, place
+
+
+def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
+    """A file's relative paths count from its folder, and a dictionary's from the working folder."""
+    if isinstance(source, Mapping):
+        document = Document("", _as_yaml_values(source), None)
+        _anchor_paths(document.data, Path.cwd())
+        return document
+    document = read_yaml(path := Path(source))
+    _anchor_paths(document.data, path.parent)
+    if _has_moved(real := Path(os.path.realpath(path)), document.data.get("output")):
+        _move_paths(document.data, real.parent)
+    return document
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    settings: Sequence[str] | Mapping[str, object] = (),
+    output: Path | None = None,
+) -> Config:
+    """Check a config file or a dictionary. All paths come out absolute.
+
+    `settings` have dotted keys, and are a mapping or else KEY=VALUE with YAML values.
+    """
+    document = _read(source)
     data: dict[str, Any] = document.data
-    anchor_paths(data, path.parent)
-    if _has_moved(real := Path(os.path.realpath(path)), data.get("output")):
-        move_paths(data, real.parent)
     files: list[tuple[Keys, Document]] = [((), document)]
     options: list[tuple[Keys, str]] = []
 
@@ -208,20 +261,14 @@ def load_config(path: Path, settings: Sequence[str] = (), output: Path | None = 
             options.clear()  # any so far only named this file
 
     # A model file is read only once it is known to be the one meant, and before keys inside it are set.
-    for option in sorted(settings, key=lambda option: not option.startswith("model=")):
-        name, equals, text = option.partition("=")
-        keys = tuple(
-            int(key) if re.fullmatch(r"-?\d+", key) else key for key in re.findall(r"[^.\[\]]+", name)
-        )
-        if not equals or not keys:
-            raise InputError(f"--set {option}: write KEY=VALUE, as in --set training.epochs=3")
-        if name != "model":
+    for keys, value, place in sorted(_changes(settings), key=lambda change: change[0] != ("model",)):
+        if keys != ("model",):
             include_model()
-        value = text if _is_path(dotted(keys), text) else parse_yaml(text, f"--set {option}").data
-        options.append((_assign(data, keys, value, option), f"--set {option}"))
+        options.append((_assign(data, keys, value, place), place))
     include_model()
-    data["output"] = str(output) if output else data.get("output") or f"exp/{path.stem}"
-    anchor_paths(data, Path.cwd())
+    name = Path(document.source).stem or "config"
+    data["output"] = str(output) if output else data.get("output") or f"exp/{name}"
+    _anchor_paths(data, Path.cwd())
     if isinstance(data.get("training"), dict) and "init_from" in data["training"]:
         data["init_from"] = data["training"].pop("init_from")
     if isinstance(data.get("init_from"), str):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
@@ -61,6 +61,8 @@ def open_data(
             yield corpus
         return
     with scratch_folder() as folder:
-        prepare_text(paths, Path(folder, "text.h5"), rule or VocabularyRule(), {}, units, rule is not None)
+        write_text_corpus(
+            paths, Path(folder, "text.h5"), rule or VocabularyRule(), {}, units, rule is not None
+        )
         with Corpus(Path(folder, "text.h5")) as corpus:
             yield corpus

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.schema import FEATURES, MASKS, TARGETS, TOKENS, WEIGHTS
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.text.prepare import check_paths
-from nnlm.errors import InputError, suggest
+from nnlm.errors import InputError, option, suggest
+from nnlm.formats.kaldi_tables import uncompressed
 from nnlm.formats.table import Block, Table
 from nnlm.formats.table_layout import Dialect, is_missing, plain
 from nnlm.formats.text import STDIN
+from nnlm.report import Report
 
 _RESERVED = (*MASKS, TOKENS, "oov", "keys")
 
@@ -24,10 +26,10 @@ _RESERVED = (*MASKS, TOKENS, "oov", "keys")
 class Selection:
     """Columns by role, each a header name, a position from 1 or a range such as 2-5."""
 
-    streams: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    sequence: str | None = None
-    split: str | None = None
-    labels: bool = False  # whether `targets` holds class names
+    streams: Mapping[str, Sequence[str]]
+    sequence: str | None
+    split: str | None
+    labels: bool  # whether `targets` holds class names
 
     def wanted(self) -> list[str]:
         single = [item for item in (self.sequence, self.split) if item]
@@ -35,23 +37,21 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class TableSummary:
+class TableCorpusReport(Report):
+    output: Path
     sequences: int
     frames: int
     streams: dict[str, str]  # a few words on each
 
-    def __str__(self) -> str:
+    def summary(self) -> str:
         streams = "; ".join(f"{name}: {content}" for name, content in self.streams.items())
         noun = "sequence" if self.sequences == 1 else "sequences"
-        return f"{self.sequences:,} {noun}, {self.frames:,} frames; {streams}"
+        return f"{self.output}: {self.sequences:,} {noun}, {self.frames:,} frames; {streams}"
 
 
-def prepare_table(
-    inputs: Sequence[Path],
-    output: Path,
-    selection: Selection,
-    dialect: Dialect = Dialect(),  # noqa: B008 (it is frozen)
-) -> TableSummary:
+def write_table_corpus(
+    inputs: Sequence[Path], output: Path, selection: Selection, dialect: Dialect
+) -> TableCorpusReport:
     """Without a stream `features` in the selection, the columns that it does not name become that stream."""
     check_paths(inputs, output)
     for name in selection.streams:
@@ -60,13 +60,11 @@ def prepare_table(
                 f"a stream can't be called '{name}'; use letters, digits and _, "
                 f"and none of: {', '.join(_RESERVED)}"
             )
-    if selection.labels and TARGETS not in selection.streams:
-        raise InputError("--labels needs a column of class names; give it with --targets")
     with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
         builder = _Builder(writer, spool, selection)
         for path, key in zip(inputs, _file_keys(inputs), strict=True):
             builder.add(Table(path, dialect, selection.wanted()), key)
-        return builder.finish()
+        return builder.finish(output)
 
 
 class _Builder:
@@ -91,9 +89,9 @@ class _Builder:
     def add(self, table: Table, file_key: str) -> None:
         chosen = self._selection
         streams = self._choose_columns(table)
-        label = _one_column(table, streams.pop(TARGETS), "--labels") if chosen.labels else None
-        sequence = _one_column(table, table.find(chosen.sequence), "--sequence") if chosen.sequence else None
-        split = _one_column(table, table.find(chosen.split), "--split") if chosen.split else None
+        label = _one_column(table, streams.pop(TARGETS), "labels") if chosen.labels else None
+        sequence = _one_column(table, table.find(chosen.sequence), "sequence") if chosen.sequence else None
+        split = _one_column(table, table.find(chosen.split), "split") if chosen.split else None
         self._open_streams(table, streams)
         numeric = [column for columns in streams.values() for column in columns]
         for index, block in enumerate(table.blocks(numeric, label)):
@@ -121,15 +119,15 @@ class _Builder:
             self._sequences += len(starts)
             self._blocks += 1
 
-    def finish(self) -> TableSummary:
+    def finish(self, output: Path) -> TableCorpusReport:
         if self._selection.labels:
             if not self._classes:
-                raise InputError("the column of --targets has no class names; give another")
+                raise InputError(f"the column of {option('targets')} has no class names; give another")
             self._streams[TARGETS] = self._writer.add_stream(TARGETS, np.int32, None, list(self._classes))
             self._contents[TARGETS] = f"{len(self._classes):,} classes"
         masks = {index: MASKS[index] for index in np.flatnonzero(self._mask_frames)}
         if self._selection.split and not masks:
-            raise InputError(f"the column of --split is empty; fill it with: {', '.join(MASKS)}")
+            raise InputError(f"the column of {option('split')} is empty; fill it with: {', '.join(MASKS)}")
         for index, name in masks.items():
             self._streams[name] = self._writer.add_stream(name, np.uint8)
             self._contents[name] = f"{self._mask_frames[index]:,} frames"
@@ -140,7 +138,7 @@ class _Builder:
                 self._streams[name].append((mask_ids == index).view(np.uint8), ends)
         for stream in self._streams.values():
             stream.append(np.empty(0))  # ends the last sequence
-        return TableSummary(self._sequences, self._frames, self._contents)
+        return TableCorpusReport(output, self._sequences, self._frames, self._contents)
 
     def _spooled(self) -> Iterator[list[NDArray[np.integer]]]:
         """Each block's sequence ends, class ids and mask ids."""
@@ -160,7 +158,9 @@ class _Builder:
                 rest = [column for column in rest if table.header[column]]
             streams = {FEATURES: self._in_first_order(table, rest), **streams}
         if not any(streams.values()):
-            raise InputError(f"{table.name}: no column is left to store; give --features or --targets")
+            raise InputError(
+                f"{table.name}: no column is left to store; give {option('features')} or {option('targets')}"
+            )
         return streams
 
     def _in_first_order(self, table: Table, columns: list[int]) -> list[int]:
@@ -172,7 +172,7 @@ class _Builder:
         if sorted(names) != sorted(first) or len(set(names)) < len(names):
             raise InputError(
                 f"{table.name}: its features would be {_listing(names)}, but the first file's are "
-                f"{_listing(first)}; choose them with --features"
+                f"{_listing(first)}; choose them with {option('features')}"
             )
         by_name = dict(zip(names, columns, strict=True))
         return [by_name[name] for name in first]
@@ -233,9 +233,9 @@ def _refuse_gaps(
         raise table.error(block.lines[row], columns[index], cause)
 
 
-def _one_column(table: Table, columns: Sequence[int], option: str) -> int:
+def _one_column(table: Table, columns: Sequence[int], field: str) -> int:
     if len(columns) != 1:
-        raise InputError(f"{table.name}: {option} reads one column, not {len(columns)}; name only one")
+        raise InputError(f"{table.name}: {option(field)} reads one column, not {len(columns)}; name only one")
     return columns[0]
 
 
@@ -249,7 +249,6 @@ def _listing(names: Sequence[str]) -> str:
 
 def _file_keys(inputs: Sequence[Path]) -> list[str]:
     """The files' stems or, if those do not tell them apart, their paths."""
-    unpacked = [path.with_suffix("") if path.suffix.lower() in (".gz", ".xz") else path for path in inputs]
-    stems = ["stdin" if str(path) == STDIN else path.stem for path in unpacked]
+    stems = ["stdin" if str(path) == STDIN else uncompressed(path).stem for path in inputs]
     keys = stems if len(set(stems)) == len(stems) else map(str, inputs)
     return [key.encode(errors="replace").decode() for key in keys]  # a path need not be UTF-8

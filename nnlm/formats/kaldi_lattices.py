@@ -11,7 +11,7 @@ from typing import IO, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.ark import read_exactly, read_key
 from nnlm.formats.ark_writer import Destination
 from nnlm.formats.kaldi_tables import READ_ERRORS, read_table
@@ -77,7 +77,9 @@ def read_lattice(
         raise _unreadable(where, error) from None
     ids, labels = np.unique(np.append(NO_WORD, arcs.label), return_inverse=True)
     if missing := [number for number in ids.tolist() if number and number not in words]:
-        raise InputError(f"{where}: word {missing[0]} is not in --words; give the decoding graph's words.txt")
+        raise InputError(
+            f"{where}: word {missing[0]} is not in {option('words')}; give the decoding graph's words.txt"
+        )
     spellings = ["", *(words[number] for number in ids[1:].tolist())]
     return Lattice(key, where, start, arcs._replace(label=labels[1:]), spellings)
 
@@ -193,7 +195,7 @@ class LatticeWriter:
         for label in np.setdiff1d(lattice.arcs.label, NO_WORD).tolist():
             word = lattice.words[label]
             if word not in self.ids and not self._numbers_words:
-                raise InputError(f"{lattice.where}: {word!r:.100} is not in --words; add it there")
+                raise InputError(f"{lattice.where}: {word!r:.100} is not in {option('words')}; add it there")
             ids[label] = self.ids.setdefault(word, len(self.ids))
         arcs = lattice.arcs._replace(label=ids[lattice.arcs.label], alignment=_alignments(lattice))
         key = lattice.key.encode()
@@ -210,7 +212,8 @@ def _alignments(lattice: Lattice) -> NDArray[np.object_]:
     frames = np.fromiter(map(len, given), np.int64) // len(_FRAME) if has_ids else given
     if frames.sum(dtype=float) > max(_MOST_FRAMES, _MOST_FRAMES_AN_ARC * len(frames)):
         raise InputError(
-            f"{lattice.where}: its arcs last {frames.mean():,.0f} frames on average, and --write-lattices "
+            f"{lattice.where}: its arcs last {frames.mean():,.0f} frames on average, "
+            f"and {option('write_lattices')} "
             f"takes {_MOST_FRAMES_AN_ARC:,}; check that its times are in seconds, or set its tscale="
         )
     if has_ids:
@@ -258,7 +261,8 @@ def open_lattices(destination: Destination, words: Mapping[int, str] | None) -> 
         check_suffix(destination.path, "Kaldi's lattices in binary", ".ark")
     if words is None and is_stream(destination.path):
         raise InputError(
-            "Kaldi's lattices hold word ids, and a stream has no place for their table; give --words"
+            "Kaldi's lattices hold word ids, and a stream has no place for their table; "
+            f"give {option('words')}"
         )
     with ExitStack() as stack:  # the archive is finished first, so that no scp points into nothing
         script = stack.enter_context(open_output(destination.script)) if destination.script else None

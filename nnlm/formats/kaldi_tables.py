@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.files import open_bytes
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN, display_name, read_lines
@@ -75,7 +75,8 @@ def is_command(location: str) -> bool:
 def check_command(location: str, where: str, allow_pipes: bool) -> None:
     if is_command(location) and not allow_pipes:
         raise InputError(
-            f"{where}: {location!r:.200} is a shell command; give --allow-pipes if you trust its source"
+            f"{where}: {location!r:.200} is a shell command; "
+            f"give {option('allow_pipes')} if you trust its source"
         )
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_lattices import FST_MARK, read_archive, read_lattice
 from nnlm.formats.kaldi_tables import (
     READ_ERRORS,
@@ -106,7 +106,9 @@ def _read_source(path: Path, words: Mapping[int, str] | None) -> Iterator[Lattic
             raise InputError(f"{path}: its name is the utterance's id, so must be one word; rename it")
         yield read_slf(path, key)
     elif words is None:
-        raise InputError(f"{path}: a Kaldi lattice holds word ids; give their table with --words words.txt")
+        raise InputError(
+            f"{path}: a Kaldi lattice holds word ids; give their table with {option('words', 'words.txt')}"
+        )
     elif kind == "scp":
         yield from _read_script(Path(location), words)
     else:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import read_lines
 
@@ -52,7 +52,7 @@ def read_manifest(
     if header and (unread := [column for column in header.columns if column in _TIME_COLUMNS]):
         raise InputError(
             f"{name} has a column '{unread[0]}', but each row of a table is a whole recording; "
-            "remove the column, or give parts of recordings as JSON lines or with --segments"
+            f"remove the column, or give parts of recordings as JSON lines or with {option('segments')}"
         )
     for number, line in enumerate(itertools.chain(first_lines, lines), 1):
         if not line.strip(" \t,;") or (header and number <= header.line):

@@ -12,7 +12,7 @@ from typing import cast, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.text import STDIN, as_one_word, display_name
 from nnlm.outputs import note_input
 
@@ -71,7 +71,7 @@ def read_pcm(path: Path, should_stop: Callable[[], object] = bool) -> Iterator[N
         head += block[: _HEAD_BYTES - len(head)]
         if kind := _HEADERS.get(head[:4]) or _HEADERS.get(head[4:]):
             raise InputError(
-                f"{name} starts with a {kind} header, but --sample-rate is for raw samples; "
+                f"{name} starts with a {kind} header, but {option('sample_rate')} is for raw samples; "
                 "leave it out, or have the recorder write raw ones, as with `arecord -t raw`"
             )
         yield decoder.decode(block)

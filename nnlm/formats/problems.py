@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 
 SHOWN = 10
 
@@ -40,7 +40,9 @@ class Problems:
 
     def stop_if_fatal(self) -> None:
         if self.fatal:
-            raise InputError(f"{self._listing()}\nMend the input, or give --skip-bad to leave these out")
+            raise InputError(
+                f"{self._listing()}\nFix the input, or give {option('skip_bad', True)} to leave these out"
+            )
 
     def finish(self, kept: int) -> None:
         self.stop_if_fatal()

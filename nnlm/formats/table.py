@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.errors import InputError, suggest
+from nnlm.errors import InputError, option, suggest
 from nnlm.formats.table_layout import (
     COMMENT,
     Dialect,
@@ -100,9 +100,12 @@ class Table:
         if found:
             cause = f"columns {found[0] + 1} and {found[1] + 1} are both called '{item}'; give the number"
         elif span:
-            cause = f"there is no column {item}; count upwards from 1 to {self.width}, or give --separator"
+            cause = (
+                f"there is no column {item}; count upwards from 1 to {self.width}, "
+                f"or give {option('separator')}"
+            )
         elif not self.header:
-            cause = f"there is no header to find '{item}' in; give column numbers, or --separator"
+            cause = f"there is no header to find '{item}' in; give column numbers, or {option('separator')}"
         else:
             cause = f"there is no column '{item}'; {suggest(item, filter(None, map(plain, self.header)))}"
         raise InputError(f"{self.name}: {cause}")
@@ -142,7 +145,7 @@ class Table:
             if is_number(cell):
                 cause = (
                     f"does not have the decimal mark '{self._decimal}'; "
-                    "use one mark in a file, or give --decimal"
+                    f"use one mark in a file, or give {option('decimal')}"
                 )
             else:
                 cause = (
@@ -168,7 +171,7 @@ class Table:
                         line,
                         column,
                         f"{cell.strip()!r} may have decimals or thousands; "
-                        "name the decimal mark, with --decimal . or --decimal ,",
+                        f"name the decimal mark, with {option('decimal', '.')} or {option('decimal', ',')}",
                     )
         if doubt:
             raise doubt
@@ -229,7 +232,7 @@ class Table:
             advice = "quote cells that hold the separator"
         cause = (
             f"{len(trimmed(cells))} cells, but the table has {self.width} columns; {advice}, "
-            f"or give --separator if it is not {self._layout.separator!r}"
+            f"or give {option('separator')} if it is not {self._layout.separator!r}"
         )
         raise self.error(line, None, cause)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 
 MISSING = frozenset(["", "na", "nan", "n/a", "#n/a"])
 NOT_A_NUMBER = math.inf  # no cell may be infinite, so this can stand for a bad one
@@ -140,7 +140,7 @@ def find_layout(
             if not dialect.decimal:
                 raise InputError(
                     f"{where}, line {line}: {head[line - 1].strip()!r} may be one number or several; "
-                    f"give --separator '{separator}' for several, or --decimal for one"
+                    f"give {option('separator')} '{separator}' for several, or {option('decimal')} for one"
                 )
             separator = SEPARATORS[0]
             header = _find_header(readings[separator])

@@ -11,11 +11,11 @@ import struct
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ UNSPACED_SCRIPT = re.compile(
 END_ID, UNKNOWN_ID, START_ID, BREAK_ID = range(4)
 _RESERVED = [END.encode(), UNKNOWN.encode(), START.encode(), b"\0"]
 
-HEAD_BYTES = 256  # as much of a file's start as is looked at
+_HEAD_BYTES = 256  # as much of a file's start as is looked at
 
 # How a file starts, and what it then is.
 _NOT_TEXT = (
@@ -50,6 +50,27 @@ _NOT_TEXT = (
     (rb"\x1f\x8b", "compressed with gzip; end its name in .gz, or pipe it through zcat"),
     (rb"\xfd7zXZ", "compressed with xz; end its name in .xz, or pipe it through xzcat"),
 )
+
+
+@final
+class Sentences:
+    """Strings that are read as the lines of a file would be. A line break inside one only separates words."""
+
+    def __init__(self, sentences: Iterable[str]) -> None:
+        self._sentences = iter(sentences)
+
+    def __str__(self) -> str:
+        return "the list of sentences"
+
+    def read1(self, size: int) -> bytes:
+        lines = []
+        for sentence in self._sentences:
+            if not isinstance(sentence, str):
+                raise InputError(f"{self} holds {sentence!r:.60}; give each sentence as one string")
+            lines.append(sentence.replace("\n", " ").replace("\r", " ") + "\n")
+            if (size := size - len(lines[-1])) <= 0:
+                break
+        return "".join(lines).encode(errors="surrogatepass")
 
 
 def split_words(line: str) -> list[str]:
@@ -67,18 +88,18 @@ def without_markers(words: list[str]) -> list[str]:
     return words[:-1] if words[-1:] == [END] else words
 
 
-def display_name(path: Path) -> str:
+def display_name(path: Path | Sentences) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
-def read_blocks(path: Path) -> Iterator[bytes]:
+def read_blocks(path: Path | Sentences) -> Iterator[bytes]:
     """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
     name, line, unfinished, head = display_name(path), 1, "", b""
     # Bad bytes pass as surrogates, so that _encode can say on which line they are.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
-    with _open_binary(path) as file:
+    with nullcontext(path) if isinstance(path, Sentences) else _open_binary(path) as file:
         for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
-            head += arrived[: HEAD_BYTES - len(head)]
+            head += arrived[: _HEAD_BYTES - len(head)]
             fresh = decoder.decode(arrived, final=not arrived)
             text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
             cut = max(map(text.rfind, string.whitespace)) + 1
@@ -124,7 +145,7 @@ class WordNumbering:
     def words(self) -> list[str]:
         return [word.decode() for word in self._ids]
 
-    def read(self, path: Path) -> Iterator[NDArray[np.int32]]:
+    def read(self, path: Path | Sentences) -> Iterator[NDArray[np.int32]]:
         """Blocks of ids, with BREAK_ID after each sentence. Blank lines and lines' own markers are gone."""
         after_break = True
         for ids in self._read_without_markers(path):
@@ -138,7 +159,7 @@ class WordNumbering:
         found = itemgetter(*words, *_RESERVED[:2])(self._ids)
         return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)[:-2]
 
-    def _read_without_markers(self, path: Path) -> Iterator[NDArray[np.int32]]:
+    def _read_without_markers(self, path: Path | Sentences) -> Iterator[NDArray[np.int32]]:
         ids = np.full(2, BREAK_ID, np.int32)
         # An id is judged by its neighbours, so the last of a block waits for the next block.
         for block in itertools.chain(read_blocks(path), [b"\n\n"]):

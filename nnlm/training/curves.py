@@ -108,12 +108,12 @@ def draw(runs: Mapping[str, Metrics], by: str, metric: str | None) -> Any:
     return figure
 
 
-def plot(runs: Sequence[Path], output: Path, by: str, metric: str | None) -> None:
+def draw_runs(runs: Sequence[Path], by: str, metric: str | None) -> Any:
     """A run that has not validated, as when it diverged at once, is left out."""
     found = {str(run): read_metrics(run) for run in runs}
     if not any(found.values()):
         raise InputError(f"{metrics_path(runs[0])} is empty; wait until the run has finished an epoch")
-    save(draw(found, by, metric), output)
+    return draw(found, by, metric)
 
 
 def save(figure: Any, output: Path) -> None:

@@ -18,7 +18,7 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
 from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.data.source import is_corpus, open_data
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule, read_symbols
 from nnlm.errors import InputError
@@ -269,8 +269,8 @@ class Datasets:
             return target
         staged = self._stage(target, previous is None, stack)
         rule = replace(rule, unknown=self._unknown or rule.unknown)
-        summary = prepare_text([text], staged, rule, {"source": source}, units, judged)
-        log.debug("%s: %s", text, summary)
+        report = write_text_corpus([text], staged, rule, {"source": source}, units, judged)
+        log.debug("%s became %s", text, report.summary())
         return staged
 
     def _stage(self, target: Path, is_foreign: bool, stack: ExitStack) -> Path:

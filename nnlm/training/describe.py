@@ -1,64 +1,175 @@
 """What `nnlm info` says about a config, a corpus or a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, final
+
+import numpy as np
 
 from nnlm.config.load import load_config
 from nnlm.config.run import Config
-from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.data.source import is_corpus
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.tensor_file import is_tensor_file
 from nnlm.network.checkpoint import is_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.model_files import load_model
+from nnlm.report import Report
 from nnlm.training.datasets import config_graph
 from nnlm.training.source_model import load_source
 
+_PROGRESS = "step", "epoch", "best"
 
-def describe(path: Path, settings: Sequence[str] = ()) -> dict[str, Any]:
-    is_model = path.is_dir() or is_tensor_file(path)
-    if not is_model and not is_corpus(path):
-        config = load_config(path, settings)
-        return {"kind": "config"} | _model(config, config_graph(config, load_source(config)))
+
+class StreamInfo(NamedTuple):
+    frames: int
+    longest_sequence: int
+    width: int | None  # None for one integer a frame
+    columns: list[str] | None
+    vocabulary_size: int | None
+
+
+class LayerInfo(NamedTuple):
+    name: str
+    type: str
+    inputs: list[str]  # `from`, in the config and in JSON
+    width: int
+    parameters: int
+    shapes: dict[str, list[int]]
+    multiply_adds_per_frame: int
+    loop: int | None  # from 1
+
+
+@final
+@dataclass(frozen=True)
+class CorpusInfo(Report):
+    kind: Literal["corpus"]
+    sequences: int
+    streams: dict[str, StreamInfo]
+    attributes: dict[str, str]
+
+    def plain(self) -> dict[str, Any]:
+        return super().plain() | {"streams": {name: each._asdict() for name, each in self.streams.items()}}
+
+    def summary(self) -> str:
+        return "\n".join(_lines(self))
+
+
+@final
+@dataclass(frozen=True)
+class ModelInfo(Report):
+    """The model of a config or of a checkpoint. Only a checkpoint has `step`, `epoch` and `best`."""
+
+    kind: Literal["config", "checkpoint"]
+    step: int | None
+    epoch: float | None
+    best: float | None
+    mode: str
+    vocabulary_size: int | None
+    units: str | None
+    unknown_word: str | None
+    parameters: int
+    multiply_adds_per_frame: int
+    latency_frames: int | Literal["whole sequence"]
+    loops: list[list[str]]
+    layers: list[LayerInfo]
+
+    def plain(self) -> dict[str, Any]:
+        keys = ["from" if name == "inputs" else name for name in LayerInfo._fields]
+        facts = super().plain() | {"layers": [dict(zip(keys, each, strict=True)) for each in self.layers]}
+        return {key: value for key, value in facts.items() if self.kind != "config" or key not in _PROGRESS}
+
+    def summary(self) -> str:
+        facts = {key: value for key, value in self.items() if key not in ("loops", "layers")}
+        loops = [f"loop {number}: {', '.join(loop)}" for number, loop in enumerate(self.loops, 1)]
+        return "\n".join([*_lines(facts), *loops, "", *_table(self.layers)])
+
+
+def describe(
+    source: Path | Mapping[str, Any], settings: Sequence[str] | Mapping[str, object]
+) -> ModelInfo | CorpusInfo:
+    if isinstance(source, Mapping) or not (_is_model(source) or is_corpus(source)):
+        config = load_config(source, settings)
+        return _model_info("config", config, config_graph(config, load_source(config)), {})
     if settings:
-        raise InputError(f"--set changes a config, which {path} is not")
-    if is_model or is_checkpoint(path):
-        checkpoint = load_model(path)
-        progress = {key: checkpoint.progress.get(key) for key in ("step", "epoch", "best")}
-        return {"kind": "checkpoint"} | progress | _model(checkpoint.config, checkpoint.graph)
-    with Corpus(path) as corpus:
-        return {"kind": "corpus"} | corpus.describe()
+        raise InputError(f"{option('settings')} changes a config, which {source} is not")
+    if _is_model(source) or is_checkpoint(source):
+        checkpoint = load_model(source)
+        return _model_info("checkpoint", checkpoint.config, checkpoint.graph, checkpoint.progress)
+    with Corpus(source) as corpus:
+        streams = {name: _stream_info(stream) for name, stream in corpus.streams.items()}
+        return CorpusInfo("corpus", corpus.sequences, streams, corpus.attributes)
 
 
-def _model(config: Config, graph: Graph) -> dict[str, Any]:
+def _is_model(path: Path) -> bool:
+    return path.is_dir() or is_tensor_file(path)
+
+
+def _stream_info(stream: Stream) -> StreamInfo:
+    longest = int(np.diff(stream.offsets).max(initial=0))
+    size = None if stream.vocabulary is None else len(stream.vocabulary)
+    return StreamInfo(stream.frames, longest, stream.width, stream.columns, size)
+
+
+def _model_info(
+    kind: Literal["config", "checkpoint"], config: Config, graph: Graph, progress: Mapping[str, Any]
+) -> ModelInfo:
     loops = [stage.names for stage in graph.stages if stage.loop]
     layers = [
-        {
-            "name": name,
-            "type": node.layer.type,
-            "from": list(map(str, node.written)),
-            "width": node.width,
-            "parameters": sum(
+        LayerInfo(
+            name,
+            node.layer.type,
+            inputs=list(map(str, node.written)),
+            width=node.width,
+            parameters=sum(
                 graph.parameters[p].size for p in node.parameters.values() if graph.owners[p] is node
             ),
-            "shapes": {role: list(graph.parameters[p].shape) for role, p in node.parameters.items()},
-            "multiply_adds_per_frame": node.layer.multiply_adds(graph.sizing(node)),
-            "loop": next((number for number, loop in enumerate(loops, 1) if name in loop), None),
-        }
+            shapes={role: list(graph.parameters[p].shape) for role, p in node.parameters.items()},
+            multiply_adds_per_frame=node.layer.multiply_adds(graph.sizing(node)),
+            loop=next((number for number, loop in enumerate(loops, 1) if name in loop), None),
+        )
         for name, node in graph.nodes.items()
         if not node.implied_by
     ]
-    return {
-        "mode": config.training.mode,
-        "vocabulary_size": graph.schema[TOKENS].width if TOKENS in graph.schema else None,
-        "units": graph.schema[TOKENS].units.kind if TOKENS in graph.schema else None,
-        "unknown_word": graph.schema[TOKENS].units.unknown if TOKENS in graph.schema else None,
-        "parameters": graph.parameter_count,
-        "multiply_adds_per_frame": graph.multiply_adds,
-        "latency_frames": "whole sequence" if graph.latency is None else graph.latency,
-        "loops": [[name for name in loop if not graph.nodes[name].implied_by] for loop in loops],
-        "layers": layers,
-    }
+    tokens = graph.schema.get(TOKENS)
+    step, epoch, best = map(progress.get, _PROGRESS)
+    return ModelInfo(
+        kind,
+        step,
+        epoch,
+        best,
+        mode=config.training.mode,
+        vocabulary_size=tokens.width if tokens else None,
+        units=tokens.units.kind if tokens else None,
+        unknown_word=tokens.units.unknown if tokens else None,
+        parameters=graph.parameter_count,
+        multiply_adds_per_frame=graph.multiply_adds,
+        latency_frames="whole sequence" if graph.latency is None else graph.latency,
+        loops=[[name for name in loop if not graph.nodes[name].implied_by] for loop in loops],
+        layers=layers,
+    )
+
+
+def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in facts.items():
+        if isinstance(value, dict):
+            yield from (f"{indent}{key}:", *_lines(value, indent + "  ")) if value else ()
+        elif value is not None:
+            yield f"{indent}{key}: {value:,}" if type(value) is int else f"{indent}{key}: {value}"
+
+
+def _table(layers: Sequence[LayerInfo]) -> Iterator[str]:
+    rows = [["layer", "type", "from", "width", "parameters", "multiply-adds", "loop", "shapes"]]
+    for layer in layers:
+        numbers = [f"{number:,}" for number in (layer.width, layer.parameters, layer.multiply_adds_per_frame)]
+        shapes = ", ".join(f"{role} {'x'.join(map(str, shape))}" for role, shape in layer.shapes.items())
+        rows.append(
+            [layer.name, layer.type, ", ".join(layer.inputs), *numbers, str(layer.loop or ""), shapes]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.rjust(widths[i]) if 2 < i < 7 else cell.ljust(widths[i]) for i, cell in enumerate(row)]
+        yield "  ".join(cells).rstrip()

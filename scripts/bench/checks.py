@@ -23,7 +23,7 @@ from bench.workloads import CONFIGS, WORKLOADS, Workload, write_words
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 from nnlm.training.curves import read_metrics
 from nnlm.training.datasets import training_graph
 from nnlm.training.profile import profile as step_profile
@@ -75,7 +75,9 @@ def prepare(options):
 
     def turn():
         begun = time.perf_counter()
-        return [prepare_text([text], options.folder / "prepared.h5").words / (time.perf_counter() - begun)]
+        return [
+            write_text_corpus([text], options.folder / "prepared.h5").words / (time.perf_counter() - begun)
+        ]
 
     yield f"{medians(options.rounds, turn)[0]:,.0f} words/s"
 

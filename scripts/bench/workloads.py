@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlm.config.load import load_config
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 
 OWN_CONFIGS = Path(__file__).resolve().parent / "configs"
 CONFIGS = OWN_CONFIGS.parents[2] / "configs"
@@ -53,7 +53,7 @@ class Workload:
         if self.words is None:
             write_utterances(path)
         elif text and self.words == 10_000:
-            prepare_text([text], path)
+            write_text_corpus([text], path)
         else:
             write_words(path, self.words)
         return path

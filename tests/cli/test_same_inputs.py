@@ -63,8 +63,8 @@ KINDS_FOR = {
     ("rescore", "tune"): ["nbest", "lattices"],
     ("rescore", "words"): ["word ids"],
 }
-ONE_FORM = {"sentencepiece", "pieces"}
-ONE_READER = {("prepare table", "inputs"), ("train", "path"), ("plot", "runs")}
+ONE_FORM = {"sentencepiece"}
+ONE_READER = {("prepare table", "inputs"), ("train", "config"), ("plot", "runs")}
 
 PLAIN = {
     "model": "run",

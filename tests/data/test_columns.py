@@ -21,7 +21,7 @@ def prepare(output, order=range(6), names=NAMES):
 
 
 @pytest.fixture(autouse=True)
-def _trained():
+def _trained(project):
     write_series(ELMAN)
     prepare("train.h5")
     train(epochs=1)

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
+from nnlm import info
 from nnlm.data.batching.examples import TextExamples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.writer import CorpusWriter
@@ -50,7 +51,8 @@ def test_what_is_written_is_read(tmp_path):
         assert corpus.streams["features"].offsets.tolist() == [0, 2, 2, 5]
         np.testing.assert_array_equal(*corpus.streams["features"].blocks(), features, strict=True)
         assert corpus.streams["targets"].take(np.array([1, 0])).tolist() == [-1, 1]
-        assert json.loads(json.dumps(corpus.describe())) == {
+        assert json.loads(json.dumps(info(tmp_path / "c.h5"))) == {
+            "kind": "corpus",
             "sequences": 3,
             "attributes": {"source": "é"},
             "streams": {

@@ -6,7 +6,7 @@ import pytest
 from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.examples import TextExamples
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.text.prepare import prepare_text
+from nnlm.data.text.prepare import write_text_corpus
 from nnlm.data.text.vocabulary import Vocabulary
 
 # Buffers small enough that a small corpus already fills them all.
@@ -25,7 +25,7 @@ def peak_bytes(folder, words, mode, line_end):
     (folder / "in.txt").write_text((" ".join(map(str, range(100))) + line_end) * (words // 100))
     tracemalloc.start()
     try:
-        prepare_text([folder / "in.txt"], folder / "out.h5")
+        write_text_corpus([folder / "in.txt"], folder / "out.h5")
         with Corpus(folder / "out.h5") as corpus:
             corpus.digest()
             examples = TextExamples(corpus, Vocabulary(corpus.streams["tokens"].vocabulary))

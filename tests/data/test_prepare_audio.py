@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from speech_rig import invoke, prepared, refusal
 
 from nnlm.data.speech import extraction
-from nnlm.data.speech.audio import prepare_audio
+from nnlm.data.speech.audio import write_audio_corpus
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
 
@@ -252,7 +252,7 @@ def test_bad_recordings_are_named_at_once_or_skipped():
         ("--frame-length 0.025 --frame-shift 0.01", "milliseconds"),
         ("--window kaiser", "povey"),
         ("--units chars", "--transcripts"),
-        ("--labels x --transcripts x", "only one"),
+        ("--labels x --transcripts x", "--labels and --transcripts cannot be combined"),
     ],
 )
 def test_unusable_options_are_refused(options, said):
@@ -295,7 +295,7 @@ def test_memory_does_not_grow_with_a_recording(monkeypatch):
         record("a.wav", noise(4000 * seconds), 4000)
         tracemalloc.start()
         try:
-            prepare_audio(
+            write_audio_corpus(
                 [SpeechSource(SourceKind.RECORDING, "a.wav", "a.wav")],
                 Path("out.h5"),
                 Frontend(sample_rate=2000, mel_bins=20),

@@ -8,9 +8,10 @@ import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
-from nnlm.cli.prepare import prepare
+from nnlm.cli.flags import flag
+from nnlm.cli.training import prepare
 from nnlm.data.corpus.reader import Corpus
-from nnlm.errors import InputError
+from nnlm.errors import InputError, spelling_options
 from nnlm.formats import table
 
 NAN = np.nan
@@ -28,7 +29,8 @@ def run(tmp_path, monkeypatch):
             if name != "-":
                 (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         arguments = ["table", *files, "-o", "out.h5", *options.split()]
-        result = CliRunner().invoke(prepare, arguments, input=stdin, catch_exceptions=False)
+        with spelling_options(flag):
+            result = CliRunner().invoke(prepare, arguments, input=stdin, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         with Corpus(tmp_path / "out.h5") as corpus:
             found = {"keys": corpus.keys()}

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from nnlm.cli.prepare import prepare
+from nnlm.cli.training import prepare
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.text.prepare import TextSummary, prepare_text
+from nnlm.data.text.prepare import TextCorpusReport, write_text_corpus
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.outputs import guarding_inputs
@@ -24,7 +24,7 @@ SENTENCES = [["the", "cat", "sat"], ["the", "café\u00a0noir"], ["the", "<unk>",
 
 def prepared(folder, content, name="in.txt", **rule):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    summary = prepare_text([folder / name], folder / "out.h5", VocabularyRule(**rule))
+    summary = write_text_corpus([folder / name], folder / "out.h5", VocabularyRule(**rule))
     return summary, *read_back(folder / "out.h5")
 
 
@@ -71,7 +71,9 @@ def test_random_text_matches_a_naive_reader(tmp_path, monkeypatch, seed):
     assert sentences == [[word if word in vocabulary else "<unk>" for word in line] for line in expected]
     unseen = [word not in vocabulary for sentence in expected for word in sentence]
     assert oov == (unseen if any(unseen) else None)
-    assert summary == TextSummary(len(expected), len(unseen), len(vocabulary), sum(unseen))
+    assert summary == TextCorpusReport(
+        tmp_path / "out.h5", len(expected), len(unseen), len(vocabulary), sum(unseen)
+    )
 
 
 SAME_TEXT = {
@@ -131,7 +133,7 @@ def test_bad_paths_are_explained(tmp_path, monkeypatch, source, output, message)
     monkeypatch.chdir(tmp_path)
     Path("in.txt").write_text("a b")
     with pytest.raises(InputError, match=message), guarding_inputs():
-        prepare_text([Path(source)], Path(output))
+        write_text_corpus([Path(source)], Path(output))
     assert Path("in.txt").read_text() == "a b"
 
 
@@ -161,5 +163,5 @@ def test_the_command_joins_files_and_standard_input(tmp_path, monkeypatch):
 
 
 def test_the_command_loads_its_libraries_late():
-    code = "import sys, nnlm.cli.prepare; print({'h5py', 'numba', 'numpy'} & set(sys.modules))"
+    code = "import sys, nnlm.cli.training; print({'h5py', 'numba', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

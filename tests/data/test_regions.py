@@ -337,8 +337,10 @@ def test_keys_that_match_nothing_are_refused_even_when_skipping():
 
 
 def test_regions_go_with_no_other_targets():
-    assert "only one of" in refusal("audio in --folder-labels --regions marks")
-    assert "only with --regions" in refusal("audio in --region-label speech")
+    assert "--folder-labels and --regions cannot be combined" in refusal(
+        "audio in --folder-labels --regions marks"
+    )
+    assert "--region-label needs --regions" in refusal("audio in --region-label speech")
 
 
 def test_files_that_may_count_channels_differently_are_refused():

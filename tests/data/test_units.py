@@ -12,7 +12,7 @@ CHARS = UnitSettings(type="chars")
 
 def prepared(folder, lines, units, **rule):
     (folder / "in.txt").write_text("\n".join(lines), "utf-8")
-    summary = preparing.prepare_text(
+    summary = preparing.write_text_corpus(
         [folder / "in.txt"], folder / "out.h5", VocabularyRule(**rule), units=units
     )
     with h5py.File(folder / "out.h5") as file:
@@ -38,4 +38,5 @@ def test_a_corpus_is_split_as_a_line_is_and_loses_nothing(tmp_path, monkeypatch,
 def test_rare_characters_become_unk(tmp_path):
     sentences, _, summary = prepared(tmp_path, ["ab a", "", "b ax"], CHARS, min_count=2)
     assert sentences == [["a", "b", "<space>", "a"], ["b", "<space>", "a", "<unk>"]]
-    assert str(summary) == "2 sentences, 4 words in 8 units, 5 symbols, 1 units (12.50%) replaced by <unk>"
+    expected = "2 sentences, 4 words in 8 units, 5 symbols, 1 units (12.50%) replaced by <unk>"
+    assert summary.summary() == f"{tmp_path / 'out.h5'}: {expected}"

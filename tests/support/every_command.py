@@ -18,6 +18,7 @@ from nnlm.cli.main import main
 GOOD = {
     "checkpoint": "run",
     "path": "config.yaml",
+    "config": "config.yaml",
     "inputs": "train.txt",
     "folder": "new",
     "data": "test.txt",
@@ -42,7 +43,7 @@ TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model
 WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest_folder", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
 LATTICES = {"nbest": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
-FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk"}
+FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label"}
 # What must stand beside an option of `decode`.
 DECODE_NEEDS = {
     "tune": {"tune_ref": "spoken.ref"},

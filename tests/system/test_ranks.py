@@ -45,6 +45,21 @@ def test_two_ranks_mix_corpora_as_one_does():
     assert_same_weights("one", "run")
 
 
+def test_in_python_every_rank_gets_the_trained_model():
+    Path("script.py").write_text(
+        "import json, pathlib, nnlm\n"
+        f"model = nnlm.train('config.yaml', ['training.optimizer={SGD}'], device='cpu', threads=1)\n"
+        "report = model.training_report\n"
+        "found = [report.test.summary(), float(model.parameters.sum())]\n"
+        "pathlib.Path(f'rank{report.rank}.json').write_text(json.dumps(found))\n"
+    )
+    on_two_ranks(program=["script.py"])
+    train("output=one", optimizer=SGD)
+    assert_same_weights("one", "run")
+    assert Path("rank0.json").read_text() == Path("rank1.json").read_text()
+    assert "perplexity" in Path("rank1.json").read_text()
+
+
 def test_two_ranks_give_one_ranks_weights_and_log_once():
     Path("train.txt").write_text(
         "".join(f"w{i % 97} w{i * i % 89} a b\n" for i in range(150))

@@ -41,6 +41,8 @@ class Option:
     needs: Sequence[str] = ()  # the fields without which it would do nothing
     excludes: Sequence[str] = ()
     objects: bool = False  # Python may give an object that is already open, which is not checked here
+    mapping: bool = False  # Python may give a dictionary, which is not checked here
+    python_only: bool = False  # it has no flag
 
     def wanted(self, value: object) -> str | None:
         """What to give in place of this value, if it is wrong."""
@@ -130,6 +132,8 @@ class Request:
 
 
 def _check_value(name: str, kind: Option, given: object) -> None:
+    if kind.mapping and isinstance(given, Mapping):
+        return
     is_list = kind.many and isinstance(given, Sequence) and not isinstance(given, str)
     if kind.many and not is_list and not kind.objects and not isinstance(kind, File):
         raise InputError(f"{option(name)} is {given!r:.60}; give a list")

@@ -26,7 +26,7 @@ from nnlm.data.corpus.schema import (
 )
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import UNKNOWN
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.text import as_one_word
 
 Indices: TypeAlias = NDArray[np.int64]
@@ -256,7 +256,8 @@ class AlignedExamples:
             raise self._error(name, "it holds real numbers, but the model takes integers [frames] here")
         if spec.vocabulary is None and stream.vocabulary is None:
             cause = (
-                f"the training data had ids from 0 to {spec.width - 1}; for more, prepare it with --classes"
+                f"the training data had ids from 0 to {spec.width - 1}; "
+                f"for more, prepare it with {option('classes')}"
             )
             self._check(name, lambda block: (block < -1) | (block >= spec.width), cause)
             return np.append(np.arange(spec.width), -1).astype(np.int32)

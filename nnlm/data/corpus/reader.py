@@ -250,19 +250,6 @@ class Corpus:
                 digest.update(block.astype("<i8" if stream.width is None else "<f8", copy=False).tobytes())
         return digest.hexdigest()
 
-    def describe(self) -> dict[str, Any]:
-        streams = {
-            name: {
-                "frames": stream.frames,
-                "longest_sequence": int(np.diff(stream.offsets).max(initial=0)),
-                "width": stream.width,
-                "columns": stream.columns,
-                "vocabulary_size": None if stream.vocabulary is None else len(stream.vocabulary),
-            }
-            for name, stream in self.streams.items()
-        }
-        return {"sequences": self.sequences, "streams": streams, "attributes": self.attributes}
-
     def _read_attributes(self) -> dict[str, str]:
         attributes = {
             name: _text(value) for name, value in self._file.attrs.items() if not name.endswith(CHECKSUM)

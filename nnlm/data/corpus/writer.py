@@ -35,16 +35,16 @@ class CorpusWriter:
     """A context manager. The corpus appears under its name only once it is complete."""
 
     def __init__(self, path: Path, attributes: Mapping[str, str] = {}) -> None:
-        self._path = path
+        self.path = path
         self._attributes = {**attributes, "version": VERSION}
 
     def __enter__(self) -> Self:
-        check_hdf5_output(self._path)
-        check_suffix(self._path, "a corpus", *HDF5)
-        if stated_format(self._path):
-            raise InputError(f"{self._path} is a model, and would be replaced; give the output another name")
+        check_hdf5_output(self.path)
+        check_suffix(self.path, "a corpus", *HDF5)
+        if stated_format(self.path):
+            raise InputError(f"{self.path} is a model, and would be replaced; give the output another name")
         with ExitStack() as stack:
-            self._file = stack.enter_context(write_hdf5(self._path))
+            self._file = stack.enter_context(write_hdf5(self.path))
             self._file.attrs.update(self._attributes)
             self._stack = stack.pop_all()
         return self

@@ -9,7 +9,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.data.speech.targets import match_keys, plain_files
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.labels import NO_LABEL, common_spellings
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.regions import SCORED, UNSCORED, Region, Segment, read_regions
@@ -111,7 +111,7 @@ class Annotations:
         elif not label:
             raise InputError(
                 f"{region.description} has no label; write one, under the heading 'label' if there is a "
-                "header, or give --region-label"
+                f"header, or give {option('region_label')}"
             )
         return region._replace(label=label)
 
@@ -146,10 +146,12 @@ class Annotations:
                 raise BadUtterance(f"{each.description} lies outside its {length:g} s of audio")
         for earlier, later in pairwise(regions := marked.cut(start, seconds)):
             if earlier.end - later.start > _MAX_OVERLAP:
-                choice = "" if later.channel == earlier.channel else "choose a channel with --channel, or "
+                choice = f"choose a channel with {option('channel')}, or " * (
+                    later.channel != earlier.channel
+                )
                 raise BadUtterance(
                     f"the region at {later.where} overlaps that at {earlier.where}; "
-                    f"{choice}join them with --region-label"
+                    f"{choice}join them with {option('region_label')}"
                 )
         # The last frame of a subsampling model may reach past the end.
         return Marks(regions, unscored.cut(start, seconds + 1))
@@ -163,7 +165,7 @@ class Annotations:
             raise BadUtterance(
                 f"its key names both a recording and the part from {part.start:g} s on, so "
                 f"{regions[0].description} may be timed in either; "
-                "give the part a key of its own with --segments"
+                f"give the part a key of its own with {option('segments')}"
             )
         return False
 

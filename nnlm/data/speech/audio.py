@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.speech.annotations import Annotations, Marks
-from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
+from nnlm.data.speech.builder import Builder, SpeechCorpusReport, build_corpus
 from nnlm.data.speech.extraction import Extent, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry, is_command
 from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.problems import BadUtterance, Problems
@@ -37,7 +37,7 @@ _DONT_CARE = -1
 log = logging.getLogger("nnlm")
 
 
-def prepare_audio(
+def write_audio_corpus(
     sources: Sequence[SpeechSource],
     output: Path,
     frontend: Frontend = Frontend(),  # noqa: B008 (it is frozen)
@@ -49,7 +49,7 @@ def prepare_audio(
     threads: int | None = None,
     channel: int | None = None,
     keep_audio: bool = False,
-) -> SpeechSummary:
+) -> SpeechCorpusReport:
     """Write filterbanks as the stream `features`, which carries the frontend with its sample rate."""
     with build_corpus(sources, output, skip_bad, allow_pipes) as builder:
         found = find_utterances(sources, segments, builder, allow_pipes, channel)
@@ -119,7 +119,7 @@ class _RegionTargets:
         if not self._annotations.has(part) and not self._allow_unmarked:
             raise BadUtterance(
                 f"it is not in {self._annotations.name}; if nothing is heard in it, give the line "
-                f"'{part.key} 0 0 {NO_LABEL}', or prepare it with --allow-unmarked"
+                f"'{part.key} 0 0 {NO_LABEL}', or prepare it with {option('allow_unmarked')}"
             )
         return self._annotations.of(part, extent.seconds, extent.recording_seconds)
 
@@ -135,7 +135,7 @@ class _Rates:
         if self._implied and self._implied < min(rate, WIDEBAND_RATE):
             raise InputError(
                 f"{key!r} has {rate} Hz, and would lose its upper band at the first recording's "
-                f"{self._implied} Hz; choose a rate with --sample-rate"
+                f"{self._implied} Hz; choose a rate with {option('sample_rate')}"
             )
         self._counts[rate] += 1
 
@@ -143,9 +143,10 @@ class _Rates:
         if self._implied and set(self._counts) != {self._implied}:
             counts = ", ".join(f"{count:,} at {rate} Hz" for rate, count in self._counts.most_common())
             log.warning(
-                "the sample rates differ (%s), and all became the first's, %d Hz; choose with --sample-rate",
+                "the sample rates differ (%s), and all became the first's, %d Hz; choose with %s",
                 counts,
                 self._implied,
+                option("sample_rate"),
             )
 
 

@@ -18,12 +18,14 @@ from nnlm.data.speech.targets import Targets, TargetTable
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.regions import Segment
+from nnlm.report import Report
 
 BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
 
 @dataclass(frozen=True)
-class SpeechSummary:
+class SpeechCorpusReport(Report):
+    output: Path
     sequences: int
     frames: int
     width: int
@@ -31,9 +33,12 @@ class SpeechSummary:
     skipped: int
     parts: Sequence[Segment] = field(default=(), repr=False)  # of the recordings, where known
 
-    def __str__(self) -> str:
+    def plain(self) -> dict[str, Any]:
+        return {key: value for key, value in super().plain().items() if key != "parts"}
+
+    def summary(self) -> str:
         utterances = "1 utterance" if self.sequences == 1 else f"{self.sequences:,} utterances"
-        parts = [f"{utterances}, {self.frames:,} frames of {self.width} features"]
+        parts = [f"{self.output}: {utterances}, {self.frames:,} frames of {self.width} features"]
         if self.targets:
             parts.append(self.targets)
         if self.skipped:
@@ -133,7 +138,7 @@ class Builder:
         self._audio = self._audio or self.writer.add_waveforms()
         self._audio.append(() if self.problems.fatal else blocks)
 
-    def finish(self, own_targets: str | None = None) -> SpeechSummary:
+    def finish(self, own_targets: str | None = None) -> SpeechCorpusReport:
         self.end_admission()
         self.problems.finish(len(self._kept))
         for held in self._features, self._frame_labels, self._audio:
@@ -141,7 +146,9 @@ class Builder:
                 held.flush()
         self.writer.append_keys(self._kept)
         targets = self._table.write(self.writer, self._kept) if self._table else own_targets
-        return SpeechSummary(len(self._kept), self._frames, self._width, targets, self.problems.count)
+        return SpeechCorpusReport(
+            self.writer.path, len(self._kept), self._frames, self._width, targets, self.problems.count
+        )
 
 
 @contextmanager

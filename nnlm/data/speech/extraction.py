@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from nnlm.data.speech.frontend import INT16_SCALE, Filterbank
 from nnlm.data.speech.recordings import Utterance
 from nnlm.data.speech.sound import Samples, Sound, open_sound
+from nnlm.errors import option
 from nnlm.formats.kaldi_tables import is_command
 from nnlm.formats.problems import BadUtterance
 
@@ -112,7 +113,9 @@ class _Mixer:
     def check_channels(self) -> None:
         is_audible = self._power_before > self.samples / INT16_SCALE**2
         if is_audible and self._power_after < CANCELLED * self._power_before:
-            raise BadUtterance("its channels cancel out when averaged; choose one, as with --channel 0")
+            raise BadUtterance(
+                f"its channels cancel out when averaged; choose one, as with {option('channel', 0)}"
+            )
 
 
 class Extractor:
@@ -200,7 +203,7 @@ class Extractor:
             resampled = map(partial(_keep, spools.audio), resampled)
         for block in self.filterbank.extract(resampled, self.filterbank.rate, seed):
             if not np.isfinite(block).all():
-                raise BadUtterance("its features overflow; lower --dither")
+                raise BadUtterance(f"its features overflow; lower {option('dither')}")
             spools.features.write(block.tobytes())
             frames += len(block)
         mixer.check_channels()
@@ -223,7 +226,9 @@ class Extractor:
 def _keep(spool: IO[bytes], block: NDArray[np.float32]) -> NDArray[np.float32]:
     """Writes the block in 16 bits, and passes it on."""
     if (peak := np.abs(block).max(initial=0)) > LOUDEST_KEPT:
-        raise BadUtterance(f"a sample is {peak:g}, which --keep-audio would clip; scale it to within ±1")
+        raise BadUtterance(
+            f"a sample is {peak:g}, which {option('keep_audio')} would clip; scale it to within ±1"
+        )
     scaled = np.rint(block.clip(-1, 1) * INT16_SCALE).clip(max=INT16_SCALE - 1)
     spool.write(scaled.astype(np.int16).tobytes())
     return block

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.manifests import with_plain_spaces
 from nnlm.formats.problems import BadUtterance
@@ -87,7 +87,7 @@ class Returnn:
     def __init__(self, file: h5py.File, path: Path, with_targets: bool) -> None:
         stored = _ReturnnStreams(file, path)
         if _is_sparse(file["inputs"]):
-            raise InputError(f"{path} has sparse inputs, not features; give it as --alignments")
+            raise InputError(f"{path} has sparse inputs, not features; give it as {option('alignments')}")
         if "sizes" in stored.numbers:
             raise InputError(
                 f"{path} has 'sizes', so its frames are several axes flattened; write one time axis"

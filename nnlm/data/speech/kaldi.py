@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import StreamWriter
-from nnlm.data.speech.builder import Builder, SpeechSummary, build_corpus
+from nnlm.data.speech.builder import Builder, SpeechCorpusReport, build_corpus
 from nnlm.data.speech.hdf5_layouts import TargetStream, open_layout, returnn_transcripts
 from nnlm.data.speech.sources import SourceKind, SpeechSource
 from nnlm.data.speech.targets import Targets
@@ -22,20 +22,18 @@ from nnlm.hdf5 import read_hdf5, reading
 from nnlm.progress import ProgressBar
 
 
-def prepare_kaldi(
+def write_feature_corpus(
     sources: Sequence[SpeechSource],
     output: Path,
     *,
     targets: Targets | None = None,
     skip_bad: bool = False,
     allow_pipes: bool = False,
-) -> SpeechSummary:
+) -> SpeechCorpusReport:
     """Files of `targets` take the place of those in a RETURNN file."""
     for source in sources:
         if source.kind.is_audio:
             raise InputError(f"{source.name} is audio, not features; use 'nnlm prepare audio'")
-    if targets and targets.folder_labels:
-        raise InputError("--folder-labels goes only with recordings; give --labels")
     if targets and targets.regions:
         raise InputError(f"{targets.regions[0]}: regions of time go only with recordings; give those")
     with_own_targets = targets is not None and not targets.is_given

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
 from nnlm.data.speech.sources import SourceKind, SpeechSource, audio_files
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.ark import list_wav_archive
 from nnlm.formats.kaldi_tables import (
     TableEntry,
@@ -154,7 +154,7 @@ def _segments(path: Path, recordings: Sequence[Utterance], builder: Builder) -> 
     locations: dict[str, list[str]] = {}
     for recording in recordings:
         if not recording.is_whole:
-            raise InputError(f"{recording.where} is a segment already; leave out --segments {path}")
+            raise InputError(f"{recording.where} is a segment already; leave out {option('segments', path)}")
         locations.setdefault(recording.key, []).append(recording.location)
     for entry in read_table(path):
         try:

@@ -18,7 +18,7 @@ from nnlm.data.speech.hdf5_layouts import holds_foreign_features, open_layout
 from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
 from nnlm.data.text.transcript_units import read_recognizer_symbols
 from nnlm.data.text.units import tags_among
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
 from nnlm.formats.ark import read_archive, read_entry, read_matrix
 from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, plain_suffix, read_script
@@ -53,7 +53,7 @@ def read_tokens(path: Path, language: str | None = None) -> SymbolList:
     """`symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
     if plain_suffix(path) != ".json":
         if language:
-            raise InputError(f"{path} holds no languages; leave out --target-lang")
+            raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
         return SymbolList(read_recognizer_symbols(path))
     try:
         ids = _of_language(_read_json(path), language, path)
@@ -81,14 +81,14 @@ def _of_language(vocabulary: dict[str, Any], language: str | None, path: Path) -
     """MMS nests a vocabulary under each language. Which of several made the scores, no file says."""
     if not vocabulary or not all(isinstance(each, dict) for each in vocabulary.values()):
         if language:
-            raise InputError(f"{path} holds no languages; leave out --target-lang")
+            raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
         return vocabulary
     if language is None and len(vocabulary) == 1:
         (language,) = vocabulary
     if language not in vocabulary:
         raise InputError(
             f"{path} holds the symbols of {', '.join(vocabulary):.100}; "
-            "give --target-lang with the language of the scores"
+            f"give {option('target_lang')} with the language of the scores"
         )
     return dict(vocabulary[language])
 
@@ -134,7 +134,9 @@ def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) ->
             )
         with open_sources([path], "features", allow_pipes) as (source,):
             if not source.kind.is_features:
-                raise InputError(f"{source.name} holds no scores; with --tokens, give .npz, ark, scp or HDF5")
+                raise InputError(
+                    f"{source.name} holds no scores; with {option('tokens')}, give .npz, ark, scp or HDF5"
+                )
             if source.kind is SourceKind.FEATURE_HDF5:
                 yield from _hdf5(Path(source.location), problems)
             else:

@@ -18,7 +18,7 @@ from nnlm.data.speech.hdf5_layouts import returnn_alignments
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.data.text.units import UnitKind, UnitSettings
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.ark import read_archive, read_entry, read_integers
 from nnlm.formats.kaldi_tables import (
     TableEntry,
@@ -64,28 +64,13 @@ class Targets:
     def __post_init__(self) -> None:
         if self.are_labels or self.alignments or self.regions:
             self.refuse_transcript_options()
-        if self.units and (self.units == "sentencepiece") != bool(self.sentencepiece):
-            raise InputError("--units sentencepiece takes --sentencepiece MODEL, and other units take none")
-        if (self.classes or self.subsampled) and not self.alignments:
-            raise InputError("--classes and --subsampled describe alignments; give --alignments too")
-        if self.region_label is not None and not self.regions:
-            raise InputError(f"--region-label {self.region_label} goes only with --regions; leave it out")
-        if self.allow_unmarked and not self.regions:
-            raise InputError("--allow-unmarked goes only with --regions; leave it out")
-        if self.region_label is not None and not self.region_label.strip():
-            raise InputError("--region-label is empty; give a word")
-        kinds = self.labels, self.transcripts, self.alignments, self.folder_labels, self.regions
-        if sum(map(bool, kinds)) > 1:
-            raise InputError(
-                "give only one of --labels, --folder-labels, --transcripts, --alignments and --regions"
-            )
 
     def refuse_transcript_options(self) -> None:
-        if self.units:
-            raise InputError("--units says how to split transcripts; give --transcripts, or leave it out")
-        for option, path in {"--vocab": self.vocab, "--sentencepiece": self.sentencepiece}.items():
-            if path:
-                raise InputError(f"{option} {path} is for transcripts; give --transcripts, or leave it out")
+        for name in "units", "vocab", "sentencepiece":
+            if value := getattr(self, name):
+                raise InputError(
+                    f"{option(name, value)} is for transcripts; give {option('transcripts')}, or leave it out"
+                )
 
     @property
     def paths(self) -> Sequence[Path]:
@@ -205,7 +190,7 @@ class TargetTable:
             listed = "none" if count >= total else f"only {1 - count / total:.0%}"
             raise InputError(
                 f"{source} lists {listed} of the symbols of {self._name}: it lacks {commonest}; "
-                "check --units, and the letters' case"
+                f"check {option('units')}, and the letters' case"
             )
         log.warning(
             "%s of %s symbols are not in %s, and became %s: %s",
@@ -226,11 +211,15 @@ class TargetTable:
         if repeated:
             raise BadUtterance("the key is repeated")
         if self._targets.are_labels and len(ids) != 1:
-            raise BadUtterance(f"{len(ids)} labels; write lines of 'key label', or use --transcripts")
+            raise BadUtterance(
+                f"{len(ids)} labels; write lines of 'key label', or prepare it with {option('transcripts')}"
+            )
         if (lowest := ids.min(initial=0)) < -1:
             raise BadUtterance(f"class {lowest} is negative")
         if self._targets.classes and (highest := ids.max(initial=0)) >= self._targets.classes:
-            raise BadUtterance(f"class {highest} is beyond --classes {self._targets.classes}")
+            raise BadUtterance(
+                f"class {highest} is beyond the {self._targets.classes} classes, which count from 0"
+            )
 
     def _encoded(self, entries: Iterable[TableEntry]) -> Iterator[KeyedIds]:
         for entry in entries:

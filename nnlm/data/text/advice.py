@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import final
 
 from nnlm.data.text.units import UNSPACED, Units
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.text import UNKNOWN, UNSPACED_SCRIPT
 
 _OTHER_SPACE = re.compile(r"[^\S\x00-\x7f]|\u200b")
@@ -62,7 +62,7 @@ class Spacing:
         if self.run_together and self.word_length > _LONG_LINE and units.kind == "words":
             raise InputError(
                 f"{source} has hardly any spaces, so whole phrases would be words; "
-                f"segment it, or give the units {UNSPACED} (--units, or data.units in a config)"
+                f"segment it, or give the units {UNSPACED} ({option('units')}, or data.units in a config)"
             )
 
 
@@ -92,4 +92,4 @@ def own_unknown(counts: Mapping[str, int], listed: Sequence[str]) -> str:
 
 
 def name_unknown(word: str) -> str:
-    return f"--unk '{word}', or data.vocabulary.unknown in a config"
+    return f"{option('unk')} '{word}', or data.vocabulary.unknown in a config"

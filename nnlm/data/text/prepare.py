@@ -15,9 +15,19 @@ from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.text.advice import Spacing, own_unknown, refuse_character_list
 from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
-from nnlm.errors import InputError
-from nnlm.formats.text import BREAK_ID, END_ID, START_ID, STDIN, UNKNOWN, WordNumbering, display_name
+from nnlm.errors import InputError, option
+from nnlm.formats.text import (
+    BREAK_ID,
+    END_ID,
+    START_ID,
+    STDIN,
+    UNKNOWN,
+    Sentences,
+    WordNumbering,
+    display_name,
+)
 from nnlm.outputs import check_hdf5_output, note_input
+from nnlm.report import Report
 
 SPOOL_BLOCK_BYTES = 1 << 20
 _FEW_INNER_STARTS = 20  # which may be HTML
@@ -26,7 +36,8 @@ log = logging.getLogger("nnlm")
 
 
 @dataclass(frozen=True)
-class TextSummary:
+class TextCorpusReport(Report):
+    output: Path
     sentences: int
     words: int  # without the `</s>` of each sentence
     vocabulary_size: int
@@ -34,27 +45,30 @@ class TextSummary:
     units: int | None = None  # the characters or pieces that the words were split into
     unknown: str = UNKNOWN
 
-    def __str__(self) -> str:
+    def summary(self) -> str:
         split, kind = (f" in {self.units:,} units", "units") if self.units else ("", "words")
         return (
-            f"{self.sentences:,} sentences, {self.words:,} words{split}, {self.vocabulary_size:,} symbols, "
+            f"{self.output}: {self.sentences:,} sentences, {self.words:,} words{split}, "
+            f"{self.vocabulary_size:,} symbols, "
             f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by {self.unknown}"
         )
 
 
-def prepare_text(
-    inputs: Sequence[Path],
+def write_text_corpus(
+    inputs: Sequence[Path | Sentences],
     output: Path,
     rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
     attributes: Mapping[str, str] = {},
     units: Units | UnitSettings | None = None,
     for_training: bool = True,
-) -> TextSummary:
+) -> TextCorpusReport:
     """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`.
 
     A text `for_training` is refused if it does not suit its units, and may name its own unknown word.
     """
-    check_paths([*inputs, rule.file] if rule.file else inputs, output)
+    if not inputs:
+        raise InputError("there is no text to prepare; give at least one file")
+    check_paths([each for each in (*inputs, rule.file) if isinstance(each, Path)], output)
     listed = read_symbols(rule.file) if rule.file else None
     source = ", ".join(map(display_name, inputs))
     # The spool goes beside the output, because /tmp is often small or held in memory.
@@ -89,7 +103,8 @@ def prepare_text(
         if listed and oov and not counts[~np.isin(final_ids, [-1, vocabulary.end, vocabulary.unknown])].any():
             raise InputError(
                 f"{rule.file} lists none of the text's words (it starts with {listed[0]!r}); "
-                "give one word a line, spelled as in the text, or --units chars for a list of characters"
+                "give one word a line, spelled as in the text, "
+                f"or {option('units', 'chars')} for a list of characters"
             )
         if markers:
             log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
@@ -97,7 +112,7 @@ def prepare_text(
             refuse_character_list(str(rule.file), listed, zip(words, counts.tolist(), strict=True))
         _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
     split = None if units.kind == "words" else int(counts.sum())
-    return TextSummary(sentences, word_count, len(vocabulary), oov, split, units.unknown)
+    return TextCorpusReport(output, sentences, word_count, len(vocabulary), oov, split, units.unknown)
 
 
 def _choose(
@@ -112,8 +127,6 @@ def _choose(
 
 def check_paths(inputs: Sequence[Path], output: Path) -> None:
     """Refuse now what would otherwise fail only after the earlier files have been read."""
-    if not inputs:
-        raise InputError("there is no text to prepare; give at least one file")
     check_hdf5_output(output)
     for path in inputs:
         if str(path) == STDIN:
@@ -125,7 +138,7 @@ def check_paths(inputs: Sequence[Path], output: Path) -> None:
         note_input(path)
 
 
-def _spool_ids(inputs: Sequence[Path], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:
+def _spool_ids(inputs: Sequence[Path | Sentences], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:
     """Write provisional ids. Return the word and the count of each."""
     numbering = WordNumbering()
     counts = np.zeros(BREAK_ID + 1, np.int64)

@@ -1,14 +1,26 @@
 """A first project that needs no download: the language reference that ships with Python, as a corpus."""
 
 import re
+import shlex
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from nnlm.errors import InputError
 from nnlm.files import atomic_write
+from nnlm.report import Report
 
 _PARAGRAPHS_A_PASSAGE = 5
+
+
+@dataclass(frozen=True)
+class StarterReport(Report):
+    folder: Path
+    config: Path
+
+    def summary(self) -> str:
+        return f"wrote {self.folder}; next: nnlm train {shlex.quote(str(self.config))}"
 
 
 def _paragraphs() -> list[list[str]]:
@@ -26,7 +38,7 @@ def _paragraphs() -> list[list[str]]:
     return paragraphs
 
 
-def write_starter(folder: Path) -> None:
+def write_starter(folder: Path) -> StarterReport:
     texts = {"config.yaml": resources.files(__package__).joinpath("starter.yaml").read_text("utf-8")}
     for index, sentences in enumerate(_paragraphs()):
         name = {4: "valid.txt", 9: "test.txt"}.get(index // _PARAGRAPHS_A_PASSAGE % 10, "train.txt")
@@ -39,3 +51,4 @@ def write_starter(folder: Path) -> None:
     for name, text in texts.items():
         with atomic_write(folder / name) as file:
             file.write(text.encode())
+    return StarterReport(folder, folder / "config.yaml")
