@@ -4,7 +4,7 @@ import difflib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -55,6 +55,11 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {', '.join(choices)}"
+
+
+def first_few(problems: Sequence[str], most: int = 5) -> str:
+    """Join the first problems for a message, and count the rest."""
+    return "; ".join(problems[:most]) + (f"; and {len(problems) - most} more" if len(problems) > most else "")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

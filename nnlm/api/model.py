@@ -196,7 +196,7 @@ class Model:
 
     @in_turn
     def loss_and_gradient(self, data: Data) -> Gradient:
-        """The training loss without dropout, and its gradients by untruncated BPTT."""
+        """Return the training loss without dropout, and its gradients by untruncated BPTT."""
         with self.open(data) as corpus:
             return loss_and_gradient(self._parameters, corpus)
 
@@ -244,7 +244,7 @@ class Model:
         return ngram.weight
 
     def open_ngram(self, request: NgramOptions, mode: Mode | None) -> Ngram | None:
-        """The n-gram that a request mixes with this model, with its weight given or fitted."""
+        """Open the n-gram that a request mixes with this model, with its weight given or fitted."""
         given = request.ngram
         if given is None:
             return None
@@ -370,7 +370,7 @@ class Model:
 
     @method_takes(GenerateRequest)
     def generate(self, request: GenerateRequest) -> Iterator[str]:
-        """Sampled sentences, as `nnlm generate` prints them."""
+        """Sample sentences, as `nnlm generate` prints them."""
         sampling = Sampling(request.temperature, request.top_k, request.top_p)
         streamed = self.config.training.mode == "streamed"
         sentences = generate(
@@ -515,7 +515,7 @@ def load(
     threads: int | None = None,
     dtype: DTypeLike = "float32",
 ) -> Model:
-    """A trained model, from a checkpoint, a run folder or nnlm's own safetensors."""
+    """Load a trained model from a checkpoint, a run folder or nnlm's own safetensors."""
     path = checkpoint_path(Path(checkpoint))
     return Model(load_model(path), open_ops(device, threads, dtype), path, threads)
 

@@ -22,7 +22,7 @@ _SHARPNESSES = (0, 2, 4, 6, 8, 10, 12, 14, 17, 20, 25, 32, 45, 64)
 
 
 def _dot_products(ops: Ops, a: HostArray, b: HostArray) -> HostArray:
-    """Not by NumPy, whose BLAS would ignore --threads and --device."""
+    """Multiply on the model's device and threads, which NumPy's BLAS would ignore."""
     out = ops.zeros(len(a), len(b))
     ops.gemm(ops.array(a), ops.array(b), out, add=False, transpose_b=True)
     return ops.read(out)
@@ -49,7 +49,7 @@ class Cache:
             raise InputError(f"the cache's sharpness is {self.sharpness}; give one from 0 to a million")
 
     def _log_probs(self, sweep: TokenSweep, sharpnesses: Sequence[float]) -> Iterator[HostArray]:
-        """[1 + sharpnesses, frames] a chunk: the network's, then the cache's. The sweep has one lane."""
+        """Yield [1 + sharpnesses, frames] a chunk: the network's, then the cache's. It needs one lane."""
         states, words = np.empty(0, np.float32), np.empty(0, np.int32)
         for frames, neural, found in sweep:
             # 1. The chunk's states and words join those remembered.

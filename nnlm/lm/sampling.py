@@ -39,7 +39,7 @@ class Sampling:
 def generate(
     runtime: Runtime, streamed: bool, prompt: str, sampling: Sampling, seed: int | None, max_tokens: int
 ) -> Iterator[str]:
-    """Sentences without end, each starting with the prompt. A streamed model remembers those before.
+    """Yield sentences without end, each starting with the prompt. A streamed model remembers those before.
 
     A backward model's sentences end with the prompt.
     """

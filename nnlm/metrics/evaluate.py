@@ -73,26 +73,33 @@ def with_per_word(evaluation: Evaluation, corpus: Corpus) -> Evaluation:
 
 def with_oov_penalty(evaluation: Evaluation, penalty: float) -> Evaluation:
     """Take `penalty` off the log-probability of each OOV."""
-    outputs, headline, cache = dict(evaluation.outputs), evaluation.headline, evaluation.cache
-    for name, report in evaluation.outputs.items():
-        if isinstance(report, PerplexityReport):
-            log_prob = report.log_prob - penalty * report.oov
-            penalized = outputs[name] = replace(
-                report, log_prob=log_prob, perplexity=perplexity(log_prob, report.tokens)
-            )
-            if report is evaluation.first and headline.name == "perplexity":
-                headline = replace(headline, value=penalized.perplexity)
-    text = next((report for report in outputs.values() if isinstance(report, PerplexityReport)), None)
-    if (dynamic := evaluation.dynamic) and text:
-        total = dynamic.log_prob_dynamic - penalty * text.oov
-        dynamic = replace(dynamic, log_prob_dynamic=total, perplexity_dynamic=perplexity(total, text.tokens))
-    if cache and text:
-        total = cache.log_prob_with_cache - penalty * text.oov
-        cache = replace(
-            cache, log_prob_with_cache=total, perplexity_with_cache=perplexity(total, text.tokens)
-        )
+
+    def penalized(log_prob: float, text: PerplexityReport) -> tuple[float, float | None]:
+        total = log_prob - penalty * text.oov
+        return total, perplexity(total, text.tokens)
+
+    texts = {name: each for name, each in evaluation.outputs.items() if isinstance(each, PerplexityReport)}
+    if not texts:
+        return evaluation
+    outputs, first = dict(evaluation.outputs), next(iter(texts.values()))
+    for name, text in texts.items():
+        total, figure = penalized(text.log_prob, text)
+        outputs[name] = replace(text, log_prob=total, perplexity=figure)
+    if (headline := evaluation.headline).name == "perplexity":
+        headline = replace(headline, value=penalized(first.log_prob, first)[1])
+    if cache := evaluation.cache:
+        total, figure = penalized(cache.log_prob_with_cache, first)
+        cache = replace(cache, log_prob_with_cache=total, perplexity_with_cache=figure)
+    if dynamic := evaluation.dynamic:
+        total, figure = penalized(dynamic.log_prob_dynamic, first)
+        dynamic = replace(dynamic, log_prob_dynamic=total, perplexity_dynamic=figure)
     masks = {name: with_oov_penalty(each, penalty) for name, each in evaluation.masks.items()}
     return replace(evaluation, outputs=outputs, headline=headline, cache=cache, dynamic=dynamic, masks=masks)
+
+
+def goes_by_perplexity(graph: Graph) -> bool:
+    """Plain language models are compared by perplexity, and all others by their training loss."""
+    return all(graph.task(name) is Task.TEXT for name in graph.outputs) and not graph.needs.weights
 
 
 def evaluation_lanes(graph: Graph, examples: Examples) -> int:
@@ -173,11 +180,9 @@ class Evaluator:
         }
 
     def _sum_up(self, figures: Mapping[str, Figures]) -> Evaluation:
-        """Plain language models are compared by perplexity, and all others by their training loss."""
-        graph, reports = self._graph, {name: each.report() for name, each in figures.items()}
+        reports = {name: each.report() for name, each in figures.items()}
         first = next(iter(reports.values()))
-        all_text = all(graph.task(name) is Task.TEXT for name in figures)
-        if isinstance(first, PerplexityReport) and all_text and not graph.needs.weights:
+        if isinstance(first, PerplexityReport) and goes_by_perplexity(self._graph):
             return Evaluation(reports, Headline("perplexity", first.perplexity))
         loss = sum(each.loss for each in figures.values())
         count = sum(each.count for each in figures.values())
@@ -194,7 +199,10 @@ class Tokens(NamedTuple):
 
 @final
 class TokenSweep:
-    """`partner` names the other model, for a message."""
+    """It gives a language model's log-probability for each token of a corpus, to mix with another model's.
+
+    `partner` names the other model, for a message.
+    """
 
     def __init__(
         self,

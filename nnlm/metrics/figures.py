@@ -34,7 +34,10 @@ from nnlm.runtime.outputs import Outputs
 
 
 def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> HostArray:
-    """One frame's prediction. `sample` has the streams of some training frames."""
+    """Predict one frame without any input: by how often each symbol occurs, or by the mean of each number.
+
+    `sample` has the streams of some training frames.
+    """
     targets = sample[output.target_key]
     if output.task(schema) is Task.VALUES:
         centre = np.median if output.type == "mae" else np.mean

@@ -24,7 +24,7 @@ _SHORT_SECONDS = 1.5  # a clip of this length has little beside its keyword
 
 
 def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | None:
-    """For a spotter, if most keywords' clips end before `earliest` or are short in seconds."""
+    """Describe a spotter's clips, if most keywords' clips end before `earliest` or are short in seconds."""
     (name, output), features = next(iter(graph.outputs.items())), graph.framing
     is_spotter = len(graph.outputs) == 1 and graph.task(name) is Task.KEYWORD
     if not is_spotter or graph.needs.inputs != [FEATURES] or features.symbolic:
@@ -87,6 +87,6 @@ class PooledClip:
             self._choices[role] = _Choice(float(scores[at]), int(frames[at]), float(losses[at]))
 
     def losses(self) -> list[float]:
-        """One for each chosen frame. A frame that is both the best and the worst counts as the best."""
+        """Return a loss for each chosen frame. One that is both the best and the worst counts as the best."""
         chosen = (self._choices[role] for role in ("worst", "best") if role in self._choices)
         return list({each.frame: each.loss for each in chosen}.values())

@@ -85,7 +85,7 @@ def _counts(stream: Stream) -> NDArray[np.int64]:
 
 
 def refuse_other_case(corpus: Corpus, source: str, known: Sequence[str], owner: str) -> None:
-    """For a text whose words join `owner`'s, so that none of them shows as an OOV."""
+    """Refuse a text in another letter case. Its words join `owner`'s, so none of them shows as an OOV."""
     stream, spellings = corpus.streams[TOKENS], set(known)
     words, folded = stream.vocabulary or [], {word.casefold(): word for word in known}
     differs = np.array([word not in spellings and word.casefold() in folded for word in words])

@@ -25,7 +25,7 @@ class OutputReport(ABC):
 
     @abstractmethod
     def clauses(self, mode: str | None) -> list[str]:
-        """Its part of the one-line summary."""
+        """Return its part of the one-line summary."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class TextReport(PerplexityReport):
 @final
 @dataclass(frozen=True)
 class MixtureReport(PerplexityReport):
-    """Of a network mixed with an n-gram."""
+    """These are the figures of a network mixed with an n-gram."""
 
     ngram_weight: float
     perplexity_neural: float | None
@@ -97,7 +97,7 @@ class LabelReport(OutputReport):
 class KeywordReport(LabelReport):
     """Its targets are clips."""
 
-    miss_rate: float | None  # of the clips with a keyword; hearing another one is a miss too
+    miss_rate: float | None  # of the clips with a keyword; finding another one is a miss too
     false_alarm_rate: float | None  # of the clips without
 
     def clauses(self, mode: str | None) -> list[str]:
@@ -163,7 +163,7 @@ class RegressionReport(OutputReport):
 @final
 @dataclass(frozen=True)
 class PerWord:
-    """For a model of characters or pieces. Like tokens, words include one `</s>` a sentence."""
+    """A model of characters or pieces has these too. Like tokens, words include one `</s>` a sentence."""
 
     words: int | None  # None for a text that is not divided into words
     perplexity_per_word: float | None
@@ -260,7 +260,7 @@ class Evaluation(_KeysAsAttributes):
         return next(iter(self.outputs.values()))
 
     def plain(self) -> dict[str, Any]:
-        """As JSON: the first output's figures, with further outputs and masks nested under their names."""
+        """Return the first output's figures, with further outputs and masks nested under their names."""
         plain: dict[str, Any] = {"mode": self.mode, "sequences": self.sequences} if self.mode else {}
         plain |= self.first.plain() | {self.headline.name: self.headline.value}
         plain |= {name: report.plain() for name, report in list(self.outputs.items())[1:]}
@@ -273,7 +273,7 @@ class Evaluation(_KeysAsAttributes):
 
     @staticmethod
     def from_plain(plain: Mapping[str, Any], graph: Graph) -> "Evaluation":
-        """What `plain` gave for a network alone. Anything else is a KeyError, TypeError or ValueError."""
+        """Read what `plain` gave for a network alone. All else is a KeyError, TypeError or ValueError."""
         first, *further = graph.outputs
         parts = {first: plain} | {name: plain[name] for name in further}
         headline = "loss" if "loss" in plain else "perplexity"
@@ -291,7 +291,7 @@ class Evaluation(_KeysAsAttributes):
         )
 
     def summary(self) -> str:
-        """All of it in one line."""
+        """Put all the figures in one line."""
         clauses = self.first.clauses(self.mode)
         if self.per_word and self.per_word.perplexity_per_word:
             clauses.insert(

@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from nnlm.backend.codes import Method, Rule, Status
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSettings
 from nnlm.network.checkpoint import Tree
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
 
-_PIECE = 8192
+_PIECE = 8192  # the weights that one thread, or one CUDA block, takes at a time
 
 
-def cut(places: Iterable[slice]) -> list[tuple[int, int, int]]:
-    """Rows as in `Piece`, whose parameter is the number of the place."""
+def _cut(places: Iterable[slice]) -> list[tuple[int, int, int]]:
+    """Cut a flat vector into rows as in `Piece`, whose parameter is the number of the place."""
     return [
         (start, min(start + _PIECE, place.stop), index)
         for index, place in enumerate(places)
@@ -26,21 +26,24 @@ def cut(places: Iterable[slice]) -> list[tuple[int, int, int]]:
     ]
 
 
-def rate_scale(shape: Sequence[int]) -> float:
-    """Gives an orthogonal matrix the root mean square of AdamW's steps, so that the two share a rate."""
+def _muon_scale(shape: Sequence[int]) -> float:
+    """This scale gives an orthogonal matrix the root mean square of AdamW's steps, so they share a rate."""
     return 0.2 * math.sqrt(max(shape))
 
 
 @final
 class Orthogonalizer:
-    """Its buffers serve each matrix in turn."""
+    """It finds Muon's direction: a matrix's Nesterov momentum, with all singular values brought near to one.
+
+    Its buffers serve each matrix in turn.
+    """
 
     def __init__(self, ops: Ops, shapes: Sequence[Sequence[int]], iterations: int) -> None:
         self._ops, self._iterations = ops, iterations
         largest, sides = max(map(math.prod, shapes)), set(map(min, shapes))
         self._turns = ops.zeros(largest), ops.zeros(largest)
         self._gram, self._factor = ops.zeros(max(sides) ** 2), ops.zeros(max(sides) ** 2)
-        self._pieces = {side: ops.array(cut([slice(0, side * side)]), np.int64) for side in sides}
+        self._pieces = {side: ops.array(_cut([slice(0, side * side)]), np.int64) for side in sides}
         self._squares = ops.zeros(len(self._pieces[max(sides)]), dtype=np.float64)
 
     def direct(self, gradient: Array, velocity: Array, rule: Array, status: Array) -> None:
@@ -61,7 +64,7 @@ class Orthogonalizer:
             x, spare = out, x
 
 
-def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
+def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> HostArray:
     chosen, rules = settings.optimizer, np.zeros((len(names), len(Rule)))
     groups: dict[str, int] = {}
     for index, (name, rule) in enumerate(zip(names, rules, strict=True)):
@@ -86,8 +89,8 @@ def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> Any:
     return rules
 
 
-def _direction_rules(rules: Any, scales: dict[int, float]) -> Any:
-    """Those under which plain SGD takes Muon's directions, with AdamW's decay."""
+def _direction_rules(rules: HostArray, scales: dict[int, float]) -> HostArray:
+    """Make the rules under which plain SGD takes Muon's directions, with AdamW's decay."""
     plain = np.zeros_like(rules)
     plain[:, Rule.SCALE] = 1
     for index, scale in scales.items():
@@ -121,7 +124,7 @@ class Optimizer:
         moments = int(rules[:, Rule.MOMENTUM].any()) if chosen.type == "sgd" else 2
         self._moments = {name: ops.zeros(parameters.flat.size) for name in ("first", "second")[:moments]}
 
-        pieces = cut(gradients.places.values())
+        pieces = _cut(gradients.places.values())
         self._pieces = ops.array(pieces, np.int64)
         self._sums = ops.zeros(len(pieces), dtype=np.float64)
 
@@ -138,7 +141,7 @@ class Optimizer:
             # Matrices that share buffers must wait for each other.
             self._muons = [Orthogonalizer(ops, shapes, chosen.iterations) for _ in range(ops.device.streams)]
             own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
-            scales = {index: rate_scale(shape) for index, shape in self._matrices.items()}
+            scales = {index: _muon_scale(shape) for index, shape in self._matrices.items()}
             self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
 
     def set_rate(self, learning_rate: float) -> None:

@@ -1,4 +1,4 @@
-"""Starting a run from another's model: `init_from`."""
+"""Starting a run from another's model (`init_from`), perhaps with other words, symbols or columns."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from nnlm.backend.device import HostArray
 from nnlm.config.run import Config, VocabularySettings
 from nnlm.data.corpus.combining import Weighted, choose_words, word_counts
 from nnlm.data.corpus.schema import TOKENS, Match, Schema, StreamSpec, differences, match_columns
-from nnlm.errors import InputError
+from nnlm.errors import InputError, first_few
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output
 from nnlm.layers.softmax import distribution
@@ -127,12 +127,12 @@ def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: Sour
 
 
 def _completed(old: StreamSpec, new: StreamSpec) -> StreamSpec:
-    """With the new data's facts where the source has none, as a file of weights may not."""
+    """Fill in the new data's facts where the source has none, as a file of weights may not."""
     old = old if old.width else replace(new, **{fact: getattr(old, fact) for fact in _KNOWN_WITHOUT_WIDTH})
     if old.symbolic != new.symbolic or (old.width != new.width and not old.symbolic):
         return old
     frontend = old.frontend or new.frontend
-    if old.frontend and new.frontend and not old.symbolic:  # the model learns to hear as the new data does
+    if old.frontend and new.frontend and not old.symbolic:  # the model takes on the new data's rounding
         rounds = json.loads(new.frontend).get("round_samples", False)
         if json.loads(old.frontend).get("round_samples", False) != rounds:
             frontend = json.dumps(json.loads(old.frontend) | {"round_samples": rounds})
@@ -243,9 +243,8 @@ def check_fit(source: SourceModel, graph: Graph) -> None:
             hint = " (its transpose)" if there[::-1] == here else ""
             misfits.append(f"'{name}' has shape {there} there, and {here} here{hint}")
     if misfits:
-        more = f"; and {len(misfits) - 5} more" if len(misfits) > 5 else ""
         raise InputError(
-            f"init_from: {'; '.join(misfits[:5])}{more}; undo that, or rename the layer to start it afresh"
+            f"init_from: {first_few(misfits)}; undo that, or rename the layer to start it afresh"
         )
 
 
@@ -306,7 +305,7 @@ def _in_own_vocabulary(graph: Graph, source: SourceModel) -> dict[str, HostArray
 def starting_values(
     config: Config, graph: Graph, source: SourceModel | None
 ) -> Iterator[tuple[str, HostArray]]:
-    """The source's weights, by name; initial values for those that it lacks."""
+    """Yield the source's weights by name, and initial values for those that it lacks."""
     own, given = graph.parameters, source.parameters if source else {}
     if source and config.data.vocabulary.chooses_words:
         given = _in_own_vocabulary(graph, source)

@@ -28,6 +28,7 @@ from nnlm.metrics.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
+from nnlm.training.folder import not_own_file, refuse_to_replace
 from nnlm.training.source_model import SourceModel
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,11 @@ log = logging.getLogger(__name__)
 _PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only once
 
 
-def preparation(config: Config, source: SourceModel | None) -> tuple[VocabularyRule, Units | UnitSettings]:
-    """With a source or several corpora, each corpus keeps every word, and the model chooses among them."""
+def _text_rules(config: Config, source: SourceModel | None) -> tuple[VocabularyRule, Units | UnitSettings]:
+    """Decide with which words, and in which units, the training texts become corpora.
+
+    With a source or several corpora, each corpus keeps every word, and the model chooses among them.
+    """
     data, rule = config.data, config.data.vocabulary.rule()
     inherited = source.graph.schema.get(TOKENS) if source and config.init_from else None
     if data.vocabulary.extend and not inherited:
@@ -57,19 +61,17 @@ def preparation(config: Config, source: SourceModel | None) -> tuple[VocabularyR
         if given:
             log.info("%s is not used: the units and the unknown word are those of init_from", given)
         return VocabularyRule(), inherited.units
-    if data.is_mixture or config.init_from:
-        return VocabularyRule(), _units_of(prepared) if prepared else _shared_units(data)
-    return rule, data.units
+    if not data.is_mixture and not config.init_from:
+        return rule, data.units
+    if not prepared:
+        return VocabularyRule(), _shared_units(data)
+    with Corpus(prepared) as corpus:
+        return VocabularyRule(), _units_of(corpus)
 
 
-def units_of(corpus: Corpus) -> Units:
+def _units_of(corpus: Corpus) -> Units:
     tokens = corpus.streams.get(TOKENS)
     return Units(tokens.frontend if tokens else None)
-
-
-def _units_of(path: Path) -> Units:
-    with Corpus(path) as corpus:
-        return units_of(corpus)
 
 
 def _shared_units(data: DataSettings) -> Units:
@@ -81,7 +83,7 @@ def _shared_units(data: DataSettings) -> Units:
 
 
 def _word_counts(data: DataSettings) -> Counter[str]:
-    """Over all the texts, to learn pieces from."""
+    """Count the words of all the texts, to learn pieces from."""
     numbering, counts = WordNumbering(), Counter[int]()
     lightest = min(each.weight for each in data.training.values())
     for key, each in data.training.items():
@@ -156,7 +158,7 @@ def training_graph(
 
 def config_graph(config: Config, source: SourceModel | None) -> Graph:
     """The model that a config would train, without a run folder."""
-    rule, units = preparation(config, source)
+    rule, units = _text_rules(config, source)
     with ExitStack() as stack:
         parts = [
             Weighted(stack.enter_context(open_data(each.path, rule, units)), each.weight)
@@ -195,7 +197,7 @@ def input_files(config: Config) -> dict[str, Path]:
 
 
 def _unknown_begun_with(config: Config, last: SourceModel | None) -> str | None:
-    """The text itself may have named it. A run that has begun does not ask the text again."""
+    """Return the unknown word that the run began with, which the text itself may have named."""
     assert isinstance(last, Checkpoint)
     unchanged = last.config.data.vocabulary.unknown == config.data.vocabulary.unknown
     return last.graph.schema[TOKENS].units.unknown if unchanged and TOKENS in last.graph.schema else None
@@ -218,7 +220,7 @@ class Datasets:
             if key != "init_from" and (path.is_dir() or not path.exists()):
                 cause = "is a folder" if path.exists() else "does not exist"
                 raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
-        rule, units = preparation(config, source)
+        rule, units = _text_rules(config, source)
         self._staged: dict[Path, Path] = {}
         self._unknown = _unknown_begun_with(config, source) if resuming else None
         self.corpora: dict[str, Corpus] = {}  # by the keys of `DataSettings.paths`
@@ -228,7 +230,7 @@ class Datasets:
                 path = self._prepared(path, folder / f"{split}.h5", rule, units, judged, stack)
             self.corpora[split] = stack.enter_context(Corpus(path))
             if len(self.corpora) == 1:  # the others keep every word, in its units
-                rule, units = VocabularyRule(), units_of(self.corpora[split])
+                rule, units = VocabularyRule(), _units_of(self.corpora[split])
         self.training = [
             Weighted(self.corpora[key], each.weight) for key, each in config.data.training.items()
         ]
@@ -274,12 +276,10 @@ class Datasets:
         return staged
 
     def _stage(self, target: Path, is_foreign: bool, stack: ExitStack) -> Path:
-        """Where to write what is to replace `target`."""
-        for key, path in self._given.items():
-            if target.exists() and path.exists() and target.samefile(path):
-                raise InputError(f"{key}: {target} would be replaced; give another --output")
+        """Return where to write what is to replace `target`."""
+        refuse_to_replace(target, self._given)
         if is_foreign:
-            raise InputError(f"{target} is not a run's own, and would be replaced; give another --output")
+            raise not_own_file(target)
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
         return stack.enter_context(scratch(staged))
 
@@ -287,7 +287,7 @@ class Datasets:
         return {split: corpus.digest() for split, corpus in self.corpora.items()} | self._audio_digests
 
     def path(self, split: str) -> Path:
-        """Where a corpus is after `keep`."""
+        """Return where a corpus is after `keep`."""
         opened = self.corpora[split].path
         return next((target for target, staged in self._staged.items() if staged == opened), opened)
 

@@ -17,12 +17,12 @@ from nnlm.backend.ranks import JOINING
 from nnlm.config.load import RUN_CONFIG_HEADER, written_by_train
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import read_yaml
-from nnlm.errors import InputError, RunError
+from nnlm.errors import InputError, RunError, option
 from nnlm.files import atomic_write, remove_leftovers
 
-_file = ContextVar[logging.Handler | None]("file", default=None)  # each thread has its own run's
-_PREFIX = ".srun-"
-_WAIT_SECONDS = 5.0  # tasks start together, but not all load Python equally fast
+_log_file = ContextVar[logging.Handler | None]("file", default=None)  # each thread has its own run's
+_MARK_PREFIX = ".srun-"
+_WAIT_SECONDS = 5.0  # srun's tasks start together, but not all load Python equally fast
 
 
 @final
@@ -54,12 +54,12 @@ class RunFolder:
                 raise RunError(f"cannot make the run folder {self.path}: {error.strerror}") from None
             stack.callback(os.close, descriptor)
             if not has_ranks:
-                stack.enter_context(alone_among_tasks(self.path))
+                stack.enter_context(_alone_among_tasks(self.path))
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(
-                    f"another nnlm is training in {self.path}; wait, or give another --output"
+                    f"another nnlm is training in {self.path}; wait, or give another {option('output')}"
                 ) from None
             except OSError:
                 pass  # a file system without locks
@@ -75,14 +75,12 @@ class RunFolder:
         if not self.log.exists() and not written_by_train(self._config):
             foreign += [path for path in (self.test, self._metrics) if path.exists() and path.stat().st_size]
         if foreign:
-            raise InputError(f"{foreign[0]} is not a run's own, and would be replaced; give another --output")
+            raise not_own_file(foreign[0])
 
     def check_inputs(self, inputs: Mapping[str, Path]) -> None:
-        """`inputs` are the files that the run reads, by their keys. `Datasets` guards those in `data`."""
-        for written in filter(Path.exists, (self.best, self.last, self.log, self.test, self._metrics)):
-            for key, path in inputs.items():
-                if path.exists() and written.samefile(path):
-                    raise InputError(f"{key}: {written} would be replaced; give another --output")
+        """Refuse a run that would replace one of its inputs. `Datasets` guards the files in `data`."""
+        for written in self.best, self.last, self.log, self.test, self._metrics:
+            refuse_to_replace(written, inputs)
 
     def _has_users_config(self) -> bool:
         return self._config.exists() and not written_by_train(self._config)
@@ -112,6 +110,17 @@ class RunFolder:
         write_text(self._metrics, "".join(f"{line}\n" for line in [*lines, *map(json.dumps, more)]))
 
 
+def refuse_to_replace(written: Path, inputs: Mapping[str, Path]) -> None:
+    """`inputs` are the files that the run reads, by their keys in the config."""
+    for key, path in inputs.items():
+        if written.exists() and path.exists() and written.samefile(path):
+            raise InputError(f"{key}: {written} would be replaced; give another {option('output')}")
+
+
+def not_own_file(path: Path) -> InputError:
+    return InputError(f"{path} is not a run's own, and would be replaced; give another {option('output')}")
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode())
@@ -129,8 +138,10 @@ def _remove_if_empty(folder: Path) -> None:
 
 @final
 class RunLogger(logging.LoggerAdapter[logging.Logger]):
+    """It also writes to the run's own file, whatever the program has set up for the logger "nnlm"."""
+
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
-        if file := _file.get():
+        if file := _log_file.get():
             file.handle(logging.makeLogRecord({"levelno": level, "msg": msg, "args": args}))
         self.logger.log(level, msg, *args, **options)
 
@@ -141,18 +152,18 @@ def logging_to(path: Path) -> Iterator[None]:
     file = logging.FileHandler(path, encoding="utf-8", errors="surrogateescape")
     file.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     file.handleError = lambda record: None  # type: ignore[method-assign]  # a save will report a full disk
-    outer = _file.set(file)
+    outer = _log_file.set(file)
     try:
         yield
     finally:
-        _file.reset(outer)
+        _log_file.reset(outer)
         with suppress(OSError):
             file.close()
 
 
 @contextmanager
-def alone_among_tasks(folder: Path) -> Iterator[None]:
-    """Around the run of a process that MPI has not joined to others. Refuses if a fellow task has its folder.
+def _alone_among_tasks(folder: Path) -> Iterator[None]:
+    """Refuse tasks of `srun` that share a folder, since they should have been MPI's ranks.
 
     Each leaves a mark there. The folder's lock would let one train on, and may not reach other machines.
     """
@@ -163,7 +174,7 @@ def alone_among_tasks(folder: Path) -> Iterator[None]:
     job, restart, step, task = (
         os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID", "PROCID")
     )
-    fellows = f"{_PREFIX}{job}.{restart}.{step}."
+    fellows = f"{_MARK_PREFIX}{job}.{restart}.{step}."
     own = folder / f"{fellows}{task}"
     try:
         own.touch()
@@ -177,9 +188,9 @@ def alone_among_tasks(folder: Path) -> Iterator[None]:
         if shared:
             raise InputError(
                 f"srun started {tasks} tasks that MPI has not joined, and several would train in {folder}. "
-                f"To train one model, {JOINING}. To train one each, give each its own --output"
+                f"To train one model, {JOINING}. To train one each, give each its own {option('output')}"
             )
-        for mark in folder.glob(f"{_PREFIX}*"):
+        for mark in folder.glob(f"{_MARK_PREFIX}*"):
             if not mark.name.startswith(fellows):  # of a job that was killed
                 mark.unlink(missing_ok=True)
         yield

@@ -12,7 +12,7 @@ from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.layers.output import Task
-from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
+from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, goes_by_perplexity
 from nnlm.metrics.figures import prior
 from nnlm.metrics.keywords import as_evaluated
 from nnlm.metrics.reports import Evaluation, PerplexityReport
@@ -37,7 +37,7 @@ class Standing(NamedTuple):
 
 
 def _loss(evaluation: Evaluation, mask: str) -> float | None:
-    """For text, in nats a token. OOVs are left out, since they say nothing of what was learned."""
+    """Return the loss. That of text is in nats a token, without OOVs, which say nothing of learning."""
     evaluation = evaluation.masks.get(mask, evaluation)
     loss = evaluation.headline.value
     if evaluation.headline.name == "perplexity" and isinstance(evaluation.first, PerplexityReport):
@@ -153,14 +153,13 @@ class LearningCheck:
         return f"on the {data} data, the model is not clearly better than its priors ({figures})"
 
     def _compared(self, loss: float, other: float) -> str:
-        graph = self._graph
-        if all(graph.task(name) is Task.TEXT for name in graph.outputs) and not graph.needs.weights:
+        if goes_by_perplexity(self._graph):
             return f"perplexity {math.exp(loss):.5g} against {math.exp(other):.5g}"
         return f"loss {loss:.4g} against {other:.4g}"
 
 
 def have_hardly_moved(start: Mapping[str, HostArray], now: Mapping[str, HostArray]) -> bool:
-    """Then the rate was too low, not too high. Parameters that start at zero give no measure."""
+    """Weights that have hardly moved had too low a rate. Those that start at zero give no measure."""
     sizes = {name: np.linalg.norm(values) for name, values in start.items()}
     return all(
         np.linalg.norm(now[name] - start[name]) < _LEAST_MOVE * size for name, size in sizes.items() if size

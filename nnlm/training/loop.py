@@ -1,4 +1,4 @@
-"""The training loop: steps, log lines, validation and checkpoints."""
+"""The training loop: steps, log lines, validation, checkpoints, and recovery from a divergence."""
 
 import gc
 import logging
@@ -43,18 +43,21 @@ log = RunLogger(logging.getLogger(__name__))
 
 
 class Setback(Exception):
-    """All ranks raise it at the same step."""
+    """Training has diverged, collapsed or learned nothing. All ranks raise it at the same step."""
 
 
-def starting_weights(config: Config, graph: Graph) -> Tree | None:
-    """None if `init_from` has been deleted."""
+def _starting_weights(config: Config, graph: Graph) -> Tree | None:
+    """Return the weights that the run began with, or None if `init_from` has been deleted."""
     if config.init_from and not config.init_from.exists():
         return None
     return dict(starting_values(config, graph, load_source(config)))
 
 
-def go_back(config: Config, graph: Graph, failed: Progress, cause: str) -> tuple[Tree, Progress]:
-    """To the latest scheduled save since a validation, else to the best model, else to the start."""
+def _recovery_point(config: Config, graph: Graph, failed: Progress, cause: str) -> tuple[Tree, Progress]:
+    """Go back to the latest scheduled save since a validation, else to the best model, else to the start.
+
+    No choice here depends on when the run was stopped, so a resumed run recovers in the same way.
+    """
     folder = RunFolder(config.output)
     has_good_model = failed.best_step > 0 and not failed.best_flaw
     if failed.recoveries >= config.training.recoveries:
@@ -72,7 +75,7 @@ def go_back(config: Config, graph: Graph, failed: Progress, cause: str) -> tuple
         weights, progress = saved.parameters, TypeAdapter(Progress).validate_python(saved.progress)
         if not has_interim:
             progress.validations += 1  # best.h5 was saved before its own was counted
-    elif start := starting_weights(config, graph):
+    elif start := _starting_weights(config, graph):
         # best.h5 stays until the new attempt does better.
         weights, progress = (
             start,
@@ -100,20 +103,18 @@ def _which(key: str) -> str:
 
 
 def _figures(evaluation: Evaluation) -> dict[str, Any]:
-    return {name: value for name, value in evaluation.plain().items() if isinstance(value, float | dict)}
+    return {name: value for name, value in evaluation.items() if isinstance(value, float | dict)}
 
 
 class _Totals(NamedTuple):
-    """Of a stretch of training."""
+    """These are the sums over a stretch of training."""
 
     loss: float = 0.0
     targets: float = 0.0
     seconds: float = 0.0
 
     def since(self, earlier: "_Totals") -> "_Totals":
-        return _Totals(
-            self.loss - earlier.loss, self.targets - earlier.targets, self.seconds - earlier.seconds
-        )
+        return _Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
 
     @property
     def mean_loss(self) -> float:
@@ -125,7 +126,7 @@ class _Totals(NamedTuple):
 
 
 class _Validation(NamedTuple):
-    """Empty if there is no validation data."""
+    """A validation's results are empty if there is no validation data."""
 
     figure: float | None = None  # the one that is minimized
     metrics: Mapping[str, Any] = {}
@@ -195,7 +196,7 @@ class Trainer:
             self.folder.interim.unlink(missing_ok=True)
 
     def _try_to_finish(self, received_signal: Callable[[], int]) -> str | None:
-        """Returns the cause of a setback, if there is one."""
+        """Train up to the horizon, or return the cause of a setback."""
         try:
             with ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks:
                 if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
@@ -207,8 +208,8 @@ class Trainer:
         return None
 
     def _recover(self, cause: str) -> None:
-        """With a new optimizer, and at a lower rate."""
-        weights, progress = go_back(self.config, self.parameters.graph, self.progress, cause)
+        """Go back to earlier weights, with a new optimizer and at a lower rate."""
+        weights, progress = _recovery_point(self.config, self.parameters.graph, self.progress, cause)
         self.progress = progress
         log.warning(
             "%s; going back to step %d, at 1/%d of the rate (recovery %d of %d)",
@@ -252,7 +253,7 @@ class Trainer:
                     return
 
     def _take_step(self, chunks: ReadAhead, chunks_in_epoch: int, count_chunk: Callable[[], object]) -> None:
-        """One update, from as many chunks as `accumulate` says and the epoch has left."""
+        """Make one update, from as many chunks as `accumulate` says and the epoch has left."""
         progress = self.progress
         self._rate = progress.learning_rate(self.settings, chunks_in_epoch)
         taken = min(self.settings.chunks_a_step(chunks_in_epoch), chunks_in_epoch - progress.chunk)
@@ -300,7 +301,7 @@ class Trainer:
         self._clock = now
 
     def _totals(self) -> _Totals:
-        """Since the last validation. Waits for the device, and fails if a step has."""
+        """Read the totals since the last validation. This waits for the device, and fails if a step has."""
         status = self.parameters.ops.read(self._step.optimizer.status)
         self._tick(training=True)
         if status[Status.FAILED_AT]:
@@ -406,7 +407,7 @@ class Trainer:
     def _end_unlearned(self, standing: Standing) -> None:
         """Try again at a lower rate, unless that is unlikely to help."""
         progress = self.progress
-        start = starting_weights(self.config, self.parameters.graph) if self.ranks.leads else None
+        start = _starting_weights(self.config, self.parameters.graph) if self.ranks.leads else None
         if self.ranks.share(start and have_hardly_moved(start, self.parameters.read())):
             progress.advice = "Its weights have hardly moved; raise the learning rate, or train longer"
         elif not progress.stopped and progress.epoch < self.settings.epochs:

@@ -18,7 +18,7 @@ from nnlm.runtime.runtime import Runtime
 
 
 def _copies(settings: TrainingSettings) -> tuple[int, int]:
-    """Of the weights' size: those on the device, and those that a rank has on the host to save or resume."""
+    """Count the arrays of the weights' size: on the device, and on a rank's host to save or resume."""
     optimizer, moments = settings.optimizer, 2
     if optimizer.type == "sgd":
         moments = 1 if optimizer.momentum else 0
@@ -45,7 +45,7 @@ def check_weights_fit(graph: Graph, settings: TrainingSettings, device: Device) 
 
 
 def check_room_to_save(graph: Graph, settings: TrainingSettings, device: Device) -> None:
-    """Beside all that is planned, or MemoryError."""
+    """Raise MemoryError unless a checkpoint fits beside all that is planned."""
     if device.uses_host_memory:
         Ops(device).zeros(_copies(settings)[1] * graph.parameter_count)
 
@@ -53,7 +53,7 @@ def check_room_to_save(graph: Graph, settings: TrainingSettings, device: Device)
 def planned_evaluator(
     parameters: Parameters, examples: AlignedExamples, settings: TrainingSettings, split: str
 ) -> Evaluator:
-    """With all its buffers. It holds no more whole sequences at once than a step does."""
+    """Make an evaluator with all its buffers. It holds no more whole sequences at once than a step does."""
     runtime = Runtime(parameters)
     lanes = evaluation_lanes(runtime.graph, examples)
     if runtime.graph.trains_on_whole_sequences:
@@ -62,20 +62,20 @@ def planned_evaluator(
         evaluator = Evaluator(runtime, examples, settings.mode, lanes)
         evaluator.reserve()
     except MemoryError:
-        mend = "lower batch_size, or the model's sizes"
+        fix = "lower batch_size, or the model's sizes"
         if runtime.graph.trains_on_whole_sequences:
             lengths = np.diff(examples.offsets)
             longest = examples.corpus.name_of(int(lengths.argmax()))
-            mend = f"shorten or leave out its longest, {longest}, of {lengths.max():,} frames, or {mend}"
+            fix = f"shorten or leave out its longest, {longest}, of {lengths.max():,} frames, or {fix}"
         raise InputError(
-            f"data.{split}: evaluating it needs too much memory, as {_room(parameters.ops.device)}; {mend}"
+            f"data.{split}: evaluating it needs too much memory, as {_room(parameters.ops.device)}; {fix}"
         ) from None
     return evaluator
 
 
 @contextmanager
 def refusing_large_chunks(settings: TrainingSettings, device: Device) -> Iterator[None]:
-    """Around the planning of a step's buffers, whose pages are not yet in use."""
+    """Explain a MemoryError from planning a step's buffers, whose pages are not yet in use."""
     try:
         yield
     except MemoryError:
@@ -92,6 +92,5 @@ def _room(device: Device) -> str:
 
 
 def _has(owner: str, nbytes: int, ranks: int) -> str:
-    return f"the {owner} has {nbytes / 1e9:,.1f} GB" + f" for each of this machine's {ranks} ranks" * (
-        ranks > 1
-    )
+    sharing = f" for each of this machine's {ranks} ranks" if ranks > 1 else ""
+    return f"the {owner} has {nbytes / 1e9:,.1f} GB{sharing}"

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import final
 
 from nnlm.config.run import Decay, Newbob, TrainingSettings
 from nnlm.data.batching.source import Position
@@ -11,42 +11,10 @@ _WARMUP_STEPS = 100
 RECOVERY_RATE = 0.25  # what each recovery multiplies the rate by
 
 
-def scheduled_rate(
-    settings: TrainingSettings, *, step: int, epochs_done: float, steps_an_epoch: int, halvings: int
-) -> float:
-    """The rate of the step that follows `step` finished ones."""
-    schedule = settings.schedule
-    rate = settings.optimizer.learning_rate * 0.5**halvings
-    max_steps = settings.max_steps or math.inf
-    if isinstance(schedule, Decay):
-        rate *= _decay(schedule, share_done=max(step / max_steps, epochs_done / settings.epochs))
-    warmup: float | None = schedule.warmup_steps
-    if warmup is None:
-        warmup = min(_WARMUP_STEPS, max_steps / 10, settings.epochs * steps_an_epoch / 10)
-    return rate * min(1.0, (step + 1) / max(warmup, 1))
-
-
 def _decay(schedule: Decay, share_done: float) -> float:
     left = min(1.0, (1 - share_done) / schedule.decay_fraction)
     height = left if schedule.type == "linear" else (1 - math.cos(math.pi * left)) / 2
     return schedule.final_scale + (1 - schedule.final_scale) * height
-
-
-class Verdict(NamedTuple):
-    """What newbob makes of an epoch."""
-
-    stop: bool = False
-    halve: bool = False
-    go_back: bool = False  # to the weights of the best epoch
-
-
-def newbob_verdict(schedule: Newbob, halvings: int, best_before: float, figure: float) -> Verdict:
-    """The rate is halved after the first epoch that gains too little, and after every later one."""
-    if halvings == schedule.halvings:
-        return Verdict(stop=True)
-    if not halvings and figure < best_before * (1 - schedule.min_improvement):
-        return Verdict()
-    return Verdict(halve=True, go_back=not halvings or figure >= best_before)
 
 
 @final
@@ -92,17 +60,21 @@ class Progress:
         )
 
     def learning_rate(self, settings: TrainingSettings, chunks_in_epoch: int) -> float:
-        """The rate of the next step."""
-        return RECOVERY_RATE**self.recoveries * scheduled_rate(
-            settings,
-            step=self.step,
-            epochs_done=self.epochs_done(chunks_in_epoch),
-            steps_an_epoch=math.ceil(chunks_in_epoch / settings.chunks_a_step(chunks_in_epoch)),
-            halvings=self.halvings,
-        )
+        """Return the rate of the next step."""
+        schedule, max_steps = settings.schedule, settings.max_steps or math.inf
+        rate = settings.optimizer.learning_rate * 0.5**self.halvings
+        if isinstance(schedule, Decay):
+            share_done = max(self.step / max_steps, self.epochs_done(chunks_in_epoch) / settings.epochs)
+            rate *= _decay(schedule, share_done)
+        warmup: float | None = schedule.warmup_steps
+        if warmup is None:
+            steps_an_epoch = math.ceil(chunks_in_epoch / settings.chunks_a_step(chunks_in_epoch))
+            warmup = min(_WARMUP_STEPS, max_steps / 10, settings.epochs * steps_an_epoch / 10)
+        rate *= min(1.0, (self.step + 1) / max(warmup, 1))
+        return RECOVERY_RATE**self.recoveries * rate
 
     def judge_epoch(self, settings: TrainingSettings, figure: float) -> bool:
-        """Note an epoch's validation figure. Returns whether to go back to the best weights."""
+        """Note an epoch's validation figure, and return whether to go back to the best weights."""
         best_before = self.best_epoch_figure
         if best_before is None or figure < best_before:
             self.best_epoch_figure = figure
@@ -111,11 +83,13 @@ class Progress:
             self.stale_epochs += 1
         if settings.patience and self.stale_epochs >= settings.patience:
             self.stopped = f"validation has not improved for {self.stale_epochs} epochs"
-        if not isinstance(settings.schedule, Newbob) or best_before is None:
+        if not isinstance(schedule := settings.schedule, Newbob) or best_before is None:
             return False
-        verdict = newbob_verdict(settings.schedule, self.halvings, best_before, figure)
-        if verdict.stop:
+        # Newbob halves the rate after the first epoch that gains too little, and after every later one.
+        if self.halvings == schedule.halvings:
             self.stopped = f"newbob has halved the rate {self.halvings} times"
-        if verdict.halve:
-            self.halvings += 1
-        return verdict.go_back
+            return False
+        if not self.halvings and figure < best_before * (1 - schedule.min_improvement):
+            return False
+        self.halvings += 1
+        return self.halvings == 1 or figure >= best_before

@@ -8,7 +8,7 @@ from typing import Any
 
 from nnlm.config.run import Config, DataSettings, Decay
 from nnlm.data.corpus.schema import TOKENS, Schema
-from nnlm.errors import InputError
+from nnlm.errors import InputError, first_few, option
 from nnlm.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def _vocabulary_differences(old: Schema, new: Schema) -> Iterator[str]:
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
-    """Those that cannot change during a run, by section."""
+    """Return the settings that cannot change during a run, by section."""
     data, training = config.data.plain(), config.training.plain()
     for effect in config.data.augment.folders if config.data.augment else ():
         data["augment"][effect]["path"] = "a folder"  # which is known by its content
@@ -98,10 +98,9 @@ def check_resumable(last: Checkpoint, config: Config, schema: Schema, digests: M
     differences += _vocabulary_differences(last.graph.schema, schema)
     differences += _content_differences(config, last.progress.get("digests", {}), digests)
     if differences:
-        more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise InputError(
-            f"{config.output} holds a different run: {'; '.join(differences[:5])}{more}. "
-            "Undo the change to resume it, or give another --output"
+            f"{config.output} holds a different run: {first_few(differences)}. "
+            f"Undo the change to resume it, or give another {option('output')}"
         )
     before, now = last.config.training, config.training
     if (before.epochs, before.max_steps) != (now.epochs, now.max_steps) and isinstance(now.schedule, Decay):

@@ -97,8 +97,8 @@ def train(
         parameters = Parameters(Ops(device), graph)
         if finished:
             _refuse_unlearned(progress, settings)
-            mend = progress.stopped or "raise training.epochs or max_steps to go on"
-            log.info("%s is finished, at step %d: %s", folder.path, progress.step, mend)
+            reason = progress.stopped or "raise training.epochs or max_steps to go on"
+            log.info("%s is finished, at step %d: %s", folder.path, progress.step, reason)
             device.ranks.share(None)
         else:
             if examples.test:  # only a trial, since it needs no room beside the step's buffers
@@ -229,7 +229,7 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
 
 
 def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
-    """At the end of a run that a lower rate would not help."""
+    """Fail at the end of a run that learned nothing, and that a lower rate would not help."""
     if not (progress.best_flaw and settings.check_learning and progress.step >= FEWEST_STEPS):
         return
     advice = progress.advice or (
@@ -241,7 +241,7 @@ def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
 
 
 def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:
-    """Of settings that work, but badly."""
+    """Warn of settings that work, but badly."""
     settings = trainer.settings
     chunks = trainer.source.count(0)
     if settings.chunk_size and not trainer.parameters.graph.trains_on_whole_sequences and chunks > 1:
