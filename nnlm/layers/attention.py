@@ -10,7 +10,7 @@ from pydantic import Field
 from nnlm.backend.device import Array, HostArray
 from nnlm.backend.ops import ATTENTION_LIMIT
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, reads_from
-from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.buffers import LayerIO, Span
 from nnlm.layers.glue import Multiply
 from nnlm.layers.linear import Dense
 from nnlm.layers.onnx_form import OnnxIO, Scope
@@ -106,14 +106,6 @@ class Heads(AttentionShape, Layer):
     def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.attention(*self._operands(io, span), io.output[span])
 
-    def _error_to_add_to(self, io: LayerIO, source: Value, span: Span) -> Array:
-        # On a feedback loop, a later frame passes errors to the earlier ones of its own chunk.
-        reach = self.order if span.start or io.space.history_errors else 0
-        error, add = source.sink(span.with_history(reach))
-        if not add:
-            io.ops.clear(error)
-        return error
-
     def backward(self, io: LayerIO, span: Span) -> None:
         """It also adds the bias's gradient, for which `gradients` would have to score the keys again."""
         query, key, value = io.inputs
@@ -121,8 +113,8 @@ class Heads(AttentionShape, Layer):
             io.output.error(span),
             *self._operands(io, span),
             *query.sink(span),
-            self._error_to_add_to(io, key, span),
-            self._error_to_add_to(io, value, span),
+            key.window_sink(span, self.order),
+            value.window_sink(span, self.order),
             io.gradient("bias"),
         )
 

@@ -71,6 +71,14 @@ class Value:
             self.errors = spare.pop() if spare else self._space.ops.zeros(*self.data.shape)
         return self.error(span), add
 
+    def window_sink(self, span: Span, history: int) -> Array:
+        """Where to add the error of these frames, and of the earlier ones that they read."""
+        # On a feedback loop, a later frame passes errors to the earlier ones of its own chunk.
+        error, add = self.sink(span.with_history(history if span.start or self._space.history_errors else 0))
+        if not add:
+            self._space.ops.clear(error)
+        return error
+
     def release(self) -> None:
         if self.errors is not None and not self.cleared:
             self._space.spare_errors[self.data.shape].append(self.errors)

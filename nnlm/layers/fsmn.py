@@ -63,11 +63,7 @@ class Memory(FilterShape, Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         if io.input.wants_error:
-            # On a feedback loop, a later frame passes errors to the earlier ones of its own chunk.
-            reach = self.history(0) if span.start or io.space.history_errors else 0
-            error, add = io.input.sink(span.with_history(reach))
-            if not add:
-                io.ops.clear(error)
+            error = io.input.window_sink(span, self.history(0))
             io.ops.memory_backward(
                 io.output.error(span), io.weights("filter"), *self._layout(io, span), error
             )

@@ -70,6 +70,7 @@ def _load(entry: "EntryPoint") -> None:
 
 
 def layer_type(name: str) -> type["Entry"]:
+    """Return the class of this type. Entry points are read only if it is not built in."""
     if not (name in _looked_up or (name in _types and is_built_in(_types[name]))):
         offered = _entry_points()
         for entry in offered:
@@ -78,7 +79,7 @@ def layer_type(name: str) -> type["Entry"]:
         if name not in _types:
             hint = suggest(name, {*_types, *(entry.name for entry in offered)})
             raise UnknownLayerType(
-                f"'{name}' is not a choice here; {hint} (if it is another package's layer, install that)"
+                f"'{name}' is not a choice here; {hint} (for another package's layer, install that package)"
             )
         _looked_up.add(name)
     if inspect.isabstract(kind := _types[name]):

@@ -228,7 +228,7 @@ class MaxPool(FullSoftmax):
 
     whole_sequences: ClassVar[bool] = True
     type: Literal["maxpool"] = "maxpool"
-    earliest: Natural = 30  # or a model may settle for guessing at frame 0, before it has heard anything
+    earliest: Natural = 30  # or a model may settle for guessing at frame 0, before any speech
     negatives: Literal["worst", "all"] = "worst"  # the frames of a clip without a keyword that are targets
 
     def width(self, sizing: Sizing) -> int:

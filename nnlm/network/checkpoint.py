@@ -99,6 +99,12 @@ def parse_config(text: str, path: Path) -> Config:
         raise ValueError(f"'config', {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
 
 
+def check_parameters(graph: Graph, parameters: Mapping[str, Any]) -> None:
+    for name, spec in graph.parameters.items():
+        if np.shape(parameters.get(name, ())) != spec.shape or not np.isfinite(parameters[name]).all():
+            raise ValueError(f"'{name}' is not an array of finite numbers with shape {spec.shape}")
+
+
 def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
     path = checkpoint_path(path)
     with read_hdf5(path, "checkpoint") as file, reading(f"the checkpoint {path}"):
@@ -122,9 +128,7 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
                     raise ValueError(f"the statistics of '{name}' are not {stream.width} finite numbers")
         graph = Graph(config.model, schema)
         parameters = _read(file["parameters"])
-        for name, spec in graph.parameters.items():
-            if np.shape(parameters.get(name)) != spec.shape or not np.isfinite(parameters[name]).all():
-                raise ValueError(f"'{name}' is not a finite array of shape {spec.shape}")
+        check_parameters(graph, parameters)
         progress = dict(json.loads(file["progress"][()]))
         if not training:
             return Checkpoint(config, graph, parameters, progress)

@@ -24,7 +24,13 @@ from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors
 from nnlm.formats.text import END, UNKNOWN
 from nnlm.hdf5 import stated_format
 from nnlm.layers.registry import LayerTypeError
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint, parse_config, save_checkpoint
+from nnlm.network.checkpoint import (
+    Checkpoint,
+    check_parameters,
+    load_checkpoint,
+    parse_config,
+    save_checkpoint,
+)
 from nnlm.network.graph import Graph
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, format_suffix, open_output
 from nnlm.settings import Count, Natural
@@ -104,22 +110,20 @@ def load_model(path: Path) -> Checkpoint:
             "or name it as init_from in a config"
         )
     try:
-        return _described(parse_config(metadata["config"], path), metadata, parameters)
+        return _checkpoint_of(parse_config(metadata["config"], path), metadata, parameters)
     except LayerTypeError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, or from a later nnlm ({error}); export it again") from None
 
 
-def _described(config: Config, metadata: Mapping[str, str], parameters: Mapping[str, Any]) -> Checkpoint:
+def _checkpoint_of(config: Config, metadata: Mapping[str, str], parameters: Mapping[str, Any]) -> Checkpoint:
     schema = {}
     for name, stream in sorted(read_streams(metadata).items()):
         flags: dict[str, Any] = {flag: metadata.get(f"{name}.{flag}") == "true" for flag in _FLAGS}
         schema[name] = replace(stream, **flags)
     graph = Graph(config.model, schema)
-    for name, spec in graph.parameters.items():
-        if name not in parameters or parameters[name].shape != spec.shape:
-            raise ValueError(f"'{name}' is not an array of shape {spec.shape}")
+    check_parameters(graph, parameters)
     return Checkpoint(config, graph, parameters, dict(json.loads(metadata["progress"])))
 
 
@@ -229,7 +233,7 @@ def _frontend(name: str, facts: _Facts) -> str | None:
         raise ValueError(f"'features.frontend', {key}: {error['msg']}") from None
     if not frontend.sample_rate:
         raise ValueError("'features.frontend' lacks its sample_rate")
-    # nnlm's exports state every setting. Weights from elsewhere have heard 16-bit audio.
+    # nnlm's exports state every setting. Weights from elsewhere were trained on 16-bit audio.
     is_own = frontend.model_fields_set >= Frontend.model_fields.keys() - {"round_samples"}
     if not is_own and "round_samples" not in frontend.model_fields_set:
         frontend = frontend.model_copy(update={"round_samples": True})

@@ -34,7 +34,7 @@ from nnlm.network.graph import Graph
 from nnlm.outputs import open_output
 from nnlm.runtime.runtime import Runtime
 
-# sherpa-onnx's samples lie within ±1, and nnlm's on the 16-bit scale. That lowers each log energy so much.
+# sherpa-onnx's samples lie within ±1, and nnlm's on the 16-bit scale. This is what each log energy loses.
 OFFSET = 2 * math.log(INT16_SCALE)
 FLOOR = math.log(np.finfo(np.float32).eps)  # of its log energies; samples of zero give it in every bin
 # nnlm's floor is far lower. If the energies under sherpa-onnx's are spread evenly, this is their mean log.
@@ -76,7 +76,7 @@ log = logging.getLogger(__name__)
 
 
 def _matching_frontend(features: StreamSpec) -> Frontend:
-    """The model's frontend, if sherpa-onnx can stand in for it."""
+    """Return the model's frontend, and refuse one that sherpa-onnx cannot stand in for."""
     if not features.frontend:
         raise InputError(
             "sherpa-onnx computes its own features, and this model's did not come from audio; "
@@ -114,7 +114,7 @@ def _zipformer_caches(facts: dict[str, int], batch: int) -> list[HostArray]:
 
 
 def _above_floor(features: HostArray) -> HostArray:
-    """Mirrored to lie above sherpa-onnx's floor, but for a few that lie under it."""
+    """Mirror the features to lie above sherpa-onnx's floor, and put a few under it."""
     lowest = FLOOR + OFFSET + 0.01
     mirrored: HostArray = lowest + np.abs(features - lowest)
     mirrored[::3, 0] = UNDER_FLOOR + OFFSET
