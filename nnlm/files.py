@@ -9,14 +9,18 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, final
 
 from nnlm.errors import InputError, RunError
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
+# For each suffix, what opens such a file for reading, and what compresses into an open one.
+_CODECS: dict[str, tuple[Callable[[Path], Any], Callable[[IO[bytes]], Any]]] = {
+    ".gz": (gzip.open, lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),  # no time, so the same bytes
+    ".xz": (lzma.open, lambda file: lzma.open(file, "wb")),  # noqa: SIM115
+}
 _ALWAYS_READ, _MOST_GROWTH = 8 << 20, 200
 
 TEMPORARY_SUFFIX = ".nnlm-tmp"
@@ -27,18 +31,37 @@ _PROBE_BYTES = 1 << 20
 _scratch: set[Path] = set()
 
 
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _CODECS
+
+
+def uncompressed(path: Path) -> Path:
+    """The name without the suffix of its compression, if any."""
+    return path.with_suffix("") if is_compressed(path) else path
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that names the format: that of `x.ark.gz` is `.ark`."""
+    return uncompressed(path).suffix.lower()
+
+
+def compressing(file: IO[bytes], name: Path) -> Any:
+    """A file that compresses into this one, as the name's suffix says."""
+    return _CODECS[name.suffix.lower()][1](file)
+
+
 def most_bytes(path: Path) -> float:
     """The most that `open_bytes` gives. A pipe has no size to go by."""
     if not path.is_file():
         return math.inf
     size = path.stat().st_size
-    return max(_ALWAYS_READ, _MOST_GROWTH * size) if path.suffix.lower() in _OPENERS else size
+    return max(_ALWAYS_READ, _MOST_GROWTH * size) if is_compressed(path) else size
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     """A name that ends in .gz or .xz is decompressed."""
-    if opener := _OPENERS.get(path.suffix.lower()):
-        return io.BufferedReader(_Bounded(opener(path, "rb"), path))
+    if is_compressed(path):
+        return io.BufferedReader(_Bounded(_CODECS[path.suffix.lower()][0](path), path))
     return path.open("rb")
 
 

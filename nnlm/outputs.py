@@ -1,31 +1,24 @@
 """The one way to open what a user names as an output: a file, a stream or a command, but never an input."""
 
-import gzip
 import hashlib
-import lzma
 import os
 import re
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from nnlm.errors import InputError, RunError, option
-from nnlm.files import atomic_write
+from nnlm.files import atomic_write, compressing, format_suffix, is_compressed
 
 STDOUT = Path("-")
 KALDI_SPECIFIER = re.compile(r"((?:[a-z]{1,3},)*(?:ark|scp)(?:,[a-z]{1,3})*):(.*)", re.DOTALL)
 
-_COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),  # the same content gives the same bytes
-    ".xz": partial(lzma.open, mode="wb"),
-}
 _MOST_LINKS = 40
 _RECORD = ".nnlm-files"  # in an output folder: the digest and name of each file that nnlm wrote there
 
@@ -124,15 +117,6 @@ def is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _COMPRESSORS
-
-
-def format_suffix(path: Path) -> str:
-    """The suffix that names the format: that of `x.ark.gz` is `.ark`."""
-    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
-
-
 def choose_format(output: Path, given: str | None, formats: Mapping[str, str], streamed: str) -> str:
     """Return the given format, or the suffix's. A stream without such a suffix takes `streamed`."""
     if chosen := given or formats.get(format_suffix(output)):
@@ -204,7 +188,7 @@ def open_output(path: Path, allow_pipes: bool = False) -> Iterator[IO[bytes]]:
         file = stack.enter_context(_open_target(path, allow_pipes))
         stack.callback(file.flush)
         if is_compressed(path) and not _is_command(path):
-            file = stack.enter_context(_COMPRESSORS[path.suffix.lower()](file))
+            file = stack.enter_context(compressing(file, path))
         yield file
 
 

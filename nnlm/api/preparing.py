@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ from nnlm.outputs import check_hdf5_output
 if TYPE_CHECKING:
     from nnlm.data.speech.builder import SpeechCorpusReport
     from nnlm.data.speech.frontend import Frontend
-    from nnlm.data.speech.sources import SpeechSource
+    from nnlm.data.speech.sources import Preference, SpeechSource
     from nnlm.data.speech.targets import Targets
     from nnlm.data.tables import TableCorpusReport
     from nnlm.data.text.prepare import TextCorpusReport
@@ -42,14 +43,14 @@ def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
     from nnlm.data.text.prepare import write_text_corpus
     from nnlm.data.text.units import UnitSettings
     from nnlm.data.text.vocabulary import VocabularyRule
-    from nnlm.formats.text import Sentences
+    from nnlm.formats.text import SentenceReader
 
     pieces = request.trained_pieces
     rule = VocabularyRule(
         None if pieces else request.vocab_size, request.min_count, as_path(request.vocab), request.unk
     )
     units = UnitSettings(type=request.unit_name, size=pieces, model=as_path(request.sentencepiece))
-    inputs = as_paths(request.inputs) if request.sentences is None else [Sentences(request.sentences)]
+    inputs = as_paths(request.inputs) if request.sentences is None else [SentenceReader(request.sentences)]
     return write_text_corpus(inputs, Path(request.output), rule, units=units)
 
 
@@ -71,7 +72,7 @@ def prepare_audio(request: PrepareAudioRequest) -> SpeechCorpusReport:
     from nnlm.data.speech.audio import write_audio_corpus
 
     frontend, targets = _frontend(request), _targets(request)
-    with _open_sources(request, targets) as sources:
+    with _open_sources(request, "audio", [*targets.paths, as_path(request.segments)]) as sources:
         return write_audio_corpus(
             sources,
             Path(request.output),
@@ -92,7 +93,7 @@ def prepare_kaldi(request: PrepareKaldiRequest) -> SpeechCorpusReport:
     from nnlm.data.speech.kaldi import write_feature_corpus
 
     targets = _targets(request)
-    with _open_sources(request, targets) as sources:
+    with _open_sources(request, "features", targets.paths) as sources:
         return write_feature_corpus(
             sources,
             Path(request.output),
@@ -136,12 +137,12 @@ def _targets(request: PrepareSpeechRequest) -> Targets:
 
 
 def _open_sources(
-    request: PrepareAudioRequest | PrepareKaldiRequest, targets: Targets
+    request: PrepareAudioRequest | PrepareKaldiRequest, prefer: Preference, others: Sequence[Path | None]
 ) -> AbstractContextManager[list[SpeechSource]]:
+    """`others` are the further files that the job reads."""
     from nnlm.data.speech.sources import check_one_stdin, open_sources
 
     inputs, output = as_paths(request.inputs), Path(request.output)
-    is_audio = isinstance(request, PrepareAudioRequest)
-    check_one_stdin([*inputs, *targets.paths, as_path(getattr(request, "segments", None))])
+    check_one_stdin([*inputs, *others])
     check_hdf5_output(output)
-    return open_sources(inputs, "audio" if is_audio else "features", request.allow_pipes, output.parent)
+    return open_sources(inputs, prefer, request.allow_pipes, output.parent)

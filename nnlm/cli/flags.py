@@ -89,6 +89,7 @@ def command(
     fields = [(field, kind) for field, kind in request.options() if not kind.python_only]
     options = [*fields, *(DeviceOptions.options() if device else ())]
     parameters = [_parameter(field, kind, defaults.get(field.name, field.default)) for field, kind in options]
+    parameters.sort(key=lambda parameter: not parameter.required)
     if checkpoint:
         parameters.insert(0, click.Argument(["checkpoint"], type=_PATH))
     if as_json:

@@ -7,16 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nnlm.config.run import Config
-from nnlm.config.yaml_text import Document, parse_yaml, read_yaml
+from nnlm.config.yaml_text import Document, as_yaml_values, parse_yaml, read_yaml
 from nnlm.errors import InputError, option, suggest
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, saved_config
 from nnlm.hdf5 import read_hdf5, reading
-from nnlm.settings import Settings
 
 _PATH_KEY = re.compile(
     r"model|output|(training\.)?init_from|"
@@ -192,21 +190,6 @@ def _has_moved(path: Path, output: Any) -> bool:
     return bool(output == os.path.realpath(former))  # any other is the user's own edit
 
 
-def _as_yaml_values(value: Any) -> Any:
-    """Copy Python's values into those that YAML would give: dictionaries, lists, text and plain numbers."""
-    if isinstance(value, Settings):
-        return value.plain()
-    if isinstance(value, Mapping):
-        return {key: _as_yaml_values(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
-        return list(map(_as_yaml_values, value))
-    if isinstance(value, np.floating):
-        return float(str(value))  # so that a float32's 0.1 stays 0.1
-    if isinstance(value, np.generic | np.ndarray):
-        return value.item()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _keys(name: str) -> Keys:
     return tuple(int(key) if re.fullmatch(r"-?\d+", key) else key for key in re.findall(r"[^.\[\]]+", name))
 
@@ -215,7 +198,7 @@ def _changes(settings: Sequence[str] | Mapping[str, object]) -> Iterator[tuple[K
     """Each setting's keys, its value, and how a message names it."""
     for setting in settings:
         if isinstance(settings, Mapping):
-            keys, value = _keys(str(setting)), _as_yaml_values(settings[setting])
+            keys, value = _keys(str(setting)), as_yaml_values(settings[setting])
             place = option("settings", {setting: value})
         else:
             name, equals, text = setting.partition("=")
@@ -229,7 +212,7 @@ def _changes(settings: Sequence[str] | Mapping[str, object]) -> Iterator[tuple[K
 def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
     """A file's relative paths count from its folder, and a dictionary's from the working folder."""
     if isinstance(source, Mapping):
-        document = Document("", _as_yaml_values(source), None)
+        document = Document("", as_yaml_values(source), None)
         _anchor_paths(document.data, Path.cwd())
         return document
     document = read_yaml(path := Path(source))

@@ -4,12 +4,14 @@ PyYAML does the parsing. ruamel.yaml would bring YAML 1.2's numbers and the chec
 it too makes dates of strings, refuses tabs and sets no limit on aliases, so most of this would remain.
 """
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
+import numpy as np
 import yaml
 
 from nnlm.errors import InputError
@@ -65,13 +67,20 @@ def _count_values(node: yaml.Node, counted: int = 0) -> int:
     return counted
 
 
-def _unshared(value: Any) -> Any:
-    """A copy in which aliases are values of their own, so that setting one leaves the others."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unshared(item) for item in value]
-    return value
+def as_yaml_values(value: Any) -> Any:
+    """Copy Python's values into those that YAML would give: dictionaries, lists, text and plain numbers.
+
+    Aliases become values of their own, so that setting one leaves the others.
+    """
+    if isinstance(value, Mapping):
+        return {key: as_yaml_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim):
+        return list(map(as_yaml_values, value))
+    if isinstance(value, np.floating):
+        return float(str(value))  # so that a float32's 0.1 stays 0.1
+    if isinstance(value, np.generic | np.ndarray):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @final
@@ -105,7 +114,7 @@ def parse_yaml(text: str, source: str) -> Document:
         if root is None:
             return Document(source, None, None)
         _count_values(root)  # before anything is built, since building expands merge keys
-        return Document(source, _unshared(_build(loader, root)), root)
+        return Document(source, as_yaml_values(_build(loader, root)), root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{source}:{line}: {_explain(error, text)}") from None

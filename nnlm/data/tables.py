@@ -13,7 +13,7 @@ from nnlm.data.corpus.schema import FEATURES, MASKS, TARGETS, TOKENS, WEIGHTS
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.text.prepare import check_paths
 from nnlm.errors import InputError, option, suggest
-from nnlm.formats.kaldi_tables import uncompressed
+from nnlm.files import uncompressed
 from nnlm.formats.table import Block, Table
 from nnlm.formats.table_layout import Dialect, is_missing, plain
 from nnlm.formats.text import STDIN

@@ -9,7 +9,8 @@ from typing import IO, Any, NamedTuple, final
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
-from nnlm.outputs import KALDI_SPECIFIER, is_compressed, is_stream, open_output
+from nnlm.files import is_compressed
+from nnlm.outputs import KALDI_SPECIFIER, is_stream, open_output
 
 _OPTIONS = {"ark", "scp", "t", "b", "f", "nf", "p"}  # the last three need no action
 

@@ -10,7 +10,7 @@ from typing import IO, TypeAlias
 
 from nnlm.errors import InputError
 from nnlm.files import most_bytes
-from nnlm.formats.text import END, START, UNKNOWN, read_lines, split_words
+from nnlm.formats.text import END, START, UNKNOWN, each_line, split_words
 
 NEVER = -99.0  # ARPA's base-10 log of zero
 
@@ -69,7 +69,7 @@ def _check_end(
 
 def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
     """Each n-gram, its numbers and its place."""
-    lines = enumerate((line.strip(" \t") for batch in read_lines(path) for line in batch), 1)
+    lines = enumerate((line.strip(" \t") for line in each_line(path)), 1)
     _skip_comment(path, lines)
     order, promised, found, unigrams = 0, dict[int, int](), Counter[int](), set[str]()
     for number, line in lines:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nnlm.errors import InputError
+from nnlm.files import format_suffix
 from nnlm.formats.ctm import CtmWord, ctm_lines, nist_channel
-from nnlm.outputs import EVENT_FORMATS, format_suffix
+from nnlm.outputs import EVENT_FORMATS
 
 # Other programs would take plain lines under these for a damaged file.
 _OTHER_SUFFIXES = (

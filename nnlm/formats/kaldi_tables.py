@@ -1,6 +1,5 @@
 """Kaldi's text tables of `key value` lines, and the files or commands that their values name."""
 
-import itertools
 import lzma
 import re
 import subprocess
@@ -13,9 +12,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from nnlm.errors import InputError, option
-from nnlm.files import open_bytes
+from nnlm.files import format_suffix, open_bytes
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.text import STDIN, display_name, read_lines
+from nnlm.formats.text import STDIN, display_name, each_line
 from nnlm.outputs import KALDI_SPECIFIER, note_input
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -34,7 +33,7 @@ def read_table(path: Path, name: str | None = None) -> Iterator[TableEntry]:
     """Blank lines are skipped. `name` is for messages, where the file is a temporary copy."""
     name = name or display_name(path)
     is_empty = True
-    for number, line in enumerate(itertools.chain.from_iterable(read_lines(path)), 1):
+    for number, line in enumerate(each_line(path), 1):
         if fields := line.encode().strip().split(maxsplit=1):
             is_empty = False
             yield TableEntry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
@@ -42,20 +41,11 @@ def read_table(path: Path, name: str | None = None) -> Iterator[TableEntry]:
         raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
 
 
-def uncompressed(path: Path) -> Path:
-    """The name without the suffix of its compression, if any."""
-    return path.with_suffix("") if path.suffix.lower() in (".gz", ".xz") else path
-
-
-def plain_suffix(path: Path) -> str:
-    return uncompressed(path).suffix.lower()
-
-
 def split_specifier(path: Path) -> tuple[str | None, str]:
     """`ark,t:x` gives ("ark", "x"). Without a prefix, the suffix tells the kind if it can."""
     if match := KALDI_SPECIFIER.fullmatch(str(path)):
         return "scp" if "scp" in match[1] else "ark", match[2].strip()
-    return {".ark": "ark", ".scp": "scp"}.get(plain_suffix(path)), str(path)
+    return {".ark": "ark", ".scp": "scp"}.get(format_suffix(path)), str(path)
 
 
 def without_range(location: str) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import TableEntry, plain_suffix
-from nnlm.formats.text import display_name, read_lines
+from nnlm.files import format_suffix
+from nnlm.formats.kaldi_tables import TableEntry
+from nnlm.formats.text import display_name, each_line
 
 NO_LABEL = "<none>"  # of a clip without a keyword, and of the time outside all regions
 _SEPARATORS = "\t;,| "
@@ -81,7 +82,7 @@ class Header(NamedTuple):
 
 def table_lines(path: Path) -> list[Line]:
     """Without comments and empty rows."""
-    name, lines = display_name(path), (line for batch in read_lines(path) for line in batch)
+    name, lines = display_name(path), each_line(path)
     return [
         Line(text, f"{name}, line {number}")
         for number, text in enumerate(lines, 1)
@@ -135,7 +136,7 @@ def read_labels(path: Path) -> Iterator[TableEntry]:
         for row, line in header.rows(lines):
             yield TableEntry(as_key(row["key"]), row["label"].replace(" ", "_"), line.where)
         return
-    separator = _label_separator(lines, plain_suffix(path))
+    separator = _label_separator(lines, format_suffix(path))
     for line in lines:
         key, *labels = filter(None, line.cells(separator) or [line.text])
         yield TableEntry(as_key(key), " ".join(each.replace(" ", "_") for each in labels), line.where)

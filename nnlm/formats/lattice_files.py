@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import IO
 
 from nnlm.errors import InputError, option
+from nnlm.files import format_suffix, uncompressed
 from nnlm.formats.kaldi_lattices import FST_MARK, read_archive, read_lattice
 from nnlm.formats.kaldi_tables import (
     READ_ERRORS,
     is_command,
     open_input,
-    plain_suffix,
     read_table,
     split_offset,
     split_specifier,
-    uncompressed,
 )
 from nnlm.formats.lattice import Lattice
 from nnlm.formats.slf import read_slf
@@ -51,7 +50,7 @@ def _head(path: Path) -> bytes:
 def _lattice_files(folder: Path) -> list[Path]:
     files = sorted(file for file in folder.iterdir() if not (file.name.startswith(".") or file.is_dir()))
     jobs = [file for file in files if _KALDI_JOB.fullmatch(file.name)]
-    return jobs or [file for file in files if plain_suffix(file) in _SLF_SUFFIXES]
+    return jobs or [file for file in files if format_suffix(file) in _SLF_SUFFIXES]
 
 
 def _check_jobs(folder: Path) -> None:
@@ -74,7 +73,7 @@ def holds_lattices(path: Path) -> bool:
     """As opposed to n-best lists."""
     if path.is_dir():
         return not any(path.glob("ac_cost*")) and bool(_lattice_files(path))
-    if split_specifier(path)[0] or plain_suffix(path) in _SLF_SUFFIXES or _KALDI_JOB.fullmatch(path.name):
+    if split_specifier(path)[0] or format_suffix(path) in _SLF_SUFFIXES or _KALDI_JOB.fullmatch(path.name):
         return True
     head = _head(path)
     return bool(_KALDI_START.match(head) or _SLF_START.search(head))
@@ -99,7 +98,7 @@ def _read_source(path: Path, words: Mapping[int, str] | None) -> Iterator[Lattic
     if not (kind or location == STDIN or path.exists()):
         raise InputError(f"{path} does not exist; check the path")
     head = _head(path)
-    named_slf = plain_suffix(path) in _SLF_SUFFIXES
+    named_slf = format_suffix(path) in _SLF_SUFFIXES
     if not (kind or _KALDI_START.match(head)) and (_SLF_START.search(head) or (named_slf and path.is_file())):
         key = uncompressed(path).stem if named_slf else uncompressed(path).name
         if split_words(key) != [key]:

@@ -11,25 +11,35 @@ from typing import Any, NamedTuple
 
 from nnlm.errors import InputError, option
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.text import read_lines
+from nnlm.formats.regions import Segment
+from nnlm.formats.text import each_line
 
 _HEADER_LINES = 5  # a title may stand above the header
 _TIME_COLUMNS = ("start", "start_time", "begin", "offset", "end", "end_time", "channel")
 _OVERHANG = 0.002  # seconds by which a supervision may pass its cut's ends, as lhotse's recognizers allow
 
 
-class Clip(NamedTuple):
-    """A line of a manifest."""
+class Utterance(NamedTuple):
+    """A recording or a part of one, as a manifest or any other list names it."""
 
-    key: str  # empty if the manifest has none
-    location: str
-    text: str | None
+    key: str  # empty until one is made from the file's name
+    location: str  # a file, `archive:offset` or a command
+    text: str | None = None
     start: float = 0.0  # seconds
     end: float | None = None
     channel: int | None = None
-    recording: str = ""  # the key of that which it is cut from
-    duration: float | None = None  # of the audio, perhaps rounded, if no end is given
+    recording: str = ""  # the key of that which a segment is cut from
+    duration: float | None = None  # as a manifest rounds it; a clearly longer recording is cut to it
     text_fault: str | None = None  # why the text is not what the audio says
+    where: str = ""  # it is listed, for messages
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.end is None
+
+    @property
+    def segment(self) -> Segment:
+        return Segment(self.key, self.recording, self.start, self.channel)
 
 
 class _Header(NamedTuple):
@@ -42,11 +52,9 @@ def is_manifest(first_lines: list[str]) -> bool:
     return "".join(first_lines).lstrip().startswith("{") or _find_header(first_lines) is not None
 
 
-def read_manifest(
-    path: Path, name: str, problems: Problems, channel: int | None
-) -> Iterator[tuple[str, Clip]]:
-    """Each clip, with where it is listed. `name` is the file's for messages; `channel` is the user's."""
-    lines, folder = itertools.chain.from_iterable(read_lines(path)), path.parent
+def read_manifest(path: Path, name: str, problems: Problems, channel: int | None) -> Iterator[Utterance]:
+    """Read each line's utterance. `name` is the file's for messages, and `channel` is the user's choice."""
+    lines, folder = each_line(path), path.parent
     first_lines = list(itertools.islice(lines, _HEADER_LINES))
     header = None if "".join(first_lines).lstrip().startswith("{") else _find_header(first_lines)
     if header and (unread := [column for column in header.columns if column in _TIME_COLUMNS]):
@@ -59,12 +67,18 @@ def read_manifest(
             continue
         where = f"{name}, line {number}"
         try:
-            clip = _table_clip(line, header, folder) if header else _json_clip(line, where, folder, channel)
+            utterance = (
+                _table_utterance(line, header, folder)
+                if header
+                else _json_utterance(line, where, folder, channel)
+            )
         except BadUtterance as error:
             problems.add(line[:60], where, error)
         else:
-            if clip:
-                yield where, clip._replace(text=clip.text and with_plain_spaces(clip.text))
+            if utterance:
+                yield utterance._replace(
+                    where=where, text=utterance.text and with_plain_spaces(utterance.text)
+                )
 
 
 def with_plain_spaces(transcript: str) -> str:
@@ -96,7 +110,7 @@ def _find_header(lines: Iterable[str]) -> _Header | None:
     return None
 
 
-def _table_clip(line: str, header: _Header, folder: Path) -> Clip:
+def _table_utterance(line: str, header: _Header, folder: Path) -> Utterance:
     try:
         cells = _cells(line, header.separator)
     except csv.Error as error:
@@ -106,10 +120,10 @@ def _table_clip(line: str, header: _Header, folder: Path) -> Clip:
     row = dict(zip(header.columns, cells, strict=False))
     if not row.get("path") or "sentence" not in row:
         raise BadUtterance("it has no 'path' or no 'sentence'")
-    return Clip("", _find_file(row["path"], folder / "clips", folder), row["sentence"])
+    return Utterance("", _find_file(row["path"], folder / "clips", folder), row["sentence"])
 
 
-def _json_clip(line: str, where: str, folder: Path, channel: int | None) -> Clip | None:
+def _json_utterance(line: str, where: str, folder: Path, channel: int | None) -> Utterance | None:
     """None for a line that NeMo passes over."""
     try:
         fields = json.loads(line)
@@ -118,34 +132,36 @@ def _json_clip(line: str, where: str, folder: Path, channel: int | None) -> Clip
     try:
         if isinstance(fields, dict) and fields.get("_skipme"):
             return None
-        clip = _known_clip(fields, where, folder, channel)
+        utterance = _known_utterance(fields, where, folder, channel)
     except BadUtterance:
         raise
     except KeyError as error:
         raise BadUtterance(f"it has no field {error}") from None
     except (TypeError, AttributeError) as error:
         raise BadUtterance(f"a field has the wrong type ({error})") from None
-    if not isinstance(clip.location, str) or not isinstance(clip.text, str | None):
+    if not isinstance(utterance.location, str) or not isinstance(utterance.text, str | None):
         raise BadUtterance("its path and its transcript must be strings")
-    strings = f"{clip.key}{clip.recording}{clip.location}{clip.text}"
+    strings = f"{utterance.key}{utterance.recording}{utterance.location}{utterance.text}"
     if re.search("[\0\ud800-\udfff]", strings):  # JSON can escape these
         raise BadUtterance("it holds a NUL, or half of a surrogate pair")
-    if not 0 <= clip.start < (1e9 if clip.end is None else clip.end) <= 1e9:
-        raise BadUtterance(f"it runs from {clip.start} to {clip.end} seconds")
-    return clip._replace(location=_find_file(clip.location, folder if _is_nemo(fields) else Path(), folder))
+    if not 0 <= utterance.start < (1e9 if utterance.end is None else utterance.end) <= 1e9:
+        raise BadUtterance(f"it runs from {utterance.start} to {utterance.end} seconds")
+    return utterance._replace(
+        location=_find_file(utterance.location, folder if _is_nemo(fields) else Path(), folder)
+    )
 
 
 def _is_nemo(fields: dict[str, Any]) -> bool:
     return "audio_filepath" in fields or "audio_filename" in fields
 
 
-def _known_clip(fields: dict[str, Any], where: str, folder: Path, channel: int | None) -> Clip:
+def _known_utterance(fields: dict[str, Any], where: str, folder: Path, channel: int | None) -> Utterance:
     if _is_nemo(fields):
-        return _nemo_clip(fields, folder)
+        return _nemo_utterance(fields, folder)
     if "wav" in fields:
         end = _seconds(fields, "end") if "end" in fields else None
         key = str(fields.get("key", ""))
-        return Clip(key, fields["wav"], fields.get("txt"), _seconds(fields, "start"), end)
+        return Utterance(key, fields["wav"], fields.get("txt"), _seconds(fields, "start"), end)
     if "sources" in fields:
         return _lhotse_recording(fields, [])
     if "recording" in fields:
@@ -165,15 +181,15 @@ def _seconds(fields: dict[str, Any], name: str) -> float:
         raise BadUtterance(f"its '{name}' is {fields[name]!r:.40}; write seconds like 1.5") from None
 
 
-def _nemo_clip(fields: dict[str, Any], folder: Path) -> Clip:
+def _nemo_utterance(fields: dict[str, Any], folder: Path) -> Utterance:
     """Without an offset, the duration mostly just describes the file, and is often rounded."""
     location = fields["audio_filename" if "audio_filename" in fields else "audio_filepath"]
-    clip = Clip("", location, _nemo_text(fields, folder), _seconds(fields, "offset"))
+    utterance = Utterance("", location, _nemo_text(fields, folder), _seconds(fields, "offset"))
     if not (duration := _seconds(fields, "duration")):
-        return clip
+        return utterance
     if fields.get("offset") is None:
-        return clip._replace(duration=duration if duration > 0 else None)
-    return clip._replace(end=clip.start + duration)
+        return utterance._replace(duration=duration if duration > 0 else None)
+    return utterance._replace(end=utterance.start + duration)
 
 
 def _nemo_text(fields: dict[str, Any], folder: Path) -> Any:
@@ -182,7 +198,7 @@ def _nemo_text(fields: dict[str, Any], folder: Path) -> Any:
     path = _find_file(fields["text_filepath"], Path(), folder)
     if not Path(path).is_file():
         raise BadUtterance(f"its 'text_filepath' is {path!r:.200}, which is no file")
-    return " ".join(itertools.chain.from_iterable(read_lines(Path(path).absolute())))
+    return " ".join(each_line(Path(path).absolute()))
 
 
 def _lhotse_channels(fields: dict[str, Any]) -> list[int]:
@@ -190,22 +206,22 @@ def _lhotse_channels(fields: dict[str, Any]) -> list[int]:
     return [channel] if isinstance(channel, int) else list(channel or ())
 
 
-def _lhotse_cut(fields: dict[str, Any], chosen: int | None) -> Clip:
+def _lhotse_cut(fields: dict[str, Any], chosen: int | None) -> Utterance:
     """Of a cut with several channels, the `chosen` one has only its own supervisions' words."""
     start, duration = _seconds(fields, "start"), _seconds(fields, "duration")
     channels = _lhotse_channels(fields)
-    clip = _lhotse_recording(fields["recording"], channels)
+    utterance = _lhotse_recording(fields["recording"], channels)
     supervisions = [each for each in fields.get("supervisions") or () if each.get("text") is not None]
     supervisions.sort(key=lambda each: _seconds(each, "start"))
     has_text = bool(supervisions)
     if len(channels) > 1 and chosen is not None and chosen < len(channels):
         source = next(each for each in fields["recording"]["sources"] if channels[0] in each["channels"])
         channels = [source["channels"][chosen]]
-        supervisions = [each for each in supervisions if _is_heard(each, channels)]
+        supervisions = [each for each in supervisions if _is_on(each, channels)]
     faults = (_supervision_fault(each, duration, channels) for each in supervisions if each["text"].strip())
-    return clip._replace(
+    return utterance._replace(
         key=str(fields["id"]),
-        recording=clip.key,
+        recording=utterance.key,
         text=" ".join(each["text"] for each in supervisions) if has_text else None,
         text_fault=next(filter(None, faults), None),
         start=start,
@@ -213,7 +229,7 @@ def _lhotse_cut(fields: dict[str, Any], chosen: int | None) -> Clip:
     )
 
 
-def _is_heard(supervision: dict[str, Any], channels: list[int]) -> bool:
+def _is_on(supervision: dict[str, Any], channels: list[int]) -> bool:
     own = _lhotse_channels(supervision)
     return not own or not channels or not set(own).isdisjoint(channels)
 
@@ -226,12 +242,12 @@ def _supervision_fault(supervision: dict[str, Any], duration: float, channels: l
             f"{name} runs from {start:g} to {end:g} s of a {duration:g} s cut, so not all of its words "
             "are in the audio; cut with lhotse's trim_to_supervisions(keep_overlapping=False)"
         )
-    if not _is_heard(supervision, channels):
+    if not _is_on(supervision, channels):
         return f"{name} is on channel {supervision['channel']}, which the cut lacks; filter its supervisions"
     return None
 
 
-def _lhotse_recording(fields: dict[str, Any], wanted: list[int]) -> Clip:
+def _lhotse_recording(fields: dict[str, Any], wanted: list[int]) -> Utterance:
     """A recording's channels may lie in several files."""
     if fields.get("transforms"):
         raise BadUtterance("its recording has transforms; have lhotse save its audio first")
@@ -243,4 +259,4 @@ def _lhotse_recording(fields: dict[str, Any], wanted: list[int]) -> Clip:
         raise BadUtterance(f"its source is of type {source['type']!r}; only files and commands are read")
     location = source["source"] + " |" if source["type"] == "command" else source["source"]
     in_file = source["channels"].index(wanted[0]) if len(wanted) == 1 else None
-    return Clip(str(fields["id"]), location, None, channel=in_file)
+    return Utterance(str(fields["id"]), location, None, channel=in_file)

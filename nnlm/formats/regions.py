@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from nnlm.errors import InputError
-from nnlm.formats.kaldi_tables import plain_suffix, uncompressed
+from nnlm.files import format_suffix, uncompressed
 from nnlm.formats.labels import (
     MILLISECONDS,
     MOST_TITLE_LINES,
@@ -69,7 +69,7 @@ def read_regions(path: Path, may_be_empty: bool = False) -> dict[str, list[Regio
     lines, regions = table_lines(path), dict[str, list[Region]]()
     if may_be_empty and not lines:
         return {as_key(uncompressed(path).stem): [Region(0, 0, NO_LABEL, display_name(path))]}
-    read = _NIST_READERS.get(plain_suffix(path)) or (_nist_reader(lines[0]) if lines else None)
+    read = _NIST_READERS.get(format_suffix(path)) or (_nist_reader(lines[0]) if lines else None)
     for key, region in read(lines) if read else _table(lines, uncompressed(path).stem):
         regions.setdefault(as_key(key), []).append(region)
     if not regions:

@@ -29,7 +29,7 @@ from nnlm.formats.table_layout import (
     split_lines,
     trimmed,
 )
-from nnlm.formats.text import display_name, read_lines
+from nnlm.formats.text import display_name, each_line
 
 HEAD_LINES = 200  # in which the header must be
 BLOCK_CELLS = 1 << 16
@@ -77,7 +77,7 @@ class Table:
     def __init__(self, path: Path, dialect: Dialect, wanted: Sequence[str]) -> None:
         """`wanted` has the names, positions and ranges that the user gave."""
         self.name = display_name(path)
-        lines = (f"{line}\n" for batch in read_lines(path) for line in batch)
+        lines = (f"{line}\n" for line in each_line(path))
         head = list(itertools.islice(lines, HEAD_LINES))
         names = [item for item in wanted if _positions(item) is None]
         last_position = max((span[1] for span in map(_positions, wanted) if span), default=0)
@@ -217,7 +217,7 @@ class Table:
                 if len(cells) != 1 or cells[0].strip() != COMMENT.strip():
                     yield line, cells
         except csv.Error as error:
-            cause = f"a quote is misplaced or not closed ({error}); mend it"
+            cause = f"a quote is misplaced or not closed ({error}); fix it"
             raise self.error(line + 1, None, cause) from None
 
     def _fitted(self, cells: list[str], line: int) -> list[str]:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, import_extra
-from nnlm.files import open_bytes, scratch_folder
+from nnlm.files import format_suffix, is_compressed, open_bytes, scratch_folder
 from nnlm.formats.kaldi_tables import READ_ERRORS
-from nnlm.outputs import format_suffix, is_compressed, note_input
+from nnlm.outputs import note_input
 
 _REALS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 

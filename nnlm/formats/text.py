@@ -53,7 +53,7 @@ _NOT_TEXT = (
 
 
 @final
-class Sentences:
+class SentenceReader:
     """Strings that are read as the lines of a file would be. A line break inside one only separates words."""
 
     def __init__(self, sentences: Iterable[str]) -> None:
@@ -88,16 +88,16 @@ def without_markers(words: list[str]) -> list[str]:
     return words[:-1] if words[-1:] == [END] else words
 
 
-def display_name(path: Path | Sentences) -> str:
+def display_name(path: Path | SentenceReader) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
-def read_blocks(path: Path | Sentences) -> Iterator[bytes]:
+def read_blocks(path: Path | SentenceReader) -> Iterator[bytes]:
     """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
     name, line, unfinished, head = display_name(path), 1, "", b""
     # Bad bytes pass as surrogates, so that _encode can say on which line they are.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
-    with nullcontext(path) if isinstance(path, Sentences) else _open_binary(path) as file:
+    with nullcontext(path) if isinstance(path, SentenceReader) else _open_binary(path) as file:
         for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
             head += arrived[: _HEAD_BYTES - len(head)]
             fresh = decoder.decode(arrived, final=not arrived)
@@ -135,6 +135,10 @@ def read_lines(path: Path) -> Iterator[list[str]]:
         yield [b"".join(unfinished).decode()]
 
 
+def each_line(path: Path) -> Iterator[str]:
+    return itertools.chain.from_iterable(read_lines(path))
+
+
 class WordNumbering:
     """Numbers words in order of appearance, across any number of files."""
 
@@ -145,7 +149,7 @@ class WordNumbering:
     def words(self) -> list[str]:
         return [word.decode() for word in self._ids]
 
-    def read(self, path: Path | Sentences) -> Iterator[NDArray[np.int32]]:
+    def read(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
         """Blocks of ids, with BREAK_ID after each sentence. Blank lines and lines' own markers are gone."""
         after_break = True
         for ids in self._read_without_markers(path):
@@ -159,7 +163,7 @@ class WordNumbering:
         found = itemgetter(*words, *_RESERVED[:2])(self._ids)
         return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)[:-2]
 
-    def _read_without_markers(self, path: Path | Sentences) -> Iterator[NDArray[np.int32]]:
+    def _read_without_markers(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
         ids = np.full(2, BREAK_ID, np.int32)
         # An id is judged by its neighbours, so the last of a block waits for the next block.
         for block in itertools.chain(read_blocks(path), [b"\n\n"]):

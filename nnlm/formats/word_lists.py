@@ -3,11 +3,10 @@
 import math
 import re
 from collections.abc import Collection
-from itertools import chain
 from pathlib import Path
 
 from nnlm.errors import InputError
-from nnlm.formats.text import END, START, UNKNOWN, UNSPACED_SCRIPT, display_name, read_lines
+from nnlm.formats.text import END, START, UNKNOWN, UNSPACED_SCRIPT, display_name, each_line
 
 _NOT_A_WORD = re.compile(rf"{START}|{END}|{UNKNOWN}|<eps>", re.IGNORECASE)
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -18,7 +17,7 @@ _PHONE_BYTES = 2.5  # on average, without stress and position: ARPAbet has 1.4
 
 def _lines(path: Path) -> dict[int, str]:
     """Each line that holds more than a comment, by its number."""
-    lines = enumerate(chain.from_iterable(read_lines(path)), 1)
+    lines = enumerate(each_line(path), 1)
     if kept := {number: text for number, line in lines if (text := _COMMENT.sub("", line).strip())}:
         return kept
     raise InputError(f"{display_name(path)} is empty; list some words, or leave its option out")

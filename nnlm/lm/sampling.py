@@ -9,8 +9,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.data.text.vocabulary import END
-from nnlm.formats.text import split_words, without_markers
+from nnlm.formats.text import END, split_words, without_markers
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State, step
 

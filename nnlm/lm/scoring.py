@@ -9,8 +9,8 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.data.text.vocabulary import END
 from nnlm.errors import InputError
+from nnlm.formats.text import END
 from nnlm.lm import prefixes
 from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.ngram import Ngram

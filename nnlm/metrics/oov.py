@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.data.text.advice import Spacing, name_unknown, rival_unknown
 from nnlm.data.text.units import SPACE, UNSPACED
+from nnlm.data.text.vocabulary import Spacing, name_unknown, rival_unknown
 from nnlm.errors import InputError
 
 log = logging.getLogger(__name__)

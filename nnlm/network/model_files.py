@@ -20,6 +20,7 @@ from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import UnitKind, Units
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError, import_extra
+from nnlm.files import format_suffix
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
 from nnlm.formats.text import END, UNKNOWN
 from nnlm.hdf5 import stated_format
@@ -32,7 +33,7 @@ from nnlm.network.checkpoint import (
     save_checkpoint,
 )
 from nnlm.network.graph import Graph
-from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, format_suffix, open_output
+from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, open_output
 from nnlm.settings import Count, Natural
 
 _FLAGS = "missing", "per_sequence"  # of a stream; `init_from` learns them from its new data instead

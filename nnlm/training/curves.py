@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from nnlm.errors import InputError, import_extra, suggest
-from nnlm.formats.text import read_lines
-from nnlm.outputs import format_suffix, is_stream, open_output
+from nnlm.files import format_suffix
+from nnlm.formats.text import each_line
+from nnlm.outputs import is_stream, open_output
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def read_metrics(run: Path) -> Metrics:
     path, rows = metrics_path(run), []
     if not path.exists():
         raise InputError(f"{path} does not exist; give the folder of a run that has finished an epoch")
-    for number, line in enumerate((line for lines in read_lines(path) for line in lines), 1):
+    for number, line in enumerate(each_line(path), 1):
         if not line.strip():
             continue
         try:

@@ -20,10 +20,10 @@ from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among
-from nnlm.data.text.vocabulary import UNKNOWN, VocabularyRule, read_symbols
+from nnlm.data.text.vocabulary import VocabularyRule, read_symbols
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
-from nnlm.formats.text import BREAK_ID, WordNumbering
+from nnlm.formats.text import BREAK_ID, UNKNOWN, WordNumbering
 from nnlm.metrics.evaluate import check_output_names
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph

@@ -1,8 +1,7 @@
 """Each epoch as a corpus of its own, with a speed and effects drawn for every utterance."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -10,10 +9,11 @@ from numpy.typing import NDArray
 
 from nnlm.data.augment.rendering import OWN_SPEED, Playback, Renderer, at_speed
 from nnlm.data.batching.aligned import AlignedExamples, normalize_in_place
-from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
 from nnlm.data.batching.mixture import Mixture
+from nnlm.data.batching.source import EpochSource
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
 from nnlm.data.corpus.waveforms import Waveforms
 
@@ -136,8 +136,8 @@ def _scene_frames(lengths: Any) -> Any:
 
 
 @final
-class AugmentedSource:
-    """A `ChunkSource`. If there are several parts, their `mixture` chooses each epoch's sequences."""
+class AugmentedSource(EpochSource):
+    """If there are several parts, their `mixture` chooses each epoch's sequences."""
 
     def __init__(
         self,
@@ -149,13 +149,7 @@ class AugmentedSource:
         self._recipe, self._mixture = recipe, mixture
         self._slowest, self._fastest = (round(bound * OWN_SPEED) for bound in speed)
         self.frames = max(chunker(self._at_longest(index)).frames for index in range(len(recipe.parts)))
-        self._chunker = lru_cache(1)(lambda epoch: chunker(self.examples(epoch)))
-
-    def count(self, epoch: int) -> int:
-        return self._chunker(epoch).count(epoch)
-
-    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
-        return self._chunker(epoch).slabs(epoch, start)
+        super().__init__(lambda epoch: chunker(self.examples(epoch)))
 
     def examples(self, epoch: int) -> Examples:
         uses = self._mixed(self._mixture, epoch) if self._mixture else self._all_of(0)

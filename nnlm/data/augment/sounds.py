@@ -88,7 +88,7 @@ class SoundFolder:
             yield
         except (BadUtterance, FileNotFoundError, PermissionError) as error:
             cause = getattr(error, "strerror", error)
-            raise InputError(f"{self._key}: {path}: {cause}; mend it or remove it") from None
+            raise InputError(f"{self._key}: {path}: {cause}; fix it or remove it") from None
 
 
 def decoded_from(path: Path) -> str | None:

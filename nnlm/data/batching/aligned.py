@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.batching.examples import Examples, TextExamples, Transcripts
+from nnlm.data.batching.lanes import Indices
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import (
@@ -25,11 +26,9 @@ from nnlm.data.corpus.schema import (
     match_columns,
 )
 from nnlm.data.text.units import Units
-from nnlm.data.text.vocabulary import UNKNOWN
 from nnlm.errors import InputError, option
-from nnlm.formats.text import as_one_word
+from nnlm.formats.text import UNKNOWN, as_one_word
 
-Indices: TypeAlias = NDArray[np.int64]
 Reader: TypeAlias = Callable[[Indices, Indices], NDArray[Any]]  # of sequences and frames
 
 _VALUES_AT_ONCE = 1 << 15
@@ -219,11 +218,8 @@ class AlignedExamples:
             made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
             for key in (key for key in made if made[key] != wanted.get(key, made[key])):
                 cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
-                option = key.replace("_", "-")
-                option = option if wanted[key] is not False else f"no-{option}"
-                raise self._error(
-                    name, f"{cause}; prepare it alike (--{option}), or give the recordings themselves"
-                )
+                advice = f"prepare it with {option(key, wanted[key])}, or give the recordings themselves"
+                raise self._error(name, f"{cause}; {advice}")
         self._match_columns(name)
 
     def _match_columns(self, name: str) -> None:
@@ -277,9 +273,8 @@ class AlignedExamples:
         spec, stream = self._schema[name], self._stream(name)
         if stream.vocabulary is None:
             raise self._error(name, "it has no vocabulary, and symbols are matched by spelling; add one")
-        known = {
-            as_one_word(word): index for index, word in enumerate(spec.symbols)
-        }  # as `predict` writes them
+        # `predict` writes a symbol that has spaces as one word.
+        known = {as_one_word(word): index for index, word in enumerate(spec.symbols)}
         known |= {word: index for index, word in enumerate(spec.symbols)}
         unknown = known.get(spec.units.unknown if name == TOKENS else UNKNOWN, -2)
         return np.array([*(known.get(word, unknown) for word in stream.vocabulary), -1], np.int32)

@@ -1,15 +1,15 @@
 """Several corpora as one source of chunks. Each epoch is a corpus of its own, made of runs of theirs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
+from nnlm.data.batching.source import EpochSource
 from nnlm.data.corpus.schema import MASKS, training_mask
 from nnlm.errors import InputError
 
@@ -113,8 +113,8 @@ class Joined:
 
 
 @final
-class Mixture:
-    """A `ChunkSource` whose epochs see each part `weight` times. `chunker` cuts one epoch's examples."""
+class Mixture(EpochSource):
+    """Its epochs see each part `weight` times. `chunker` cuts one epoch's examples."""
 
     def __init__(
         self,
@@ -131,13 +131,7 @@ class Mixture:
             for index, (part, weight) in enumerate(zip(parts, weights, strict=True))
         ]
         self._check_every_epoch_has_frames()
-        self._chunker = lru_cache(1)(lambda epoch: chunker(self.examples(epoch)))
-
-    def count(self, epoch: int) -> int:
-        return self._chunker(epoch).count(epoch)
-
-    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
-        return self._chunker(epoch).slabs(epoch, start)
+        super().__init__(lambda epoch: chunker(self.examples(epoch)))
 
     def _check_every_epoch_has_frames(self) -> None:
         for part, cycle in zip(self._parts, self._cycles, strict=True):

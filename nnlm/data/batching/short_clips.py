@@ -3,16 +3,16 @@
 On the bare clips, a spotter learns to fire where a sequence starts or ends, and in a stream it never fires.
 """
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices, padded_length
+from nnlm.data.batching.source import EpochSource
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
 
 _DRAWS = 5  # keeps them apart from the chunker's, the mixture's and the augmentation's
@@ -117,8 +117,8 @@ class Surrounded:
 
 
 @final
-class SurroundedSource:
-    """A `ChunkSource` that draws each epoch's surroundings anew. `frames` is its examples' longest chunk."""
+class SurroundedSource(EpochSource):
+    """It draws each epoch's surroundings anew. `frames` is its examples' longest chunk."""
 
     def __init__(
         self,
@@ -129,10 +129,4 @@ class SurroundedSource:
         seed: int,
     ) -> None:
         self.frames = max(frames, padded_length(clips.longest + sum(clips.margins)))
-        self._chunker = lru_cache(1)(lambda epoch: chunker(Surrounded(examples(epoch), clips, (seed, epoch))))
-
-    def count(self, epoch: int) -> int:
-        return self._chunker(epoch).count(epoch)
-
-    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
-        return self._chunker(epoch).slabs(epoch, start)
+        super().__init__(lambda epoch: chunker(Surrounded(examples(epoch), clips, (seed, epoch))))

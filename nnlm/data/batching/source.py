@@ -1,12 +1,13 @@
 """Where training gets its chunks, and a thread that has them ready before the step asks."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple, Protocol, Self, final
 
-from nnlm.data.batching.chunker import Chunk
+from nnlm.data.batching.chunker import Chunk, Chunker
 
 SLABS_AHEAD = 2
 
@@ -30,6 +31,21 @@ class ChunkSource(Protocol):
 
     def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
         """An epoch's chunks from number `start` on, in lists of bounded size."""
+
+
+class EpochSource:
+    """A `ChunkSource` whose examples are made anew for each epoch. `chunker` gives an epoch's."""
+
+    frames: int
+
+    def __init__(self, chunker: Callable[[int], Chunker]) -> None:
+        self._chunker = lru_cache(1)(chunker)
+
+    def count(self, epoch: int) -> int:
+        return self._chunker(epoch).count(epoch)
+
+    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
+        return self._chunker(epoch).slabs(epoch, start)
 
 
 class _Slab(NamedTuple):

@@ -111,7 +111,7 @@ class Annotations:
         elif not label:
             raise InputError(
                 f"{region.description} has no label; write one, under the heading 'label' if there is a "
-                f"header, or give {option('region_label')}"
+                f"header, or give {_one_label_option()}"
             )
         return region._replace(label=label)
 
@@ -126,21 +126,21 @@ class Annotations:
             self._regions.setdefault(key, []).extend(given[spelling])
         return {key: regions[0].where for key, regions in given.items() if key not in matches}
 
-    def has(self, part: Segment) -> bool:
-        return part.key in self._regions or part.recording in self._regions
+    def has(self, segment: Segment) -> bool:
+        return segment.key in self._regions or segment.recording in self._regions
 
-    def of(self, part: Segment, seconds: float, recording_seconds: float, slack: float = 0.0) -> Marks:
+    def of(self, segment: Segment, seconds: float, recording_seconds: float, slack: float = 0.0) -> Marks:
         """Regions are timed within the utterance of their key or, for a segment without any, its recording.
 
         The utterance may last up to `slack` longer than `seconds`.
         """
-        if self._has_its_own(part, seconds + slack):
+        if self._has_its_own(segment, seconds + slack):
             # A segment's key stands for one channel already.
-            channel = part.channel if part.recording in ("", part.key) else None
-            (marked, unscored), start, length = self._timelines_of(part.key, channel), 0.0, seconds + slack
+            channel = segment.channel if segment.recording in ("", segment.key) else None
+            (marked, unscored), start, length = self._timelines_of(segment.key, channel), 0.0, seconds + slack
         else:
-            marked, unscored = self._timelines_of(part.recording, part.channel)
-            start, length = part.start, recording_seconds
+            marked, unscored = self._timelines_of(segment.recording, segment.channel)
+            start, length = segment.start, recording_seconds
         for each in marked.furthest():
             if each.end > length + MAX_OVERSHOOT or length <= each.start < each.end:
                 raise BadUtterance(f"{each.description} lies outside its {length:g} s of audio")
@@ -151,19 +151,19 @@ class Annotations:
                 )
                 raise BadUtterance(
                     f"the region at {later.where} overlaps that at {earlier.where}; "
-                    f"{choice}join them with {option('region_label')}"
+                    f"{choice}join them with {_one_label_option()}"
                 )
         # The last frame of a subsampling model may reach past the end.
         return Marks(regions, unscored.cut(start, seconds + 1))
 
-    def _has_its_own(self, part: Segment, seconds: float) -> bool:
+    def _has_its_own(self, segment: Segment, seconds: float) -> bool:
         """A manifest's only part of a file has the file's key, so its regions' times could be either's."""
-        if part.key not in self._regions or not part.start or part.key != part.recording:
-            return part.key in self._regions
-        regions = [each for each in self._regions[part.key] if each.label != NO_LABEL]
+        if segment.key not in self._regions or not segment.start or segment.key != segment.recording:
+            return segment.key in self._regions
+        regions = [each for each in self._regions[segment.key] if each.label != NO_LABEL]
         if regions and max(each.end for each in regions) <= seconds + MAX_OVERSHOOT:
             raise BadUtterance(
-                f"its key names both a recording and the part from {part.start:g} s on, so "
+                f"its key names both a recording and the part from {segment.start:g} s on, so "
                 f"{regions[0].description} may be timed in either; "
                 f"give the part a key of its own with {option('segments')}"
             )
@@ -197,11 +197,16 @@ class Annotations:
             )
         if channel not in self._channels.values():
             raise InputError(
-                f"the audio's channel {channel} is heard, which NIST's formats call {channel + 1}, but "
-                f"{self.name} has only the channels {', '.join(sorted(self._channels)):.80}; hear one of "
+                f"the audio's channel {channel} is used, which NIST's formats call {channel + 1}, but "
+                f"{self.name} has only the channels {', '.join(sorted(self._channels)):.80}; choose one of "
                 "those or, if the regions hold for every channel, write NA in that column"
             )
         return [each for each in regions if not each.channel or self._channels[each.channel] == channel]
+
+
+def _one_label_option() -> str:
+    """Evaluation reads regions too, but has no such option."""
+    return f"{option('region_label')} (of prepare and detect)"
 
 
 def _channel_numbers(names: Collection[str]) -> dict[str, int | None]:

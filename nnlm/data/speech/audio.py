@@ -15,13 +15,14 @@ from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.builder import Builder, SpeechCorpusReport, build_corpus
 from nnlm.data.speech.extraction import Extent, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.recordings import Utterance, find_utterances, folder_label
+from nnlm.data.speech.recordings import find_utterances, folder_label
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry, is_command
 from nnlm.formats.labels import NO_LABEL
+from nnlm.formats.manifests import Utterance
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.regions import UNSCORED
 from nnlm.formats.text import as_one_word
@@ -75,7 +76,7 @@ def write_audio_corpus(
         _write(jobs, keys, extractor, builder, regions, rates, threads or usable_cores())
         summary = builder.finish(regions.summary() if regions else None)
     rates.warn()
-    return replace(summary, parts=[each.part for each in utterances])
+    return replace(summary, parts=[each.segment for each in utterances])
 
 
 @final
@@ -115,13 +116,13 @@ class _RegionTargets:
         return f"frame labels of {len(self.vocabulary):,} symbols{unmarked}"
 
     def _marks(self, utterance: Utterance, extent: Extent) -> Marks:
-        part = utterance.part
-        if not self._annotations.has(part) and not self._allow_unmarked:
+        segment = utterance.segment
+        if not self._annotations.has(segment) and not self._allow_unmarked:
             raise BadUtterance(
-                f"it is not in {self._annotations.name}; if nothing is heard in it, give the line "
-                f"'{part.key} 0 0 {NO_LABEL}', or prepare it with {option('allow_unmarked')}"
+                f"it is not in {self._annotations.name}; if it has no regions, give the line "
+                f"'{segment.key} 0 0 {NO_LABEL}', or prepare it with {option('allow_unmarked')}"
             )
-        return self._annotations.of(part, extent.seconds, extent.recording_seconds)
+        return self._annotations.of(segment, extent.seconds, extent.recording_seconds)
 
 
 class _Rates:

@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.speech.frontend import INT16_SCALE, Filterbank
-from nnlm.data.speech.recordings import Utterance
 from nnlm.data.speech.sound import Samples, Sound, open_sound
 from nnlm.errors import option
 from nnlm.formats.kaldi_tables import is_command
+from nnlm.formats.manifests import Utterance
 from nnlm.formats.problems import BadUtterance
 
 SPOOL_BYTES = 1 << 19  # the most of a job's features that stays in memory

@@ -14,7 +14,7 @@ from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.manifests import with_plain_spaces
-from nnlm.formats.problems import BadUtterance
+from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.hdf5 import read_hdf5, reading
 
 Arrays = dict[str, NDArray[Any]]  # one utterance's streams
@@ -87,7 +87,10 @@ class Returnn:
     def __init__(self, file: h5py.File, path: Path, with_targets: bool) -> None:
         stored = _ReturnnStreams(file, path)
         if _is_sparse(file["inputs"]):
-            raise InputError(f"{path} has sparse inputs, not features; give it as {option('alignments')}")
+            raise InputError(
+                f"{path} has sparse inputs, not features; "
+                f"give it as {option('alignments')} when you prepare those"
+            )
         if "sizes" in stored.numbers:
             raise InputError(
                 f"{path} has 'sizes', so its frames are several axes flattened; write one time axis"
@@ -118,6 +121,18 @@ def open_layout(file: h5py.File, path: Path, with_targets: bool) -> Returnn | Da
     if _is_returnn(file):
         return Returnn(file, path, with_targets)
     return DatasetAnUtterance(file, path)
+
+
+def layout_matrices(path: Path, problems: Problems) -> Iterator[tuple[str, str, NDArray[Any]]]:
+    """Read each key, where it is, and its matrix, without any targets."""
+    with read_hdf5(path, "feature file") as file:
+        with reading(str(path)):
+            layout = open_layout(file, path, with_targets=False)
+        for index, key in enumerate(layout.keys):
+            with problems.noting(key, str(path)):
+                with reading("it", BadUtterance):
+                    matrix = layout.read(index)[FEATURES]
+                yield key, str(path), matrix
 
 
 def holds_foreign_features(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Features that another toolkit made to corpus. Each input is read once, so it may be a pipe."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,11 @@ from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import StreamWriter
 from nnlm.data.speech.builder import Builder, SpeechCorpusReport, build_corpus
 from nnlm.data.speech.hdf5_layouts import TargetStream, open_layout, returnn_transcripts
-from nnlm.data.speech.sources import SourceKind, SpeechSource
+from nnlm.data.speech.sources import SourceKind, SpeechSource, read_matrices
 from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError
-from nnlm.formats.ark import read_archive, read_entry, read_matrix
-from nnlm.formats.kaldi_tables import TableEntry, open_location, read_script
+from nnlm.formats.ark import read_entry, read_matrix
+from nnlm.formats.kaldi_tables import TableEntry, read_script
 from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import read_hdf5, reading
 from nnlm.progress import ProgressBar
@@ -55,7 +54,7 @@ def write_feature_corpus(
             elif source.kind is SourceKind.FEATURE_HDF5:
                 importer.add_hdf5(Path(source.location), with_own_targets)
             else:
-                importer.add_archive(source)
+                importer.add_matrices(source)
         return builder.finish(", ".join(importer.streams) or None)
 
 
@@ -88,16 +87,14 @@ class _Importer:
             with self._problems.noting(entry.key, entry.where):
                 self._add(entry.key, read_entry(entry, read_matrix, self._allow_pipes, self._scratch))
 
-    def add_archive(self, source: SpeechSource) -> None:
+    def add_matrices(self, source: SpeechSource) -> None:
         self._agree_on_targets(source.name, {})
-        stream = source.stream
-        with nullcontext(stream) if stream else open_location(source.location, False, self._scratch) as file:
-            for key, where, matrix in read_archive(file, source.name, read_matrix, self._problems):
-                if matrix is None:
-                    self._builder.mention(key)
-                elif self._builder.admit(key, where):
-                    with self._problems.noting(key, where):
-                        self._add(key, matrix)
+        for key, where, matrix in read_matrices(source, self._problems, self._allow_pipes, self._scratch):
+            if matrix is None:
+                self._builder.mention(key)
+            elif self._builder.admit(key, where):
+                with self._problems.noting(key, where):
+                    self._add(key, matrix)
 
     def add_hdf5(self, path: Path, with_targets: bool) -> None:
         with read_hdf5(path, "feature file") as file:

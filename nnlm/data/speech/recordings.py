@@ -2,50 +2,19 @@
 
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from nnlm.data.speech.builder import Builder
-from nnlm.data.speech.sources import SourceKind, SpeechSource, audio_files
+from nnlm.data.speech.sources import SpeechSource, as_key_word, list_recordings
 from nnlm.errors import InputError, option
-from nnlm.formats.ark import list_wav_archive
-from nnlm.formats.kaldi_tables import (
-    TableEntry,
-    check_command,
-    note_locations,
-    read_script,
-    read_table,
-    uncompressed,
-)
-from nnlm.formats.manifests import read_manifest
-from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import Segment
+from nnlm.files import uncompressed
+from nnlm.formats.kaldi_tables import TableEntry, note_locations, read_table
+from nnlm.formats.manifests import Utterance
+from nnlm.formats.problems import BadUtterance
 
 log = logging.getLogger("nnlm")
-
-
-class Utterance(NamedTuple):
-    key: str  # empty until one is made from the file's name
-    where: str
-    location: str  # a file, `archive:offset` or a command
-    channel: int | None = None
-    start: float = 0.0  # seconds
-    end: float | None = None
-    text: str | None = None  # from a manifest
-    recording: str = ""  # the key of that which a segment is cut from
-    duration: float | None = None  # as a manifest rounds it; a clearly longer recording is cut to it
-    text_fault: str | None = None  # why the manifest's text is not what the audio says
-
-    @property
-    def is_whole(self) -> bool:
-        return self.start == 0 and self.end is None
-
-    @property
-    def part(self) -> Segment:
-        return Segment(self.key, self.recording, self.start, self.channel)
 
 
 def find_utterances(
@@ -58,7 +27,7 @@ def find_utterances(
     """`channel` is for those that name none."""
     utterances: list[Utterance] = []
     for source in sources:
-        recordings = list(_recordings(source, builder.problems, allow_pipes, channel))
+        recordings = list(list_recordings(source, builder.problems, allow_pipes, channel))
         note_locations(recording.location for recording in recordings)
         if source.segments and not segments:
             utterances += _segments(source.segments, recordings, builder)
@@ -71,44 +40,7 @@ def find_utterances(
 
 
 def folder_label(utterance: Utterance) -> str:
-    return _as_word(Path(os.path.abspath(utterance.location)).parent.name)  # noqa: PTH100 (links keep their names)
-
-
-def _recordings(
-    source: SpeechSource, problems: Problems, allow_pipes: bool, channel: int | None
-) -> Iterator[Utterance]:
-    path = Path(source.location)
-    match source.kind:
-        case SourceKind.RECORDING:
-            yield Utterance("", source.name, source.location)
-        case SourceKind.FOLDER:
-            yield from (Utterance("", str(file), str(file)) for file in audio_files(path))
-        case SourceKind.RECORDING_LIST:
-            yield from map(_listed, read_script(source.location, allow_pipes, source.name))
-        case SourceKind.RECORDING_ARCHIVE:
-            yield from map(_listed, list_wav_archive(path, source.name))
-        case SourceKind.MANIFEST:
-            for where, clip in read_manifest(path, source.name, problems, channel):
-                check_command(clip.location, where, allow_pipes)
-                clip = clip._replace(key=_as_word(clip.key), recording=_as_word(clip.recording))
-                yield Utterance(where=where, **clip._asdict())
-        case SourceKind.OTHER:
-            raise InputError(
-                f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "
-                f"'key path' with paths from the working directory, {Path.cwd()}. "
-                "If it holds labels, put their pattern in quotes"
-            )
-        case _:
-            raise InputError(f"{source.name} is {source.kind.value}, not audio; use 'nnlm prepare kaldi'")
-
-
-def _listed(entry: TableEntry) -> Utterance:
-    return Utterance(entry.key, entry.where, entry.value)
-
-
-def _as_word(name: str) -> str:
-    """A key is one word of UTF-8, which a file's name need not be."""
-    return re.sub(r"[\0- ]", "_", name.encode(errors="replace").decode())
+    return as_key_word(Path(os.path.abspath(utterance.location)).parent.name)  # noqa: PTH100 (links keep their names)
 
 
 def _with_keys(utterances: Sequence[Utterance]) -> list[Utterance]:
@@ -129,7 +61,7 @@ def _file_names(locations: Sequence[str]) -> dict[str, str]:
     """Each file's stem. Files that share one get as much of their paths as tells them apart."""
     by_stem = defaultdict(list)
     for location in locations:
-        by_stem[_as_word(uncompressed(Path(location)).stem)].append(location)
+        by_stem[as_key_word(uncompressed(Path(location)).stem)].append(location)
     names: dict[str, str] = {}
     for stem, namesakes in by_stem.items():
         names |= _told_apart(namesakes) if len(namesakes) > 1 else {namesakes[0]: stem}
@@ -147,7 +79,7 @@ def _told_apart(locations: Sequence[str]) -> dict[str, str]:
     without_suffixes = [name.removesuffix(Path(name).suffix) for name in names]
     if len(set(without_suffixes)) == len(set(names)):
         names = without_suffixes
-    return dict(zip(locations, map(_as_word, names), strict=True))
+    return dict(zip(locations, map(as_key_word, names), strict=True))
 
 
 def _segments(path: Path, recordings: Sequence[Utterance], builder: Builder) -> Iterator[Utterance]:
@@ -179,5 +111,5 @@ def _segment(entry: TableEntry, locations: dict[str, list[str]]) -> Utterance:
         cause = "is repeated" if found else "is not among the inputs"
         raise BadUtterance(f"its recording {recording!r} {cause}")
     return Utterance(
-        entry.key, entry.where, found[0], channel, start, None if end == -1 else end, recording=recording
+        entry.key, found[0], None, start, None if end == -1 else end, channel, recording, where=entry.where
     )

@@ -3,7 +3,6 @@
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from itertools import chain, pairwise
 from pathlib import Path
 from tokenize import TokenError
@@ -13,18 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import FEATURES
-from nnlm.data.speech.hdf5_layouts import holds_foreign_features, open_layout
-from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
+from nnlm.data.speech.hdf5_layouts import holds_foreign_features
+from nnlm.data.speech.sources import SourceKind, open_sources, read_matrices
 from nnlm.data.text.transcript_units import read_recognizer_symbols
 from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError, option
-from nnlm.files import scratch_folder
-from nnlm.formats.ark import read_archive, read_entry, read_matrix
-from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, plain_suffix, read_script
-from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.files import format_suffix, scratch_folder
+from nnlm.formats.kaldi_tables import READ_ERRORS
+from nnlm.formats.problems import Problems
 from nnlm.formats.text import read_blocks
-from nnlm.hdf5 import read_hdf5, reading
 from nnlm.outputs import note_input
 
 Matrices: TypeAlias = Iterator[tuple[str, str, NDArray[Any]]]  # a key, where it is, and its matrix
@@ -51,7 +47,7 @@ class SymbolList(NamedTuple):
 
 def read_tokens(path: Path, language: str | None = None) -> SymbolList:
     """`symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
-    if plain_suffix(path) != ".json":
+    if format_suffix(path) != ".json":
         if language:
             raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
         return SymbolList(read_recognizer_symbols(path))
@@ -132,15 +128,16 @@ def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) ->
             raise InputError(
                 f"{path} holds an array without a key; save it with numpy.savez(FILE, KEY=scores)"
             )
-        with open_sources([path], "features", allow_pipes) as (source,):
+        with open_sources([path], "features", allow_pipes) as (source,), scratch_folder() as scratch:
             if not source.kind.is_features:
                 raise InputError(
                     f"{source.name} holds no scores; with {option('tokens')}, give .npz, ark, scp or HDF5"
                 )
-            if source.kind is SourceKind.FEATURE_HDF5:
-                yield from _hdf5(Path(source.location), problems)
+            if source.kind is SourceKind.FEATURE_HDF5 and not holds_foreign_features(Path(source.location)):
+                yield from _predictions(Path(source.location))
             else:
-                yield from _kaldi(source, problems, allow_pipes)
+                found = read_matrices(source, problems, allow_pipes, scratch)
+                yield from ((key, where, matrix) for key, where, matrix in found if matrix is not None)
 
 
 def _npz(path: Path, problems: Problems) -> Matrices:
@@ -159,34 +156,6 @@ def _npz(path: Path, problems: Problems) -> Matrices:
             except _NPZ_DAMAGE as error:
                 problems.add(key, str(path), f"damaged, or not an array of numbers ({error!s:.100})")
             else:
-                yield key, str(path), matrix
-
-
-def _kaldi(source: SpeechSource, problems: Problems, allow_pipes: bool) -> Matrices:
-    with scratch_folder() as scratch:
-        if source.kind is SourceKind.FEATURE_LIST:
-            for entry in read_script(source.location, allow_pipes, source.name):
-                with problems.noting(entry.key, entry.where):
-                    yield entry.key, entry.where, read_entry(entry, read_matrix, allow_pipes, scratch)
-            return
-        stream = source.stream
-        with nullcontext(stream) if stream else open_location(source.location, False, scratch) as file:
-            for key, where, matrix in read_archive(file, source.name, read_matrix, problems):
-                if matrix is not None:
-                    yield key, where, matrix
-
-
-def _hdf5(path: Path, problems: Problems) -> Matrices:
-    if not holds_foreign_features(path):
-        yield from _predictions(path)
-        return
-    with read_hdf5(path, "file of scores") as file:
-        with reading(str(path)):
-            layout = open_layout(file, path, with_targets=False)
-        for index, key in enumerate(layout.keys):
-            with problems.noting(key, str(path)):
-                with reading("it", BadUtterance):
-                    matrix = layout.read(index)[FEATURES]
                 yield key, str(path), matrix
 
 

@@ -1,30 +1,39 @@
-"""What each of the inputs that a user names as speech holds. Every command asks here."""
+"""What each of the inputs that a user names as speech holds, and its reader. Every command asks here.
+
+A new format is a `SourceKind`, a test in `_file_kind`, and a case in `list_recordings` or `read_matrices`.
+"""
 
 import io
 import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeAlias
 
+from numpy.typing import NDArray
+
+from nnlm.data.speech.hdf5_layouts import layout_matrices
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.errors import InputError
-from nnlm.files import scratch_folder
+from nnlm.files import format_suffix, scratch_folder
+from nnlm.formats.ark import list_wav_archive, read_archive, read_entry, read_matrix
 from nnlm.formats.kaldi_tables import (
     READ_ERRORS,
+    TableEntry,
+    check_command,
     is_command,
     open_input,
     open_location,
-    plain_suffix,
+    read_script,
     split_offset,
     split_specifier,
     without_range,
 )
-from nnlm.formats.manifests import is_manifest
-from nnlm.formats.problems import BadUtterance
+from nnlm.formats.manifests import Utterance, is_manifest, read_manifest
+from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import STDIN, display_name
 from nnlm.hdf5 import is_hdf5
 from nnlm.outputs import note_input
@@ -53,7 +62,7 @@ class SourceKind(Enum):
 
     @property
     def is_features(self) -> bool:
-        return self in (SourceKind.FEATURE_LIST, SourceKind.FEATURE_ARCHIVE, SourceKind.FEATURE_HDF5)
+        return self.name.startswith("FEATURE_")
 
     @property
     def is_audio(self) -> bool:
@@ -104,6 +113,59 @@ def open_sources(
             else:
                 sources.append(_identify(table, Path(location), location, prefer))
         yield sources
+
+
+def list_recordings(
+    source: SpeechSource, problems: Problems, allow_pipes: bool, channel: int | None
+) -> Iterator[Utterance]:
+    path = Path(source.location)
+    match source.kind:
+        case SourceKind.RECORDING:
+            yield Utterance("", source.location, where=source.name)
+        case SourceKind.FOLDER:
+            yield from (Utterance("", str(file), where=str(file)) for file in audio_files(path))
+        case SourceKind.RECORDING_LIST:
+            yield from map(_listed, read_script(source.location, allow_pipes, source.name))
+        case SourceKind.RECORDING_ARCHIVE:
+            yield from map(_listed, list_wav_archive(path, source.name))
+        case SourceKind.MANIFEST:
+            for each in read_manifest(path, source.name, problems, channel):
+                check_command(each.location, each.where, allow_pipes)
+                yield each._replace(key=as_key_word(each.key), recording=as_key_word(each.recording))
+        case SourceKind.OTHER:
+            raise InputError(
+                f"{source.name} is {source.kind.value}; give columns 'path' and 'sentence', or lines of "
+                f"'key path' with paths from the working directory, {Path.cwd()}. "
+                "If it holds labels, put their pattern in quotes"
+            )
+        case _:
+            raise InputError(f"{source.name} is {source.kind.value}, not audio; use 'nnlm prepare kaldi'")
+
+
+def _listed(entry: TableEntry) -> Utterance:
+    return Utterance(entry.key, entry.value, where=entry.where)
+
+
+def as_key_word(name: str) -> str:
+    """A key is one word of UTF-8, which a file's name need not be."""
+    return re.sub(r"[\0- ]", "_", name.encode(errors="replace").decode())
+
+
+def read_matrices(
+    source: SpeechSource, problems: Problems, allow_pipes: bool, scratch: Path
+) -> Iterator[tuple[str, str, NDArray[Any] | None]]:
+    """Read each key, where it is, and its matrix. A bad one goes to `problems`, and is None or left out."""
+    match source.kind:
+        case SourceKind.FEATURE_LIST:
+            for entry in read_script(source.location, allow_pipes, source.name):
+                with problems.noting(entry.key, entry.where):
+                    yield entry.key, entry.where, read_entry(entry, read_matrix, allow_pipes, scratch)
+        case SourceKind.FEATURE_HDF5:
+            yield from layout_matrices(Path(source.location), problems)
+        case _:
+            stream = source.stream
+            with nullcontext(stream) if stream else open_location(source.location, False, scratch) as file:
+                yield from read_archive(file, source.name, read_matrix, problems)
 
 
 def check_one_stdin(paths: Sequence[Path | None]) -> None:
@@ -179,7 +241,7 @@ def _identify_folder(folder: Path, prefer: Preference) -> SpeechSource:
 
 
 def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> SourceKind:
-    if table is None and plain_suffix(path) in AUDIO_SUFFIXES:
+    if table is None and format_suffix(path) in AUDIO_SUFFIXES:
         return SourceKind.RECORDING
     if table is None and not path.stat().st_size:
         raise InputError(f"{name} is empty; check what was to write it")
@@ -189,7 +251,7 @@ def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> 
     lines = re.split(r"\r\n?|\n", head.decode("utf-8-sig", "replace"))
     if table == "scp":
         return _list_kind(path, lines, prefer) or _PREFERRED_LIST[prefer]
-    if plain_suffix(path) in _MANIFEST_SUFFIXES or is_manifest(lines):
+    if format_suffix(path) in _MANIFEST_SUFFIXES or is_manifest(lines):
         return SourceKind.MANIFEST
     if kind := _archive_kind(head, name):
         return kind

@@ -12,9 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.text.advice import Spacing, own_unknown, refuse_character_list
 from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
-from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols
+from nnlm.data.text.vocabulary import (
+    Spacing,
+    Vocabulary,
+    VocabularyRule,
+    own_unknown,
+    read_symbols,
+    refuse_character_list,
+)
 from nnlm.errors import InputError, option
 from nnlm.formats.text import (
     BREAK_ID,
@@ -22,7 +28,7 @@ from nnlm.formats.text import (
     START_ID,
     STDIN,
     UNKNOWN,
-    Sentences,
+    SentenceReader,
     WordNumbering,
     display_name,
 )
@@ -55,7 +61,7 @@ class TextCorpusReport(Report):
 
 
 def write_text_corpus(
-    inputs: Sequence[Path | Sentences],
+    inputs: Sequence[Path | SentenceReader],
     output: Path,
     rule: VocabularyRule = VocabularyRule(),  # noqa: B008 (it is frozen)
     attributes: Mapping[str, str] = {},
@@ -138,7 +144,9 @@ def check_paths(inputs: Sequence[Path], output: Path) -> None:
         note_input(path)
 
 
-def _spool_ids(inputs: Sequence[Path | Sentences], spool: IO[bytes]) -> tuple[list[str], NDArray[np.int64]]:
+def _spool_ids(
+    inputs: Sequence[Path | SentenceReader], spool: IO[bytes]
+) -> tuple[list[str], NDArray[np.int64]]:
     """Write provisional ids. Return the word and the count of each."""
     numbering = WordNumbering()
     counts = np.zeros(BREAK_ID + 1, np.int64)

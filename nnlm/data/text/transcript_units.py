@@ -4,14 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import final
 
 from nnlm.data.text.units import SPACE, UNSPACED, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError
-from nnlm.formats.text import UNKNOWN, read_lines, split_words
+from nnlm.formats.text import UNKNOWN, each_line, split_words
 
 BLANKS = ("<blank>", "<blk>", "<pad>", "[pad]", "<eps>")  # as recognizers spell it, the likeliest first
 
@@ -57,7 +56,7 @@ def read_recognizer_symbols(path: Path) -> list[str]:
     symbols = read_symbols(path)
     if not path.is_file() or SPACE in symbols or any(symbol[0] in "|\u2581" for symbol in symbols):
         return symbols
-    rows = [split_words(line) for line in chain.from_iterable(read_lines(path)) if line]
+    rows = [split_words(line) for line in each_line(path) if line]
     if rows.count([]) == 1 and max(map(len, rows)) == 1:  # a table's space has an id beside it
         symbols.insert(rows.index([]), SPACE)
     return symbols
