@@ -2,9 +2,10 @@
 
 import atexit
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import Annotated, Literal, TypeAlias, final
+from typing import Annotated, Any, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ INT16_SCALE = 32768
 NO_SAMPLES = np.empty(0, np.float32)
 
 _FRAMES_AT_ONCE = 128  # which stay in the processor's cache
-_FLOOR = np.finfo(np.float32).eps  # of an energy, as in Kaldi
+_FLOOR = float(np.finfo(np.float32).eps)  # of an energy, as in Kaldi
 
 Floats: TypeAlias = NDArray[np.float32]
 Milliseconds = Annotated[float, Field(gt=0, le=1000)]
@@ -65,8 +66,8 @@ def _collect_at_exit() -> None:
 class Filterbank:
     """A frontend at its sample rate.
 
-    The window and the filters are kaldi-native-fbank's. NumPy applies them, which is several times faster
-    than that library's frame-by-frame calls, and lets other threads run.
+    The window and the filters are kaldi-native-fbank's. Two compiled loops and NumPy's FFT apply them, which
+    is several times faster than that library's frame-by-frame calls, and lets other threads run.
     """
 
     def __init__(self, frontend: Frontend) -> None:
@@ -74,12 +75,10 @@ class Filterbank:
         self._soxr = import_extra("soxr", "speech")
         self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
         self.length, self.shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
-        self._size = 1 << (self.length - 1).bit_length()  # of the FFT
+        self.fft_size = 1 << (self.length - 1).bit_length()
         self._check()
-        self._window, filters = self._window_and_filters()
-        # The even filters do not overlap, nor do the odd ones. So each half is one row of weights, which is
-        # summed in segments. A matrix product would start BLAS's threads, and its bits depend on the blocks.
-        self._halves = [(half.sum(0), (half > 0).argmax(1)) for half in (filters[::2], filters[1::2])]
+        self.window, self.filters = self._window_and_filters()
+        self._threads = threading.local()  # each has a `_Workspace`
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
@@ -117,48 +116,25 @@ class Filterbank:
     def features(self, samples: Floats) -> Floats:
         """[frames, width] for the whole frames in these samples, which are on the 16-bit scale."""
         count = max(0, (len(samples) - self.length) // self.shift + 1)
-        energies = np.empty((count, self.width), np.float32)
+        features = np.empty((count, self.width), np.float32)
+        if not hasattr(self._threads, "workspace"):
+            self._threads.workspace = _Workspace(self)
         for first in range(0, count, _FRAMES_AT_ONCE):
-            rows = energies[first : first + _FRAMES_AT_ONCE]
-            power = self._power_spectra(samples[first * self.shift :], len(rows))
-            for parity, (weights, starts) in enumerate(self._halves):
-                np.add.reduceat(power * weights, starts, axis=1, out=rows[:, parity::2])
-        return np.log(np.maximum(energies, _FLOOR, out=energies), out=energies)
-
-    def _power_spectra(self, samples: Floats, count: int) -> Floats:
-        """[count, size / 2 + 1] for the first frames."""
-        length, preemphasis = self.length, self.frontend.preemphasis
-        # Kaldi takes off each frame's mean and then emphasizes it. The other order does the second only once.
-        samples = np.ascontiguousarray(samples[: (count - 1) * self.shift + length])
-        emphasized = samples.copy()
-        emphasized[1:] -= preemphasis * samples[:-1]
-        plain, frames = self._frames(samples, count), self._frames(emphasized, count)
-        offsets = np.einsum("ij->i", plain) * ((1 - preemphasis) / length)
-
-        padded = np.zeros((count, self._size), np.float32)
-        np.subtract(frames, offsets[:, None], out=padded[:, :length])
-        padded[:, 0] = (1 - preemphasis) * plain[:, 0] - offsets
-        padded *= self._window
-        magnitudes: Floats = np.abs(np.fft.rfft(padded, norm="forward"))
-        return np.square(magnitudes, out=magnitudes)
-
-    def _frames(self, samples: Floats, count: int) -> Floats:
-        """A view [count, length]. `sliding_window_view` would cost as much as a live block's whole FFT."""
-        step = samples.itemsize
-        return np.ndarray((count, self.length), samples.dtype, samples, strides=(self.shift * step, step))
+            frames = min(_FRAMES_AT_ONCE, count - first)
+            own = samples[first * self.shift : (first + frames - 1) * self.shift + self.length]
+            np.log(self._threads.workspace.energies(own, frames), out=features[first : first + frames])
+        return features
 
     def _window_and_filters(self) -> tuple[Floats, Floats]:
-        """[size] and [width, size / 2 + 1]."""
+        """[length] and [width, fft_size / 2 + 1]."""
         library = import_extra("kaldi_native_fbank", "speech")
         options, frontend = library.FbankOptions(), self.frontend
         frame, mel = options.frame_opts, options.mel_opts
         frame.samp_freq, frame.window_type = self.rate, frontend.window
         frame.frame_length_ms, mel.num_bins = frontend.frame_length, self.width
         mel.low_freq, mel.high_freq = frontend.low_frequency, frontend.high_frequency
-        window = np.zeros(self._size, np.float32)
-        window[: self.length] = library.FeatureWindowFunction(frame).window
-        # NumPy's FFT stays in float32 only if it is told to divide by its size. The window makes up for that.
-        return window * self._size, np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
+        window = np.array(library.FeatureWindowFunction(frame).window, np.float32)
+        return window, np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
 
     def _check(self) -> None:
         """The library ends the process on settings that it can't use."""
@@ -176,7 +152,7 @@ class Filterbank:
                 f"{nyquist:g}; change {option('low_frequency')}, {option('high_frequency')} "
                 f"or {option('sample_rate')}"
             )
-        half_size = self._size // 2
+        half_size = self.fft_size // 2
         spectrum = np.log1p(np.arange(half_size) * nyquist / half_size / 700)
         edges = np.linspace(np.log1p(low / 700), np.log1p(high / 700), self.width + 2)
         if (np.searchsorted(spectrum, edges[:-2], "right") >= np.searchsorted(spectrum, edges[2:])).any():
@@ -184,6 +160,62 @@ class Filterbank:
                 f"with {self.width} mel bins and {self.length} samples a frame, some bins would be empty; "
                 f"lower {option('mel_bins')} or raise {option('frame_length')}"
             )
+
+
+@final
+class _Workspace:
+    """Buffers that the compiled loops are bound to once, since binding takes longer than a live block."""
+
+    def __init__(self, bank: Filterbank) -> None:
+        from nnlm.compiler.library import bind  # reading a frontend's settings need not load LLVM
+
+        self._count = np.zeros(1, np.int64)
+        self._samples = np.empty((_FRAMES_AT_ONCE - 1) * bank.shift + bank.length, np.float32)
+        self._frames = np.zeros((_FRAMES_AT_ONCE, bank.fft_size), np.float32)
+        self._spectra: NDArray[Any] = np.empty((_FRAMES_AT_ONCE, bank.filters.shape[1]), np.complex64)
+        self._energies = np.empty((_FRAMES_AT_ONCE, bank.width), np.float32)
+        # NumPy's FFT stays in float32 only if it is told to divide by its size. The window makes up for that.
+        framing = bank.shift, float(bank.frontend.preemphasis), bank.window * bank.fft_size
+        self._cut = bind(__name__, _cut_frames.__name__, self._count, self._samples, *framing, self._frames)
+        bands = np.array([np.flatnonzero(weights)[[0, -1]] for weights in bank.filters], np.uint32)
+        filtering = self._spectra, bank.filters, bands, self._energies
+        self._filter = bind(__name__, _apply_filters.__name__, self._count, *filtering)
+
+    def energies(self, samples: Floats, count: int) -> Floats:
+        """[count, width], until the next call."""
+        self._count[0], self._samples[: len(samples)] = count, samples
+        self._cut()
+        np.fft.rfft(self._frames[:count], norm="forward", out=self._spectra[:count])
+        self._filter()
+        return self._energies[:count]
+
+
+def _cut_frames(
+    count: NDArray[Any], samples: Floats, shift: int, preemphasis: float, window: Floats, out: Floats
+) -> None:
+    """Each frame loses its mean, and is emphasized and windowed."""
+    factor = np.float32(preemphasis)
+    for frame in range(count[0]):
+        own, total = samples[frame * shift :], np.float32(0)
+        for at in range(len(window)):
+            total += own[at]
+        offset = np.float32((1 - preemphasis) * total / len(window))
+        out[frame, 0] = (own[0] - factor * own[0] - offset) * window[0]
+        for at in range(len(window) - 1):
+            out[frame, at + 1] = (own[at + 1] - factor * own[at] - offset) * window[at + 1]
+
+
+def _apply_filters(
+    count: NDArray[Any], spectra: NDArray[Any], filters: Floats, bands: NDArray[Any], out: Floats
+) -> None:
+    """`bands` [width, 2] has each filter's first and last frequency."""
+    for band in range(len(filters)):
+        for frame in range(count[0]):
+            energy = np.float32(0)
+            for at in range(bands[band, 0], bands[band, 1] + 1):
+                value = spectra[frame, at]
+                energy += filters[band, at] * (value.real * value.real + value.imag * value.imag)
+            out[frame, band] = _FLOOR if energy < _FLOOR else energy  # NaN stays
 
 
 @final
