@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.training import schema as schema
     from nnlm.api.training import train as train
     from nnlm.detection.events import Event as Event
+    from nnlm.detection.report import DetectionInterrupted as DetectionInterrupted
+    from nnlm.detection.report import DetectionReport as DetectionReport
     from nnlm.export.job import ExportReport as ExportReport
     from nnlm.lm.cache import Cache as Cache
     from nnlm.lm.dynamic import Dynamic as Dynamic
@@ -37,6 +39,7 @@ _MODULES = {
     "api.preparing": ["init", "prepare_audio", "prepare_kaldi", "prepare_table", "prepare_text"],
     "api.training": ["build", "info", "plot", "run_training", "schema", "train"],
     "detection.events": ["Event"],
+    "detection.report": ["DetectionInterrupted", "DetectionReport"],
     "export.job": ["ExportReport"],
     "lm.cache": ["Cache"],
     "lm.dynamic": ["Dynamic"],

@@ -1,55 +1,241 @@
 """Finding speech or keywords in samples, as they arrive or all at once, and in files."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import fields, replace
 from functools import cached_property
-from numbers import Real
-from typing import Any, final
+from itertools import groupby
+from pathlib import Path
+from typing import final
 
 import numpy as np
 
 from nnlm.api.model import Model
 from nnlm.api.opening import Data, PreparedSpeech
-from nnlm.api.requests.base import Names, as_paths
+from nnlm.api.requests.base import as_path, as_paths, method_takes
+from nnlm.api.requests.inference import (
+    DetectFilesRequest,
+    DetectorRequest,
+    DetectRequest,
+    EvaluateDetectorRequest,
+    EventOptions,
+    TruthOptions,
+)
 from nnlm.api.requests.shared import SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
-from nnlm.detection.events import Event, EventFinder, Rules
-from nnlm.detection.listening import Hearing, Listener, Samples
-from nnlm.detection.outputs import Heard, detector_output, saved_frontend, shift_seconds
-from nnlm.detection.recordings import Detection
-from nnlm.detection.references import ClipReferences, References, TimedReferences
-from nnlm.detection.scoring import Scoring
-from nnlm.errors import InputError, suggest
-from nnlm.formats.labels import NO_LABEL
-from nnlm.formats.pcm import STDIN_KEY
+from nnlm.data.speech.sound import AUDIO_SUFFIXES
+from nnlm.data.speech.sources import check_one_stdin
+from nnlm.detection.events import Event, EventFinder, EventRules, FrameBlock
+from nnlm.detection.references import ClipTruth, GroundTruth, RegionTruth
+from nnlm.detection.report import DetectionInterrupted, DetectionReport
+from nnlm.detection.scoring import Scoring, report_on
+from nnlm.detection.stream import AudioInput, DetectorOutput, DetectorStream, Samples
+from nnlm.errors import InputError, option, suggest
+from nnlm.formats.event_files import event_line, events_format, events_header
+from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
 from nnlm.formats.regions import Segment
 from nnlm.formats.text import STDIN, as_one_word
-from nnlm.runtime.live import LiveSequence
+from nnlm.outputs import note_input, open_output
+from nnlm.runtime.stream import LiveStream
+from nnlm.signals import deferred_signals
 
-THRESHOLD = 0.5
-
-_LARGEST = 1e9
-
-
-def _number(name: str, value: Any, most: float = _LARGEST) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= most:
-        raise InputError(f"{name} is {value!r:.40}; give a number from 0 to {most:,.0f}")
-    return float(value)
+_NOT_RAW = ".scp", ".ark", ".json", ".jsonl", ".tsv", ".txt", ".h5", ".hdf", ".hdf5", ".gz", ".xz"
 
 
-def _thresholds(given: float | Mapping[str, float], labels: Sequence[str]) -> list[float]:
-    if not isinstance(given, Mapping):
-        return [_number("the threshold", given, 1)] * len(labels)
-    own = {as_one_word(str(label)): value for label, value in given.items()}
+@final
+class Detector:
+    """Its model gives a probability for each label at each frame. The keywords are `nnlm detect`'s options.
+
+    Samples are one channel: int16, floats within ±1, or bytes of 16-bit PCM.
+    """
+
+    @method_takes(DetectorRequest)
+    def __init__(self, request: DetectorRequest) -> None:
+        if not isinstance(model := request.model, Model):
+            raise InputError(f"the model is a {type(model).__name__}; give nnlm.load(PATH)")
+        self._model, self._background = model, as_one_word(str(request.background))
+        self._output = DetectorOutput(model.graph, model.path, self._background, request.frame_shift)
+        self.labels = list(self._output.labels)  # what it detects: the model's labels without the background
+        self.frame_seconds = self._output.shift * model.graph.framing.subsample
+        self._rules = EventRules(
+            self._output.labels,
+            _thresholds(request, self.labels),
+            request.hysteresis,
+            request.min_duration,
+            request.min_gap,
+            self.frame_seconds,
+        )
+
+    def stream(self, sample_rate: int) -> DetectorStream:
+        """Start a recording whose samples arrive a block at a time."""
+        return self._stream(sample_rate, STDIN_KEY)
+
+    def detect(self, samples: Samples, sample_rate: int) -> list[Event]:
+        """Return the events of a whole recording."""
+        return [event for block in self._blocks_of(samples, sample_rate) for event in block.events]
+
+    def probabilities(self, samples: Samples, sample_rate: int) -> HostArray:
+        """Return [frames, labels] of a whole recording."""
+        return np.concatenate([block.probabilities for block in self._blocks_of(samples, sample_rate)])
+
+    @method_takes(DetectFilesRequest)
+    def detect_files(self, request: DetectFilesRequest) -> Iterator[tuple[str, Event]]:
+        """Yield each event with its recording's key."""
+        blocks = self._blocks_of_files(request.data, request, request.threads, None)
+        return ((block.key, event) for block in blocks for event in block.events)
+
+    @method_takes(EvaluateDetectorRequest)
+    def evaluate(self, request: EvaluateDetectorRequest) -> DetectionReport:
+        """Return the report of `nnlm detect --json`, without the events themselves."""
+        scoring = self._scoring(request)
+        return report_on(self._blocks_of_files(request.data, request, request.threads, scoring), scoring)
+
+    def _scoring(self, options: TruthOptions) -> Scoring | None:
+        rules, background, lenient = self._rules, self._background, options.allow_unmarked
+        truth: GroundTruth
+        if options.references:
+            truth = RegionTruth(
+                as_paths(options.references), rules, background, options.region_label, lenient
+            )
+        elif options.labels:
+            truth = ClipTruth(as_paths(options.labels), rules.labels, background, lenient)
+        else:
+            return None
+        return Scoring(rules, truth, options.collar, float(options.false_alarm_limit))
+
+    @cached_property
+    def _filterbank(self) -> Filterbank:
+        if not self._output.frontend or self._model.graph.needs.inputs != [FEATURES]:
+            raise InputError(
+                f"{self._model.path} reads features that `nnlm prepare audio` did not make, "
+                "so it cannot take samples; give it features"
+            )
+        return Filterbank(self._output.frontend)
+
+    @property
+    def _can_stream(self) -> bool:
+        graph = self._model.graph
+        return graph.latency is not None and not graph.needs.initial and not graph.taught
+
+    def _stream(self, sample_rate: int, key: str) -> DetectorStream:
+        audio = AudioInput(self._filterbank, sample_rate, key)
+        if not self._can_stream:
+            raise InputError(
+                f"{self._model.path} needs whole recordings, as a bidirectional model does, "
+                "so it cannot listen live; give it files"
+            )
+        network = LiveStream(self._model.runtime.live(self._output.name))
+        return DetectorStream(audio, network, self._output, EventFinder(self._rules, key))
+
+    def _blocks_of(self, samples: Samples, sample_rate: int) -> Iterable[FrameBlock]:
+        if self._can_stream:
+            return self._blocks_of_stream([samples], sample_rate, STDIN_KEY, None)
+        audio, output = AudioInput(self._filterbank, sample_rate, STDIN_KEY), self._output
+        features = np.concatenate([*audio.feed(samples), audio.finish()])
+        probabilities = np.empty((0, len(self.labels)))
+        if len(features):
+            (log_probs,) = self._model.predict({FEATURES: features}, output=output.name)
+            probabilities = output.probabilities(log_probs)
+        return [EventFinder(self._rules, STDIN_KEY).feed(probabilities, len(features) * output.shift, True)]
+
+    def _blocks_of_stream(
+        self, arrivals: Iterable[Samples], sample_rate: int, key: str, scoring: Scoring | None
+    ) -> Iterator[FrameBlock]:
+        stream, segment = self._stream(sample_rate, key), Segment(key, "", 0)
+        if scoring:
+            scoring.truth.match([segment])
+            scoring.truth.set_length(segment, math.inf)
+        for samples in arrivals:
+            stream.feed(samples)
+            yield stream.block
+        stream.finish()
+        yield stream.block
+        if scoring:
+            scoring.truth.set_length(segment, stream.block.seconds)
+
+    def _blocks_of_files(
+        self, data: Data, options: SpeechOptions, threads: int | None, scoring: Scoring | None
+    ) -> Iterator[FrameBlock]:
+        output = self._output
+        with ExitStack() as stack:
+            try:
+                corpus = stack.enter_context(self._model.open(data, options, threads=threads))
+            except InputError as error:
+                if not _may_be_raw(data):
+                    raise
+                hint = f"If these are raw samples, give their {option('sample_rate')}"
+                raise InputError(f"{error}\n{hint}") from None
+            # Each recording starts afresh, even if the model was trained on one long stream.
+            pieces = self._model.predictions(corpus, output=output.name, mode="unordered")
+            keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
+            seconds = (np.diff(corpus.streams[FEATURES].offsets) * output.shift).tolist()
+            if scoring:
+                cut = {each.key: each for each in corpus.parts} if isinstance(corpus, PreparedSpeech) else {}
+                segments = [cut.get(key, Segment(key, "", 0)) for key in keys]
+                scoring.truth.match(segments)
+                for segment, length in zip(segments, seconds, strict=True):
+                    scoring.truth.set_length(segment, length)
+            for sequence, own in groupby(pieces, lambda piece: piece.sequence):
+                finder = EventFinder(self._rules, keys[sequence])
+                for _, outputs, last, _ in own:
+                    yield finder.feed(output.probabilities(outputs[output.name]), seconds[sequence], last)
+
+
+def detect(model: Model, request: DetectRequest) -> DetectionReport:
+    """Do all that `nnlm detect` does."""
+    detector = Detector(model, **{field.name: getattr(request, field.name) for field in fields(EventOptions)})
+    paths = [] if isinstance(request.data, Mapping) else as_paths(request.data)
+    check_one_stdin(
+        [*paths, *as_paths(request.references), *as_paths(request.labels), as_path(request.segments)]
+    )
+    note_input(model.path)
+    scoring = detector._scoring(request)
+    if not request.sample_rate:
+        return _deliver(detector._blocks_of_files(request.data, request, None, scoring), scoring, request)
+    (path,) = paths
+    _check_raw(path)
+    # A live stream is usually ended by a signal, which must not lose its last event.
+    with deferred_signals() as signalled:
+        arrivals = read_pcm(path, signalled)
+        blocks = detector._blocks_of_stream(arrivals, request.sample_rate, pcm_key(path), scoring)
+        report = _deliver(blocks, scoring, request)
+    if signalled():
+        raise DetectionInterrupted(signalled(), report)
+    return report
+
+
+def _deliver(
+    blocks: Iterable[FrameBlock], scoring: Scoring | None, request: DetectRequest
+) -> DetectionReport:
+    """Write each event as soon as it is certain or, without an output, list them all in the report."""
+    if request.output is None:
+        listed: list[tuple[str, Event]] = []
+        return replace(
+            report_on(blocks, scoring, lambda key, event: listed.append((key, event))), detections=listed
+        )
+    form = events_format(Path(request.output), request.format)
+    with open_output(Path(request.output), request.allow_pipes) as file:
+
+        def write(key: str, event: Event) -> None:
+            file.write(event_line(form, key, event, request.channel).encode())
+            file.flush()
+
+        file.write(events_header(form).encode())
+        return report_on(blocks, scoring, write)
+
+
+def _thresholds(options: EventOptions, labels: list[str]) -> list[float]:
+    common, by_label = options.thresholds()
+    own = {as_one_word(label): value for label, value in by_label.items()}
     for label in own:
         if label not in labels:
             raise InputError(
                 f"a threshold is given for '{label}', which the model lacks; {suggest(label, labels):.200}"
             )
-    return [_number(f"the threshold of '{label}'", own.get(label, THRESHOLD), 1) for label in labels]
+    return [own.get(label, common) for label in labels]
 
 
 def _may_be_raw(data: Data) -> bool:
@@ -58,223 +244,13 @@ def _may_be_raw(data: Data) -> bool:
     return any(str(path) == STDIN or path.suffix.lower() in (".raw", ".pcm") for path in paths)
 
 
-@final
-class Detector:
-    """`model` gives a probability for each label at each frame. The rest are `nnlm detect`'s options.
-
-    Samples are one channel: int16, floats within ±1, or bytes of 16-bit PCM.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        *,
-        threshold: float | Mapping[str, float] = THRESHOLD,
-        hysteresis: float = 0.15,
-        min_duration: float = 0.0,
-        min_gap: float = 0.1,
-        background: str = NO_LABEL,
-        frame_shift: float | None = None,
-    ) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"the model is a {type(model).__name__}; give nnlm.load(PATH)")
-        self._model, self._background = model, as_one_word(str(background))
-        self._output = detector_output(model.graph, self._background, model.path)
-        self._frontend = saved_frontend(model.graph)
-        self._shift = shift_seconds(self._frontend, frame_shift)
-        self._rules = Rules(
-            self.labels,
-            _thresholds(threshold, self.labels),
-            _number("hysteresis", hysteresis, 1),
-            _number("min_duration", min_duration),
-            _number("min_gap", min_gap),
-            self.frame_seconds,
+def _check_raw(path: Path) -> None:
+    """Any bytes pass for samples, and to `prepare audio` the same option means resampling."""
+    suffix = path.suffix.lower()
+    is_other = suffix in (*AUDIO_SUFFIXES, *_NOT_RAW) and suffix != ".wav"  # whose header tells
+    if path.is_dir() or (is_other and path.is_file()):
+        kind = "a folder" if path.is_dir() else f"a {suffix} file"
+        raise InputError(
+            f"{path} is {kind}, but {option('sample_rate')} is for raw samples; "
+            "leave it out, since recordings state their own rates"
         )
-
-    @property
-    def labels(self) -> list[str]:
-        """What it detects: the model's labels without the background."""
-        return list(self._output.labels)
-
-    @property
-    def frame_seconds(self) -> float:
-        return self._shift * self._model.graph.framing.subsample
-
-    def stream(self, sample_rate: int) -> "DetectorStream":
-        """For one recording whose samples arrive a block at a time."""
-        return DetectorStream(self._hearing(sample_rate, STDIN_KEY), self._rules)
-
-    def detect(self, samples: Samples, sample_rate: int) -> list[Event]:
-        """The events of a whole recording."""
-        heard, finder = self._hear_whole(samples, sample_rate), EventFinder(self._rules)
-        return finder.feed(heard.probabilities) + finder.ongoing(heard.seconds)
-
-    def probabilities(self, samples: Samples, sample_rate: int) -> HostArray:
-        """[frames, labels] of a whole recording."""
-        return self._hear_whole(samples, sample_rate).probabilities
-
-    def detect_files(self, data: Data, **speech: Any) -> Iterator[tuple[str, Event]]:
-        """Each event with its recording's key. `data` and the options are as for `Model.predict`."""
-        return iter(self.on_files(data, None, **speech))
-
-    def evaluate(
-        self,
-        data: Data,
-        *,
-        references: Names = (),
-        labels: Names = (),
-        region_label: str | None = None,
-        collar: float = 0.5,
-        false_alarm_limit: float = 1.0,
-        allow_unmarked: bool = False,
-        **speech: Any,
-    ) -> dict[str, Any]:
-        """The figures that `nnlm detect --json` prints."""
-        scoring = self.scoring(references, labels, region_label, collar, false_alarm_limit, allow_unmarked)
-        if not scoring:
-            raise InputError("give the right answers, as references or as labels")
-        detection = self.on_files(data, scoring, **speech)
-        for _ in detection:
-            pass
-        return detection.report()
-
-    # What the command calls
-
-    def scoring(
-        self,
-        references: Names,
-        labels: Names,
-        region_label: str | None,
-        collar: float,
-        limit: float,
-        allow_unmarked: bool,
-    ) -> Scoring | None:
-        if references and labels:
-            raise InputError("give only one of --references and --labels")
-        if region_label is not None and not references:
-            raise InputError(f"--region-label {region_label} goes only with --references; leave it out")
-        answers: References
-        if references:
-            answers = TimedReferences(
-                as_paths(references), self._rules, self._background, region_label, allow_unmarked
-            )
-        elif labels:
-            answers = ClipReferences(as_paths(labels), self.labels, self._background, allow_unmarked)
-        else:
-            return None
-        return Scoring(self._rules, answers, _number("collar", collar), _number("false_alarm_limit", limit))
-
-    def on_files(self, data: Data, scoring: Scoring | None, **speech: Any) -> Detection:
-        return Detection(self._hear_files(data, scoring, speech), self._rules, scoring)
-
-    def on_blocks(
-        self, key: str, blocks: Iterator[Samples], sample_rate: int, scoring: Scoring | None
-    ) -> Detection:
-        hearing, part = self._hearing(sample_rate, key), Segment(key, "", 0)
-        if scoring:
-            scoring.references.match([part])
-            scoring.references.set_length(part, math.inf)
-
-        def pieces() -> Iterator[Heard]:
-            yield from map(hearing.feed, blocks)
-            yield (last := hearing.finish())
-            if scoring:
-                scoring.references.set_length(part, last.seconds)
-
-        return Detection(pieces(), self._rules, scoring)
-
-    # From audio to probabilities
-
-    @cached_property
-    def _filterbank(self) -> Filterbank:
-        if not self._frontend or self._model.graph.needs.inputs != [FEATURES]:
-            raise InputError(
-                f"{self._model.path} reads features that `nnlm prepare audio` did not make, "
-                "so it cannot take samples; give it features"
-            )
-        return Filterbank(self._frontend)
-
-    @property
-    def _can_stream(self) -> bool:
-        graph = self._model.graph
-        return graph.latency is not None and not graph.needs.initial and not graph.taught
-
-    def _hearing(self, sample_rate: int, key: str) -> Hearing:
-        listener = Listener(self._filterbank, sample_rate, key)
-        if not self._can_stream:
-            raise InputError(
-                f"{self._model.path} needs whole recordings, as a bidirectional model does, "
-                "so it cannot listen live; give it files"
-            )
-        sequence = LiveSequence(self._model.runtime.live(self._output.name))
-        return Hearing(key, listener, sequence, self._output, self._shift)
-
-    def _hear_whole(self, samples: Samples, sample_rate: int) -> Heard:
-        if self._can_stream:
-            hearing = self._hearing(sample_rate, STDIN_KEY)
-            most, last = hearing.feed(samples), hearing.finish()
-            return last._replace(probabilities=np.concatenate([most.probabilities, last.probabilities]))
-        listener = Listener(self._filterbank, sample_rate, STDIN_KEY)
-        features = np.concatenate([*listener.feed(samples), listener.finish()])
-        probabilities = np.empty((0, len(self.labels)))
-        if len(features):
-            (log_probs,) = self._model.predict({FEATURES: features}, output=self._output.name)
-            probabilities = self._output.probabilities(log_probs)
-        return Heard(STDIN_KEY, probabilities, len(features) * self._shift, True)
-
-    def _hear_files(self, data: Data, scoring: Scoring | None, speech: Mapping[str, Any]) -> Iterator[Heard]:
-        name = self._output.name
-        with ExitStack() as stack:
-            try:
-                corpus = stack.enter_context(self._model.open(data, SpeechOptions(**speech)))
-            except InputError as error:
-                if not _may_be_raw(data):
-                    raise
-                raise InputError(f"{error}\nIf these are raw samples, give their --sample-rate") from None
-            # Each recording starts afresh, even if the model was trained on one long stream.
-            pieces = self._model.predictions(corpus, output=name, mode="unordered")
-            keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
-            seconds = (np.diff(corpus.streams[FEATURES].offsets) * self._shift).tolist()
-            if scoring:
-                cut = {each.key: each for each in corpus.parts} if isinstance(corpus, PreparedSpeech) else {}
-                parts = [cut.get(key, Segment(key, "", 0)) for key in keys]
-                scoring.references.match(parts)
-                for part, length in zip(parts, seconds, strict=True):
-                    scoring.references.set_length(part, length)
-            for sequence, outputs, last, _ in pieces:
-                yield Heard(
-                    keys[sequence], self._output.probabilities(outputs[name]), seconds[sequence], last
-                )
-
-
-@final
-class DetectorStream:
-    """How the samples are cut does not change the result, and memory does not grow with their number."""
-
-    def __init__(self, hearing: Hearing, rules: Rules) -> None:
-        self._hearing, self._finder = hearing, EventFinder(rules)
-        self.probabilities = np.empty((0, len(rules.labels)))  # of the frames that the last call decided
-        self._seconds, self._finished = 0.0, False
-
-    @property
-    def ongoing(self) -> list[Event]:
-        """The events that have begun and are sure to count, as far as they have got."""
-        return [] if self._finished else self._finder.ongoing(self._seconds)
-
-    def feed(self, samples: Samples) -> list[Event]:
-        """Take the next samples, and return the events that are now certain."""
-        if self._finished:
-            raise InputError("this stream is finished; start another with detector.stream()")
-        return self._take(self._hearing.feed(samples))
-
-    def finish(self) -> list[Event]:
-        """The audio ends here. Returns the last events."""
-        if self._finished:
-            return []
-        events = self._take(self._hearing.finish()) + self.ongoing
-        self._finished = True
-        return events
-
-    def _take(self, heard: Heard) -> list[Event]:
-        self.probabilities, self._seconds = heard.probabilities, heard.seconds
-        return self._finder.feed(heard.probabilities)

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnlm.api.requests.base import Name, Names, as_path, as_paths, method_takes
 from nnlm.api.requests.inference import (
+    DetectRequest,
     EvaluateRequest,
     ExportRequest,
     GenerateRequest,
@@ -58,6 +59,7 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 if TYPE_CHECKING:  # it brings in every reader of data, which scoring does not need
     from nnlm.api.opening import Data
     from nnlm.api.training import TrainingReport
+    from nnlm.detection.report import DetectionReport
     from nnlm.lm.dynamic import DynamicEvaluator
 
 log = logging.getLogger(__name__)
@@ -182,6 +184,7 @@ class Model:
         references: Names = (),
         folder_labels: bool = False,
         with_targets: bool = False,
+        threads: int | None = None,
     ) -> AbstractContextManager[Corpus]:
         """Open data as a corpus. Recordings become features, and words symbols, as the model's own did.
 
@@ -191,7 +194,7 @@ class Model:
         from nnlm.api.opening import Opener
 
         return Opener(
-            self.graph, self._threads, options, as_paths(references), folder_labels, with_targets
+            self.graph, threads or self._threads, options, as_paths(references), folder_labels, with_targets
         ).open(data)
 
     @in_turn
@@ -401,6 +404,13 @@ class Model:
         with self.open(request.data, request) as corpus:
             pieces = self.predictions(corpus, request, output=name if writer.holds_one_output else None)
             writer.write(pieces, corpus.keys(), name, request.prior_scale, request.prior_floor)
+
+    @method_takes(DetectRequest)
+    def detect(self, request: DetectRequest) -> DetectionReport:
+        """Find speech or keywords, as `nnlm detect` does. Without `output`, the report holds the events."""
+        from nnlm.api.detector import detect
+
+        return detect(self, request)
 
     def align(
         self, data: Data, *, references: Names = (), frame_shift: float | None = None, **speech: Any

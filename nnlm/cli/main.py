@@ -12,7 +12,6 @@ import click
 from nnlm.cli import (
     align,
     decode,
-    detect,
     inference,
     rescore,
     score,
@@ -80,7 +79,7 @@ for _command in (
     inference.predict,
     decode.decode,
     align.align,
-    detect.detect,
+    inference.detect,
     training.info,
     training.plot,
     inference.export,

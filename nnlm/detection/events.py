@@ -17,7 +17,7 @@ class Event(NamedTuple):
     score: float  # the label's highest probability within it
 
 
-class Stretch(NamedTuple):
+class FrameEvent(NamedTuple):
     """An event of one label, in frames."""
 
     first: int
@@ -25,7 +25,17 @@ class Stretch(NamedTuple):
     peak: float
 
 
-class Rules(NamedTuple):
+class FrameBlock(NamedTuple):
+    """The next frames of a recording, and the events that they make certain."""
+
+    key: str
+    probabilities: HostArray  # [frames, labels]
+    events: list[Event]
+    seconds: float  # of the recording, as far as it is known
+    last: bool
+
+
+class EventRules(NamedTuple):
     labels: Sequence[str]
     thresholds: Sequence[float]  # one a label
     hysteresis: float
@@ -42,7 +52,7 @@ class Rules(NamedTuple):
 class Tracker:
     """Follows one label's probability. An event is open from its first frame until a whole gap has passed."""
 
-    def __init__(self, threshold: float, rules: Rules) -> None:
+    def __init__(self, threshold: float, rules: EventRules) -> None:
         self._threshold = threshold
         self._release = min(threshold, max(threshold - rules.hysteresis, _LOWEST_RELEASE))
         self._shortest, self._gap = rules.frames(rules.min_duration), rules.frames(rules.min_gap)
@@ -52,7 +62,7 @@ class Tracker:
         """Whether frames no likelier than this would change nothing, and so need not be fed."""
         return self._first < 0 and highest < self._threshold
 
-    def feed(self, probabilities: Iterable[float], start: int) -> list[Stretch]:
+    def feed(self, probabilities: Iterable[float], start: int) -> list[FrameEvent]:
         """The events that the frames from `start` on make certain."""
         first, stop, peak, certain = self._first, self._stop, self._peak, []
         threshold, release, gap = self._threshold, self._release, self._gap
@@ -69,38 +79,41 @@ class Tracker:
         self._first, self._stop, self._peak = first, stop, peak
         return certain
 
-    def ongoing(self) -> list[Stretch]:
+    def ongoing(self) -> list[FrameEvent]:
         """The open event, if it would count were the audio to end here."""
         return [] if self._first < 0 else self._if_long_enough(self._first, self._stop, self._peak)
 
-    def _if_long_enough(self, first: int, stop: int, peak: float) -> list[Stretch]:
-        return [Stretch(first, stop, peak)] if stop - first >= self._shortest else []
+    def _if_long_enough(self, first: int, stop: int, peak: float) -> list[FrameEvent]:
+        return [FrameEvent(first, stop, peak)] if stop - first >= self._shortest else []
 
 
 @final
 class EventFinder:
     """For one recording. Events come in the order of their ends, however the frames are cut into blocks."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules, self._frames = rules, 0
+    def __init__(self, rules: EventRules, key: str) -> None:
+        self._rules, self._key, self._frames = rules, key, 0
         self._trackers = [Tracker(threshold, rules) for threshold in rules.thresholds]
 
-    def feed(self, probabilities: HostArray) -> list[Event]:
-        """Takes [frames, labels]."""
+    def feed(self, probabilities: HostArray, seconds: float, last: bool) -> FrameBlock:
+        """Take [frames, labels]. If they are the recording's last, the open events end with them."""
         start, self._frames = self._frames, self._frames + len(probabilities)
         columns = zip(self._trackers, probabilities.T.tolist(), strict=True)
-        return self._events(tracker.feed(column, start) for tracker, column in columns)
+        events = self._events(tracker.feed(column, start) for tracker, column in columns)
+        if last:
+            events += self.ongoing(seconds)
+        return FrameBlock(self._key, probabilities, events, seconds, last)
 
     def ongoing(self, seconds: float) -> list[Event]:
         """Those still open after `seconds` of audio, past which a subsampling model's frame may reach."""
         events = self._events(tracker.ongoing() for tracker in self._trackers)
         return [event._replace(end=min(event.end, round(seconds, 6))) for event in events]
 
-    def _events(self, by_label: Iterable[list[Stretch]]) -> list[Event]:
+    def _events(self, by_label: Iterable[list[FrameEvent]]) -> list[Event]:
         step = self._rules.frame_seconds
         events = [
             Event(round(first * step, 6), round(stop * step, 6), label, peak)
-            for label, stretches in zip(self._rules.labels, by_label, strict=True)
-            for first, stop, peak in stretches
+            for label, own in zip(self._rules.labels, by_label, strict=True)
+            for first, stop, peak in own
         ]
         return sorted(events, key=lambda event: event.end)

@@ -10,8 +10,8 @@ from typing import ClassVar, final
 
 from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.targets import match_keys, plain_files
-from nnlm.detection.events import Rules
-from nnlm.errors import InputError, suggest
+from nnlm.detection.events import EventRules
+from nnlm.errors import InputError, option, suggest
 from nnlm.formats.labels import NO_LABEL, common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.regions import Region, Segment
@@ -23,7 +23,7 @@ _PAST_THE_FRAMES = 0.05  # seconds of audio that may follow the last frame
 _NOTHING = Marks([], [])
 
 
-class References(ABC):
+class GroundTruth(ABC):
     """First `match` them with the audio. With `allow_unmarked`, audio that they do not name holds nothing."""
 
     timed: ClassVar[bool]
@@ -33,10 +33,10 @@ class References(ABC):
         self._marks: dict[str, Marks] = {}
 
     @abstractmethod
-    def match(self, parts: Sequence[Segment]) -> None: ...
+    def match(self, segments: Sequence[Segment]) -> None: ...
 
-    def set_length(self, part: Segment, seconds: float) -> None:  # noqa: B027 (a clip's label has no time)
-        """Before it is scored, with infinity if it is not yet known, and then again."""
+    def set_length(self, segment: Segment, seconds: float) -> None:  # noqa: B027 (clips have no times)
+        """Call this before it is scored. A live stream gives infinity, and its length once it ends."""
 
     def of(self, key: str) -> Marks:
         return self._marks.get(key, _NOTHING)
@@ -45,21 +45,22 @@ class References(ABC):
         if unmarked and not self._allow_unmarked:
             raise InputError(
                 f"{self._name} does not name {len(unmarked):,} of the {total:,} recordings, such as "
-                f"{unmarked[0]!r:.80}{hint}; if there is nothing to detect in those, give --allow-unmarked"
+                f"{unmarked[0]!r:.80}{hint}; if there is nothing to detect in those, "
+                f"give {option('allow_unmarked', True)}"
             )
 
-    def _note_unheard(self, unheard: Collection[str]) -> None:
-        if unheard:
+    def _warn_of_unused(self, unused: Collection[str]) -> None:
+        if unused:
             log.warning(
                 "%s: %d of its keys, such as %.80r, are not in the audio, and do not count",
                 self._name,
-                len(unheard),
-                min(unheard),
+                len(unused),
+                min(unused),
             )
 
 
 @final
-class TimedReferences(References):
+class RegionTruth(GroundTruth):
     """With `one_label`, all regions have that, and are joined as the rules would join such events."""
 
     timed = True
@@ -67,7 +68,7 @@ class TimedReferences(References):
     def __init__(
         self,
         paths: Sequence[Path],
-        rules: Rules,
+        rules: EventRules,
         background: str,
         one_label: str | None,
         allow_unmarked: bool,
@@ -75,34 +76,36 @@ class TimedReferences(References):
         labels = rules.labels
         if one_label is not None and (one_label := as_one_word(one_label)) not in labels:
             raise InputError(
-                f"--region-label {one_label}: the model lacks it; {suggest(one_label, labels):.200}"
+                f"{option('region_label', one_label)}: the model lacks it; {suggest(one_label, labels):.200}"
             )
         self._annotations = Annotations(paths, one_label, rules.min_gap, labels, background)
         for region in self._annotations.marked():
-            _check_label(region, labels, "to count every region as one label, give --region-label")
+            _check_label(region, labels, f"to count every region as one label, give {option('region_label')}")
         super().__init__(self._annotations.name, allow_unmarked)
 
-    def match(self, parts: Sequence[Segment]) -> None:
-        unheard = self._annotations.match({name for each in parts for name in each[:2] if name})
-        self._refuse_unmarked([each.key for each in parts if not self._annotations.has(each)], len(parts))
-        self._note_unheard(unheard)
+    def match(self, segments: Sequence[Segment]) -> None:
+        unused = self._annotations.match({name for each in segments for name in each[:2] if name})
+        self._refuse_unmarked(
+            [each.key for each in segments if not self._annotations.has(each)], len(segments)
+        )
+        self._warn_of_unused(unused)
 
-    def set_length(self, part: Segment, seconds: float) -> None:
+    def set_length(self, segment: Segment, seconds: float) -> None:
         try:
-            regions, unscored = self._annotations.of(part, seconds, math.inf, _PAST_THE_FRAMES)
+            regions, unscored = self._annotations.of(segment, seconds, math.inf, _PAST_THE_FRAMES)
         except BadUtterance as error:
-            raise InputError(f"{part.key!r:.80}: {error}") from None
+            raise InputError(f"{segment.key!r:.80}: {error}") from None
         starts = [each.start for each in unscored]
 
         def is_scored(region: Region) -> bool:
             before = bisect_right(starts, region.start)
             return not before or unscored[before - 1].end < region.end
 
-        self._marks[part.key] = Marks(list(filter(is_scored, regions)), unscored)
+        self._marks[segment.key] = Marks(list(filter(is_scored, regions)), unscored)
 
 
 @final
-class ClipReferences(References):
+class ClipTruth(GroundTruth):
     """`key label` lines. The label is somewhere in the clip."""
 
     timed = False
@@ -122,19 +125,19 @@ class ClipReferences(References):
             if self._given[key].regions:
                 _check_label(region, labels, f"write 'key label', with {NO_LABEL} for a clip that has none")
 
-    def match(self, parts: Sequence[Segment]) -> None:
+    def match(self, segments: Sequence[Segment]) -> None:
         """A list of keywords need not name the other audio, unless it seems to have misspelled some."""
-        matches = match_keys(self._given, {each.key for each in parts}, self._name)
+        matches = match_keys(self._given, {each.key for each in segments}, self._name)
         for spelling, key in matches.items():
             if key in self._marks:
                 raise InputError(
                     f"{self._name} names {key!r:.80} twice, once as {spelling!r:.80}; give it one label"
                 )
             self._marks[key] = self._given[spelling]
-        if unheard := self._given.keys() - matches.keys():
-            unmarked = [each.key for each in parts if each.key not in self._marks]
-            self._refuse_unmarked(unmarked, len(parts), f", and its key {min(unheard)!r:.80} has no audio")
-            self._note_unheard(unheard)
+        if unused := self._given.keys() - matches.keys():
+            unmarked = [each.key for each in segments if each.key not in self._marks]
+            self._refuse_unmarked(unmarked, len(segments), f", and its key {min(unused)!r:.80} has no audio")
+            self._warn_of_unused(unused)
 
 
 def _check_label(region: Region, labels: Sequence[str], fix: str) -> None:

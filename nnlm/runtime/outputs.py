@@ -17,7 +17,7 @@ _FEWEST_PAIRS, _MOST_PAIRS = 64, 1 << 16  # scores are fetched in blocks of a po
 
 
 @final
-class _Request(Generic[T]):
+class _Recorded(Generic[T]):
     """Operations that are recorded once. Calling it runs them, and gives where their result is."""
 
     def __init__(self, network: Network, io: LayerIO, ask: Callable[[LayerIO, Span], T]) -> None:
@@ -43,25 +43,25 @@ class OutputReader:
         self._choosers: dict[int, tuple[Array, Array, Program]] = {}
 
     @cached_property
-    def predict(self) -> _Request[Value]:
-        return _Request(self.network, self.io, self.output.predict)
+    def predict(self) -> _Recorded[Value]:
+        return _Recorded(self.network, self.io, self.output.predict)
 
     @cached_property
-    def all_scores(self) -> _Request[Value]:
-        return _Request(self.network, self.io, self.output.all_scores)
+    def all_scores(self) -> _Recorded[Value]:
+        return _Recorded(self.network, self.io, self.output.all_scores)
 
     @cached_property
-    def summarize(self) -> _Request[Value]:
-        return _Request(self.network, self.io, self.output.summarize)
+    def summarize(self) -> _Recorded[Value]:
+        return _Recorded(self.network, self.io, self.output.summarize)
 
     @cached_property
     def transcripts(self) -> Value:
         return self.io.signal("transcripts", dtype=np.int32)
 
     @cached_property
-    def transcript_losses(self) -> _Request[tuple[Value, Value]]:
+    def transcript_losses(self) -> _Recorded[tuple[Value, Value]]:
         output, targets = self.output, self.transcripts
-        return _Request(
+        return _Recorded(
             self.network, self.io, lambda io, span: output.transcript_losses(io, span, targets[span])
         )
 

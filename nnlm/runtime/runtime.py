@@ -14,7 +14,7 @@ from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
-from nnlm.runtime.live import LiveNetwork
+from nnlm.runtime.stream import LiveNetwork
 from nnlm.runtime.sweep import Sweep
 from nnlm.runtime.tree import ROOT, Brancher, Chains, Extension, PrefixTree, history_shapes
 

@@ -1,4 +1,4 @@
-"""Running a model on frames as they arrive, with the states in the caller's hands."""
+"""Stepping through sequences, with the states in the caller's hands."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
-from nnlm.runtime.live import frames_ready
 from nnlm.runtime.runtime import Runtime, are_ids
+from nnlm.runtime.stream import SequenceStream
 from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 _FRAMES_AT_ONCE = 64
@@ -38,42 +38,40 @@ def last_node(runtime: Runtime, state: State) -> Prefix | None:
     return runtime.tree.adopt(state.history) if state.answered else None
 
 
+@final
+class _TreeStream(SequenceStream):
+    """Goes on from a state. Its history is a node of the model's tree, so that other streams can share it."""
+
+    def __init__(self, runtime: Runtime, output: str, state: State) -> None:
+        super().__init__(runtime.graph, output, runtime.ops.real, _FRAMES_AT_ONCE)
+        self._runtime, self._output, self._prefix = runtime, output, last_node(runtime, state)
+        self.received, self.answered, self.pending = state.received, state.answered, state.pending
+
+    def state(self) -> State:
+        return State(self.received, self.answered, {} if self._prefix is None else self._prefix, self.pending)
+
+    def _run(self, inputs: Mapping[str, HostArray], first: int, count: int) -> HostArray:
+        runtime, lookahead = self._runtime, len(next(iter(inputs.values()))) - count
+        parents = np.array([ROOT if self._prefix is None else self._prefix.node], np.int32)
+        on_one_lane = {name: values[:, None] for name, values in inputs.items()}
+        chain = Chains(parents, np.array([first]), np.array([count]), on_one_lane, lookahead)
+        nodes, _, outputs = runtime.extend(chain, _FRAMES_AT_ONCE + runtime.graph.lookahead)
+        self._prefix = Prefix(runtime.tree, int(nodes[-1, 0]))
+        return outputs[self._output].predictions
+
+
 def step(
     runtime: Runtime, inputs: Mapping[str, object], state: State, output: str, final: bool = False
 ) -> tuple[HostArray, State]:
     """Feed one sequence its next frames. Returns the output at those frames that are now certain."""
-    graph, framing = runtime.graph, runtime.graph.framing
+    graph = runtime.graph
     if graph.latency is None or graph.needs.initial:
         raise InputError(
             "a bidirectional model, or one with initial streams, takes whole sequences; use predict"
         )
-    fresh, prefix = runtime.inputs.encode(inputs), last_node(runtime, state)
-    held = {name: np.concatenate([state.pending.get(name, new[:0]), new]) for name, new in fresh.items()}
-    received = state.received + len(next(iter(fresh.values())))
-    first_held = received - len(next(iter(held.values())))
-
-    complete, ready = frames_ready(graph, received, final)
-    answered = max(state.answered, ready)
-
-    found = [np.empty((0, graph.nodes[output].width), runtime.ops.real)]
-    for first in range(state.answered, answered, _FRAMES_AT_ONCE):
-        count = min(_FRAMES_AT_ONCE, answered - first)
-        frames = np.arange(first, min(complete, first + count + graph.lookahead))
-        streams = {}
-        for name, values in held.items():
-            spec = graph.schema[name]
-            spliced = values[spec.spliced_frames(frames * framing.subsample, received) - first_held]
-            streams[name] = spliced if spec.symbolic else spliced.reshape(len(frames), 1, -1)
-        parents = np.array([ROOT if prefix is None else prefix.node], np.int32)
-        chain = Chains(parents, np.array([first]), np.array([count]), streams, len(frames) - count)
-        extension = runtime.extend(chain, _FRAMES_AT_ONCE + graph.lookahead)
-        prefix = Prefix(runtime.tree, int(extension.nodes[-1, 0]))
-        found.append(extension.outputs[output].predictions)
-
-    first_needed = max(0, answered * framing.subsample - framing.splice_left - first_held)
-    pending = {name: values[first_needed:].copy() for name, values in held.items()}
-    outputs = graph.schema[graph.outputs[output].stream].in_user_units(np.concatenate(found))
-    return outputs, State(received, answered, {} if prefix is None else prefix, pending)
+    stream = _TreeStream(runtime, output, state)
+    outputs = stream.feed(runtime.inputs.encode(inputs), final)
+    return graph.schema[graph.outputs[output].stream].in_user_units(outputs), stream.state()
 
 
 def _checked_targets(targets: ArrayLike, count: int, symbols: int) -> HostArray:

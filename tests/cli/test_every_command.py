@@ -11,8 +11,9 @@ from every_command import COMMANDS, FREE_TEXT, WRITTEN, arguments, each_paramete
 from runs import into_closed_pipe, nnlm, refusal, snapshot, start, train_arguments
 
 from nnlm.backend.cuda import open_cuda
+from nnlm.cli.flags import flag
 from nnlm.cli.main import main
-from nnlm.errors import InputError
+from nnlm.errors import InputError, spelling_options
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -85,7 +86,7 @@ def test_a_bad_value_is_refused(trained, command, name, value):
 
 @each_parameter(lambda parameter: parameter.name == "device")
 def test_cuda_never_falls_back(trained, command, name):
-    with pytest.raises(InputError) as absent:
+    with pytest.raises(InputError) as absent, spelling_options(flag):
         open_cuda(99)
     assert str(absent.value) in refusal(*arguments(command, device="cuda:99"))
 

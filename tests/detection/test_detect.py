@@ -3,20 +3,19 @@
 import gc
 import json
 import signal
-import subprocess
-import sys
 import tracemalloc
 from contextlib import chdir
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from pytest import approx
 from recorded import RATE, encode, record
-from runs import ONE_CORE, nnlm, refusal, report, train
+from runs import ONE_CORE, nnlm, refusal, report
 from scipy.stats import mannwhitneyu
+from tones import FSMN, LIVE, SAMPLES, TONES, audio, train_detector, write_model
 
 from nnlm import Detector, InputError, Model, build, load
 from nnlm.backend.ops import Ops
@@ -25,45 +24,13 @@ from nnlm.search.align import frame_seconds
 
 pytestmark = pytest.mark.usefixtures("project")
 
-PITCHES = {"low": 500, "high": 2500}
-TONES = [(0.3, 0.7, "low"), (1.0, 1.3, "high"), (1.6, 2.0, "low")]  # the last lasts to the end
-FSMN = "{type: dfsmn, size: 8, projection: 4, order: 3, lookahead: 2}"
-LIVE = "-", "--sample-rate", RATE
 CPU = {"device": "cpu", "threads": 1}
-
-
-def audio(rate=RATE, seed=0):
-    time = np.arange(2 * rate) / rate
-    samples = np.random.default_rng(seed).normal(0, 100, len(time))
-    for start, end, label in TONES:
-        samples += 8000 * np.sin(2 * np.pi * PITCHES[label] * time) * (start <= time) * (time < end)
-    return np.int16(samples)
-
-
-SAMPLES = audio(seed=1)
-
-
-def write_model(layers, *options, framing="subsample: 1", rate=RATE):
-    """A config, and its corpus of the tones."""
-    record("tones.wav", audio(rate), rate)
-    nnlm("prepare", "audio", "tones.wav", "--mel-bins=8", *options, "-o", "tones.h5")
-    with h5py.File("tones.h5", "r+") as file:
-        labels = np.zeros(len(file["features/data"]), np.int32)
-        for start, end, label in TONES:
-            labels[round(100 * start) : round(100 * end)] = 1 + list(PITCHES).index(label)
-        file["targets/data"], file["targets/offsets"] = labels, [0, len(labels)]
-        file["targets/vocabulary"] = ["<none>", *PITCHES]
-    Path("config.yaml").write_text(
-        f"model: {{layers: [{layers}, {{type: softmax, init_std: 0.5}}]}}\n"
-        f"data: {{train: tones.h5, normalize: mean-variance, {framing}}}\n"
-    )
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("tones")):
-        write_model(FSMN)
-        train("output=run", epochs=10, batch_size=1, schedule="constant", optimizer="{learning_rate: 0.05}")
+        train_detector()
     return folder / "run"
 
 
@@ -121,7 +88,7 @@ def test_the_tones_are_found_alike_in_a_file_a_stream_and_samples(run, model):
     ],
 )
 def test_no_bit_depends_on_the_blocks(monkeypatch, layers, options, framing, rate):
-    monkeypatch.setattr("nnlm.runtime.live._ROWS", 64)  # so that a long block takes several chunks
+    monkeypatch.setattr("nnlm.runtime.stream._ROWS", 64)  # so that a long block takes several chunks
     write_model(layers, *options, framing=framing)
     model, samples = build("config.yaml", **CPU), audio(rate)
     record("stdin.wav", samples, rate)  # the key seeds the dither
@@ -156,15 +123,63 @@ def test_an_event_comes_with_the_sample_that_makes_it_certain(model):
     assert (stream.feed(SAMPLES[needed - 1 : needed]), stream.ongoing) == ([first], [])
 
 
-def test_a_pipe_is_answered_while_open_and_a_signal_loses_no_event(run):
-    command = [sys.executable, "-m", "nnlm", "detect", run, *map(str, LIVE), *ONE_CORE]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdin.write(SAMPLES[:19200].tobytes())  # into the second tone; the pipe holds it all
-        process.stdin.flush()
-        first = process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert [line.split()[3] for line in (first, *process.stdout)] == [b"low", b"high"]
-        assert process.wait() == 130
+def test_python_does_what_the_command_does(run, model):
+    options = {"references": "ref", "collar": 0.05, "threshold": {"high": 0.7}, "min_duration": 0.35}
+    flags = "--ref=ref", "--collar=0.05", "--threshold=high=0.7", "--min-duration=0.35"
+    found = model.detect("a.wav", **options)
+    assert found == report("detect", run, "a.wav", *flags, *ONE_CORE)
+    assert [(key, event.label) for key, event in found.detections] == [("a", "low")] * 2
+    assert (found.events, found.scores.misses, found.scores.labels["high"].miss_rate) == (2, 1, 100)
+
+    Path("a.raw").write_bytes(SAMPLES.tobytes())
+    live = model.detect("a.raw", sample_rate=RATE, output="own", format="rttm", **options)
+    assert live.summary() + "\n" == detect(run, "a.wav", "-o", "other.rttm", *flags).stdout
+    assert Path("own").read_text() == Path("other.rttm").read_text()
+    assert live.detections is None and "detections" not in live
+    assert list(Detector(model).detect_files("a.wav", threads=2)) == model.detect("a.wav").detections
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threshold": 1.5}, "`threshold` is 1.5"),
+        ({"threshold": {"low": None}}, "`threshold` of 'low' is None"),
+        ({"min_gap": -1}, "`min_gap` is -1"),
+        ({"frame_shift": 20}, "`frame_shift=20`: the model's features are 10 ms apart"),
+        ({"background": 0}, "no label '0'.* with `background`"),
+        ({"treshold": 0.5}, "did you mean 'threshold'"),
+    ],
+)
+def test_a_detector_and_the_job_refuse_the_same_keywords(model, options, message):
+    for call in partial(Detector, model), partial(model.detect, "a.wav"):
+        with pytest.raises(InputError, match=message):
+            call(**options)
+
+
+def test_python_is_refused_in_its_own_words(model):
+    for options, message in [
+        ({"references": "ref", "labels": "ref"}, "`labels` and `references` cannot be combined"),
+        ({"region_label": "low"}, "`region_label` needs `references`"),
+        ({"format": "rttm"}, "`format` needs `output`"),
+        ({"sample_rate": RATE, "channel": 1}, "`sample_rate` is for one stream"),
+        ({"output": model.path, "format": "plain"}, "is also an input"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            model.detect("a.wav", **options)
+    with pytest.raises(InputError, match="give the right answers"):
+        Detector(model).evaluate("a.wav")
+
+
+def test_a_signal_ends_a_stream_with_its_report(run, monkeypatch):
+    def read_pcm(path, should_stop):
+        yield SAMPLES[:19200]  # into the second tone
+        signal.raise_signal(signal.SIGINT)
+        assert should_stop()
+
+    monkeypatch.setattr("nnlm.api.detector.read_pcm", read_pcm)
+    result = detect(run, *LIVE, "--json", code=130)
+    assert [each["label"] for each in json.loads(result.stdout)["detections"]] == ["low", "high"]
+    assert "the events of the first 1.2 s are written" in result.stderr
 
 
 def test_a_stream_holds_no_more_as_it_goes_on(model):

@@ -8,11 +8,9 @@ from pytest import approx
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import binomtest, poisson
 
-from nnlm.detection.events import Rules
-from nnlm.detection.outputs import Heard
-from nnlm.detection.recordings import Detection
-from nnlm.detection.references import ClipReferences, TimedReferences
-from nnlm.detection.scoring import Scoring
+from nnlm.detection.events import EventFinder, EventRules
+from nnlm.detection.references import ClipTruth, RegionTruth
+from nnlm.detection.scoring import Scoring, report_on
 from nnlm.formats.regions import Region, Segment
 
 FRAMES, STEP, LABELS = 120, 0.03, ["a", "b"]
@@ -67,19 +65,21 @@ def expected_figures(probabilities, found, regions, unscored, collar):
     }
 
 
-def detection_of(recordings, rules, references, collar=0.5, limit=1):
-    """Each recording is a list of blocks of [frames, labels]."""
-    parts, pieces = [Segment(key, "", 0) for key in recordings], []
-    references.match(parts)
-    for part, blocks in zip(parts, recordings.values(), strict=True):
-        references.set_length(part, seconds := sum(map(len, blocks)) * rules.frame_seconds)
-        pieces += [Heard(part.key, block, seconds, block is blocks[-1]) for block in blocks]
-    return Detection(pieces, rules, Scoring(rules, references, collar, limit))
+def detection_of(recordings, rules, truth, collar=0.5, limit=1):
+    """The events and the report. Each recording is a list of blocks of [frames, labels]."""
+    segments, blocks = [Segment(key, "", 0) for key in recordings], []
+    truth.match(segments)
+    for segment, own in zip(segments, recordings.values(), strict=True):
+        truth.set_length(segment, seconds := sum(map(len, own)) * rules.frame_seconds)
+        finder = EventFinder(rules, segment.key)
+        blocks += [finder.feed(frames, seconds, frames is own[-1]) for frames in own]
+    report = report_on(blocks, Scoring(rules, truth, collar, limit))
+    return [event for block in blocks for event in block.events], report
 
 
 def timed(folder, text, rules):
     (folder / "references").write_text(text)
-    return TimedReferences([folder / "references"], rules, "<none>", None, False)
+    return RegionTruth([folder / "references"], rules, "<none>", None, False)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -92,12 +92,11 @@ def test_events_and_figures_are_those_of_brute_force(seed, tmp_path):
     edges = np.sort(random.uniform(0, FRAMES * STEP, 14)).reshape(-1, 2)
     regions = [Region(start, end, random.choice(LABELS), "") for start, end in edges]
 
-    rules = Rules(LABELS, thresholds, hysteresis, shortest * STEP, gap * STEP, STEP)
+    rules = EventRules(LABELS, thresholds, hysteresis, shortest * STEP, gap * STEP, STEP)
     blocks = np.split(probabilities, np.sort(random.integers(0, FRAMES + 1, 2 * seed)))
     unscored = np.cumsum(random.uniform(0, [3, 0.6 * (seed % 2)]))
     lines = [f"key {start} {end} {label}" for start, end, label, *_ in [*regions, (*unscored, "<unscored>")]]
-    detection = detection_of({"key": blocks}, rules, timed(tmp_path, "\n".join(lines), rules), collar)
-    events, report = [event for _, event in detection], detection.report()
+    events, report = detection_of({"key": blocks}, rules, timed(tmp_path, "\n".join(lines), rules), collar)
 
     def found_at(own):
         return [stretches(probabilities[:, n], own[n], hysteresis, shortest, gap) for n in range(2)]
@@ -116,14 +115,12 @@ def test_events_and_figures_are_those_of_brute_force(seed, tmp_path):
         assert {name: point[name] for name in expected} == approx(expected)
 
 
-WORD = Rules(["word"], [0.5], 0.15, 0, 0.1, 0.5)  # half a second a frame
+WORD = EventRules(["word"], [0.5], 0.15, 0, 0.1, 0.5)  # half a second a frame
 
 
 def report_of(recordings, references, **options):
     blocks = {key: [np.array(frames, float)[:, None]] for key, frames in recordings.items()}
-    detection = detection_of(blocks, WORD, references, **options)
-    list(detection)
-    return detection.report()
+    return detection_of(blocks, WORD, references, **options)[1]
 
 
 def every_ten_seconds(folder):
@@ -160,9 +157,7 @@ def test_a_rate_is_over_audio_without_keywords_and_a_threshold_needs_enough_of_i
     clips = {f"clip{number}": [0, 0.8 * (number > 2), 0, 0] for number in range(10)}
     talk = np.zeros(2 * seconds)
     talk[[10, 50]] = 0.6
-    report = report_of(
-        clips | {"talk": talk}, ClipReferences([tmp_path / "labels"], ["word"], "<none>", False)
-    )
+    report = report_of(clips | {"talk": talk}, ClipTruth([tmp_path / "labels"], ["word"], "<none>", False))
     assert (report["background_seconds"], report["false_alarms_per_hour"]) == (seconds, 2 * 3600 / seconds)
     low, high = (report[f"false_alarms_per_hour_{end}"] * seconds / 3600 for end in ("low", "high"))
     assert (poisson.sf(1, low), poisson.cdf(2, high)) == approx((0.025, 0.025))

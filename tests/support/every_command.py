@@ -95,6 +95,7 @@ def write_inputs():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(content)
     Path("spoken.ref").write_text("key a b\n")
+    Path("sound.regions").write_text("sound 0 0.03 no\n")
     Path("lm.arpa").write_text(arpa(), "utf-8")
     Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
     Path(LATTICES["nbest"]).write_text("utterance \n0 1 1 1,2,3\n0 1 2 2,1,4\n1\n\n")
@@ -119,6 +120,8 @@ def good(command, **given):
 def arguments(command, **given):
     if command == "rescore" and FOR_LATTICES & given.keys():
         given = LATTICES | given
+    if command == "detect" and "region_label" in given:
+        given = {"references": "sound.regions"} | given
     if command == "decode":
         beside = {name: value for each in given for name, value in DECODE_NEEDS.get(each, {}).items()}
         given = {"data": "spoken.h5"} | beside | given

@@ -1,20 +1,24 @@
 """The requests of the jobs that run a trained model."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, final, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, final, get_args
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
+from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch, as_paths
 from nnlm.api.requests.shared import ErrorOptions, NgramOptions, SpeechOptions
 from nnlm.errors import InputError, option
-from nnlm.outputs import choose_format
+from nnlm.outputs import EVENT_FORMATS, choose_format
 
 if TYPE_CHECKING:
+    from nnlm.api.model import Model
     from nnlm.api.opening import Data
     from nnlm.lm.cache import Cache
     from nnlm.lm.dynamic import Dynamic
 
 _DATA = File(metavar="DATA...", many=True, objects=True)
+_AUDIO = File(metavar="AUDIO...", many=True, objects=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,3 +250,140 @@ class ExportRequest(Request):
                     f"{option(name, getattr(self, name))} is not for {kind}; "
                     f"leave it out, or give {option('format', own)}"
                 )
+
+
+@final
+class _Unchecked(Option):
+    """A field that takes several kinds of values, which are checked where they are read."""
+
+    def wanted(self, value: object) -> None:
+        return None
+
+
+def _amount(text: str, metavar: str = "SECONDS") -> Number:
+    return Number(text, metavar, least=0, most=1e9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventOptions(Request):
+    """These say how each frame's probabilities become events."""
+
+    threshold: Annotated[
+        float | Mapping[str, float] | Sequence[str],
+        _Unchecked(
+            "An event starts at this probability; by default 0.5.", "[LABEL=]P", many=True, objects=True
+        ),
+    ] = ()
+    hysteresis: Annotated[float, Number("It goes on down to so much less.", "P", least=0, most=1)] = 0.15
+    min_gap: Annotated[float, _amount("Bridge shorter gaps.")] = 0.1
+    min_duration: Annotated[float, _amount("Drop shorter events.")] = 0.0
+    background: Annotated[str | int, _Unchecked("The label of no event.", "LABEL")] = "<none>"
+    frame_shift: Annotated[
+        float | None,
+        Number("Of features that nnlm did not make; by default 10.", "MS", least=1e-3, most=1000),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.thresholds()
+
+    def thresholds(self) -> tuple[float, dict[str, float]]:
+        """Return the threshold of most labels, and those of the labels that have their own."""
+        given = self.threshold
+        if isinstance(given, Mapping):
+            own = {str(label): _probability(value, label) for label, value in given.items()}
+        elif isinstance(given, list | tuple) and all(isinstance(each, str) for each in given):
+            parts = (each.rpartition("=") for each in given)
+            own = {label: _probability(number, label) for label, _, number in parts}
+        else:
+            own = {"": _probability(given, "")}
+        return own.pop("", 0.5), own
+
+
+def _probability(given: Any, label: str) -> float:
+    with suppress(TypeError, ValueError):
+        if 0 <= (number := float(given)) <= 1:
+            return number
+    whose = f" of '{label}'" if label else ""
+    raise InputError(f"{option('threshold')}{whose} is {given!r:.60}; give a number from 0 to 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruthOptions(Request):
+    """These give the right answers, and say how events are scored against them."""
+
+    references: Annotated[
+        Names,
+        File(
+            "Score against RTTM, CTM, STM, UEM or 'key start end label' lines.",
+            flags=["--references", "--ref"],
+            many=True,
+        ),
+    ] = ()
+    labels: Annotated[
+        Names, File("Score against 'key label' lines.", many=True, excludes=["references"])
+    ] = ()
+    region_label: Annotated[
+        str | None, Option("Count all of the references' regions as this.", "LABEL", needs=["references"])
+    ] = None
+    allow_unmarked: Annotated[bool, Switch("A recording that they do not name holds nothing.")] = False
+    collar: Annotated[float, _amount("An event may reach so far from its reference.")] = 0.5
+    false_alarm_limit: Annotated[float, _amount("Report the best threshold with at most N an hour.", "N")] = (
+        1.0
+    )
+
+
+@final
+@dataclass(frozen=True)
+class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
+    """Find speech or keywords, and print each event as `key start end label score`, in seconds.
+
+    AUDIO is as `predict`'s DATA. With --sample-rate it is raw PCM, and `-` is then read live.
+
+    Examples:
+      nnlm detect exp/vad meeting.flac --min-duration 0.25
+      arecord -q -t raw -f S16_LE -r 16000 | nnlm detect exp/wake - --sample-rate 16000
+      nnlm detect exp/vad test/ --references test.rttm --json > report.json
+    """
+
+    data: Annotated["Data", _AUDIO]
+    _: KW_ONLY
+    sample_rate: Annotated[
+        int | None, Count("AUDIO is raw 16-bit mono PCM.", "HZ", least=1000, most=768_000)
+    ] = None
+    output: Annotated[Name | None, File("Where the events go.", "OUT", flags=["-o", "--output"])] = None
+    format: Annotated[
+        Literal["plain", "rttm", "ctm", "csv", "tsv"] | None,
+        Choice("By default, that of OUT's suffix, or plain.", of=EVENT_FORMATS, needs=["output"]),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_one = not isinstance(self.data, Mapping) and len(as_paths(self.data)) == 1
+        if self.sample_rate and (not is_one or self.segments or self.channel):
+            raise InputError(
+                f"{option('sample_rate')} is for one stream of raw mono samples; "
+                f"give one input, and no {option('segments')} or {option('channel')}"
+            )
+
+
+@final
+@dataclass(frozen=True)
+class DetectorRequest(EventOptions):
+    model: Annotated["Model", _Unchecked()]
+
+
+@dataclass(frozen=True)
+class DetectFilesRequest(SpeechOptions):
+    data: Annotated["Data", _AUDIO]
+    _: KW_ONLY
+    threads: Annotated[int | None, Count("For the features; by default, those of the model.")] = None
+
+
+@final
+@dataclass(frozen=True)
+class EvaluateDetectorRequest(DetectFilesRequest, TruthOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.references and not self.labels:
+            raise InputError(f"give the right answers, as {option('references')} or as {option('labels')}")

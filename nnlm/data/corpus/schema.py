@@ -86,9 +86,15 @@ class StreamSpec:
 
     def spliced_frames(self, centres: NDArray[Any], lengths: NDArray[Any] | int) -> NDArray[Any]:
         """[n, spliced]: the frames seen around each centre. A sequence's edge frames repeat, as in Kaldi."""
-        return np.asarray(
-            np.clip(centres[:, None] + self.splice_offsets, 0, np.reshape(lengths, (-1, 1)) - 1)
-        )
+        frames = centres[:, None] + np.arange(-self.splice_left, self.splice_right + 1)
+        return np.asarray(np.minimum(np.maximum(frames, 0), np.asarray(lengths)[..., None] - 1))
+
+    def spliced(self, values: NDArray[Any], centres: range) -> NDArray[Any]:
+        """The network's input at each centre. `values` has their neighbours, as far as the sequence does."""
+        if self.input_width == self.width:  # a slice is far cheaper, which tells in small live blocks
+            return values[centres.start : centres.stop : centres.step]
+        rows = self.spliced_frames(np.arange(centres.start, centres.stop, centres.step), len(values))
+        return values.take(rows, axis=0).reshape(len(centres), self.input_width)
 
     def normalized(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.shift is None or self.scale is None:

@@ -35,12 +35,10 @@ class _Examples:
 
     @staticmethod
     def _framed(graph: Graph, interface: Interface, given: Arrays) -> Iterator[tuple[str, HostArray]]:
-        length = len(given[next(iter(interface.streams))])
-        centres = np.arange(0, length, interface.subsample)
+        centres = range(0, len(given[next(iter(interface.streams))]), interface.subsample)
         for name, spec in interface.streams.items():
-            rows = spec.spliced_frames(centres, length)
-            values = spec.normalized(given[name])[rows].reshape(len(rows), -1)
-            yield name, values[:, 0].astype(np.int32) if spec.symbolic else values
+            values = spec.spliced(spec.normalized(given[name]), centres)
+            yield name, values.astype(np.int32) if spec.symbolic else values
         for key, (name, frames, units) in graph.needs.initial.items():
             rows = np.maximum(len(given[name]) + np.arange(-frames, 0), 0)
             yield key, np.tile(units.normalized(given[name])[rows].ravel(), (len(centres), 1))

@@ -1,0 +1,161 @@
+"""From a caller's samples to features, probabilities and events, a block at a time."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias, final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnlm.backend.device import HostArray
+from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.speech.extraction import LOUDEST
+from nnlm.data.speech.frontend import INT16_SCALE, NO_SAMPLES, FeatureStream, Filterbank, Floats, Frontend
+from nnlm.data.speech.sound import RATES
+from nnlm.detection.events import Event, EventFinder
+from nnlm.errors import InputError, option, suggest
+from nnlm.formats.pcm import PcmDecoder
+from nnlm.formats.text import as_one_word
+from nnlm.layers.output import Task
+from nnlm.network.graph import Graph
+from nnlm.runtime.stream import LiveStream
+
+Samples: TypeAlias = ArrayLike | bytes | bytearray | memoryview
+
+_WITHOUT_LABELS = Task.TEXT, Task.TRANSCRIPT, Task.VALUES
+_BLOCK_SECONDS = 5  # more at once would only take more memory
+
+
+@final
+class DetectorOutput:
+    """The first of a model's outputs that has the background among its labels. `where` names the model."""
+
+    def __init__(self, graph: Graph, where: object, background: str, frame_shift: float | None) -> None:
+        self.name, symbols = _output_with(background, graph, where)
+        self.labels = [symbol for symbol in symbols if symbol != background]
+        if not self.labels:
+            raise InputError(f"{where} knows only '{background}'; train it on data with other labels too")
+        self._columns = np.flatnonzero([symbol != background for symbol in symbols])
+        self.spec = graph.framing
+        # There is no frontend if nnlm did not make the model's features.
+        self.frontend = Frontend.model_validate_json(self.spec.frontend) if self.spec.frontend else None
+        self.shift = _shift_seconds(self.frontend, frame_shift)
+
+    def probabilities(self, log_probs: HostArray) -> HostArray:
+        """[frames, labels]."""
+        return np.asarray(np.exp(log_probs[:, self._columns], dtype=np.float64))
+
+
+def _output_with(background: str, graph: Graph, where: object) -> tuple[str, list[str]]:
+    """Return the output's name and its symbols."""
+    labelling = [name for name in graph.outputs if graph.task(name) not in _WITHOUT_LABELS]
+    if not labelling or FEATURES not in graph.needs.inputs:
+        raise InputError(
+            f"{where} is no detector: that reads features, and has a softmax over labels; "
+            "train one on a corpus from `nnlm prepare audio --regions`"
+        )
+    known = []
+    for name in labelling:
+        output = graph.outputs[name]
+        symbols = list(map(as_one_word, output.symbols(graph.schema) or graph.schema[output.stream].symbols))
+        if background in symbols:
+            return name, symbols
+        known += symbols
+    raise InputError(
+        f"{where} has no label '{background}'; name the one that means nothing is heard with "
+        f"{option('background')}; {suggest(background, known):.200}"
+    )
+
+
+def _shift_seconds(frontend: Frontend | None, frame_shift: float | None) -> float:
+    """The time between input frames. `frame_shift` is in milliseconds."""
+    if frontend is None or not frontend.sample_rate:
+        return (frame_shift or Frontend().frame_shift) / 1000
+    if frame_shift not in (None, frontend.frame_shift):
+        raise InputError(
+            f"{option('frame_shift', frame_shift)}: the model's features are "
+            f"{frontend.frame_shift:g} ms apart; leave it out"
+        )
+    return frontend.shift_seconds
+
+
+@final
+class AudioInput:
+    """Checks a caller's samples, and makes the features that `prepare audio` would make of them."""
+
+    def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
+        if np.ndim(rate) or rate not in RATES:
+            raise InputError(
+                f"the sample rate is {rate!r:.40}; give whole hertz from {RATES[0]} to {RATES[-1]}"
+            )
+        self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
+        self._features = FeatureStream(filterbank, int(rate), zlib.crc32(key.encode()))
+
+    def feed(self, samples: Samples) -> Iterator[Floats]:
+        """Yield one or more blocks of frames. Samples that are refused leave no trace."""
+        values = self._checked(samples)
+        for first in range(0, max(1, len(values)), self._block_samples):
+            block = values[first : first + self._block_samples].astype(np.float32)
+            if values.dtype.kind != "f":
+                block /= INT16_SCALE
+            yield self._features.feed(block)
+
+    def finish(self) -> Floats:
+        return self._features.feed(NO_SAMPLES, last=True)
+
+    def _checked(self, samples: Samples) -> NDArray[np.int16] | NDArray[np.floating]:
+        if isinstance(samples, memoryview) and samples.format not in ("B", "b", "c"):
+            samples = np.asarray(samples)
+        if isinstance(samples, bytes | bytearray | memoryview):
+            return self._decoder.decode(bytes(samples))
+        if self._decoder.left_over:
+            raise InputError("the last bytes ended in the middle of a sample; give the rest of it first")
+        values = np.asarray(samples)
+        if values.ndim == 2 and values.shape[1] == 1:  # as sound cards' libraries give one channel
+            values = values[:, 0]
+        if values.ndim != 1 or not (values.dtype.kind == "f" or values.dtype.str[1:] == "i2"):
+            raise InputError(
+                "samples are one channel of int16 or of floats, or bytes of 16-bit PCM, "
+                f"not {values.dtype} {values.shape}"
+            )
+        if values.dtype.kind == "f" and not (peak := np.abs(values).max(initial=0)) <= LOUDEST:
+            raise InputError(f"a sample is {peak:g}; floats are within ±1, so divide 16-bit ones by 32768")
+        return values
+
+
+@final
+class DetectorStream:
+    """How the samples are cut does not change the result, and memory does not grow with their number."""
+
+    def __init__(
+        self, audio: AudioInput, network: LiveStream, output: DetectorOutput, finder: EventFinder
+    ) -> None:
+        self._audio, self._network, self._output, self._finder = audio, network, output, finder
+        self.block = finder.feed(np.empty((0, len(output.labels))), 0.0, last=False)  # of the last call
+
+    @property
+    def probabilities(self) -> HostArray:
+        """[frames, labels] of the frames that the last call decided."""
+        return self.block.probabilities
+
+    @property
+    def ongoing(self) -> list[Event]:
+        """The events that have begun and are sure to count, as far as they have got."""
+        return [] if self.block.last else self._finder.ongoing(self.block.seconds)
+
+    def feed(self, samples: Samples) -> list[Event]:
+        """Take the next samples, and return the events that are now certain."""
+        if self.block.last:
+            raise InputError("this stream is finished; start another with detector.stream()")
+        return self._run(self._audio.feed(samples), last=False)
+
+    def finish(self) -> list[Event]:
+        """The audio ends here. Return the last events."""
+        return [] if self.block.last else self._run([self._audio.finish()], last=True)
+
+    def _run(self, features: Iterable[Floats], last: bool) -> list[Event]:
+        network, output = self._network, self._output
+        log_probs = [network.feed({FEATURES: output.spec.normalized(each)}, last) for each in features]
+        probabilities = output.probabilities(np.concatenate(log_probs))
+        self.block = self._finder.feed(probabilities, network.received * output.shift, last)
+        return self.block.events
