@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from pytest import approx
-from runs import ONE_CORE, evaluate, into_closed_pipe, nnlm, train
+from runs import ONE_CORE, evaluate, nnlm, train
 from series import LENGTHS, NARX, integers, noise, simulate_narx, write_corpus, write_series
 
 from nnlm import InputError, load
@@ -93,13 +93,6 @@ def test_delay_lines_start_from_initial_states_in_the_units_of_the_user(initial)
     train(f"model.initial.targets={initial}", epochs=1)
     assert predict("train.h5") == approx(simulation(streams, 99), abs=1e-4)
     assert predict("train.h5", "--closed-loop", "--warmup", 0) == approx(simulation(streams, 0), abs=1e-4)
-
-
-def test_predicting_into_a_closed_pipe_is_quiet(trained):
-    assert into_closed_pipe("predict", "run", "test.txt", "-o", "-", *ONE_CORE) == (
-        "device: cpu, 1 thread\n",
-        141,
-    )
 
 
 def test_python_writes_the_file_that_the_command_does(trained):

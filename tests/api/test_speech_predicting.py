@@ -1,6 +1,7 @@
 """What goes into `predict` and `eval` for speech, and what comes out."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -131,6 +132,20 @@ def test_predict_makes_features_as_the_checkpoint_says():
     Path("piped.scp").write_text("b cat sounds/b.wav |\n")
     assert "--allow-pipes" in refusal("predict", "run", "piped.scp", "-o", "out.h5", *ONE_CORE)
     assert_same(predict("piped.scp", "--allow-pipes"), expected[1:2])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_features_are_made_on_as_many_threads_as_the_model_has(threads, monkeypatch):
+    train_on_recordings("labels")
+    sizes = []
+
+    def pool(size):
+        sizes.append(size)
+        return ThreadPoolExecutor(size)
+
+    monkeypatch.setattr("nnlm.data.speech.extraction.ThreadPoolExecutor", pool)
+    load("run", device="cpu", threads=threads).predict("sounds")
+    assert max(sizes, default=1) == threads
 
 
 @pytest.mark.parametrize("kind", REFERENCES)

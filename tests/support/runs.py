@@ -109,6 +109,10 @@ def start(*arguments, python=(), stdout=subprocess.PIPE):
     return subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, text=True)
 
 
+def history(run):
+    return [(line["step"], line["train_loss"], line["valid_perplexity"]) for line in metrics(run)]
+
+
 def into_closed_pipe(*arguments):
     """The log and exit code of a command whose reader has gone."""
     reader, writer = os.pipe()

@@ -10,7 +10,18 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from runs import ONE_CORE, bits, nnlm, saved_step, signal_in_step, start, train, train_arguments
+from runs import (
+    ONE_CORE,
+    bits,
+    history,
+    into_closed_pipe,
+    nnlm,
+    saved_step,
+    signal_in_step,
+    start,
+    train,
+    train_arguments,
+)
 
 import nnlm as library
 
@@ -107,3 +118,29 @@ def test_training_needs_no_standard_stream(trained, redirections):
     assert result.returncode == 0 and "Traceback" not in result.stderr
     assert bits("closed") == bits("run")
     assert Path("closed/train.log").read_text().count("finished") == 1
+
+
+def test_predicting_into_a_closed_pipe_is_quiet(trained):
+    assert into_closed_pipe("predict", "run", "test.txt", "-o", "-", *ONE_CORE) == (
+        "device: cpu, 1 thread\n",
+        141,
+    )
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+def test_a_killed_run_resumes_to_the_same_bits(number, code):
+    settings = {"epochs": 10**6, "checkpoint_every": 3, "log_every": 25}
+    with start(*train_arguments(**settings)) as process:
+        try:
+            assert any(line.startswith("step 25:") for line in process.stderr)
+        finally:
+            process.send_signal(number)
+        log = process.stderr.read()
+    step = saved_step("run/last.h5")
+    assert process.returncode == code
+    assert number == signal.SIGKILL or f"saved at step {step};" in log
+    assert f"resuming at step {step} " in train(max_steps=step + 30, **settings).stderr
+    train("output=whole", max_steps=step + 30, **settings)
+    assert bits("run/last.h5") == bits("whole/last.h5")
+    assert bits("run") == bits("whole")
+    assert history("run") == history("whole")

@@ -11,13 +11,13 @@ import pytest
 from runs import (
     bits,
     chain_text,
+    history,
     metrics,
     nnlm,
     refusal,
     saved_step,
     signal_in_step,
     snapshot,
-    start,
     train,
     train_arguments,
 )
@@ -26,10 +26,6 @@ from nnlm.data.batching.chunker import Chunker
 from nnlm.training.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("project")
-
-
-def history(run):
-    return [(line["step"], line["train_loss"], line["valid_perplexity"]) for line in metrics(run)]
 
 
 @pytest.mark.parametrize(
@@ -72,25 +68,6 @@ def test_under_a_lowered_horizon_the_saved_weights_are_validated(step, lowered, 
     before = snapshot()
     assert "is finished" in train(**settings, **lowered).stderr
     assert snapshot() == before
-
-
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
-def test_a_killed_run_resumes_to_the_same_bits(number, code):
-    settings = {"epochs": 10**6, "checkpoint_every": 3, "log_every": 25}
-    with start(*train_arguments(**settings)) as process:
-        try:
-            assert any(line.startswith("step 25:") for line in process.stderr)
-        finally:
-            process.send_signal(number)
-        log = process.stderr.read()
-    step = saved_step("run/last.h5")
-    assert process.returncode == code
-    assert number == signal.SIGKILL or f"saved at step {step};" in log
-    assert f"resuming at step {step} " in train(max_steps=step + 30, **settings).stderr
-    train("output=whole", max_steps=step + 30, **settings)
-    assert bits("run/last.h5") == bits("whole/last.h5")
-    assert bits("run") == bits("whole")
-    assert history("run") == history("whole")
 
 
 def test_a_run_survives_the_failure_of_any_one_write(trained, monkeypatch):
