@@ -1,4 +1,5 @@
-# The FSMN authors' shape for 80,000 words: two vector FSMN layers and NCE, by SGD without momentum or decay.
+# A model for 80,000 words with the settings of the FSMN authors' code (Zhang et al., 2015).
+# It has two vector FSMN layers and NCE, and is trained by SGD without momentum or decay.
 model:
   layers:
     - {type: embedding, size: 256, context: 2}

@@ -1,4 +1,5 @@
-# A gated FSMN for the One Billion Word benchmark, sized for one H100: sentences independent, NCE with row updates.
+# A gated FSMN for the One Billion Word benchmark, sized for one H100. It treats sentences as independent.
+# It has run neither on that corpus nor on a GPU, so its rate and epochs are untuned.
 model:
   blocks:
     gated:

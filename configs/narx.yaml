@@ -1,4 +1,5 @@
-# NARX: the next output from past inputs and true past outputs. `--closed-loop` then forecasts with it.
+# A NARX network, which predicts the next output from past inputs and true past outputs.
+# It forecasts with `--closed-loop`.
 model:
   warmup: 3
   layers:

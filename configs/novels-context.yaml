@@ -1,4 +1,5 @@
 # A model for `rescore --context`. It reads across sentences, and remembers their words by a topic block and a pointer.
+# Use it alone: on LibriSpeech, adding the networks of novels.yaml or a 4-gram of the same text gains nothing.
 model:
   blocks:
     gated:

@@ -1,4 +1,4 @@
-# A gated FSMN for rescoring: sentences independent, a large vocabulary, NCE with row updates.
+# A gated FSMN for rescoring independent sentences. NCE with row updates keeps its large vocabulary cheap.
 model:
   blocks:
     gated:

@@ -1,4 +1,5 @@
-# ptb-fast.yaml made wider and deeper, regularized harder, and trained by Muon. It has no recurrence.
+# The best Penn Treebank model here without recurrence. It is ptb-fast.yaml made wider and deeper, with more
+# dropout and weight decay, and trained by Muon.
 model:
   blocks:
     gated:
@@ -45,4 +46,4 @@ training:
   accumulate: 3  # Muon needs large steps, and each chunk has noise words of its own
   epochs: 36
   optimizer: {type: muon, learning_rate: 8e-3, weight_decay: 0.3, iterations: 3}
-  schedule: {type: linear, decay_fraction: 0.8}
+  schedule: {type: linear, decay_fraction: 0.8}  # the rate falls to 0, so averaging checkpoints gains nothing

@@ -1,4 +1,5 @@
-# A gated FSMN for Penn Treebank: residual blocks, NCE tied to the embedding, streamed.
+# A gated FSMN for Penn Treebank. It has residual blocks and an NCE output that is tied to the embedding,
+# and it reads across sentence ends.
 model:
   blocks:
     gated:
@@ -9,12 +10,12 @@ model:
       - {name: mixed, type: dropout, rate: 0.08}
       - {name: x, type: add, from: [input, mixed]}
       - {type: rmsnorm}
-      - {name: up, type: linear, size: 336, activation: relu, init_std: 0.04}  # under AdamW, a gated linear unit gave no gain
+      # A plain ReLU layer is enough here, because gated linear units pay only under Muon.
+      - {name: up, type: linear, size: 336, activation: relu, init_std: 0.04}
       - {name: down, type: linear, size: 192, init_std: 0.02}
       - {name: refined, type: dropout, rate: 0.08}
       - {type: add, from: [x, refined]}
-    # Remembers the last 192 words: a fixed filter sums each dozen, and a learned one weighs the sums.
-    # After one epoch of a model this size, it lowered validation perplexity from 143.3 to 139.4.
+    # This block remembers the last 192 words cheaply: a fixed filter sums each dozen, and a learned one weighs the sums.
     topic:
       - {name: z, type: rmsnorm}
       - {name: write, type: linear, size: 192, activation: sigmoid, init_std: 0.04}

@@ -1,4 +1,4 @@
-# The lowest Penn Treebank perplexity here: a wider ptb-best.yaml with an LSTM and a pointer,
+# The best Penn Treebank model here. It is a wider ptb-best.yaml with an LSTM and a pointer,
 # more weight decay and less dropout.
 model:
   blocks:
@@ -41,7 +41,8 @@ model:
     - {name: last, type: rmsnorm}
     - {name: recalled, type: pointer, order: 255, words: vectors}
     - {type: add, from: [last, recalled]}
-    - {type: dropout, rate: 0.33}  # after the pointer, which would otherwise be a way round it
+    # The dropout follows the pointer. Otherwise the model uses the pointer to bypass it, and looks only at the last few words.
+    - {type: dropout, rate: 0.33}
     - {type: nce, noise: 768, draw: even, tie: true, update: dense}
 data:
   train: ../data/ptb/ptb.train.txt

@@ -1,4 +1,6 @@
-# A good Penn Treebank model in minutes: ptb-fast.yaml with a pointer, Muon and gated linear units, which pay under Muon.
+# A good Penn Treebank model in minutes. It is ptb-fast.yaml with Muon, a pointer and gated linear units.
+# Each of the three lowers the perplexity, Muon most, and the gated linear units only under Muon.
+# It predicts whole words, because pieces would spend probability on words that this closed vocabulary lacks.
 model:
   blocks:
     gated:
@@ -34,6 +36,7 @@ model:
     - {block: gated}
     - {name: last, type: rmsnorm}
     - {name: hidden, type: dropout, rate: 0.1}
+    # A window three times as long gains little more.
     - {name: recalled, type: pointer, order: 127, words: vectors, from: last}
     - {type: add, from: [hidden, recalled]}
     - {type: nce, noise: 512, draw: even, tie: true, update: dense}
@@ -43,7 +46,7 @@ data:
 training:
   mode: streamed
   random_offset: true
-  batch_size: 32
+  batch_size: 32  # Muon needs larger steps than AdamW
   chunk_size: 48
   precision: bfloat16
   epochs: 5

@@ -1,4 +1,5 @@
-# A Transformer for Penn Treebank, with the data, training settings and cost a token of ptb-fast.yaml.
+# A Transformer for Penn Treebank that costs as many multiply-adds per token as ptb-fast.yaml.
+# The training settings are those of ptb-fast.yaml too, and were tuned only for that model.
 model:
   blocks:
     transformer:

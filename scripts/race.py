@@ -5,7 +5,7 @@ Both start from the same weights, read the same chunks, and count the time of va
 
 \b
 Example:
-  python scripts/race.py exp/ptb/fast docs/ptb-fast.svg
+  python scripts/race.py exp/ptb/fast race.svg
 """
 
 import math

@@ -82,7 +82,7 @@ if [ "$stage" -le 2 ]; then # any string of digits, all equally likely
     fstminimizeencoded | add-self-loops --self-loop-scale=0.1 --reorder=true final.mdl >HCLG.fst
 fi
 
-decode() { # as docs/reference/speech-models.md prints it
+decode() { # as docs/reference/prediction.md prints it
   nnlm predict exp/hybrid data/test --input-rate -o ark:- |
     latgen-faster-mapped --acoustic-scale=0.1 final.mdl HCLG.fst ark:- ark:lattices.ark ark,t:words.int
 }

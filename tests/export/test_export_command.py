@@ -1,7 +1,6 @@
 """`nnlm export`, and its files in a user's hands."""
 
 import json
-import re
 import runpy
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import h5py
 import numpy as np
 import onnxruntime
 import pytest
+from manual import REFERENCE, example
 from runs import evaluate, nnlm, refusal, snapshot
 
 from nnlm import InputError, build, load
@@ -35,14 +35,6 @@ def saved(*settings, config="config.yaml"):
     return model
 
 
-def manual_example(package):
-    examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/reference/export.md").read_text("utf-8"), re.DOTALL
-    )
-    (example,) = (each for each in examples if f"import {package}" in each)
-    return example
-
-
 def speech_model():
     with h5py.File("speech.h5", "w") as file:
         file["features/data"] = np.random.default_rng(0).normal(5, 3, (60, 2)).astype(np.float32)
@@ -66,7 +58,7 @@ def test_the_example_script_gives_evals_perplexity(mode, capsys):
 def test_the_manuals_stream_gives_predicts_outputs(frames):
     model, features = speech_model(), np.float32(np.random.default_rng(1).normal(5, 3, (frames, 2)))
     nnlm("export", "model.h5", "model.onnx")
-    exec(manual_example("onnxruntime"), names := {"features": features})
+    exec(example(REFERENCE / "export.md", "python", "onnxruntime"), names := {"features": features})
     np.testing.assert_allclose(names["log_probs"], model.predict({"features": features})[0], atol=1e-4)
     assert json.loads(names["metadata"]["vocabulary"]) == ["<blank>", "a", "b"]
 

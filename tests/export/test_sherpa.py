@@ -8,8 +8,9 @@ import onnxruntime
 import pytest
 import sherpa_onnx
 import soundfile
+from manual import GUIDES, example
 from runs import nnlm, refusal, snapshot
-from test_export_command import manual_example, saved, speech_model
+from test_export_command import saved, speech_model
 
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.export.sherpa import ctc as sherpa_ctc
@@ -95,7 +96,7 @@ def test_sherpa_transcribes_as_nnlm_does(layers, units, options):
     expected = [own_transcript(model, samples, symbols) for samples in recordings]
     assert sum(map(len, expected)) > len(expected)  # so there are spaces
     assert transcripts(recordings) == expected
-    exec(manual_example("sherpa_onnx"), names := {"samples": recordings[0]})
+    exec(example(GUIDES / "export.md", "python", "sherpa_onnx"), names := {"samples": recordings[0]})
     assert names["text"].split() == expected[0]
 
 

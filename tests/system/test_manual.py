@@ -1,7 +1,6 @@
 """The manual's examples, the config's JSON Schema, and the shape of the recipes."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -11,10 +10,10 @@ from pathlib import Path
 
 import click
 import jsonschema
-import numpy as np
 import pytest
-import soundfile
-from runs import CONFIG, ONE_CORE, metrics, nnlm, report, snapshot, write_project
+from manual import REFERENCE, ROOT, WITH_NNLM, blocks, example, run_script
+from recorded import record, sweep
+from runs import CONFIG, ONE_CORE, metrics, nnlm, snapshot, write_project
 
 from nnlm.cli.main import main
 from nnlm.config.load import load_config
@@ -23,57 +22,28 @@ from nnlm.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("project")
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-WITH_NNLM = os.environ | {
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    "OMP_NUM_THREADS": "1",
-}
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-
-
-def run_script(script):
-    result = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script], env=WITH_NNLM, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def opening(name, language="sh"):
     """A page's first example."""
-    return blocks(ROOT / "docs/reference" / name, language)[0]
+    return blocks(REFERENCE / name, language)[0]
 
 
 @pytest.fixture
 def demo(trained):
-    """A tiny stand-in for the tutorial's folder."""
+    """A tiny stand-in for the folder that `nnlm init demo` makes."""
     write_project(Path("demo"))
     trained.rename("demo/run")
-
-
-def test_the_tutorial_runs():
-    script = "".join(blocks(ROOT / "docs/guides/language-model.md", "sh")).replace(
-        "nnlm train", "short_train"
-    )
-    run_script('short_train() { nnlm train "$@" --set training.max_steps=3; }\n' + script)
-    assert metrics("demo/run")[-1]["valid_perplexity"] != metrics("demo/wide")[-1]["valid_perplexity"]
-    assert Path("demo/model.onnx").exists()
 
 
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
-        ("corpus.md", "tokens"),
-        ("runs.md", "perplexity"),
+        ("text.md", "tokens"),
+        ("runs.md", "parameters"),
+        ("evaluation.md", "perplexity"),
         ("scoring.md", "the value"),
-        ("nbest.md", "utt the "),
-        ("lattices.md", "utt the "),
-        ("decoding.md", "utt the "),
     ],
 )
 def test_a_pages_opening_commands_print_their_result(demo, name, printed):
@@ -96,39 +66,44 @@ def test_a_pages_opening_config_trains(demo, name):
 
 
 def test_the_error_message_in_the_manual_is_the_real_one(demo):
-    command, message = opening("faults.md", "console").splitlines()
+    command, message = opening("commands.md", "console").splitlines()
     assert nnlm(*shlex.split(command.removeprefix("$ nnlm")), code=2).stderr.strip() == message
 
 
-def test_the_speech_pages_opening_commands_run():
-    for folder in Path("data/train"), Path("data/valid"):
-        folder.mkdir(parents=True)
-        soundfile.write(folder / "utt.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 4000), 8000)
-        (folder / "wav.scp").write_text(f"utt {folder}/utt.wav\n")
-        (folder / "text").write_text("utt a b\n")
+def test_the_speech_data_pages_opening_commands_run():
+    record("data/train/utt.wav", sweep())
+    Path("data/train/wav.scp").write_text("utt data/train/utt.wav\n")
+    Path("data/train/text").write_text("utt a b\n")
     assert "features" in run_script(opening("speech-data.md"))
-    Path("dfsmn.yaml").write_text(opening("speech-models.md", "yaml"))
-    run_script(opening("speech-models.md"))
-    assert Path("transcripts.txt").read_text().split()[0] == "utt"
-    assert report("info", "dfsmn.yaml")["latency_frames"] == 50  # as the page works out
 
 
-def test_the_decoding_pages_python_gives_what_it_says():
-    exec(opening("decoding.md", "python"), names := {})
+def test_the_decoders_example_gives_what_it_says():
+    exec("import nnlm\n" + example(REFERENCE / "python.md", "python", "Decoder"), names := {})
     assert (names["best"].text, names["partial"], names["final"]) == ("ab", "a", names["best"])
 
 
 def test_the_kaldi_recipe_decodes_as_the_manual_says():
-    (pipeline,) = [
-        block for block in blocks(ROOT / "docs/reference/speech-models.md", "sh") if "latgen" in block
-    ]
+    pipeline = example(REFERENCE / "prediction.md", "sh", "latgen")
     assert " ".join(pipeline.split()) in " ".join((ROOT / "recipes/fsdd/kaldi.sh").read_text().split())
 
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    listed = re.findall(r"^\| \[[^]]+\]\((docs/\S+)\)", readme.read_text("utf-8"), re.MULTILINE)
-    assert sorted(ROOT / path for path in listed) == pages
+    tables = "".join(re.findall(r"^\|.*", readme.read_text("utf-8"), re.MULTILINE))
+    assert sorted(ROOT / path for path in re.findall(r"\]\((.*?)\)", tables)) == pages
+
+
+def options(command):
+    if isinstance(command, click.Group):
+        names = command.list_commands(click.Context(command))
+        return [each for name in names for each in options(command.get_command(None, name))]
+    return [each for each in command.params if isinstance(each, click.Option)]
+
+
+def test_the_reference_names_every_option():
+    text = "".join(page.read_text("utf-8") for page in REFERENCE.glob("*.md"))
+    named = set(re.findall(r"(?<![\w-])--?[a-z][a-z0-9-]*", text))
+    assert not [each.opts for each in options(main) if named.isdisjoint(each.opts + each.secondary_opts)]
 
 
 def test_every_command_in_the_manual_parses():
@@ -142,10 +117,13 @@ def test_every_command_in_the_manual_parses():
         command.make_context("nnlm", words)
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
         text = (page.parent / target if target else page).read_text("utf-8")
+        text = re.sub(r"```.*?```", "", text, flags=re.DOTALL)  # a comment in an example is no heading
         headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (target, anchor)
 
