@@ -60,7 +60,7 @@ class PriorOutputs:
     """Stands in for a network's outputs on a chunk, with the same prediction at every frame."""
 
     def __init__(self, prediction: HostArray, chunk: Chunk) -> None:
-        self._prediction, self._chunk = prediction, chunk
+        self._prediction = prediction
         self.predictions = np.broadcast_to(prediction, (chunk.position.size, len(prediction)))
         self.ln_z = np.zeros(chunk.position.size)
 

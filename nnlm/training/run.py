@@ -55,7 +55,7 @@ class _Orders(NamedTuple):
     progress: Progress
 
 
-class _Examples(NamedTuple):
+class _Splits(NamedTuple):
     train: list[AlignedExamples]
     valid: Mapping[str, AlignedExamples] = {}  # by their keys in `data`
     test: AlignedExamples | None = None
@@ -131,7 +131,7 @@ def follow(device: Device) -> None:
     config = orders.config
     graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
     with ExitStack() as stack:
-        examples = _Examples([graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora])
+        examples = _Splits([graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora])
         sounds = {key: stack.enter_context(open_decoded(path)) for key, path in orders.sounds.items()}
         trainer = _trainer(config, Parameters(Ops(device), graph), examples, sounds, orders.progress)
         orders.start(config).load_into(trainer)
@@ -141,7 +141,7 @@ def follow(device: Device) -> None:
 def _trainer(
     config: Config,
     parameters: Parameters,
-    examples: _Examples,
+    examples: _Splits,
     sounds: Mapping[str, Waveforms],
     progress: Progress,
 ) -> Trainer:
@@ -152,7 +152,7 @@ def _trainer(
     )
 
 
-def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Examples:
+def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Splits:
     """A mask of the first training corpus stands in for validation or test data that was not given."""
     training = [graph.examples(corpora[key]) for key in config.data.training]
     inference = graph.for_inference()
@@ -163,7 +163,7 @@ def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _E
     test = inference.examples(corpora["test"]) if config.data.test else masked.get("test")
     if not valid and (config.training.patience or config.training.schedule.type == "newbob"):
         raise InputError("training: 'newbob' and 'patience' go by the validation figure; set data.valid")
-    return _Examples(training, valid, test)
+    return _Splits(training, valid, test)
 
 
 def _check_training_data(config: Config, parts: Sequence[AlignedExamples]) -> None:
