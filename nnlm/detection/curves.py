@@ -38,7 +38,9 @@ def read_curve(path: Path) -> Curve | None:
     with suppress(ValidationError):
         if curve := TypeAdapter(Curve).validate_python(report.get("curve")):
             return curve
-    raise InputError(f"{path} has no curve; run `nnlm detect --json` with --references or --labels")
+    raise InputError(
+        f"{path} has no curve; run `nnlm detect --json --references FILE`, or give it labels instead"
+    )
 
 
 def _points(curve: Curve, panel: _Panel) -> list[tuple[float, float]]:

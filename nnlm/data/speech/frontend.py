@@ -78,7 +78,8 @@ class Filterbank:
         self.fft_size = 1 << (self.length - 1).bit_length()
         self._check()
         self.window, self.filters = self._window_and_filters()
-        self._threads = threading.local()  # each has a `_Workspace`
+        self._threads = threading.local()  # each has a workspace
+        self._threads.workspace = _Workspace(self)  # so that any compiling is done before other threads start
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
