@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 
@@ -14,7 +15,8 @@ class Report(dict[str, Any], ABC):
 
     def plain(self) -> dict[str, Any]:
         """The keys and values of that dictionary."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
 
     @abstractmethod
     def summary(self) -> str:

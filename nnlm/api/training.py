@@ -40,9 +40,6 @@ class TrainingReport(Report):
     profile: str | None  # a step's time by layer and by operation, if that was asked for
     rank: int = 0  # of this process, under mpiexec
 
-    def plain(self) -> dict[str, Any]:
-        return super().plain() | {"test": self.test and self.test.plain()}
-
     def summary(self) -> str:
         return f"test {self.test.summary()}" if self.test else ""
 

@@ -1,5 +1,6 @@
 """Making corpora from Python. The commands' own tests cover the formats."""
 
+import json
 from dataclasses import fields
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def contents(path):
 
 
 def assert_as_the_command(report, *arguments):
-    made = contents(report.output)
+    made = contents(json.loads(json.dumps(report))["output"])
     assert run("prepare", *arguments, "-o", report.output).stdout == report.summary() + "\n"
     assert contents(report.output) == made
 
