@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
 from nnlm.formats.ctm import CtmWord, ctm_lines, nist_channel
 from nnlm.outputs import EVENT_FORMATS
@@ -18,12 +18,12 @@ _OTHER_SUFFIXES = (
 
 
 def events_format(output: Path, given: str | None) -> str:
-    """--format, or the one for the suffix. A suffix that names no format takes plain lines."""
+    """Return the given format, or the one for the suffix. A suffix that names no format takes plain lines."""
     suffix = format_suffix(output).removeprefix(".")
     if not given and suffix in _OTHER_SUFFIXES.split():
         raise InputError(
             f"{output}: events can't be written as .{suffix}; use .txt, .rttm, .ctm, .csv or .tsv, or give "
-            "--format. For JSON, give --json without -o"
+            f"{option('format')}. For JSON, run `nnlm detect --json` without {option('output')}"
         )
     return given or (suffix if suffix in EVENT_FORMATS else "plain")
 
