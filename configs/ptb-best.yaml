@@ -46,4 +46,4 @@ training:
   accumulate: 3  # Muon needs large steps, and each chunk has noise words of its own
   epochs: 36
   optimizer: {type: muon, learning_rate: 8e-3, weight_decay: 0.3, iterations: 3}
-  schedule: {type: linear, decay_fraction: 0.8}  # the rate falls to 0, so averaging checkpoints gains nothing
+  schedule: {type: linear, decay_fraction: 0.8}

@@ -15,7 +15,8 @@ model:
       - {name: down, type: linear, size: 192, init_std: 0.02}
       - {name: refined, type: dropout, rate: 0.08}
       - {type: add, from: [x, refined]}
-    # This block remembers the last 192 words cheaply: a fixed filter sums each dozen, and a learned one weighs the sums.
+    # This block remembers the last 192 words cheaply: a fixed filter sums each dozen,
+    # and a learned one weighs the sums.
     topic:
       - {name: z, type: rmsnorm}
       - {name: write, type: linear, size: 192, activation: sigmoid, init_std: 0.04}

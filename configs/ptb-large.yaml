@@ -41,8 +41,10 @@ model:
     - {name: last, type: rmsnorm}
     - {name: recalled, type: pointer, order: 255, words: vectors}
     - {type: add, from: [last, recalled]}
-    # The dropout follows the pointer. Otherwise the model uses the pointer to bypass it, and looks only at the last few words.
+    # The dropout follows the pointer. Otherwise the model uses the pointer to bypass it,
+    # and looks only at the last few words.
     - {type: dropout, rate: 0.33}
+    # One output is enough. A mixture of softmaxes costs a whole softmax for each component, and only learns sooner.
     - {type: nce, noise: 768, draw: even, tie: true, update: dense}
 data:
   train: ../data/ptb/ptb.train.txt

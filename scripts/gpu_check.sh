@@ -2,7 +2,8 @@
 # gpu_check.sh [STAGE...]                 on a GPU machine: run these stages, or all, going on after a failure
 # gpu_check.sh --bundle [PYTHON VERSION]  on a networked machine: fill wheelhouse/ for an offline GPU node
 #
-# The stages, most telling first: rivals, commands, tests, tailored, billion, profile, sanitizer. docs/reference/gpu.md explains them.
+# The stages, most telling first: rivals, commands, tests, tailored, billion, profile, sanitizer.
+# docs/reference/gpu.md explains them.
 # PYTHON chooses the interpreter; the default is .venv's, or else python3. BENCHMARK has more benchmark options.
 set -euo pipefail
 cd "$(dirname "$0")/.."
