@@ -8,6 +8,7 @@ from nnlm.errors import RunError as RunError
 
 if TYPE_CHECKING:  # an editor reads these; a running program imports each name when it first uses it
     from nnlm.api.decoder import Decoder as Decoder
+    from nnlm.api.decoder import decode as decode
     from nnlm.api.detector import Detector as Detector
     from nnlm.api.model import Model as Model
     from nnlm.api.model import load as load
@@ -33,7 +34,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.runtime.stepping import State as State
 
 _MODULES = {
-    "api.decoder": ["Decoder"],
+    "api.decoder": ["Decoder", "decode"],
     "api.detector": ["Detector"],
     "api.model": ["Model", "load"],
     "api.preparing": ["init", "prepare_audio", "prepare_kaldi", "prepare_table", "prepare_text"],

@@ -1,6 +1,9 @@
-"""Beam search over a CTC recognizer's scores, with language models. This is what `nnlm decode` calls."""
+"""Beam search over a CTC recognizer's scores: `decode` for files, and `Decoder` for arrays."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import final
@@ -8,178 +11,285 @@ from typing import final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlm.api.model import Model
+from nnlm.api.model import Model, load
+from nnlm.api.requests.base import Name, as_path, as_paths, method_takes, takes
+from nnlm.api.requests.searching import BeamOptions, DecodeRequest, DecoderRequest, TuneRequest
+from nnlm.api.requests.shared import SpeechOptions
+from nnlm.api.searching import (
+    as_keywords,
+    build_language,
+    given_weights,
+    hypotheses_path,
+    read_references,
+    refuse_shared_places,
+    same_place,
+    search_report,
+    tune_and_search,
+)
 from nnlm.backend.device import HostArray
 from nnlm.data.speech.score_files import read_tokens
-from nnlm.errors import InputError
+from nnlm.data.speech.sources import check_one_stdin
+from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
+from nnlm.formats.nbest import NBEST_FILES, find_recordings, open_nbest
+from nnlm.formats.word_lists import read_hotwords, read_word_list
 from nnlm.layers.ctc import BLANK
+from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
-from nnlm.lm.word_steps import NetworkSteps, NgramSteps, WordModel
 from nnlm.metrics.errors import ErrorRules
-from nnlm.search.align import ctc_output
-from nnlm.search.ctc.alphabet import WORD_START, Alphabet
-from nnlm.search.ctc.batch import answered, search_all
-from nnlm.search.ctc.beam import Beam, Search, Transcript
-from nnlm.search.ctc.hotwords import Hotwords
-from nnlm.search.ctc.language import Language
-from nnlm.search.ctc.scores import as_frames, log_posteriors, padding_start
-from nnlm.search.ctc.tally import References
-from nnlm.search.ctc.tuning import tuned_weights
-from nnlm.search.ctc.utterances import Utterance, replayable
-from nnlm.search.weights import Weights
+from nnlm.outputs import check_suffix, note_input, open_output
+from nnlm.search.align import ctc_output, frame_seconds
+from nnlm.search.ctc.alphabet import Alphabet
+from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all
+from nnlm.search.ctc.decoding import CtcSearch, Writers, untuned_weights
+from nnlm.search.ctc.scores import (
+    Posteriors,
+    as_frames,
+    from_files,
+    from_model,
+    log_posteriors,
+    padding_start,
+)
+from nnlm.search.ctc.words import Hotwords, WordCosts, open_vocabulary
+from nnlm.search.spool import open_spool
+from nnlm.search.tally import References, SearchReport
 
-Recognizer = Model | Sequence[str] | Mapping[str, int] | str | PathLike[str]
+log = logging.getLogger(__name__)
 
-_WIDEST_BEAM = 10_000
-_LARGEST_WEIGHT = 1e6
+_WAV2VEC2_FRAME_SHIFT = 20.0  # milliseconds
 
 
-def alphabet_of(
-    recognizer: Recognizer, blank: str | None, word_boundary: str | None, target_lang: str | None
-) -> Alphabet:
+def _alphabet(recognizer: Model | Sequence[str] | Mapping[str, int] | Name, options: BeamOptions) -> Alphabet:
+    blank, boundary = options.blank, options.word_boundary
     if isinstance(recognizer, str | PathLike):
-        tokens = read_tokens(Path(recognizer), target_lang)
+        tokens = read_tokens(Path(recognizer), options.target_lang)
         blank = tokens.blank if blank is None else blank
-        word_boundary = tokens.word_boundary if word_boundary is None else word_boundary
-        return Alphabet(tokens.symbols, str(recognizer), blank, word_boundary)
-    if target_lang:
-        raise InputError(f"the language {target_lang!r} needs a vocab.json that holds it; leave it out")
+        return Alphabet(
+            tokens.symbols, str(recognizer), blank, tokens.word_boundary if boundary is None else boundary
+        )
+    if options.target_lang:
+        raise InputError(
+            f"the language {options.target_lang!r} needs a vocab.json that holds it; leave it out"
+        )
     if isinstance(recognizer, Model):
         graph = recognizer.graph
         target = graph.schema[graph.outputs[ctc_output(graph)].stream]
-        symbols = [BLANK, *target.symbols]
-        return Alphabet(symbols, str(recognizer.path), blank, word_boundary, target.transcript_units)
-    listed = _in_order(recognizer) if isinstance(recognizer, Mapping) else recognizer
-    return Alphabet(listed, "the list of symbols", blank, word_boundary)
+        return Alphabet(
+            [BLANK, *target.symbols], str(recognizer.path), blank, boundary, target.transcript_units
+        )
+    if isinstance(recognizer, Mapping):  # a tokenizer's vocabulary, whose keys may come in any order
+        if set(recognizer.values()) != set(range(len(recognizer))):
+            raise InputError(f"give each symbol its own column, from 0 to {len(recognizer) - 1}")
+        recognizer = sorted(recognizer, key=recognizer.__getitem__)
+    return Alphabet(recognizer, "the list of symbols", blank, boundary)
 
 
-def _in_order(columns: Mapping[str, int]) -> list[str]:
-    """A tokenizer's vocabulary, whose keys may come in any order."""
-    if set(columns.values()) != set(range(len(columns))):
-        raise InputError(f"give each symbol its own column, from 0 to {len(columns) - 1}")
-    return sorted(columns, key=columns.__getitem__)
+def _load(given: Name | Model, options: BeamOptions) -> Model:
+    model = given if isinstance(given, Model) else load(given, device=options.device, threads=options.threads)
+    note_input(model.path)
+    return model
 
 
-def _check_kinds(lm: object, ngram: object, hotwords: object) -> None:
-    for name, given, kind, mend in (
-        ("lm", lm, Model, "nnlm.load(PATH)"),
-        ("ngram", ngram, Ngram, "nnlm.Ngram(PATH)"),
-        ("hotwords", hotwords, Mapping, "a dictionary of phrases and their boosts"),
-    ):
-        if given is not None and not isinstance(given, kind):
-            raise InputError(f"{name} is a {type(given).__name__}; give {mend}")
+def _network(given: Name | Model, options: BeamOptions) -> LanguageModel:
+    model = _load(given, options)
+    model.runtime.refuse_backward("a search")
+    return model.language_model(options.normalized)
 
 
-def _word_models(
-    alphabet: Alphabet, lm: Model | None, ngram: Ngram | None, normalized: bool
-) -> list[tuple[WordModel, float]]:
-    """Each with its share of the probability."""
-    models: list[tuple[WordModel, float]] = []
-    if lm:
-        network = NetworkSteps(lm.runtime, normalized)
-        alphabet.check_letters([each.lstrip(WORD_START) or each for each in network.symbols], lm.path)
-        models.append((network, 1 - ngram.weight if ngram else 1.0))
+def _hotwords(alphabet: Alphabet, options: BeamOptions) -> Hotwords:
+    given = options.hotwords or {}
+    if isinstance(given, str | PathLike):
+        given = read_hotwords(Path(given), options.hotword_boost)
+    if not isinstance(given, Mapping):
+        raise InputError(f"give {option('hotwords')} as a dictionary of phrases and their boosts, or a path")
+    return Hotwords(given, alphabet)
+
+
+def _word_list(alphabet: Alphabet, options: BeamOptions) -> list[str] | None:
+    words = (
+        read_word_list(Path(options.words)) if isinstance(options.words, str | PathLike) else options.words
+    )
+    if words is None:
+        return None
+    if not len(words) or any(word.split() != [word] for word in words):
+        raise InputError("give the words as a list, each by itself")
+    words = [alphabet.respelled(word) for word in words]
+    alphabet.check_letters(words, "the word list")
+    return words
+
+
+def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, float | None]:
+    """The search that the options ask for, with untuned weights, and the n-gram's share if there is one."""
+    hotwords, only = _hotwords(alphabet, options), _word_list(alphabet, options)
+    shares = {_network(options.lm, options): 1.0} if options.lm else {}
+    ngram = Ngram.of(options.ngram, options.ngram_weight, None) if options.ngram else None
     if ngram:
-        if 10 * sum(word.startswith(WORD_START) for word in ngram.words) > len(ngram.words):
-            raise InputError(f"{ngram.path} is an n-gram of pieces; give one of words")
-        counted = NgramSteps(ngram)
-        alphabet.check_letters(counted.symbols, ngram.path)
-        models.append((counted, ngram.weight if lm else 1.0))
-    return models
+        shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
+    mixed = [shares, *({_network(each, options): 1.0} for each in options.also)] if shares else []
+    language = build_language(options, (open_vocabulary(each, alphabet, hotwords) for each in mixed))
+    weights = untuned_weights(language, given_weights(options))
+    settings = BeamSettings(
+        WordCosts(language, alphabet, hotwords, only), weights, options.beam, options.margin
+    )
+    return settings, shares[ngram] if ngram else None
+
+
+@takes(DecodeRequest)
+def decode(request: DecodeRequest) -> SearchReport:
+    """Do what `nnlm decode` does. The report's `best` has each utterance's words."""
+    data, output = as_paths(request.data), hypotheses_path(request.output)
+    ctm, nbest = as_path(request.ctm), as_path(request.nbest)
+    if request.tokens:
+        if isinstance(request.checkpoint, Model):
+            raise InputError(f"a model knows its own symbols; leave out {option('tokens')}")
+        data.insert(0, Path(request.checkpoint))
+    named = request.tokens, request.ref, request.tune, request.tune_ref, request.words, request.hotwords
+    check_one_stdin([*data, *(Path(each) for each in named if isinstance(each, str | PathLike))])
+    refuse_shared_places(output, ctm, *([nbest, *(nbest / name for name in NBEST_FILES)] if nbest else ()))
+    if ctm:
+        check_suffix(ctm, "CTM", ".ctm", ".txt")
+    rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+    references, tuning_references = (read_references(each, rules) for each in (request.ref, request.tune_ref))
+
+    with (
+        ExitStack() as stack
+    ):  # outputs are opened first, so that a name that cannot be written costs no work
+        is_own_ref = nbest and request.ref and same_place(nbest / "ref", Path(request.ref))
+        copied = references.texts if references and not is_own_ref else None
+        writers = Writers(
+            stack.enter_context(open_output(output)) if output else None,
+            stack.enter_context(open_nbest(nbest, copied)) if nbest else None,
+            stack.enter_context(open_output(ctm)) if ctm else None,
+            channel=request.channel,
+        )
+        model = None if request.tokens else _load(request.checkpoint, request)
+        alphabet = _alphabet(model or request.tokens or "", request)
+        if ctm:
+            writers = writers._replace(frame_seconds=_frame_seconds(model, alphabet, request.frame_shift))
+        settings, ngram_share = _settings(alphabet, request)
+
+        def search(
+            paths: list[Path], references: References | None, segments: Name | None, writers: Writers
+        ) -> CtcSearch:
+            speech = SpeechOptions(
+                segments=segments,
+                channel=request.channel,
+                skip_bad=request.skip_bad,
+                allow_pipes=request.allow_pipes,
+            )
+            return CtcSearch(
+                ", ".join(map(str, paths)),
+                references,
+                settings,
+                _read(model, alphabet, paths, speech, request.probabilities),
+                stack.enter_context(open_spool()),
+                request.nbest_size if nbest or references else 1,
+                partial(find_recordings, path=paths[0], segments=as_path(segments))
+                if request.context
+                else None,
+                writers,
+            )
+
+        tuning = search([Path(request.tune)], tuning_references, None, Writers()) if request.tune else None
+        found = tune_and_search(
+            search(data, references, request.segments, writers), tuning, given_weights(request)
+        )
+        return search_report(*found, ngram_weight=ngram_share)
+
+
+def _read(
+    model: Model | None, alphabet: Alphabet, paths: list[Path], speech: SpeechOptions, probabilities: bool
+) -> Iterator[Posteriors]:
+    if model is None:
+        yield from from_files(paths, alphabet, probabilities, speech.skip_bad, speech.allow_pipes)
+        return
+    name = ctc_output(model.graph)
+    with model.open(paths, speech) as corpus:
+        yield from from_model(model.predictions(corpus, output=name), name, corpus.keys(), alphabet)
+
+
+def _frame_seconds(model: Model | None, alphabet: Alphabet, frame_shift: float | None) -> float:
+    if model:
+        return frame_seconds(model.graph, frame_shift)
+    if frame_shift:
+        return frame_shift / 1000
+    if "|" not in alphabet.symbols:
+        raise InputError(
+            f"the scores do not say how far apart their frames are, which {option('ctm')} needs; give "
+            f"{option('frame_shift')} in milliseconds, such as 40 for a model that subsamples 10 ms by 4"
+        )
+    log.info(
+        "taking the frames to be %g ms apart, as wav2vec2's; else give %s",
+        _WAV2VEC2_FRAME_SHIFT,
+        option("frame_shift"),
+    )
+    return _WAV2VEC2_FRAME_SHIFT / 1000
 
 
 @final
 class Decoder:
-    """`recognizer` is an nnlm CTC model, or another's symbols: in order, with their columns, or in a file.
+    """Scores are [frames, symbols] of logits or log-posteriors. The keywords are `nnlm decode`'s options."""
 
-    Scores are [frames, symbols] of logits or log-posteriors. The other arguments are `nnlm decode`'s options.
-    """
-
-    def __init__(
-        self,
-        recognizer: Recognizer | Alphabet,
-        *,
-        lm: Model | None = None,
-        ngram: Ngram | None = None,
-        normalized: bool = True,
-        beam: int = 32,
-        margin: float = 10.0,
-        lm_weight: float = Weights().lm_weight,
-        word_penalty: float = 0.0,
-        oov_penalty: float = 0.0,
-        hotwords: Mapping[str, float] | None = None,
-        words: Collection[str] | None = None,
-        blank: str | None = None,
-        word_boundary: str | None = None,
-        target_lang: str | None = None,
-        probabilities: bool = False,
-    ) -> None:
-        _check_kinds(lm, ngram, hotwords)
-        if beam % 1 or not 1 <= beam <= _WIDEST_BEAM or not margin > 0:
-            raise InputError(
-                f"give a beam from 1 to {_WIDEST_BEAM:,} and a margin above 0, not {beam} and {margin}"
-            )
-        weights = Weights(lm_weight, 0.0, word_penalty, oov_penalty)
-        if lm_weight < 0:
-            raise InputError(f"the LM weight is {lm_weight:g}; give 0 or more")
-        if not (largest := np.abs(weights).max()) <= _LARGEST_WEIGHT:
-            raise InputError(f"a weight or penalty is {largest:g}; give one within a million")
-        alphabet = (
-            recognizer
-            if isinstance(recognizer, Alphabet)
-            else alphabet_of(recognizer, blank, word_boundary, target_lang)
-        )
-        if words is not None:
-            if isinstance(words, str) or not len(words) or any(word.split() != [word] for word in words):
-                raise InputError("give the words as a list, each by itself")
-            words = [alphabet.respelled(word) for word in words]
-            alphabet.check_letters(words, "the word list")
-        models = _word_models(alphabet, lm, ngram, normalized)
-        language = Language(models, Hotwords(hotwords or {}, alphabet), alphabet.spelling)
-        self.search = Search(alphabet, language, language.lexicon(words), weights, beam, margin)
-        self._probabilities = probabilities
+    @method_takes(DecoderRequest)
+    def __init__(self, request: DecoderRequest) -> None:
+        self.alphabet, self._request = _alphabet(request.recognizer, request), request
+        self._settings, _ = _settings(self.alphabet, request)
 
     @property
-    def weights(self) -> dict[str, float]:
+    def weights(self) -> dict[str, float | list[float]]:
         """The keyword arguments that would repeat them."""
-        return {
-            name: value for name, value in self.search.weights._asdict().items() if name != "lm_cost_weight"
-        }
+        return as_keywords(self._settings.weights)
 
-    def _checked(self, keyed: Iterable[tuple[object, ArrayLike]]) -> Iterator[Utterance]:
+    def _checked(self, keyed: Iterable[tuple[object, ArrayLike]]) -> Iterator[Posteriors]:
         for key, scores in keyed:
             where = f"utterance {key}"
-            yield Utterance(
-                str(key), log_posteriors(scores, self.search.alphabet, where, self._probabilities)
+            yield Posteriors(
+                str(key), log_posteriors(scores, self.alphabet, where, self._request.probabilities)
             )
 
     def decode(self, scores: ArrayLike) -> Transcript:
         """One utterance's best transcript."""
-        return next(self.decode_many([scores]))[0]
+        return next(search_all(self._settings, self._checked([(0, scores)]), 1))[1][0]
 
     def decode_many(self, utterances: Iterable[ArrayLike], nbest: int = 1) -> Iterator[list[Transcript]]:
-        """Each one's best transcripts, in order. This is far faster than one at a time."""
-        results = search_all(self.search, self._checked(enumerate(utterances)), _count(nbest))
-        return (result.transcripts for _, result in results)
+        """Each one's best transcripts, in order. With `context`, they are the utterances of one recording."""
+        checked, count = self._checked(enumerate(utterances)), _count(nbest)
+        if self._request.context:
+            return self._in_context(checked, count)
+        return (transcripts for _, transcripts in search_all(self._settings, checked, count))
+
+    def _in_context(self, utterances: Iterable[Posteriors], count: int) -> Iterator[list[Transcript]]:
+        language = self._settings.words.language
+        contexts = [language.start()]
+        for utterance in utterances:
+            _, transcripts = next(search_all(self._settings, [utterance], count, contexts))
+            contexts = language.after(contexts, [self.alphabet.words(transcripts[0].symbols)])
+            yield transcripts
 
     def timed_words(self, scores: ArrayLike, frame_seconds: float) -> list[CtmWord]:
         """The best transcript's words, with their times and confidences."""
-        utterance, result = next(search_all(self.search, self._checked([(0, scores)]), 1))
-        return self.search.alphabet.timed_words(utterance.scores, result.symbols, frame_seconds)
+        utterance, (best,) = next(search_all(self._settings, self._checked([(0, scores)]), 1))
+        return self.alphabet.timed_words(utterance.scores, best.symbols, frame_seconds)
 
-    def tune(self, scores: Mapping[str, ArrayLike], references: Mapping[str, str]) -> dict[str, float]:
-        """Take the weights that make the fewest word errors on these utterances, and return them."""
-        with replayable(self._checked(scores.items())) as replay:
-            weights = tuned_weights(
-                self.search, replay, References(references, "the references", ErrorRules()), {}
-            )
-        self.search = self.search._replace(weights=weights)
+    @method_takes(TuneRequest)
+    def tune(self, request: TuneRequest) -> dict[str, float | list[float]]:
+        """Take the weights that suit these utterances, and return them. Their keys tell their recordings."""
+        from nnlm.search.tuning import tune
+
+        name, weights = "the scores", self._settings.weights
+        held = {term: weight for term, weight in weights.items() if term.startswith(tuple(request.hold))}
+        rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+        references = References(request.references, "the references", rules)
+        recordings = partial(find_recordings, path=Path(name)) if self._request.context else None
+        with open_spool() as spool:
+            utterances = self._checked(request.scores.items())
+            search = CtcSearch(name, references, self._settings, utterances, spool, 1, recordings)
+            self._settings = self._settings._replace(weights=tune(search, held)[0])
         return self.weights
 
     def stream(self) -> "DecoderStream":
         """For one utterance whose scores arrive a few frames at a time."""
-        return DecoderStream(self.search, self._probabilities)
+        return DecoderStream(self._settings, self._request.probabilities)
 
 
 def _count(nbest: int) -> int:
@@ -192,17 +302,20 @@ def _count(nbest: int) -> int:
 class DecoderStream:
     """How the frames are cut does not change the result."""
 
-    def __init__(self, search: Search, probabilities: bool) -> None:
-        self._search, self._probabilities, self._beam = search, probabilities, Beam(search)
+    def __init__(self, settings: BeamSettings, probabilities: bool) -> None:
+        self._settings, self._probabilities, self._beam = settings, probabilities, Beam(settings)
         self._held: list[HostArray] = []  # rows that are padding, unless frames follow
 
     def feed(self, scores: ArrayLike) -> str:
         """Take the next frames, and return the best text so far. Later frames may change it."""
-        rows = as_frames(scores, self._search.alphabet, "the chunk")
+        alphabet = self._settings.words.alphabet
+        rows = as_frames(scores, alphabet, "the chunk")
         if stop := padding_start(rows):
-            heard = np.concatenate([*self._held, rows[:stop]])
-            frames = log_posteriors(heard, self._search.alphabet, "the chunk", self._probabilities)
-            answered(self._beam.feed(frames), self._search.language)
+            frames = np.concatenate([*self._held, rows[:stop]])
+            answered(
+                self._beam.feed(log_posteriors(frames, alphabet, "the chunk", self._probabilities)),
+                self._settings,
+            )
             self._held = []
         if stop < len(rows):
             self._held.append(rows[stop:].copy())
@@ -210,4 +323,4 @@ class DecoderStream:
 
     def finish(self, nbest: int = 1) -> list[Transcript]:
         """The best transcripts if the utterance ends here. The stream can still be fed afterwards."""
-        return answered(self._beam.finish(_count(nbest)), self._search.language).transcripts
+        return answered(self._beam.finish(_count(nbest)), self._settings)

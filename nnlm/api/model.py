@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -27,7 +27,15 @@ from nnlm.api.requests.inference import (
     PredictRequest,
     SweepOptions,
 )
+from nnlm.api.requests.searching import (
+    AlignRequest,
+    LinesRequest,
+    RescoreRequest,
+    ScoreRequest,
+    WordTimesRequest,
+)
 from nnlm.api.requests.shared import NgramOptions, SpeechOptions
+from nnlm.api.scoring import ScoredLine, score_file, score_lines
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
@@ -35,21 +43,22 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS
 from nnlm.errors import InputError, option, suggest
 from nnlm.export.job import ExportReport, export_model
-from nnlm.formats.ctm import CtmWord
-from nnlm.formats.text import display_name, split_words, without_markers
+from nnlm.formats.ctm import CtmWord, ctm_lines
+from nnlm.formats.text import display_name
+from nnlm.lm.base import LanguageModel, Scored
 from nnlm.lm.cache import Cache
 from nnlm.lm.dynamic import Dynamic, DynamicEvaluator
 from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated
+from nnlm.lm.network import NetworkModel
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.sampling import Sampling, generate
-from nnlm.lm.scoring import Scored, Scorer
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.evaluate import Evaluator, TokenSweep, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
 from nnlm.metrics.reports import EvaluationReport
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
-from nnlm.outputs import note_input
+from nnlm.outputs import check_suffix, note_input, open_output
 from nnlm.runtime import stepping
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
@@ -61,6 +70,7 @@ if TYPE_CHECKING:  # it brings in every reader of data, which scoring does not n
     from nnlm.api.training import TrainingReport
     from nnlm.detection.report import DetectionReport
     from nnlm.lm.dynamic import DynamicEvaluator
+    from nnlm.search.tally import SearchReport
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +124,7 @@ class Model:
         self._parameters = checkpoint.place(ops)
         self.runtime = Runtime(self._parameters)
         self.training_report: TrainingReport | None = None  # of the run, if `nnlm.train` returned this
-        self._scorers: dict[tuple[bool, int | None], Scorer] = {}
+        self._last_language_model: tuple[object, LanguageModel | None] = None, None
 
     @property
     def vocabulary(self) -> list[str] | None:
@@ -300,44 +310,54 @@ class Model:
             log.info("fitted: %s %s", option("dynamic", True), " ".join(fitted))
         return dynamic
 
-    def scorer(self, normalized: bool = True, batch_size: int | None = None) -> Scorer:
-        if (normalized, batch_size) not in self._scorers:
-            self._scorers[normalized, batch_size] = Scorer(self.runtime, normalized, batch_size)
-        return self._scorers[normalized, batch_size]
+    def load_beside(self, other: Name | Model) -> Model:
+        """Another model. One that is given by its path is loaded on this one's device."""
+        if isinstance(other, Model):
+            return other
+        path = checkpoint_path(Path(other))
+        return Model(load_model(path), self.runtime.ops, path, self._threads)
 
-    def score_tokens(
-        self,
-        lines: Iterable[str],
-        *,
-        normalized: bool = True,
-        ngram: Ngram | None = None,
-        oov_penalty: float = 0.0,
-    ) -> list[Scored]:
+    def language_model(
+        self, normalized: bool = True, ngram: Ngram | None = None, lanes: int | None = None
+    ) -> LanguageModel:
+        """This model as the searches use it, alone or mixed with an n-gram."""
+        key = normalized, lanes, ngram and (ngram, ngram.weight, ngram.unknown)
+        last_key, found = self._last_language_model
+        if key != last_key or found is None:  # making one takes time in proportion to the vocabulary
+            streamed = self.config.training.mode == "streamed"
+            found = NetworkModel(self.runtime, str(self.path), normalized, streamed, lanes)
+            if ngram:
+                found = JointVocabulary(self.graph.schema[TOKENS], ngram).mixture(found)
+            self._last_language_model = key, found
+        return found
+
+    @method_takes(LinesRequest)
+    def score_tokens(self, request: LinesRequest) -> list[Scored]:
         """Each line's symbols, with their natural log-probabilities."""
-        if isinstance(lines, str):
-            raise InputError("give a list of lines, not one string")
-        sentences = (without_markers(split_words(line)) for line in lines)
-        return list(self.scorer(normalized).score(sentences, ngram, oov_penalty))
+        return score_lines(self, request)
 
-    def score(
-        self,
-        lines: Iterable[str],
-        *,
-        normalized: bool = True,
-        ngram: Ngram | None = None,
-        oov_penalty: float = 0.0,
-    ) -> list[float]:
+    @method_takes(LinesRequest)
+    def score(self, request: LinesRequest) -> list[float]:
         """Each line's natural log-probability, `</s>` included."""
-        scored = self.score_tokens(lines, normalized=normalized, ngram=ngram, oov_penalty=oov_penalty)
-        return [each.total for each in scored]
+        return [each.total for each in score_lines(self, request)]
 
-    def rescore_lattices(
-        self, lattices: str | PathLike[str], **options: Any
-    ) -> tuple[dict[str, str], dict[str, Any]]:
-        """Each utterance's best words, and the report. It takes the options of `nnlm rescore` by name."""
-        from nnlm.api.lattices import rescore_lattices
+    @method_takes(ScoreRequest)
+    def score_file(self, request: ScoreRequest) -> Iterator[ScoredLine]:
+        """Each line's key and scores, as `nnlm score` prints them."""
+        return score_file(self, request)
 
-        return rescore_lattices(self.runtime, lattices, **options)
+    @method_takes(RescoreRequest)
+    def rescore(self, request: RescoreRequest) -> SearchReport:
+        """Do what `nnlm rescore` does. The report's `best` has each utterance's words."""
+        from nnlm.api.searching import rescore
+
+        return rescore(self, request)
+
+    @method_takes(RescoreRequest)
+    def rescore_lattices(self, request: RescoreRequest) -> tuple[dict[str, str], SearchReport]:
+        """The same, with each utterance's best words before the report."""
+        report = self.rescore(**vars(request))
+        return report.best, report
 
     @in_turn
     def step(
@@ -412,18 +432,28 @@ class Model:
 
         return detect(self, request)
 
-    def align(
-        self, data: Data, *, references: Names = (), frame_shift: float | None = None, **speech: Any
-    ) -> Iterator[tuple[str, list[CtmWord]]]:
-        """Each utterance's key, and its transcript's words with their times, as `nnlm align` finds them."""
+    @method_takes(WordTimesRequest)
+    def align(self, request: WordTimesRequest) -> Iterator[tuple[str, list[CtmWord]]]:
+        """Each utterance's key, and its transcript's words with their times."""
+        return self._word_times(request)
+
+    @method_takes(AlignRequest)
+    def write_word_times(self, request: AlignRequest) -> None:
+        """Write the same as CTM, as `nnlm align` does."""
+        note_input(self.path)
+        check_suffix(output := Path(request.output), "CTM", ".ctm", ".txt")
+        with open_output(output, request.allow_pipes) as file:
+            for key, words in self._word_times(request):
+                file.write(ctm_lines(key, words, request.channel).encode())
+
+    def _word_times(self, request: WordTimesRequest) -> Iterator[tuple[str, list[CtmWord]]]:
         from nnlm.search.align import align, ctc_output, frame_seconds
 
-        name, options = ctc_output(self.graph), SpeechOptions(**speech)
-        if frame_shift is not None and not frame_shift > 0:
-            raise InputError(f"--frame-shift {frame_shift}: give a number of milliseconds above 0")
-        with self.open(data, options, references=references, with_targets=True) as corpus:
-            pieces, seconds = self.predictions(corpus, output=name), frame_seconds(self.graph, frame_shift)
-            yield from align(self.graph, corpus, pieces, seconds, options.skip_bad)
+        name, seconds = ctc_output(self.graph), frame_seconds(self.graph, request.frame_shift)
+        with self.open(request.data, request, references=request.references, with_targets=True) as corpus:
+            yield from align(
+                self.graph, corpus, self.predictions(corpus, output=name), seconds, request.skip_bad
+            )
 
     @in_turn
     def predictions(

@@ -27,6 +27,8 @@ _OTHER_FLAGS = {"normalized": "--unnormalized", "settings": "--set", "streams": 
 def flag(name: str, value: object = None) -> str:
     """A field, perhaps with a value, as the user of the command line would type it."""
     spelled = _OTHER_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    if isinstance(value, list):
+        return " ".join(f"{spelled} {each}" for each in value)
     if value is False and name not in _OTHER_FLAGS:
         return spelled.replace("--", "--no-")
     return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"

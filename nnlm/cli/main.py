@@ -9,14 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from nnlm.cli import (
-    align,
-    decode,
-    inference,
-    rescore,
-    score,
-    training,
-)
+from nnlm.cli import inference, searching, training
 from nnlm.cli.flags import flag
 from nnlm.cli.streams import discard, logging_to_stderr, prepare_streams, say
 from nnlm.errors import InputError, Interrupted, RunError, spelling_options
@@ -73,12 +66,12 @@ for _command in (
     training.prepare,
     training.train,
     inference.eval_,
-    score.score,
-    rescore.rescore,
+    searching.score,
+    searching.rescore,
     inference.generate,
     inference.predict,
-    decode.decode,
-    align.align,
+    searching.decode,
+    searching.align,
     inference.detect,
     training.info,
     training.plot,

@@ -1,6 +1,7 @@
 """How arguments reach a compiled function: as 64-bit words, whose meaning it was compiled for.
 
 An array is its address and then its shape, a float is the bits of a float64, and None takes no room.
+A named tuple of such values is its members in order. Its class lies in the function's own module.
 Each word is followed by what is added to it at every turn of a loop.
 """
 
@@ -32,6 +33,10 @@ def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ..
         elif isinstance(argument, int | np.generic):
             kinds.append(INTEGER)
             words.append(int(argument))
+        elif isinstance(argument, tuple):
+            members, their_words = pack(argument, real)
+            kinds.append(" ".join([type(argument).__name__, *members]))
+            words += their_words
         else:
             on_host = isinstance(argument, np.ndarray)
             assert not on_host or argument.flags.c_contiguous

@@ -3,18 +3,18 @@
 import importlib
 import itertools
 from collections.abc import Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import populate_array
 
 from nnlm.compiler.arguments import NONE, PART
-from nnlm.compiler.library import ENTRY
+from nnlm.compiler.library import ENTRY, HELPERS
 from nnlm.compiler.target import Target, host
 
 # Sums may be reordered so that they vectorize, but NaN and infinity keep their meaning.
@@ -25,7 +25,10 @@ _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _I64 = ir.IntType(64)
 
 
-def _type_of(kind: str) -> Any:
+def _type_of(kind: str, module: ModuleType) -> Any:
+    name, *members = kind.split()
+    if members:
+        return types.BaseTuple.from_types([_type_of(each, module) for each in members], getattr(module, name))
     if kind in (NONE, PART):
         return types.none if kind == NONE else types.UniTuple(types.int64, 2)
     element, _, dimensions = kind.partition("/")
@@ -48,6 +51,8 @@ def _unpacker(kinds: Sequence[Any]) -> Any:
         def read(kind: Any) -> Any:
             if kind == types.none:
                 return context.get_dummy_value()
+            if isinstance(kind, types.BaseNamedTuple):
+                return context.make_tuple(builder, kind, list(map(read, kind)))
             if isinstance(kind, types.UniTuple):
                 return context.make_tuple(builder, kind, part)
             if isinstance(kind, types.Float):
@@ -96,9 +101,12 @@ def _optimize(module: Any, target: Target) -> None:
 
 
 def optimized(module_name: str, name: str, kinds: Sequence[str], target: Target) -> Any:
-    function = getattr(importlib.import_module(module_name), name)
-    body = numba.njit(function, forceinline=True, **OPTIONS, **_NO_WRAPPERS)
-    start = FunctionType(_start.__code__, {"_body": body, "_unpack": _unpacker(list(map(_type_of, kinds)))})
+    source = importlib.import_module(module_name)
+    while HELPERS:
+        register_jitable(forceinline=True, **OPTIONS)(HELPERS.pop())
+    body = numba.njit(getattr(source, name), forceinline=True, **OPTIONS, **_NO_WRAPPERS)
+    unpack = _unpacker([_type_of(kind, source) for kind in kinds])
+    start = FunctionType(_start.__code__, {"_body": body, "_unpack": unpack})
     (compiled,) = numba.njit(types.void(*[types.int64] * 4), **OPTIONS, **_NO_WRAPPERS)(
         start
     ).overloads.values()

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -37,6 +37,15 @@ class Function(NamedTuple):
 
 _addresses: dict[Function, int] = {}
 _linking = threading.Lock()
+
+Helper = TypeVar("Helper", bound=Callable[..., Any])
+HELPERS: list[Callable[..., Any]] = []  # those that the compiler has yet to register
+
+
+def helper(function: Helper) -> Helper:
+    """Mark a function that compiled ones call, in a module that must not import Numba."""
+    HELPERS.append(function)
+    return function
 
 
 @functools.cache

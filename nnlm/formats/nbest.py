@@ -1,6 +1,5 @@
 """N-best lists: reading and writing a Kaldi-style folder, and reading SRILM's files."""
 
-import logging
 import math
 import re
 from collections import defaultdict
@@ -16,7 +15,7 @@ from nnlm.formats.text import split_words, without_markers
 from nnlm.formats.utterance_order import in_recordings, place_of_key, place_of_segment
 from nnlm.outputs import open_folder
 
-log = logging.getLogger(__name__)
+NBEST_FILES = "text", "ac_cost", "lm_cost", "first_pass", "ref"
 
 _SRILM_PAUSE = "-pau-"
 _SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
@@ -43,6 +42,7 @@ class Nbest(NamedTuple):
     path: Path
     lists: dict[str, list[Hypothesis]]
     references: dict[str, str] | None
+    reference_file: Path | None
     recordings: list[list[str]] | None = None  # their utterances as spoken, if those are taken in context
     first_pass: FirstPass | None = None  # if the folder states it
 
@@ -67,9 +67,12 @@ def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool 
             _srilm_files(path, [reference_file, own_references, segments, first_pass])
         )
     lists = dict(sorted(lists.items()))
-    references = _read_references(reference_file, origins, path) if reference_file else None
-    recordings = _recordings(path, segments, origins) if in_context else None
-    return Nbest(path, lists, references, recordings, _read_first_pass(first_pass) if first_pass else None)
+    references = read_sentences(reference_file) if reference_file else None
+    if reference_file and references:
+        _require_keys(origins, references, reference_file)
+    recordings = find_recordings(origins, path) if in_context else None
+    stated = _read_first_pass(first_pass) if first_pass else None
+    return Nbest(path, lists, references, reference_file, recordings, stated)
 
 
 def _read_first_pass(file: Path) -> FirstPass:
@@ -83,8 +86,9 @@ def _read_first_pass(file: Path) -> FirstPass:
     return FirstPass(**weights)
 
 
-def _recordings(path: Path, segments: Path | None, origins: Mapping[str, str]) -> list[list[str]]:
-    if segments is None:
+def find_recordings(origins: Mapping[str, str], path: Path, segments: Path | None = None) -> list[list[str]]:
+    """Each recording's utterances in order: by `segments`, by that file in `path`, or by their ids."""
+    if not (segments := segments or _find(path, "segments")):
         return in_recordings({key: place_of_key(key) for key in origins}, path)
     entries = _read_keyed(segments)
     _require_keys(origins, entries, segments)
@@ -224,25 +228,6 @@ def read_sentences(file: Path) -> dict[str, str]:
     return {key: _sentence(entry.words()) for key, entry in _read_keyed(file).items()}
 
 
-def _read_references(file: Path, origins: Mapping[str, str], nbest: Path) -> dict[str, str]:
-    entries = _read_keyed(file)
-    _require_keys(origins, entries, file)
-    extra = [key for key in entries if key not in origins]
-    if extra and nbest.is_dir():  # a single list is often looked up in a whole set's references
-        log.warning(
-            "%s: %d of %d references, such as '%s', have no list in %s, and are left out",
-            file,
-            len(extra),
-            len(entries),
-            extra[0],
-            nbest,
-        )
-    references = {key: _sentence(entries[key].words()) for key in origins}
-    if not any(references.values()):
-        raise InputError(f"{file} has no words, so there is no error rate; write lines of 'utt words'")
-    return references
-
-
 class NbestWriter(NamedTuple):
     files: Mapping[str, IO[bytes]]
     references: Mapping[str, str] | None
@@ -268,6 +253,6 @@ class NbestWriter(NamedTuple):
 @contextmanager
 def open_nbest(folder: Path, references: Mapping[str, str] | None) -> Iterator[NbestWriter]:
     """With `references`, the folder gets those of its utterances as `ref`."""
-    names = ["text", "ac_cost", "lm_cost", "first_pass", *(["ref"] if references else [])]
+    names = [name for name in NBEST_FILES if references or name != "ref"]
     with open_folder(folder, names) as files:
         yield NbestWriter(files, references)

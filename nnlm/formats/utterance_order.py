@@ -46,7 +46,7 @@ def in_recordings(places: dict[str, tuple[str, float]], source: Path) -> list[li
     if len(places) > 1 and 2 * len(found) > len(places):
         log.warning(
             "%s: its %d utterances seem to be of %d recordings, so there is little context; "
-            "a file 'segments' beside the lists says which belong together",
+            "a file 'segments' in its folder says which belong together",
             source,
             len(places),
             len(found),

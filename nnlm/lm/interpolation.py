@@ -6,7 +6,8 @@ probability is shared equally among the former and one `<unk>` for the latter, s
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from itertools import islice
 from typing import NamedTuple, final
 
 import numpy as np
@@ -16,8 +17,9 @@ from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.errors import InputError
 from nnlm.formats.arpa import NEVER
-from nnlm.formats.text import START, UNKNOWN
-from nnlm.lm.mixture import best_weight, mix
+from nnlm.formats.text import END, START, UNKNOWN
+from nnlm.lm.base import LanguageModel, sentence_tree
+from nnlm.lm.mixture import Component, Mixture, best_weight, mix
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.evaluate import TokenSweep
 from nnlm.metrics.figures import perplexity
@@ -25,6 +27,7 @@ from nnlm.metrics.reports import Evaluation, Headline, MixtureReport
 
 log = logging.getLogger(__name__)
 
+_SENTENCES_AT_ONCE = 2000
 _MUCH = 0.25  # of the network's training text
 
 
@@ -56,9 +59,9 @@ class JointVocabulary:
         self._unknown = spec.units.unknown
         # The n-gram may have a word of its own for the network's unknown one.
         named = self._unknown if ngram.unknown == UNKNOWN else ngram.unknown
-        self._counterpart = named if named in ngram.words else UNKNOWN
+        self._counterpart = named if named in ngram.symbols else UNKNOWN
         self._network_words = set(spec.text_vocabulary.words) - {self._unknown}
-        self._ngram_words = ngram.words - {self._counterpart}
+        self._ngram_words = ngram.symbols - {self._counterpart}
         self._network_sharers = 1 + len(self._ngram_words - self._network_words)
         self._ngram_sharers = 1 + len(self._network_words - self._ngram_words - {START})
         unknown = [
@@ -93,28 +96,32 @@ class JointVocabulary:
                 UNKNOWN,
             )
 
-    def both_models(self, sentences: Iterable[Sequence[str]], neural: HostArray) -> BothModels:
-        """`neural` has the network's own log-probabilities of the sentences' words, each then its `</s>`."""
-        network_oov, ngram_oov, starts = bytearray(), bytearray(), bytearray()
-        # A word list may give the network a `<s>` to predict, which an n-gram never does.
+    def _ngram_component(self) -> Component:
+        shared = math.log(self._ngram_sharers)
+
+        def unknown_cost(word: str) -> float:
+            """A word list may give the network a `<s>` to predict, which an n-gram never does."""
+            return -math.log(10) * NEVER if word == START and START in self._network_words else shared
+
         spellings = {self._unknown: self._counterpart, START: UNKNOWN}
-        start = START if START in self._network_words else None
+        return Component(self._ngram, self._ngram.weight, unknown_cost, spellings)
 
-        def respelled() -> Iterator[list[str]]:
-            for sentence in sentences:
-                words = [spellings.get(word, word) for word in sentence]
-                network_oov.extend([*(word not in self._network_words for word in sentence), False])
-                ngram_oov.extend([*(word not in self._ngram.words for word in words), False])
-                starts.extend([*(word == start for word in sentence), False])
-                yield words
+    def mixture(self, network: LanguageModel) -> Mixture:
+        shared = math.log(self._network_sharers)
+        own = Component(network, 1 - self._ngram.weight, lambda _: shared)
+        return Mixture([own, self._ngram_component()], network.units)
 
-        counted = self._ngram.log_probs(respelled())
-        counted[np.frombuffer(starts, bool)] = math.log(10) * NEVER
-        return BothModels(
-            neural - math.log(self._network_sharers) * np.frombuffer(network_oov, bool),
-            counted - math.log(self._ngram_sharers) * np.frombuffer(ngram_oov, bool),
-            np.frombuffer(ngram_oov, bool),
-        )
+    def both_models(self, sentences: Iterator[Sequence[str]], neural: HostArray) -> BothModels:
+        """`neural` has the network's own log-probabilities of the sentences' words, each then its `</s>`."""
+        component, counted, network_oov, ngram_oov = self._ngram_component(), [], [], []
+        while batch := [[*words, END] for words in islice(sentences, _SENTENCES_AT_ONCE)]:
+            tree, path = sentence_tree([self._ngram.start()] * len(batch), batch)
+            places = np.array(path) - len(tree.roots)
+            counted.append(component.score(tree)[0][places])
+            network_oov.append(np.array([word not in self._network_words for word in tree.labels])[places])
+            ngram_oov.append(self._ngram.lacks(component.respelled(tree.labels))[places])
+        shared = math.log(self._network_sharers) * np.concatenate(network_oov)
+        return BothModels(neural - shared, np.concatenate(counted), np.concatenate(ngram_oov))
 
 
 def _sentences(corpus: Corpus) -> Iterator[list[str]]:

@@ -1,8 +1,88 @@
-"""Mixing a network's probabilities with another model's, token by token. All are natural logs."""
+"""Mixing language models' probabilities, symbol by symbol. All are natural logs."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.text.units import Units
+from nnlm.lm.base import LanguageModel, Tree
+
+
+class Component(NamedTuple):
+    """A model's unknown word stands for all that it lacks. Each of those pays its `unknown_cost` too."""
+
+    model: LanguageModel
+    share: float
+    unknown_cost: Callable[[str], float]
+    spellings: Mapping[str, str] = {}  # the model's own, where they differ from the mixture's
+
+    def respelled(self, symbols: Sequence[str]) -> Sequence[str]:
+        return list(map(self.spellings.get, symbols, symbols)) if self.spellings else symbols
+
+    def unknown_costs(self, symbols: Sequence[str]) -> HostArray:
+        known, cost = self.model.symbols, self.unknown_cost
+        pairs = zip(symbols, self.respelled(symbols), strict=True)
+        return np.array([0.0 if own in known else cost(symbol) for symbol, own in pairs])
+
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        log_probs, states = self.model.score(tree._replace(labels=self.respelled(tree.labels)), keep)
+        return log_probs - self.unknown_costs(tree.labels), states
+
+
+@final
+class Mixture(LanguageModel):
+    """Its symbols are in `units`. Where those are words, a component of smaller units spells them out.
+
+    A state says whether it is at a sentence's start, and then holds each component's state.
+    """
+
+    def __init__(
+        self, components: Sequence[Component], units: Units, also_known: Set[str] = frozenset()
+    ) -> None:
+        self._components, self.units = components, units
+        self.name = " with ".join(each.model.name for each in components)
+        self._listing = [each for each in components if not self._spells_out(each.model)]
+        self.symbols = frozenset(also_known).union(*(each.model.symbols for each in self._listing))
+        with np.errstate(divide="ignore"):
+            self._log_shares = np.log([each.share for each in components])[:, None]
+
+    def _spells_out(self, model: LanguageModel) -> bool:
+        return self.lists_words and not model.lists_words
+
+    def start(self) -> tuple[Any, ...]:
+        return True, *(each.model.start() for each in self._components)
+
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        opens, *all_roots = zip(*tree.roots, strict=True)
+        all_log_probs, kept = [], [[node < len(opens) and opens[node] for node in keep]]
+        for component, roots in zip(self._components, all_roots, strict=True):
+            own = Tree(roots, tree.parents, tree.labels)
+            if self._spells_out(component.model):
+                log_probs, _, states = component.model.score_words(own, opens, keep)
+            else:
+                log_probs, states = component.score(own, keep)
+            all_log_probs.append(log_probs)
+            kept.append(states)
+        return np.logaddexp.reduce(self._log_shares + all_log_probs), list(zip(*kept, strict=True))
+
+    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
+        opens, *before = zip(*states, strict=True)
+        after = (each.model.after(own, sentences) for each, own in zip(self._components, before, strict=True))
+        return list(zip(opens, *after, strict=True))
+
+    def frequencies(self, symbols: Sequence[str]) -> HostArray:
+        return self._listing[0].model.frequencies(symbols)
+
+    def least_costs(self, symbols: Sequence[str]) -> HostArray:
+        """A guess at each symbol's cost without any context, by the component that likes it best."""
+        costs = []
+        for each in self._listing:
+            known, unknown = each.model.symbols, each.model.units.unknown
+            frequencies = each.model.frequencies([s if s in known else unknown for s in symbols])
+            costs.append(each.unknown_costs(symbols) - np.log(frequencies))
+        return np.asarray(np.min(costs, axis=0))
 
 
 def mix(neural: HostArray, other: HostArray, weight: float) -> HostArray:

@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from pathlib import Path
@@ -17,10 +17,12 @@ from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
 from nnlm.formats import arpa
 from nnlm.formats.text import START, UNKNOWN
+from nnlm.lm.base import LanguageModel, Tree
 from nnlm.outputs import note_input
 
 _BINARY_START = b"mmap lm "
 _CLOSED_BELOW = -90  # a base-10 log-probability of <unk> that stands for zero
+_UNSEEN_FREQUENCY = 1e-7  # that of <unk> will not do, since it may stand for thousands of words
 # What KenLM puts around the cause: the path, and a place in its C++.
 _WRAPPING = re.compile(r"^Cannot read model '.*?' \((.* threw \w+( because `.*?'\.)?)?|( Byte: \d+)?\)$")
 
@@ -78,19 +80,19 @@ def _open(path: Path) -> tuple[Any, list[str]]:
 
 
 @final
-class Ngram:
+class Ngram(LanguageModel):
     """`weight` is its share of each probability, and `unknown` how it spells a literal `<unk>`."""
 
     def __init__(self, path: str | os.PathLike[str], weight: float = 0.5, unknown: str = UNKNOWN) -> None:
-        import_extra("kenlm", "ngram")
+        self._new_state = import_extra("kenlm", "ngram").State
         if not 0 <= weight <= 1:
             raise InputError(f"the n-gram's weight is {weight}; give one from 0 to 1")
-        self.path, self.weight, self.unknown = Path(path), weight, unknown
+        self.path, self.name, self.weight, self.unknown = Path(path), str(path), weight, unknown
         if not self.path.is_file():
             raise InputError(f"the n-gram model {path} is not a file; check the path")
         note_input(self.path)
         self._model, words = _open(self.path)
-        self.words = frozenset(words) - {START, UNKNOWN}  # those that it predicts by name
+        self.symbols = frozenset(words) - {START, UNKNOWN}
         self._check_unknown()
         self.order: int = self._model.order
         self.is_closed: bool = self._model.score(UNKNOWN, bos=False, eos=False) < _CLOSED_BELOW
@@ -111,20 +113,23 @@ class Ngram:
                 f"{self.path} has no word '{self.unknown}'; give its own spelling of a literal {UNKNOWN}"
             )
 
-    def log_probs(self, sentences: Iterable[Sequence[str]]) -> HostArray:
-        """Natural logs: of each sentence's words and then its `</s>`, end to end."""
-        scores = (score for words in sentences for score, _, _ in self._model.full_scores(" ".join(words)))
-        # Some tools write "never" as -inf, and not as ARPA's -99.
-        return math.log(10) * np.nan_to_num(np.fromiter(scores, np.float64), neginf=arpa.NEVER)
-
-    def state(self, at_start: bool) -> Any:
-        """What `follow` goes on from: a sentence's start, or no context at all."""
-        state = import_extra("kenlm", "ngram").State()
-        (self._model.BeginSentenceWrite if at_start else self._model.NullContextWrite)(state)
+    def start(self) -> Any:
+        state = self._new_state()
+        self._model.BeginSentenceWrite(state)
         return state
 
-    def follow(self, states: Sequence[Any], words: Sequence[str]) -> tuple[list[float], list[Any]]:
-        """Each word's natural log-probability after its state, and the state after the word."""
-        after, ln_10 = [type(state)() for state in states], math.log(10)
-        scores = map(self._model.BaseScore, states, words, after)
-        return [ln_10 * (score if score > -math.inf else arpa.NEVER) for score in scores], after
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        new_state = self._new_state
+        after = [new_state() for _ in tree.labels]  # KenLM fills each in, before its children read it
+        states = [*tree.roots, *after]
+        scores = map(self._model.BaseScore, map(states.__getitem__, tree.parents), tree.labels, after)
+        # Some tools write "never" as -inf, and not as ARPA's -99.
+        log_10 = np.fromiter(scores, np.float64, len(after)).clip(arpa.NEVER)
+        return math.log(10) * log_10, [states[node] for node in keep]
+
+    def frequencies(self, symbols: Sequence[str]) -> HostArray:
+        nothing = self._new_state()
+        self._model.NullContextWrite(nothing)
+        unigrams = np.exp(self.score(Tree([nothing], [0] * len(symbols), symbols))[0])
+        is_unseen = [symbol not in self.symbols and symbol != UNKNOWN for symbol in symbols]
+        return np.where(is_unseen, _UNSEEN_FREQUENCY, unigrams)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import final
 
 import numpy as np
@@ -13,6 +14,7 @@ from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.data.text.vocabulary import Spacing, name_unknown, rival_unknown
 from nnlm.errors import InputError
+from nnlm.formats.text import END
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,18 @@ _SUSPICIOUS_SHARE = 0.1  # beyond twice the training text's share of the unknown
 class OovCounter:
     def __init__(self, spec: StreamSpec) -> None:
         self._spec = spec
-        self.clear()
-
-    def clear(self) -> None:
         self.words = 0
         self.unknown: Counter[str] = Counter()
+
+    def add(self, symbols: Sequence[str]) -> NDArray[np.bool_]:
+        """Count a sentence's symbols before its `</s>`, and return which of all of them are OOV."""
+        is_oov = self._spec.text_vocabulary.ids(symbols) < 0
+        self.words += len(symbols) - 1
+        self.unknown.update(compress(symbols, is_oov.tolist()))
+        return is_oov
+
+    def add_words(self, words: Sequence[str]) -> None:
+        self.add([*self._spec.units.encode(words), END])
 
     def report(self, source: str, strict: bool = False) -> None:
         """List the commonest, with a warning if the text does not look like the training text.

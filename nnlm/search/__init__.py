@@ -1,1 +1,1 @@
-"""Choosing words: greedy decoding, and reranking n-best lists."""
+"""The searches: n-best lists, lattices and CTC beam search, with the terms, tuner and tally they share."""

@@ -11,13 +11,13 @@ from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import UNSPACED
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.problems import BadUtterance
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.runtime.sweep import Prediction
-from nnlm.search.word_times import timed_words
+from nnlm.search.ctc.forced_path import timed_words
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,8 @@ def align(
     target, stream = graph.schema[stream_name], corpus.streams.get(stream_name)
     if stream is None or stream.width:
         raise InputError(
-            f"{corpus.path} has no transcripts in '{stream_name}'; prepare it with --transcripts"
+            f"{corpus.path} has no transcripts in '{stream_name}'; "
+            "make it with `nnlm prepare audio --transcripts`"
         )
     names, keys, units = stream.vocabulary or target.symbols, corpus.keys(), target.transcript_units
     columns = _columns(stream, names, target, corpus.path)
@@ -82,7 +83,8 @@ def align(
         except BadUtterance as problem:
             if not skip_bad:
                 raise InputError(
-                    f"{corpus.path}: '{key}' {problem}; correct it, or leave it out with --skip-bad"
+                    f"{corpus.path}: '{key}' {problem}; "
+                    f"correct it, or leave it out with {option('skip_bad', True)}"
                 ) from None
             log.warning("'%s' %s; it is left out", key, problem)
         else:

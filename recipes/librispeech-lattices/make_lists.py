@@ -22,7 +22,7 @@ def best_sentences(lattice: Lattice, scale: float) -> list[tuple[str, float, flo
     """With their scaled acoustic and graph costs. Without merging, the search finds sentences best first."""
     cost, spoken = scale * lattice.arcs.acoustic + lattice.arcs.graph, np.arange(len(lattice.words)) > 0
     for histories in (25, 50, 100, 200, 400):
-        found = expand(lattice, cost, spoken, Limits(NEVER, histories), 0)
+        found = expand(lattice, cost, spoken, Limits(histories, NEVER))
         if np.count_nonzero(found.labels == len(lattice.words)) >= HYPOTHESES or not found.bounded:
             break
 

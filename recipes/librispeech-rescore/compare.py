@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlm.formats.nbest import read_sentences
 from nnlm.metrics.errors import edit_errors
-from nnlm.search.nbest import gain_interval
+from nnlm.search.tally import gain_interval
 
 
 def errors(references, path):

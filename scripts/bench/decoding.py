@@ -11,7 +11,7 @@ import nnlm
 from bench.remote import medians
 from nnlm.data.speech.score_files import read_tokens
 from nnlm.metrics.errors import edit_errors
-from nnlm.search.nbest import gain_interval
+from nnlm.search.tally import gain_interval
 
 FRAME_SECONDS = 0.02
 BEAM, MARGIN = 32, 10.0  # nnlm's defaults
@@ -47,7 +47,7 @@ def pyctcdecode(symbols, dev, ngram):
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
     from pyctcdecode import build_ctcdecoder
 
-    decoder = build_ctcdecoder(symbols, str(ngram.path), sorted(ngram.words))
+    decoder = build_ctcdecoder(symbols, str(ngram.path), sorted(ngram.symbols))
 
     def make(alpha, beta):
         decoder.reset_params(alpha=alpha, beta=beta)
@@ -62,7 +62,7 @@ def flashlight(symbols, dev, ngram, beam, margin):
     from flashlight.lib.text.decoder.kenlm import KenLM
     from flashlight.lib.text.dictionary import Dictionary
 
-    words = [*sorted(word for word in ngram.words if set(word) <= set(symbols)), "<unk>"]
+    words = [*sorted(word for word in ngram.symbols if set(word) <= set(symbols)), "<unk>"]
     lm, blank, space = KenLM(str(ngram.path), Dictionary(words)), symbols.index("<pad>"), symbols.index("|")
     trie, start = fl.Trie(len(symbols), space), lm.start(False)
     for index, word in enumerate(words[:-1]):
@@ -85,7 +85,7 @@ def flashlight(symbols, dev, ngram, beam, margin):
 
 
 def greedy(symbols):
-    alphabet = nnlm.Decoder(symbols).search.alphabet
+    alphabet = nnlm.Decoder(symbols).alphabet
     return (), lambda scores: [" ".join(alphabet.greedy(each)) for each in scores]
 
 

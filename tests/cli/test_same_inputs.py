@@ -29,7 +29,7 @@ KINDS = {
     "cache_fit": ["text"],
     "dynamic_fit": ["text"],
     "ngram": ["ngram"],
-    "nbest": ["nbest"],
+    "lists": ["nbest"],
     "tune": ["nbest"],
     "ref": ["words"],
     "tune_ref": ["words"],
@@ -43,7 +43,7 @@ KINDS = {
     "tokens": ["symbols"],
     "lm": ["model"],
     "also": ["model"],
-    "word_list": ["phrases"],
+    "words": ["phrases"],
     "hotwords": ["phrases"],
 }
 KINDS_FOR = {
@@ -59,7 +59,7 @@ KINDS_FOR = {
     ("detect", "data"): ["recordings", "features"],
     ("detect", "references"): ["timed words"],
     ("info", "path"): ["model"],
-    ("rescore", "nbest"): ["nbest", "lattices"],
+    ("rescore", "lists"): ["nbest", "lattices"],
     ("rescore", "tune"): ["nbest", "lattices"],
     ("rescore", "words"): ["word ids"],
 }
@@ -71,7 +71,7 @@ PLAIN = {
     "text": "short.txt",
     "ngram": "lm.arpa",
     "nbest": "utterance.nbest",
-    "lattices": LATTICES["nbest"],
+    "lattices": LATTICES["lists"],
     "word ids": LATTICES["words"],
     "words": "words",
     "symbols": "symbols",
@@ -241,9 +241,11 @@ def decoding_inputs(name, kind):
     given = {"checkpoint": "reads", "data": "plain.ark", "output": "new.txt", "word_penalty": "-9"}
     if kind in ("recordings", "segments"):
         given |= {"checkpoint": "hears", "data": "stdin.wav"}
+    if name == "also":
+        given["lm"] = "run"
     if name.startswith("tune"):
         given |= {"tune": "plain.ark", "tune_ref": "labels"}
-    if name in ("tokens", "lm", "ngram", "word_list", "hotwords"):
+    if name in ("tokens", "lm", "also", "ngram", "words", "hotwords"):
         given |= {"tokens": "symbols", "checkpoint": "scores.ark", "data": ""}
     return given
 

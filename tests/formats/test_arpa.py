@@ -53,12 +53,17 @@ VARIANTS = {
 }
 
 
+def log_probs(ngram, sentences):
+    scored = ngram.score_sentences([ngram.start()] * len(sentences), sentences)
+    return np.concatenate([each.log_probs for each in scored])
+
+
 def check(tmp_path, text, model, order):
     (tmp_path / "lm.arpa").write_bytes(text.encode())
     ngram, sentences = Ngram(tmp_path / "lm.arpa"), list(itertools.product(WORDS, repeat=3))
     expected = np.concatenate([by_formula(model, order, sentence) for sentence in sentences])
-    assert ngram.log_probs(sentences) == pytest.approx(expected, abs=1e-5)
-    assert ngram.words == {"a", "b", "é", "</s>"}
+    assert log_probs(ngram, sentences) == pytest.approx(expected, abs=1e-5)
+    assert ngram.symbols == {"a", "b", "é", "</s>"}
 
 
 @pytest.mark.parametrize("order", [2, 3, 4])
@@ -84,8 +89,8 @@ def test_unigrams_alone_and_a_model_without_a_start_are_read(tmp_path):
 def test_a_kenlm_binary_gives_its_words():
     """KenLM's build_binary made it from `arpa` of the unigrams and bigrams of language_rig.py."""
     ngram = Ngram(Path(__file__).with_name("bigram.klm"))
-    assert ngram.words == {"</s>", "a", "b", "c", "d", "é", "zebra", "UNK"} and not ngram.is_closed
-    assert ngram.log_probs([["a", "b"]]) == pytest.approx(np.log(10) * np.array([-0.2, -0.3, -0.4]))
+    assert ngram.symbols == {"</s>", "a", "b", "c", "d", "é", "zebra", "UNK"} and not ngram.is_closed
+    assert log_probs(ngram, [["a", "b"]]) == pytest.approx(np.log(10) * np.array([-0.2, -0.3, -0.4]))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from pytest import approx
 from runs import ONE_CORE, WORDS, evaluate, into_closed_pipe, nnlm, refusal, train
 from series import ELMAN, write_corpus, write_series
 
-from nnlm import InputError, build, load
+from nnlm import InputError, Model, build, load
+from nnlm.api import scoring
 from nnlm.backend.ops import Ops
-from nnlm.lm import scoring
 from nnlm.network.checkpoint import load_checkpoint
-from nnlm.runtime.runtime import Runtime
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -129,15 +128,16 @@ def test_a_model_whose_ln_z_varies_widely_is_refused(trained):
     indirect=["device"],
 )
 def test_no_score_depends_on_its_company(reference, device, monkeypatch, lanes, batch_tokens):
-    monkeypatch.setattr(scoring, "_BATCH_TOKENS", batch_tokens)
+    monkeypatch.setattr(scoring, "_WORDS_AT_ONCE", batch_tokens)
     random, sentences = np.random.default_rng(lanes), [[]]
     for _ in range(120):  # each goes on from part of an earlier one, as in an n-best list
         earlier = sentences[random.integers(len(sentences))]
         ending = random.choice([*WORDS, "zebra"], random.choice([0, 1, 3, 40])).tolist()
         sentences += [earlier[: random.integers(len(earlier) + 1)] + ending] * random.integers(1, 3)
     random.shuffle(sentences)
-    scorer = scoring.Scorer(Runtime(load_checkpoint(Path("run")).place(Ops(device))), lanes=lanes)
-    for words, scored in zip(sentences, scorer.score(sentences), strict=True):
+    model = Model(load_checkpoint(Path("run")), Ops(device), Path("run"))
+    found = model.score_tokens(map(" ".join, sentences), batch_size=lanes)
+    for words, scored in zip(sentences, found, strict=True):
         assert scored.log_probs == approx(reference.log_probs(words), abs=1e-4)
 
 

@@ -8,7 +8,7 @@ from cases import CASES, CAUSAL_CASES, TEXT_CASES, data_of, for_cases
 from network_rig import assert_close, random_parameters
 from oracle import Oracle
 
-from nnlm.lm.prefixes import log_probs
+from nnlm.lm.network import NetworkModel
 from nnlm.runtime import stepping, tree
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import step, step_many
@@ -32,9 +32,10 @@ def related_sentences(count, seed=0, endings=(0, 1, 3, 9)):
 
 
 def score(runtime, sentences, normalized=True, lanes=5):
-    ids, lengths = np.concatenate(sentences), list(map(len, sentences))
-    found, _ = log_probs(runtime, "output", ids, lengths, normalized, lanes)
-    return np.split(found, np.cumsum(lengths)[:-1])
+    model = NetworkModel(runtime, "the model", normalized, streamed=False, lanes=lanes)
+    symbols = runtime.graph.schema["tokens"].vocabulary
+    words = [[symbols[each] for each in sentence[:-1]] for sentence in sentences]
+    return [each.log_probs for each in model.score_sentences([model.start()] * len(words), words)]
 
 
 def step_through(runtime, sentences, normalized):

@@ -12,7 +12,6 @@ from test_beam_search import peak_bytes
 
 import nnlm as api
 from nnlm.data.text.units import UnitSettings
-from nnlm.search import word_times
 from nnlm.search.ctc import forced_path as search
 from nnlm.search.ctc.forced_path import forced_path, frames_needed
 
@@ -119,7 +118,7 @@ def test_a_long_word_is_not_spelled_again_at_each_letter():
         counts.append(len(symbols))
         return ["".join(symbols)]
 
-    (word,) = word_times.timed_words(np.zeros((400, 3)), np.array([1, 2] * 200), letters, spell, 1)
+    (word,) = search.timed_words(np.zeros((400, 3)), np.array([1, 2] * 200), letters, spell, 1)
     assert word.word == "ab" * 200 and sum(counts) < 10 * len(letters)
 
 
@@ -129,7 +128,7 @@ def test_pieces_and_bytes_make_words():
     symbols = trained.encode(words)
     assert len(symbols) > len(words)
     heard = np.log(np.eye(len(symbols) + 1)[1:] + 1e-9)
-    found = word_times.timed_words(heard, 1 + np.arange(len(symbols)), symbols, trained.words, 1)
+    found = search.timed_words(heard, 1 + np.arange(len(symbols)), symbols, trained.words, 1)
     assert [each.word for each in found] == words
     assert [each.start + each.duration for each in found] == list(
         np.cumsum([len(trained.split(w)) for w in words])
@@ -237,4 +236,4 @@ def test_outputs_that_are_no_numbers_are_not_aligned():
 def test_a_frame_shift_that_is_no_number_is_refused(command):
     perfect_model()
     result = nnlm(*command, "ctc.h5", "train.ark", "--frame-shift=nan", *ONE_CORE, code=2)
-    assert "'--frame-shift': nan is not a finite number" in result.stderr
+    assert "--frame-shift is nan; give a finite number" in result.stderr

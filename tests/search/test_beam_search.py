@@ -13,9 +13,7 @@ from language_rig import CPU, UNIGRAMS, arpa
 from scipy.special import log_softmax, logsumexp
 
 import nnlm
-from nnlm.metrics.errors import ErrorRules
 from nnlm.search.ctc import beam
-from nnlm.search.ctc.tally import References, Tally
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -251,28 +249,14 @@ def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():
 
 
 @pytest.mark.parametrize(
-    ("keywords", "mend"),
+    ("keywords", "fix"),
     [
-        ({"lm": "run"}, "nnlm.load"),
-        ({"ngram": "lm.arpa"}, "nnlm.Ngram"),
+        ({"lm": 3}, "`lm` is 3; give a path"),
+        ({"also": ["run"]}, "`also` needs `lm` or `ngram`"),
         ({"hotwords": ["ab"]}, "their boosts"),
-        ({"beam": 2.5}, "give a beam"),
+        ({"beam": 2.5}, "`beam` is 2.5; give a whole number"),
     ],
 )
-def test_an_argument_of_the_wrong_kind_is_named(keywords, mend):
-    with pytest.raises(nnlm.InputError, match=mend):
+def test_an_argument_of_the_wrong_kind_is_named(keywords, fix):
+    with pytest.raises(nnlm.InputError, match=fix):
         nnlm.Decoder(list(LETTERS), **keywords)
-
-
-def test_the_report_does_not_depend_on_the_order_of_the_utterances():
-    rng = np.random.default_rng(7)
-    truths = {f"u{number}": ["a"] * int(rng.integers(1, 30)) for number in range(20)}
-    greedy = {key: words[: rng.integers(len(words))] for key, words in truths.items()}
-
-    def figures(keys):
-        tally = Tally("set", References({key: " ".join(truths[key]) for key in keys}, "ref", ErrorRules()))
-        for key in keys:
-            tally.add(key, greedy[key], [beam.Transcript(truths[key], 0, 0, 0, 0, 0, 0)])
-        return tally.figures()
-
-    assert figures(list(truths)) == figures(list(truths)[::-1])

@@ -347,7 +347,7 @@ def test_references_in_another_case_are_refused_also_for_tuning():
     for options in ["--ref=upper"], ["--tune=scores.npz", "--tune-ref=upper"]:
         assert "--fold-case" in refusal(*DECODE, "scores.npz", *options)
     result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--fold-case")
-    assert "50.00% after" in result.stdout and "1 of 4 references have no utterance" in result.stderr
+    assert "50.00% after" in result.stdout and "1 of 4 references, such as 'u4'" in result.stderr
 
 
 @pytest.mark.parametrize(

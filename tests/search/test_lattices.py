@@ -1,7 +1,6 @@
 """Lattice rescoring, against a listing of every path."""
 
 import functools
-import io
 import math
 import re
 import tracemalloc
@@ -25,8 +24,6 @@ from pytest import approx
 from runs import ONE_CORE, nnlm, refusal, report, train
 
 from nnlm import InputError, load
-from nnlm.search.lattice.scoring import ScoredArcs
-from nnlm.search.lattice.tuning import TuningSet
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -87,8 +84,8 @@ def assert_exact(lattices, cost, *options):
 @pytest.mark.parametrize("merge", [[], [f"--merge={REACH}"]])
 def test_a_wide_search_equals_brute_force(trained, merge, monkeypatch):
     monkeypatch.setattr("nnlm.search.lattice.expansion._FIRST_ROOM", 16)
-    monkeypatch.setattr("nnlm.search.lattice.scoring._LATTICES_AT_ONCE", 5)
-    monkeypatch.setattr("nnlm.lm.word_trees._LANES", 32)
+    monkeypatch.setattr("nnlm.search.lattice.rescoring._LATTICES_AT_ONCE", 5)
+    monkeypatch.setattr("nnlm.lm.network._LANES", 32)
     lattices = write(random_lattices(12, 8))
     found = assert_exact(lattices, language_cost(network()), "--max-histories=1000", *merge)
     assert found["changed"] > 3 and found["bounded"] == 0
@@ -224,7 +221,7 @@ def test_empty_lattices_get_empty_hypotheses_and_a_warning(trained):
     options = "lat.ark", "--ref=ref", "--tune=lat.ark", "--tune-ref=ref", "--write-lattices=new.ark", *KALDI
     result = nnlm("rescore", "run", *options, "-o", "-")
     assert result.stdout == "none\nstuck\nwhole a\n"
-    assert "2 of 3 lattices, such as 'none', are empty" in result.stderr
+    assert "2 lattices, such as 'none', are empty" in result.stderr
     assert "75.00% before, 75.00% after, 75.00% oracle" in result.stderr
     assert nnlm("rescore", "run", "new.ark", *KALDI).stdout == result.stdout
     write({"none": []})
@@ -232,7 +229,7 @@ def test_empty_lattices_get_empty_hypotheses_and_a_warning(trained):
 
 
 def test_memory_does_not_follow_the_number_of_lattices(trained, monkeypatch):
-    monkeypatch.setattr("nnlm.search.lattice.scoring._LATTICES_AT_ONCE", 4)
+    monkeypatch.setattr("nnlm.search.lattice.rescoring._LATTICES_AT_ONCE", 4)
     model, (arcs,), peaks = load("run", **CPU), random_lattices(1, 12).values(), []
     write_words()
     for count in 8, 40, 120:  # the first run also records the network's steps
@@ -255,7 +252,7 @@ def test_the_python_call_gives_what_the_command_does(trained):
     assert found | {"best": best} == rescored("--lm-weight=0.9")[0]
     for wrong, cause in (
         ({"lm_wieght": 1}, "lm_weight"),
-        ({"lm_weight": -1}, "0 or more"),
+        ({"lm_weight": -1}, "from 0 to"),
         ({"merge": 0}, "1 or more"),
         ({"lm_weight": math.nan}, "nan"),
     ):
@@ -298,10 +295,3 @@ def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained):
     write_references({"u": ["zebra"], "v": ["zebra"]})
     found = rescored("--tune=lat.ark", "--tune-ref=ref")[0]
     assert [found[name] for name in ("lm_weight", "oov_penalty")] == approx([0.5, 4], rel=0.1)
-
-
-def test_one_long_word_does_not_widen_all_that_wait_for_tuning():
-    file, words = io.BytesIO(), ["", "é" * 10_000, *map(str, range(1000))]
-    waiting = TuningSet(file)
-    waiting.add(ScoredArcs(*np.zeros((5, 1))), words)
-    assert file.tell() < 100_000 and [found for _, found in waiting] == [words]

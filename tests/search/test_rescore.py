@@ -2,6 +2,7 @@ import gzip
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api.model import load
 from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest, read_nbest
-from nnlm.search.nbest import error_figures, gain_interval
-from nnlm.search.weights import Costs, Weights, tune, with_caution
+from nnlm.metrics.errors import ErrorRules
+from nnlm.search.tally import Outcome, References, Tally, gain_interval
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -84,7 +85,7 @@ def test_choices_and_error_rates_match_a_plain_computation(trained, lists, folde
     assert found["wer_oracle"] == wer(
         lambda key: min(lists[key], key=lambda h: distance(references[key], h[0]))
     )
-    assert found["changed"] == sum(best[key] is not lists[key][0] for key in lists)
+    assert found["changed"] == sum(best[key][0] != lists[key][0][0] for key in lists)
 
 
 def test_tuning_keeps_given_weights_and_prints_options_that_repeat_it(trained, lists):
@@ -122,7 +123,7 @@ def test_one_srilm_file_is_looked_up_in_all_references():
     write("lists", {"y.nbest": "-1 -2 1 <s> -pau- d </s>\r\n\r\n-3 0 0\r\n", "ref": SMALL["ref"]})
     found = read_nbest(Path("lists/y.nbest"), Path("lists/ref"))
     assert found.lists == {"y": [("d", math.log(10), 2 * math.log(10)), ("", 3 * math.log(10), 0)]}
-    assert found.references == {"y": "d"}
+    assert found.references["y"] == "d"
 
 
 @pytest.mark.parametrize(
@@ -149,10 +150,10 @@ def test_one_srilm_file_is_looked_up_in_all_references():
         ({"u": "-1 -2 0\n", "u.score": "-1 -2 0\n"}, "both for 'u'"),
     ],
 )
-def test_bad_lists_are_refused_before_the_model_is_loaded(files, message):
+def test_bad_lists_are_refused(trained, files, message):
     write("good", SMALL)
     write("bad", files)
-    assert message in refusal("rescore", "absent", "good", "--tune=bad", "-o", "best")
+    assert message in refusal("rescore", "run", "good", "--tune=bad", "-o", "best")
 
 
 def test_an_input_is_not_overwritten(trained):
@@ -160,33 +161,6 @@ def test_an_input_is_not_overwritten(trained):
     assert "also an input" in refusal(
         "rescore", "run", "lists", "--lm-weight=1", "-o", "lists/text", *ONE_CORE
     )
-
-
-@pytest.mark.parametrize(
-    "truth",
-    [Weights(0.3, 0, -0.5, 1), Weights(15, 0, -40, 60), Weights(8, 6, 10, 0), Weights(0.2, 0.4, -2, 0)],
-)
-def test_tuning_finds_planted_weights_at_any_scale(truth):
-    random, count, size = np.random.default_rng(1), 300, 6
-    words, oovs = random.integers(8, 11, count * size), random.random(count * size) < 0.2
-    shared = 5 * words + random.normal(0, 3, count * size)
-    terms = np.array([*(shared + random.normal(0, 2, (2, count * size))), words, oovs])
-    terms[1] *= truth.lm_cost_weight > 0
-    acoustic = random.normal(0, 4 * (truth.lm_weight + truth.lm_cost_weight), count * size)
-    totals = (acoustic + np.array(truth) @ terms).reshape(count, size)
-    errors = (totals > totals.min(1, keepdims=True)).ravel()
-    costs = Costs(acoustic, terms, [size] * count)
-    found = tune(costs, errors, {})
-    assert errors[costs.choose(found)].sum() <= 0.03 * count
-    assert found[:2] == pytest.approx(truth[:2], rel=0.25)
-
-
-def test_tuning_takes_the_middle_of_a_flat_optimum():
-    # The first list is right at LM weights above 2, and the second below 8.
-    terms = np.zeros((4, 4))
-    terms[0] = 1, 0, 1, 0
-    found = tune(Costs(np.array([0.0, 2, 0, 8]), terms, [2, 2]), np.array([1, 0, 0, 1]), {})
-    assert found == pytest.approx((4, 0, 0, 0), rel=0.07)
 
 
 def test_the_interval_matches_the_normal_approximation():
@@ -230,7 +204,7 @@ def test_ignored_words_count_neither_in_scores_nor_in_errors(trained):
     assert [found[name] for name in ("words", "errors_before", "errors_after")] == [3, 3, 0]
     assert Path("best").read_text() == "u a [laugh] b [LAUGH] c\n"
     everything = [f"--ignore={word}" for word in ("[laugh]", "A", "b", "c")]
-    assert "all of its references' words are ignored" in refusal(*command, *everything)
+    assert "has no words that count" in refusal(*command, *everything)
 
 
 def test_extra_references_are_left_out_with_a_count(trained):
@@ -279,7 +253,9 @@ def ranked_lists(lm_weight, word_penalty=0.0):
 def test_untuned_weights_keep_the_first_passs_model(trained):
     command = ranked_lists(0.4, -1.0)
     assert report(*command, "--lm-weight=0")["changed"] == 0
-    assert [report(*command)[name] for name in Weights._fields] == [0.2, 0.2, -1, 1.6]
+    assert [
+        report(*command)[name] for name in ("lm_weight", "lm_cost_weight", "word_penalty", "oov_penalty")
+    ] == [0.2, 0.2, -1, 1.6]
     assert report(*command, "--lm-weight=5")["lm_cost_weight"] == 0.2
     Path("ranked/first_pass").write_text("lm-weight 1\n")
     assert "first_pass, line 1: 'lm-weight' is neither" in refusal(*command)
@@ -301,41 +277,30 @@ def test_the_ranks_show_a_first_passs_weight_that_is_not_stated(trained, lm_weig
     [([1], False), ([1] * 9 + [0] * 99, False), ([1] * 30, False), ([1] * 10 + [0], True)],
 )
 def test_an_interval_needs_enough_utterances_that_differ(saved, has_interval):
-    before = np.array(saved)
-    found = error_figures({"before": before, "after": 0 * before}, np.full(len(saved), 8))
-    assert (found["gain_interval"] is not None) == has_interval
+    truths = {f"u{number}": "a " * 8 for number in range(len(saved))}
+    before = {key: "a " * (8 - count) for key, count in zip(truths, saved, strict=True)}
+    assert (tallied(truths, before).gain_interval is not None) == has_interval
+
+
+def tallied(truths, before):
+    """The report of a search that finds each reference."""
+    references = References(truths, "ref", ErrorRules())
+    tally = Tally(SimpleNamespace(name="set", references=references, list_size=None, facts=dict))
+    for key, text in truths.items():
+        tally.add(Outcome(key, before[key], [text], {}))
+    return tally.report()
+
+
+def test_the_report_does_not_depend_on_the_order_of_the_utterances():
+    rng = np.random.default_rng(7)
+    truths = {f"u{number}": "a " * rng.integers(1, 30) for number in range(20)}
+    before = {key: text[: rng.integers(len(text) - 1)] for key, text in truths.items()}
+    found = tallied(truths, before)
+    assert found.gain_interval and found == tallied(dict(reversed(truths.items())), before)
 
 
 def test_one_utterance_gets_no_interval(trained):
     assert "(too few changes for an interval)" in nnlm(*one_list(["a", "b"], "b")).stdout
-
-
-def noisy_lists(random, count, truth):
-    """Errors follow the total under `truth`, but mostly chance."""
-    terms = random.normal(0, [[3], [0], [0.6], [0.4]], (4, 8 * count))
-    acoustic = random.normal(0, 1, 8 * count)
-    errors = np.round(0.4 * (acoustic + truth @ terms) + random.normal(9, 0.6, 8 * count)).astype(int)
-    return Costs(acoustic, terms, [8] * count), errors
-
-
-def test_little_data_leaves_the_weights_near_the_untuned_ones():
-    random, untuned = np.random.default_rng(0), [0.3, 0, 0, 2.4]
-    held_out, errors = noisy_lists(random, 2000, np.array([0.4, 0, -0.3, 2]))
-    found = []
-    for _ in range(5):
-        few = noisy_lists(random, 10, np.array([0.4, 0, -0.3, 2]))
-        tuned = tune(*few, {})
-        cautious = with_caution(*few, tuned, untuned, ())
-        assert cautious[3] > 0
-        found.append([errors[held_out.choose(each)].sum() for each in (untuned, cautious, tuned)])
-    safe, cautious, tuned = np.transpose(found)
-    assert (cautious - safe).max() < 30 and (tuned - safe).max() > 300
-
-
-@pytest.mark.parametrize(("count", "truth"), [(900, [0.4, 0, -0.3, -1]), (20, [9, 0, 0, 0])])
-def test_much_data_or_a_sure_gain_leaves_the_tuned_weights_whole(count, truth):
-    costs, errors = noisy_lists(np.random.default_rng(0), count, np.array(truth))
-    assert with_caution(costs, errors, truth, [0.1, 0, 0, 0.8], ()) == truth
 
 
 @pytest.mark.parametrize("options", [[], ["--context"]])
@@ -349,7 +314,7 @@ def test_a_tuning_set_without_unknown_words_leaves_them_their_cost(trained):
     assert report(*one_list(["a b", "a c"], "a c"), "--tune=one", "--lm-weight=2")["oov_penalty"] == 16
 
 
-def test_a_weight_that_the_tuning_set_cannot_tell_is_asked_for():
+def test_a_weight_that_the_tuning_set_cannot_tell_is_asked_for(trained):
     write("plain", SMALL)
     assert "or give --lm-cost-weight" in refusal(*ranked_lists(0.4), "--tune=plain")
 
@@ -362,7 +327,7 @@ def test_words_that_the_model_cannot_judge_are_refused(trained, hypothesis, caus
     assert cause in refusal(*one_list([hypothesis, ""], hypothesis))
 
 
-def test_scores_in_place_of_costs_are_refused():
+def test_scores_in_place_of_costs_are_refused(trained):
     command = one_list(["a"] * 11, "a")
     Path("one/ac_cost").write_text("".join(f"u-{rank} {-rank}\n" for rank in range(1, 12)))
     assert "negate them" in refusal(*command, "--lm-weight=1")
@@ -377,5 +342,5 @@ def test_a_word_that_the_mixed_in_ngram_knows_pays_no_oov_penalty(trained):
 
 
 @pytest.mark.parametrize("name", ["best.ctm", "best.json.gz"])
-def test_a_suffix_of_another_format_is_refused(name):
+def test_a_suffix_of_another_format_is_refused(trained, name):
     assert "end it in .txt" in refusal(*one_list(["a"], "a"), "-o", name)

@@ -11,9 +11,7 @@ from runs import ONE_CORE, nnlm, refusal, report, train
 
 from nnlm.api.model import load
 from nnlm.formats.nbest import read_nbest
-from nnlm.search import list_costs
-from nnlm.search.risk import tune_smoothly
-from nnlm.search.weights import Costs
+from nnlm.search import nbest
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -65,7 +63,7 @@ def test_each_model_counts_with_its_weight(trained):
 @pytest.mark.parametrize(("mode", "at_once"), [("streamed", 2000), ("streamed", 16), ("unordered", 2000)])
 def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_once):
     """Against a model that reads the whole history anew for each hypothesis."""
-    monkeypatch.setattr(list_costs, "_HYPOTHESES_AT_ONCE", at_once)
+    monkeypatch.setattr(nbest, "_HYPOTHESES_AT_ONCE", at_once)
     train(mode=mode, epochs=1)
     model = load("run", device="cpu", threads=1)
     model.parameters = np.random.default_rng(0).normal(0, 0.7, len(model.parameters))  # so history matters
@@ -156,7 +154,7 @@ def test_tuned_weights_are_printed_as_options_that_repeat_the_result(trained, op
     ("segments", "options", "message"),
     [
         ("", ["--also=run", "--also-weight=1", "--also-weight=1"], "1 --also, but 2 --also-weight"),
-        ("", ["--cache-weight=1"], "give --context too"),
+        ("", ["--cache-weight=1"], "--cache-weight needs --context"),
         ("", ["--also=absent"], "absent"),
         ("v r 0 1\n", ["--context"], "'u' is not in lists/segments"),
         ("u r 0,5 1\n", ["--context"], "segments, line 1: the key has 'r 0,5 1'"),
@@ -167,39 +165,3 @@ def test_tuned_weights_are_printed_as_options_that_repeat_the_result(trained, op
 def test_bad_input_is_named(trained, segments, options, message):
     write_lists({"u": [(["a"], 0)]}, segments=segments)
     assert message in refusal(*RESCORE, "--lm-weight=1", "-o", "best", *options)
-
-
-@pytest.mark.parametrize("scale", [0.05, 1, 40])
-def test_smooth_tuning_finds_planted_weights_at_any_scale(scale):
-    random, count, size = np.random.default_rng(1), 400, 6
-    truth = scale * np.array([0.3, 0, -0.5, 0.2, 0.4, 0.1])
-    terms = random.normal(0, 3, count * size) + random.normal(0, 2, (6, count * size))
-    terms[1] = 7  # the same for every hypothesis
-    acoustic = random.normal(0, 3 * scale, count * size)
-    totals = (acoustic + truth @ terms).reshape(count, size)
-    errors = (totals > totals.min(1, keepdims=True)).ravel().astype(int)
-    costs, signed = Costs(acoustic, terms, [size] * count), [False, False, True, False, False, False]
-    found = tune_smoothly(costs, errors, [None] * 5 + [truth[5]], signed)
-    assert found == pytest.approx(truth, abs=0.03 * scale)
-    assert (found[1], found[5]) == (0, truth[5])
-    assert min(tune_smoothly(costs, errors, [None] * 6, [False] * 6)) == 0
-
-
-def test_smooth_tuning_needs_no_acoustic_cost_and_no_errors():
-    terms = np.array([[1.0, 0, 0, 2]])
-    costs = Costs(np.zeros(4), terms, [2, 2])
-    assert costs.choose(tune_smoothly(costs, np.array([1, 0, 0, 1]), [None], [False])).tolist() == [1, 2]
-    assert np.isfinite(tune_smoothly(costs, np.zeros(4, int), [None], [True])).all()
-
-
-@pytest.mark.parametrize("impossible", [1e4, 1e10, 1e200])
-@pytest.mark.parametrize("row", [0, 1])
-def test_smooth_tuning_is_not_misled_by_an_impossible_hypothesis(row, impossible):
-    """Row 0 is the acoustic cost. The last term differs only in that hypothesis."""
-    rows, truth = np.random.default_rng(1).normal(0, 2, (4, 1200)), [0.3, 0.5, 0]
-    totals = ([1, *truth] @ rows).reshape(200, 6)
-    errors = (totals > totals.min(1, keepdims=True)).ravel().astype(int)
-    rows[3] = 0
-    rows[[row, 3], errors.argmin()] = impossible, -1
-    found = tune_smoothly(Costs(rows[0], rows[1:], [6] * 200), errors, [None] * 3, [False, False, True])
-    assert found == pytest.approx(truth, abs=0.03)

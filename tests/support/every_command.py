@@ -22,7 +22,7 @@ GOOD = {
     "inputs": "train.txt",
     "folder": "new",
     "data": "test.txt",
-    "nbest": "utterance.nbest",
+    "lists": "utterance.nbest",
     "runs": "run",
     "output": "new.safetensors",
 }
@@ -40,9 +40,9 @@ GOOD_FOR = {
 }
 TAKE_CTC = {"align", "decode"}
 TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model
-WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest_folder", "ctm"}
+WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
-LATTICES = {"nbest": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
+LATTICES = {"lists": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
 FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label"}
 # What must stand beside an option of `decode`.
 DECODE_NEEDS = {
@@ -51,6 +51,9 @@ DECODE_NEEDS = {
     "ngram_weight": {"lm": "run", "lm_weight": "1"},
     "ngram": {"lm_weight": "1"},
     "lm": {"lm_weight": "1"},
+    "also": {"lm": "run", "lm_weight": "1"},
+    "also_weight": {"lm": "run"},
+    "cache_weight": {"lm": "run"},
     "hotword_boost": {"hotwords": "spoken.ref"},
 }
 
@@ -97,8 +100,8 @@ def write_inputs():
     Path("spoken.ref").write_text("key a b\n")
     Path("sound.regions").write_text("sound 0 0.03 no\n")
     Path("lm.arpa").write_text(arpa(), "utf-8")
-    Path(GOOD["nbest"]).write_text("-1 -2 2 a b\n")
-    Path(LATTICES["nbest"]).write_text("utterance \n0 1 1 1,2,3\n0 1 2 2,1,4\n1\n\n")
+    Path(GOOD["lists"]).write_text("-1 -2 2 a b\n")
+    Path(LATTICES["lists"]).write_text("utterance \n0 1 1 1,2,3\n0 1 2 2,1,4\n1\n\n")
     Path(LATTICES["words"]).write_text("<eps> 0\na 1\nb 2\n")
     Path("table.csv").write_text("x,y\n1,2\n3,4\n")
     Path("features.ark").write_text("key [ 1 2 ]\n")
@@ -131,5 +134,5 @@ def arguments(command, **given):
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
     needed = {"ngram_": "--ngram=lm.arpa", "dynamic_": "--dynamic", "also_": "--also=run"}
-    needed["cache_"] = "--context" if command == "rescore" else "--cache=5"
+    needed["cache_"] = "--context" if command in ("rescore", "decode") else "--cache=5"
     return words + [option for prefix, option in needed.items() if any(n.startswith(prefix) for n in given)]

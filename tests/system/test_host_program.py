@@ -79,7 +79,7 @@ def test_threads_may_share_a_model():
     calls = [
         lambda: model.score(LINES),
         lambda: model.score(LINES[::-1]),
-        lambda: [each.total for each in model.scorer().score(map(str.split, LINES[9:]))],
+        lambda: model.score(LINES[9:], batch_size=7),
         lambda: model.step(["b", "c"], state)[0].tolist(),
         lambda: model.step(["c", "a"], pickle.loads(pickle.dumps(state)))[0].tolist(),
         lambda: model.step_many(["a", "b"] * 40, [state] * 80)[0].tolist(),
@@ -155,13 +155,12 @@ def test_two_threads_train_with_separate_logs(trained, caplog):
     assert caplog.text.count("finished") == 2
 
 
-def test_a_held_scorer_follows_the_parameters(trained):
+def test_scores_follow_the_parameters(trained):
     model = nnlm.load(trained, device="cpu", threads=1)
-    scorer, words = model.scorer(), LINES[0].split()
-    (old,) = scorer.score([words])
+    (old,) = model.score_tokens(LINES[:1])
     model.parameters = model.parameters / 2
     model.save("half.h5")
-    (new,) = scorer.score([words])
+    (new,) = model.score_tokens(LINES[:1])
     (expected,) = nnlm.load("half.h5", device="cpu", threads=1).score(LINES[:1])
     assert new.total == expected != approx(old.total)
 

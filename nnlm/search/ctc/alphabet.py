@@ -11,10 +11,10 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.text.transcript_units import BLANKS
 from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import END, START, as_one_word
-from nnlm.search.word_times import timed_words
+from nnlm.search.ctc.forced_path import timed_words
 
 WORD_START = "\u2581"  # SentencePiece's mark
 _BOUNDARIES = (SPACE, " ", WORD_START, "|")
@@ -41,14 +41,17 @@ class Spelling(NamedTuple):
 def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
     if given is not None:
         if given not in symbols:
-            raise InputError(f"{source} has no symbol {given!r}; give --blank as that list spells it")
+            raise InputError(
+                f"{source} has no symbol {given!r}; give {option('blank')} as that list spells it"
+            )
         return symbols.index(given)
     lowered = [symbol.lower() for symbol in symbols]
     for blank in BLANKS:
         if blank in lowered:
             return lowered.index(blank)
     raise InputError(
-        f"{source} has no blank ({', '.join(BLANKS[:3])}); give --blank, or list <blank> in its place"
+        f"{source} has no blank ({', '.join(BLANKS[:3])}); "
+        f"give {option('blank')}, or list <blank> in its place"
     )
 
 
@@ -58,7 +61,9 @@ def _find_boundary(symbols: Sequence[str], given: str | None, source: str) -> st
         return any(symbol.startswith(boundary) for symbol in symbols) if is_prefix else boundary in symbols
 
     if given is not None and not (given and marks(given)):
-        raise InputError(f"no symbol of {source} is or starts with {given!r}; check --word-boundary")
+        raise InputError(
+            f"no symbol of {source} is or starts with {given!r}; check {option('word_boundary')}"
+        )
     return given or next(filter(marks, _BOUNDARIES), None)
 
 

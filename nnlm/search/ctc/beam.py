@@ -1,117 +1,115 @@
-"""One utterance's search. It stops when it needs words scored, so that many can share a batch."""
+"""The beam search. An utterance stops when it needs words scored, so that many can share a batch."""
 
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple, TypeAlias, TypeVar, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
+from nnlm.formats.text import END
+from nnlm.lm.base import number_distinct
 from nnlm.search.ctc import kernels as k
-from nnlm.search.ctc.alphabet import Alphabet
-from nnlm.search.ctc.language import Answer, Context, Language, Question
-from nnlm.search.ctc.lexicon import Lexicon
-from nnlm.search.weights import Weights
+from nnlm.search.ctc.scores import Posteriors
+from nnlm.search.ctc.words import BOOST, Answers, History, Question, WordCosts
+from nnlm.search.terms import LM, OOVS, Context, Weights
 
 T = TypeVar("T")
-Asking: TypeAlias = Generator[list[Question], list[Answer], T]
+Asking: TypeAlias = Generator[list[Question], Answers, T]
 
 _MOST_SYMBOLS = 64  # tried at one frame
 _FIRST_TRACE = 64  # entries for each place in the beam
+_LANES = 64  # utterances that are searched side by side
+_HELD_SCORES = 1 << 24
+_WAITING = 4  # for each lane: utterances that have ended, and wait for an earlier one
 
 
-class Search(NamedTuple):
+class BeamSettings(NamedTuple):
     """All that is the same for every utterance."""
 
-    alphabet: Alphabet
-    language: Language
-    lexicon: Lexicon
+    words: WordCosts
     weights: Weights
-    beam: int
+    width: int
     margin: float
 
 
 class Transcript(NamedTuple):
-    """Costs are negated natural logs. `cost` is the weighted sum of the others, less `boost`."""
+    """Costs are negated natural logs. `cost` is `ac_cost` and the weighted `terms`, less `boost`."""
 
     words: list[str]
     cost: float
     ac_cost: float  # of all the paths that spell these words, as far as the beam kept them
-    lm_cost: float
     boost: float
-    word_count: int  # as the language model saw them
-    oovs: int
+    terms: dict[str, float]  # each under the name of its weight
+    symbols: list[int]  # that spell it
 
     @property
     def text(self) -> str:
         return " ".join(self.words)
 
+    @property
+    def lm_cost(self) -> float:
+        return self.terms[LM]
 
-class Result(NamedTuple):
-    transcripts: list[Transcript]  # the best first
-    symbols: list[int]  # that spell the best
+    @property
+    def oovs(self) -> int:
+        return round(self.terms[OOVS])
 
 
 @final
 class Beam:
-    def __init__(self, search: Search) -> None:
-        self._search = search
-        self._number_contexts([search.language.start()])
+    """One utterance's hypotheses. They go on from `context`, or else from a recording's start."""
+
+    def __init__(self, settings: BeamSettings, context: Context | None = None) -> None:
+        self._settings, self._words, self._alphabet = settings, settings.words, settings.words.alphabet
+        self._number_histories([(None, self._words.language.start() if context is None else context)])
         self._counters = np.zeros(5, np.int64)
         self._counters[k.SIZE] = 1
-        self._beam = np.zeros((search.beam, k.INTEGERS), np.int64)
-        self._beam[0, [k.LAST, k.STEP, k.TRACE]] = search.alphabet.blank, -1, -1
-        self._scores = np.zeros((search.beam, k.FLOATS))
+        self._beam = np.zeros((settings.width, k.INTEGERS), np.int64)
+        self._beam[0, [k.LAST, k.STEP, k.TRACE]] = self._alphabet.blank, -1, -1
+        self._scores = np.zeros((settings.width, k.COST + 1 + len(self._words.terms)))
         self._scores[0, k.IN_SYMBOL] = -np.inf
-        self._trace = np.empty((_FIRST_TRACE * search.beam, 2), np.int32)
-        self._asked = np.empty(search.beam, np.int64)
+        self._trace = np.empty((_FIRST_TRACE * settings.width, 2), np.int32)
         # The last partial result: its text, and that text's length after each of its entries in the trace.
         self._shown, self._shown_lengths = bytearray(), {-1: 0}
         self._clear_steps()
 
-    def _number_contexts(self, contexts: list[Context]) -> None:
-        """Equal contexts get one number, so that hypotheses which differ only long ago share their steps."""
-        self._contexts, self._numbers = contexts, {context: at for at, context in enumerate(contexts)}
+    def _number_histories(self, histories: list[History]) -> None:
+        """Equal histories get one number, so that hypotheses which differ only long ago share their steps."""
+        self._histories, self._numbers = histories, {history: at for at, history in enumerate(histories)}
 
-    def _number_of(self, context: Context) -> int:
-        number = self._numbers.setdefault(context, len(self._contexts))
-        if number == len(self._contexts):
-            self._contexts.append(context)
+    def _number_of(self, history: History) -> int:
+        number = self._numbers.setdefault(history, len(self._histories))
+        if number == len(self._histories):
+            self._histories.append(history)
         return number
 
     def _clear_steps(self) -> None:
-        self._steps = np.empty((len(self._trace), k.STEP_FLOATS))
-        self._step_table = np.full((1 << len(self._trace).bit_length(), 2), -1, np.int64)
+        self._steps = k.Steps(
+            rows=np.empty((len(self._trace), self._scores.shape[1] - k.STEP_SHIFT)),
+            table=np.full((1 << len(self._trace).bit_length(), 2), -1, np.int64),
+            asked=np.empty(len(self._beam), np.int64),
+        )
         self._beam[:, k.STEP], self._counters[k.STEPS] = -1, 0
 
     def _bind(self, frames: HostArray) -> Callable[[], None]:
-        alphabet, language, lexicon, weights, beam, margin = self._search
-        symbols = min(_MOST_SYMBOLS, len(alphabet.symbols))
-        candidates = beam * (symbols + 1)
-        guess = language.unknown_guess
-        unknown_cost = weights.lm_weight * guess.usual_cost + weights.oov_penalty * language.has_oovs
-        costs = weights.lm_weight, weights.word_penalty, weights.oov_penalty, unknown_cost
+        alphabet, (width, columns) = self._alphabet, self._scores.shape
+        tried = min(_MOST_SYMBOLS, len(alphabet.symbols))
+        most = width * (tried + 1)  # candidates
         return bind(
             k.__name__,
             "advance",
             frames,
-            *(alphabet.blank, alphabet.opens, alphabet.letters, alphabet.ends),
-            *(lexicon.tree, lexicon.outlook, lexicon.is_closed),
-            *map(float, (*costs, weights.lm_weight * guess.byte_cost, guess.usual_bytes, margin)),
-            *(
-                self._counters,
-                self._beam,
-                self._scores,
-                self._trace,
-                self._steps,
-                self._step_table,
-                self._asked,
-            ),
-            np.empty(symbols, np.int64),
-            np.empty((candidates, k.INTEGERS), np.int64),
-            np.empty((candidates, k.FLOATS)),
-            np.empty(4 * candidates, np.int32),
-            np.empty(beam, np.int64),
+            float(self._settings.margin),
+            k.Symbols(alphabet.blank, alphabet.opens, alphabet.letters, alphabet.ends),
+            self._words.lexicon(self._settings.weights),
+            k.Hypotheses(self._beam, self._scores),
+            k.Hypotheses(np.empty((most, k.INTEGERS), np.int64), np.empty((most, columns))),
+            self._steps,
+            self._trace,
+            self._counters,
+            k.Scratch(np.empty(tried, np.int64), np.empty(4 * most, np.int32), np.empty(width, np.int64)),
         )
 
     def feed(self, frames: HostArray) -> Asking[None]:
@@ -121,12 +119,12 @@ class Beam:
         while counters[k.FRAME] < len(frames):
             advance()
             if count := counters.item(k.ASKED):
-                rows = self._beam.take(self._asked[:count], axis=0).tolist()
-                answers = yield [(self._contexts[row[k.CONTEXT]], self._open_word(row)) for row in rows]
-                stop = counters.item(k.STEPS)
-                self._steps[stop - count : stop] = [
-                    (*terms, self._number_of(after)) for terms, after in answers
+                rows = self._beam.take(self._steps.asked[:count], axis=0).tolist()
+                floats, after = yield [
+                    (self._histories[row[k.CONTEXT]], self._open_word(row)) for row in rows
                 ]
+                steps = self._steps.rows[counters.item(k.STEPS) - count :][:count]
+                steps[:, k.NEXT_CONTEXT], steps[:, 1:] = list(map(self._number_of, after)), floats
             elif counters[k.FRAME] < len(frames):
                 self._forget()
                 advance = self._bind(frames)
@@ -143,21 +141,17 @@ class Beam:
         renumbered[kept] = np.arange(len(kept))
         trace = np.empty((max(len(self._trace), 2 * (len(kept) + len(self._beam))), 2), np.int32)
         trace[: len(kept), 0], trace[: len(kept), 1] = renumbered[self._trace[kept, 0]], self._trace[kept, 1]
-        beam[:, k.TRACE], self._trace, self._counters[k.TRACED] = (
-            renumbered[beam[:, k.TRACE]],
-            trace,
-            len(kept),
-        )
+        beam[:, k.TRACE] = renumbered[beam[:, k.TRACE]]
+        self._trace, self._counters[k.TRACED] = trace, len(kept)
 
         used, beam[:, k.CONTEXT] = np.unique(beam[:, k.CONTEXT], return_inverse=True)
-        self._number_contexts([self._contexts[number] for number in used.tolist()])
+        self._number_histories([self._histories[number] for number in used.tolist()])
         self._clear_steps()
         self._shown_lengths = {-1: 0}
 
     def _listed_word(self, row: list[int]) -> str | None:
-        lexicon = self._search.lexicon
-        word = -1 if row[k.NODE] == k.NOWHERE else lexicon.tree.item(row[k.NODE], k.WORD)
-        return None if word < 0 else lexicon.words[word]
+        word = -1 if row[k.NODE] == k.NOWHERE else self._words.tree.item(row[k.NODE], k.WORD)
+        return None if word < 0 else self._words.words[word]
 
     def _open_word(self, row: list[int]) -> str:
         return self._listed_word(row) or self._spell_back(row)[0]
@@ -166,7 +160,7 @@ class Beam:
         """The open word, and the trace's entry before it."""
         spelling, entry = b"", row[k.TRACE]
         while len(spelling) < row[k.LENGTH]:
-            spelling = self._search.alphabet.spellings[self._trace.item(entry, 1)] + spelling
+            spelling = self._alphabet.spellings[self._trace.item(entry, 1)] + spelling
             entry = self._trace.item(entry, 0)
         return spelling.decode(errors="replace"), entry
 
@@ -176,9 +170,6 @@ class Beam:
             symbols.append(self._trace.item(entry, 1))
             entry = self._trace.item(entry, 0)
         return symbols[::-1]
-
-    def _words(self, symbols: list[int]) -> list[str]:
-        return self._search.alphabet.written(symbols)
 
     def partial(self) -> str:
         """The leading hypothesis, whose last word may be unfinished. Only what has changed is spelled."""
@@ -190,21 +181,21 @@ class Beam:
             lengths.popitem()
         del self._shown[lengths[entry] :]
         for entry in reversed(fresh):
-            printed = self._search.alphabet.printed[self._trace.item(entry, 1)]
+            printed = self._alphabet.printed[self._trace.item(entry, 1)]
             self._shown += printed.lstrip() if self._shown.endswith(b" ") else printed
             lengths[entry] = len(self._shown)
         return self._shown.decode(errors="replace").strip(" ")
 
     def _key_by_text(self, rows: dict[int, list[int]]) -> None:
         for row in rows.values():
-            row[k.KEY] = hash(tuple(self._words(self._symbols(row[k.TRACE]))))
+            row[k.KEY] = hash(tuple(self._alphabet.written(self._symbols(row[k.TRACE]))))
 
     def _endable(self) -> dict[int, list[int]]:
         """The rows that may end here. If a closed lexicon allows none, each loses its unfinished word."""
         rows = dict(enumerate(self._beam[: self._counters[k.SIZE]].tolist()))
-        if self._search.alphabet.has_bytes:  # different broken characters read the same
+        if self._alphabet.has_bytes:  # different broken characters read the same
             self._key_by_text(rows)
-        if not self._search.lexicon.is_closed:
+        if not self._words.is_closed:
             return rows
         if whole := {i: row for i, row in rows.items() if not row[k.LENGTH] or self._listed_word(row)}:
             return whole
@@ -213,36 +204,90 @@ class Beam:
         self._key_by_text(rows)
         return rows
 
-    def finish(self, count: int) -> Asking[Result]:
+    def finish(self, count: int) -> Asking[list[Transcript]]:
         """The `count` best transcripts. The beam stays as it is."""
-        rows, weights = self._endable(), self._search.weights
-        sums, contexts = (
-            self._scores[:, : k.LOAN].copy(),
-            {i: self._contexts[row[k.CONTEXT]] for i, row in rows.items()},
-        )
+        # 1. Each hypothesis ends its open word, and then the sentence.
+        rows, sums = self._endable(), self._scores[:, k.COST :].copy()
+        histories = {i: self._histories[row[k.CONTEXT]] for i, row in rows.items()}
         last_words = {i: self._open_word(row) for i, row in rows.items() if row[k.LENGTH]}
-        for words in last_words, dict.fromkeys(rows):
-            questions = list(dict.fromkeys((contexts[i], word) for i, word in words.items()))
-            answers = dict(zip(questions, (yield questions), strict=True))
-            for i, word in words.items():
-                terms, contexts[i] = answers[contexts[i], word]
-                sums[i] += terms[: k.LOAN]
+        for words in last_words, dict.fromkeys(rows, END):
+            questions, places = number_distinct((histories[i], word) for i, word in words.items())
+            floats, after = yield questions
+            sums[list(words)] += floats[places, 1:]
+            histories |= {i: after[place] for i, place in zip(words, places, strict=True)}
 
-        alike: dict[int, list[int]] = {}  # by their text, the likeliest first
+        # 2. Hypotheses with the same text sum their paths, and the likeliest stands for them.
+        alike: dict[int, list[int]] = {}
         for i in sorted(rows, key=lambda i: -self._scores.item(i, k.IN_EITHER)):
             alike.setdefault(rows[i][k.KEY], []).append(i)
         ac_costs = {
             each[0]: -float(np.logaddexp.reduce(self._scores[each, k.IN_EITHER])) for each in alike.values()
         }
-        others = sums @ (weights.lm_weight, weights.word_penalty, weights.oov_penalty, -1)
-        costs = {i: ac_cost + others.item(i) for i, ac_cost in ac_costs.items()}
-        spelled = {i: self._symbols(rows[i][k.TRACE]) for i in sorted(costs, key=costs.__getitem__)[:count]}
+        costs = {i: ac_cost + sums.item(i, 0) for i, ac_cost in ac_costs.items()}
+
         transcripts = []
-        for i, symbols in spelled.items():
-            lm_cost, word_count, oovs, boost = sums[i].tolist()
-            transcripts.append(
-                Transcript(
-                    self._words(symbols), costs[i], ac_costs[i], lm_cost, boost, int(word_count), int(oovs)
-                )
+        for i in sorted(costs, key=costs.__getitem__)[:count]:
+            symbols, terms = (
+                self._symbols(rows[i][k.TRACE]),
+                dict(zip(self._words.terms, sums[i, 1:].tolist(), strict=True)),
             )
-        return Result(transcripts, next(iter(spelled.values())))
+            written = self._alphabet.written(symbols)
+            transcripts.append(Transcript(written, costs[i], ac_costs[i], terms.pop(BOOST), terms, symbols))
+        return transcripts
+
+
+def answered(asking: Asking[T], settings: BeamSettings) -> T:
+    """Run one utterance's search alone."""
+    try:
+        questions = next(asking)
+        while True:
+            questions = asking.send(settings.words.answer(questions, settings.weights))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+@final
+class _Lane:
+    def __init__(self, beam: Beam, utterance: Posteriors, count: int) -> None:
+        def search() -> Asking[list[Transcript]]:
+            yield from beam.feed(utterance.scores)
+            return (yield from beam.finish(count))
+
+        self.utterance, self._asking = utterance, search()
+        self.transcripts: list[Transcript] = []
+        self.questions = next(self._asking)  # there are always some rounds, at the end if not before
+
+    def go_on(self, answers: Answers) -> None:
+        try:
+            self.questions = self._asking.send(answers)
+        except StopIteration as stop:
+            self.transcripts, self.questions = stop.value, []
+
+
+def search_all(
+    settings: BeamSettings, utterances: Iterable[Posteriors], count: int, contexts: Iterable[Context] = ()
+) -> Iterator[tuple[Posteriors, list[Transcript]]]:
+    """The `count` best transcripts of each utterance, in order. Each has a context, or none has."""
+    utterances, contexts = iter(utterances), iter(contexts)
+    queue, running, held = deque[_Lane](), list[_Lane](), 0
+    while True:
+        while len(running) < _LANES and len(queue) < _WAITING * _LANES and held < _HELD_SCORES:
+            if (utterance := next(utterances, None)) is None:
+                break
+            running.append(_Lane(Beam(settings, next(contexts, None)), utterance, count))
+            queue.append(running[-1])
+            held += utterance.scores.size
+        if not queue:
+            return
+        questions, start = [question for lane in running for question in lane.questions], 0
+        floats, after = settings.words.answer(questions, settings.weights)
+        for lane in running:
+            stop = start + len(lane.questions)
+            lane.go_on((floats[start:stop], after[start:stop]))
+            start = stop
+        running = [lane for lane in running if not lane.transcripts]
+        while queue and queue[0].transcripts:
+            lane = queue.popleft()
+            held -= lane.utterance.scores.size
+            yield lane.utterance, lane.transcripts

@@ -1,11 +1,13 @@
-"""CTC's likeliest path through a known transcript, without filling the table of all frames and states.
+"""CTC's likeliest path through a known transcript, and the times of its words.
 
+The table of all frames and states is never filled.
 State 2k + 1 is label k, and the even states are the blanks around the labels. A narrow search first finds
 some path. The exact search then drops each state that would stay behind that path even if it had the best
 symbol of every later frame. So it never drops the best path, and the better the transcript matches, the
 fewer states it keeps.
 """
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, final
 
@@ -13,6 +15,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
+from nnlm.formats.ctm import CtmWord
 from nnlm.formats.problems import BadUtterance
 from nnlm.search.ctc import kernels
 
@@ -56,6 +59,49 @@ def forced_path(log_probs: HostArray, labels: HostArray, blank: int = 0) -> Host
         raise BadUtterance("has NaN among the model's outputs")
     states = _Trellis(log_probs, labels, blank).best_states()
     return np.where(states % 2, states // 2, -1)
+
+
+def _word_ranges(symbols: Sequence[str], spell: Callable[[Iterable[str]], list[str]]) -> Iterator[slice]:
+    """Each word's symbols, without those that only separate words."""
+    start = stop = 0
+    for index, symbol in enumerate(symbols):
+        if not spell([symbol]):
+            continue
+        if start == stop:
+            start = index
+        elif len(spell(symbols[stop - 1 : index + 1])) > len(spell(symbols[stop - 1 : stop])):
+            yield slice(start, stop)
+            start = index
+        stop = index + 1
+    if stop > start:
+        yield slice(start, stop)
+
+
+def timed_words(
+    log_probs: HostArray,
+    labels: HostArray,
+    symbols: Sequence[str],
+    spell: Callable[[Iterable[str]], list[str]],
+    frame_seconds: float,
+    blank: int = 0,
+) -> list[CtmWord]:
+    """`symbols` names each of the labels, and `spell` makes words of symbols.
+
+    A word lasts from its first symbol's first frame to its last one's last. Its confidence is the mean of its
+    symbols' highest posteriors.
+    """
+    path = forced_path(log_probs, labels, blank)
+    frames = np.flatnonzero(path >= 0)
+    owners = path[frames]
+    bounds = np.searchsorted(owners, np.arange(len(labels) + 1))  # each label's part of `frames`
+    peaks = np.zeros(len(labels))
+    np.maximum.at(peaks, owners, np.exp(log_probs[frames, labels[owners]]))
+    words = []
+    for own in _word_ranges(symbols, spell):
+        start, stop = int(frames[bounds[own.start]]), int(frames[bounds[own.stop] - 1]) + 1
+        word, confidence = "".join(spell(symbols[own])), min(1.0, float(peaks[own].mean()))
+        words.append(CtmWord(word, start * frame_seconds, (stop - start) * frame_seconds, confidence))
+    return words
 
 
 @final

@@ -1,9 +1,11 @@
-"""The compiled loops of the search. The compiler imports this file alone, so helpers are inner functions."""
+"""The compiled loops of the beam search and of forced alignment. They know no language model."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
+
+from nnlm.compiler.library import helper
 
 Array: TypeAlias = NDArray[Any]
 
@@ -19,18 +21,59 @@ LAST = 2  # its last symbol
 NODE = 3  # where the open word is in the lexicon
 LENGTH = 4  # of the open word, in bytes
 CONTEXT = 5  # the caller's number for what the models remember of the whole words
-STEP = 6  # the row of `steps` for the open word in that context; -1 until it is needed
+STEP = 6  # the row of steps for the open word in that context; -1 until it is needed
 TRACE = 7  # its last entry in the trace, where a row is (the entry before, a symbol)
 UNTRACED = 8  # of a candidate: whether LAST is not in the trace yet
-# Its floats. Four are sums over its whole words, and LOAN is the last one's. A step has the same five.
-LM_COST, WORDS, OOVS, BOOST, LOAN = range(5)
-IN_BLANK, IN_SYMBOL, IN_EITHER = 5, 6, 7  # log-probabilities of its paths, by whether they end in a blank
-TOTAL = 8  # its weighted score, with a guess for the open word
-LARGEST = 9  # of a candidate: the largest term of its sums, whose trace it keeps
-INTEGERS, FLOATS = 9, 10
-NEXT_CONTEXT, STEP_FLOATS = 5, 6  # a step's last column, and its width
+INTEGERS = 9
+# Its floats:
+IN_BLANK, IN_SYMBOL, IN_EITHER = 0, 1, 2  # log-probabilities of its paths, by whether they end in a blank
+TOTAL = 3  # its score, with a guess for the open word
+LARGEST = 4  # of a candidate: the largest term of its sums, whose trace it keeps
+PROVISIONAL = 5  # the boost of a hotword that has begun, which only the last word's step gives
+COST = 6  # the weighted cost of its whole words. Any further columns are sums too: one for each term
+# A step ends a word. It has the next context, and then the floats from PROVISIONAL on.
+NEXT_CONTEXT, STEP_SHIFT = 0, PROVISIONAL - 1
 
 FRAME, SIZE, TRACED, STEPS, ASKED = range(5)  # the counters
+
+
+class Symbols(NamedTuple):
+    blank: int
+    opens: Array  # [symbols]: whether it starts a new word
+    letters: Array  # symbol s spells letters[ends[s]:ends[s + 1]]
+    ends: Array
+
+
+class Lexicon(NamedTuple):
+    """The words that the search expects, and what it guesses a word will cost before the word ends."""
+
+    tree: Array
+    outlook: Array
+    is_closed: int  # whether only the tree's words may be spelled
+    unigram_weight: float
+    word_penalty: float
+    unknown_cost: float  # of a word outside the tree, weighted
+    byte_cost: float  # and of each of its bytes beyond the usual
+    usual_bytes: float
+
+
+class Hypotheses(NamedTuple):
+    integers: Array  # [hypotheses, INTEGERS]
+    floats: Array
+
+
+class Steps(NamedTuple):
+    """The caller's answers so far, each for a word in a context."""
+
+    rows: Array  # as many as the trace has
+    table: Array  # a hash table of (key, row), whose size is a power of two
+    asked: Array  # [beam]: a hypothesis for each of the newest rows, which the caller must fill in
+
+
+class Scratch(NamedTuple):
+    tried: Array  # a frame's best symbols, the best first
+    table: Array  # a hash table of the candidates
+    order: Array  # [beam]: the best candidates
 
 
 def build_tree(text: Array, ends: Array, values: Array, tree: Array, outlook: Array, used: Array) -> None:
@@ -54,208 +97,257 @@ def build_tree(text: Array, ends: Array, values: Array, tree: Array, outlook: Ar
 
 def advance(
     scores: Array,  # [frames, symbols] of log-probabilities
-    blank: int,
-    opens: Array,  # [symbols]: whether it starts a new word
-    letters: Array,  # symbol s spells letters[ends[s]:ends[s + 1]]
-    ends: Array,
-    tree: Array,
-    outlook: Array,
-    is_closed: int,  # whether only the tree's words may be spelled
-    lm_weight: float,
-    word_penalty: float,
-    oov_penalty: float,
-    unknown_cost: float,  # of a word outside the tree, weighted
-    byte_cost: float,  # and of each of its bytes beyond the usual
-    usual_bytes: float,
     margin: float,
-    counters: Array,
-    beam: Array,  # [beam, INTEGERS], the best first
-    beam_scores: Array,  # [beam, FLOATS]
+    symbols: Symbols,
+    lexicon: Lexicon,
+    beam: Hypotheses,  # the best first
+    candidates: Hypotheses,  # room for the next frame's
+    steps: Steps,
     trace: Array,
-    steps: Array,  # as many rows as the trace
-    step_table: Array,  # a hash table of (key, row of steps), whose size is a power of two
-    asked: Array,  # [beam]
-    tried: Array,  # room for a frame's best symbols
-    new: Array,  # room for the candidates, and their scores
-    new_scores: Array,
-    table: Array,  # room for a hash table of them
-    order: Array,  # [beam]
+    counters: Array,
+    scratch: Scratch,
 ) -> None:
-    """Go on until the frames end, room runs out, or the newest steps must be filled in.
+    """Go on until the frames end, room runs out, or new steps must be filled in."""
+    counters[ASKED], width = 0, len(beam.integers)
+    while counters[FRAME] < len(scores) and max(counters[TRACED], counters[STEPS]) + width <= len(trace):
+        frame, size = scores[counters[FRAME]], counters[SIZE]
 
-    `asked` then has a hypothesis for each of those steps.
-    """
-
-    def log_add(a: float, b: float) -> float:
-        high, low = max(a, b), min(a, b)
-        return high if low <= high - 36 else high + math.log1p(math.exp(low - high))
-
-    def hashed(key: int, value: int) -> int:
-        mixed = (key ^ (value + 1)) * 0x2545F4914F6CDD1D
-        return mixed ^ ((mixed >> 32) & 0xFFFFFFFF)
-
-    def node_after(i: int, symbol: int) -> Any:
-        node = beam[i, NODE]
-        if opens[symbol]:
-            if is_closed and node != ROOT and tree[node, WORD] < 0:
-                return FORBIDDEN
-            node = ROOT
-        for at in range(ends[symbol], ends[symbol + 1]):
-            if node != NOWHERE:
-                node = tree[node, CHILD]
-                while node != NOWHERE and tree[node, BYTE] != letters[at]:
-                    node = tree[node, SIBLING]
-        return FORBIDDEN if is_closed and node == NOWHERE else node
-
-    def place_of(key: int, last: int, length: int, mask: int) -> int:
-        place = hashed(key, last) & mask
-        while table[place] >= 0:
-            held = table[place]
-            if new[held, KEY] == key and new[held, LAST] == last and new[held, LENGTH] == length:
-                break
-            place = (place + 1) & mask
-        return place
-
-    counters[ASKED] = 0
-    while counters[FRAME] < len(scores) and max(counters[TRACED], counters[STEPS]) + len(beam) <= len(trace):
-        frame, size = counters[FRAME], counters[SIZE]
-
-        # 1. Choose the symbols to try: those within the margin of the best that the leader may take.
-        reach = scores[frame, blank]
-        for symbol in range(scores.shape[1]):
-            if scores[frame, symbol] > reach and (
-                symbol == beam[0, LAST] or node_after(0, symbol) != FORBIDDEN
-            ):
-                reach = scores[frame, symbol]
-        floor, symbols = beam_scores[0, TOTAL] + reach - margin, 0
-        for symbol in range(scores.shape[1]):
-            if symbol != blank and scores[frame, symbol] >= reach - margin:
-                at = symbols
-                symbols = min(symbols + 1, len(tried))
-                while at > 0 and scores[frame, tried[at - 1]] < scores[frame, symbol]:
-                    if at < symbols:
-                        tried[at] = tried[at - 1]
-                    at -= 1
-                if at < symbols:
-                    tried[at] = symbol
+        # 1. Choose the symbols to try. No hypothesis may take one that would leave it below the floor.
+        least = _best_allowed(frame, symbols, lexicon, beam) - margin
+        tried = scratch.tried[: _choose_symbols(frame, symbols.blank, least, scratch.tried)]
+        floor = beam.floats[0, TOTAL] + least
 
         # 2. Stop to ask about the words that may end here, unless their steps are known.
-        for rank in range(symbols):
-            if opens[tried[rank]]:
-                for i in range(size):
-                    if beam_scores[i, TOTAL] + scores[frame, tried[rank]] < floor:
-                        break
-                    may_end = not is_closed or tree[beam[i, NODE], WORD] >= 0
-                    if beam[i, LENGTH] and beam[i, STEP] < 0 and may_end:
-                        key = hashed(hashed(0, beam[i, CONTEXT]), beam[i, WORD_KEY])
-                        place = key & (len(step_table) - 1)
-                        while step_table[place, 1] >= 0 and step_table[place, 0] != key:
-                            place = (place + 1) & (len(step_table) - 1)
-                        if step_table[place, 1] < 0:
-                            step_table[place, 0], step_table[place, 1] = key, counters[STEPS]
-                            asked[counters[ASKED]] = i
-                            counters[STEPS] += 1
-                            counters[ASKED] += 1
-                        beam[i, STEP] = step_table[place, 1]
+        for symbol in tried:
+            if symbols.opens[symbol]:
+                _find_steps(floor - frame[symbol], lexicon, beam, steps, counters)
                 break
         if counters[ASKED]:
             return
 
-        # 3. Each hypothesis stays as it is, by a blank or by its last symbol again.
-        mask = 1
-        while mask < 2 * size * (symbols + 1):
-            mask = 2 * mask + 1
-        for place in range(mask + 1):
-            table[place] = -1
-        for i in range(size):
-            table[place_of(beam[i, KEY], beam[i, LAST], beam[i, LENGTH], mask)] = i
-            for field in range(INTEGERS):
-                new[i, field] = beam[i, field]
-            for field in range(FLOATS):
-                new_scores[i, field] = beam_scores[i, field]
-            new_scores[i, IN_BLANK] = beam_scores[i, IN_EITHER] + scores[frame, blank]
-            new_scores[i, IN_SYMBOL] += scores[frame, beam[i, LAST]]
-            new_scores[i, LARGEST] = max(new_scores[i, IN_BLANK], new_scores[i, IN_SYMBOL])
-
-        # 4. Or it gains a symbol. Paths with the same text and last symbol are summed.
+        # 3. Each hypothesis stays as it is, or gains a symbol.
+        slots = 2
+        while slots <= 2 * size * (len(tried) + 1):
+            slots *= 2
+        table = scratch.table[:slots]
+        _stay(frame, symbols.blank, beam, size, candidates, table)
         count = size
         for i in range(size):
-            for rank in range(symbols):
-                symbol = tried[rank]
-                if beam_scores[i, TOTAL] + scores[frame, symbol] < floor:
+            for symbol in tried:
+                if beam.floats[i, TOTAL] + frame[symbol] < floor:
                     break
-                term = (
-                    scores[frame, symbol] + beam_scores[i, IN_BLANK if symbol == beam[i, LAST] else IN_EITHER]
-                )
-                node = node_after(i, symbol)
-                if node == FORBIDDEN or term == -math.inf:
-                    continue
-                key, word_key, length = beam[i, KEY], beam[i, WORD_KEY], beam[i, LENGTH]
-                closes = opens[symbol] != 0 and length > 0
-                if closes:
-                    word_key, length = 0, 0
-                if length == 0 and ends[symbol + 1] > ends[symbol]:
-                    key = hashed(
-                        key, 256
-                    )  # at a word's start, so that a last boundary leaves the text's key alone
-                for at in range(ends[symbol], ends[symbol + 1]):
-                    key, word_key, length = (
-                        hashed(key, letters[at]),
-                        hashed(word_key, letters[at]),
-                        length + 1,
-                    )
-                place = place_of(key, symbol, length, mask)
-                j = table[place]
-                if j < 0:
-                    j = table[place] = count
-                    count += 1
-                    new[j, KEY], new[j, WORD_KEY], new[j, LENGTH] = key, word_key, length
-                    new[j, LAST], new[j, NODE], new[j, STEP] = symbol, node, -1
-                    new[j, CONTEXT] = int(steps[beam[i, STEP], NEXT_CONTEXT]) if closes else beam[i, CONTEXT]
-                    for field in range(LOAN):
-                        new_scores[j, field] = beam_scores[i, field] + (
-                            steps[beam[i, STEP], field] if closes else 0
-                        )
-                    new_scores[j, LOAN] = steps[beam[i, STEP], LOAN] if closes else beam_scores[i, LOAN]
-                    new_scores[j, IN_BLANK] = new_scores[j, IN_SYMBOL] = new_scores[j, LARGEST] = -math.inf
-                new_scores[j, IN_SYMBOL] = log_add(new_scores[j, IN_SYMBOL], term)
-                if term > new_scores[j, LARGEST]:
-                    new_scores[j, LARGEST], new[j, TRACE], new[j, UNTRACED] = term, beam[i, TRACE], 1
+                count = _gain(frame, symbol, symbols, lexicon, beam, i, steps, candidates, count, table)
 
-        # 5. Rank the candidates, and keep the best.
-        best = -math.inf
-        for j in range(count):
-            cost = lm_weight * new_scores[j, LM_COST] - new_scores[j, BOOST] - new_scores[j, LOAN]
-            cost += word_penalty * new_scores[j, WORDS] + oov_penalty * new_scores[j, OOVS]
-            node = new[j, NODE]
-            if node == NOWHERE:
-                cost += word_penalty + unknown_cost + byte_cost * max(0.0, new[j, LENGTH] - usual_bytes)
-            elif node != ROOT:
-                cost += word_penalty + lm_weight * outlook[node, UNIGRAM] - outlook[node, PROMISE]
-            new_scores[j, IN_EITHER] = log_add(new_scores[j, IN_BLANK], new_scores[j, IN_SYMBOL])
-            new_scores[j, TOTAL] = new_scores[j, IN_EITHER] - cost
-            best = max(best, new_scores[j, TOTAL])
-        size = 0
-        for j in range(count):
-            if new_scores[j, TOTAL] >= best - margin:
-                at = size
-                size = min(size + 1, len(beam))
-                while at > 0 and new_scores[order[at - 1], TOTAL] < new_scores[j, TOTAL]:
-                    if at < size:
-                        order[at] = order[at - 1]
-                    at -= 1
-                if at < size:
-                    order[at] = j
-        for i in range(size):
-            for field in range(INTEGERS):
-                beam[i, field] = new[order[i], field]
-            for field in range(FLOATS):
-                beam_scores[i, field] = new_scores[order[i], field]
-            if beam[i, UNTRACED]:
-                trace[counters[TRACED], 0], trace[counters[TRACED], 1] = beam[i, TRACE], beam[i, LAST]
-                beam[i, TRACE], beam[i, UNTRACED] = counters[TRACED], 0
-                counters[TRACED] += 1
-        counters[FRAME], counters[SIZE] = frame + 1, size
+        # 4. The best candidates become the beam.
+        best = _total_scores(candidates, count, lexicon)
+        size = _choose_candidates(candidates.floats, count, best - margin, scratch.order)
+        _keep(candidates, scratch.order[:size], beam, trace, counters)
+        counters[FRAME], counters[SIZE] = counters[FRAME] + 1, size
+
+
+@helper
+def _log_add(a: float, b: float) -> float:
+    high, low = max(a, b), min(a, b)
+    return high if low <= high - 36 else high + math.log1p(math.exp(low - high))
+
+
+@helper
+def _hashed(key: int, value: int) -> int:
+    mixed = (key ^ (value + 1)) * 0x2545F4914F6CDD1D
+    return mixed ^ ((mixed >> 32) & 0xFFFFFFFF)
+
+
+@helper
+def _node_after(node: int, symbol: int, symbols: Symbols, lexicon: Lexicon) -> int:
+    tree = lexicon.tree
+    if symbols.opens[symbol]:
+        if lexicon.is_closed and node != ROOT and tree[node, WORD] < 0:
+            return FORBIDDEN
+        node = ROOT
+    for at in range(symbols.ends[symbol], symbols.ends[symbol + 1]):
+        if node != NOWHERE:
+            node = tree[node, CHILD]
+            while node != NOWHERE and tree[node, BYTE] != symbols.letters[at]:
+                node = tree[node, SIBLING]
+    return FORBIDDEN if lexicon.is_closed and node == NOWHERE else node
+
+
+@helper
+def _best_allowed(frame: Array, symbols: Symbols, lexicon: Lexicon, beam: Hypotheses) -> Any:
+    """The score of the best symbol that the leading hypothesis may take."""
+    best, last, node = frame[symbols.blank], beam.integers[0, LAST], beam.integers[0, NODE]
+    for symbol in range(len(frame)):
+        if frame[symbol] > best and (
+            symbol == last or _node_after(node, symbol, symbols, lexicon) != FORBIDDEN
+        ):
+            best = frame[symbol]
+    return best
+
+
+@helper
+def _insert(ranked: Array, count: int, item: int, scores: Array) -> int:
+    """Put an item among the `count` that are sorted by falling score, and drop one if there is no room."""
+    at, count = count, min(count + 1, len(ranked))
+    while at > 0 and scores[ranked[at - 1]] < scores[item]:
+        if at < count:
+            ranked[at] = ranked[at - 1]
+        at -= 1
+    if at < count:
+        ranked[at] = item
+    return count
+
+
+@helper
+def _choose_symbols(frame: Array, blank: int, least: float, tried: Array) -> int:
+    count = 0
+    for symbol in range(len(frame)):
+        if symbol != blank and frame[symbol] >= least:
+            count = _insert(tried, count, symbol, frame)
+    return count
+
+
+@helper
+def _find_steps(least: float, lexicon: Lexicon, beam: Hypotheses, steps: Steps, counters: Array) -> None:
+    """Give a step to the open word of each hypothesis whose total is at least `least`."""
+    rows, table = beam.integers, steps.table
+    for i in range(counters[SIZE]):
+        if beam.floats[i, TOTAL] < least:
+            break
+        may_end = not lexicon.is_closed or lexicon.tree[rows[i, NODE], WORD] >= 0
+        if rows[i, LENGTH] and rows[i, STEP] < 0 and may_end:
+            key = _hashed(_hashed(0, rows[i, CONTEXT]), rows[i, WORD_KEY])
+            slot = key & (len(table) - 1)
+            while table[slot, 1] >= 0 and table[slot, 0] != key:
+                slot = (slot + 1) & (len(table) - 1)
+            if table[slot, 1] < 0:
+                table[slot, 0], table[slot, 1], steps.asked[counters[ASKED]] = key, counters[STEPS], i
+                counters[STEPS] += 1
+                counters[ASKED] += 1
+            rows[i, STEP] = table[slot, 1]
+
+
+@helper
+def _slot_of(key: int, last: int, length: int, candidates: Array, table: Array) -> int:
+    """Where the table has the candidate with this text and last symbol, or else a free place for it."""
+    slot = _hashed(key, last) & (len(table) - 1)
+    while table[slot] >= 0:
+        j = table[slot]
+        if candidates[j, KEY] == key and candidates[j, LAST] == last and candidates[j, LENGTH] == length:
+            break
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
+
+
+@helper
+def _copy(source: Hypotheses, i: int, target: Hypotheses, j: int) -> None:
+    for column in range(INTEGERS):
+        target.integers[j, column] = source.integers[i, column]
+    for column in range(source.floats.shape[1]):
+        target.floats[j, column] = source.floats[i, column]
+
+
+@helper
+def _stay(
+    frame: Array, blank: int, beam: Hypotheses, size: int, candidates: Hypotheses, table: Array
+) -> None:
+    """The first candidates are the hypotheses themselves, after a blank or their last symbol again."""
+    rows, floats = candidates
+    for slot in range(len(table)):
+        table[slot] = -1
+    for i in range(size):
+        _copy(beam, i, candidates, i)
+        table[_slot_of(rows[i, KEY], rows[i, LAST], rows[i, LENGTH], rows, table)] = i
+        floats[i, IN_BLANK] = floats[i, IN_EITHER] + frame[blank]
+        floats[i, IN_SYMBOL] += frame[rows[i, LAST]]
+        floats[i, LARGEST] = max(floats[i, IN_BLANK], floats[i, IN_SYMBOL])
+
+
+@helper
+def _gain(
+    frame: Array,
+    symbol: int,
+    symbols: Symbols,
+    lexicon: Lexicon,
+    beam: Hypotheses,
+    i: int,
+    steps: Steps,
+    candidates: Hypotheses,
+    count: int,
+    table: Array,
+) -> int:
+    """Add a symbol to hypothesis i, and return the new number of candidates. Paths that agree are summed."""
+    old, (rows, floats) = beam.integers, candidates
+    score = frame[symbol] + beam.floats[i, IN_BLANK if symbol == old[i, LAST] else IN_EITHER]
+    node = _node_after(old[i, NODE], symbol, symbols, lexicon)
+    if node == FORBIDDEN or score == -math.inf:
+        return count
+
+    key, word_key, length = old[i, KEY], old[i, WORD_KEY], old[i, LENGTH]
+    ends_word = symbols.opens[symbol] != 0 and length > 0
+    if ends_word:
+        word_key, length = 0, 0
+    for at in range(symbols.ends[symbol], symbols.ends[symbol + 1]):
+        if length == 0:  # the space counts only now, so that a last boundary leaves the text's key alone
+            key = _hashed(key, 256)
+        key, word_key = _hashed(key, symbols.letters[at]), _hashed(word_key, symbols.letters[at])
+        length += 1
+
+    slot = _slot_of(key, symbol, length, rows, table)
+    j = table[slot]
+    if j < 0:
+        j = table[slot] = count
+        count += 1
+        _copy(beam, i, candidates, j)
+        rows[j, KEY], rows[j, WORD_KEY], rows[j, LENGTH] = key, word_key, length
+        rows[j, LAST], rows[j, NODE], rows[j, STEP] = symbol, node, -1
+        floats[j, IN_BLANK] = floats[j, IN_SYMBOL] = floats[j, LARGEST] = -math.inf
+        if ends_word:
+            rows[j, CONTEXT], floats[j, PROVISIONAL] = int(steps.rows[old[i, STEP], NEXT_CONTEXT]), 0.0
+            for column in range(PROVISIONAL, floats.shape[1]):
+                floats[j, column] += steps.rows[old[i, STEP], column - STEP_SHIFT]
+    floats[j, IN_SYMBOL] = _log_add(floats[j, IN_SYMBOL], score)
+    if score > floats[j, LARGEST]:
+        floats[j, LARGEST], rows[j, TRACE], rows[j, UNTRACED] = score, old[i, TRACE], 1
+    return count
+
+
+@helper
+def _total_scores(candidates: Hypotheses, count: int, lexicon: Lexicon) -> float:
+    """Fill in the candidates' totals, and return the best."""
+    rows, floats = candidates
+    best = -math.inf
+    for j in range(count):
+        cost, node = floats[j, COST] - floats[j, PROVISIONAL], rows[j, NODE]
+        if node == NOWHERE:
+            cost += lexicon.word_penalty + lexicon.unknown_cost
+            cost += lexicon.byte_cost * max(0.0, rows[j, LENGTH] - lexicon.usual_bytes)
+        elif node != ROOT:
+            cost += lexicon.word_penalty + lexicon.unigram_weight * lexicon.outlook[node, UNIGRAM]
+            cost -= lexicon.outlook[node, PROMISE]
+        floats[j, IN_EITHER] = _log_add(floats[j, IN_BLANK], floats[j, IN_SYMBOL])
+        floats[j, TOTAL] = floats[j, IN_EITHER] - cost
+        best = max(best, floats[j, TOTAL])
+    return best
+
+
+@helper
+def _choose_candidates(floats: Array, count: int, least: float, order: Array) -> int:
+    size, totals = 0, floats[:, TOTAL]
+    for j in range(count):
+        if totals[j] >= least:
+            size = _insert(order, size, j, totals)
+    return size
+
+
+@helper
+def _keep(candidates: Hypotheses, chosen: Array, beam: Hypotheses, trace: Array, counters: Array) -> None:
+    rows = beam.integers
+    for i in range(len(chosen)):
+        _copy(candidates, chosen[i], beam, i)
+        if rows[i, UNTRACED]:
+            trace[counters[TRACED], 0], trace[counters[TRACED], 1] = rows[i, TRACE], rows[i, LAST]
+            rows[i, TRACE], rows[i, UNTRACED] = counters[TRACED], 0
+            counters[TRACED] += 1
 
 
 def viterbi(frames: Array, columns: Array, skips: Array, rows: Array) -> None:

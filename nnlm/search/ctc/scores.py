@@ -1,11 +1,19 @@
-"""Checking another recognizer's scores, and making log-probabilities of them."""
+"""What is decoded: each utterance's log-probabilities, checked, from a model or from files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlm.backend.device import HostArray
-from nnlm.errors import InputError
-from nnlm.formats.problems import BadUtterance
+from nnlm.data.speech.score_files import read_scores
+from nnlm.errors import InputError, option
+from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.text import split_words
+from nnlm.runtime.sweep import Prediction
 from nnlm.search.ctc.alphabet import Alphabet
 
 _NEVER = -1e4  # in place of the log of zero, so that some path is always left
@@ -18,9 +26,9 @@ def _check_width(scores: HostArray, alphabet: Alphabet, where: str) -> None:
     # k2's lists end in #0, #1..., and Hugging Face's in <s> and </s>, which the output need not have.
     if width == listed or (alphabet.blank < width < listed and not any(alphabet.printed[width:])):
         return
-    mend = "transpose them" if len(scores) == listed else "list each column's symbol, the blank too"
+    fix = "transpose them" if len(scores) == listed else "list each column's symbol, the blank too"
     raise InputError(
-        f"{where} has {width:,} scores a frame, but {alphabet.source} has {listed:,} symbols; {mend}"
+        f"{where} has {width:,} scores a frame, but {alphabet.source} has {listed:,} symbols; {fix}"
     )
 
 
@@ -72,13 +80,58 @@ def log_posteriors(
         if probabilities:
             if not _are_probabilities(scores):
                 raise InputError(
-                    f"{where} does not hold probabilities that sum to 1; for logs, leave out --probabilities"
+                    f"{where} does not hold probabilities that sum to 1; "
+                    f"for logs, leave out {option('probabilities')}"
                 )
             scores = np.log(scores)
         elif _are_probabilities(scores):
-            raise InputError(f"{where} holds probabilities, not their logs; give --probabilities")
+            raise InputError(
+                f"{where} holds probabilities, not their logs; give {option('probabilities', True)}"
+            )
         elif scores.min() >= 0 and _are_probabilities(np.exp(-scores)):
             raise InputError(f"{where} holds costs, not log-probabilities; negate them")
         scores -= scores.max(axis=1, keepdims=True)
     scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
     return np.asarray(np.maximum(scores, _NEVER))
+
+
+class Posteriors(NamedTuple):
+    key: str
+    scores: HostArray  # [frames, symbols] of finite log-probabilities, in float32
+
+
+def _checked_key(key: str) -> str:
+    if split_words(key) != [key]:
+        raise InputError(
+            f"the key {key!r} is empty or has a space, which a line of words cannot hold; rename it"
+        )
+    return key
+
+
+def from_model(
+    pieces: Iterable[Prediction], output: str, keys: Sequence[str] | None, alphabet: Alphabet
+) -> Iterator[Posteriors]:
+    for sequence, parts in groupby(pieces, lambda piece: piece.sequence):
+        key = _checked_key(keys[sequence] if keys else str(sequence))
+        scores = np.concatenate([part.outputs[output] for part in parts])
+        yield Posteriors(key, log_posteriors(scores, alphabet, f"the model's output for '{key}'"))
+
+
+def from_files(
+    paths: Sequence[Path], alphabet: Alphabet, probabilities: bool, skip_bad: bool, allow_pipes: bool
+) -> Iterator[Posteriors]:
+    """After a bad utterance the rest are only checked, unless it may be skipped."""
+    problems, seen, kept = Problems(skip_bad, ", ".join(map(str, paths))), set(), 0
+    for key, where, matrix in read_scores(paths, problems, allow_pipes):
+        try:
+            if key in seen:
+                raise BadUtterance("an earlier utterance has this key")
+            seen.add(_checked_key(key))
+            scores = log_posteriors(matrix, alphabet, f"'{key}' in {where}", probabilities)
+        except BadUtterance as error:
+            problems.add(key, where, str(error).removeprefix(f"'{key}' in {where}: "))
+        else:
+            kept += 1
+            if not problems.fatal:
+                yield Posteriors(key, scores)
+    problems.finish(kept)

@@ -4,13 +4,11 @@ Paths are added best first, by the first pass's costs, so a bound on the work dr
 """
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import NamedTuple
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.errors import InputError
 from nnlm.formats.lattice import FINAL, NO_WORD, Arcs, Lattice
 from nnlm.search.lattice.paths import best_path, first_arcs, run_kernel, state_count
 
@@ -20,18 +18,13 @@ _ARCS_A_HISTORY = 100  # one history has an arc for each next word and each way 
 _FIRST_ROOM = 1 << 16
 
 
-@final
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     """Histories with the same last `merge` words are merged. With None, only if there are too many."""
 
+    histories: int  # for each word of the first pass's best path
     merge: int | None = None
-    histories: int = 30  # for each word of the first pass's best path
     beam: float = math.inf
-
-    def __post_init__(self) -> None:
-        if (self.merge is not None and self.merge < 1) or self.histories < 1 or not self.beam >= 0:
-            raise InputError(f"{self}: give a merge and histories of 1 or more, and a beam of 0 or more")
+    least_merge: int = 0  # for when there are too many
 
 
 class Expansion(NamedTuple):
@@ -44,9 +37,7 @@ class Expansion(NamedTuple):
     bounded: bool  # whether the bound on the work left paths out
 
 
-def expand(
-    lattice: Lattice, cost: HostArray, spoken: HostArray, limits: Limits, least_merge: int
-) -> Expansion:
+def expand(lattice: Lattice, cost: HostArray, spoken: HostArray, limits: Limits) -> Expansion:
     """`cost` is the first pass's for each arc, and `spoken` says which labels are to be scored."""
     arcs = lattice.arcs
     if not len(cost):
@@ -59,7 +50,7 @@ def expand(
     )
     most_histories = limits.histories * max(_FEWEST_WORDS, int(np.count_nonzero(word[path])))
 
-    for merge in [limits.merge] if limits.merge else [0, max(DEFAULT_MERGE, least_merge)]:
+    for merge in [limits.merge] if limits.merge else [0, max(DEFAULT_MERGE, limits.least_merge)]:
         states, found, histories, bounded = _search(
             arcs, order, word, regret, merge, limits.beam, most_histories
         )

@@ -1,214 +1,274 @@
-"""Rescoring sets of lattices, and the word error rates that result."""
+"""Rescoring a set of lattices: expand each, give its arcs their costs, and find its best path."""
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.errors import InputError
-from nnlm.files import scratch_folder
+from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_lattices import LatticeWriter
-from nnlm.formats.lattice import Lattice
+from nnlm.formats.lattice import Arcs, Lattice
 from nnlm.formats.lattice_files import read_lattices
-from nnlm.formats.nbest import find_references, read_sentences
-from nnlm.formats.text import END, START, split_words
-from nnlm.lm.ngram import Ngram
-from nnlm.metrics.errors import ErrorRules, edit_errors
+from nnlm.formats.nbest import find_recordings
+from nnlm.formats.text import END, START
+from nnlm.lm.base import Tree
+from nnlm.metrics.errors import ErrorRules
 from nnlm.progress import ProgressBar
-from nnlm.runtime.runtime import Runtime
 from nnlm.search.lattice.expansion import Expansion, Limits, expand
 from nnlm.search.lattice.paths import best_path, oracle_errors, ordered
-from nnlm.search.lattice.scoring import LatticeScorer, ScoredArcs, in_groups
-from nnlm.search.lattice.tuning import TuningSet, untuned
-from nnlm.search.nbest import check_references, error_figures
-from nnlm.search.weights import Weights
+from nnlm.search.spool import Spool
+from nnlm.search.tally import Outcome, References, Search
+from nnlm.search.terms import (
+    ACOUSTIC,
+    FIRST_PASS,
+    OOVS,
+    SPELLING_COST,
+    WORDS,
+    Context,
+    Costs,
+    Language,
+    Weights,
+    search_in_context,
+    total_cost,
+)
 
 log = logging.getLogger(__name__)
 
 KALDI_ACOUSTIC_SCALE = 0.1  # the default of Kaldi's decoders
-_CHECKED_REFERENCES = 1000
+_MODELS_WEIGHT = 0.5
+_ARCS_AT_ONCE, _LATTICES_AT_ONCE = 300_000, 64
+
+
+class _Expanded(NamedTuple):
+    """A lattice that is ready to be scored, and what its first pass gave."""
+
+    expansion: Expansion
+    before: str
+    oracle_errors: int | None
+    history_costs: Costs = {}  # of each history's last word, once they are scored
 
 
 @final
-class LatticeSet:
-    """A set's lattices, and what is kept of each once it has been read: its best words, and its errors."""
-
-    def __init__(
-        self, path: Path, words: Mapping[int, str] | None, reference_file: Path | None, rules: ErrorRules
-    ) -> None:
-        self.path, self._words, self._rules = path, words, rules
-        self._reference_file = reference_file or find_references(path)
-        self.references = read_sentences(self._reference_file) if self._reference_file else None
-        self.keys: list[str] = []
-        self.best: list[str] = []
-        self._first: list[str] = []
-        self._oracle_errors: list[int] = []
-        self._empty: list[str] = []
-        self._histories = self._bounded = 0
-
-    def lattices(self) -> Iterator[Lattice]:
-        """Ordered ones."""
-        found = read_lattices(self.path, self._words)
-        for lattice in ProgressBar(found, self.path.name, unit=" lattices", leave=False, disable=None):
-            if self.references is not None and lattice.key not in self.references:
-                raise InputError(
-                    f"{lattice.where}: {lattice.key!r:.100} is not in {self._reference_file}; "
-                    "both need the same keys"
-                )
-            yield ordered(lattice)
-
-    def note_first_pass(self, lattice: Lattice, first: Sequence[str], expansion: Expansion) -> None:
-        self.keys.append(lattice.key)
-        self._first.append(" ".join(first))
-        self._histories += len(expansion.parents) - 1
-        self._bounded += expansion.bounded
-        if not len(lattice.arcs.source):
-            self._empty.append(lattice.key)
-        if self.references is not None:
-            spellings = [self._rules.units(_sentence([word])) for word in lattice.words]
-            self._oracle_errors.append(oracle_errors(lattice.arcs, spellings, self._reference(-1)))
-
-    def _reference(self, utterance: int) -> list[str]:
-        assert self.references is not None
-        return self._rules.units(split_words(self.references[self.keys[utterance]]))
-
-    def errors(self, utterance: int, words: Sequence[str]) -> int:
-        return edit_errors(self._reference(utterance), self._rules.units(_sentence(words)))
-
-    def choose(self, arcs: ScoredArcs, words: Sequence[str], weights: Weights) -> None:
-        """For the next utterance that has no choice yet."""
-        self.best.append(" ".join(_path_words(arcs.label[arcs.best(weights)], words)))
-
-    def figures(self) -> dict[str, Any]:
-        if self._empty:
-            log.warning(
-                "%s: %d of %d lattices, such as '%s', are empty, and get an empty hypothesis",
-                *(self.path, len(self._empty), len(self.keys), self._empty[0]),
-            )
-        report = {
-            "data": str(self.path),
-            "utterances": len(self.keys),
-            "hypotheses": self._histories,
-            "changed": sum(first != best for first, best in zip(self._first, self.best, strict=True)),
-            "bounded": self._bounded,
-            "empty": len(self._empty),
-        }
-        if self.references is None:
-            return report | dict.fromkeys(("wer_before", "wer_after", "wer_oracle"))
-        order = sorted(range(len(self.keys)), key=self.keys.__getitem__)  # the bootstrap depends on it
-        lengths = np.array([len(self._reference(each)) for each in order])
-        self._check_references(np.array(order)[lengths > 0][:_CHECKED_REFERENCES].tolist())
-        stages = {
-            stage: np.array([self.errors(each, split_words(texts[each])) for each in order])
-            for stage, texts in (("before", self._first), ("after", self.best))
-        }
-        return report | error_figures(stages | {"oracle": np.array(self._oracle_errors)[order]}, lengths)
-
-    def _check_references(self, sample: list[int]) -> None:
-        hypotheses = [self._rules.units(split_words(self._first[each])) for each in sample]
-        check_references(self.path, list(map(self._reference, sample)), hypotheses)
-        extra = sorted(set(self.references or ()) - set(self.keys))
-        if extra and len(self.keys) > 1:  # a single lattice is often looked up in a whole set's references
-            log.warning(
-                "%s: %d references, such as '%s', have no lattice in %s, and are left out",
-                *(self._reference_file, len(extra), extra[0], self.path),
-            )
-
-
-def _sentence(words: Sequence[str]) -> list[str]:
-    return [word for word in words if word not in ("", START, END)]
-
-
-def _path_words(labels: HostArray, words: Sequence[str]) -> list[str]:
-    return _sentence([words[label] for label in labels.tolist()])
-
-
-@final
-class Rescorer:
-    """Without an `acoustic_scale`, it takes the one that the lattices state."""
+class LatticeReader:
+    """What all sets share. Without an `acoustic_scale`, it takes the one that the lattices state."""
 
     def __init__(
         self,
-        runtime: Runtime,
-        normalized: bool,
-        ngram: Ngram | None,
+        words: Mapping[int, str] | None,
         acoustic_scale: float | None,
         limits: Limits,
         rules: ErrorRules,
     ) -> None:
-        if acoustic_scale is not None and not 0 <= acoustic_scale < math.inf:
-            raise InputError(f"--acoustic-scale is {acoustic_scale:g}; give 0 or more")
-        self._scorer = LatticeScorer(runtime, normalized, ngram)
-        self._ngram, self._scale, self._limits, self._rules = ngram, acoustic_scale, limits, rules
-        self._is_scale_given = acoustic_scale is not None
+        self._words, self._limits, self.rules = words, limits, rules
+        self._scale, self._is_scale_given = acoustic_scale, acoustic_scale is not None
 
-    def rescore(
-        self,
-        lattices: LatticeSet,
-        tuning: LatticeSet | None,
-        given: Mapping[str, float],
-        writer: LatticeWriter | None,
-    ) -> tuple[dict[str, str], dict[str, Any]]:
-        """Each utterance's best hypothesis, and the report. Weights not `given` are tuned, or default."""
-        weights = self._tune(tuning, given) if tuning else untuned(given, bool(self._ngram))
-        tuning_report = tuning and tuning.figures()
-        for lattice, arcs in self._scored(lattices):
-            lattices.choose(arcs, lattice.words, weights)
-            if writer:
-                writer.write(lattice._replace(arcs=lattice.arcs._replace(graph=arcs.language_cost(weights))))
-        self._scorer.oovs.report(f"{lattices.path} (with {tuning.path})" if tuning else str(lattices.path))
-        report, sets = lattices.figures() | weights._asdict(), filter(None, (tuning, lattices))
-        return dict(sorted(zip(lattices.keys, lattices.best, strict=True))), report | {
-            "acoustic_scale": KALDI_ACOUSTIC_SCALE if self._scale is None else self._scale,
-            "ngram_weight": None,
-            "error_unit": self._rules.unit_of(
-                text for each in sets for text in (each.references or {}).values()
-            ),
-            "tune": tuning_report,
-        }
+    @property
+    def acoustic_scale(self) -> float:
+        return KALDI_ACOUSTIC_SCALE if self._scale is None else self._scale
 
-    def _tune(self, tuning: LatticeSet, given: Mapping[str, float]) -> Weights:
-        with scratch_folder() as folder, (folder / "scored").open("w+b") as file:
-            scored = TuningSet(file)
-            for lattice, arcs in self._scored(tuning):
-                scored.add(arcs, lattice.words)
-            weights = scored.tune(tuning.errors, given, bool(self._ngram))
-            for arcs, words in scored:
-                tuning.choose(arcs, words, weights)
-        return weights
-
-    def _scored(self, lattices: LatticeSet) -> Iterator[tuple[Lattice, ScoredArcs]]:
-        """Expanded lattices, in the order of reading."""
-        for group in in_groups(self._expanded(lattice, lattices) for lattice in lattices.lattices()):
-            for expansion, terms in zip(group, self._scorer.terms(group), strict=True):
-                arcs = expansion.lattice.arcs
-                acoustic = (self._scale or 0.0) * arcs.acoustic
-                yield expansion.lattice, ScoredArcs(arcs.source, arcs.target, arcs.label, acoustic, terms)
+    def read(self, path: Path, references: References | None) -> Iterator[_Expanded]:
+        found = read_lattices(path, self._words)
+        for lattice in map(
+            ordered, ProgressBar(found, path.name, unit=" lattices", leave=False, disable=None)
+        ):
+            arcs, oracle = lattice.arcs, None
+            if references:
+                spellings = [self.rules.units(_sentence([word])) for word in lattice.words]
+                oracle = oracle_errors(arcs, spellings, references.units(lattice.key, f"{lattice.where}: "))
+            if not self._is_scale_given and len(arcs.source):
+                self._take_scale(lattice)
+            cost = self.acoustic_scale * arcs.acoustic + arcs.graph
+            before = _path_text(lattice, best_path(arcs.source, arcs.target, cost)[0])
+            spoken = np.array([bool(self.rules.spoken(_sentence([word]))) for word in lattice.words])
+            yield _Expanded(expand(lattice, cost, spoken, self._limits), before, oracle)
 
     def _take_scale(self, lattice: Lattice) -> None:
         own = KALDI_ACOUSTIC_SCALE if lattice.acoustic_scale is None else lattice.acoustic_scale
         if self._scale is None:
             self._scale = own
             if lattice.acoustic_scale is None:
-                log.warning("the acoustic scale is %g; give the decoder's as --acoustic-scale", own)
+                log.warning(
+                    "the acoustic scale is %g; give the decoder's as %s", own, option("acoustic_scale")
+                )
         elif not math.isclose(own, self._scale):
             raise InputError(
                 f"{lattice.where} has an acoustic scale of {own:g}, and earlier lattices have "
-                f"{self._scale:g}; give one for all as --acoustic-scale"
+                f"{self._scale:g}; give one for all as {option('acoustic_scale')}"
             )
 
-    def _expanded(self, lattice: Lattice, owner: LatticeSet) -> Expansion:
-        arcs = lattice.arcs
-        if not self._is_scale_given and len(arcs.source):
-            self._take_scale(lattice)
-        cost = (self._scale or 0.0) * arcs.acoustic + arcs.graph
-        first = _path_words(arcs.label[best_path(arcs.source, arcs.target, cost)[0]], lattice.words)
-        self._scorer.count_oovs(self._rules.spoken(first))
-        spoken = np.array([bool(self._rules.spoken(_sentence([word]))) for word in lattice.words])
-        expansion = expand(lattice, cost, spoken, self._limits, self._ngram.order - 1 if self._ngram else 0)
-        owner.note_first_pass(lattice, first, expansion)
-        return expansion
+
+@final
+class LatticeSearch(Search):
+    """Lattices that are searched again, or in context, wait in the `spool`. Others pass through."""
+
+    def __init__(
+        self,
+        path: Path,
+        references: References | None,
+        language: Language,
+        reader: LatticeReader,
+        spool: Spool,
+        context: bool,
+        writer: LatticeWriter | None = None,
+    ) -> None:
+        self.name, self.references, self._path, self._context = str(path), references, path, context
+        self._language, self._reader, self._spool, self._writer = language, reader, spool, writer
+        self._recordings: list[list[str]] = []
+        self._bounded, self._empty, self._has_checked_words = set[str](), set[str](), False
+
+    def untuned(self, given: Weights) -> Weights:
+        """The first pass's model makes as much room as the new ones take: as an n-gram, or as graph cost."""
+        weights = self._language.untuned(given, _MODELS_WEIGHT, SPELLING_COST)
+        rest = max(0.0, round(1 - self._language.models_weight(weights), 12))
+        return weights | {FIRST_PASS: given.get(FIRST_PASS, 1.0 if self._language.subtracted else rest)}
+
+    def facts(self) -> dict[str, Any]:
+        counts = {"bounded": len(self._bounded), "empty": len(self._empty)}
+        return counts | {"recordings": len(self._recordings) or None}
+
+    def outcomes(self, weights: Weights, tuning: bool) -> Iterator[Outcome]:
+        is_first = not self._spool.offsets
+        tried = [weights, *(_nearby(weights, self._language.models_weight(weights)) if tuning else ())]
+        for each in self._scored(weights, tuning):
+            lattice, costs = each.expansion.lattice, self._arc_costs(each)
+            paths = [self._best_path(each, costs, one) for one in tried]
+            if self._writer:
+                graph = total_cost(costs | {ACOUSTIC: np.zeros_like(lattice.arcs.graph)}, weights)
+                self._writer.write(lattice._replace(arcs=lattice.arcs._replace(graph=graph)))
+            self._bounded |= {lattice.key} if each.expansion.bounded else set()
+            self._empty |= set() if len(lattice.arcs.source) else {lattice.key}
+            yield Outcome(
+                lattice.key,
+                each.before,
+                [_path_text(lattice, path) for path in paths],
+                {name: np.array([values[path].sum() for path in paths]) for name, values in costs.items()},
+                scored_words=len(each.expansion.parents) - 1,
+                oracle_errors=each.oracle_errors,
+            )
+        if is_first and self._empty:
+            log.warning(
+                "%s: %d lattices, such as '%s', are empty, and get an empty hypothesis",
+                *(self.name, len(self._empty), min(self._empty)),
+            )
+
+    def _arc_costs(self, each: _Expanded) -> Costs:
+        arcs = each.expansion.lattice.arcs
+        costs = {name: values[each.expansion.ends] for name, values in each.history_costs.items()}
+        return costs | {ACOUSTIC: self._reader.acoustic_scale * arcs.acoustic, FIRST_PASS: arcs.graph}
+
+    def _best_path(self, each: _Expanded, costs: Costs, weights: Weights) -> HostArray:
+        arcs = each.expansion.lattice.arcs
+        return best_path(arcs.source, arcs.target, total_cost(costs, weights))[0]
+
+    def _scored(self, weights: Weights, tuning: bool) -> Iterator[_Expanded]:
+        """The lattices with their costs, in the order of reading."""
+        spool = self._spool
+        if not spool.offsets:
+            lattices = self._reader.read(self._path, self.references)
+            if not self._context:
+                start = self._language.start()
+                lattices = self._with_costs((each, start) for each in lattices)
+            if not self._context and not tuning:
+                return lattices
+            for each in lattices:
+                _put(spool, each)
+        if self._context:
+            self._score_in_context(weights)
+        return (_get(spool, key) for key in spool.offsets)
+
+    def _score_in_context(self, weights: Weights) -> None:
+        def search(keys: list[str], contexts: list[Context]) -> Iterator[list[str]]:
+            for each in self._with_costs(
+                zip((_get(self._spool, key) for key in keys), contexts, strict=True)
+            ):
+                _put(self._spool, each)
+                path = self._best_path(each, self._arc_costs(each), weights)
+                yield self._reader.rules.spoken(_path_text(each.expansion.lattice, path).split())
+
+        if not self._recordings:
+            origins = dict.fromkeys(self._spool.offsets, self.name)
+            self._recordings = find_recordings(origins, self._path)
+        search_in_context(self._language, self._recordings, search)
+
+    def _with_costs(self, lattices: Iterable[tuple[_Expanded, Context]]) -> Iterator[_Expanded]:
+        """They are scored in groups that are large enough to fill a network's lanes, and no larger."""
+        group, arcs = [], 0
+        for pair in lattices:
+            group.append(pair)
+            arcs += len(pair[0].expansion.ends)
+            if arcs >= _ARCS_AT_ONCE or len(group) == _LATTICES_AT_ONCE:
+                yield from self._score_group(*zip(*group, strict=True))
+                group, arcs = [], 0
+        if group:
+            yield from self._score_group(*zip(*group, strict=True))
+
+    def _score_group(self, group: Sequence[_Expanded], contexts: Sequence[Context]) -> Iterator[_Expanded]:
+        """One tree has all their histories. Each lattice's empty history is a root."""
+        parents, words, bounds = list[int](), list[str](), [0]
+        for root, (lattice, _, own_parents, labels, _) in enumerate(each.expansion for each in group):
+            parents += np.where(own_parents, own_parents - 1 + len(group) + len(words), root)[1:].tolist()
+            words += map([*lattice.words, END].__getitem__, labels[1:].tolist())
+            bounds.append(len(words))
+        self._check_words(words, group[0].expansion.lattice.where)
+        costs, _ = self._language.word_costs(Tree(contexts, parents, words), [True] * len(group))
+        for each, (start, stop) in zip(group, pairwise(bounds), strict=True):
+            own = {name: np.append(0.0, values[start:stop]) for name, values in costs.items()}
+            yield each._replace(history_costs=own)
+
+    def _check_words(self, labels: Sequence[str], where: str) -> None:
+        if not self._has_checked_words and (words := Counter(word for word in labels if word != END)):
+            self._has_checked_words = True
+            self._language.refuse_foreign_words(words, where)
+        first_pass = self._language.subtracted
+        for word in sorted(set(labels) - first_pass.symbols) if first_pass else ():
+            if (
+                first_pass and word.lower() != "<unk>"
+            ):  # taking off a cost that was never charged makes it win
+                raise InputError(
+                    f"{first_pass.name} lacks the lattices' word {word!r:.100}; give the first pass's model "
+                    f"as {option('ngram')}, and {option('ignore')} what is no word"
+                )
+
+
+def _nearby(weights: Weights, models_weight: float) -> Iterator[Weights]:
+    """Weights around these. The paths that win under them show the tuner what a change would do."""
+    unit = models_weight + abs(weights[FIRST_PASS]) or 1.0
+    steps = {WORDS: 2 * unit, OOVS: 6 * unit}
+    for sign in (1, -1):
+        yield {name: weight * 2.0**sign for name, weight in weights.items()}
+        for name, weight in weights.items():
+            yield weights | {name: weight + sign * steps.get(name, unit / 2)}
+
+
+def _sentence(words: Iterable[str]) -> list[str]:
+    return [word for word in words if word not in ("", START, END)]
+
+
+def _path_text(lattice: Lattice, path: HostArray) -> str:
+    return " ".join(_sentence(lattice.words[label] for label in lattice.arcs.label[path].tolist()))
+
+
+def _put(spool: Spool, each: _Expanded) -> None:
+    (lattice, ends, parents, labels, bounded), before, oracle, costs = each
+    columns = list(map(np.asarray, lattice.arcs))
+    if columns[-1].dtype == object:  # each arc's transition ids, as bytes
+        alignment = columns.pop()
+        columns += np.cumsum([0, *map(len, alignment)]), np.frombuffer(b"".join(alignment), np.uint8)
+    facts = lattice.where, lattice.words, bounded, before, oracle, list(costs)
+    spool.put(lattice.key, facts, [*costs.values(), ends, parents, labels, *columns])
+
+
+def _get(spool: Spool, key: str) -> _Expanded:
+    (where, words, bounded, before, oracle, terms), arrays = spool.get(key)
+    ends, parents, labels, *columns = arrays[len(terms) :]
+    if len(columns) > len(Arcs._fields):
+        joined, bounds = columns.pop().tobytes(), columns.pop().tolist()
+        columns.append(np.array([joined[start:stop] for start, stop in pairwise(bounds)], object))
+    expansion = Expansion(Lattice(key, where, 0, Arcs(*columns), words), ends, parents, labels, bounded)
+    return _Expanded(expansion, before, oracle, dict(zip(terms, arrays, strict=False)))

@@ -1,0 +1,82 @@
+"""Scoring sentences, each taken alone."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnlm.api.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.errors import InputError
+from nnlm.formats.text import STDIN, display_name, read_lines, split_words, without_markers
+from nnlm.lm.base import LanguageModel, Scored
+from nnlm.metrics.oov import OovCounter
+
+if TYPE_CHECKING:
+    from nnlm.api.model import Model
+
+log = logging.getLogger(__name__)
+
+_WORDS_AT_ONCE = 50_000
+
+
+class ScoredLine(NamedTuple):
+    key: str | None
+    scores: list[float]  # the line's one score, or each token's
+
+
+def _open(model: "Model", options: ScoreOptions) -> tuple[LanguageModel, OovCounter]:
+    model.runtime.language_output(options.normalized)  # refuse any other model before a long load
+    ngram = model.open_ngram(options, "unordered")
+    return model.language_model(options.normalized, ngram, options.batch_size), OovCounter(
+        model.graph.schema[TOKENS]
+    )
+
+
+def _batches(sentences: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+    batch, words = [], 0
+    for sentence in sentences:
+        batch.append(without_markers(list(sentence)))
+        words += len(sentence) + 1
+        if words >= _WORDS_AT_ONCE:
+            yield list(batch)
+            batch, words = [], 0
+    if batch:
+        yield list(batch)
+
+
+def _scored(
+    model: LanguageModel, sentences: Iterable[Sequence[str]], oovs: OovCounter, oov_penalty: float
+) -> Iterator[Scored]:
+    """OOVs are those of the network, even if an n-gram beside it knows them."""
+    for batch in _batches(sentences):
+        for symbols, log_probs, _ in model.score_sentences([model.start()] * len(batch), batch):
+            is_oov = oovs.add(symbols)
+            yield Scored(symbols, log_probs - oov_penalty * is_oov, is_oov)
+
+
+def score_lines(model: "Model", request: LinesRequest) -> list[Scored]:
+    language_model, oovs = _open(model, request)
+    return list(_scored(language_model, map(split_words, request.lines), oovs, request.oov_penalty))
+
+
+def score_file(model: "Model", request: ScoreRequest) -> Iterator[ScoredLine]:
+    text, keys = Path(request.text), request.keys
+    if str(text) != STDIN and not text.exists():
+        raise InputError(f"{text} does not exist; check the path")
+    language_model, oovs = _open(model, request)
+    factor = (-1 if request.costs else 1) / (math.log(10) if request.log_base == "10" else 1)
+    for lines in read_lines(text):
+        rows = [row for row in map(split_words, lines) if row or not keys]  # a blank line has no key
+        found = _scored(language_model, (row[keys:] for row in rows), oovs, request.oov_penalty)
+        for row, scored in zip(rows, found, strict=True):
+            scores = (factor * scored.log_probs).tolist() if request.per_token else [factor * scored.total]
+            yield ScoredLine(row[0] if keys else None, scores)
+    kind = "costs" if request.costs else "log-probabilities"
+    log.info(
+        "the scores are %s, in base %s",
+        kind if request.normalized else f"unnormalized {kind}",
+        request.log_base,
+    )
+    oovs.report(display_name(text))

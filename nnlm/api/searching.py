@@ -1,0 +1,244 @@
+"""What all searches do with a request: open its language, tune, search, and report. Also `rescore` itself."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nnlm.api.requests.base import Name, as_path
+from nnlm.api.requests.searching import RescoreRequest, TermOptions
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.errors import InputError, option
+from nnlm.formats.ark_writer import parse_destination
+from nnlm.formats.kaldi_lattices import open_lattices, read_words
+from nnlm.formats.lattice_files import holds_lattices
+from nnlm.formats.nbest import Nbest, find_references, read_nbest, read_sentences
+from nnlm.formats.text import display_name, split_words
+from nnlm.lm.base import LanguageModel
+from nnlm.lm.ngram import Ngram
+from nnlm.lm.recording_cache import RecordingCache
+from nnlm.metrics.errors import ErrorRules
+from nnlm.metrics.oov import OovCounter
+from nnlm.outputs import check_suffix, is_stdout, note_input, open_output
+from nnlm.search.lattice.expansion import Limits
+from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
+from nnlm.search.nbest import ListSearch, check_first_pass
+from nnlm.search.spool import open_spool
+from nnlm.search.tally import References, Search, SearchReport, SetReport, Tally
+from nnlm.search.terms import CACHE, FIRST_PASS, LM, OOVS, WORDS, Language, Weights, also_term
+
+if TYPE_CHECKING:
+    from nnlm.api.model import Model
+
+_FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
+_FOR_MIXING = "ngram_weight", "ngram_fit", "ngram_unk"
+
+
+def build_language(
+    options: TermOptions, models: Iterable[LanguageModel], subtracted: LanguageModel | None = None
+) -> Language:
+    """The terms that a request asks for. `models` are the main one, and then those of `also`."""
+    named = {also_term(number) if number else LM: model for number, model in enumerate(models)}
+    extras = {CACHE: RecordingCache(named[LM])} if options.context else {}
+    return Language(named, extras, subtracted)
+
+
+def given_weights(options: TermOptions) -> Weights:
+    """Each field that has the name of a term fixes that term's weight."""
+    named = {name: getattr(options, name, None) for name in (LM, FIRST_PASS, WORDS, OOVS, CACHE)}
+    also = {also_term(number): weight for number, weight in enumerate(options.also_weight, 1)}
+    return {name: float(weight) for name, weight in (named | also).items() if weight is not None}
+
+
+def as_keywords(weights: Weights) -> dict[str, float | list[float]]:
+    """The options that fix these weights."""
+    also = [weights[also_term(n)] for n in range(1, len(weights)) if also_term(n) in weights]
+    keywords: dict[str, float | list[float]] = {
+        name: weights[name] for name in (LM, FIRST_PASS, WORDS, OOVS, CACHE) if name in weights
+    }
+    return keywords | ({"also_weight": also} if also else {})
+
+
+def tune_and_search(
+    search: Search, tuning: Search | None, given: Weights, note: Callable[[str], object] = str
+) -> tuple[Tally, Weights, SetReport | None]:
+    """`note` gets the recognizer's own choice for each utterance."""
+    weights, tuning_report = search.untuned(given), None
+    if tuning:
+        from nnlm.search.tuning import tune  # SciPy is slow to import
+
+        weights, tuning_report = tune(tuning, given)
+    tally = Tally(search)
+    for found in search.outcomes(weights, tuning=False):
+        tally.add(found)
+        note(found.before)
+    return tally, weights, tuning_report
+
+
+def search_report(
+    tally: Tally,
+    weights: Weights,
+    tuning: SetReport | None,
+    ngram_weight: float | None = None,
+    acoustic_scale: float | None = None,
+) -> SearchReport:
+    figures, keywords = tally.report(), as_keywords(weights)
+    tally.warn_of_unused_references()
+    return SearchReport(
+        **{field.name: getattr(figures, field.name) for field in fields(figures)},
+        lm_weight=weights[LM],
+        lm_cost_weight=weights.get(FIRST_PASS, 0.0),
+        word_penalty=weights[WORDS],
+        oov_penalty=weights[OOVS],
+        also_weights=[weight for name, weight in weights.items() if name not in keywords],
+        cache_weight=weights.get(CACHE),
+        ngram_weight=ngram_weight,
+        acoustic_scale=acoustic_scale,
+        tune=tuning,
+        weights=keywords if acoustic_scale is None else {"acoustic_scale": acoustic_scale} | keywords,
+        best=tally.best,
+    )
+
+
+def read_references(file: Name | None, rules: ErrorRules) -> References | None:
+    return References(read_sentences(Path(file)), display_name(Path(file)), rules) if file else None
+
+
+def hypotheses_path(output: Name | None) -> Path | None:
+    """Where lines of `key words` go. They may be named as a Kaldi table."""
+    if output is None:
+        return None
+    destination = parse_destination(Path(output))
+    if destination.script:
+        raise InputError(f"{output}: hypotheses are lines of text, which need no scp; give ark,t:FILE")
+    if not destination.is_table:
+        check_suffix(destination.path, "lines of 'utt words'", ".txt", ".ark")
+    return destination.path
+
+
+def same_place(one: Path, other: Path) -> bool:
+    return (is_stdout(one) and is_stdout(other)) or os.path.realpath(one) == os.path.realpath(other)
+
+
+def refuse_shared_places(*outputs: Path | None) -> None:
+    places = list(filter(None, outputs))
+    for at, place in enumerate(places):
+        if any(same_place(place, other) for other in places[:at]):
+            raise InputError(f"two outputs would be written to {place}; give each its own name")
+
+
+def rescore(model: "Model", request: RescoreRequest) -> SearchReport:
+    path, tuning_path, output = Path(request.lists), as_path(request.tune), hypotheses_path(request.output)
+    are_lattices = _holds_lattices(path, request)
+    if (
+        tuning_path
+        and tuning_path.exists()
+        and path.exists()
+        and _holds_lattices(tuning_path, request) != are_lattices
+    ):
+        one, other = (path, tuning_path) if are_lattices else (tuning_path, path)
+        raise InputError(f"{one} holds lattices, but {other} does not; tune on the same kind")
+    refuse_shared_places(
+        output, parse_destination(Path(request.write_lattices)).path if request.write_lattices else None
+    )
+    models = [model, *map(model.load_beside, request.also)]
+    for each in models:
+        note_input(each.path)
+        each.language_model(request.normalized)  # refuse any other model before a long load
+    rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+    oovs = {each.path: OovCounter(each.graph.schema[TOKENS]) for each in models}
+
+    def count_oovs(text: str) -> None:
+        for counter in oovs.values():
+            counter.add_words(rules.spoken(split_words(text)))
+
+    with (
+        ExitStack() as stack
+    ):  # outputs are opened first, so that a name that cannot be written costs no work
+        file = stack.enter_context(open_output(output)) if output else None
+        run = partial(tune_and_search, given=given_weights(request), note=count_oovs)
+        if are_lattices:
+            search, tuning, reader = _lattice_searches(models, request, rules, stack)
+            report = search_report(*run(search, tuning), acoustic_scale=reader.acoustic_scale)
+        else:
+            search, tuning, ngram = _list_searches(models, request, rules)
+            report = search_report(*run(search, tuning), ngram_weight=ngram.weight if ngram else None)
+        if file:
+            file.write(report.best_lines())
+    for name, counter in oovs.items():
+        counter.report(f"for {name}, {path}" if len(oovs) > 1 else str(path))
+    return report
+
+
+def _holds_lattices(path: Path, request: RescoreRequest) -> bool:
+    """With a word list, a stream or a damaged file is taken for an archive."""
+    return holds_lattices(path) or (request.words is not None and not path.is_dir())
+
+
+def _refuse_options(request: RescoreRequest, names: Iterable[str], reason: str) -> None:
+    for name in filter(request.is_given, names):
+        raise InputError(f"{option(name)} is {reason}")
+
+
+def _no_references(path: Name) -> InputError:
+    return InputError(
+        f"{path} has no references to tune on; add a file 'ref' to it, or give {option('tune_ref')}"
+    )
+
+
+def _list_searches(
+    models: list["Model"], request: RescoreRequest, rules: ErrorRules
+) -> tuple[Search, Search | None, Ngram | None]:
+    lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
+    _refuse_options(
+        request, _FOR_LATTICES, f"for lattices, and {lists.path} holds n-best lists; leave it out"
+    )
+    tuning = (
+        read_nbest(Path(request.tune), as_path(request.tune_ref), request.context) if request.tune else None
+    )
+    if tuning and not tuning.references:
+        raise _no_references(tuning.path)
+    check_first_pass(lists, tuning, given_weights(request))
+    ngram = models[0].open_ngram(request, "unordered")
+    further = (each.language_model(request.normalized) for each in models[1:])
+    language = build_language(request, [models[0].language_model(request.normalized, ngram), *further])
+
+    def search(nbest: Nbest) -> Search:
+        references = References(nbest.references, nbest.reference_file, rules) if nbest.references else None
+        return ListSearch(nbest, references, language, rules)
+
+    return search(lists), search(tuning) if tuning else None, ngram
+
+
+def _lattice_searches(
+    models: list["Model"], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
+) -> tuple[Search, Search | None, LatticeReader]:
+    reason = (
+        f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
+    )
+    _refuse_options(request, _FOR_MIXING, f"not for lattices, {reason}")
+    for each in models:
+        each.runtime.refuse_backward("the search of a lattice")
+    ngram = Ngram.of(request.ngram, None, None) if request.ngram else None
+    language = build_language(request, (each.language_model(request.normalized) for each in models), ngram)
+    table = read_words(Path(request.words)) if request.words else None
+    beam = math.inf if request.lattice_beam is None else request.lattice_beam
+    limits = Limits(request.max_histories, request.merge, beam, least_merge=ngram.order - 1 if ngram else 0)
+    reader = LatticeReader(table, request.acoustic_scale, limits, rules)
+
+    def search(path: Name, ref: Name | None, written: Name | None = None) -> Search:
+        references = read_references(ref or find_references(Path(path)), rules)
+        writer = (
+            stack.enter_context(open_lattices(parse_destination(Path(written)), table)) if written else None
+        )
+        spool = stack.enter_context(open_spool())
+        return LatticeSearch(Path(path), references, language, reader, spool, request.context, writer)
+
+    tuning = search(request.tune, request.tune_ref) if request.tune else None
+    if tuning and not tuning.references:
+        raise _no_references(tuning.name)
+    return search(request.lists, request.ref, request.write_lattices), tuning, reader

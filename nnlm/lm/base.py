@@ -1,0 +1,157 @@
+"""The one interface of language models. Scoring, lists, lattices and the beam search all go through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence, Set
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.text.units import Units
+from nnlm.formats.text import END
+
+_CACHED_SPELLINGS = 1 << 16
+
+
+class Tree(NamedTuple):
+    """Ways to go on from some states. A path through it is part of a sentence, or all of one with `</s>`.
+
+    The first nodes are the roots. After them, each label has a node, which comes later than its parent.
+    """
+
+    roots: Sequence[Any]  # states
+    parents: Sequence[int]  # the node before each label
+    labels: Sequence[str]
+
+
+class Scored(NamedTuple):
+    """A sentence's symbols, `</s>` last, each with its natural log-probability and whether it is OOV."""
+
+    symbols: list[str]
+    log_probs: HostArray
+    oov: HostArray
+
+    @property
+    def total(self) -> float:
+        return float(self.log_probs.sum())
+
+
+def number_distinct(states: Iterable[Hashable]) -> tuple[list[Any], list[int]]:
+    """The distinct states, and each given one's place among them."""
+    places: dict[Hashable, int] = {}
+    numbers = [places.setdefault(state, len(places)) for state in states]
+    return list(places), numbers
+
+
+def sentence_tree(states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> tuple[Tree, list[int]]:
+    """A tree in which sentences that start alike share nodes, and each symbol's node, end to end."""
+    roots, starts = number_distinct(states)
+    first, path = len(roots), []
+    nodes: dict[tuple[int, str], int] = {}  # by parent and label
+    for node, sentence in zip(starts, sentences, strict=True):
+        for symbol in sentence:
+            node = nodes.setdefault((node, symbol), first + len(nodes))
+            path.append(node)
+    return Tree(roots, [parent for parent, _ in nodes], [label for _, label in nodes]), path
+
+
+class LanguageModel(ABC):
+    """A model gives `start` and `score`, over its own symbols. The other methods bring words to those.
+
+    A state is hashable and never changes. Equal states give equal scores, so a search may merge them.
+    """
+
+    name: str  # for messages
+    symbols: Set[str]  # those that it predicts by name, with `</s>`. Any other is scored as its unknown word
+    units = Units()  # how words become symbols
+    backward = False  # whether it reads a sentence from its end
+
+    @abstractmethod
+    def start(self) -> Any:
+        """The state before a recording's first sentence."""
+
+    @abstractmethod
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        """Each label's natural log-probability after its parent, and the states at the nodes to `keep`."""
+
+    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
+        """The state for the next sentence of each recording. Most models start afresh."""
+        return list(states)
+
+    def frequencies(self, symbols: Sequence[str]) -> HostArray:
+        """Each symbol's share of the training text, roughly. It is small for one that was never seen."""
+        return np.ones(len(symbols))
+
+    @property
+    def lists_words(self) -> bool:
+        """Whether its symbols are whole words. Otherwise they can spell any word."""
+        return self.units.kind == "words"
+
+    def knows(self, word: str) -> bool:
+        return all(symbol in self.symbols for symbol in self.units.encode([word]))
+
+    def lacks(self, symbols: Sequence[str]) -> HostArray:
+        return ~np.fromiter(map(self.symbols.__contains__, symbols), bool, len(symbols))
+
+    def spell_sentence(self, words: Sequence[str]) -> list[str]:
+        """Its symbols in the order of reading, and `</s>`."""
+        symbols = self.units.encode(words)
+        return [*(reversed(symbols) if self.backward else symbols), END]
+
+    def score_sentences(self, states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> list[Scored]:
+        """Each sentence is a list of words, which goes on from its own state."""
+        spelled = list(map(self.spell_sentence, sentences))
+        tree, path = sentence_tree(states, spelled)
+        places = np.array(path, np.int64) - len(tree.roots)
+        log_probs, oov = self.score(tree)[0][places], self.lacks(tree.labels)[places]
+        bounds = pairwise(accumulate(map(len, spelled), initial=0))
+        scored = [
+            Scored(each, log_probs[a:b], oov[a:b]) for each, (a, b) in zip(spelled, bounds, strict=True)
+        ]
+        return list(map(_as_written, scored)) if self.backward else scored
+
+    def score_words(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
+    ) -> tuple[HostArray, HostArray, list[Any]]:
+        """As `score`, for a tree of words, and between its results the number of each word's OOV symbols.
+
+        `opens` says which roots are at a sentence's start, where a word needs no space before it.
+        """
+        if self.lists_words:
+            log_probs, states = self.score(tree, keep)
+            return log_probs, self.lacks(tree.labels), states
+        first, count = len(tree.roots), len(tree.labels)
+        nodes: dict[tuple[int, str], int] = {}  # of the symbols' tree, by parent and label
+        last, paths = list(range(first)), []  # for each word: its last symbol's node, and all its symbols'
+        for parent, word in zip(tree.parents, tree.labels, strict=True):
+            node, path = last[parent], []
+            for symbol in self._spell_word(word, parent < first and opens[parent]):
+                node = nodes.setdefault((node, symbol), first + len(nodes))
+                path.append(node - first)
+            last.append(node)
+            paths.append(path)
+        spelled = Tree(tree.roots, [parent for parent, _ in nodes], [label for _, label in nodes])
+        log_probs, states = self.score(spelled, [last[node] for node in keep])
+        owners, places = np.arange(count).repeat(list(map(len, paths))), list(chain(*paths))
+        oovs = self.lacks(spelled.labels)[places]
+        return np.bincount(owners, log_probs[places], count), np.bincount(owners, oovs, count), states
+
+    @cached_property
+    def _spell_word(self) -> Any:
+        units = self.units
+
+        @lru_cache(_CACHED_SPELLINGS)
+        def spell(word: str, is_first: bool) -> Sequence[str]:
+            if word == END:
+                return [END]
+            return units.encode([word]) if is_first else units.split(word)
+
+        return spell
+
+
+def _as_written(scored: Scored) -> Scored:
+    """Turn a sentence that was read backward, and keep its `</s>` last."""
+    order = [*range(len(scored.symbols) - 2, -1, -1), -1]
+    return Scored([scored.symbols[at] for at in order], scored.log_probs[order], scored.oov[order])

@@ -1,0 +1,147 @@
+"""Decoding a set of utterances, and writing what is asked for as each one ends."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple, final
+
+import numpy as np
+
+from nnlm.errors import InputError, option
+from nnlm.formats.ctm import ctm_lines
+from nnlm.formats.nbest import FirstPass, Hypothesis, NbestWriter
+from nnlm.formats.problems import BadUtterance
+from nnlm.progress import ProgressBar
+from nnlm.search.ctc.beam import BeamSettings, Transcript, search_all
+from nnlm.search.ctc.scores import Posteriors
+from nnlm.search.spool import Spool
+from nnlm.search.tally import Outcome, References, Search
+from nnlm.search.terms import (
+    ACOUSTIC,
+    END_TO_END_LM_WEIGHT,
+    LM,
+    WORDS,
+    Context,
+    Language,
+    Weights,
+    search_in_context,
+)
+
+_TUNING_LIST = 30  # transcripts of each utterance
+_ENOUGH_WORDS = 1000  # to judge the language model by, before the set ends
+
+
+class Writers(NamedTuple):
+    text: IO[bytes] | None = None
+    nbest: NbestWriter | None = None
+    ctm: IO[bytes] | None = None
+    frame_seconds: float = 0.0
+    channel: int | None = None
+
+
+_NO_WRITERS = Writers()
+
+
+def untuned_weights(language: Language, given: Weights) -> Weights:
+    """OOVs have no penalty, since they pay for their spelling anyway."""
+    return language.untuned(given, END_TO_END_LM_WEIGHT, oov_cost=0.0)
+
+
+@final
+class CtcSearch(Search):
+    """`recordings` puts keys in context. Utterances that are searched so, or again, wait in the `spool`."""
+
+    def __init__(
+        self,
+        name: str,
+        references: References | None,
+        settings: BeamSettings,
+        utterances: Iterable[Posteriors],
+        spool: Spool,
+        list_size: int,
+        recordings: Callable[[Mapping[str, str]], list[list[str]]] | None = None,
+        writers: Writers = _NO_WRITERS,
+    ) -> None:
+        self.name, self.references, self.list_size, self._count = name, references, list_size, list_size
+        self._settings, self._utterances, self._spool = settings, iter(utterances), spool
+        self._find_recordings, self._recordings, self._writers = recordings, list[list[str]](), writers
+        self._language, self._alphabet = settings.words.language, settings.words.alphabet
+
+    def untuned(self, given: Weights) -> Weights:
+        return untuned_weights(self._language, given)
+
+    def facts(self) -> dict[str, Any]:
+        return {"recordings": len(self._recordings) or None}
+
+    def outcomes(self, weights: Weights, tuning: bool) -> Iterator[Outcome]:
+        if self._writers.nbest:
+            self._writers.nbest.write_first_pass(
+                FirstPass(weights[LM] if self._language.models else 0.0, weights[WORDS])
+            )
+        words = oovs = 0.0
+        for (key, scores), found in ProgressBar(
+            self._transcripts(weights, tuning), unit=" utterances", leave=False, disable=None
+        ):
+            costs = {name: np.array([each.terms[name] for each in found]) for name in weights}
+            costs[ACOUSTIC] = np.array([each.ac_cost - each.boost for each in found])
+            yield Outcome(key, " ".join(self._alphabet.greedy(scores)), [each.text for each in found], costs)
+            words, oovs = words + found[0].terms[WORDS], oovs + found[0].oovs
+            if words >= _ENOUGH_WORDS:
+                self._check_oovs(weights, words, oovs)
+            self._write(Posteriors(key, scores), found, weights)
+        self._check_oovs(weights, words, oovs)
+
+    def _transcripts(self, weights: Weights, tuning: bool) -> Iterator[tuple[Posteriors, list[Transcript]]]:
+        """Each utterance's best transcripts, in the order of reading."""
+        settings, spool = self._settings._replace(weights=weights), self._spool
+        count = max(self._count, _TUNING_LIST) if tuning else self._count
+        if not tuning and not self._find_recordings:
+            return search_all(settings, self._utterances, count)
+
+        def replayed(keys: Iterable[str]) -> Iterator[Posteriors]:
+            return (Posteriors(key, *spool.get(key)[1]) for key in keys)
+
+        def search(keys: list[str], contexts: list[Context]) -> Iterator[list[str]]:
+            for (key, _), transcripts in search_all(settings, replayed(keys), count, contexts):
+                found[key] = transcripts
+                yield self._alphabet.words(transcripts[0].symbols)
+
+        for key, scores in self._utterances:  # they may have come from a pipe, or cost a network's work
+            spool.put(key, None, [scores])
+        if not self._find_recordings:
+            return search_all(settings, replayed(spool.offsets), count)
+        found: dict[str, list[Transcript]] = {}
+        self._recordings = self._recordings or self._find_recordings(dict.fromkeys(spool.offsets, self.name))
+        search_in_context(self._language, self._recordings, search)
+        return ((utterance, found.pop(utterance.key)) for utterance in replayed(spool.offsets))
+
+    def _check_oovs(self, weights: Weights, words: float, oovs: float) -> None:
+        """Such a model only runs words together, as one unknown word is cheaper than two."""
+        if (
+            2 * oovs > words + 10
+            and self._language.models_weight(weights)
+            and not self._settings.words.is_closed
+        ):
+            raise InputError(
+                f"the language model lacks {min(oovs / words, 1):.0%} of the decoded words; check its "
+                f"language, its units, the order of the symbols, {option('blank')} and "
+                f"{option('word_boundary')}, or decode without it"
+            )
+
+    def _write(self, utterance: Posteriors, found: list[Transcript], weights: Weights) -> None:
+        (key, scores), writers = utterance, self._writers
+        if writers.text:
+            writers.text.write(" ".join([key, *found[0].words]).encode() + b"\n")
+            writers.text.flush()
+        if writers.nbest:
+            writers.nbest.write(key, [_hypothesis(each, weights) for each in found])
+        if writers.ctm:
+            try:
+                timed = self._alphabet.timed_words(scores, found[0].symbols, writers.frame_seconds)
+            except BadUtterance as problem:
+                raise InputError(f"'{key}' {problem}; cut it into shorter utterances") from None
+            writers.ctm.write(ctm_lines(key, timed, writers.channel).encode())
+
+
+def _hypothesis(found: Transcript, weights: Weights) -> Hypothesis:
+    """`ac_cost` takes the terms that a list's reader cannot work out, so that it ranks as the search did."""
+    known = weights[LM] * found.lm_cost + weights[WORDS] * len(found.words)
+    return Hypothesis(found.text, found.cost - known, found.lm_cost)

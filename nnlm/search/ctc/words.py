@@ -1,0 +1,159 @@
+"""What words cost in the beam search: by the language and the hotwords, and before they end by a guess."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.compiler.library import bind
+from nnlm.data.text.units import Units
+from nnlm.errors import InputError
+from nnlm.formats.text import END, START, UNKNOWN
+from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.mixture import Component, Mixture
+from nnlm.search.ctc import kernels
+from nnlm.search.ctc.alphabet import WORD_START, Alphabet
+from nnlm.search.terms import ACOUSTIC, OOVS, WORDS, Context, Language, Weights, total_cost
+
+BOOST = "boost"  # the hotwords' own term, which is taken off the cost
+
+Words: TypeAlias = tuple[str, ...]
+# What is remembered of some words: the last that begin a hotword (None before any word), and their context.
+History: TypeAlias = tuple[Words | None, Context]
+Question: TypeAlias = tuple[History, str]  # a next word, or `</s>`
+Answers: TypeAlias = tuple[
+    HostArray, list[History]
+]  # each one's floats from PROVISIONAL on, and what follows
+
+_LARGEST_BOOST = 1e6
+_MOST_WORDS = 50  # in a phrase
+
+
+def _spelled(phrase: str, alphabet: Alphabet) -> Words:
+    words = tuple(alphabet.searched([alphabet.respelled(word) for word in phrase.split()]))
+    if len(words) > _MOST_WORDS:
+        raise InputError(
+            f"the hotword {phrase!r:.60} has {len(words):,} words, and at most {_MOST_WORDS} are allowed; "
+            "give each word or phrase a line of its own"
+        )
+    odd = next((word for word in words if not alphabet.can_spell(word)), None)
+    if words and odd is None:
+        return words
+    lacking = "".join(dict.fromkeys(each for each in odd or "" if not alphabet.can_spell(each)))
+    fix = f"write {odd!r:.60} in its letters" if odd else "give some words"
+    fix += f", without {lacking!r:.20}" if lacking and lacking != odd else ""
+    if odd and any(map(str.isdigit, odd)):
+        fix = "write a number as it is spoken, and a boost after a colon, as in 'route sixty six :2.5'"
+    raise InputError(f"the symbols of {alphabet.source} cannot spell the hotword {phrase!r:.100}; {fix}")
+
+
+@final
+class Hotwords:
+    """A phrase earns its boost when it is complete. Its start gets a part, to stay in the beam."""
+
+    def __init__(self, boosts: Mapping[str, float], alphabet: Alphabet) -> None:
+        self._boosts: dict[Words, float] = {}
+        self._provisional: defaultdict[Words, float] = defaultdict(float)
+        self.shares: defaultdict[str, float] = defaultdict(float)  # of each word, in its best phrase
+        for phrase, boost in boosts.items():
+            words = _spelled(phrase, alphabet)
+            if not abs(boost) <= _LARGEST_BOOST:
+                raise InputError(f"the hotword {phrase!r:.100} has a boost of {boost}; give one such as 5")
+            self._boosts[words] = boost
+            for count, word in enumerate(words):
+                self.shares[word] = max(self.shares[word], boost / len(words))
+                self._provisional[words[:count]] = max(
+                    self._provisional[words[:count]], boost * count / len(words)
+                )
+
+    def follow(self, begun: Words, word: str) -> tuple[Words, float, float]:
+        """The last words that begin a phrase after one more, its boost, and a provisional one."""
+        if word not in self.shares:
+            return (), 0.0, 0.0
+        endings = [(*begun[start:], word) for start in range(len(begun) + 1)]
+        earned = sum(self._boosts.get(ending, 0.0) for ending in endings)
+        unfinished = [ending for ending in endings if ending in self._provisional] or [()]
+        return unfinished[0], earned, max(self._provisional[ending] for ending in unfinished)
+
+
+def open_vocabulary(
+    shares: Mapping[LanguageModel, float], alphabet: Alphabet, hotwords: Hotwords
+) -> LanguageModel:
+    """The models mixed word by word. To one that lists words, any other is `<unk>` and then its spelling."""
+    for model in shares:
+        listed = model.symbols - {START, END}
+        if model.lists_words and 10 * sum(word.startswith(WORD_START) for word in listed) > len(listed):
+            raise InputError(f"{model.name} lists pieces as if they were words; give a model of words")
+        alphabet.check_letters([each.lstrip(WORD_START) or each for each in listed], model.name)
+
+    def spelling_cost(word: str) -> float:
+        return 0.0 if word in hotwords.shares else alphabet.spelling.cost(word)
+
+    components = [Component(model, share, spelling_cost) for model, share in shares.items() if share]
+    if not any(each.model.lists_words for each in components):
+        return components[0].model
+    return Mixture(components, Units(), also_known=hotwords.shares.keys())
+
+
+@final
+class WordCosts:
+    """With `only`, no other word may be spelled, apart from the hotwords."""
+
+    def __init__(
+        self, language: Language, alphabet: Alphabet, hotwords: Hotwords, only: Collection[str] | None
+    ) -> None:
+        self.language, self.alphabet, self._hotwords = language, alphabet, hotwords
+        self.terms, self.is_closed = [*language.terms, BOOST], only is not None
+        # Only models of whole words can guess a word's cost before it ends.
+        self._guessers = [each for each in language.models.values() if isinstance(each, Mixture)]
+        listed = [each.symbols - {START, END} for each in self._guessers] if only is None else [only]
+        self.words = words = sorted(set(hotwords.shares).union(*listed))
+
+        spellings = [word.encode() for word in words]
+        text, ends = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
+        values = np.column_stack([self._guesses(words), [hotwords.shares.get(word, 0.0) for word in words]])
+        tree, outlook = np.full((ends[-1] + 1, 4), -1, np.int32), np.zeros((ends[-1] + 1, 2), np.float32)
+        used = np.ones(1, np.int64)
+        bind(kernels.__name__, "build_tree", text, ends, values, tree, outlook, used)()
+        self.tree, self._outlook = tree[: used[0]].copy(), outlook[: used[0]].copy()
+        self._unknown_guess = self._guesses([UNKNOWN]).item()
+
+    def _guesses(self, words: Sequence[str]) -> HostArray:
+        costs = [each.least_costs(words) for each in self._guessers]
+        return np.asarray(np.mean(costs, axis=0)) if costs else np.zeros(len(words))
+
+    def lexicon(self, weights: Weights) -> kernels.Lexicon:
+        lm_weight = self.language.models_weight(weights) if self._guessers else 0.0
+        return kernels.Lexicon(
+            self.tree,
+            self._outlook,
+            self.is_closed,
+            lm_weight,
+            weights[WORDS],
+            unknown_cost=lm_weight * self._unknown_guess + (weights[OOVS] if self._guessers else 0.0),
+            byte_cost=lm_weight * self.alphabet.spelling.byte_cost,
+            usual_bytes=float(self.alphabet.spelling.usual_bytes),
+        )
+
+    def answer(self, questions: Sequence[Question], weights: Weights) -> Answers:
+        """All are scored in one batch."""
+        if not questions:
+            return np.empty((0, 2 + len(self.terms))), []
+        histories, words = zip(*questions, strict=True)
+        roots = {id(history): history for history in histories}
+        places = dict(zip(roots, range(len(roots)), strict=True))
+        begun, contexts = zip(*roots.values(), strict=True)
+        tree = Tree(contexts, [places[id(history)] for history in histories], words)
+        leaves = range(len(roots), len(roots) + len(words))
+        costs, after = self.language.word_costs(tree, [each is None for each in begun], leaves)
+
+        phrases: Sequence[Words] = [()] * len(words)
+        boosts = provisional = np.zeros(len(words))
+        if self._hotwords.shares:
+            steps = (self._hotwords.follow(history[0] or (), word) for history, word in questions)
+            phrases, boosts, provisional = zip(*steps, strict=True)  # type: ignore[assignment]
+        total = total_cost(costs | {ACOUSTIC: -np.array(boosts, float)}, weights)
+        floats = np.array([provisional, total, *(costs[name] for name in self.language.terms), boosts])
+        return floats.T, list(zip(phrases, after, strict=True))

@@ -1,0 +1,236 @@
+"""What every search gives, how its errors are counted, and the report."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.errors import InputError, option
+from nnlm.formats.text import split_words
+from nnlm.metrics.errors import ErrorRules, edit_errors
+from nnlm.report import Report
+from nnlm.search.terms import Costs, Weights
+
+log = logging.getLogger(__name__)
+
+_RESAMPLES = 2000
+_LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
+CHECKED_UTTERANCES = 200  # in which letter case is looked at
+_RATE_NAMES = {"char": ("CER", "characters"), "mixed": ("MER", "characters and words")}
+
+
+class Outcome(NamedTuple):
+    """What a search found for one utterance."""
+
+    key: str
+    before: str  # the recognizer's own choice
+    texts: list[str]  # of the hypotheses
+    costs: Costs  # of the same
+    best: int = 0  # the winner among them
+    # A lattice holds far more than these. It says how many words were scored, and its paths' fewest errors.
+    scored_words: int | None = None
+    oracle_errors: int | None = None
+
+
+@final
+class References:
+    """Each utterance's right words. `source` names them in messages."""
+
+    def __init__(self, texts: Mapping[str, str], source: object, rules: ErrorRules) -> None:
+        self.texts, self.source, self.rules = texts, source, rules
+
+    def units(self, key: str, where: str = "") -> list[str]:
+        if key not in self.texts:
+            raise InputError(
+                f"{where}{key!r:.100} is not in {self.source}; give a line of 'key words' for each utterance"
+            )
+        return self.rules.units(split_words(self.texts[key]))
+
+    def errors(self, key: str, texts: Iterable[str]) -> list[int]:
+        truth = self.units(key)
+        return [edit_errors(truth, self.rules.units(split_words(text))) for text in texts]
+
+    def check_case(self, texts: Mapping[str, str], name: object) -> None:
+        """Refuse these utterances if one side has only one case. Between cased texts, it is a real error."""
+        expected = list(chain(*map(self.units, texts)))
+        found = {unit for text in texts.values() for unit in self.rules.units(split_words(text))}
+        folded = {word.casefold(): word for word in sorted(found)}
+        differing = [word for word in expected if word not in found and word.casefold() in folded]
+        if len(differing) > 0.01 * len(expected) and (_is_uncased(expected) or _is_uncased(found)):
+            raise InputError(
+                f"{name}: the references and the hypotheses differ in letter case, as in "
+                f"{differing[0]!r:.60} and {folded[differing[0].casefold()]!r:.60}; "
+                f"give {option('fold_case', True)}"
+            )
+
+
+def _is_uncased(words: Iterable[str]) -> bool:
+    text = "".join(word for word in words if word[0] not in "<[")  # tags have a case of their own
+    return text.islower() or text.isupper()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetReport(Report):
+    """The figures of one set of utterances. Those that need references are None without them."""
+
+    data: str
+    utterances: int
+    hypotheses: int
+    changed: int  # utterances whose best words are not the recognizer's own
+    recordings: int | None = None  # in context
+    bounded: int | None = None  # lattices that reached the bound on the work
+    empty: int | None = None  # lattices without a path
+    error_unit: str = "word"
+    words: int | None = None
+    errors_before: int | None = None
+    errors_after: int | None = None
+    errors_oracle: int | None = None
+    wer_before: float | None = None
+    wer_after: float | None = None
+    wer_oracle: float | None = None
+    gain: float | None = None
+    gain_interval: list[float] | None = None
+
+    def summary(self, role: str = "") -> str:
+        where = f", in {self.recordings:,} recordings" if self.recordings else ""
+        changes = f"{self.data}{role}: {self.changed:,} of {self.utterances:,} utterances changed{where}"
+        if self.gain is None:
+            return changes
+        rate, units = _RATE_NAMES.get(self.error_unit, ("WER", "words"))
+        bounds = " to ".join(f"{bound:.2f}" for bound in self.gain_interval or ())
+        interval = f"95% interval {bounds}" if bounds else "too few changes for an interval"
+        return (
+            f"{changes}\n  {rate} {self.wer_before:.2f}% before, {self.wer_after:.2f}% after, "
+            f"{self.wer_oracle:.2f}% oracle over {self.words:,} {units}; gain {self.gain:.2f} ({interval})"
+        )
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class SearchReport(SetReport):
+    """What `rescore` and `decode` found, and with which weights."""
+
+    lm_weight: float
+    lm_cost_weight: float
+    word_penalty: float
+    oov_penalty: float
+    also_weights: list[float]
+    cache_weight: float | None
+    ngram_weight: float | None = None
+    acoustic_scale: float | None = None
+    tune: SetReport | None
+    # These two are not in the dictionary.
+    weights: dict[str, Any] = field(repr=False)  # the keywords that repeat the search without tuning
+    best: dict[str, str] = field(repr=False)  # each utterance's words
+
+    def plain(self) -> dict[str, Any]:
+        return {name: value for name, value in super().plain().items() if name not in ("weights", "best")}
+
+    def best_lines(self) -> bytes:
+        """Lines of `key words`, sorted by key."""
+        return "".join(f"{key} {text}".rstrip(" ") + "\n" for key, text in sorted(self.best.items())).encode()
+
+    def summary(self, role: str = "") -> str:
+        """The weights, as the options that would repeat them, and then a line or two for each set."""
+        options = [option(name, value) for name, value in self.weights.items()]
+        tuning = [self.tune.summary(" (tuning set)")] if self.tune else []
+        return "\n".join(["weights: " + " ".join(options), *tuning, super().summary(role)])
+
+
+class Search(ABC):
+    """One set of utterances, and how to search it with any weights."""
+
+    name: str
+    references: References | None
+    list_size: int | None = None  # the hypotheses that count for the oracle, if not all
+
+    @abstractmethod
+    def untuned(self, given: Weights) -> Weights:
+        """A weight for each of its terms: the given one, or else what suits those."""
+
+    @abstractmethod
+    def outcomes(self, weights: Weights, tuning: bool) -> Iterable[Outcome]:
+        """While `tuning`, it may be called again, and should list more hypotheses to learn from."""
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of `SetReport` that only this kind of search has."""
+        return {}
+
+
+@final
+class Tally:
+    """It takes a search's outcomes as they come, and keeps only their best words and a few numbers."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._name, self._references = search, search.name, search.references
+        self.best: dict[str, str] = {}
+        self._hypotheses = self._changed = 0
+        self._rows: list[tuple[str, int, int, int, int]] = []  # key, words, and errors of the three stages
+        self._sample: dict[str, str] = {}
+
+    def add(self, found: Outcome, errors: Sequence[int] = ()) -> None:
+        """`errors` are those of its hypotheses, if they have been counted already."""
+        key, references, texts = found.key, self._references, found.texts[: self._search.list_size]
+        self.best[key] = texts[found.best]
+        self._hypotheses += len(texts) if found.scored_words is None else found.scored_words
+        self._changed += self.best[key] != found.before
+        if not references:
+            return
+        errors = errors[: len(texts)] or references.errors(key, texts)
+        oracle = min(errors) if found.oracle_errors is None else found.oracle_errors
+        words, (before,) = len(references.units(key)), references.errors(key, [found.before])
+        self._rows.append((key, words, before, errors[found.best], oracle))
+        if words and len(self._sample) < CHECKED_UTTERANCES:
+            self._sample[key] = found.before
+            if len(self._sample) == CHECKED_UTTERANCES:  # now, and not after hours of search
+                references.check_case(self._sample, self._name)
+
+    def report(self) -> SetReport:
+        figures = self._search.facts() | (self._error_figures(self._references) if self._references else {})
+        return SetReport(
+            data=self._name,
+            utterances=len(self.best),
+            hypotheses=self._hypotheses,
+            changed=self._changed,
+            **figures,
+        )
+
+    def _error_figures(self, references: References) -> dict[str, Any]:
+        rows = [row[1:] for row in sorted(self._rows)]  # the bootstrap depends on their order
+        words, *stages = np.array(rows, np.int64).reshape(-1, 4).T
+        if not words.any():
+            raise InputError(f"{references.source} has no words that count, so there is no error rate")
+        references.check_case(self._sample, self._name)
+        figures: dict[str, Any] = {"words": int(words.sum())}
+        figures["error_unit"] = references.rules.unit_of(references.texts[key] for key in self.best)
+        for stage, errors in zip(("before", "after", "oracle"), stages, strict=True):
+            figures[f"errors_{stage}"] = int(errors.sum())
+            figures[f"wer_{stage}"] = float(100 * errors.sum() / words.sum())
+        saved = stages[0] - stages[1]
+        figures["gain"] = float(100 * saved.sum() / words.sum())
+        if np.count_nonzero(saved) >= _LEAST_CHANGED:
+            low, high = gain_interval(saved, words)
+            figures["gain_interval"] = [low, high] if low < high else None
+        return figures
+
+    def warn_of_unused_references(self) -> None:
+        """One utterance alone is often looked up in a whole set's references, so it gets no warning."""
+        references = self._references
+        if references and len(self.best) > 1 and (unused := sorted(references.texts.keys() - self.best)):
+            log.warning(
+                "%s: %d of %d references, such as '%s', have no utterance in %s, and are left out",
+                *(references.source, len(unused), len(references.texts), unused[0], self._name),
+            )
+
+
+def gain_interval(saved: HostArray, words: HostArray) -> list[float]:
+    """The 95% bootstrap interval of the fall in WER, from each utterance's errors saved and words."""
+    random = np.random.default_rng(0)
+    samples = (random.integers(len(words), size=len(words)) for _ in range(_RESAMPLES))
+    gains = [100 * saved[sample].sum() / max(words[sample].sum(), 1) for sample in samples]
+    return list(map(float, np.percentile(gains, [2.5, 97.5])))

@@ -1,0 +1,171 @@
+"""The terms of a hypothesis's cost. The one with the lowest weighted sum wins.
+
+A term has the name of its weight. `Language` gives those that depend on the words alone, and a search adds
+those of its recognizer. Costs are negated natural logs.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.errors import InputError, RunError
+from nnlm.formats.text import END
+from nnlm.lm.base import LanguageModel, Tree
+
+ACOUSTIC = "ac_cost"  # the recognizer's own cost, whose weight is always 1
+FIRST_PASS = "lm_cost_weight"  # the cost that the recognizer's own language model gave
+LM, WORDS, OOVS, CACHE = "lm_weight", "word_penalty", "oov_penalty", "cache_weight"
+
+END_TO_END_LM_WEIGHT = 0.3  # suits a recognizer whose cost is a sum of log-posteriors
+# `<unk>` stands for all unknown words, so one of them costs this much more.
+# Lists of LibriSpeech's dev sets do best from 5 to 8. The beam search, which makes up words, charges more.
+SPELLING_COST = 8.0
+
+_ENOUGH_WORDS, _LEAST_KNOWN = 50, 0.1
+_RECORDINGS_AT_ONCE = 64
+
+Weights: TypeAlias = dict[str, float]
+Costs: TypeAlias = dict[str, HostArray]  # by term, an entry for each hypothesis or word
+Context: TypeAlias = tuple[Any, ...]  # each model's state
+
+
+def also_term(number: int) -> str:
+    """The term of a further model. They count from 1."""
+    return f"also_weight_{number}"
+
+
+def total_cost(costs: Costs, weights: Weights) -> HostArray:
+    total = costs[ACOUSTIC].copy()
+    for name, weight in weights.items():
+        total += weight * costs[name]  # a matrix product might round equal hypotheses differently
+    return total
+
+
+@final
+class Language:
+    """`models` has the model of each term, `LM` first. Their OOVs and the words are two more terms.
+
+    `extras` are terms that are no probabilities, such as the cache. `subtracted` is the first pass's model,
+    whose cost is taken off that of each of the `models`.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, LanguageModel],
+        extras: Mapping[str, LanguageModel] = {},
+        subtracted: LanguageModel | None = None,
+    ) -> None:
+        self.models, self.subtracted, self._extras = models, subtracted, extras
+        self._all = [*models.values(), *extras.values(), *([subtracted] if subtracted else [])]
+        self.terms = list(dict.fromkeys([LM, WORDS, OOVS, *models, *extras]))
+
+    def untuned(self, given: Weights, models_weight: float, oov_cost: float) -> Weights:
+        """Fill in the weights not given. The models share `models_weight` alike.
+
+        Each OOV costs `oov_cost` more, and each extra term counts in full, for all the models together.
+        """
+        share = models_weight / max(1, len(self.models))
+        weights = {name: given.get(name, share) for name in (LM, *self.models)}
+        together = self.models_weight(weights)
+        weights |= {WORDS: 0.0, OOVS: round(oov_cost * together, 6)} | dict.fromkeys(self._extras, together)
+        return {name: float(given.get(name, weights[name])) for name in self.terms}
+
+    def models_weight(self, weights: Weights) -> float:
+        """The sum of the models' weights, or 0 if that is negative."""
+        return max(round(sum(weights[name] for name in self.models), 12), 0.0)
+
+    def start(self) -> Context:
+        return tuple(model.start() for model in self._all)
+
+    def after(self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]]) -> list[Context]:
+        """Each recording's context once it has said one more sentence."""
+        states = [
+            model.after([each[at] for each in contexts], sentences) for at, model in enumerate(self._all)
+        ]
+        return _contexts(states, len(contexts))
+
+    def sentence_costs(self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]]) -> Costs:
+        """The costs of whole sentences, each after its own context."""
+        log_probs, oovs = [], []
+        for at, model in enumerate(self._all):
+            scored = model.score_sentences([each[at] for each in contexts], sentences)
+            starts = np.cumsum([0, *(len(each.symbols) for each in scored[:-1])])
+            log_probs.append(np.add.reduceat(np.concatenate([each.log_probs for each in scored]), starts))
+            oovs.append(np.add.reduceat(np.concatenate([each.oov for each in scored]), starts, dtype=float))
+        return self._costs(log_probs, oovs, np.array(list(map(len, sentences)), float))
+
+    def word_costs(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
+    ) -> tuple[Costs, list[Context]]:
+        """The costs of a tree's words, whose roots are contexts, and the contexts at the nodes to `keep`."""
+        results: list[tuple[Any, Any, Any]] = [
+            model.score_words(Tree([root[at] for root in tree.roots], tree.parents, tree.labels), opens, keep)
+            for at, model in enumerate(self._all)
+        ]
+        log_probs, oovs, states = ([result[part] for result in results] for part in range(3))
+        words = np.array([word != END for word in tree.labels], float)
+        return self._costs(log_probs, oovs, words), _contexts(states, len(keep))
+
+    def _costs(self, log_probs: Sequence[Any], oovs: Sequence[Any], words: HostArray) -> Costs:
+        """The first two have an array for each model. The one with the most OOVs gives their number."""
+        costs = dict.fromkeys(self.terms, np.zeros(len(words))) | {WORDS: words}
+        for at, name in enumerate([*self.models, *self._extras]):
+            if not np.isfinite(log_probs[at]).all():
+                raise RunError(
+                    f"some scores of {self._all[at].name} are not finite; check it with `nnlm eval`"
+                )
+            costs[name] = -log_probs[at]
+            if name in self.models:
+                costs[OOVS] = np.maximum(costs[OOVS], oovs[at])
+                costs[name] += log_probs[-1] if self.subtracted else 0
+        return costs
+
+    def refuse_foreign_words(self, words: Counter[str], where: object) -> None:
+        """A model that lacks nearly all the hypotheses' words would only choose the shortest hypothesis."""
+        named = {
+            model.name if len(self.models) > 1 else "the model": model for model in self.models.values()
+        } | ({self.subtracted.name: self.subtracted} if self.subtracted else {})
+        for name, model in named.items():
+            unknown = Counter({word: times for word, times in words.items() if not model.knows(word)})
+            for case, convert in (("upper", str.upper), ("lower", str.lower)):
+                converted = [word for word in unknown if model.knows(convert(word))]
+                if 2 * sum(words[word] for word in converted) > words.total():
+                    raise InputError(
+                        f"{where}: {name} is in {case} case, but these words are not, as in "
+                        f"{max(converted, key=words.__getitem__)!r:.100}; change their letter case"
+                    )
+            if words.total() >= _ENOUGH_WORDS and unknown.total() > (1 - _LEAST_KNOWN) * words.total():
+                raise InputError(
+                    f"{where}: {name} lacks {unknown.total() / words.total():.0%} of these words, such as "
+                    f"{unknown.most_common(1)[0][0]!r:.100}; give words, not ids, in its language and units"
+                )
+
+
+def _contexts(states: Sequence[Sequence[Any]], count: int) -> list[Context]:
+    """From a list of states for each model, if there is any."""
+    return list(zip(*states, strict=True)) if states else [()] * count
+
+
+def search_in_context(
+    language: Language,
+    recordings: Iterable[Sequence[str]],
+    search: Callable[[list[str], list[Context]], Iterable[Sequence[str]]],
+    at_once: int = _RECORDINGS_AT_ONCE,
+) -> None:
+    """Search each recording's utterances in order, each after the words that were chosen before it.
+
+    `search` takes the keys and contexts of several recordings' next utterances, so that a network has work
+    for many lanes. It returns the words that it chose.
+    """
+    waiting, start = sorted(recordings, key=len), language.start()
+    active: list[tuple[Sequence[str], Context]] = []  # the utterances still to come, and their context
+    while waiting or active:
+        while waiting and len(active) < at_once:
+            active.append((waiting.pop(), start))
+        chosen = list(search([keys[0] for keys, _ in active], [context for _, context in active]))
+        going = [at for at, (keys, _) in enumerate(active) if len(keys) > 1]
+        after = language.after([active[at][1] for at in going], [chosen[at] for at in going]) if going else []
+        active = [(active[at][0][1:], context) for at, context in zip(going, after, strict=True)]
