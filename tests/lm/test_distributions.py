@@ -13,6 +13,7 @@ from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, train
 
 from nnlm import Decoder, Ngram, load
+from nnlm.lm.base import Tree
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -100,10 +101,11 @@ def test_a_decoders_mixture_sums_to_one_with_what_it_keeps_for_unknown_words():
     """Each model's `<unk>` stands for all the words that can be spelled, so none of them gets much of it."""
     model, ngram = load("run", device="cpu", threads=1), Ngram("lm.arpa")
     ngram.weight = 0.3
-    language = Decoder(["<blank>", "|", *"abcdégknuy"], lm=model, ngram=ngram).search.language
-    answers = language.answer([(language.start(), word) for word in [None, *OUTCOMES[1:-1], "yak", "gnu"]])
+    language = Decoder(["<blank>", "|", *"abcdégknuy"], lm=model, ngram=ngram)._settings.words.language
+    words = ["</s>", *OUTCOMES[1:-1], "yak", "gnu"]
+    costs, _ = language.word_costs(Tree([language.start()], [0] * len(words), words), [True])
     kept = 0.7 * np.exp(by_score(OUTCOMES[-1:], [])[0]) + 0.3 * NGRAM["<unk>"]
-    assert sum(np.exp(-terms[0]) for terms, _ in answers) + kept == approx(1, abs=1e-4)
+    assert np.exp(-costs["lm_weight"]).sum() + kept == approx(1, abs=1e-4)
 
 
 def test_a_mixture_keeps_what_the_network_gives_to_a_listed_start_marker():

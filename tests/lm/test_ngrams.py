@@ -125,8 +125,8 @@ def test_an_ngram_of_letters_is_not_mixed_with_a_network_of_words(neural):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--ngram-weight=0.5"], "give --ngram"),
-        (["--ngram=lm.arpa", "--ngram-weight=0.5", "--ngram-fit=held.txt"], "leave out --ngram-weight"),
+        (["--ngram-weight=0.5"], "needs --ngram"),
+        (["--ngram=lm.arpa", "--ngram-weight=0.5", "--ngram-fit=held.txt"], "cannot be combined"),
         (["--ngram=lm.arpa", "--ngram-weight=1.5"], "from 0 to 1"),
     ],
 )

@@ -132,7 +132,7 @@ def test_no_score_depends_on_its_company(reference, device, monkeypatch, lanes, 
     random, sentences = np.random.default_rng(lanes), [[]]
     for _ in range(120):  # each goes on from part of an earlier one, as in an n-best list
         earlier = sentences[random.integers(len(sentences))]
-        ending = random.choice([*WORDS, "zebra"], random.choice([0, 1, 3, 40])).tolist()
+        ending = random.choice([*WORDS[1:], "zebra"], random.choice([0, 1, 3, 40])).tolist()
         sentences += [earlier[: random.integers(len(earlier) + 1)] + ending] * random.integers(1, 3)
     random.shuffle(sentences)
     model = Model(load_checkpoint(Path("run")), Ops(device), Path("run"))

@@ -1,5 +1,8 @@
 """Hypotheses in the prefix tree: right for every causal case, shared, and freed."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -32,8 +35,9 @@ def related_sentences(count, seed=0, endings=(0, 1, 3, 9)):
 
 
 def score(runtime, sentences, normalized=True, lanes=5):
-    model = NetworkModel(runtime, "the model", normalized, streamed=False, lanes=lanes)
-    symbols = runtime.graph.schema["tokens"].vocabulary
+    symbols, schema = ["</s>", "<unk>", *map(str, range(2, WORDS))], runtime.graph.schema
+    with mock.patch.dict(schema, tokens=replace(schema["tokens"], vocabulary=symbols)):
+        model = NetworkModel(runtime, "the model", normalized, streamed=False, lanes=lanes)
     words = [[symbols[each] for each in sentence[:-1]] for sentence in sentences]
     return [each.log_probs for each in model.score_sentences([model.start()] * len(words), words)]
 

@@ -91,7 +91,7 @@ def test_a_list_whose_ids_cannot_be_kept_says_so(listed, warning):
         ("<blk>\n<unk>\nA\nB\n", (), "tokens.txt lists none of the symbols of text"),
         ("<blk>\n<unk>\nA\nB\n<space>\n", ("--units", "chars"), "lists only 33% of the symbols"),
         ("<blk>\n", (), "only the blank"),
-        ("<blk>\na\nb\n", ("--units", "sentencepiece"), "takes --sentencepiece MODEL"),
+        ("<blk>\na\nb\n", ("--units", "sentencepiece"), "takes --sentencepiece"),
     ],
 )
 def test_a_list_that_does_not_fit_is_refused(listed, options, cause):

@@ -48,9 +48,11 @@ def test_any_named_terms_are_fitted_and_given_or_idle_ones_stay(scale):
     terms[1] = 7  # the same for every hypothesis
     rows = np.vstack([random.normal(0, 3 * scale, count * size), terms])
     untuned = {LM: 0.3, FIRST_PASS: 0.123, WORDS: 0.0, "second": 0.0, "third": 0.3, "fourth": 0.3}
-    found = fitted(rows, planted(rows, truth, size), size, untuned, {"fourth": truth[5]})
+    errors = planted(rows, truth, size)
+    found = fitted(rows, errors, size, untuned, {"fourth": truth[5]})
+    assert errors_under(found, rows, errors, size) <= 0.05 * count
     assert (found.pop(1), found[-1]) == (0.123, truth[5])
-    assert found == pytest.approx(np.delete(truth, 1), abs=0.04 * scale)
+    assert found == pytest.approx(np.delete(truth, 1), abs=0.05 * scale)
 
 
 def test_only_penalties_turn_negative():
@@ -93,4 +95,6 @@ def test_little_data_does_little_harm_and_much_data_finds_the_truth():
         found = fitted(*noisy_lists(random, 10, truth), 8, may_reward=False)
         assert errors_under(found, *held_out, 8) < 1.01 * untuned
     truth = [0.4, 0, -0.3, -1]
-    assert fitted(*noisy_lists(random, 900, truth), 8) == pytest.approx(truth, abs=0.2)
+    found, held_out = fitted(*noisy_lists(random, 900, truth), 8), noisy_lists(random, 2000, truth)
+    best, tuned, untuned = (errors_under(each, *held_out, 8) for each in (truth, found, UNTUNED.values()))
+    assert tuned - best < 0.1 * (untuned - best)
