@@ -12,9 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlm.api.model import Model, load
-from nnlm.api.requests.base import Name, as_path, as_paths, method_takes, takes
-from nnlm.api.requests.searching import BeamOptions, DecodeRequest, DecoderRequest, TuneRequest
-from nnlm.api.requests.shared import SpeechOptions
 from nnlm.api.searching import (
     as_keywords,
     build_language,
@@ -38,6 +35,9 @@ from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.errors import ErrorRules
 from nnlm.outputs import check_suffix, note_input, open_output
+from nnlm.requests.base import Name, as_path, as_paths, method_takes, takes
+from nnlm.requests.searching import BeamOptions, DecodeRequest, DecoderRequest, TuneRequest
+from nnlm.requests.shared import SpeechOptions
 from nnlm.search.align import ctc_output, frame_seconds
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all

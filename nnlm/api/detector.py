@@ -13,16 +13,6 @@ import numpy as np
 
 from nnlm.api.model import Model
 from nnlm.api.opening import Data, PreparedSpeech
-from nnlm.api.requests.base import as_path, as_paths, method_takes
-from nnlm.api.requests.inference import (
-    DetectFilesRequest,
-    DetectorRequest,
-    DetectRequest,
-    EvaluateDetectorRequest,
-    EventOptions,
-    TruthOptions,
-)
-from nnlm.api.requests.shared import SpeechOptions
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
@@ -39,6 +29,16 @@ from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
 from nnlm.formats.regions import Segment
 from nnlm.formats.text import STDIN, as_one_word
 from nnlm.outputs import note_input, open_output
+from nnlm.requests.base import as_path, as_paths, method_takes
+from nnlm.requests.inference import (
+    DetectFilesRequest,
+    DetectorRequest,
+    DetectRequest,
+    EvaluateDetectorRequest,
+    EventOptions,
+    TruthOptions,
+)
+from nnlm.requests.shared import SpeechOptions
 from nnlm.runtime.stream import LiveStream
 from nnlm.signals import deferred_signals
 

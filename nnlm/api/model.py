@@ -16,25 +16,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.api.requests.base import Name, Names, as_path, as_paths, method_takes
-from nnlm.api.requests.inference import (
-    DetectRequest,
-    EvaluateRequest,
-    ExportRequest,
-    GenerateRequest,
-    PredictArraysRequest,
-    PredictionOptions,
-    PredictRequest,
-    SweepOptions,
-)
-from nnlm.api.requests.searching import (
-    AlignRequest,
-    LinesRequest,
-    RescoreRequest,
-    ScoreRequest,
-    WordTimesRequest,
-)
-from nnlm.api.requests.shared import NgramOptions, SpeechOptions
 from nnlm.api.scoring import ScoredLine, score_file, score_lines
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
@@ -59,6 +40,25 @@ from nnlm.metrics.reports import EvaluationReport
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
 from nnlm.outputs import check_suffix, note_input, open_output
+from nnlm.requests.base import Name, Names, as_path, as_paths, method_takes
+from nnlm.requests.inference import (
+    DetectRequest,
+    EvaluateRequest,
+    ExportRequest,
+    GenerateRequest,
+    PredictArraysRequest,
+    PredictionOptions,
+    PredictRequest,
+    SweepOptions,
+)
+from nnlm.requests.searching import (
+    AlignRequest,
+    LinesRequest,
+    RescoreRequest,
+    ScoreRequest,
+    WordTimesRequest,
+)
+from nnlm.requests.shared import NgramOptions, SpeechOptions
 from nnlm.runtime import stepping
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State

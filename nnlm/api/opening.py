@@ -8,8 +8,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias, cast, final
 
-from nnlm.api.requests.base import Names, as_path, as_paths
-from nnlm.api.requests.shared import SpeechOptions
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.data.source import Arrays, is_corpus, open_data
@@ -28,6 +26,8 @@ from nnlm.formats.regions import Segment
 from nnlm.formats.text import STDIN, split_words, without_markers
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
+from nnlm.requests.base import Names, as_path, as_paths
+from nnlm.requests.shared import SpeechOptions
 
 Sentences: TypeAlias = Mapping[str, Sequence[str]]  # as in {"tokens": ["a b", "c d"]}
 Data: TypeAlias = Names | Arrays | Sentences

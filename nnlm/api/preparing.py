@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnlm.api.requests.base import as_path, as_paths, takes
-from nnlm.api.requests.preparing import (
+from nnlm.errors import InputError, option
+from nnlm.outputs import check_hdf5_output
+from nnlm.requests.base import as_path, as_paths, takes
+from nnlm.requests.preparing import (
     InitRequest,
     PrepareAudioRequest,
     PrepareKaldiRequest,
@@ -16,8 +18,6 @@ from nnlm.api.requests.preparing import (
     PrepareTableRequest,
     PrepareTextRequest,
 )
-from nnlm.errors import InputError, option
-from nnlm.outputs import check_hdf5_output
 
 if TYPE_CHECKING:
     from nnlm.data.speech.builder import SpeechCorpusReport

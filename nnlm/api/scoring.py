@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnlm.api.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.text import STDIN, display_name, read_lines, split_words, without_markers
 from nnlm.lm.base import LanguageModel, Scored
 from nnlm.metrics.oov import OovCounter
+from nnlm.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnlm.api.requests.base import Name, as_path
-from nnlm.api.requests.searching import RescoreRequest, TermOptions
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.ark_writer import parse_destination
@@ -24,6 +22,8 @@ from nnlm.lm.recording_cache import RecordingCache
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.oov import OovCounter
 from nnlm.outputs import check_suffix, is_stdout, note_input, open_output
+from nnlm.requests.base import Name, as_path
+from nnlm.requests.searching import RescoreRequest, TermOptions
 from nnlm.search.lattice.expansion import Limits
 from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
 from nnlm.search.nbest import ListSearch, check_first_pass

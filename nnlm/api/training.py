@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
-from nnlm.api.requests.base import as_path, as_paths, takes
-from nnlm.api.requests.training import (
+from nnlm.errors import InputError, option
+from nnlm.report import Report
+from nnlm.requests.base import as_path, as_paths, takes
+from nnlm.requests.training import (
     ConfigSource,
     InfoRequest,
     KeyValues,
@@ -18,8 +20,6 @@ from nnlm.api.requests.training import (
     SchemaRequest,
     TrainRequest,
 )
-from nnlm.errors import InputError, option
-from nnlm.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

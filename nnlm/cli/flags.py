@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, final
 
 import click
 
-from nnlm.api.requests.base import Choice, Count, File, Number, Option, Request, Switch
-from nnlm.api.requests.shared import DeviceOptions
 from nnlm.report import Report
+from nnlm.requests.base import Choice, Count, File, Number, Option, Request, Switch
+from nnlm.requests.shared import DeviceOptions
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import click
 
-from nnlm.api.requests.inference import (
+from nnlm.cli.flags import Shell, command
+from nnlm.errors import InputError
+from nnlm.outputs import STDOUT, is_stdout
+from nnlm.report import Report
+from nnlm.requests.inference import (
     DetectRequest,
     EvaluateRequest,
     ExportRequest,
     GenerateRequest,
     PredictRequest,
 )
-from nnlm.cli.flags import Shell, command
-from nnlm.errors import InputError
-from nnlm.outputs import STDOUT, is_stdout
-from nnlm.report import Report
 
 
 @command(EvaluateRequest, checkpoint=True, device=True, as_json=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import nnlm
-from nnlm.api.requests.base import Name
-from nnlm.api.requests.searching import AlignRequest, DecodeRequest, RescoreRequest, ScoreRequest
 from nnlm.cli.flags import Shell, command
 from nnlm.errors import InputError
 from nnlm.outputs import STDOUT, is_stdout
+from nnlm.requests.base import Name
+from nnlm.requests.searching import AlignRequest, DecodeRequest, RescoreRequest, ScoreRequest
 
 
 def _is_stdout(output: Name | None) -> bool:

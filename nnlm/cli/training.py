@@ -6,15 +6,15 @@ from dataclasses import MISSING, replace
 import click
 
 import nnlm
-from nnlm.api.requests.preparing import (
+from nnlm.cli.flags import Shell, command
+from nnlm.requests.preparing import (
     InitRequest,
     PrepareAudioRequest,
     PrepareKaldiRequest,
     PrepareTableRequest,
     PrepareTextRequest,
 )
-from nnlm.api.requests.training import InfoRequest, PlotRequest, SchemaRequest, TrainRequest
-from nnlm.cli.flags import Shell, command
+from nnlm.requests.training import InfoRequest, PlotRequest, SchemaRequest, TrainRequest
 from nnlm.signals import ending_at_once
 
 

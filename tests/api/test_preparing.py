@@ -11,8 +11,8 @@ import soundfile
 from runs import nnlm as run
 
 import nnlm
-from nnlm.api.requests.preparing import PrepareAudioRequest
 from nnlm.data.speech.frontend import Frontend
+from nnlm.requests.preparing import PrepareAudioRequest
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, final
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
-from nnlm.api.requests.shared import DeviceOptions, ErrorOptions, NgramOptions, Normalized, SpeechOptions
 from nnlm.errors import InputError, option
+from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
+from nnlm.requests.shared import DeviceOptions, ErrorOptions, NgramOptions, Normalized, SpeechOptions
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

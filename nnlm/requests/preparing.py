@@ -7,9 +7,9 @@ from functools import partial
 from numbers import Integral
 from typing import Annotated, Literal, TypeAlias, final, get_args
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
-from nnlm.api.requests.shared import SpeechOptions, TableOptions
 from nnlm.errors import InputError, option
+from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
+from nnlm.requests.shared import SpeechOptions, TableOptions
 
 UnitName: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
 ColumnList: TypeAlias = str | int | Collection[str | int]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal, TypeAlias, final
 
-from nnlm.api.requests.base import Choice, File, Name, Names, Option, Request, Switch
-from nnlm.api.requests.shared import DeviceOptions
 from nnlm.errors import InputError
+from nnlm.requests.base import Choice, File, Name, Names, Option, Request, Switch
+from nnlm.requests.shared import DeviceOptions
 
 ConfigSource: TypeAlias = Name | Mapping[str, Any]
 KeyValues: TypeAlias = Sequence[str] | Mapping[str, object]  # "training.epochs=3", or {"training.epochs": 3}

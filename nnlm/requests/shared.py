@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Number, Option, Request, Switch
+from nnlm.requests.base import Choice, Count, File, Name, Number, Option, Request, Switch
 
 if TYPE_CHECKING:
     from nnlm.api.opening import Data

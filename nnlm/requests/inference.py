@@ -6,10 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, final, get_args
 
-from nnlm.api.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch, as_paths
-from nnlm.api.requests.shared import ErrorOptions, NgramOptions, SpeechOptions
 from nnlm.errors import InputError, option
 from nnlm.outputs import EVENT_FORMATS, choose_format
+from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch, as_paths
+from nnlm.requests.shared import ErrorOptions, NgramOptions, SpeechOptions
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
