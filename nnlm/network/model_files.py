@@ -14,7 +14,7 @@ from typing import Annotated, Any, final
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, StrictBool, ValidationError
 
-from nnlm.config.run import FEWEST_STEPS, Config
+from nnlm.config.run import FEWEST_STEPS, Config, DataSettings
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import UnitKind, Units
@@ -105,7 +105,9 @@ def load_model(path: Path) -> Checkpoint:
         _warn_of_failure(checkpoint, path)
         return checkpoint
     metadata, parameters = read_metadata(path), read_tensors(path)
-    if not saved_config(metadata) or "progress" not in metadata:
+    # Exports from before `progress` do not say which streams have gaps or one label. Text has neither.
+    is_only_text = [key for key in metadata if key.endswith("width")] == ["width"]
+    if not saved_config(metadata) or not ("progress" in metadata or is_only_text):
         raise InputError(
             f"{path} holds weights, but not all that a model needs; export its checkpoint again, "
             "or name it as init_from in a config"
@@ -125,7 +127,7 @@ def _checkpoint_of(config: Config, metadata: Mapping[str, str], parameters: Mapp
         schema[name] = replace(stream, **flags)
     graph = Graph(config.model, schema)
     check_parameters(graph, parameters)
-    return Checkpoint(config, graph, parameters, dict(json.loads(metadata["progress"])))
+    return Checkpoint(config, graph, parameters, dict(json.loads(metadata.get("progress", "{}"))))
 
 
 @final
@@ -165,13 +167,28 @@ def stream_metadata(schema: Schema) -> dict[str, str]:
     return metadata
 
 
+def _migrated_export(metadata: Mapping[str, str]) -> Mapping[str, str]:
+    """Add the direction and the splicing, which the first exports state only in their config."""
+    if "progress" in metadata or "data" not in (config := saved_config(metadata)):
+        return metadata
+    try:
+        data = DataSettings.model_validate(config["data"])
+    except ValidationError as invalid:
+        raise ValueError(f"'config', data: {invalid.errors()[0]['msg']}") from None
+    facts: dict[str, int] = {"backward": data.reverse}
+    if data.splice.left or data.splice.right or data.subsample > 1:
+        facts["features.splice_left"], facts["features.splice_right"] = data.splice.left, data.splice.right
+        facts["features.subsample"] = data.subsample
+    return {key: json.dumps(value) for key, value in facts.items()} | dict(metadata)
+
+
 def read_streams(metadata: Mapping[str, str]) -> dict[str, StreamSpec]:
     """The streams that the metadata describes. A mistake in it is a ValueError.
 
     A width of 0 is one that it leaves open.
     """
     stated: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, text in metadata.items():
+    for key, text in _migrated_export(metadata).items():
         name, _, fact = key.rpartition(".")
         if fact in _Facts.model_fields and (name or "vocabulary" in metadata):
             try:

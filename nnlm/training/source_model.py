@@ -57,8 +57,6 @@ def load_source(config: Config) -> SourceModel | None:
 def _load_weights(path: Path, model: ModelSettings) -> OutsideWeights:
     metadata, parameters = read_metadata(path), read_tensors(path)
     config = saved_config(metadata)
-    if "data" in config and "progress" not in metadata:  # it would lose its splicing and direction unnoticed
-        raise InputError(f"init_from: {path} holds only part of an export; export its checkpoint again")
     try:
         schema = read_streams(metadata)
     except ValueError as error:

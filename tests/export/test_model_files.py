@@ -149,6 +149,6 @@ def test_safetensors_that_lack_a_part_of_the_model_are_refused():
         assert "init_from" in refusal(*changed(config=None))
         assert "'config', model.layers" in refusal(*changed(config='{"model": {"layers": 3}}'))
         assert "is damaged" in refusal(*changed(progress="3"))
-        assert "export its checkpoint again" in refusal(*changed(progress=None))
+    assert "export its checkpoint again" in refusal(*changed(progress=None))  # only text does without
     del tensors["output.bias"]
     assert "'output.bias' is not an array" in refusal(*changed())

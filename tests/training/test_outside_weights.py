@@ -89,12 +89,21 @@ def test_an_exported_model_keeps_its_units_and_splicing(normalize):
     assert np.array_equal(found, expected)
 
 
-def test_an_export_that_states_its_splicing_only_in_its_config_is_refused():
+def test_an_export_that_states_its_splicing_only_in_its_config_keeps_it():
     write_series("[{type: mse}]")
-    train("data.subsample=2", max_steps=1)
+    train("data.splice={left: 1}", "data.subsample=2", max_steps=1)
     command("export", "run", "m.safetensors")
     keep_metadata("config", "shift", "scale")
-    assert "export its checkpoint again" in refusal(*train_arguments(*FROM_FILE))
+    train(*FROM_FILE, *STILL)
+    assert (bits("new"), streams("new")) == (bits("run"), streams("run"))
+
+
+def test_an_export_that_states_its_direction_only_in_its_config_keeps_it():
+    train("data.reverse=true", max_steps=1)
+    command("export", "run", "m.safetensors")
+    keep_metadata("config", "vocabulary")
+    train(*FROM_FILE, *STILL)
+    assert streams("new")["tokens"]["backward"]
 
 
 def test_weights_without_metadata_take_the_runs_vocabulary_and_resume():
