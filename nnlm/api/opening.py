@@ -17,8 +17,8 @@ from nnlm.data.speech.hdf5_layouts import holds_foreign_features
 from nnlm.data.speech.kaldi import write_feature_corpus
 from nnlm.data.speech.sources import SourceKind, SpeechSource, check_one_stdin, open_sources
 from nnlm.data.speech.targets import Targets
-from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.data.text.units import Units
+from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
 from nnlm.formats.labels import NO_LABEL

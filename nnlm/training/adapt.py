@@ -13,8 +13,17 @@ from numpy.typing import NDArray
 
 from nnlm.backend.device import HostArray
 from nnlm.config.run import Config, VocabularySettings
-from nnlm.data.corpus.combining import Weighted, choose_words, word_counts
-from nnlm.data.corpus.schema import TOKENS, Match, Schema, StreamSpec, differences, match_columns
+from nnlm.data.corpus.schema import (
+    TOKENS,
+    Match,
+    Schema,
+    StreamSpec,
+    Weighted,
+    choose_words,
+    differences,
+    match_columns,
+    word_counts,
+)
 from nnlm.errors import InputError, first_few
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output

@@ -13,10 +13,17 @@ import numpy as np
 
 from nnlm.config.run import Config, DataSettings, Splice, VocabularySettings
 from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
-from nnlm.data.corpus.combining import Weighted, as_parts, choose_words, word_counts
-from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, learn_schema
-from nnlm.data.corpus.waveforms import Waveforms
+from nnlm.data.corpus.reader import Corpus, Waveforms
+from nnlm.data.corpus.schema import (
+    FEATURES,
+    TOKENS,
+    Schema,
+    Weighted,
+    as_parts,
+    choose_words,
+    learn_schema,
+    word_counts,
+)
 from nnlm.data.source import is_corpus, open_data
 from nnlm.data.text.prepare import write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from nnlm.backend.codes import Status
 from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.data.batching.aligned import AlignedExamples
-from nnlm.data.batching.source import ChunkSource, ReadAhead
+from nnlm.data.batching.chunker import ChunkSource, ReadAhead
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.reports import Evaluation, TextReport
 from nnlm.network.checkpoint import Checkpoint, Tree, load_checkpoint, save_checkpoint

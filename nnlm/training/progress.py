@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import final
 
 from nnlm.config.run import Decay, Newbob, TrainingSettings
-from nnlm.data.batching.source import Position
+from nnlm.data.batching.chunker import Position
 
 _WARMUP_STEPS = 100
 RECOVERY_RATE = 0.25  # what each recovery multiplies the rate by

@@ -15,9 +15,8 @@ from nnlm.backend.ops import Ops
 from nnlm.config.run import FEWEST_STEPS, Config, TrainingSettings
 from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
-from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.reader import Corpus, Waveforms
 from nnlm.data.corpus.schema import Schema
-from nnlm.data.corpus.waveforms import Waveforms
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.evaluate import with_per_word
 from nnlm.metrics.reports import Evaluation

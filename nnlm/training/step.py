@@ -9,13 +9,12 @@ from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
 from nnlm.data.augment.sounds import original_audio
 from nnlm.data.batching.aligned import AlignedExamples
-from nnlm.data.batching.chunker import Chunk, Chunker
+from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
 from nnlm.data.batching.mixture import Mixture
 from nnlm.data.batching.short_clips import SurroundedSource
-from nnlm.data.batching.source import ChunkSource
-from nnlm.data.corpus.waveforms import Waveforms
+from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
 from nnlm.metrics.keywords import short_clips
@@ -86,8 +85,12 @@ def training_source(
         return surrounded(mixture or chunker(parts[0]), mixture.examples if mixture else lambda _: parts[0])
     if settings.reset == "never" and data.augment.speed != (1, 1):
         raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
-    from nnlm.data.augment.epochs import AudioCorpus, AugmentedSource, Recipe  # SciPy is slow to import
-    from nnlm.data.augment.rendering import Renderer
+    from nnlm.data.augment.epochs import (  # SciPy is slow to import
+        AudioCorpus,
+        AugmentedSource,
+        Recipe,
+        Renderer,
+    )
 
     filterbank, audio = original_audio([part.corpus for part in parts])
     renderer = Renderer(data.augment, sounds, filterbank)

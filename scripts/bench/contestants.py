@@ -20,7 +20,7 @@ from nnlm.backend.fusion import unfused
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.compiler import library
-from nnlm.data.batching.source import Position, ReadAhead
+from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.layers.softmax import Nce
 from nnlm.metrics.evaluate import Evaluator

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.remote import medians
 from bench.workloads import WORKLOADS
-from nnlm.data.batching.source import Position, ReadAhead
+from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.training.datasets import training_graph

@@ -15,7 +15,7 @@ from two_ranks import MPIEXEC, SGD, assert_same_weights, on_two_ranks
 
 from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
-from nnlm.data.augment.rendering import Effects, made_up_room
+from nnlm.data.augment.epochs import Effects, made_up_room
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.training.datasets import Datasets, training_graph
 from nnlm.training.step import training_source

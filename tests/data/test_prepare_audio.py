@@ -288,8 +288,8 @@ def test_an_empty_pipe_is_named(command):
 
 
 def test_memory_does_not_grow_with_a_recording(monkeypatch):
-    for name in ("extraction.SPOOL_BYTES", "builder.BATCH_BYTES", "sound.BLOCK_SAMPLES"):
-        monkeypatch.setattr(f"nnlm.data.speech.{name}", 1 << 12)
+    for name in ("speech.extraction.SPOOL_BYTES", "corpus.writer.BATCH_BYTES", "speech.sound.BLOCK_SAMPLES"):
+        monkeypatch.setattr(f"nnlm.data.{name}", 1 << 12)
 
     def peak_bytes(seconds):
         record("a.wav", noise(4000 * seconds), 4000)

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from nnlm.data.batching.source import SLABS_AHEAD, Position, ReadAhead
+from nnlm.data.batching.chunker import SLABS_AHEAD, Position, ReadAhead
 from nnlm.errors import InputError
 
 PATIENCE = 60  # seconds, which only a failing test waits out

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.reader import Corpus, Waveforms
 from nnlm.data.corpus.schema import FEATURES
-from nnlm.data.corpus.waveforms import Waveforms, WaveformWriter
+from nnlm.data.corpus.writer import waveform_writer
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import audio_files
@@ -55,11 +55,11 @@ class SoundFolder:
         silent = []
         with write_hdf5(output) as file:
             file.attrs["source"] = fingerprint
-            writer = WaveformWriter(file, np.float16)
+            writer = waveform_writer(file, np.float16)
             for path in ProgressBar(self._files, unit=" recordings", disable=None, leave=False):
                 with self._naming(path):
                     if any(block.any() for block in self._blocks(path, output.parent)):
-                        writer.append(self._blocks(path, output.parent))
+                        writer.append_buffered(self._blocks(path, output.parent))
                     else:
                         silent.append(path)
             if len(silent) == len(self._files):

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.chunker import Chunker
+from nnlm.data.batching.chunker import Chunker, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
-from nnlm.data.batching.source import EpochSource
 from nnlm.data.corpus.schema import MASKS, training_mask
 from nnlm.errors import InputError
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.chunker import Chunker
+from nnlm.data.batching.chunker import Chunker, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices, padded_length
-from nnlm.data.batching.source import EpochSource
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
 
 _DRAWS = 5  # keeps them apart from the chunker's, the mixture's and the augmentation's

@@ -12,7 +12,6 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus.waveforms import SAMPLES, Waveforms
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError
 from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
@@ -21,8 +20,10 @@ Indices: TypeAlias = NDArray[np.integer[Any]]
 
 _SPARE_SLOTS = 0.25  # so that a shuffled window fits, though each call skips a few of its pages
 _PAGES_A_READ = 64
+_SAMPLES_A_READ = 1 << 18
 
 VERSION = 2  # version 1 had fewer kinds of units, and is read in the same way
+SAMPLES, OFFSETS = "audio_samples", "audio_offsets"  # the datasets of `Waveforms`
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
 BUFFER_BYTES = 1 << 27  # the most that a stream keeps: a page for each of 8,192 streamed lanes
 BLOCK_BYTES = 1 << 20  # what a pass over a stream reads at a time
@@ -194,6 +195,37 @@ class Stream:
 
     def _error(self, message: str) -> InputError:
         return InputError(f"{self._where}: {message}")
+
+
+@final
+class Waveforms:
+    """Recordings' samples, end to end. They are not a stream, so only augmentation sees them.
+
+    Only their offsets are held in memory.
+    """
+
+    def __init__(self, file: h5py.File, path: Path) -> None:
+        self._where = f"{path}: '{SAMPLES}'"
+        with reading(self._where):
+            self._samples, self._offsets = file[SAMPLES], np.asarray(file[OFFSETS], np.int64)
+            self.lengths: NDArray[np.int64] = np.diff(self._offsets)
+            fits = self._offsets[0] == 0 and self._samples.shape == (self._offsets[-1],)
+            if not fits or (self.lengths <= 0).any() or self._samples.dtype.kind not in "if":
+                raise InputError(f"{self._where} does not go with '{OFFSETS}'; prepare it again")
+
+    def read(self, recording: int, first: int, stop: int) -> NDArray[np.float32]:
+        """As far as the recording goes, and on the scale on which it is stored."""
+        start, end = self._offsets[recording : recording + 2].tolist()
+        with reading(self._where):
+            stored = self._samples[start + first : min(start + stop, end)]
+        return np.asarray(stored, np.float32)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(self._offsets.astype("<i8").data)
+        with reading(self._where):
+            for start in range(0, len(self._samples), _SAMPLES_A_READ):
+                digest.update(self._samples[start : start + _SAMPLES_A_READ].data)
+        return digest.hexdigest()
 
 
 class Corpus:

@@ -1,56 +1,114 @@
 """Writing a corpus of any streams, a piece at a time."""
 
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import h5py
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from nnlm.data.corpus.reader import VERSION
-from nnlm.data.corpus.waveforms import WaveformWriter, append_rows, growing_dataset
+from nnlm.data.corpus.reader import OFFSETS, SAMPLES, VERSION
 from nnlm.errors import InputError
 from nnlm.hdf5 import stated_format, write_hdf5
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix
 
+STORAGE_CHUNK_BYTES = 1 << 15
+BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
+
+
+def _growing_dataset(
+    group: h5py.Group, name: str, dtype: DTypeLike, width: int | None = None
+) -> h5py.Dataset:
+    row = () if width is None else (width,)
+    rows = max(1, STORAGE_CHUNK_BYTES // (np.dtype(dtype).itemsize * (width or 1)))
+    return group.create_dataset(
+        name,
+        (0, *row),
+        dtype,
+        maxshape=(None, *row),
+        chunks=(rows, *row),
+        fletcher32=not np.dtype(dtype).hasobject,
+    )
+
+
+def _append_rows(dataset: h5py.Dataset, rows: Any) -> None:
+    if len(rows):
+        dataset.resize(len(dataset) + len(rows), axis=0)
+        dataset[-len(rows) :] = rows
+
 
 class StreamWriter:
-    def __init__(self, group: h5py.Group, dtype: DTypeLike, width: int | None) -> None:
-        self._data = growing_dataset(group, "data", dtype, width)
-        self._offsets = growing_dataset(group, "offsets", np.int64)
-        append_rows(self._offsets, [0])
+    """It writes sequences end to end into one dataset, and their offsets into another."""
+
+    def __init__(
+        self,
+        group: h5py.Group,
+        dtype: DTypeLike,
+        width: int | None,
+        names: Sequence[str] = ("data", "offsets"),
+    ) -> None:
+        self._data = _growing_dataset(group, names[0], dtype, width)
+        self._offsets = _growing_dataset(group, names[1], np.int64)
+        _append_rows(self._offsets, [0])
+        self._row = np.dtype((dtype, self._data.shape[1:]))
+        self._held, self._held_ends = bytearray(), list[int]()
 
     def append(self, frames: NDArray[Any], ends: ArrayLike | None = None) -> None:
         """Add one whole sequence, or else a run of frames in which sequences end at the offsets `ends`.
 
         Frames after the last end belong to a sequence that a later call finishes.
         """
-        append_rows(self._offsets, len(self._data) + np.asarray([len(frames)] if ends is None else ends))
-        append_rows(self._data, frames)
+        _append_rows(self._offsets, len(self._data) + np.asarray([len(frames)] if ends is None else ends))
+        _append_rows(self._data, frames)
+
+    def append_buffered(self, blocks: Iterable[NDArray[Any]]) -> None:
+        """Add one sequence, as blocks of the stream's own type. Call `flush` after the last one."""
+        for block in blocks:
+            self._held += block.tobytes()
+            if len(self._held) >= BATCH_BYTES:
+                self.flush()
+        self._held_ends.append(len(self._held) // self._row.itemsize)
+
+    def flush(self) -> None:
+        self.append(np.frombuffer(self._held, self._row), self._held_ends)
+        self._held, self._held_ends = bytearray(), []
 
 
-class CorpusWriter:
+def waveform_writer(file: h5py.File, dtype: DTypeLike) -> StreamWriter:
+    """Return a writer of what `Waveforms` reads."""
+    return StreamWriter(file, dtype, None, (SAMPLES, OFFSETS))
+
+
+class CorpusWriter(ExitStack):
     """A context manager. The corpus appears under its name only once it is complete."""
 
     def __init__(self, path: Path, attributes: Mapping[str, str] = {}) -> None:
+        super().__init__()
         self.path = path
-        self._attributes = {**attributes, "version": VERSION}
+        self.attributes = {**attributes, "version": VERSION}  # more may be added until the end
+        self._streams: list[StreamWriter] = []
 
     def __enter__(self) -> Self:
         check_hdf5_output(self.path)
         check_suffix(self.path, "a corpus", *HDF5)
         if stated_format(self.path):
             raise InputError(f"{self.path} is a model, and would be replaced; give the output another name")
-        with ExitStack() as stack:
-            self._file = stack.enter_context(write_hdf5(self.path))
-            self._file.attrs.update(self._attributes)
-            self._stack = stack.pop_all()
+        self._file = self.enter_context(write_hdf5(self.path))
+        self.push(self._finish)
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+    def _finish(self, failure: type[BaseException] | None, *_: object) -> None:
+        if not failure:
+            self._file.attrs.update(self.attributes)
+            for stream in self._streams:
+                stream.flush()
+
+    def new_spool(self) -> IO[bytes]:
+        """Open a temporary file beside the corpus, because /tmp is often small or held in memory."""
+        return self.enter_context(tempfile.TemporaryFile(dir=self.path.parent))
 
     def add_stream(
         self,
@@ -67,17 +125,16 @@ class CorpusWriter:
         for key, names in {"vocabulary": vocabulary, "columns": columns}.items():
             if names is not None:
                 group.create_dataset(key, data=names, dtype=h5py.string_dtype())
-        return StreamWriter(group, dtype, width)
+        self._streams.append(StreamWriter(group, dtype, width))
+        return self._streams[-1]
 
-    def add_waveforms(self) -> WaveformWriter:
-        """For each sequence's audio, in 16 bits."""
-        return WaveformWriter(self._file, np.int16)
-
-    def set_attribute(self, name: str, value: str) -> None:
-        self._file.attrs[name] = value
+    def add_waveforms(self) -> StreamWriter:
+        """Add a place for each sequence's audio, in 16 bits."""
+        self._streams.append(waveform_writer(self._file, np.int16))
+        return self._streams[-1]
 
     def append_keys(self, keys: Sequence[str]) -> None:
         """Name the next sequences."""
         if "keys" not in self._file:
-            growing_dataset(self._file, "keys", h5py.string_dtype())
-        append_rows(self._file["keys"], keys)
+            _growing_dataset(self._file, "keys", h5py.string_dtype())
+        _append_rows(self._file["keys"], keys)

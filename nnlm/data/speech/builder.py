@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.data.corpus.schema import FEATURES, TARGETS
-from nnlm.data.corpus.waveforms import WaveformWriter
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets, TargetTable
@@ -19,8 +18,6 @@ from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.regions import Segment
 from nnlm.report import Report
-
-BATCH_BYTES = 1 << 19  # a write to HDF5 costs more than extracting a short utterance
 
 
 @dataclass(frozen=True)
@@ -46,27 +43,6 @@ class SpeechCorpusReport(Report):
         return "; ".join(parts)
 
 
-class _Batches:
-    def __init__(self, stream: StreamWriter) -> None:
-        self._stream = stream
-        self._blocks: list[NDArray[Any]] = []
-        self._ends: list[int] = []
-        self._frames = 0
-
-    def append(self, block: NDArray[Any], is_last: bool) -> None:
-        self._blocks.append(block.copy())  # a view would keep all of its matrix alive
-        self._frames += len(block)
-        if is_last:
-            self._ends.append(self._frames)
-        if self._frames * block[0].nbytes >= BATCH_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._blocks:
-            self._stream.append(np.concatenate(self._blocks), self._ends)
-            self._blocks, self._ends, self._frames = [], [], 0
-
-
 class Builder:
     """Each utterance is first admitted by its key, and later added."""
 
@@ -77,9 +53,9 @@ class Builder:
         self._spool, self._allow_pipes, self._scratch = spool, allow_pipes, scratch
         self._table: TargetTable | None = None
         self.frontend: str | None = None
-        self._features: _Batches | None = None
-        self._frame_labels: _Batches | None = None
-        self._audio: WaveformWriter | None = None
+        self._features: StreamWriter | None = None
+        self._frame_labels: StreamWriter | None = None
+        self._audio: StreamWriter | None = None
         self.seen: set[str] = set()
         self._kept: list[str] = []
         self._frames = self._width = 0
@@ -119,31 +95,25 @@ class Builder:
             raise BadUtterance(f"{width} features a frame, but {self._kept[0]!r} has {self._width}")
         self.check_length(key, frames)
         if self._features is None:
-            stream = self.writer.add_stream(FEATURES, np.float32, width, frontend=self.frontend)
-            self._features = _Batches(stream)
+            self._features = self.writer.add_stream(FEATURES, np.float32, width, frontend=self.frontend)
         self._kept.append(key)
         self._width, self._frames = width, self._frames + frames
-        for block in () if self.problems.fatal else blocks:
-            frames -= len(block)
-            self._features.append(block, is_last=not frames)
+        self._features.append_buffered(() if self.problems.fatal else blocks)
 
     def add_frame_labels(self, ids: NDArray[np.int32], vocabulary: Sequence[str]) -> None:
         """Of the utterance that was last added, where no file of targets was read."""
         if self._frame_labels is None:
-            self._frame_labels = _Batches(self.writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary))
-        self._frame_labels.append(ids, is_last=True)
+            self._frame_labels = self.writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary)
+        self._frame_labels.append_buffered([ids])
 
     def add_audio(self, blocks: Iterable[NDArray[np.int16]]) -> None:
         """Of the utterance that was last added."""
         self._audio = self._audio or self.writer.add_waveforms()
-        self._audio.append(() if self.problems.fatal else blocks)
+        self._audio.append_buffered(() if self.problems.fatal else blocks)
 
     def finish(self, own_targets: str | None = None) -> SpeechCorpusReport:
         self.end_admission()
         self.problems.finish(len(self._kept))
-        for held in self._features, self._frame_labels, self._audio:
-            if held:
-                held.flush()
         self.writer.append_keys(self._kept)
         targets = self._table.write(self.writer, self._kept) if self._table else own_targets
         return SpeechCorpusReport(

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features
 from nnlm.data.speech.sources import SourceKind, open_sources, read_matrices
-from nnlm.data.text.transcript_units import read_recognizer_symbols
 from nnlm.data.text.units import tags_among
+from nnlm.data.text.vocabulary import read_recognizer_symbols
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix, scratch_folder
 from nnlm.formats.kaldi_tables import READ_ERRORS

@@ -16,8 +16,8 @@ from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.speech.hdf5_layouts import returnn_alignments
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
-from nnlm.data.text.transcript_units import TranscriptUnits
 from nnlm.data.text.units import UnitKind, UnitSettings
+from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import read_archive, read_entry, read_integers
 from nnlm.formats.kaldi_tables import (
@@ -32,9 +32,6 @@ from nnlm.formats.labels import common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import STDIN, display_name
 from nnlm.hdf5 import is_hdf5, read_hdf5, reading
-
-BATCH = 256  # sequences in one write
-
 
 KeyedIds: TypeAlias = tuple[str, str, NDArray[np.int32] | None]  # key, where, and ids unless they are bad
 
@@ -173,10 +170,8 @@ class TargetTable:
         stream = writer.add_stream(
             TARGETS, np.int32, vocabulary=vocabulary, frontend=self._units.units.frontend
         )
-        for first in range(0, len(keys), BATCH):
-            sequences = [self._ids(key) for key in keys[first : first + BATCH]]
-            ids = np.concatenate(sequences)
-            stream.append(ids if final_ids is None else final_ids[ids], np.cumsum([*map(len, sequences)]))
+        for ids in map(self._ids, keys):
+            stream.append_buffered([ids if final_ids is None else final_ids[ids]])
         kind = "labels" if self._targets.are_labels else "transcripts"
         kind = "alignments" if self._targets.alignments else kind
         return f"{kind} of {len(vocabulary):,} symbols" if vocabulary else kind

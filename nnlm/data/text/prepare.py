@@ -1,7 +1,6 @@
 """Text to corpus. The text is read once, so it may be a pipe; its ids wait in a temporary file."""
 
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -77,8 +76,8 @@ def write_text_corpus(
     check_paths([each for each in (*inputs, rule.file) if isinstance(each, Path)], output)
     listed = read_symbols(rule.file) if rule.file else None
     source = ", ".join(map(display_name, inputs))
-    # The spool goes beside the output, because /tmp is often small or held in memory.
-    with CorpusWriter(output, attributes) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
+    with CorpusWriter(output, attributes) as writer:
+        spool = writer.new_spool()
         words, counts = _spool_ids(inputs, spool)
         sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
         markers, word_count, blocks = counts[START_ID] + counts[END_ID], int(counts.sum()), _read_spool(spool)
@@ -102,7 +101,7 @@ def write_text_corpus(
         if units.kind != "words":
             words, counts, blocks = _split(units, words, counts, sentences, blocks)
             if spacing.has_words:
-                writer.set_attribute("words", str(word_count))
+                writer.attributes["words"] = str(word_count)
         vocabulary = _choose(replace(rule, unknown=units.unknown), listed, units, words, counts)
         final_ids = vocabulary.ids(words)
         oov = int(counts[final_ids < 0].sum())

@@ -9,8 +9,8 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.text.transcript_units import BLANKS
 from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
+from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import END, START, as_one_word
