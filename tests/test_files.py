@@ -35,10 +35,10 @@ INTERRUPT_A_WRITE = """
 import signal, sys
 from pathlib import Path
 import numpy as np
-from nnlm import hdf5, hdf5_guards
+from nnlm import hdf5
 
 def press_ctrl_c(frame, event, argument):
-    if frame.f_code is hdf5_guards.ErrorKeepingFile.write.__code__:
+    if frame.f_code is hdf5.ErrorKeepingFile.write.__code__:
         signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -24,9 +24,9 @@ from nnlm.detection.report import DetectionInterrupted, DetectionReport
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.detection.stream import AudioInput, DetectorOutput, DetectorStream, Samples
 from nnlm.errors import InputError, option, suggest
-from nnlm.formats.event_files import event_line, events_format, events_header
+from nnlm.formats.ctm import event_line, events_format, events_header
+from nnlm.formats.labels import Segment
 from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
-from nnlm.formats.regions import Segment
 from nnlm.formats.text import STDIN, as_one_word
 from nnlm.outputs import note_input, open_output
 from nnlm.requests.base import as_path, as_paths, method_takes

@@ -21,8 +21,7 @@ from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
-from nnlm.formats.labels import NO_LABEL
-from nnlm.formats.regions import Segment
+from nnlm.formats.labels import NO_LABEL, Segment
 from nnlm.formats.text import STDIN, split_words, without_markers
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph

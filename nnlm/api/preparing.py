@@ -58,7 +58,7 @@ def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
 def prepare_table(request: PrepareTableRequest) -> TableCorpusReport:
     """Build a corpus from CSV or TSV tables. Columns are given by name, or by their number from 1."""
     from nnlm.data.tables import Selection, write_table_corpus
-    from nnlm.formats.table_layout import Dialect
+    from nnlm.formats.table import Dialect
 
     sequence, split = (None if each is None else str(each) for each in (request.sequence, request.split))
     selection = Selection(request.stream_columns(), sequence, split, request.labels)

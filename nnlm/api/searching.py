@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
-from nnlm.formats.ark_writer import parse_destination
-from nnlm.formats.kaldi_lattices import open_lattices, read_words
+from nnlm.formats.ark import parse_destination
+from nnlm.formats.lattice import open_lattices, read_words
 from nnlm.formats.lattice_files import holds_lattices
 from nnlm.formats.nbest import Nbest, find_references, read_nbest, read_sentences
 from nnlm.formats.text import display_name, split_words

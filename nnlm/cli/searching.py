@@ -13,7 +13,7 @@ from nnlm.requests.searching import AlignRequest, DecodeRequest, RescoreRequest,
 
 
 def _is_stdout(output: Name | None) -> bool:
-    from nnlm.formats.ark_writer import parse_destination
+    from nnlm.formats.ark import parse_destination
 
     return output is not None and is_stdout(parse_destination(Path(output)).path)
 

@@ -14,9 +14,8 @@ from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.text.prepare import check_paths
 from nnlm.errors import InputError, option, suggest
 from nnlm.files import uncompressed
-from nnlm.formats.table import Block, Table
-from nnlm.formats.table_layout import Dialect, is_missing, plain
-from nnlm.formats.text import STDIN
+from nnlm.formats.table import Block, Dialect, Table, is_missing
+from nnlm.formats.text import STDIN, plain
 from nnlm.report import Report
 
 _RESERVED = (*MASKS, TOKENS, "oov", "keys")

@@ -12,9 +12,8 @@ from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.targets import match_keys, plain_files
 from nnlm.detection.events import EventRules
 from nnlm.errors import InputError, option, suggest
-from nnlm.formats.labels import NO_LABEL, common_spellings, read_labels
+from nnlm.formats.labels import NO_LABEL, Region, Segment, common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.regions import Region, Segment
 from nnlm.formats.text import as_one_word, display_name
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError, option
-from nnlm.formats.ark_writer import Destination, MatrixWriter, open_matrices, parse_destination
+from nnlm.formats.ark import ArchiveWriter, Destination, open_archive, parse_destination
 from nnlm.formats.text import as_one_word
 from nnlm.network.graph import Graph
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, choose_format, note_output, open_output
@@ -50,7 +50,7 @@ class PredictionWriter:
             _write_hdf5(pieces, graph, keys, path)
         elif self.format == "ark":
             offsets = _prior_offsets(graph, name, prior_scale, prior_floor)
-            with open_matrices(self._destination, self._allow_pipes) as writer:
+            with open_archive(self._destination, self._allow_pipes) as writer:
                 _write_ark(pieces, name, offsets, keys, writer)
         else:
             with open_output(path, self._allow_pipes) as file:
@@ -163,10 +163,10 @@ def _write_ark(
     name: str,
     offsets: HostArray,
     keys: Sequence[str] | None,
-    writer: MatrixWriter,
+    writer: ArchiveWriter,
 ) -> None:
     """Write a matrix a sequence."""
     for sequence, group in groupby(pieces, lambda piece: piece.sequence):
         first = next(group)
         blocks = (piece.outputs[name] + offsets for piece in chain([first], group))
-        writer.write(_key(keys, sequence), (first.length, len(offsets)), blocks)
+        writer.write_matrix(_key(keys, sequence), (first.length, len(offsets)), blocks)

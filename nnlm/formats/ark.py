@@ -1,20 +1,23 @@
-"""Kaldi's matrices and integer vectors, in archives and behind scp entries.
+"""Kaldi's archives: reading matrices and integer vectors, also behind scp entries, and writing them.
 
-They are parsed here because Kaldi's own readers run commands in file names and trust a file's sizes.
+Kaldi's own readers run commands in file names and trust a file's sizes, and its writer holds a matrix whole.
 """
 
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nnlm.errors import InputError
+from nnlm.files import is_compressed
 from nnlm.formats.kaldi_tables import READ_ERRORS, TableEntry, open_location
 from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.outputs import KALDI_SPECIFIER, is_stream, open_output
 
 Reader: TypeAlias = Callable[[IO[bytes]], NDArray[Any]]
 
@@ -24,6 +27,7 @@ _LONGEST_EMPTY = 1 << 16  # the other side of a matrix without rows or columns, 
 ROW_OVERSHOOT = 3  # Kaldi lets a range end this many rows late, for times that were rounded
 _LOCATION = re.compile(r"(.*?)(?::(\d{1,18}))?(?:\[([\d:, ]{0,80})\])?", re.ASCII)
 _PLAIN_TYPES = {b"FM": "<f4", b"DM": "<f8", b"FV": "<f4", b"DV": "<f8"}
+_WRITE_OPTIONS = {"ark", "scp", "t", "b", "f", "nf", "p"}  # the last three need no action
 
 
 class _BadObject(BadUtterance):
@@ -224,3 +228,65 @@ def read_exactly(file: IO[bytes], size: int) -> bytes:
             raise BadUtterance("truncated: the file ends too early")
         size -= len(pieces[-1])
     return b"".join(pieces)
+
+
+# Writing
+
+
+class Destination(NamedTuple):
+    path: Path
+    is_table: bool = False  # whether it was named by a specifier
+    text: bool = False
+    script: Path | None = None  # the scp that indexes the archive
+
+
+def parse_destination(given: Path) -> Destination:
+    """Accept a file's name, or what Kaldi's own programs take, such as `ark,scp:x.ark,x.scp`."""
+    if not (match := KALDI_SPECIFIER.fullmatch(str(given))):
+        return Destination(given)
+    options = match[1].split(",")
+    kinds = [option for option in options if option in ("ark", "scp")]
+    names = [name.strip() for name in match[2].split(",", len(kinds) - 1)]
+    if not _WRITE_OPTIONS.issuperset(options) or kinds not in (["ark"], ["ark", "scp"]):
+        raise InputError(f"cannot write to {given}; give ark:FILE, ark,t:FILE or ark,scp:FILE,SCP")
+    if len(names) != len(kinds) or not all(names):
+        raise InputError(f"{given} lacks a file name; give ark:FILE, ark,t:FILE or ark,scp:FILE,SCP")
+    path, script = Path(names[0]), Path(names[1]) if names[1:] else None
+    if script and (is_stream(path) or is_compressed(path) or path.resolve() == script.resolve()):
+        raise InputError(f"{given}: an scp points into its archive, so that must be a plain file of its own")
+    return Destination(path, True, "t" in options, script)
+
+
+@final
+class ArchiveWriter(NamedTuple):
+    destination: Destination
+    file: IO[bytes]
+    script: IO[bytes] | None
+
+    def write_key(self, key: str) -> None:
+        """Start an entry, and list it in the scp. Its object must be written to `file` next."""
+        self.file.write(key.encode() + b" ")
+        if self.script:
+            self.script.write(b"%s %s:%d\n" % (key.encode(), bytes(self.destination.path), self.file.tell()))
+
+    def write_matrix(self, key: str, shape: tuple[int, int], blocks: Iterable[NDArray[Any]]) -> None:
+        """Write a matrix of floats. `blocks` are its rows, some at a time."""
+        file, (rows, columns) = self.file, shape
+        self.write_key(key)
+        if self.destination.text:
+            file.write(b" [")
+            for block in blocks:
+                file.writelines(f"\n  {' '.join(row)}".encode() for row in block.astype("f4").astype(str))
+            file.write(b" ]\n")
+        else:
+            file.write(b"\0BFM " + struct.pack("<bibi", 4, rows, 4, columns if rows else 0))
+            file.writelines(block.astype("<f4").tobytes() for block in blocks)
+        file.flush()  # a decoder at the other end of a pipe can start
+
+
+@contextmanager
+def open_archive(destination: Destination, allow_pipes: bool = False) -> Iterator[ArchiveWriter]:
+    """The archive is finished before its scp, so that no scp points into nothing."""
+    scp = open_output(destination.script, allow_pipes) if destination.script else nullcontext()
+    with scp as script, open_output(destination.path, allow_pipes) as file:
+        yield ArchiveWriter(destination, file, script)

@@ -8,7 +8,6 @@ from typing import IO
 
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix, uncompressed
-from nnlm.formats.kaldi_lattices import FST_MARK, read_archive, read_lattice
 from nnlm.formats.kaldi_tables import (
     READ_ERRORS,
     is_command,
@@ -17,7 +16,7 @@ from nnlm.formats.kaldi_tables import (
     split_offset,
     split_specifier,
 )
-from nnlm.formats.lattice import Lattice
+from nnlm.formats.lattice import FST_MARK, Lattice, read_archive, read_lattice
 from nnlm.formats.slf import read_slf
 from nnlm.formats.text import STDIN, display_name, split_words
 

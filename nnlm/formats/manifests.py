@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnlm.errors import InputError, option
+from nnlm.formats.labels import Segment
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import Segment
 from nnlm.formats.text import each_line
 
 _HEADER_LINES = 5  # a title may stand above the header

@@ -1,10 +1,11 @@
-"""N-best lists: reading and writing a Kaldi-style folder, and reading SRILM's files."""
+"""N-best lists in a Kaldi-style folder or SRILM's files, and the order in which they were spoken."""
 
+import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -12,13 +13,16 @@ from typing import IO, NamedTuple
 from nnlm.errors import InputError
 from nnlm.formats.kaldi_tables import TableEntry, read_table
 from nnlm.formats.text import split_words, without_markers
-from nnlm.formats.utterance_order import in_recordings, place_of_key, place_of_segment
 from nnlm.outputs import open_folder
+
+log = logging.getLogger(__name__)
 
 NBEST_FILES = "text", "ac_cost", "lm_cost", "first_pass", "ref"
 
 _SRILM_PAUSE = "-pau-"
 _SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
+_TIMED = re.compile(r"(.+)[-_.]([0-9]{5,18})[-_]([0-9]{5,18})")  # a start and an end: sw02001-A_000098-001156
+_NUMBERED = re.compile(r"(.+)[-_.]([0-9]{1,18})")
 
 
 class Hypothesis(NamedTuple):
@@ -84,15 +88,6 @@ def _read_first_pass(file: Path) -> FirstPass:
         if name == "lm_weight" and weights[name] < 0:
             raise InputError(f"{entry.where}: lm_weight is {entry.value}; give 0 or more")
     return FirstPass(**weights)
-
-
-def find_recordings(origins: Mapping[str, str], path: Path, segments: Path | None = None) -> list[list[str]]:
-    """Each recording's utterances in order: by `segments`, by that file in `path`, or by their ids."""
-    if not (segments := segments or _find(path, "segments")):
-        return in_recordings({key: place_of_key(key) for key in origins}, path)
-    entries = _read_keyed(segments)
-    _require_keys(origins, entries, segments)
-    return in_recordings({key: place_of_segment(entries[key]) for key in origins}, segments)
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -256,3 +251,43 @@ def open_nbest(folder: Path, references: Mapping[str, str] | None) -> Iterator[N
     names = [name for name in NBEST_FILES if references or name != "ref"]
     with open_folder(folder, names) as files:
         yield NbestWriter(files, references)
+
+
+def _place_of_key(key: str) -> tuple[str, float]:
+    """The recording that an utterance's id suggests, and its place there."""
+    if (timed := _TIMED.fullmatch(key)) and len(timed[2]) == len(timed[3]) and timed[2] < timed[3]:
+        return timed[1], int(timed[2])
+    if numbered := _NUMBERED.fullmatch(key):
+        return numbered[1], int(numbered[2])
+    return f"{key} alone", 0
+
+
+def _place_of_segment(entry: TableEntry) -> tuple[str, float]:
+    with suppress(ValueError):
+        recording, first, last, *_ = entry.words()
+        start, _ = float(first), float(last)
+        if math.isfinite(start):
+            return recording, start
+    raise InputError(
+        f"{entry.where}: the key has {entry.value!r:.80}; "
+        "write 'key recording start end', with seconds like 1.5"
+    )
+
+
+def find_recordings(origins: Mapping[str, str], path: Path, segments: Path | None = None) -> list[list[str]]:
+    """List each recording's utterances in order: by `segments`, by that file in `path`, or by their ids."""
+    if segments := segments or _find(path, "segments"):
+        entries = _read_keyed(segments)
+        _require_keys(origins, entries, segments)
+        places = {key: _place_of_segment(entries[key]) for key in origins}
+    else:
+        places = {key: _place_of_key(key) for key in origins}
+    recordings = defaultdict(list)
+    for key in sorted(places, key=lambda key: (places[key], key)):
+        recordings[places[key][0]].append(key)
+    if len(places) > 1 and 2 * len(recordings) > len(places):
+        log.warning(
+            f"{segments or path}: its {len(places)} utterances seem to be of {len(recordings)} recordings, "
+            "so there is little context; a file 'segments' in its folder says which belong together"
+        )
+    return list(recordings.values())

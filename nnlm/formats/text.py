@@ -83,6 +83,19 @@ def as_one_word(symbol: str) -> str:
     return "_".join(split_words(symbol))
 
 
+def plain(name: str) -> str:
+    """Return a column's name as it is compared, whatever its case and spacing."""
+    return " ".join(name.split()).casefold()
+
+
+def trimmed(cells: Iterable[str]) -> list[str]:
+    """Drop the spaces around a row's cells, and the empty cells at its end."""
+    kept = [cell.strip() for cell in cells]
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
 def without_markers(words: list[str]) -> list[str]:
     words = words[words[:1] == [START] :]
     return words[:-1] if words[-1:] == [END] else words

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.stats import mannwhitneyu
 
 import nnlm
-from nnlm.formats.regions import read_regions
+from nnlm.formats.labels import read_regions
 
 BLOCK, CONTEXT = 512, 64  # samples: Silero's frame, and what it reads before that
 FRAMES_AT_ONCE = 512  # as in its own code for whole recordings

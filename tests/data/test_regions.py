@@ -10,9 +10,8 @@ from speech_rig import prepared, refusal
 
 from nnlm.data.speech.annotations import Annotations
 from nnlm.errors import InputError
-from nnlm.formats.ctm import CtmWord, ctm_lines
-from nnlm.formats.event_files import event_line, events_header
-from nnlm.formats.regions import Segment, read_regions
+from nnlm.formats.ctm import CtmWord, ctm_lines, event_line, events_header
+from nnlm.formats.labels import Segment, read_regions
 
 PLAIN = "a 0.5 0.75 no\nb 0 0.3 yes\na 0.1 0.25 yes\n"
 FORMS = {

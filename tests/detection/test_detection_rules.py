@@ -11,7 +11,7 @@ from scipy.stats import binomtest, poisson
 from nnlm.detection.events import EventFinder, EventRules
 from nnlm.detection.references import ClipTruth, RegionTruth
 from nnlm.detection.scoring import Scoring, report_on
-from nnlm.formats.regions import Region, Segment
+from nnlm.formats.labels import Region, Segment
 
 FRAMES, STEP, LABELS = 120, 0.03, ["a", "b"]
 

@@ -24,8 +24,8 @@ from pytest import approx
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm import InputError
-from nnlm.formats.ark_writer import Destination
-from nnlm.formats.kaldi_lattices import open_lattices
+from nnlm.formats.ark import Destination
+from nnlm.formats.lattice import open_lattices
 from nnlm.formats.lattice_files import read_lattices
 from nnlm.search.lattice.paths import ordered
 

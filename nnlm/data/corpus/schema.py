@@ -14,7 +14,7 @@ from nnlm.data.corpus.reader import Corpus, Stream
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary, VocabularyRule, read_symbols, saved_units
 from nnlm.errors import InputError, first_few, suggest
-from nnlm.formats.table_layout import plain
+from nnlm.formats.text import plain
 
 TOKENS, FEATURES, TARGETS, WEIGHTS = "tokens", "features", "targets", "weights"
 NEXT = "next"  # a chunk's name for `tokens` as a target

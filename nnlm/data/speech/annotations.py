@@ -10,9 +10,8 @@ import numpy as np
 
 from nnlm.data.speech.targets import match_keys, plain_files
 from nnlm.errors import InputError, option
-from nnlm.formats.labels import NO_LABEL, common_spellings
+from nnlm.formats.labels import NO_LABEL, SCORED, UNSCORED, Region, Segment, common_spellings, read_regions
 from nnlm.formats.problems import BadUtterance
-from nnlm.formats.regions import SCORED, UNSCORED, Region, Segment, read_regions
 from nnlm.formats.text import display_name
 
 MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a subsampling model may reach

@@ -22,10 +22,9 @@ from nnlm.data.speech.targets import Targets
 from nnlm.errors import InputError, option
 from nnlm.files import uncompressed
 from nnlm.formats.kaldi_tables import TableEntry, is_command, note_locations, read_table
-from nnlm.formats.labels import NO_LABEL
+from nnlm.formats.labels import NO_LABEL, UNSCORED
 from nnlm.formats.manifests import Utterance
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import UNSCORED
 from nnlm.formats.text import as_one_word
 from nnlm.machine import usable_cores
 from nnlm.progress import ProgressBar

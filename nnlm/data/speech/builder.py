@@ -15,8 +15,8 @@ from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.sources import SpeechSource
 from nnlm.data.speech.targets import Targets, TargetTable
 from nnlm.formats.kaldi_tables import TableEntry
+from nnlm.formats.labels import Segment
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.regions import Segment
 from nnlm.report import Report
 
 

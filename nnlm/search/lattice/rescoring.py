@@ -12,8 +12,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.errors import InputError, option
-from nnlm.formats.kaldi_lattices import LatticeWriter
-from nnlm.formats.lattice import Arcs, Lattice
+from nnlm.formats.lattice import Arcs, Lattice, LatticeWriter
 from nnlm.formats.lattice_files import read_lattices
 from nnlm.formats.nbest import find_recordings
 from nnlm.formats.text import END, START
