@@ -40,7 +40,7 @@ from nnlm.metrics.reports import EvaluationReport
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path
 from nnlm.network.model_files import load_model, save_model
 from nnlm.outputs import check_suffix, note_input, open_output
-from nnlm.requests.base import Name, Names, as_path, as_paths, method_takes
+from nnlm.requests.base import Name, Names, as_paths, method_takes
 from nnlm.requests.inference import (
     DetectRequest,
     EvaluateRequest,
@@ -170,15 +170,7 @@ class Model:
     def export(self, request: ExportRequest) -> ExportReport:
         """Write the model with its current parameters for other programs, as `nnlm export` does."""
         note_input(self.path)
-        return export_model(
-            self._checkpoint(request.output),
-            Path(request.output),
-            request.chosen_format,
-            int8=request.int8,
-            tokens=as_path(request.write_tokens),
-            chunk_size=request.chunk_size,
-            layer=request.layer,
-        )
+        return export_model(self._checkpoint(request.output), request)
 
     def _output_name(self, name: str | None) -> str:
         """Return this output's name once it is checked, or else the first's."""
@@ -417,13 +409,13 @@ class Model:
         from nnlm.export.predictions import PredictionWriter
 
         note_input(self.path)
-        writer = PredictionWriter(self.graph, Path(request.output), request.format, request.allow_pipes)
+        writer = PredictionWriter(self.graph, request)
         if request.probabilities and writer.holds_one_output:
             raise InputError(f"{option('probabilities')} does not apply to the format {writer.format}")
         name = self._output_name(request.layer)
         with self.open(request.data, request) as corpus:
             pieces = self.predictions(corpus, request, output=name if writer.holds_one_output else None)
-            writer.write(pieces, corpus.keys(), name, request.prior_scale, request.prior_floor)
+            writer.write(pieces, corpus.keys(), name)
 
     @method_takes(DetectRequest)
     def detect(self, request: DetectRequest) -> DetectionReport:

@@ -1,17 +1,16 @@
 """Exporting a model: the report, and the way to each format."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import final
 
-from nnlm.backend.ops import Ops
 from nnlm.errors import InputError, option, suggest
 from nnlm.formats.text import as_one_word
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.model_files import save_tensors, without_paths
-from nnlm.outputs import check_suffix, is_stream, note_input, open_output
+from nnlm.outputs import check_suffix, note_input, open_output
 from nnlm.report import Report
+from nnlm.requests.inference import ExportRequest
 
 
 @final
@@ -47,36 +46,15 @@ def _export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> No
             file.write(f"{as_one_word(symbol)} {' '.join(map(str, row))}\n".encode())
 
 
-def _tokens_path(output: Path, given: Path | None) -> Path:
-    if given is None and is_stream(output):
-        raise InputError(
-            f"sherpa-ctc also writes a list of tokens; with a stream as OUT, give {option('write_tokens')}"
-        )
-    tokens = given or output.parent / f"{output.stem}.tokens.txt"
-    if os.path.realpath(tokens) == os.path.realpath(output):
-        raise InputError(f"{option('write_tokens', tokens)} is also OUT; give it another name")
-    check_suffix(tokens, "a list of tokens", ".txt")
-    return tokens
-
-
-def export_model(
-    model: Checkpoint,
-    output: Path,
-    kind: str,
-    *,
-    int8: bool,
-    tokens: Path | None,
-    chunk_size: int | None,
-    layer: str | None,
-) -> ExportReport:
-    """Write the model in the format `kind`. An ONNX file is checked on the CPU."""
+def export_model(model: Checkpoint, request: ExportRequest) -> ExportReport:
+    output, kind = Path(request.output), request.chosen_format
     for path in model.config.data.paths.values():  # word vectors must not replace the training text
         if path.is_absolute():
             note_input(path)
     model = without_paths(model)
     if kind == "word2vec":
         check_suffix(output, kind, ".vec", ".txt")
-        _export_vectors(model, output, layer)
+        _export_vectors(model, output, request.layer)
         return ExportReport(str(output), kind)
     if kind == "safetensors":
         check_suffix(output, kind, ".safetensors")
@@ -84,15 +62,12 @@ def export_model(
         return ExportReport(str(output), kind)
 
     check_suffix(output, "onnx", ".onnx")
-    # The other formats do without onnx.
-    from nnlm.backend.cpu.device import CpuDevice
+    from nnlm.export import sherpa  # the other formats do without onnx
     from nnlm.export.onnx.model import OnnxJob, export_onnx
-    from nnlm.export.sherpa.ctc import export_ctc
-    from nnlm.export.sherpa.lm import export_offline_lm, export_online_lm
 
-    job = OnnxJob(model, Ops(CpuDevice(1)), int8)
+    job = OnnxJob(model, request)
     if kind == "sherpa-ctc":
-        tokens = _tokens_path(output, tokens)
-        return ExportReport(str(output), kind, export_ctc(job, output, tokens, chunk_size), str(tokens))
-    write = {"onnx": export_onnx, "sherpa": export_offline_lm, "sherpa-online": export_online_lm}[kind]
-    return ExportReport(str(output), kind, write(job, output))
+        tokens = sherpa.tokens_path(request)
+        return ExportReport(str(output), kind, sherpa.export_ctc(job, tokens), str(tokens))
+    writers = {"sherpa": sherpa.export_offline_lm, "sherpa-online": sherpa.export_online_lm}
+    return ExportReport(str(output), kind, writers.get(kind, export_onnx)(job))

@@ -5,8 +5,7 @@ import pkgutil
 
 from nnlm.backend.codes import Activation
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal
-from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 
 __all__ = ["Activation", "Entry", "Layer", "LayerIO", "OnnxIO", "ParameterSpec", "Reads", "Sizing", "Span"]
 __all__ += ["constant", "normal"]

@@ -7,13 +7,12 @@ from typing import Annotated, ClassVar, Literal, final
 import numpy as np
 from pydantic import Field
 
-from nnlm.backend.device import Array, HostArray
+from nnlm.backend.device import Array
 from nnlm.backend.ops import ATTENTION_LIMIT
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, reads_from
-from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 from nnlm.layers.glue import Multiply
 from nnlm.layers.linear import Dense
-from nnlm.layers.onnx_form import OnnxIO, Scope
 from nnlm.settings import Count, Natural, NonNegative, Settings
 
 Reach = Annotated[Natural, Field(le=ATTENTION_LIMIT)]
@@ -131,15 +130,15 @@ class Heads(AttentionShape, Layer):
             query = scope.cut(scope.window(io.masked(query), io.width, late), 0, -late)
         keys, values = (seen(io.masked(x), io.width) for x in (key, value))
         present = seen(scope.op("Min", io.age(), 1.0), 1)
-        return _attend(scope, query, keys, values, present, io.weights["bias"], io.width)
+        return _attend(io, query, keys, values, present)
 
 
-def _attend(scope: Scope, query: str, key: str, value: str, present: str, bias: HostArray, width: int) -> str:
+def _attend(io: OnnxIO, query: str, key: str, value: str, present: str) -> str:
     """Attend in ONNX. Queries go in blocks, so that memory grows with the frames, and not their square.
 
     Query t sees rows t to t + window - 1 of the others. `present` is 1 for a frame, and 0 for padding.
     """
-    op, (heads, window) = scope.op, bias.shape
+    op, (heads, window) = io.op, io.weights["bias"].shape
     frames = op("Gather", op("Shape", query), 0)
     block = op("Clip", frames, 1, _BLOCK)
     starts = op("Unsqueeze", op("Range", 0, frames, block), [1])
@@ -151,16 +150,16 @@ def _attend(scope: Scope, query: str, key: str, value: str, present: str, bias: 
         split = op("Reshape", op("Gather", x, rows), [0, 0, 0, parts, -1])
         return op("Transpose", split, perm=[2, 0, 3, 4, 1] if flipped else [2, 0, 3, 1, 4])
 
-    padded = np.pad(bias, [(0, 0), (1, 1)], constant_values=_UNSEEN)
+    padded = np.pad(io.weights["bias"], [(0, 0), (1, 1)], constant_values=_UNSEEN)
     columns = op("Add", op("Sub", op("Unsqueeze", queries, [1]), keys), window)
     by_distance = op("Gather", padded, op("Clip", columns, 0, window + 1), axis=1)  # [heads, queries, keys]
     absent = blocks(op("Mul", op("Sub", 1.0, present), _UNSEEN), keys, 1, flipped=True)
 
-    scaled = op("Mul", query, 1 / math.sqrt(width // heads))
+    scaled = op("Mul", query, 1 / math.sqrt(io.width // heads))
     dots = op("MatMul", blocks(scaled, queries, heads), blocks(key, keys, heads, flipped=True))
     weights = op("Softmax", op("Add", op("Add", dots, by_distance), absent), axis=4)
     means = op("Transpose", op("MatMul", weights, blocks(value, keys, heads)), perm=[1, 3, 0, 2, 4])
-    rows = op("Reshape", means, scope.joined([[-1], op("Shape", query, start=1)], axis=0))
+    rows = op("Reshape", means, io.scope.joined([[-1], op("Shape", query, start=1)], axis=0))
     return op("Slice", rows, [0], op("Shape", query, end=1), [0])
 
 

@@ -17,8 +17,7 @@ from pydantic import BeforeValidator, Field
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import Schema
-from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 from nnlm.layers.registry import register
 from nnlm.settings import UpdateOverrides
 

@@ -1,16 +1,22 @@
-"""The device memory that a layer works on."""
+"""What a layer is handed: a LayerIO with its device memory, or an OnnxIO when it is exported."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnlm.backend.device import Array
+from nnlm.backend.device import Array, HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import Schema
+
+if TYPE_CHECKING:  # only exporting needs the onnx package
+    from nnlm.export.onnx.scopes import Scope
+    from nnlm.export.onnx.translation import Streams
+
+Operand: TypeAlias = str | float | Sequence[int] | HostArray  # an ONNX tensor's name, or a constant
 
 
 @final
@@ -239,3 +245,40 @@ class LayerIO:
     def lane_scratch(self, role: str, width: int, rows: int = 1, dtype: DTypeLike | None = None) -> Array:
         """With `rows` for each lane in use."""
         return self.scratch(role, rows * self.space.most_lanes, width, dtype=dtype)[: rows * self.space.lanes]
+
+
+@final
+@dataclass(frozen=True)
+class OnnxIO:
+    """What one layer's ONNX form reads. `op` adds an operator, and `scope` has the rarer tools.
+
+    A tensor is known by its name, and a signal is float32 [time, batch, width]. In a stream, whatever looks
+    ahead answers late instead. A signal's `delay` is how many rows late it is.
+    """
+
+    scope: "Scope"
+    streams: "Streams"  # the whole model's inputs
+    inputs: list[str]  # with their lags applied
+    width: int  # of the output
+    weights: Mapping[str, HostArray]
+    delay: int  # of the inputs
+
+    def op(self, kind: str, *operands: Operand, **attributes: Any) -> str:
+        return self.scope.op(kind, *operands, **attributes)
+
+    @property
+    def input(self) -> str:
+        return self.scope.joined(self.inputs)
+
+    def age(self) -> str:
+        """Count a sequence's frames from 1. Rows outside it are 0."""
+        return self.scope.bring(self.streams.age(self.delay), 1)
+
+    def masked(self, x: str, first: int = 0) -> str:
+        """Make x zero before this frame of the sequence, and past its end."""
+        return self.op("Where", self.op("Greater", self.age(), float(first)), x, 0.0)
+
+    def keep(self, state: str, value: str) -> str:
+        """Carry a cell's state on. It must stay zero until a late signal's first frame has arrived."""
+        self.scope.keep(state, self.masked(value) if self.delay else value)
+        return value

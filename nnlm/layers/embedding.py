@@ -3,9 +3,8 @@
 from typing import ClassVar, Literal, final
 
 from nnlm.layers.base import Layer, ParameterSpec, Reads, RowUse, Sizing, SymbolRows, TableUpdate, normal
-from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.layers.implied import join, split_error
-from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Count, NonNegative, Positive
 
 

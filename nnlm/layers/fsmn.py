@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from nnlm.backend.device import Array, HostArray
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Sizing, as_list, normal, reads_from
-from nnlm.layers.buffers import LayerIO, Span
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 from nnlm.layers.glue import Add, Dropout
 from nnlm.layers.linear import ActivationName, Linear
-from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import Count, Fraction, Natural, NonNegative, Settings, UpdateOverrides
 
 

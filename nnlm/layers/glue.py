@@ -9,8 +9,7 @@ from pydantic import Field
 from nnlm.backend.device import Array
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant
-from nnlm.layers.buffers import LayerIO, Span
-from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 from nnlm.settings import Fraction, Natural, Positive
 
 Masks = Annotated[Natural, Field(le=100)]

@@ -7,8 +7,7 @@ import numpy as np
 
 from nnlm.backend.device import Array
 from nnlm.layers.base import UNBOUNDED, Layer, Reads, Sizing
-from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.onnx_form import OnnxIO, Operand
+from nnlm.layers.buffers import LayerIO, OnnxIO, Operand, Span, Value
 
 
 def join(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:

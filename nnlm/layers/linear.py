@@ -7,8 +7,7 @@ from typing import ClassVar, Literal, TypeAlias, final
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing, constant, glorot
-from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.settings import Count, NonNegative
 
 ActivationName: TypeAlias = Literal["none", "relu", "sigmoid", "tanh", "gelu"]

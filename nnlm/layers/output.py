@@ -10,9 +10,8 @@ from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema, StreamSpec
 from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing
-from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.layers.linear import Linear, onnx_affine, project, project_backward, project_gradients
-from nnlm.layers.onnx_form import OnnxIO
 from nnlm.settings import NonNegative
 
 FIRST_OUTPUT = "output"

@@ -10,10 +10,9 @@ import numpy as np
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
 from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal, reads_from
-from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.buffers import LayerIO, OnnxIO, Operand, Span, Value
 from nnlm.layers.implied import Reverse, Taps
 from nnlm.layers.linear import onnx_affine, project, project_backward, project_gradients
-from nnlm.layers.onnx_form import OnnxIO, Operand
 from nnlm.settings import Count, NonNegative
 
 

@@ -11,8 +11,7 @@ from nnlm.data.corpus.schema import TOKENS, Schema
 from nnlm.errors import option
 from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.base import ParameterSpec, RowUse, Sizing, SymbolRows, TableUpdate, constant, normal
-from nnlm.layers.buffers import LayerIO, Span, Value
-from nnlm.layers.onnx_form import OnnxIO
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.layers.output import Output, Pooling, Task
 from nnlm.settings import Count, Natural, NonNegative
 

@@ -169,7 +169,7 @@ def stream_metadata(schema: Schema) -> dict[str, str]:
 
 def _migrated_export(metadata: Mapping[str, str]) -> Mapping[str, str]:
     """Add the direction and the splicing, which the first exports state only in their config."""
-    if "progress" in metadata or "data" not in (config := saved_config(metadata)):
+    if "progress" in metadata or "data" not in (config := saved_config(dict(metadata))):
         return metadata
     try:
         data = DataSettings.model_validate(config["data"])

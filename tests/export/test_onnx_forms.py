@@ -11,11 +11,10 @@ import pytest
 from case_data import REAL_SCHEMA, WORDS
 from cases import CASES, TEXT_CASES, every_case, for_cases, model, schema_of
 
-from nnlm.backend.ops import Ops
 from nnlm.config.run import Config
 from nnlm.errors import InputError, RunError
 from nnlm.export.onnx.model import OnnxJob, export_onnx
-from nnlm.export.sherpa.lm import export_offline_lm, export_online_lm
+from nnlm.export.sherpa import export_offline_lm, export_online_lm
 from nnlm.layers import OnnxIO
 from nnlm.layers.base import Layer
 from nnlm.layers.fsmn import Memory
@@ -23,6 +22,7 @@ from nnlm.layers.glue import Dropout
 from nnlm.layers.registry import is_built_in, layer_types
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
+from nnlm.requests.inference import ExportRequest
 
 _AHEAD = "name: m, type: memory, order: 1, lookahead: 2, stride: 2"
 _DFSMN = "type: dfsmn, size: 5, projection: 3, order: 2, lookahead: 1"
@@ -81,10 +81,10 @@ def with_features(**changes):
 
 
 @pytest.fixture
-def export(cpu, tmp_path, caplog):
+def export(tmp_path, caplog):
     def run(checkpoint, write=export_onnx):
         with caplog.at_level(logging.INFO, "nnlm"):
-            write(OnnxJob(checkpoint, Ops(cpu)), tmp_path / "model.onnx")
+            write(OnnxJob(checkpoint, ExportRequest(tmp_path / "model.onnx")))
         written = onnx.load(tmp_path / "model.onnx")
         onnx.checker.check_model(written, full_check=True)
         return written

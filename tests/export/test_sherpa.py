@@ -13,7 +13,7 @@ from runs import nnlm, refusal, snapshot
 from test_export_command import saved, speech_model
 
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.export.sherpa import ctc as sherpa_ctc
+from nnlm.export import sherpa
 from nnlm.layers.ctc import collapse
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -150,14 +150,14 @@ def test_wrong_options_are_refused():
 @pytest.mark.parametrize("constant", ["OFFSET", "UNDER_FLOOR"])
 def test_a_recognizer_that_fails_its_check_writes_neither_file(monkeypatch, constant):
     recognizer_model()
-    right = sherpa_ctc._features
+    right = sherpa._features
 
     def features_with_another_constant(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(sherpa_ctc, constant, getattr(sherpa_ctc, constant) + 0.1)
+            patch.setattr(sherpa, constant, getattr(sherpa, constant) + 0.1)
             return right(*arguments)
 
-    monkeypatch.setattr(sherpa_ctc, "_features", features_with_another_constant)
+    monkeypatch.setattr(sherpa, "_features", features_with_another_constant)
     before = snapshot()
     assert "failed its check" in nnlm(*CTC, code=1).stderr
     assert snapshot() == before

@@ -24,31 +24,32 @@ _TOLERANCE = 2e-4  # of 1 + a frame's largest value, in normalized units
 _CHUNKS = (5, 1, 11, 2)  # their lengths, in the network's frames
 
 
+def _framed(graph: Graph, given: Arrays) -> dict[str, HostArray]:
+    """Normalize, splice and subsample a sequence that is given as the ONNX model takes it."""
+    interface, framed = Interface(graph), {}
+    centres = range(0, len(given[interface.inputs[0]]), interface.subsample)
+    for name, spec in interface.streams.items():
+        values = spec.spliced(spec.normalized(given[name]), centres)
+        framed[name] = values.astype(np.int32) if spec.symbolic else values
+    for key, (name, frames, units) in graph.needs.initial.items():
+        rows = np.maximum(len(given[name]) + np.arange(-frames, 0), 0)
+        framed[key] = np.tile(units.normalized(given[name])[rows].ravel(), (len(centres), 1))
+    return framed
+
+
 @final
-class _Examples:
-    """Sequences in the user's units, as the network reads them."""
-
-    def __init__(self, graph: Graph, sequences: Sequence[Arrays]) -> None:
-        framed = [dict(self._framed(graph, Interface(graph), each)) for each in sequences]
-        self._streams = {name: np.concatenate([each[name] for each in framed]) for name in framed[0]}
-        self.offsets = np.cumsum([0, *(len(next(iter(each.values()))) for each in framed)])
-
-    @staticmethod
-    def _framed(graph: Graph, interface: Interface, given: Arrays) -> Iterator[tuple[str, HostArray]]:
-        centres = range(0, len(given[next(iter(interface.streams))]), interface.subsample)
-        for name, spec in interface.streams.items():
-            values = spec.spliced(spec.normalized(given[name]), centres)
-            yield name, values.astype(np.int32) if spec.symbolic else values
-        for key, (name, frames, units) in graph.needs.initial.items():
-            rows = np.maximum(len(given[name]) + np.arange(-frames, 0), 0)
-            yield key, np.tile(units.normalized(given[name])[rows].ravel(), (len(centres), 1))
+class _ArrayExamples:
+    def __init__(self, sequences: Sequence[Arrays]) -> None:
+        self._streams = {name: np.concatenate([each[name] for each in sequences]) for name in sequences[0]}
+        self.offsets = np.cumsum([0, *(len(next(iter(each.values()))) for each in sequences)])
 
     def fetch(self, sequence: HostArray, frame: HostArray) -> dict[str, HostArray]:
         return {name: values[self.offsets[sequence] + frame] for name, values in self._streams.items()}
 
 
 def own_outputs(runtime: Runtime, sequences: Sequence[Arrays], name: str) -> list[HostArray]:
-    examples = _Examples(runtime.graph, sequences)
+    """Return nnlm's own values of an output, for each sequence."""
+    examples = _ArrayExamples([_framed(runtime.graph, each) for each in sequences])
     sweep = runtime.sweep(examples, "unordered", len(sequences), frames=32, progress=False)
     groups = itertools.groupby(predictions(sweep, [name]), lambda piece: piece.sequence)
     return [np.concatenate([piece.outputs[name] for piece in group]) for _, group in groups]
@@ -92,7 +93,7 @@ def numeric_metadata(session: Any) -> dict[str, int]:
 
 
 def compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) -> float:
-    """The largest difference. NaN must be in the same places."""
+    """Return the largest difference, or fail if it is too large. NaN must be in the same places."""
     if found.shape != expected.shape:
         raise failure(f"'{name}' has shape {found.shape}, and nnlm's {expected.shape}")
     difference = np.where(np.isnan(found) & np.isnan(expected), 0, np.abs(found - expected))
@@ -103,39 +104,35 @@ def compare(name: str, found: HostArray, expected: HostArray, spec: StreamSpec) 
     return float(difference.max())
 
 
-def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Arrays], rows: int) -> Arrays:
-    every, found = interface.subsample, []
-    frames = (
-        rows * every if interface.streaming else max(len(each[interface.marker or ""]) for each in sequences)
-    )
-    batch = {
-        name: np.stack([_padded(each[name], frames) for each in sequences]) for name in interface.streams
-    }
+def _run_in_chunks(model: bytes, interface: Interface, sequences: Sequence[Arrays], frames: int) -> Arrays:
+    """Pad the sequences to so many frames, and feed them in chunks of several sizes if the model streams."""
+    batch = {n: np.stack([_padded(each[n], frames) for each in sequences]) for n in interface.streams}
     fixed = {name: np.stack([each[name] for each in sequences]) for name in interface.initial}
-    sizes = itertools.cycle([size * every for size in _CHUNKS] if interface.streaming else [frames])
+    sizes = [size * interface.subsample for size in _CHUNKS] if interface.streaming else [frames]
+    edges = itertools.accumulate(itertools.cycle(sizes), initial=0)
+    found: dict[str, list[HostArray]] = {name: [] for name in interface.outputs}
     with open_session(model) as session:
-        states = session.get_inputs()[len(batch) + len(fixed) :]
+        states = session.get_inputs()[len(interface.inputs) :]
         state = {each.name: np.zeros((len(sequences), *each.shape[1:]), np.float32) for each in states}
-        start = 0
-        while start < frames:
-            stop = start + next(sizes)
+        for start, stop in itertools.pairwise(edges):
+            if start >= frames:
+                break
             chunk = {name: values[:, start:stop] for name, values in batch.items()}
-            results = session.run([*interface.outputs, *(f"next_{n}" for n in state)], chunk | fixed | state)
-            found.append(results[: len(interface.outputs)])
-            state, start = dict(zip(state, results[len(interface.outputs) :], strict=True)), stop
-    return {
-        name: np.concatenate([each[at] for each in found], 1) for at, name in enumerate(interface.outputs)
-    }
+            results = iter(session.run([*found, *(f"next_{name}" for name in state)], chunk | fixed | state))
+            for chunks in found.values():
+                chunks.append(next(results))
+            state = dict(zip(state, results, strict=True))
+    return {name: np.concatenate(chunks, 1) for name, chunks in found.items()}
 
 
 def rows_to_check(graph: Graph) -> int:
-    """Enough to outlast every delay line."""
+    """Return enough frames to outlast every delay line."""
     history = max(node.layer.history(at) for node in graph.nodes.values() for at in range(len(node.sources)))
     return sum(_CHUNKS) + history + Interface(graph).delay + graph.warmup
 
 
 def random_sequences(graph: Graph) -> list[dict[str, HostArray]]:
-    """They end apart if they can."""
+    """Draw inputs, the longest first. They differ in length if the model can tell where each ends."""
     interface, generator = Interface(graph), np.random.default_rng(0)
     rows, every = rows_to_check(graph), interface.subsample
     lengths = [rows * every - every // 2, 7 * every, 1] if interface.marker else [rows, rows]
@@ -147,14 +144,13 @@ def random_sequences(graph: Graph) -> list[dict[str, HostArray]]:
 
 
 def check_onnx(model: bytes, runtime: Runtime) -> float:
-    """Returns the largest difference."""
-    graph = runtime.graph
-    interface, rows, sequences = Interface(graph), rows_to_check(graph), random_sequences(graph)
-    found, differences = _run_in_chunks(model, interface, sequences, rows + interface.delay), []
+    """Run a plain ONNX model as the manual says, and return its largest difference from nnlm."""
+    graph, interface, sequences = runtime.graph, Interface(runtime.graph), random_sequences(runtime.graph)
+    rows = rows_to_check(graph) + interface.delay
+    frames = rows * interface.subsample if interface.streaming else len(sequences[0][interface.inputs[0]])
+    found, differences = _run_in_chunks(model, interface, sequences, frames), []
     for name, layer in interface.outputs.items():
-        expected = np.full(
-            (len(sequences), rows + interface.delay, graph.nodes[layer].width), np.nan, np.float32
-        )
+        expected = np.full((len(sequences), rows, graph.nodes[layer].width), np.nan, np.float32)
         for lane, own in zip(expected, own_outputs(runtime, sequences, layer), strict=True):
             lane[interface.delay :][: len(own)] = own
         differences.append(compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
@@ -162,7 +158,7 @@ def check_onnx(model: bytes, runtime: Runtime) -> float:
 
 
 def relative_change(before: Runtime, after: Runtime) -> float:
-    """How far other weights move the outputs: a root mean square, over that of their own variation."""
+    """Measure how far other weights move the outputs: the RMS change over their standard deviation."""
     sequences, changes = random_sequences(before.graph), []
     for name in before.graph.outputs:
         old, new = (np.concatenate(own_outputs(each, sequences, name)) for each in (before, after))

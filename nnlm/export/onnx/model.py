@@ -2,9 +2,11 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, final
 
+from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
@@ -15,6 +17,7 @@ from nnlm.export.onnx.translation import Interface, Translation
 from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
 from nnlm.outputs import open_output
+from nnlm.requests.inference import ExportRequest
 from nnlm.runtime.runtime import Runtime
 
 _HARMFUL = 0.05  # of the outputs' spread
@@ -48,32 +51,37 @@ def _harmlessly_rounded(checkpoint: Checkpoint, ops: Ops) -> tuple[Checkpoint, s
 
 @final
 class OnnxJob:
-    """One model on its way into an ONNX file. `runtime` is nnlm's side of the check."""
+    """One model on its way into an ONNX file. `runtime` is nnlm's side of the check, on the CPU."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, int8: bool = False) -> None:
-        exported, self._finding = _harmlessly_rounded(checkpoint, ops) if int8 else (checkpoint, "")
-        self.int8, self.config = int8, checkpoint.config
-        self.graph, self.parameters = checkpoint.graph.for_inference(), exported.parameters
-        self.runtime = Runtime(exported.place(ops))
+    def __init__(self, checkpoint: Checkpoint, request: ExportRequest) -> None:
+        ops, self._rounding = Ops(CpuDevice(1)), ""
+        if request.int8:
+            checkpoint, self._rounding = _harmlessly_rounded(checkpoint, ops)
+        self.request, self.checkpoint = request, checkpoint
+        self.runtime = Runtime(checkpoint.place(ops))
+        self.graph, self.interface = self.runtime.graph, Interface(self.runtime.graph)
 
-    def write(self, model: bytes, path: Path, difference: float) -> float:
+    def translate(self, main: Main, given: Mapping[str, str]) -> Translation:
+        return Translation(main, self.graph, self.checkpoint.parameters, given)
+
+    def write(self, model: bytes, difference: float) -> float:
         """Write a model that has passed its check with this difference, and return the difference."""
+        path = Path(self.request.output)
         with open_output(path) as file:
             file.write(model)
-        reference = "nnlm with the same rounded weights" if self.int8 else "nnlm"
+        reference = "nnlm with the same rounded weights" if self.request.int8 else "nnlm"
         log.info(
             "%s: checked in onnxruntime; the largest difference from %s is %.1e", path, reference, difference
         )
-        if self._finding:
-            log.info("%s", self._finding)
+        if self._rounding:
+            log.info("%s", self._rounding)
         return difference
 
 
-def export_onnx(job: OnnxJob, path: Path) -> float:
-    graph = job.graph
-    interface = Interface(graph)
+def export_onnx(job: OnnxJob) -> float:
+    graph, interface = job.graph, job.interface
     main = Main(stateful=interface.streaming)
-    network = Translation(main, graph, job.parameters, interface.declare(main))
+    network = job.translate(main, interface.declare(main))
     rows = "time" if interface.subsample == 1 else "subsampled_time"
     for name, layer in interface.outputs.items():
         main.output(name, network.output(layer), ["batch", rows, graph.nodes[layer].width])
@@ -85,11 +93,11 @@ def export_onnx(job: OnnxJob, path: Path) -> float:
         "subsample": interface.subsample,
     }
     metadata = {key: json.dumps(value) for key, value in facts.items()}
-    metadata["mode"] = job.config.training.mode
+    metadata["mode"] = job.checkpoint.config.training.mode
     if frontend := next(iter(interface.streams.values())).frontend:
         metadata["frontend"] = frontend
-    model = main.finish(metadata, job.int8)
-    return job.write(model, path, check_onnx(model, job.runtime))
+    model = main.finish(metadata, job.request.int8)
+    return job.write(model, check_onnx(model, job.runtime))
 
 
 def _names(graph: Graph, interface: Interface) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.errors import InputError
-from nnlm.export.onnx.scopes import Main, Scan, Shape
-from nnlm.layers.onnx_form import OnnxIO, Operand, Scope
+from nnlm.export.onnx.scopes import Main, Scan, Scope, Shape
+from nnlm.layers.buffers import OnnxIO, Operand
 from nnlm.network.graph import Graph
 from nnlm.network.nodes import Node, Stage, blame
 
@@ -30,10 +30,10 @@ class Interface:
         inputs = sorted(graph.needs.inputs, key=lambda name: (name != FEATURES, name != TOKENS))
         self.streams = {name: graph.schema[name] for name in inputs + graph.taught}
         self.initial = {each.name: each.units for each in graph.needs.initial.values()}
+        self.inputs = [*self.streams, *self.initial]
         self.streaming = graph.latency is not None
-        framing = graph.framing
-        self.subsample = framing.subsample
-        self.delay = graph.lookahead + framing.splice_right // self.subsample if self.streaming else 0
+        self.subsample = graph.framing.subsample
+        self.delay = (graph.latency or 0) // self.subsample  # how many rows late the outputs are
         if graph.latency != 0 and not inputs:
             raise InputError("a model that looks ahead needs an input that marks the end; use safetensors")
         for name in self.initial.keys() & self.streams.keys():
@@ -51,7 +51,7 @@ class Interface:
             main.input(name, shape, spec.symbolic)
         for name, spec in self.initial.items():
             main.input(name, ["batch", f"{name}_frames", spec.width])
-        return {name: name for name in self.streams | self.initial}
+        return {name: name for name in self.inputs}
 
 
 @final
@@ -133,7 +133,7 @@ class Streams:
         return main.window(main.op("Mul", counts, self._present), 1, self._interface.delay)
 
     def age(self, delay: int) -> str:
-        """For each row of a signal this late: 1 at the first frame, 2 at the next, and 0 outside them."""
+        """Number the rows of a signal this late: 1 at the first frame, 2 at the next, and 0 outside them."""
         return self._main.cut(self._ages, self._interface.delay - delay, -delay)
 
     def is_frame(self, delay: int) -> str:
@@ -146,7 +146,7 @@ class Streams:
         return self.aligned(self.signals[name], delay)
 
     def aligned(self, signal: Signal, delay: int) -> str:
-        """A signal held back until it is this late."""
+        """Hold a signal back until it is this late."""
         if not (frames := delay - signal.delay):
             return signal.name
         if (signal, delay) not in self._delayed:
@@ -170,7 +170,7 @@ class Translation:
             self._add_stage(stage)
 
     def output(self, name: str, no_frame: Operand = np.nan) -> str:
-        """Batch first, and in the user's units. `no_frame` fills the rows that stand for none."""
+        """Return an output, batch first and in the user's units. `no_frame` fills the rows past its ends."""
         main, delay = self._main, self._interface.delay
         spec = self._graph.schema[self._graph.outputs[name].stream]
         x = self._streams.aligned(self._signals[name], delay)

@@ -1,37 +1,29 @@
-"""A streaming recognizer for sherpa-onnx, with its list of tokens.
+"""ONNX files with the signatures that sherpa-onnx loads: two language models, and a streaming recognizer.
 
-It has the signature of a one-layer Zipformer2 CTC model. Of sherpa-onnx's others, NeMo's gets librosa's
-features since version 2, and WeNet's is missing from the C API that phones use.
+The recognizer has the signature of a one-layer Zipformer2 CTC model. Of sherpa-onnx's others, NeMo's gets
+librosa's features since version 2, and WeNet's is missing from the C API that phones use.
 """
 
 import json
 import logging
 import math
+import os
 from pathlib import Path
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.schema import FEATURES, StreamSpec
+from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.data.speech.frontend import INT16_SCALE, Frontend
 from nnlm.data.text.units import SPACE
 from nnlm.errors import InputError, option
-from nnlm.export.onnx.check import (
-    compare,
-    failure,
-    numeric_metadata,
-    open_session,
-    own_outputs,
-    random_sequences,
-    run_by_position,
-)
+from nnlm.export.onnx import check
 from nnlm.export.onnx.model import OnnxJob
 from nnlm.export.onnx.scopes import Main, Shape
-from nnlm.export.onnx.translation import Interface, Translation
-from nnlm.formats.text import as_one_word
+from nnlm.formats.text import END, as_one_word
 from nnlm.layers.output import Task
-from nnlm.network.graph import Graph
-from nnlm.outputs import open_output
+from nnlm.outputs import check_suffix, is_stream, open_output
+from nnlm.requests.inference import ExportRequest
 from nnlm.runtime.runtime import Runtime
 
 # sherpa-onnx's samples lie within ±1, and nnlm's on the 16-bit scale. This is what each log energy loses.
@@ -73,6 +65,97 @@ _UNUSED: dict[str, Shape] = {
 }
 
 log = logging.getLogger(__name__)
+
+
+def _next_token_output(job: OnnxJob) -> str:
+    """Return the output that sherpa-onnx gets, and refuse a language model that it cannot use."""
+    graph = job.graph
+    output = next((name for name, layer in graph.outputs.items() if layer.stream == TOKENS), None)
+    if not output or job.interface.inputs != [TOKENS] or graph.lookahead:
+        raise InputError("sherpa-onnx takes a causal language model that reads only 'tokens'; use plain ONNX")
+    spec = graph.schema[TOKENS]
+    if spec.backward:
+        raise InputError("sherpa-onnx takes a forward model, and this one was trained with data.reverse")
+    if (first := spec.symbols[0]) in (END, spec.units.unknown):  # a transducer's id 0 is its blank
+        raise InputError(
+            f"this model's id 0 is {first}, so its ids are not a sherpa-onnx recognizer's; prepare its "
+            f"training text with the recognizer's {option('vocab')} or {option('sentencepiece')}, "
+            "or use plain ONNX"
+        )
+    return output
+
+
+def _finish_lm(job: OnnxJob, main: Main, **more: int) -> bytes:
+    spec = job.graph.schema[TOKENS]
+    facts = {"vocabulary": spec.symbols, "units": spec.units.kind, "unknown": spec.units.unknown, **more}
+    return main.finish({key: json.dumps(value) for key, value in facts.items()}, job.request.int8)
+
+
+def _check_offline(model: bytes, runtime: Runtime, output: str, end: int) -> float:
+    """Run the model as sherpa-onnx does, and return its largest difference from nnlm."""
+    lengths, spec = np.array([9, 20, 0, 1]), runtime.graph.schema[TOKENS]
+    x = np.random.default_rng(0).integers(spec.width, size=(len(lengths), lengths.max()))
+    texts = [np.array([end, *row[:length], end]) for row, length in zip(x, lengths, strict=True)]
+    own = check.own_outputs(runtime, [{TOKENS: text[:-1]} for text in texts], output)
+    expected = [
+        -np.take_along_axis(each, text[1:, None], 1).sum() for each, text in zip(own, texts, strict=True)
+    ]
+    with check.open_session(model) as session:
+        (found,) = check.run_by_position(session, x, lengths)
+    return check.compare("nll", found[:, None], np.array(expected)[:, None], spec)
+
+
+def export_offline_lm(job: OnnxJob) -> float:
+    """Write a language model that scores whole hypotheses."""
+    output, main = _next_token_output(job), Main(stateful=False)
+    op, end = main.op, job.graph.schema[TOKENS].symbols.index(END)
+    x, lengths = main.input("x", ["N", "L"], integer=True), main.input("x_lens", ["N"], integer=True)
+    longer = op("Pad", x, [0, 0, 0, 1])
+    places = op("Range", 0, op("Gather", op("Shape", longer), 1), 1)
+    lengths = op("Unsqueeze", lengths, [1])
+    targets = op("Where", op("Less", places, lengths), longer, end)
+    tokens = main.cut(op("Pad", targets, [0, 1, 0, 0], end), 0, -1, axis=1)
+    log_probs = job.translate(main, {TOKENS: tokens}).output(output)
+    scores = op("Squeeze", op("GatherElements", log_probs, op("Unsqueeze", targets, [2]), axis=2), [2])
+    scored = op("Where", op("LessOrEqual", places, lengths), scores, 0.0)
+    main.output("nll", op("Neg", op("ReduceSum", scored, [1], keepdims=0)), ["N"])
+    model = _finish_lm(job, main)
+    return job.write(model, _check_offline(model, job.runtime, output, end))
+
+
+def _check_online(model: bytes, runtime: Runtime, output: str) -> float:
+    spec, found = runtime.graph.schema[TOKENS], []
+    text = np.random.default_rng(0).integers(spec.width, size=check.rows_to_check(runtime.graph))
+    with check.open_session(model) as session:
+        facts = check.numeric_metadata(session)
+        text[0] = facts["sos_id"]
+        h = c = np.zeros((facts["num_layers"], 1, facts["hidden_size"]), np.float32)
+        for symbol in text:
+            log_probs, h, c = check.run_by_position(session, np.array([[symbol]]), h, c)
+            found.append(log_probs[0])
+    (expected,) = check.own_outputs(runtime, [{TOKENS: text}], output)
+    return check.compare("log_probs", np.array(found), expected, spec)
+
+
+def export_online_lm(job: OnnxJob) -> float:
+    """Write a language model that takes one symbol at a time, for shallow fusion.
+
+    sherpa-onnx carries an LSTM's `h` and `c`. All of the state rides in `h`, and `c` is handed back.
+    """
+    output, main = _next_token_output(job), Main(stateful=True, packed_in="h")
+    spec = job.graph.schema[TOKENS]
+    # Without fusion, sherpa-onnx feeds several symbols, and would misread the answer. This stops it instead.
+    token = main.op("Reshape", "x", [0, 1], label="this LM needs shallow fusion, a symbol at a time")
+    log_probs = job.translate(main, {TOKENS: token}).output(output)
+    state, size = main.pack_state()
+    main.input("x", ["N", "L"], integer=True)
+    main.output("log_probs", main.op("Squeeze", log_probs, [1]), ["N", spec.width])
+    for name, value in ("h", main.op("Unsqueeze", state, [0])), ("c", "c"):
+        main.input(name, [1, "N", size])
+        main.output(f"next_{name}", value, [1, "N", size])
+    start = spec.symbols.index(END)
+    model = _finish_lm(job, main, num_layers=1, hidden_size=size, sos_id=start, vocab_size=spec.width)
+    return job.write(model, _check_online(model, job.runtime, output))
 
 
 def _matching_frontend(features: StreamSpec) -> Frontend:
@@ -121,13 +204,13 @@ def _above_floor(features: HostArray) -> HostArray:
     return mirrored
 
 
-def _check(model: bytes, runtime: Runtime, output: str) -> float:
+def _check_ctc(model: bytes, runtime: Runtime, output: str) -> float:
     """The utterances end apart, in the silence that users append. A row for no frame must be a blank."""
     graph, chunks = runtime.graph, []
-    features = [_above_floor(each[FEATURES]) for each in random_sequences(graph)]
+    features = [_above_floor(each[FEATURES]) for each in check.random_sequences(graph)]
     sequences = [{FEATURES: each} for each in features]
-    with open_session(model) as session:
-        facts, batch = numeric_metadata(session), len(features)
+    with check.open_session(model) as session:
+        facts, batch = check.numeric_metadata(session), len(features)
         window = facts["T"]
         frames = max(map(len, features)) + facts["delay"] * facts["subsampling_factor"] + window
         x = np.full((batch, frames, facts["feature_dim"]), FLOOR, np.float32)
@@ -135,27 +218,41 @@ def _check(model: bytes, runtime: Runtime, output: str) -> float:
             lane[: len(utterance)] = np.maximum(utterance - OFFSET, FLOOR)
         caches = _zipformer_caches(facts, batch)
         for start in range(0, frames - window, facts["decode_chunk_len"]):
-            log_probs, *caches = run_by_position(session, x[:, start : start + window], *caches)
+            log_probs, *caches = check.run_by_position(session, x[:, start : start + window], *caches)
             chunks.append(log_probs)
     spec, differences = graph.schema[graph.outputs[output].stream], []
-    for found, own in zip(np.concatenate(chunks, 1), own_outputs(runtime, sequences, output), strict=True):
+    expected = check.own_outputs(runtime, sequences, output)
+    for found, own in zip(np.concatenate(chunks, 1), expected, strict=True):
         before, during, after = np.split(found, [facts["delay"], facts["delay"] + len(own)])
-        differences.append(compare("logprobs", during, own, spec))
+        differences.append(check.compare("logprobs", during, own, spec))
         if not (np.concatenate([before, after])[:, 0] == 0).all():
-            raise failure("a row that stands for no frame is not a blank")
+            raise check.failure("a row that stands for no frame is not a blank")
     return max(differences)
 
 
-def _ctc_output(graph: Graph, interface: Interface) -> str:
-    tasks = {name: layer.task(graph.schema) for name, layer in graph.outputs.items()}
-    output = next((name for name, task in tasks.items() if task is Task.TRANSCRIPT), None)
-    if not output or [*interface.streams, *interface.initial] != [FEATURES]:
+def _ctc_output(job: OnnxJob) -> str:
+    output = next((name for name in job.graph.outputs if job.graph.task(name) is Task.TRANSCRIPT), None)
+    if not output or job.interface.inputs != [FEATURES]:
         raise InputError(
             "sherpa-ctc takes a model with a 'ctc' output that reads only 'features'; use plain ONNX"
         )
-    if not interface.streaming:
+    if not job.interface.streaming:
         raise InputError("sherpa-ctc streams, and this model is bidirectional; use plain ONNX")
     return output
+
+
+def tokens_path(request: ExportRequest) -> Path:
+    """Return where a recognizer's list of tokens goes."""
+    output = Path(request.output)
+    if request.write_tokens is None and is_stream(output):
+        raise InputError(
+            f"sherpa-ctc also writes a list of tokens; with a stream as OUT, give {option('write_tokens')}"
+        )
+    tokens = Path(request.write_tokens or output.parent / f"{output.stem}.tokens.txt")
+    if os.path.realpath(tokens) == os.path.realpath(output):
+        raise InputError(f"{option('write_tokens', tokens)} is also OUT; give it another name")
+    check_suffix(tokens, "a list of tokens", ".txt")
+    return tokens
 
 
 def _tokens(target: StreamSpec) -> str:
@@ -177,11 +274,10 @@ def _features(main: Main, x: str) -> str:
     return op("Where", op("Less", op("ReduceMax", x, axes=[2]), audible), np.nan, restored)
 
 
-def _build(job: OnnxJob, output: str, chunk: int, facts: dict[str, int]) -> bytes:
-    graph, main = job.graph, Main(stateful=True)
+def _recognizer(job: OnnxJob, output: str, chunk: int, facts: dict[str, int]) -> bytes:
+    graph, main = job.graph, Main(stateful=True, packed_in="cached_key_0")
     x, classes = main.input("x", ["N", "T", graph.schema[FEATURES].width]), graph.nodes[output].width
-    main.unpack_state(main.op("Squeeze", "cached_key_0", [0]))
-    network = Translation(main, graph, job.parameters, {FEATURES: _features(main, x)})
+    network = job.translate(main, {FEATURES: _features(main, x)})
     blank = np.where(np.arange(classes), _UNLIKELY, 0.0)
     main.output("log_probs", network.output(output, no_frame=blank), ["N", "rows", classes])
     state, size = main.pack_state()
@@ -193,14 +289,14 @@ def _build(job: OnnxJob, output: str, chunk: int, facts: dict[str, int]) -> byte
     numbers = facts | _SIZES | {"query_head_dims": size, "T": chunk, "decode_chunk_len": chunk}
     metadata = {key: str(value) for key, value in numbers.items()} | {"model_type": "zipformer2"}
     metadata["vocabulary"] = json.dumps(graph.outputs[output].columns(graph.schema))
-    return main.finish(metadata, job.int8)
+    return main.finish(metadata, job.request.int8)
 
 
-def export_ctc(job: OnnxJob, path: Path, tokens: Path, chunk: int | None = None) -> float:
-    graph = job.graph
-    interface = Interface(graph)
-    output, every = _ctc_output(graph, interface), interface.subsample
-    chunk = chunk or _CHUNK + -_CHUNK % every
+def export_ctc(job: OnnxJob, tokens: Path) -> float:
+    """Write a streaming recognizer, and its list of tokens."""
+    graph, interface = job.graph, job.interface
+    output, every = _ctc_output(job), interface.subsample
+    chunk = job.request.chunk_size or _CHUNK + -_CHUNK % every
     if chunk % every:
         raise InputError(f"{option('chunk_size', chunk)}: the model subsamples; give a multiple of {every}")
     frontend = _matching_frontend(graph.schema[FEATURES])
@@ -209,11 +305,11 @@ def export_ctc(job: OnnxJob, path: Path, tokens: Path, chunk: int | None = None)
     rate, bins = frontend.sample_rate or 0, frontend.mel_bins
     facts = {"sample_rate": rate, "feature_dim": bins, "tail_padding_ms": tail}
     facts |= {"delay": interface.delay, "subsampling_factor": every}
-    model = _build(job, output, chunk, facts)
-    difference = _check(model, job.runtime, output)
+    model = _recognizer(job, output, chunk, facts)
+    difference = _check_ctc(model, job.runtime, output)
     with open_output(tokens) as file:  # so that it appears only if the model does
         file.write(_tokens(graph.schema[graph.outputs[output].stream]).encode())
-        job.write(model, path, difference)
+        job.write(model, difference)
     log.info(
         "load it as zipformer2_ctc, with tokens=%s, sample_rate=%d and feature_dim=%d", tokens, rate, bins
     )

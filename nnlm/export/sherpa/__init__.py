@@ -1,1 +1,0 @@
-"""ONNX files with the signatures that sherpa-onnx loads."""
