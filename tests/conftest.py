@@ -31,11 +31,15 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the CUDA tests, on GPU 0 and not its twin")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks
 def pytest_collection_modifyitems(config, items):
     def uses_cuda(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         return "cuda" in (*item.fixturenames, given.get("device"), given.get("bench", [None])[0])
 
+    for item in items:
+        if item.path.parent.name == "system":
+            item.add_marker("slow")
     if config.getoption("--gpu"):
         items[:] = filter(uses_cuda, items)
 

@@ -15,7 +15,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import TOKENS, StreamSpec
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.arpa import NEVER
 from nnlm.formats.text import END, START, UNKNOWN
 from nnlm.lm.base import LanguageModel, sentence_tree
@@ -86,8 +86,9 @@ class JointVocabulary:
         """Of n-grams that mix rightly, but can add little."""
         if self._lacking > _MUCH:
             log.warning(
-                "the n-gram does not know %.0f%% of the network's training text; give --ngram-fit",
+                "the n-gram does not know %.0f%% of the network's training text; give %s",
                 100 * self._lacking,
+                option("ngram_fit"),
             )
         if self._ngram.is_closed and self._counterpart == UNKNOWN:
             log.warning(

@@ -123,6 +123,8 @@ def good(command, **given):
 def arguments(command, **given):
     if command == "rescore" and FOR_LATTICES & given.keys():
         given = LATTICES | given
+    if command == "rescore" and "tune_ref" in given:
+        given = {"tune": GOOD["lists"]} | given
     if command == "detect" and "region_label" in given:
         given = {"references": "sound.regions"} | given
     if command == "decode":
