@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.api.scoring import ScoredLine, score_file, score_lines
+from nnlm.api.scoring import Scored, ScoredLine, score_file, score_lines
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
@@ -26,7 +26,7 @@ from nnlm.errors import InputError, option, suggest
 from nnlm.export.job import ExportReport, export_model
 from nnlm.formats.ctm import CtmWord, ctm_lines
 from nnlm.formats.text import display_name
-from nnlm.lm.base import LanguageModel, Scored
+from nnlm.lm.base import LanguageModel
 from nnlm.lm.cache import Cache
 from nnlm.lm.dynamic import Dynamic, DynamicEvaluator
 from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated

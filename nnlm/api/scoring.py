@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.text import STDIN, display_name, read_lines, split_words, without_markers
-from nnlm.lm.base import LanguageModel, Scored
+from nnlm.lm.base import LanguageModel
 from nnlm.metrics.oov import OovCounter
 from nnlm.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
 
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WORDS_AT_ONCE = 50_000
+
+
+class Scored(NamedTuple):
+    """A sentence's symbols, `</s>` last, each with its natural log-probability and whether it is OOV."""
+
+    symbols: list[str]
+    log_probs: HostArray
+    oov: HostArray
+
+    @property
+    def total(self) -> float:
+        return float(self.log_probs.sum())
 
 
 class ScoredLine(NamedTuple):
@@ -34,26 +48,28 @@ def _open(model: "Model", options: ScoreOptions) -> tuple[LanguageModel, OovCoun
     )
 
 
-def _batches(sentences: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+def _batches(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
     batch, words = [], 0
     for sentence in sentences:
-        batch.append(without_markers(list(sentence)))
+        batch.append(without_markers(sentence))
         words += len(sentence) + 1
         if words >= _WORDS_AT_ONCE:
-            yield list(batch)
+            yield batch
             batch, words = [], 0
     if batch:
-        yield list(batch)
+        yield batch
 
 
 def _scored(
-    model: LanguageModel, sentences: Iterable[Sequence[str]], oovs: OovCounter, oov_penalty: float
+    model: LanguageModel, sentences: Iterable[list[str]], oovs: OovCounter, oov_penalty: float
 ) -> Iterator[Scored]:
     """OOVs are those of the network, even if an n-gram beside it knows them."""
     for batch in _batches(sentences):
-        for symbols, log_probs, _ in model.score_sentences([model.start()] * len(batch), batch):
-            is_oov = oovs.add(symbols)
-            yield Scored(symbols, log_probs - oov_penalty * is_oov, is_oov)
+        symbols, log_probs, _, bounds = model.score_sentences([model.start()] * len(batch), batch)
+        is_oov = oovs.add(symbols, len(batch))
+        log_probs -= oov_penalty * is_oov
+        for start, stop in pairwise(bounds.tolist()):
+            yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 
 def score_lines(model: "Model", request: LinesRequest) -> list[Scored]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence, Set
 from functools import cached_property, lru_cache
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,16 +26,13 @@ class Tree(NamedTuple):
     labels: Sequence[str]
 
 
-class Scored(NamedTuple):
-    """A sentence's symbols, `</s>` last, each with its natural log-probability and whether it is OOV."""
+class ScoredText(NamedTuple):
+    """Sentences' symbols end to end, each sentence with its `</s>` last."""
 
     symbols: list[str]
     log_probs: HostArray
     oov: HostArray
-
-    @property
-    def total(self) -> float:
-        return float(self.log_probs.sum())
+    bounds: HostArray  # where each sentence starts, and where the last one ends
 
 
 def number_distinct(states: Iterable[Hashable]) -> tuple[list[Any], list[int]]:
@@ -93,24 +90,25 @@ class LanguageModel(ABC):
         return all(symbol in self.symbols for symbol in self.units.encode([word]))
 
     def lacks(self, symbols: Sequence[str]) -> HostArray:
-        return ~np.fromiter(map(self.symbols.__contains__, symbols), bool, len(symbols))
+        known = self.symbols
+        return np.array([symbol not in known for symbol in symbols], bool)
 
     def spell_sentence(self, words: Sequence[str]) -> list[str]:
         """Its symbols in the order of reading, and `</s>`."""
         symbols = self.units.encode(words)
         return [*(reversed(symbols) if self.backward else symbols), END]
 
-    def score_sentences(self, states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> list[Scored]:
+    def score_sentences(self, states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> ScoredText:
         """Each sentence is a list of words, which goes on from its own state."""
         spelled = list(map(self.spell_sentence, sentences))
         tree, path = sentence_tree(states, spelled)
-        places = np.array(path, np.int64) - len(tree.roots)
-        log_probs, oov = self.score(tree)[0][places], self.lacks(tree.labels)[places]
-        bounds = pairwise(accumulate(map(len, spelled), initial=0))
-        scored = [
-            Scored(each, log_probs[a:b], oov[a:b]) for each, (a, b) in zip(spelled, bounds, strict=True)
-        ]
-        return list(map(_as_written, scored)) if self.backward else scored
+        places, bounds = np.array(path) - len(tree.roots), np.cumsum([0, *map(len, spelled)])
+        if self.backward:  # turn each sentence to the order of writing, and keep its `</s>` last
+            order = np.repeat(bounds[:-1] + bounds[1:] - 2, np.diff(bounds)) - np.arange(len(places))
+            order[bounds[1:] - 1] = bounds[1:] - 1
+            places = places[order]
+        symbols = list(map(tree.labels.__getitem__, places.tolist()))
+        return ScoredText(symbols, self.score(tree)[0][places], self.lacks(tree.labels)[places], bounds)
 
     def score_words(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
@@ -149,9 +147,3 @@ class LanguageModel(ABC):
             return units.encode([word]) if is_first else units.split(word)
 
         return spell
-
-
-def _as_written(scored: Scored) -> Scored:
-    """Turn a sentence that was read backward, and keep its `</s>` last."""
-    order = [*range(len(scored.symbols) - 2, -1, -1), -1]
-    return Scored([scored.symbols[at] for at in order], scored.log_probs[order], scored.oov[order])

@@ -1,6 +1,8 @@
 """Mixing language models' probabilities, symbol by symbol. All are natural logs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import reduce
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -27,7 +29,9 @@ class Component(NamedTuple):
         return np.array([0.0 if own in known else cost(symbol) for symbol, own in pairs])
 
     def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
-        log_probs, states = self.model.score(tree._replace(labels=self.respelled(tree.labels)), keep)
+        log_probs, states = self.model.score(
+            Tree(tree.roots, tree.parents, self.respelled(tree.labels)), keep
+        )
         return log_probs - self.unknown_costs(tree.labels), states
 
 
@@ -45,8 +49,6 @@ class Mixture(LanguageModel):
         self.name = " with ".join(each.model.name for each in components)
         self._listing = [each for each in components if not self._spells_out(each.model)]
         self.symbols = frozenset(also_known).union(*(each.model.symbols for each in self._listing))
-        with np.errstate(divide="ignore"):
-            self._log_shares = np.log([each.share for each in components])[:, None]
 
     def _spells_out(self, model: LanguageModel) -> bool:
         return self.lists_words and not model.lists_words
@@ -63,9 +65,9 @@ class Mixture(LanguageModel):
                 log_probs, _, states = component.model.score_words(own, opens, keep)
             else:
                 log_probs, states = component.score(own, keep)
-            all_log_probs.append(log_probs)
+            all_log_probs.append(log_probs + (math.log(component.share) if component.share else -math.inf))
             kept.append(states)
-        return np.logaddexp.reduce(self._log_shares + all_log_probs), list(zip(*kept, strict=True))
+        return reduce(np.logaddexp, all_log_probs), list(zip(*kept, strict=True))
 
     def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
         opens, *before = zip(*states, strict=True)

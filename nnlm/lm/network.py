@@ -15,7 +15,7 @@ from nnlm.runtime.tree import ROOT, Chains, Prefix
 _LANES = 128  # of a step that takes several frames a lane. A step of one frame has twice as many
 _FEWEST_FRAMES = 4  # of such a step: more would leave more holes, and fewer fetch more history
 _FEWEST_ROWS = 32  # with few lanes each takes more frames, so that the weights are read less often
-_LEAST_FILLED = 0.55  # the share of real frames below which a step of one frame is cheaper
+_LEAST_MEAN_RUN = 2.2  # of those frames; with fewer real ones, a step of one frame is cheaper
 _UNSEEN_COUNT = 0.5
 
 
@@ -109,32 +109,33 @@ class _Walk:
         if self._is_normalized:
             self._ln_z[:roots] = [root.ln_z for root in tree.roots]
 
-        # The children of node n are _children[_bounds[n] : _bounds[n + 1]].
+        # A node's children lie side by side in `_children`.
         parents = np.asarray(tree.parents, np.int64)
-        self._children = roots + np.argsort(parents, kind="stable")
-        self._bounds = np.searchsorted(parents[self._children - roots], np.arange(size + 1))
-        self._needs_step = self._bounds[1:] > self._bounds[:-1]
+        self._children = roots + parents.argsort(kind="stable")
+        self._child_counts = np.bincount(parents, minlength=size)
+        self._first_child = self._child_counts.cumsum() - self._child_counts
+        self._needs_step = self._child_counts > 0
 
         # A run is consecutive nodes that need a step, of which each is the parent of the next.
-        goes_on = np.zeros(size, bool)
-        goes_on[roots:] = (parents == np.arange(roots - 1, size - 1)) & self._needs_step[roots:]
-        nodes, starts = np.arange(size), np.append(np.flatnonzero(~goes_on), size)
-        self._left_in_run = starts[np.searchsorted(starts, nodes, side="right")] - nodes
+        nodes, goes_on = np.arange(size), np.zeros(size + 1, bool)
+        goes_on[roots:size] = (parents == nodes[roots - 1 : -1]) & self._needs_step[roots:]
+        (starts,) = (~goes_on).nonzero()
+        self._left_in_run = starts[starts.searchsorted(nodes, side="right")] - nodes
 
     def run(self, lanes: int) -> None:
         """`ready` has the nodes whose parent is done. The newest go first, so that few states are held."""
-        roots = np.flatnonzero(self._needs_step[: len(self._roots)])
-        has_ln_z = ~np.isnan(self._ln_z[roots]) & self._is_normalized
-        ready, cheap = roots[~has_ln_z], roots[has_ln_z]
+        (ready,) = self._needs_step[: len(self._roots)].nonzero()
+        has_ln_z = ~np.isnan(self._ln_z[ready]) & self._is_normalized
+        ready, cheap = ready[~has_ln_z], ready[has_ln_z]
         for first in range(0, len(cheap), 2 * lanes):  # apart, or they would pay for the others' ln Z
-            ready = np.append(ready, self._step(cheap[first : first + 2 * lanes], 1, ready))
+            ready = np.concatenate([ready, self._step(cheap[first : first + 2 * lanes], 1, ready)])
         while len(ready):
             heads = ready[-lanes:]
             frames = max(_FEWEST_FRAMES, _FEWEST_ROWS >> (len(heads) - 1).bit_length())
-            if np.minimum(self._left_in_run[heads], _FEWEST_FRAMES).mean() < _LEAST_FILLED * _FEWEST_FRAMES:
+            if np.minimum(self._left_in_run[heads], _FEWEST_FRAMES).sum() < _LEAST_MEAN_RUN * len(heads):
                 heads, frames = ready[-2 * lanes :], 1
             ready = ready[: -len(heads)]
-            ready = np.append(ready, self._step(heads, frames, ready))
+            ready = np.concatenate([ready, self._step(heads, frames, ready)])
         if self._is_normalized:
             for root, ln_z in zip(self._roots, self._ln_z.tolist(), strict=False):
                 root.ln_z = ln_z
@@ -149,14 +150,13 @@ class _Walk:
         stored, rows, outputs = self._runtime.extend(chains, frames, also_held=self._sources[waiting])
         done, stored, rows, output = nodes[real], stored[real], rows[real], outputs[self._output]
         self._needs_step[done] = False
-        if np.isnan(self._ln_z[done]).any():
+        if self._is_normalized and np.isnan(self._ln_z[done]).any():
             self._ln_z[done] = output.ln_z[rows]
 
         # 2. Their children get their scores, and what their own steps will go on from.
-        starts = self._bounds[done]
-        sizes = self._bounds[done + 1] - starts
+        starts, sizes = self._first_child[done], self._child_counts[done]
         owners = np.arange(len(done)).repeat(sizes)  # each child's parent, as a place in `done`
-        children = self._children[np.arange(len(owners)) + (starts - (np.cumsum(sizes) - sizes))[owners]]
+        children = self._children[np.arange(len(owners)) + (starts - (sizes.cumsum() - sizes))[owners]]
         scores = output.log_probs(rows[owners], self._symbols[children], normalized=False)
         self.log_probs[children] = scores - self._ln_z[done][owners]
         self._sources[children] = stored[owners]

@@ -124,7 +124,7 @@ class Ngram(LanguageModel):
         states = [*tree.roots, *after]
         scores = map(self._model.BaseScore, map(states.__getitem__, tree.parents), tree.labels, after)
         # Some tools write "never" as -inf, and not as ARPA's -99.
-        log_10 = np.fromiter(scores, np.float64, len(after)).clip(arpa.NEVER)
+        log_10 = np.maximum(np.fromiter(scores, np.float64, len(after)), arpa.NEVER)
         return math.log(10) * log_10, [states[node] for node in keep]
 
     def frequencies(self, symbols: Sequence[str]) -> HostArray:

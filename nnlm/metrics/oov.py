@@ -14,7 +14,6 @@ from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.data.text.vocabulary import Spacing, name_unknown, rival_unknown
 from nnlm.errors import InputError
-from nnlm.formats.text import END
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +29,15 @@ class OovCounter:
         self.words = 0
         self.unknown: Counter[str] = Counter()
 
-    def add(self, symbols: Sequence[str]) -> NDArray[np.bool_]:
-        """Count a sentence's symbols before its `</s>`, and return which of all of them are OOV."""
+    def add(self, symbols: Sequence[str], sentences: int) -> NDArray[np.bool_]:
+        """Count the sentences' symbols apart from each one's `</s>`, and return which are OOV."""
         is_oov = self._spec.text_vocabulary.ids(symbols) < 0
-        self.words += len(symbols) - 1
+        self.words += len(symbols) - sentences
         self.unknown.update(compress(symbols, is_oov.tolist()))
         return is_oov
 
     def add_words(self, words: Sequence[str]) -> None:
-        self.add([*self._spec.units.encode(words), END])
+        self.add(self._spec.units.encode(words), sentences=0)
 
     def report(self, source: str, strict: bool = False) -> None:
         """List the commonest, with a warning if the text does not look like the training text.

@@ -4,6 +4,7 @@ A term has the name of its weight. `Language` gives those that depend on the wor
 those of its recognizer. Costs are negated natural logs.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, final
@@ -60,6 +61,7 @@ class Language:
     ) -> None:
         self.models, self.subtracted, self._extras = models, subtracted, extras
         self._all = [*models.values(), *extras.values(), *([subtracted] if subtracted else [])]
+        self._scored_terms = [*models, *extras]
         self.terms = list(dict.fromkeys([LM, WORDS, OOVS, *models, *extras]))
 
     def untuned(self, given: Weights, models_weight: float, oov_cost: float) -> Weights:
@@ -92,35 +94,36 @@ class Language:
         log_probs, oovs = [], []
         for at, model in enumerate(self._all):
             scored = model.score_sentences([each[at] for each in contexts], sentences)
-            starts = np.cumsum([0, *(len(each.symbols) for each in scored[:-1])])
-            log_probs.append(np.add.reduceat(np.concatenate([each.log_probs for each in scored]), starts))
-            oovs.append(np.add.reduceat(np.concatenate([each.oov for each in scored]), starts, dtype=float))
+            log_probs.append(np.add.reduceat(scored.log_probs, scored.bounds[:-1]))
+            oovs.append(np.add.reduceat(scored.oov, scored.bounds[:-1], dtype=float))
         return self._costs(log_probs, oovs, np.array(list(map(len, sentences)), float))
 
     def word_costs(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
     ) -> tuple[Costs, list[Context]]:
         """The costs of a tree's words, whose roots are contexts, and the contexts at the nodes to `keep`."""
-        results: list[tuple[Any, Any, Any]] = [
-            model.score_words(Tree([root[at] for root in tree.roots], tree.parents, tree.labels), opens, keep)
-            for at, model in enumerate(self._all)
-        ]
-        log_probs, oovs, states = ([result[part] for result in results] for part in range(3))
+        log_probs, oovs, states = [], [], []
+        for model, roots in zip(self._all, zip(*tree.roots, strict=True), strict=True):
+            scores, lacking, kept = model.score_words(Tree(roots, tree.parents, tree.labels), opens, keep)
+            log_probs.append(scores)
+            oovs.append(lacking)
+            states.append(kept)
         words = np.array([word != END for word in tree.labels], float)
         return self._costs(log_probs, oovs, words), _contexts(states, len(keep))
 
-    def _costs(self, log_probs: Sequence[Any], oovs: Sequence[Any], words: HostArray) -> Costs:
+    def _costs(self, log_probs: Sequence[HostArray], oovs: Sequence[HostArray], words: HostArray) -> Costs:
         """The first two have an array for each model. The one with the most OOVs gives their number."""
-        costs = dict.fromkeys(self.terms, np.zeros(len(words))) | {WORDS: words}
-        for at, name in enumerate([*self.models, *self._extras]):
-            if not np.isfinite(log_probs[at]).all():
+        costs = {WORDS: words} if self.models else {WORDS: words, LM: 0 * words, OOVS: 0 * words}
+        for at, name in enumerate(self._scored_terms):
+            if not math.isfinite(log_probs[at].sum()):
                 raise RunError(
                     f"some scores of {self._all[at].name} are not finite; check it with `nnlm eval`"
                 )
             costs[name] = -log_probs[at]
             if name in self.models:
-                costs[OOVS] = np.maximum(costs[OOVS], oovs[at])
-                costs[name] += log_probs[-1] if self.subtracted else 0
+                costs[OOVS] = np.maximum(costs[OOVS], oovs[at]) if at else oovs[at]
+                if self.subtracted:
+                    costs[name] += log_probs[-1]
         return costs
 
     def refuse_foreign_words(self, words: Counter[str], where: object) -> None:

@@ -54,8 +54,7 @@ VARIANTS = {
 
 
 def log_probs(ngram, sentences):
-    scored = ngram.score_sentences([ngram.start()] * len(sentences), sentences)
-    return np.concatenate([each.log_probs for each in scored])
+    return ngram.score_sentences([ngram.start()] * len(sentences), sentences).log_probs
 
 
 def check(tmp_path, text, model, order):

@@ -39,7 +39,8 @@ def score(runtime, sentences, normalized=True, lanes=5):
     with mock.patch.dict(schema, tokens=replace(schema["tokens"], vocabulary=symbols)):
         model = NetworkModel(runtime, "the model", normalized, streamed=False, lanes=lanes)
     words = [[symbols[each] for each in sentence[:-1]] for sentence in sentences]
-    return [each.log_probs for each in model.score_sentences([model.start()] * len(words), words)]
+    scored = model.score_sentences([model.start()] * len(words), words)
+    return np.split(scored.log_probs, scored.bounds[1:-1])
 
 
 def step_through(runtime, sentences, normalized):

@@ -55,8 +55,10 @@ def as_frames(given: ArrayLike, alphabet: Alphabet, where: str) -> HostArray:
 
 def padding_start(scores: HostArray) -> int:
     """Where the last rows begin that give all symbols one score: 0, -inf, or what a softmax made of them."""
-    heard = np.flatnonzero(scores.min(axis=1) != scores.max(axis=1))
-    return int(heard[-1]) + 1 if len(heard) else 0
+    if not len(scores) or scores[-1].min() != scores[-1].max():  # as usual; the rest need not be looked at
+        return len(scores)
+    (frames,) = (scores != scores[:, :1]).any(axis=1).nonzero()
+    return int(frames[-1]) + 1 if len(frames) else 0
 
 
 def log_posteriors(
@@ -69,13 +71,14 @@ def log_posteriors(
     scores = as_frames(given, alphabet, where)
     if (stop := padding_start(scores)) or np.isfinite(scores).all():  # nothing but infinity is damage
         scores = scores[:stop]
-    if (is_padding := (scores == _PADDING).all(axis=1)).any():
-        scores = scores[~is_padding]
+    if _PADDING in scores[:, 0]:
+        scores = scores[(scores != _PADDING).any(axis=1)]
     if not len(scores):
         return np.empty(scores.shape, np.float32)
     with np.errstate(all="ignore"):
         scores = scores.astype(np.float32, order="C")
-        if not (usable := np.isfinite(scores.max(axis=1))).all():
+        highest = scores.max(axis=1, keepdims=True)
+        if not (usable := np.isfinite(highest)).all():
             raise BadUtterance(f"{where}: frame {usable.argmin()} holds NaN or infinity")
         if probabilities:
             if not _are_probabilities(scores):
@@ -83,15 +86,15 @@ def log_posteriors(
                     f"{where} does not hold probabilities that sum to 1; "
                     f"for logs, leave out {option('probabilities')}"
                 )
-            scores = np.log(scores)
+            scores, highest = np.log(scores), np.log(highest)
         elif _are_probabilities(scores):
             raise InputError(
                 f"{where} holds probabilities, not their logs; give {option('probabilities', True)}"
             )
         elif scores.min() >= 0 and _are_probabilities(np.exp(-scores)):
             raise InputError(f"{where} holds costs, not log-probabilities; negate them")
-        scores -= scores.max(axis=1, keepdims=True)
-    scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
+        scores -= highest
+    scores -= np.log(np.einsum("fs->f", np.exp(scores)))[:, None]  # for few symbols, far faster than sum
     return np.asarray(np.maximum(scores, _NEVER))
 
 

@@ -15,7 +15,7 @@ from nnlm.lm.base import LanguageModel, Tree
 from nnlm.lm.mixture import Component, Mixture
 from nnlm.search.ctc import kernels
 from nnlm.search.ctc.alphabet import WORD_START, Alphabet
-from nnlm.search.terms import ACOUSTIC, OOVS, WORDS, Context, Language, Weights, total_cost
+from nnlm.search.terms import OOVS, WORDS, Context, Language, Weights
 
 BOOST = "boost"  # the hotwords' own term, which is taken off the cost
 
@@ -27,6 +27,7 @@ Answers: TypeAlias = tuple[
     HostArray, list[History]
 ]  # each one's floats from PROVISIONAL on, and what follows
 
+NO_WORDS: Words = ()
 _LARGEST_BOOST = 1e6
 _MOST_WORDS = 50  # in a phrase
 
@@ -149,11 +150,10 @@ class WordCosts:
         leaves = range(len(roots), len(roots) + len(words))
         costs, after = self.language.word_costs(tree, [each is None for each in begun], leaves)
 
-        phrases: Sequence[Words] = [()] * len(words)
-        boosts = provisional = np.zeros(len(words))
+        phrases, floats = [NO_WORDS] * len(words), np.zeros((2 + len(self.terms), len(words)))
         if self._hotwords.shares:
-            steps = (self._hotwords.follow(history[0] or (), word) for history, word in questions)
-            phrases, boosts, provisional = zip(*steps, strict=True)  # type: ignore[assignment]
-        total = total_cost(costs | {ACOUSTIC: -np.array(boosts, float)}, weights)
-        floats = np.array([provisional, total, *(costs[name] for name in self.language.terms), boosts])
+            steps = (self._hotwords.follow(history[0] or NO_WORDS, word) for history, word in questions)
+            phrases[:], floats[-1], floats[0] = zip(*steps, strict=True)
+        floats[2:-1] = [costs[name] for name in self.language.terms]
+        floats[1] = np.einsum("t,tq->q", [weights.get(name, -1.0) for name in self.terms], floats[2:])
         return floats.T, list(zip(phrases, after, strict=True))
