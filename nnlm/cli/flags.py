@@ -4,14 +4,15 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, dataclass
+from dataclasses import MISSING
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, final
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, final
 
 import click
 
 from nnlm.report import Report
-from nnlm.requests.base import Choice, Count, File, Number, Option, Request, Switch
+from nnlm.requests.base import Name, Option, Request, main_type, setting
 from nnlm.requests.shared import DeviceOptions
 
 if TYPE_CHECKING:
@@ -20,29 +21,26 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound=Request)
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)  # the readers give better messages
-_TYPES: dict[type[Option], Any] = {File: _PATH, Count: int, Number: float}
-_OTHER_FLAGS = {"normalized": "--unnormalized", "settings": "--set", "streams": "--stream"}
+_TYPES: dict[object, tuple[Any, str]] = {PathLike: (_PATH, "FILE"), int: (int, "N"), float: (float, "X")}
+_renamed: dict[str, str] = {}  # the flags that are not their fields' names, noted as the commands are made
 
 
 def flag(name: str, value: object = None) -> str:
     """A field, perhaps with a value, as the user of the command line would type it."""
-    spelled = _OTHER_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    spelled = _renamed.get(name, f"--{name.replace('_', '-')}")
     if isinstance(value, list):
         return " ".join(f"{spelled} {each}" for each in value)
-    if value is False and name not in _OTHER_FLAGS:
+    if value is False and name not in _renamed:
         return spelled.replace("--", "--no-")
     return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"
 
 
 @final
-@dataclass(frozen=True)
-class Shell:
+class Shell(DeviceOptions):
     """The arguments that only the command line has. In Python, those of a model go to `nnlm.load`."""
 
-    checkpoint: Path = Path()
-    device: str = "auto"
-    threads: int | None = None
-    as_json: bool = False
+    checkpoint: Name = setting("", metavar="CHECKPOINT")
+    as_json: bool = setting(False, "Print one JSON object.", flag="--json")
 
     def load(self) -> "Model":
         from nnlm import load
@@ -57,23 +55,30 @@ class Shell:
             click.echo(report.summary(), err=stdout_is_taken)
 
 
-def _parameter(field: Field[Any], kind: Option, default: object) -> click.Parameter:
+def _parameter(field: Option, default: object) -> click.Parameter:
     """Click only converts the values. The request checks them, as it does for Python."""
-    value_type = click.Choice(kind.of) if isinstance(kind, Choice) else _TYPES.get(type(kind), str)
+    types = field.item_types or field.types
+    kind = main_type(types)
+    value_type, metavar = _TYPES.get(kind, (str, None))
+    if kind is Literal:
+        value_type = click.Choice(types[kind])
     given: dict[str, Any] = {"required": True} if default is MISSING else {"default": default}
-    if not field.kw_only and not kind.flags:
-        nargs = -1 if kind.many else 1
-        return click.Argument([field.name], type=value_type, metavar=kind.metavar, nargs=nargs, **given)
-    names = [field.name, *(kind.flags or [flag(field.name)])]
-    if isinstance(kind, Switch):
-        opposite = {} if "/" in names[1] else {"flag_value": not default}
-        return click.Option(names, is_flag=True, help=kind.help, **opposite, **given)
-    text = kind.help
+    if not field.help:
+        nargs = -1 if field.item_types else 1
+        return click.Argument([field.name], type=value_type, metavar=field.metavar, nargs=nargs, **given)
+    if "flag" in field.rules:
+        _renamed[field.name] = field.rules["flag"]
+    names = [field.name, flag(field.name), *field.rules.get("short", "").split()]
+    if kind is bool and default and field.name not in _renamed:
+        return click.Option([field.name, f"{names[1]}/{flag(field.name, False)}"], help=field.help, **given)
+    if kind is bool:
+        return click.Option(names, is_flag=True, flag_value=not default, help=field.help, **given)
+    text, metavar, many = field.help, field.metavar or metavar, default == ()
     if default and default is not MISSING:
         text += f" Default: {default}."
-    if kind.many:
+    if many:
         text += " Repeatable."
-    return click.Option(names, type=value_type, metavar=kind.metavar, multiple=kind.many, help=text, **given)
+    return click.Option(names, type=value_type, metavar=metavar, multiple=many, help=text, **given)
 
 
 def command(
@@ -88,24 +93,22 @@ def command(
 
     The switches add those arguments of `Shell`. `defaults` are those that differ from Python's.
     """
-    fields = [(field, kind) for field, kind in request.options() if not kind.python_only]
-    options = [*fields, *(DeviceOptions.options() if device else ())]
-    parameters = [_parameter(field, kind, defaults.get(field.name, field.default)) for field, kind in options]
-    parameters.sort(key=lambda parameter: not parameter.required)
-    if checkpoint:
-        parameters.insert(0, click.Argument(["checkpoint"], type=_PATH))
-    if as_json:
-        parameters.append(click.Option(["as_json", "--json"], is_flag=True, help="Print one JSON object."))
+    own = {name: field for name, field in request.options().items() if field.help or not field.is_keyword}
+    wanted = {"checkpoint": checkpoint, "device": device, "threads": device, "as_json": as_json}
+    shared = {name: Shell.options()[name] for name in wanted if wanted[name]}
+    defaults = {"checkpoint": MISSING, **defaults}
+    parameters = [
+        _parameter(field, defaults.get(name, field.default)) for name, field in (own | shared).items()
+    ]
+    parameters.sort(key=lambda parameter: (parameter.name != "checkpoint", not parameter.required))
     # Click reflows a paragraph unless \b stands before it. Those with indented lines are tables or examples.
     paragraphs = inspect.cleandoc(request.__doc__ or "").split("\n\n")
     text = "\n\n".join("\b\n" * bool(re.search("\n ", each)) + each for each in paragraphs)
 
     def make(run: Callable[[R, Shell], None]) -> click.Command:
         def callback(**values: Any) -> None:
-            own = {field.name: values.pop(field.name) for field, _ in fields}
-            if device:
-                DeviceOptions(device=values["device"], threads=values["threads"])  # checks them
-            run(request(**own), Shell(**values))
+            shell = Shell(**{name: values.pop(name) for name in shared})
+            run(request(**values), shell)
 
         return click.Command(run.__name__.rstrip("_"), callback=callback, params=parameters, help=text)
 

@@ -64,4 +64,4 @@ def detect(request: DetectRequest, shell: Shell) -> None:
 def export(request: ExportRequest, shell: Shell) -> None:
     from nnlm.api.model import load_quietly
 
-    load_quietly(shell.checkpoint).export(**vars(request))
+    load_quietly(Path(shell.checkpoint)).export(**vars(request))

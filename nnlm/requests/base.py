@@ -1,24 +1,44 @@
 """How a job's arguments are declared.
 
-A request is a dataclass. Its fields are the keywords of a Python call and the flags of a command, and its
-docstring is the help of both. Each field is annotated with an `Option`, which checks it.
+A request is a frozen dataclass. Its fields are the keywords of a Python call and the flags of a command, and
+its docstring is the help of both. A field's annotation says which values it takes, and `setting` the rest:
+
+    beam: int = setting(32, "Hypotheses kept.", most=10_000)
 """
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, Field, dataclass, fields
-from functools import wraps
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field
+from functools import cache, wraps
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, final
+from types import NoneType, UnionType
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, final
 
 from nnlm.errors import InputError, option, suggest
 from nnlm.outputs import guarding_inputs
 
 Name: TypeAlias = str | PathLike[str]
 Names: TypeAlias = Name | Sequence[Name]
+Types: TypeAlias = dict[Any, tuple[Any, ...]]  # `int | list[str]` is {int: (), list: (str,)}
+
+T = TypeVar("T")
+
+# Annotations may name these heavy types, which only type checkers import. The jobs check such objects.
+_STAND_INS: dict[str, object] = dict.fromkeys(("ArrayLike", "Cache", "Dynamic", "Model", "Ngram"), object)
+_STAND_INS["Data"] = Name | Sequence[Name | object] | object
+_NOUNS: dict[object, str] = {
+    bool: "True or False",
+    str: "text",
+    PathLike: "a path",
+    Sequence: "a list",
+    Collection: "a list",
+    Iterable: "a list of strings",
+    Mapping: "a dictionary",
+}
 
 
 def as_path(given: Name | None) -> Path | None:
@@ -29,143 +49,154 @@ def as_paths(given: Names | None) -> list[Path]:
     return [Path(given)] if isinstance(given, str | PathLike) else list(map(Path, given or ()))
 
 
+class Rules(TypedDict, total=False):
+    least: float  # by default, 1 for a whole number
+    most: float
+    needs: Sequence[str]  # the fields without which it would do nothing
+    excludes: Sequence[str]
+    checked: bool  # False leaves the value to the code that reads it
+    flag: str  # in place of the field's name
+    short: str  # a second, shorter flag
+
+
+def setting(default: T, help: str = "", metavar: str | None = None, **rules: Unpack[Rules]) -> T:
+    """Declare a field. One with help is a flag, and one without is a command's argument or only Python's."""
+    return field(default=default, metadata={"help": help, "metavar": metavar, "rules": rules})
+
+
+def required(help: str = "", metavar: str | None = None, **rules: Unpack[Rules]) -> Any:
+    """Declare a field that has no default."""
+    return setting(MISSING, help, metavar, **rules)
+
+
+def _types(annotation: Any) -> Types:
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    members = typing.get_args(annotation) if is_union else [annotation]
+    return {typing.get_origin(each) or each: typing.get_args(each) for each in members}
+
+
+def main_type(types: Types) -> Any:
+    """The one among a field's types that messages ask for, and that the command line gives."""
+    return PathLike if PathLike in types else next(iter(types))
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    """Unlike `isinstance`, this takes NumPy's numbers, but no bool for a number and no string for a list."""
+    if kind in (int, float):
+        return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if kind is bool:
+        return isinstance(value, int) and value in (True, False)
+    is_plain = isinstance(value, Real | str | bytes | None)
+    return isinstance(value, kind) and is_plain == (kind in (str, NoneType))
+
+
+@final
 @dataclass(frozen=True)
 class Option:
-    """A field that takes any text. Its subclasses take other kinds of values."""
+    """All that is declared about one field."""
 
-    help: str = ""  # the command line adds the default, if there is one
-    metavar: str | None = None
-    _: KW_ONLY
-    flags: Sequence[str] = ()  # unless the flag is the field's name
-    many: bool = False  # a list, and on the command line repeatable
-    needs: Sequence[str] = ()  # the fields without which it would do nothing
-    excludes: Sequence[str] = ()
-    objects: bool = False  # Python may give an object that is already open, which is not checked here
-    mapping: bool = False  # Python may give a dictionary, which is not checked here
-    python_only: bool = False  # it has no flag
+    name: str
+    types: Types
+    default: Any
+    is_keyword: bool
+    help: str
+    metavar: str | None
+    rules: Rules
 
-    def wanted(self, value: object) -> str | None:
+    @property
+    def item_types(self) -> Types:
+        """The types of its items if it takes a list, and else none."""
+        return _types(self.types[Sequence][0]) if Sequence in self.types else {}
+
+    def check(self, given: Any) -> None:
+        is_list = self.item_types and _is_a(given, Sequence)
+        for value in given if is_list else [given]:
+            if wanted := self._wanted(value, self.item_types if is_list else self.types):
+                shown = f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"
+                raise InputError(f"{option(self.name)} is {shown}; give {wanted}")
+
+    def _wanted(self, value: Any, types: Types) -> str | None:
         """What to give in place of this value, if it is wrong."""
-        return None if isinstance(value, str) else "text"
-
-
-@final
-@dataclass(frozen=True)
-class File(Option):
-    metavar: str | None = "FILE"
-
-    def wanted(self, value: object) -> str | None:
-        return None if isinstance(value, str | PathLike) else "a path"
-
-
-@final
-@dataclass(frozen=True)
-class Switch(Option):
-    """Its flag turns the default into the opposite."""
-
-    def wanted(self, value: object) -> str | None:
-        return None if value in (True, False) else "True or False"
-
-
-@final
-@dataclass(frozen=True)
-class Choice(Option):
-    _: KW_ONLY
-    of: Sequence[str]
-
-    def wanted(self, value: object) -> str | None:
-        return None if value in self.of else f"one of: {', '.join(self.of)}"
-
-
-@dataclass(frozen=True)
-class Number(Option):
-    metavar: str | None = "X"
-    _: KW_ONLY
-    least: float = -math.inf
-    most: float = math.inf
-
-    def wanted(self, value: object) -> str | None:
-        kind, noun = (Integral, "a whole number") if isinstance(self, Count) else (Real, "a finite number")
-        if isinstance(value, kind) and self.least <= value <= self.most and abs(value) != math.inf:  # type: ignore[operator]
+        kind = main_type(types)
+        if any(_is_a(value, other) for other in types if other is not kind):
             return None
-        if self.most < math.inf:
-            return f"{noun} from {self.least:,.10g} to {self.most:,.10g}"
-        return f"{noun} of {self.least:,.10g} or more" if self.least > -math.inf else noun
+        if kind is Literal:
+            return None if _is_a(value, str) and value in types[kind] else f"one of: {', '.join(types[kind])}"
+        if kind not in (int, float):
+            nouns = [_NOUNS[each] for each in types if each in _NOUNS and (each is not str or kind is str)]
+            return None if _is_a(value, kind) else " or ".join(nouns)
+        least = self.rules.get("least", 1 if kind is int else -math.inf)
+        most = self.rules.get("most", math.inf)
+        if _is_a(value, kind) and least <= value <= most and abs(value) != math.inf:
+            return None
+        noun = "a whole number" if kind is int else "a finite number"
+        if most < math.inf:
+            return f"{noun} from {least:,.10g} to {most:,.10g}"
+        return f"{noun} of {least:,.10g} or more" if least > -math.inf else noun
 
 
-@final
-@dataclass(frozen=True)
-class Count(Number):
-    metavar: str | None = "N"
-    _: KW_ONLY
-    least: float = 1
-
-
-@dataclass(frozen=True)
+# To a type checker, `setting` is not a field specifier but simply the default that it is given.
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(required,))
 class Request:
-    """It is checked as it is made. A subclass with further rules extends `__post_init__`."""
+    """Each subclass is a dataclass, checked as it is made. One with further rules extends `__post_init__`."""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(cls, frozen=True, kw_only=kw_only)
 
     @classmethod
-    def options(cls) -> Iterator[tuple[Field[Any], Option]]:
-        """The arguments, then the request's own options, then those that it shares with others."""
-        classes = [vars(each).get("__annotations__", {}) for each in cls.__mro__]
-        order = [name for names in classes for name in names]
-        for field in sorted(fields(cls), key=lambda field: (field.kw_only is True, order.index(field.name))):
-            yield field, field.type.__metadata__[0]  # type: ignore[union-attr]
+    @cache
+    def options(cls) -> dict[str, Option]:
+        """The request's own fields, and then those that it shares with others."""
+        fields, found = dict(vars(cls)["__dataclass_fields__"]), {}
+        for owner in cls.__mro__:
+            for name, annotation in inspect.get_annotations(owner, locals=_STAND_INS, eval_str=True).items():
+                if own := fields.pop(name, None):
+                    found[name] = Option(name, _types(annotation), own.default, own.kw_only, **own.metadata)
+        return found
 
     def is_given(self, name: str) -> bool:
         """Whether the field differs from its default."""
-        value, default = getattr(self, name), self.__dataclass_fields__[name].default
+        value, default = getattr(self, name), self.options()[name].default
         if default is MISSING or default is None:
             return value is not default
         return bool(value) if default == () else value is not default and value != default
 
     def __post_init__(self) -> None:
-        given = [(field.name, kind) for field, kind in self.options() if self.is_given(field.name)]
-        for name, kind in given:
-            _check_value(name, kind, getattr(self, name))
-        for name, kind in given:
-            if missing := [option(other) for other in kind.needs if not self.is_given(other)]:
+        changed = [each for name, each in self.options().items() if getattr(self, name) is not each.default]
+        for each in changed:
+            if getattr(value := getattr(self, each.name), "shape", None) == ():  # one of NumPy's scalars
+                object.__setattr__(self, each.name, value.item())
+            if each.rules.get("checked", True):
+                each.check(getattr(self, each.name))
+        for name, rules in [(each.name, each.rules) for each in changed if self.is_given(each.name)]:
+            if missing := [option(other) for other in rules.get("needs", ()) if not self.is_given(other)]:
                 raise InputError(f"{option(name)} needs {' and '.join(missing)}")
-            for other in filter(self.is_given, kind.excludes):
+            for other in filter(self.is_given, rules.get("excludes", ())):
                 raise InputError(f"{option(name)} and {option(other)} cannot be combined; give one of them")
-
-
-def _check_value(name: str, kind: Option, given: object) -> None:
-    if kind.mapping and isinstance(given, Mapping):
-        return
-    is_list = kind.many and isinstance(given, Sequence) and not isinstance(given, str)
-    if kind.many and not is_list and not kind.objects and not isinstance(kind, File):
-        raise InputError(f"{option(name)} is {given!r:.60}; give a list")
-    for value in given if is_list and isinstance(given, Sequence) else [given]:
-        is_object = kind.objects and not isinstance(value, Real | str | None)
-        if not is_object and (wanted := kind.wanted(value)):
-            shown = f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"
-            raise InputError(f"{option(name)} is {shown}; give {wanted}")
 
 
 Fields = ParamSpec("Fields")
 R = TypeVar("R", bound=Request)
 Owner = TypeVar("Owner")
-Result = TypeVar("Result")
 
 
-def takes(request: Callable[Fields, R]) -> Callable[[Callable[[R], Result]], Callable[Fields, Result]]:
+def takes(request: Callable[Fields, R]) -> Callable[[Callable[[R], T]], Callable[Fields, T]]:
     """Turn a function of a request into a function of the request's fields, which an editor completes."""
     return lambda job: _with_fields(job, request, owners=0)
 
 
 def method_takes(
     request: Callable[Fields, R],
-) -> Callable[[Callable[[Owner, R], Result]], Callable[Concatenate[Owner, Fields], Result]]:
+) -> Callable[[Callable[[Owner, R], T]], Callable[Concatenate[Owner, Fields], T]]:
     """The same for a method."""
     return lambda job: _with_fields(job, request, owners=1)
 
 
-def _with_fields(job: Callable[..., Result], request: Any, owners: int) -> Callable[..., Result]:
+def _with_fields(job: Callable[..., T], request: Any, owners: int) -> Callable[..., T]:
     @wraps(job)
-    def call(*arguments: object, **keywords: object) -> Result:
-        _refuse_unknown(keywords, request.__dataclass_fields__)
+    def call(*arguments: object, **keywords: object) -> T:
+        for name in keywords.keys() - request.options().keys():
+            raise InputError(f"there is no option '{name}'; {suggest(name, request.options())}")
         with guarding_inputs():
             return job(*arguments[:owners], request(*arguments[owners:], **keywords))
 
@@ -173,8 +204,3 @@ def _with_fields(job: Callable[..., Result], request: Any, owners: int) -> Calla
     parameters = [*list(own.parameters.values())[:owners], *inspect.signature(request).parameters.values()]
     vars(call)["__signature__"] = own.replace(parameters=parameters)  # for help() and notebooks
     return call
-
-
-def _refuse_unknown(keywords: Mapping[str, object], known: Mapping[str, object]) -> None:
-    for name in keywords.keys() - known.keys():
-        raise InputError(f"there is no option '{name}'; {suggest(name, known)}")

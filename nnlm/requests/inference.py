@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, final, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, final
 
 from nnlm.errors import InputError, option
-from nnlm.outputs import EVENT_FORMATS, choose_format
-from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch, as_paths
-from nnlm.requests.shared import ErrorOptions, NgramOptions, SpeechOptions
+from nnlm.outputs import choose_format
+from nnlm.requests.base import Name, Names, Request, Rules, as_paths, required, setting
+from nnlm.requests.shared import ErrorOptions, NgramOptions, SpeechOptions, frame_shift_setting
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
@@ -17,80 +17,65 @@ if TYPE_CHECKING:
     from nnlm.lm.cache import Cache
     from nnlm.lm.dynamic import Dynamic
 
-_DATA = File(metavar="DATA...", many=True, objects=True)
-_AUDIO = File(metavar="AUDIO...", many=True, objects=True)
+_AMOUNT = Rules(least=0, most=1e9)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SweepOptions(SpeechOptions):
+class SweepOptions(SpeechOptions, kw_only=True):
     """These say how a model is run over a corpus."""
 
-    batch_size: Annotated[int | None, Count("Lanes; streamed data is always read on one.")] = None
-    chunk_size: Annotated[int | None, Count("Frames a lane at a time.")] = None
-    closed_loop: Annotated[bool, Switch("Feed predictions back in place of past targets.")] = False
-    warmup: Annotated[
-        int | None,
-        Count(
-            "Close the loop after N frames; by default, once the delay lines are full.",
-            least=0,
-            most=2**30,
-            needs=["closed_loop"],
-        ),
-    ] = None
+    batch_size: int | None = setting(None, "Lanes; streamed data is always read on one.")
+    chunk_size: int | None = setting(None, "Frames a lane at a time.")
+    closed_loop: bool = setting(False, "Feed predictions back in place of past targets.")
+    warmup: int | None = setting(
+        None,
+        "Close the loop after N frames; by default, once the delay lines are full.",
+        least=0,
+        most=2**30,
+        needs=["closed_loop"],
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class CacheOptions(Request):
+class CacheOptions(Request, kw_only=True):
     """These ask for a continuous cache. `Cache` checks their ranges."""
 
-    cache: Annotated[
-        "int | Cache | None",
-        Count("Also give the perplexity with a cache of N states.", objects=True, excludes=["ngram"]),
-    ] = None
-    cache_weight: Annotated[
-        float | None, Number("Its share of each probability; by default 0.1.", needs=["cache"])
-    ] = None
-    cache_sharpness: Annotated[
-        float | None, Number("How much it favours similar states; by default 10.", needs=["cache"])
-    ] = None
-    cache_fit: Annotated[
-        "Data | None",
-        File(
-            "Fit those two on this held-out text.",
-            "TEXT",
-            objects=True,
-            needs=["cache"],
-            excludes=["cache_weight", "cache_sharpness"],
-        ),
-    ] = None
+    cache: "int | Cache | None" = setting(
+        None, "Also give the perplexity with a cache of N states.", excludes=["ngram"]
+    )
+    cache_weight: float | None = setting(
+        None, "Its share of each probability; by default 0.1.", needs=["cache"]
+    )
+    cache_sharpness: float | None = setting(
+        None, "How much it favours similar states; by default 10.", needs=["cache"]
+    )
+    cache_fit: "Data | None" = setting(
+        None,
+        "Fit those two on this held-out text.",
+        "TEXT",
+        needs=["cache"],
+        excludes=["cache_weight", "cache_sharpness"],
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class DynamicOptions(Request):
+class DynamicOptions(Request, kw_only=True):
     """These ask for dynamic evaluation. `Dynamic` checks their ranges."""
 
-    dynamic: Annotated[
-        "bool | Dynamic | None",
-        Switch("Also give the perplexity of a model that learns as it reads.", objects=True),
-    ] = None
-    dynamic_rate: Annotated[float | None, Number("Its learning rate; by default 5e-5.")] = None
-    dynamic_decay: Annotated[
-        float | None, Number("The share of what it has learned that a token undoes; by default 3e-4.")
-    ] = None
-    dynamic_segment: Annotated[int | None, Count("Tokens between updates; by default 10.")] = None
-    dynamic_fit: Annotated[
-        "Data | None",
-        File(
-            "Fit the rate and decay on this held-out text.",
-            "TEXT",
-            objects=True,
-            excludes=["dynamic_rate", "dynamic_decay"],
-        ),
-    ] = None
+    dynamic: "bool | Dynamic | None" = setting(
+        None, "Also give the perplexity of a model that learns as it reads."
+    )
+    dynamic_rate: float | None = setting(None, "Its learning rate; by default 5e-5.")
+    dynamic_decay: float | None = setting(
+        None, "The share of what it has learned that a token undoes; by default 3e-4."
+    )
+    dynamic_segment: int | None = setting(None, "Tokens between updates; by default 10.")
+    dynamic_fit: "Data | None" = setting(
+        None,
+        "Fit the rate and decay on this held-out text.",
+        "TEXT",
+        excludes=["dynamic_rate", "dynamic_decay"],
+    )
 
 
 @final
-@dataclass(frozen=True)
 class EvaluateRequest(SweepOptions, ErrorOptions, NgramOptions, CacheOptions, DynamicOptions):
     """Measure a model on a corpus, text or speech; without DATA, on the run's validation set.
 
@@ -102,15 +87,12 @@ class EvaluateRequest(SweepOptions, ErrorOptions, NgramOptions, CacheOptions, Dy
       nnlm eval exp/ctc data/test/wav.scp --references data/test/text
     """
 
-    data: Annotated["Data | None", File(metavar="[DATA]...", many=True, objects=True)] = None
+    data: "Data | None" = setting(None, metavar="[DATA]...")
     _: KW_ONLY
-    references: Annotated[Names, File("The targets of recordings or Kaldi features.", many=True)] = ()
-    folder_labels: Annotated[bool, Switch("A recording's class is its folder's name.")] = False
-    mode: Annotated[
-        Literal["unordered", "streamed"] | None,
-        Choice("By default, as in training.", of=("unordered", "streamed")),
-    ] = None
-    oov_penalty: Annotated[float, Number("Take this natural log off each OOV, as score does.")] = 0.0
+    references: Names = setting((), "The targets of recordings or Kaldi features.")
+    folder_labels: bool = setting(False, "A recording's class is its folder's name.")
+    mode: Literal["unordered", "streamed"] | None = setting(None, "By default, as in training.")
+    oov_penalty: float = setting(0.0, "Take this natural log off each OOV, as score does.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,26 +105,23 @@ class EvaluateRequest(SweepOptions, ErrorOptions, NgramOptions, CacheOptions, Dy
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class PredictionOptions(SweepOptions):
+class PredictionOptions(SweepOptions, kw_only=True):
     """These hold for predictions in arrays and in files alike."""
 
-    probabilities: Annotated[bool, Switch("Give posteriors, not their logs (hdf5, csv, tsv).")] = False
-    input_rate: Annotated[bool, Switch("Repeat a subsampling model's frames, to one an input frame.")] = False
+    probabilities: bool = setting(False, "Give posteriors, not their logs (hdf5, csv, tsv).")
+    input_rate: bool = setting(False, "Repeat a subsampling model's frames, to one an input frame.")
 
 
 @final
-@dataclass(frozen=True)
 class PredictArraysRequest(PredictionOptions):
     """Return one of a model's outputs as arrays."""
 
-    data: Annotated["Data", _DATA]
+    data: "Data" = required(metavar="DATA...")
     _: KW_ONLY
-    output: Annotated[str | None, Option("Which output, if not the first.")] = None
+    output: str | None = setting(None, "Which output, if not the first.")
 
 
 @final
-@dataclass(frozen=True)
 class PredictRequest(PredictionOptions):
     """Write a model's outputs for a corpus, recordings or Kaldi features.
 
@@ -159,22 +138,16 @@ class PredictRequest(PredictionOptions):
       nnlm predict exp/dfsmn feats.scp --input-rate -o ark:- | latgen-faster-mapped MDL FST ark:- ark:lat
     """
 
-    data: Annotated["Data", _DATA]
-    output: Annotated[
-        Name, File("A file, - for standard output, or ark:FILE as in Kaldi.", "OUT", flags=["-o", "--output"])
-    ]
+    data: "Data" = required(metavar="DATA...")
+    output: Name = required("A file, - for standard output, or ark:FILE as in Kaldi.", "OUT", short="-o")
     _: KW_ONLY
-    format: Annotated[
-        Literal["ark", "csv", "hdf5", "text", "tsv"] | None,
-        Choice("By default, OUT's suffix.", of=("ark", "csv", "hdf5", "text", "tsv")),
-    ] = None
-    layer: Annotated[str | None, Option("For text and ark: which output, if not the first.", "NAME")] = None
-    prior_scale: Annotated[float, Number("For ark; 0 gives log-posteriors.", least=0)] = 1
-    prior_floor: Annotated[float, Number("For ark: rarer classes are suppressed.", least=0, most=1)] = 1e-6
+    format: Literal["ark", "csv", "hdf5", "text", "tsv"] | None = setting(None, "By default, OUT's suffix.")
+    layer: str | None = setting(None, "For text and ark: which output, if not the first.", "NAME")
+    prior_scale: float = setting(1, "For ark; 0 gives log-posteriors.", least=0)
+    prior_floor: float = setting(1e-6, "For ark: rarer classes are suppressed.", least=0, most=1)
 
 
 @final
-@dataclass(frozen=True)
 class GenerateRequest(Request):
     """Sample sentences from a language model, one a line.
 
@@ -182,14 +155,14 @@ class GenerateRequest(Request):
       nnlm generate exp/ptb --prompt "the market" --top-p 0.9 --seed 1
     """
 
-    count: Annotated[int, Count("Sentences.", flags=["-n", "--count"])] = 1
+    count: int = setting(1, "Sentences.", short="-n")
     _: KW_ONLY
-    prompt: Annotated[str, Option("What each sentence starts with.", "TEXT")] = ""
-    seed: Annotated[int | None, Count("It fixes the text; by default, a new one.", least=0)] = None
-    temperature: Annotated[float, Number("Below 1 favours likely words; 0 takes the likeliest.", least=0)] = 1
-    top_k: Annotated[int | None, Count("Draw from the K likeliest symbols.", "K")] = None
-    top_p: Annotated[float, Number("Draw from the likeliest symbols that together reach P.", "P")] = 1
-    max_tokens: Annotated[int, Count("Cut a sentence after N symbols.")] = 200
+    prompt: str = setting("", "What each sentence starts with.", "TEXT")
+    seed: int | None = setting(None, "It fixes the text; by default, a new one.", least=0)
+    temperature: float = setting(1, "Below 1 favours likely words; 0 takes the likeliest.", least=0)
+    top_k: int | None = setting(None, "Draw from the K likeliest symbols.", "K")
+    top_p: float = setting(1, "Draw from the likeliest symbols that together reach P.", "P")
+    max_tokens: int = setting(200, "Cut a sentence after N symbols.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -202,7 +175,6 @@ _EXPORT_SUFFIXES = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "wor
 
 
 @final
-@dataclass(frozen=True)
 class ExportRequest(Request):
     """Write a model for other programs: ONNX, safetensors or word vectors.
 
@@ -214,20 +186,16 @@ class ExportRequest(Request):
       nnlm export exp/ptb model.onnx
     """
 
-    output: Annotated[Name, File(metavar="OUT")]
+    output: Name = required(metavar="OUT")
     _: KW_ONLY
-    format: Annotated[
-        ExportFormat | None, Choice("By default, the one for OUT's suffix.", of=get_args(ExportFormat))
-    ] = None
-    sherpa: Annotated[bool, Switch("ONNX as sherpa-onnx's offline LM; short for --format sherpa.")] = False
-    int8: Annotated[bool, Switch("For ONNX and sherpa-onnx: store the weights in 8 bits.")] = False
-    write_tokens: Annotated[
-        Name | None, File("For sherpa-ctc; by default, OUT with the suffix .tokens.txt.")
-    ] = None
-    chunk_size: Annotated[
-        int | None, Count("For sherpa-ctc: input frames a call; by default, about 16.", most=10_000)
-    ] = None
-    layer: Annotated[str | None, Option("For word vectors: one of several embeddings.", "NAME")] = None
+    format: ExportFormat | None = setting(None, "By default, the one for OUT's suffix.")
+    sherpa: bool = setting(False, "ONNX as sherpa-onnx's offline LM; short for --format sherpa.")
+    int8: bool = setting(False, "For ONNX and sherpa-onnx: store the weights in 8 bits.")
+    write_tokens: Name | None = setting(None, "For sherpa-ctc; by default, OUT with the suffix .tokens.txt.")
+    chunk_size: int | None = setting(
+        None, "For sherpa-ctc: input frames a call; by default, about 16.", most=10_000
+    )
+    layer: str | None = setting(None, "For word vectors: one of several embeddings.", "NAME")
 
     @property
     def chosen_format(self) -> str:
@@ -252,36 +220,17 @@ class ExportRequest(Request):
                 )
 
 
-@final
-class _Unchecked(Option):
-    """A field that takes several kinds of values, which are checked where they are read."""
-
-    def wanted(self, value: object) -> None:
-        return None
-
-
-def _amount(text: str, metavar: str = "SECONDS") -> Number:
-    return Number(text, metavar, least=0, most=1e9)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EventOptions(Request):
+class EventOptions(Request, kw_only=True):
     """These say how each frame's probabilities become events."""
 
-    threshold: Annotated[
-        float | Mapping[str, float] | Sequence[str],
-        _Unchecked(
-            "An event starts at this probability; by default 0.5.", "[LABEL=]P", many=True, objects=True
-        ),
-    ] = ()
-    hysteresis: Annotated[float, Number("It goes on down to so much less.", "P", least=0, most=1)] = 0.15
-    min_gap: Annotated[float, _amount("Bridge shorter gaps.")] = 0.1
-    min_duration: Annotated[float, _amount("Drop shorter events.")] = 0.0
-    background: Annotated[str | int, _Unchecked("The label of no event.", "LABEL")] = "<none>"
-    frame_shift: Annotated[
-        float | None,
-        Number("Of features that nnlm did not make; by default 10.", "MS", least=1e-3, most=1000),
-    ] = None
+    threshold: float | Mapping[str, float] | Sequence[str] = setting(
+        (), "An event starts at this probability; by default 0.5.", "[LABEL=]P", checked=False
+    )
+    hysteresis: float = setting(0.15, "It goes on down to so much less.", "P", least=0, most=1)
+    min_gap: float = setting(0.1, "Bridge shorter gaps.", "SECONDS", **_AMOUNT)
+    min_duration: float = setting(0.0, "Drop shorter events.", "SECONDS", **_AMOUNT)
+    background: str | int = setting("<none>", "The label of no event.", "LABEL")
+    frame_shift: float | None = frame_shift_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -302,39 +251,30 @@ class EventOptions(Request):
 
 def _probability(given: Any, label: str) -> float:
     with suppress(TypeError, ValueError):
-        if 0 <= (number := float(given)) <= 1:
+        if 0 <= (number := float(given)) <= 1 and not isinstance(given, bool):
             return number
     whose = f" of '{label}'" if label else ""
     raise InputError(f"{option('threshold')}{whose} is {given!r:.60}; give a number from 0 to 1")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TruthOptions(Request):
+class TruthOptions(Request, kw_only=True):
     """These give the right answers, and say how events are scored against them."""
 
-    references: Annotated[
-        Names,
-        File(
-            "Score against RTTM, CTM, STM, UEM or 'key start end label' lines.",
-            flags=["--references", "--ref"],
-            many=True,
-        ),
-    ] = ()
-    labels: Annotated[
-        Names, File("Score against 'key label' lines.", many=True, excludes=["references"])
-    ] = ()
-    region_label: Annotated[
-        str | None, Option("Count all of the references' regions as this.", "LABEL", needs=["references"])
-    ] = None
-    allow_unmarked: Annotated[bool, Switch("A recording that they do not name holds nothing.")] = False
-    collar: Annotated[float, _amount("An event may reach so far from its reference.")] = 0.5
-    false_alarm_limit: Annotated[float, _amount("Report the best threshold with at most N an hour.", "N")] = (
-        1.0
+    references: Names = setting(
+        (), "Score against RTTM, CTM, STM, UEM or 'key start end label' lines.", short="--ref"
+    )
+    labels: Names = setting((), "Score against 'key label' lines.", excludes=["references"])
+    region_label: str | None = setting(
+        None, "Count all of the references' regions as this.", "LABEL", needs=["references"]
+    )
+    allow_unmarked: bool = setting(False, "A recording that they do not name holds nothing.")
+    collar: float = setting(0.5, "An event may reach so far from its reference.", "SECONDS", **_AMOUNT)
+    false_alarm_limit: float = setting(
+        1.0, "Report the best threshold with at most N an hour.", "N", **_AMOUNT
     )
 
 
 @final
-@dataclass(frozen=True)
 class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
     """Find speech or keywords, and print each event as `key start end label score`, in seconds.
 
@@ -346,16 +286,13 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
       nnlm detect exp/vad test/ --references test.rttm --json > report.json
     """
 
-    data: Annotated["Data", _AUDIO]
+    data: "Data" = required(metavar="AUDIO...")
     _: KW_ONLY
-    sample_rate: Annotated[
-        int | None, Count("AUDIO is raw 16-bit mono PCM.", "HZ", least=1000, most=768_000)
-    ] = None
-    output: Annotated[Name | None, File("Where the events go.", "OUT", flags=["-o", "--output"])] = None
-    format: Annotated[
-        Literal["plain", "rttm", "ctm", "csv", "tsv"] | None,
-        Choice("By default, that of OUT's suffix, or plain.", of=EVENT_FORMATS, needs=["output"]),
-    ] = None
+    sample_rate: int | None = setting(None, "AUDIO is raw 16-bit mono PCM.", "HZ", least=1000, most=768_000)
+    output: Name | None = setting(None, "Where the events go.", "OUT", short="-o")
+    format: Literal["plain", "rttm", "ctm", "csv", "tsv"] | None = setting(
+        None, "By default, that of OUT's suffix, or plain.", needs=["output"]
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -368,20 +305,17 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
 
 
 @final
-@dataclass(frozen=True)
 class DetectorRequest(EventOptions):
-    model: Annotated["Model", _Unchecked()]
+    model: "Model" = required(checked=False)
 
 
-@dataclass(frozen=True)
 class DetectFilesRequest(SpeechOptions):
-    data: Annotated["Data", _AUDIO]
+    data: "Data" = required(metavar="AUDIO...")
     _: KW_ONLY
-    threads: Annotated[int | None, Count("For the features; by default, those of the model.")] = None
+    threads: int | None = setting(None, "For the features; by default, those of the model.")
 
 
 @final
-@dataclass(frozen=True)
 class EvaluateDetectorRequest(DetectFilesRequest, TruthOptions):
     def __post_init__(self) -> None:
         super().__post_init__()

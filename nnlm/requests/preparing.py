@@ -2,40 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from numbers import Integral
-from typing import Annotated, Literal, TypeAlias, final, get_args
+from dataclasses import KW_ONLY
+from typing import Literal, TypeAlias, final
 
 from nnlm.errors import InputError, option
-from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
-from nnlm.requests.shared import SpeechOptions, TableOptions
+from nnlm.requests.base import Name, Names, Request, required, setting
+from nnlm.requests.shared import SpeechOptions, TableOptions, ThreadOptions
 
 UnitName: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
 ColumnList: TypeAlias = str | int | Collection[str | int]
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
-
-_Inputs = Annotated[Names, File(metavar="INPUT...", many=True)]
-_Output = Annotated[Name, File("The corpus to write.", "OUT.h5", flags=["-o", "--output"])]
-# For a setting that a config or a corpus holds too. The class that reads those checks its range.
-_Integer = partial(Count, least=-math.inf)
+# The least value of a setting that a config or a corpus holds too. The class that reads those checks it.
+_ANY = -math.inf
 
 
 @final
-@dataclass(frozen=True)
-class Columns(Option):
-    """Columns of a table: a list of names or numbers, or one text with commas between them."""
-
-    metavar: str | None = "COLS"
-
-    def wanted(self, value: object) -> str | None:
-        items = value if isinstance(value, Collection) else [value]
-        return None if all(isinstance(item, str | Integral) for item in items) else "names or numbers"
-
-
-@final
-@dataclass(frozen=True)
 class InitRequest(Request):
     """Write DIR/config.yaml and a small real corpus, ready to train.
 
@@ -43,12 +25,22 @@ class InitRequest(Request):
       nnlm init demo && nnlm train demo/config.yaml
     """
 
-    folder: Annotated[Name, File(metavar="DIR")]
+    folder: Name = required(metavar="DIR")
+
+
+class _PrepareRequest(Request):
+    inputs: Names = required(metavar="INPUT...")
+    _: KW_ONLY
+    output: Name = required("The corpus to write.", "OUT.h5", short="-o")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.inputs and not isinstance(self, PrepareTextRequest):
+            raise InputError("there is nothing to prepare; give at least one input")
 
 
 @final
-@dataclass(frozen=True)
-class PrepareTextRequest(Request):
+class PrepareTextRequest(_PrepareRequest):
     """Build a corpus from UTF-8 text with one sentence a line.
 
     INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
@@ -59,26 +51,20 @@ class PrepareTextRequest(Request):
       nnlm prepare text news.txt books.txt.gz --vocab-size 50000 -o train.h5
     """
 
-    inputs: _Inputs = ()
+    inputs: Names = setting((), metavar="INPUT...")
     _: KW_ONLY
-    output: _Output
-    sentences: Annotated[
-        Iterable[str] | None, Option("The text as strings.", objects=True, python_only=True)
-    ] = None
-    vocab_size: Annotated[int | None, _Integer("Keep N symbols: </s>, <unk> and the commonest words.")] = None
-    min_count: Annotated[int, _Integer("Keep the words seen at least N times.")] = 1
-    vocab: Annotated[Name | None, File("Keep these words: one a line, or 'word id' lines.")] = None
-    unk: Annotated[str, Option("The word for all others.", "WORD")] = "<unk>"
-    units: Annotated[UnitName | None, Choice("By default, words.", of=get_args(UnitName))] = None
-    sentencepiece: Annotated[Name | None, File("Split words with this model.", "MODEL")] = None
+    sentences: Iterable[str] | None = setting(None)  # in place of files
+    vocab_size: int | None = setting(None, "Keep N symbols: </s>, <unk> and the commonest words.", least=_ANY)
+    min_count: int = setting(1, "Keep the words seen at least N times.", least=_ANY)
+    vocab: Name | None = setting(None, "Keep these words: one a line, or 'word id' lines.")
+    unk: str = setting("<unk>", "The word for all others.", "WORD")
+    units: UnitName | None = setting(None, "By default, words.")
+    sentencepiece: Name | None = setting(None, "Split words with this model.", "MODEL")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sentences is not None:
-            if isinstance(self.sentences, str | bytes) or not isinstance(self.sentences, Iterable):
-                raise InputError(f"{option('sentences')} is {self.sentences!r:.60}; give a list of strings")
-            if self.inputs:
-                raise InputError(f"give either files or {option('sentences')}, not both")
+        if self.sentences is not None and self.inputs:
+            raise InputError(f"give either files or {option('sentences')}, not both")
         size, is_pieces = self.trained_pieces, self.unit_name == "sentencepiece"
         if (size is not None and size < 3) or bool(size) + bool(self.sentencepiece) != is_pieces:
             raise InputError(
@@ -96,21 +82,8 @@ class PrepareTextRequest(Request):
         return self.vocab_size if self.unit_name == "sentencepiece" else None
 
 
-@dataclass(frozen=True)
-class _PrepareRequest(Request):
-    inputs: _Inputs
-    _: KW_ONLY
-    output: _Output
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.inputs:
-            raise InputError("there is nothing to prepare; give at least one input")
-
-
 @final
-@dataclass(frozen=True, kw_only=True)
-class PrepareTableRequest(_PrepareRequest):
+class PrepareTableRequest(_PrepareRequest, kw_only=True):
     """Build a corpus from CSV or TSV tables with one frame a row.
 
     INPUT may be plain, .gz or .xz, or - for standard input. COLS is a comma-separated list of
@@ -120,24 +93,17 @@ class PrepareTableRequest(_PrepareRequest):
       nnlm prepare table plant.csv --features valve,pump --targets level -o train.h5
     """
 
-    features: Annotated[ColumnList | None, Columns("The inputs; by default, all columns not named.")] = None
-    targets: Annotated[ColumnList | None, Columns('What to predict; an empty cell is "don\'t care".')] = None
-    weights: Annotated[ColumnList | None, Columns("What the targets' errors are multiplied by.")] = None
-    streams: Annotated[
-        Mapping[str, ColumnList] | Sequence[str],
-        Option("A further stream.", "NAME=COLS", flags=["--stream"], many=True, mapping=True),
-    ] = ()
-    sequence: Annotated[
-        str | int | None, Columns("Start a sequence where COL changes, not at each file.", "COL")
-    ] = None
-    split: Annotated[str | int | None, Columns("Make masks from a column of train, valid, test.", "COL")] = (
-        None
+    features: ColumnList | None = setting(None, "The inputs; by default, all columns not named.", "COLS")
+    targets: ColumnList | None = setting(None, 'What to predict; an empty cell is "don\'t care".', "COLS")
+    weights: ColumnList | None = setting(None, "What the targets' errors are multiplied by.", "COLS")
+    streams: Mapping[str, ColumnList] | Sequence[str] = setting(
+        (), "A further stream.", "NAME=COLS", flag="--stream"
     )
-    labels: Annotated[bool, Switch("Read the one target column as class names.")] = False
-    separator: Annotated[str | None, Option("Between cells; by default, detected.", "CHAR|tab|space")] = None
-    decimal: Annotated[
-        Literal[".", ","] | None, Choice("The decimal mark; by default, detected.", of=(".", ","))
-    ] = None
+    sequence: str | int | None = setting(None, "Start a sequence where COL changes, not at each file.", "COL")
+    split: str | int | None = setting(None, "Make masks from a column of train, valid, test.", "COL")
+    labels: bool = setting(False, "Read the one target column as class names.")
+    separator: str | None = setting(None, "Between cells; by default, detected.", "CHAR|tab|space")
+    decimal: Literal[".", ","] | None = setting(None, "The decimal mark; by default, detected.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,9 +127,8 @@ class PrepareTableRequest(_PrepareRequest):
         if isinstance(self.streams, Mapping):
             given += self.streams.items()
         else:
-            given += [
-                (name.strip(), rest) for name, _, rest in (each.partition("=") for each in self.streams)
-            ]
+            parts = (each.partition("=") for each in self.streams)
+            given += [(name.strip(), columns) for name, _, columns in parts]
         streams: dict[str, list[str]] = {}
         for name, columns in given:
             if name in streams:
@@ -181,31 +146,19 @@ def _column_items(columns: ColumnList) -> list[str]:
     return list(map(str, columns if isinstance(columns, Collection) else [columns]))
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrepareSpeechRequest(_PrepareRequest):
+class PrepareSpeechRequest(_PrepareRequest, kw_only=True):
     """The targets that recordings and features can both have. Only one kind may be given."""
 
-    labels: Annotated[
-        Names,
-        File("A class an utterance: 'key label' lines.", many=True, excludes=["transcripts", "alignments"]),
-    ] = ()
-    transcripts: Annotated[
-        Names, File("For CTC: 'key words...' lines.", many=True, excludes=["alignments"])
-    ] = ()
-    units: Annotated[UnitName | None, Choice("Of transcripts; by default, words.", of=get_args(UnitName))] = (
-        None
+    labels: Names = setting(
+        (), "A class an utterance: 'key label' lines.", excludes=["transcripts", "alignments"]
     )
-    vocab: Annotated[Name | None, File("Their symbols: a recognizer's tokens.txt.")] = None
-    sentencepiece: Annotated[Name | None, File("Split transcripts with this model.", "MODEL")] = None
-    alignments: Annotated[
-        Names, File("A class a frame: a Kaldi ark or scp, or RETURNN's HDF5.", many=True)
-    ] = ()
-    classes: Annotated[int | None, Count("They count from 0 to N-1.", most=1 << 24, needs=["alignments"])] = (
-        None
-    )
-    subsampled: Annotated[int | None, Count("They may have every Kth frame.", "K", needs=["alignments"])] = (
-        None
-    )
+    transcripts: Names = setting((), "For CTC: 'key words...' lines.", excludes=["alignments"])
+    units: UnitName | None = setting(None, "Of transcripts; by default, words.")
+    vocab: Name | None = setting(None, "Their symbols: a recognizer's tokens.txt.")
+    sentencepiece: Name | None = setting(None, "Split transcripts with this model.", "MODEL")
+    alignments: Names = setting((), "A class a frame: a Kaldi ark or scp, or RETURNN's HDF5.")
+    classes: int | None = setting(None, "They count from 0 to N-1.", most=1 << 24, needs=["alignments"])
+    subsampled: int | None = setting(None, "They may have every Kth frame.", "K", needs=["alignments"])
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -216,7 +169,6 @@ class PrepareSpeechRequest(_PrepareRequest):
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
 class PrepareKaldiRequest(PrepareSpeechRequest, TableOptions):
     """Build a corpus from Kaldi's, RETURNN's or other HDF5 features.
 
@@ -232,8 +184,7 @@ _TARGET_FILES = "labels", "transcripts", "alignments"
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
-class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions):
+class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions, ThreadOptions, kw_only=True):
     """Build a corpus of Kaldi's log mel filterbanks from WAV, FLAC, MP3 and other audio.
 
     INPUT is a wav.scp, a Kaldi data folder, a folder to search, a recording, or a manifest of NeMo,
@@ -243,44 +194,30 @@ class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions):
       nnlm prepare audio data/train --transcripts data/train/text --units chars -o train.h5
     """
 
-    sample_rate: Annotated[int | None, _Integer("Resample; by default, to the first recording's.", "HZ")] = (
-        None
+    sample_rate: int | None = setting(
+        None, "Resample; by default, to the first recording's.", "HZ", least=_ANY
     )
-    mel_bins: Annotated[int, _Integer("Features a frame.")] = 40
-    frame_length: Annotated[float, Number("A frame's length.", "MS")] = 25
-    frame_shift: Annotated[float, Number("From one frame to the next.", "MS")] = 10
-    low_frequency: Annotated[float, Number("The filters' lower edge.", "HZ")] = 20
-    high_frequency: Annotated[
-        float, Number("The upper; 0 (default) or less is from half the rate.", "HZ")
-    ] = 0
-    preemphasis: Annotated[float, Number("Its coefficient.")] = 0.97
-    window: Annotated[str, Option("povey, hamming, hanning, blackman or rectangular.", "NAME")] = "povey"
-    snip_edges: Annotated[
-        bool, Switch("Only whole frames (default), or pad.", flags=["--snip-edges/--no-snip-edges"])
-    ] = True
-    dither: Annotated[float, Number("Noise, in 16-bit steps; by default, none.")] = 0
-    round_samples: Annotated[
-        bool, Switch("To 16-bit steps (default), or not.", flags=["--round-samples/--no-round-samples"])
-    ] = True
-    keep_audio: Annotated[bool, Switch("Store the samples too, for data.augment.")] = False
-    threads: Annotated[int | None, Count("CPU threads; by default, one a core.")] = None
-    folder_labels: Annotated[
-        bool, Switch("A recording's class is its folder's name.", excludes=[*_TARGET_FILES, "regions"])
-    ] = False
-    regions: Annotated[
-        Names,
-        File(
-            "A class a frame: RTTM, CTM, STM, UEM, or 'key start end label'.",
-            many=True,
-            excludes=_TARGET_FILES,
-        ),
-    ] = ()
-    region_label: Annotated[
-        str | None, Option("One label for all regions, which may overlap.", "WORD", needs=["regions"])
-    ] = None
-    allow_unmarked: Annotated[
-        bool, Switch("A recording without regions holds nothing.", needs=["regions"])
-    ] = False
+    mel_bins: int = setting(40, "Features a frame.", least=_ANY)
+    frame_length: float = setting(25, "A frame's length.", "MS")
+    frame_shift: float = setting(10, "From one frame to the next.", "MS")
+    low_frequency: float = setting(20, "The filters' lower edge.", "HZ")
+    high_frequency: float = setting(0, "The upper; 0 (default) or less is from half the rate.", "HZ")
+    preemphasis: float = setting(0.97, "Its coefficient.")
+    window: str = setting("povey", "povey, hamming, hanning, blackman or rectangular.", "NAME")
+    snip_edges: bool = setting(True, "Only whole frames (default), or pad.")
+    dither: float = setting(0, "Noise, in 16-bit steps; by default, none.")
+    round_samples: bool = setting(True, "To 16-bit steps (default), or not.")
+    keep_audio: bool = setting(False, "Store the samples too, for data.augment.")
+    folder_labels: bool = setting(
+        False, "A recording's class is its folder's name.", excludes=[*_TARGET_FILES, "regions"]
+    )
+    regions: Names = setting(
+        (), "A class a frame: RTTM, CTM, STM, UEM, or 'key start end label'.", excludes=_TARGET_FILES
+    )
+    region_label: str | None = setting(
+        None, "One label for all regions, which may overlap.", "WORD", needs=["regions"]
+    )
+    allow_unmarked: bool = setting(False, "A recording without regions holds nothing.", needs=["regions"])
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,12 +1,12 @@
 """The requests of the jobs that score sentences or search for words."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, final
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Literal, TypeAlias, final
 
 from nnlm.errors import InputError, option
-from nnlm.requests.base import Choice, Count, File, Name, Names, Number, Option, Request, Switch
-from nnlm.requests.shared import DeviceOptions, ErrorOptions, NgramOptions, Normalized, SpeechOptions
+from nnlm.requests.base import Name, Names, Request, Rules, required, setting
+from nnlm.requests.shared import DeviceOptions, ErrorOptions, NgramOptions, SpeechOptions, frame_shift_setting
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -14,33 +14,31 @@ if TYPE_CHECKING:
     from nnlm.api.model import Model
     from nnlm.lm.ngram import Ngram
 
+TunedWeight: TypeAlias = Literal["lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight"]
+
 _MOST = 1e6  # for a weight, so that no sum overflows
+_SIGNED = Rules(least=-_MOST, most=_MOST)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScoreOptions(NgramOptions):
-    oov_penalty: Annotated[
-        float, Number("Take this natural log off each OOV; ln N spreads <unk> over N words.")
-    ] = 0.0
-    normalized: Normalized = True
-    batch_size: Annotated[int | None, Count("Lanes; no score depends on it.")] = None
+class NceOptions(Request, kw_only=True):
+    normalized: bool = setting(
+        True, "Trust an NCE model to normalize itself; far faster.", flag="--unnormalized"
+    )
+
+
+class ScoreOptions(NceOptions, NgramOptions, kw_only=True):
+    oov_penalty: float = setting(0.0, "Take this natural log off each OOV; ln N spreads <unk> over N words.")
+    batch_size: int | None = setting(None, "Lanes; no score depends on it.")
 
 
 @final
-@dataclass(frozen=True)
 class LinesRequest(ScoreOptions):
     """Sentences that are given as strings."""
 
-    lines: Annotated[Iterable[str], Option(objects=True)]
-
-    def __post_init__(self) -> None:
-        if isinstance(self.lines, str):
-            raise InputError("give a list of lines, not one string")
-        super().__post_init__()
+    lines: Iterable[str] = required()
 
 
 @final
-@dataclass(frozen=True)
 class ScoreRequest(ScoreOptions):
     """Print each line's log-probability, </s> included: one answer a line, in order, each line taken alone.
 
@@ -48,41 +46,27 @@ class ScoreRequest(ScoreOptions):
       nnlm score exp/lm nbest/text --keys --costs > costs.txt
     """
 
-    text: Annotated[Name, File(metavar="[TEXT|-]")] = "-"
+    text: Name = setting("-", metavar="[TEXT|-]")
     _: KW_ONLY
-    keys: Annotated[bool, Switch("Each line starts with a key, which is printed before its score.")] = False
-    log_base: Annotated[Literal["e", "10"], Choice("Of the scores.", of=("e", "10"))] = "e"
-    costs: Annotated[bool, Switch("Negate the scores, as Kaldi's lm_cost files do.")] = False
-    per_token: Annotated[bool, Switch("Give a score for each token, </s> last, in place of their sum.")] = (
-        False
-    )
+    keys: bool = setting(False, "Each line starts with a key, which is printed before its score.")
+    log_base: Literal["e", "10"] = setting("e", "Of the scores.")
+    costs: bool = setting(False, "Negate the scores, as Kaldi's lm_cost files do.")
+    per_token: bool = setting(False, "Give a score for each token, </s> last, in place of their sum.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TermOptions(Request):
+class TermOptions(NceOptions, kw_only=True):
     """The terms that every search has. A weight that is not given is tuned, or gets the search's default."""
 
-    lm_weight: Annotated[float | None, Number("The language model's weight.", least=0, most=_MOST)] = None
-    word_penalty: Annotated[float | None, Number("The cost of each word.", least=-_MOST, most=_MOST)] = None
-    oov_penalty: Annotated[
-        float | None, Number("The further cost of each OOV.", least=-_MOST, most=_MOST)
-    ] = None
-    also: Annotated[
-        "Sequence[Name | Model]", File("A further language model.", "CHECKPOINT", many=True, objects=True)
-    ] = ()
-    also_weight: Annotated[
-        Sequence[float], Number("Its weight, once for each.", least=-_MOST, most=_MOST, many=True)
-    ] = ()
-    context: Annotated[bool, Switch("Carry the models' state and a cache through each recording.")] = False
-    cache_weight: Annotated[
-        float | None, Number("That cache's weight.", least=0, most=_MOST, needs=["context"])
-    ] = None
-    normalized: Normalized = True
+    lm_weight: float | None = setting(None, "The language model's weight.", least=0, most=_MOST)
+    word_penalty: float | None = setting(None, "The cost of each word.", **_SIGNED)
+    oov_penalty: float | None = setting(None, "The further cost of each OOV.", **_SIGNED)
+    also: "Sequence[Name | Model]" = setting((), "A further language model.", "CHECKPOINT")
+    also_weight: Sequence[float] = setting((), "Its weight, once for each.", **_SIGNED)
+    context: bool = setting(False, "Carry the models' state and a cache through each recording.")
+    cache_weight: float | None = setting(None, "That cache's weight.", least=0, most=_MOST, needs=["context"])
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.also, str) or not isinstance(self.also, Sequence):
-            raise InputError(f"give {option('also')} as a list of models or their paths")
         if len(self.also_weight) not in (0, len(self.also)):
             raise InputError(
                 f"{len(self.also)} {option('also')}, but {len(self.also_weight)} {option('also_weight')}; "
@@ -90,20 +74,16 @@ class TermOptions(Request):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SetOptions(ErrorOptions):
+class SetOptions(ErrorOptions, kw_only=True):
     """The references of the set to search, the set to tune on, and where the best hypotheses go."""
 
-    ref: Annotated[Name | None, File("References, as lines of 'key words', for the error rate.")] = None
-    tune: Annotated[Name | None, File("Tune the weights not given on this set.", "DEV")] = None
-    tune_ref: Annotated[Name | None, File("Its references.", needs=["tune"])] = None
-    output: Annotated[
-        Name | None, File("Write the best hypotheses, 'key words'.", "FILE|-", flags=["-o", "--output"])
-    ] = None
+    ref: Name | None = setting(None, "References, as lines of 'key words', for the error rate.")
+    tune: Name | None = setting(None, "Tune the weights not given on this set.", "DEV")
+    tune_ref: Name | None = setting(None, "Its references.", needs=["tune"])
+    output: Name | None = setting(None, "Write the best hypotheses, 'key words'.", "FILE|-", short="-o")
 
 
 @final
-@dataclass(frozen=True)
 class RescoreRequest(SetOptions, TermOptions, NgramOptions):
     """Rescore n-best lists or lattices, and report the word error rate where there are references.
 
@@ -119,53 +99,40 @@ class RescoreRequest(SetOptions, TermOptions, NgramOptions):
       nnlm rescore exp/lm lat.1.gz --words words.txt --acoustic-scale 0.1 --write-lattices new.gz
     """
 
-    lists: Annotated[Name, File(metavar="NBEST|LATTICES")]
+    lists: Name = required(metavar="NBEST|LATTICES")
     _: KW_ONLY
-    lm_cost_weight: Annotated[
-        float | None, Number("The weight of the first pass's LM cost.", least=-_MOST, most=_MOST)
-    ] = None
-    words: Annotated[Name | None, File("Lattices: Kaldi's words.txt.")] = None
-    acoustic_scale: Annotated[
-        float | None, Number("Lattices: the first pass's; by default an SLF file's own, or 0.1.", least=0)
-    ] = None
-    write_lattices: Annotated[Name | None, File("Lattices: write them rescored, for Kaldi.", "OUT")] = None
-    merge: Annotated[
-        int | None, Count("Lattices: merge histories by their last N words; 3 where needed.")
-    ] = None
-    max_histories: Annotated[int, Count("Lattices: histories to score for each word.")] = 30
-    lattice_beam: Annotated[
-        float | None, Number("Lattices: drop paths this far behind the first pass's best.", least=0)
-    ] = None
+    lm_cost_weight: float | None = setting(None, "The weight of the first pass's LM cost.", **_SIGNED)
+    words: Name | None = setting(None, "Lattices: Kaldi's words.txt.")
+    acoustic_scale: float | None = setting(
+        None, "Lattices: the first pass's; by default an SLF file's own, or 0.1.", least=0
+    )
+    write_lattices: Name | None = setting(None, "Lattices: write them rescored, for Kaldi.", "OUT")
+    merge: int | None = setting(None, "Lattices: merge histories by their last N words; 3 where needed.")
+    max_histories: int = setting(30, "Lattices: histories to score for each word.")
+    lattice_beam: float | None = setting(
+        None, "Lattices: drop paths this far behind the first pass's best.", least=0
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class BeamOptions(TermOptions, DeviceOptions):
+class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
     """How a CTC recognizer's scores are read and searched. The device is for models given by their paths."""
 
-    lm: Annotated[
-        "Name | Model | None",
-        File("An nnlm model of words, pieces or characters.", "CHECKPOINT", objects=True),
-    ] = None
-    ngram: Annotated["Name | Ngram | None", File("An ARPA or KenLM model of words.", objects=True)] = None
-    ngram_weight: Annotated[
-        float | None,
-        Number("Its share beside the network; by default 0.5.", least=0, most=1, needs=["lm", "ngram"]),
-    ] = None
-    words: Annotated[Name | Collection[str] | None, File("Spell only these, one a line.", objects=True)] = (
-        None
+    lm: "Name | Model | None" = setting(None, "An nnlm model of words, pieces or characters.", "CHECKPOINT")
+    ngram: "Name | Ngram | None" = setting(None, "An ARPA or KenLM model of words.")
+    ngram_weight: float | None = setting(
+        None, "Its share beside the network; by default 0.5.", least=0, most=1, needs=["lm", "ngram"]
     )
-    hotwords: Annotated[
-        Name | Mapping[str, float] | None, File("Favor these: 'words [:boost]' lines.", objects=True)
-    ] = None
-    hotword_boost: Annotated[float, Number("For lines without one.", needs=["hotwords"])] = 5
-    beam: Annotated[int, Count("Hypotheses kept.", most=10_000)] = 32
-    margin: Annotated[float, Number("Drop those that cost this much more than the best.", least=1e-9)] = 10
-    blank: Annotated[str | None, Option("If it is not <blank>, <blk> or <pad>.", "SYMBOL")] = None
-    word_boundary: Annotated[
-        str | None, Option("If it is not <space>, | or SentencePiece's mark.", "SYMBOL")
-    ] = None
-    target_lang: Annotated[str | None, Option("Of a vocab.json that holds several languages.", "CODE")] = None
-    probabilities: Annotated[bool, Switch("The scores are posteriors, not logs.")] = False
+    words: Name | Collection[str] | None = setting(None, "Spell only these, one a line.")
+    hotwords: Name | Mapping[str, float] | None = setting(
+        None, "Favor these: 'words [:boost]' lines.", checked=False
+    )
+    hotword_boost: float = setting(5, "For lines without one.", needs=["hotwords"])
+    beam: int = setting(32, "Hypotheses kept.", most=10_000)
+    margin: float = setting(10, "Drop those that cost this much more than the best.", least=1e-9)
+    blank: str | None = setting(None, "If it is not <blank>, <blk> or <pad>.", "SYMBOL")
+    word_boundary: str | None = setting(None, "If it is not <space>, | or SentencePiece's mark.", "SYMBOL")
+    target_lang: str | None = setting(None, "Of a vocab.json that holds several languages.", "CODE")
+    probabilities: bool = setting(False, "The scores are posteriors, not logs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -175,29 +142,23 @@ class BeamOptions(TermOptions, DeviceOptions):
 
 
 @final
-@dataclass(frozen=True)
 class DecoderRequest(BeamOptions):
     """The recognizer is an nnlm CTC model, or another's symbols: a list, their columns, or a file."""
 
-    recognizer: Annotated["Model | Sequence[str] | Mapping[str, int] | Name", File(objects=True)]
+    recognizer: "Model | Sequence[str] | Mapping[str, int] | Name" = required()
 
 
 @final
-@dataclass(frozen=True)
 class TuneRequest(ErrorOptions):
     """Utterances' scores and references by their keys. The weights named in `hold` stay as they are."""
 
-    scores: Annotated["Mapping[str, ArrayLike]", Option(objects=True)]
-    references: Annotated[Mapping[str, str], Option(objects=True)]
+    scores: "Mapping[str, ArrayLike]" = required()
+    references: Mapping[str, str] = required()
     _: KW_ONLY
-    hold: Annotated[
-        Sequence[str],
-        Choice(of=("lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight"), many=True),
-    ] = ()
+    hold: Sequence[TunedWeight] = setting(())
 
 
 @final
-@dataclass(frozen=True)
 class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
     """Transcribe by CTC beam search with language models, and report the word error rate.
 
@@ -209,25 +170,16 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
       nnlm decode --tokens tokens.txt test.npz --ref test.ref --lm exp/lm --tune dev.npz --tune-ref dev.ref
     """
 
-    checkpoint: Annotated["Name | Model", File(metavar="CHECKPOINT|SCORES", objects=True)]
-    data: Annotated[Names, File(metavar="[DATA]...", many=True)] = ()
+    checkpoint: "Name | Model" = required(metavar="CHECKPOINT|SCORES")
+    data: Names = setting((), metavar="[DATA]...")
     _: KW_ONLY
-    tokens: Annotated[Name | None, File("The symbols of SCORES: 'symbol [id]' lines, or a vocab.json.")] = (
-        None
+    tokens: Name | None = setting(None, "The symbols of SCORES: 'symbol [id]' lines, or a vocab.json.")
+    nbest: Name | None = setting(None, "Write n-best lists, as `rescore` reads them.", "FOLDER")
+    nbest_size: int = setting(10, "For those, and for the oracle.")
+    ctm: Name | None = setting(None, "Write each word's time and confidence.")
+    frame_shift: float | None = frame_shift_setting(
+        "Of SCORES (20 for wav2vec2's), or of features that nnlm did not make (10).", needs=["ctm"]
     )
-    nbest: Annotated[Name | None, File("Write n-best lists, as `rescore` reads them.", "FOLDER")] = None
-    nbest_size: Annotated[int, Count("For those, and for the oracle.")] = 10
-    ctm: Annotated[Name | None, File("Write each word's time and confidence.")] = None
-    frame_shift: Annotated[
-        float | None,
-        Number(
-            "Of SCORES (20 for wav2vec2's), or of features that nnlm did not make (10).",
-            "MS",
-            least=0.001,
-            most=1000,
-            needs=["ctm"],
-        ),
-    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,20 +196,15 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
             )
 
 
-@dataclass(frozen=True)
 class WordTimesRequest(SpeechOptions):
-    data: Annotated[Names, File(metavar="DATA...", many=True)]
+    data: Names = required(metavar="DATA...")
     _: KW_ONLY
-    references: Annotated[Names, File("'key words' lines, unless DATA has them.", many=True)] = ()
-    frame_shift: Annotated[
-        float | None,
-        Number("Of features that nnlm did not make; by default 10.", "MS", least=0.001, most=1000),
-    ] = None
+    references: Names = setting((), "'key words' lines, unless DATA has them.")
+    frame_shift: float | None = frame_shift_setting()
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
-class AlignRequest(WordTimesRequest):
+class AlignRequest(WordTimesRequest, kw_only=True):
     """Find when each word of the transcripts is said, with a CTC model, and write that as CTM.
 
     DATA is as for `predict`. A line is `key channel start duration word confidence`, in seconds.
@@ -266,4 +213,4 @@ class AlignRequest(WordTimesRequest):
       nnlm align exp/ctc data/test/wav.scp --references data/test/text -o test.ctm
     """
 
-    output: Annotated[Name, File("The CTM file.", "OUT", flags=["-o", "--output"])] = "-"
+    output: Name = setting("-", "The CTM file.", "OUT", short="-o")

@@ -1,23 +1,22 @@
 """The requests of the jobs that train a model, or describe a config or a run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal, TypeAlias, final
+from dataclasses import KW_ONLY
+from typing import Any, Literal, TypeAlias, final
 
 from nnlm.errors import InputError
-from nnlm.requests.base import Choice, File, Name, Names, Option, Request, Switch
+from nnlm.requests.base import Name, Names, Request, required, setting
 from nnlm.requests.shared import DeviceOptions
 
 ConfigSource: TypeAlias = Name | Mapping[str, Any]
 KeyValues: TypeAlias = Sequence[str] | Mapping[str, object]  # "training.epochs=3", or {"training.epochs": 3}
 
-_Settings = Annotated[
-    KeyValues, Option("Change one key of the config.", "KEY=VALUE", flags=["--set"], many=True, mapping=True)
-]
+
+def _key_values() -> KeyValues:
+    return setting((), "Change one key of the config.", "KEY=VALUE", flag="--set")
 
 
 @final
-@dataclass(frozen=True)
 class TrainRequest(DeviceOptions):
     """Train a model. The same command again resumes.
 
@@ -26,21 +25,17 @@ class TrainRequest(DeviceOptions):
       mpiexec -n 4 nnlm train config.yaml
     """
 
-    config: Annotated[ConfigSource, File(metavar="CONFIG", mapping=True)]
-    settings: _Settings = ()
+    config: ConfigSource = required(metavar="CONFIG")
+    settings: KeyValues = _key_values()
     _: KW_ONLY
-    output: Annotated[
-        Name | None, File("The run folder, in place of the config's.", "DIR", flags=["-o", "--output"])
-    ] = None
+    output: Name | None = setting(None, "The run folder, in place of the config's.", "DIR", short="-o")
     # Python may give a function such as `print`, which gets the table before training starts.
-    profile: Annotated[
-        bool | Callable[[str], object],
-        Switch("First print a step's time, by layer and by operation.", objects=True),
-    ] = False
+    profile: bool | Callable[[str], object] = setting(
+        False, "First print a step's time, by layer and by operation."
+    )
 
 
 @final
-@dataclass(frozen=True)
 class InfoRequest(Request):
     """Describe a config, a corpus, a checkpoint or a run folder.
 
@@ -48,12 +43,11 @@ class InfoRequest(Request):
       nnlm info config.yaml --json
     """
 
-    path: Annotated[ConfigSource, File(metavar="PATH", mapping=True)]
-    settings: _Settings = ()
+    path: ConfigSource = required(metavar="PATH")
+    settings: KeyValues = _key_values()
 
 
 @final
-@dataclass(frozen=True)
 class PlotRequest(Request):
     """Draw the validation figure and the training loss of runs, finished or not.
 
@@ -64,17 +58,11 @@ class PlotRequest(Request):
       nnlm plot small.json large.json -o misses.png
     """
 
-    runs: Annotated[Names, File(metavar="RUN...", many=True)]
+    runs: Names = required(metavar="RUN...")
     _: KW_ONLY
-    output: Annotated[
-        Name | None, File("The image: .png, .svg, .pdf and so on.", flags=["-o", "--output"])
-    ] = None
-    by: Annotated[Literal["epoch", "time", "step"], Choice("The x axis.", of=("epoch", "time", "step"))] = (
-        "epoch"
-    )
-    metric: Annotated[str | None, Option("A field of metrics.jsonl, for the validation figure.", "NAME")] = (
-        None
-    )
+    output: Name | None = setting(None, "The image: .png, .svg, .pdf and so on.", short="-o")
+    by: Literal["epoch", "time", "step"] = setting("epoch", "The x axis.")
+    metric: str | None = setting(None, "A field of metrics.jsonl, for the validation figure.", "NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +71,6 @@ class PlotRequest(Request):
 
 
 @final
-@dataclass(frozen=True)
 class SchemaRequest(Request):
     """Print the config's JSON Schema, with which an editor completes and checks keys.
 

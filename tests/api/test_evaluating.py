@@ -93,7 +93,7 @@ def test_the_report_is_the_commands_dictionary_and_line(model):
         ({"tokens": ["a b", "a \0"]}, {}, "sentences, line 2"),
         ({"tokens": iter(["a b"])}, {}, "give a list of sentences"),
         ({"tokens": ["a b"], "weights": np.ones(2)}, {}, "give 'tokens' alone"),
-        (SENTENCES, {"cache": True}, "the cache's size is True"),
+        (SENTENCES, {"cache": True}, "`cache` is True; give a whole number"),
         (SENTENCES, {"dynamic_rate": 0.1}, "`dynamic_rate` needs `dynamic=True`"),
         (SENTENCES, {"fold_case": True}, "`fold_case` are for transcripts"),
         (None, {"channel": 0}, "`channel=0` goes only with recordings"),

@@ -186,7 +186,7 @@ def test_scoring_from_python_follows_the_parameters(reference):
     assert (scored.symbols, scored.oov.tolist()) == (["a", "zebra", "</s>"], [False, True, False])
     model.parameters = 0 * model.parameters
     assert model.score(["a b"]) == approx([-3 * np.log(len(model.vocabulary))])
-    with pytest.raises(InputError, match="list of lines"):
+    with pytest.raises(InputError, match="`lines` is 'a b'; give a list of strings"):
         model.score("a b")
 
 
