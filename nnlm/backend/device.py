@@ -11,13 +11,24 @@ from numpy.typing import NDArray
 
 from nnlm.backend.ranks import Ranks
 
-ALL_REDUCE, ALL_GATHER = "all_reduce", "all_gather"  # calls that involve all ranks, and are not kernels
+COLLECTIVES = "all_reduce", "all_gather"  # calls that involve all ranks, and are not kernels
 EXCHANGE = "(exchange)"  # the label of those that sum gradients, and of the kernels between them
 FUSED = "fused"  # a call that is made of others
 
 Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]
 HostArray: TypeAlias = NDArray[Any]
 Program: TypeAlias = Callable[[], None]
+
+
+@final
+@dataclass(eq=False)
+class Allocation:
+    """A piece of a device's memory, which is freed when no array refers to it any more."""
+
+    address: int
+    nbytes: int
+    memory: object  # NumPy's or the GPU driver's
+    halves: "Allocation | None" = None  # on a GPU, room for a bfloat16 copy, once a product has needed one
 
 
 @final
@@ -28,7 +39,7 @@ class Array:
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    owner: object = field(compare=False)  # keeps the allocation alive
+    owner: Allocation = field(compare=False)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -77,6 +88,10 @@ class Call(NamedTuple):
     # them all. The first may instead be a product, whose result the second activates.
     members: tuple["Call", ...] = ()
     unkept: frozenset[int] = frozenset()  # addresses of arrays that only pass from member to member
+
+    def unfused(self) -> tuple["Call", ...]:
+        """The members of a fused call, or else the call itself."""
+        return self.members or (self,)
 
 
 @final
@@ -129,8 +144,8 @@ class Device(ABC):
         return True
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> tuple[int, object]:
-        """Zeroed memory, aligned to 64 bytes or more: its address, and an object that owns it."""
+    def allocate(self, nbytes: int) -> Allocation:
+        """Zeroed memory, aligned to 64 bytes or more."""
 
     @abstractmethod
     def memory_bytes(self) -> int:

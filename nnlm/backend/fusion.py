@@ -1,17 +1,80 @@
 """Joins the calls that work row by row, so that a device takes rows through several while they are at hand.
 
 It knows only what the operations declare: which arrays they read and write, and which they treat row by row.
+From that, `accesses` finds the bytes that a call uses, and so the calls whose order matters.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple, final
 
-from nnlm.backend.accesses import Access, accesses
-from nnlm.backend.device import FUSED, Argument, Array, Call, Loop
-from nnlm.backend.signature import SIGNATURES
+from nnlm.backend.device import FUSED, Allocation, Argument, Array, Call, Loop
+from nnlm.backend.signature import declared_arguments
+
+
+class Access(NamedTuple):
+    """A use of the bytes from address `start` up to `stop`."""
+
+    owner: Allocation
+    start: int
+    stop: int
+    written: bool = False
+    fresh: bool = False  # all of it is written, and what it held does not matter
+    by_row: bool = False
+
+    def overlaps(self, other: "Access") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+    def conflicts(self, other: "Access") -> bool:
+        """Whether the order of the two matters."""
+        return (self.written or other.written) and self.start < other.stop and other.start < self.stop
+
+    def covers(self, other: "Access") -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
+    def matches(self, other: "Access") -> bool:
+        return self.start == other.start and self.stop == other.stop
+
+
+def adds(call: Call) -> bool:
+    """Whether the call adds its result to what the output holds."""
+    return any(argument for parameter, argument in declared_arguments(call) if parameter.name == "add")
+
+
+def _of_call(call: Call) -> Iterator[Access]:
+    for member in call.unfused():
+        for parameter, x in declared_arguments(member):
+            if isinstance(x, Array) and (nbytes := x.nbytes):
+                fresh, stop = parameter.fresh and not adds(member), x.address + nbytes
+                yield Access(x.owner, x.address, stop, parameter.written, fresh, parameter.by_row)
+
+
+def accesses(item: Call | Loop) -> Iterator[Access]:
+    """They come in the order of the arguments. A loop uses all from an array's first place to its last."""
+    if isinstance(item, Call):
+        yield from _of_call(item)
+        return
+    for call, following in zip(item.first, item.second, strict=True):
+        for first, second in zip(_of_call(call), _of_call(following), strict=True):
+            moved = (item.turns - 1) * (second.start - first.start)
+            yield Access(first.owner, first.start + min(0, moved), first.stop + max(0, moved), first.written)
+
+
+@final
+class History:
+    """The accesses so far to each allocation, with the number of the call or group that made each."""
+
+    def __init__(self) -> None:
+        self.uses = defaultdict[Allocation, list[tuple[int, Access]]](list)
+
+    def add(self, number: int, used: Iterable[Access]) -> None:
+        for each in used:
+            self.uses[each.owner].append((number, each))
+
+    def conflicts(self, used: Iterable[Access]) -> set[int]:
+        """The numbers of those that must be done before these accesses."""
+        return {number for own in used for number, other in self.uses[own.owner] if own.conflicts(other)}
 
 
 class _Item(NamedTuple):
@@ -53,63 +116,53 @@ class _Group:
 
 def _without_needless_clears(items: list[_Item]) -> Iterator[_Item]:
     """If the next call to touch a cleared array adds to all of it, that call can overwrite it instead."""
-    cleared: dict[int, int] = {}  # by allocation: the clear that was the last to touch it
+    cleared: dict[Allocation, int] = {}  # the number of the clear that was the last to touch each
     dropped = set()
     for number, (work, used) in enumerate(items):
-        for owner, same in groupby(
-            sorted(used, key=lambda each: id(each.owner)), lambda each: id(each.owner)
-        ):
-            clear, (only, *others) = cleared.pop(owner, None), same
-            if (
-                clear is None
-                or others
-                or not isinstance(work, Call)
-                or not only.matches(items[clear].accesses[0])
-            ):
+        owners = [each.owner for each in used]
+        for use in used:
+            clear = cleared.pop(use.owner, None)
+            if clear is None or isinstance(work, Loop) or owners.count(use.owner) > 1:
                 continue
             overwriting = _item(_without_add(work))
-            if any(each.fresh and each.matches(only) for each in overwriting.accesses):
+            overwrites = any(each.fresh and each.matches(use) for each in overwriting.accesses)
+            if overwrites and use.matches(items[clear].accesses[0]):
                 dropped.add(clear)
                 items[number] = overwriting
         if isinstance(work, Call) and work.kernel == "clear" and used:
-            cleared[id(used[0].owner)] = number
+            cleared[used[0].owner] = number
     return (item for number, item in enumerate(items) if number not in dropped)
 
 
 def _without_add(call: Call) -> Call:
-    given = zip(SIGNATURES[call.kernel], call.arguments, strict=True)
-    return call._replace(arguments=tuple(False if each.name == "add" else value for each, value in given))
+    arguments = (False if parameter.name == "add" else value for parameter, value in declared_arguments(call))
+    return call._replace(arguments=tuple(arguments))
 
 
 def _grouped(items: Iterable[_Item]) -> list[_Group]:
     """A call moves up past all that it does not depend on, if possible to a group with its rows at hand."""
-    groups = list[_Group]()
-    history = defaultdict[int, list[tuple[int, Access]]](list)  # by allocation: the groups that use it
+    groups, history = list[_Group](), History()
     for item in items:
         place = len(groups)
         if item.rows:
-            used = ((at, own, other) for own in item.accesses for at, other in history[id(own.owner)])
-            earliest = max((at for at, own, other in used if own.conflicts(other)), default=0)
+            earliest = max(history.conflicts(item.accesses), default=0)
             fitting = [at for at in range(earliest, len(groups)) if groups[at].admits(item)]
             place = max([at for at in fitting if groups[at].shares_rows(item)] or fitting or [place])
         if place == len(groups):
             groups.append(_Group(item.rows))
         groups[place].items.append(item)
-        for own in item.accesses:
-            history[id(own.owner)].append((place, own))
+        history.add(place, item.accesses)
     return groups
 
 
 def _unkept(groups: Sequence[_Group], temporary: Iterable[Array]) -> list[frozenset[int]]:
     """For each group, the arrays that it makes, and that nothing else reads before they are overwritten."""
-    temporary_owners = {id(array.owner) for array in temporary}
-    history = defaultdict[int, list[tuple[int, Access]]](list)
+    temporary_owners, history = {array.owner for array in temporary}, History()
     for number, group in enumerate(groups):
         for item in group.items:  # a call that reads and writes the same array reads it first
-            for each in sorted(item.accesses, key=lambda each: each.fresh):
-                history[id(each.owner)].append((number, each))
+            history.add(number, sorted(item.accesses, key=lambda each: each.fresh))
     found: list[set[int]] = [set() for _ in groups]
-    for owner, uses in history.items():
+    for owner, uses in history.uses.items():
         for number, made in uses:
             if not (made.fresh and made.by_row):
                 continue
@@ -185,21 +238,10 @@ def fuse(recording: Sequence[Call | Loop], temporary: Iterable[Array], loops: bo
     return result
 
 
-def unfused(recording: Iterable[Call | Loop]) -> Iterator[Call | Loop]:
-    def members(calls: Iterable[Call]) -> list[Call]:
-        return [member for call in calls for member in call.members or [call]]
-
-    for item in recording:
-        if isinstance(item, Loop):
-            yield Loop(members(item.first), members(item.second), item.turns)
-        else:
-            yield from members([item])
-
-
 def on_rows(call: Call, first: int, count: int, moved: dict[int, int]) -> tuple[Argument, ...]:
     """A member's arguments for `count` of its rows. `moved` gives some arrays another address."""
     arguments = list(call.arguments)
-    for index, (parameter, x) in enumerate(zip(SIGNATURES[call.kernel], call.arguments, strict=True)):
+    for index, (parameter, x) in enumerate(declared_arguments(call)):
         if parameter.by_row and isinstance(x, Array):
             address = moved.get(x.address) or x.address + x.nbytes // call.rows * first
             arguments[index] = Array(address, (len(x) // call.rows * count, *x.shape[1:]), x.dtype, x.owner)
@@ -209,7 +251,7 @@ def on_rows(call: Call, first: int, count: int, moved: dict[int, int]) -> tuple[
 
 
 def row_bytes(members: Iterable[Call]) -> dict[int, int]:
-    """Of each array that the calls treat row by row, by its address."""
+    """The size of a row of each array that the calls treat row by row, by the array's address."""
     return {
         each.start: (each.stop - each.start) // call.rows
         for call in members
@@ -219,9 +261,9 @@ def row_bytes(members: Iterable[Call]) -> dict[int, int]:
 
 
 def bytes_moved(call: Call) -> int:
-    """If a call reads each of its arrays once and writes each once. A table counts whole."""
+    """The call's memory traffic, if it reads each array once and writes each once. A table counts whole."""
     read, written = dict[int, int](), dict[int, int]()
-    for member in call.members or [call]:
+    for member in call.unfused():
         for each in sorted(accesses(member), key=lambda each: each.written):
             if not each.fresh and each.start not in written:
                 read[each.start] = each.stop - each.start

@@ -122,25 +122,8 @@ class Ops(Recorder):
     ) -> None:
         """error *= f', from the activation's output or, for GELU, its input."""
 
-    def dropout(
-        self,
-        x: Array,
-        out: Array,
-        add: bool,
-        rate: float,
-        random: Array,
-        salt: int,
-        first_row: int,
-        lanes: tuple[int, int, int] = (1, 0, 1),
-    ) -> None:
-        """out = x * mask / (1 - rate). The mask depends on random = [seed, step], salt, row and column.
-
-        A rank gives `lanes`: how many it has, its first, and how many there are in all.
-        """
-        self._dropout(x, out, add, rate, random, salt, first_row, *lanes)
-
     @operation
-    def _dropout(
+    def dropout(
         self,
         x: ByRow[Reals],
         out: ByRow[New[Reals]],
@@ -149,10 +132,14 @@ class Ops(Recorder):
         random: Longs,
         salt: int,
         first_row: RowNumber,
-        lanes: int,
-        first_lane: int,
-        all_lanes: int,
-    ) -> None: ...
+        lanes: int = 1,
+        first_lane: int = 0,
+        all_lanes: int = 1,
+    ) -> None:
+        """out = x * mask / (1 - rate). The mask depends on random = [seed, step], salt, row and column.
+
+        A rank says how many lanes it has, which is its first, and how many there are in all.
+        """
 
     @operation
     def normalize(
@@ -357,14 +344,8 @@ class Ops(Recorder):
     ) -> None:
         """The gates are reset, update and candidate; `recurrent` has the last output's part of each."""
 
-    def gru_cell_backward(
-        self, error: Array, saved: tuple[Array, Array, Array], errors: tuple[Array, Array, Array]
-    ) -> None:
-        """Write the errors of gru_cell's three inputs."""
-        self._gru_cell_backward(error, *saved, *errors)
-
     @operation
-    def _gru_cell_backward(
+    def gru_cell_backward(
         self,
         error: ByRow[Reals],
         gates: ByRow[Reals],
@@ -373,7 +354,8 @@ class Ops(Recorder):
         gate_errors: ByRow[Out[Reals]],
         recurrent_errors: ByRow[Out[Reals]],
         previous_error: ByRow[Out[Reals]],
-    ) -> None: ...
+    ) -> None:
+        """Write the errors of gru_cell's three inputs."""
 
     # Utterances. A lane holds one, of lengths[lane] frames (int32).
 
@@ -514,17 +496,8 @@ class Ops(Recorder):
     def log_softmax(self, logits: Out[Reals], bias: FlatReals) -> None:
         """Add the bias and normalize, in place."""
 
-    def regression_loss(
-        self, y: Array, targets: Array, units: Array, squared: bool, weight: float, out: tuple[Array, ...]
-    ) -> None:
-        """For e = (y - target) * units[column], write weight * e^2 or weight * |e|; 0 for a NaN target.
-
-        out is three arrays shaped like y: the losses, their slopes, and int32 marks for `tally`.
-        """
-        self._regression_loss(y, targets, units, squared, weight, *out)
-
     @operation
-    def _regression_loss(
+    def regression_loss(
         self,
         y: Reals,
         targets: Reals,
@@ -534,7 +507,11 @@ class Ops(Recorder):
         losses: Out[Reals],
         slopes: Out[Reals],
         marks: Out[Ints],
-    ) -> None: ...
+    ) -> None:
+        """For e = (y - target) * units[column], the loss is weight * e^2 or weight * |e|; 0 for a NaN target.
+
+        The losses, their slopes and the marks for `tally` are all shaped like y.
+        """
 
     @operation
     def draw_noise(
@@ -605,26 +582,8 @@ class Ops(Recorder):
     ) -> None:
         """Decide whether to update, and set each parameter's scale: 1 / count, clipped by norm."""
 
-    def update_dense(
-        self,
-        method: Method,
-        state: tuple[Array, ...],
-        pieces: Array,
-        rules: Array,
-        control: Array,
-        status: Array,
-    ) -> None:
-        """Update the pieces and clear their gradient.
-
-        state is the flat values, gradient, first and second moment; a moment that is not used may be empty.
-        control is float64: the learning rate, then AdamW's second beta and epsilon, or Rprop's increase,
-        decrease, and least and most step. Rprop keeps its last sign, and its step in units of the rate.
-        """
-        values, gradient, first, second = state
-        self._update_dense(method, values, gradient, first, second, pieces, rules, control, status)
-
     @operation
-    def _update_dense(
+    def update_dense(
         self,
         method: Method,
         values: Out[Reals],
@@ -635,7 +594,12 @@ class Ops(Recorder):
         rules: Doubles,
         control: Doubles,
         status: Doubles,
-    ) -> None: ...
+    ) -> None:
+        """Update the pieces of the flat values, and clear their gradient. An unused moment may be empty.
+
+        control holds the learning rate, then AdamW's second beta and epsilon, or Rprop's increase, decrease,
+        and least and most step. Rprop's moments are its last sign, and its step in units of the rate.
+        """
 
     @operation
     def nesterov(
@@ -668,7 +632,10 @@ class Ops(Recorder):
         control: Array,
         status: Array,
     ) -> None:
-        """The same for a table's claimed rows, whose slots (slot_of, claimed, count) are then released."""
+        """As `update_dense` for a table's claimed rows, whose slots (slot_of, claimed, count) are then freed.
+
+        state is the values, the gradient, and the first and second moment.
+        """
         values, gradient, first, second = state
         self._update_rows(method, values, gradient, first, second, *slots, rule, control, status)
         self.clear(slots[2])

@@ -27,11 +27,11 @@ class Recorder:
         kind = self.real if dtype is None else np.dtype(dtype)
         nbytes = math.prod(shape) * kind.itemsize
         try:
-            address, owner = self.device.allocate(nbytes)
+            owner = self.device.allocate(nbytes)
         except MemoryError:
             gc.collect()  # a network's buffers refer to each other, so they outlive it until now
-            address, owner = self.device.allocate(nbytes)
-        return Array(address, shape, kind, owner)
+            owner = self.device.allocate(nbytes)
+        return Array(owner.address, shape, kind, owner)
 
     def array(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         array = self.zeros(*np.shape(values), dtype=dtype)

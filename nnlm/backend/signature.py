@@ -5,11 +5,11 @@ The CUDA kernels' parameters are made from these declarations, and the CPU kerne
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
-from nnlm.backend.device import Argument, Array
+from nnlm.backend.device import Argument, Array, Call
 from nnlm.backend.recorder import Recorder
 
 
@@ -71,6 +71,11 @@ class KernelParameter(NamedTuple):
 
 
 SIGNATURES: dict[str, tuple[KernelParameter, ...]] = {}
+
+
+def declared_arguments(call: Call) -> Iterator[tuple[KernelParameter, Argument]]:
+    """Each of the call's arguments, with the parameter that it is given for."""
+    return zip(SIGNATURES[call.kernel], call.arguments, strict=True)
 
 
 def _parameter(name: str, annotation: Any) -> KernelParameter:

@@ -26,7 +26,7 @@ class Dropout(Layer):
         if io.training and self.rate:
             space = io.space
             lanes = space.lanes, space.first_lane, space.all_lanes
-            io.ops.dropout(x, out, add, self.rate, space.random, io.salt, span.start * space.lanes, lanes)
+            io.ops.dropout(x, out, add, self.rate, space.random, io.salt, span.start * space.lanes, *lanes)
         else:
             io.ops.total(x, None, out, add)
 

@@ -184,7 +184,7 @@ class Regression(Output):
             targets = io.space.target(self.stream, io.output.width)[span]
             units = io.array("units", lambda: io.ops.array(self.units(io.space.schema[self.stream])))
             results = self._results(io, span)
-            io.ops.regression_loss(io.output[span], targets, units, self.type == "mse", self.weight, results)
+            io.ops.regression_loss(io.output[span], targets, units, self.type == "mse", self.weight, *results)
             self.weigh(io, span, *results[:2])
 
     def tally(self, io: LayerIO, span: Span, status: Array) -> None:

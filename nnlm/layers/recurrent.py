@@ -187,7 +187,7 @@ class Gru(Cell):
 
     def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
         errors = self.sum_errors(io, frame), self.recurrent_errors(io, frame), previous_error
-        io.ops.gru_cell_backward(io.output.error(frame), self._saved(io, frame), errors)
+        io.ops.gru_cell_backward(io.output.error(frame), *self._saved(io, frame), *errors)
         return True
 
     def gradients(self, io: LayerIO, span: Span) -> None:

@@ -76,7 +76,7 @@ class Bptt:
 
 
 @final
-class _Lane:
+class _RtrlLane:
     def __init__(self, parameters: Parameters, scratch: Gradients) -> None:
         self.ops, self._scratch = parameters.ops, scratch.flat
         self.network = Network(parameters, 1, 1, scratch, history_errors=True)
@@ -151,9 +151,9 @@ class Rtrl:
         self._ops = ops = parameters.ops
         self._all_lanes, self._own = lanes, ops.device.ranks.lanes(lanes)
         scratch, lanes = Gradients(parameters, 1), len(self._own)
-        first = _Lane(parameters, scratch)
+        first = _RtrlLane(parameters, scratch)
         _check_memory(parameters, first, lanes)
-        self._lanes = [first, *(_Lane(parameters, scratch) for _ in range(lanes - 1))]
+        self._lanes = [first, *(_RtrlLane(parameters, scratch) for _ in range(lanes - 1))]
         derivatives = ops.zeros(1 + first.fresh, len(scratch.flat))
         for lane in self._lanes:
             lane.record(derivatives, gradients.flat, status)
@@ -197,7 +197,7 @@ class Rtrl:
                 self._ops.write(array, state[f"lane{index}"]["sensitivities"][name])
 
 
-def _check_memory(parameters: Parameters, lane: _Lane, lanes: int) -> None:
+def _check_memory(parameters: Parameters, lane: _RtrlLane, lanes: int) -> None:
     weights, ops = parameters.flat.size, parameters.ops
     arrays = (lanes * lane.rows + lane.fresh + 1) * weights * ops.real.itemsize
     programs = lanes * (lane.fresh + 1) * 4 * len(parameters.graph.nodes) * _BYTES_A_CALL

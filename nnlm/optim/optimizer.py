@@ -163,9 +163,10 @@ class Optimizer:
             velocity = self.parameters.view(name, moments[0])
             muon = self._muons[number % len(self._muons)]
             muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+        values, gradient = self.parameters.flat, self.gradients.flat
+        first, second = moments + [nothing] * unused
         for method, pieces, rules in self._dense:
-            state = self.parameters.flat, self.gradients.flat, *moments, *[nothing] * unused
-            ops.update_dense(method, state, pieces, rules, *shared)
+            ops.update_dense(method, values, gradient, first, second, pieces, rules, *shared)
         for index, (name, table) in enumerate(self.gradients.of.items()):
             if table.slots:
                 views = [self.parameters.view(name, moment) for moment in moments]

@@ -16,7 +16,6 @@ import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import unrolled
-from nnlm.backend.fusion import unfused
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.compiler import library
@@ -122,7 +121,8 @@ class Nnlm(Contestant):
         """Frames a second if there were nothing to do but the matrix products of these calls."""
         device = self.parameters.ops.device
         if key not in self.products:
-            products = [call for call in unrolled(unfused(collect())) if call.kernel == "gemm"]
+            calls = [member for call in unrolled(collect()) for member in call.unfused()]
+            products = [call for call in calls if call.kernel == "gemm"]
             self.products[key] = device.compile(products)
             operands = (call.arguments for call in products)
             self.multiply_adds[key] = (

@@ -44,7 +44,7 @@ def test_gru_cell_and_its_backward(bench, lanes, width):
         bench.normal(lanes, width),
         tuple(bench.garbage(*each.shape) for each in saved),
     )
-    bench.ops.gru_cell_backward(on_error, saved, errors)
+    bench.ops.gru_cell_backward(on_error, *saved, *errors)
     for found, expected in zip(errors, torch.autograd.grad(hidden, inputs, torch.tensor(error)), strict=True):
         bench.check(found, expected.numpy())
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from nnlm.backend.cuda import CudaDevice
-from nnlm.backend.cuda.bfloat16 import round_to_bfloat16
-from nnlm.backend.cuda.branches import place_in_streams
 from nnlm.backend.cuda.driver import check_supported
+from nnlm.backend.cuda.programs import place_in_streams, round_to_bfloat16
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError

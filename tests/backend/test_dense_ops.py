@@ -79,7 +79,7 @@ def test_activation_saturates_and_passes_nan(bench, kind):
 def dropout_mask(ops, seed=1, step=2, salt=3, first_row=0, width=301, lanes=(1, 0, 1)):
     out = ops.zeros(71, width)
     random = ops.array([seed, step], np.int64)
-    ops.dropout(ops.array(np.ones(out.shape)), out, False, 0.3, random, salt, first_row, lanes)
+    ops.dropout(ops.array(np.ones(out.shape)), out, False, 0.3, random, salt, first_row, *lanes)
     return ops.read(out) != 0
 
 

@@ -12,11 +12,11 @@ import pytest
 
 from nnlm.backend.cpu.kernels.jit import KERNELS
 from nnlm.backend.cuda.launch_table import LAYOUTS
-from nnlm.backend.device import ALL_GATHER, ALL_REDUCE
+from nnlm.backend.device import COLLECTIVES
 from nnlm.backend.ops import Ops
 from nnlm.backend.signature import SIGNATURES
 
-NAMED = set(SIGNATURES) - {ALL_GATHER, ALL_REDUCE, "round_to_bfloat16"}
+NAMED = set(SIGNATURES) - {*COLLECTIVES, "round_to_bfloat16"}
 
 
 def test_every_operation_has_a_kernel_on_both_devices():

@@ -7,7 +7,7 @@ import pytest
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.cuda import CudaDevice
-from nnlm.backend.cuda.fused import pack_sizes
+from nnlm.backend.cuda.fused import member_packs
 from nnlm.backend.device import FUSED, unrolled
 from nnlm.backend.ops import Ops
 
@@ -79,10 +79,10 @@ def test_tailored_kernels_give_the_same(cuda):
     device = CudaDevice(cuda.driver, tailor_after=2)
     pairs = [[RandomProgram(device, *case) for _ in range(2)] for case in [(1, 37, 8), (2, 1031, 4)]]
     calls = [call for fused, _ in pairs for call in fused.ops.plan(fused.ask, temporary=fused.temporary)]
-    program, loaded = device.compile(calls), len(device._modules)
+    program, loaded = device.compile(calls), device._module.cache_info().currsize
     for _ in range(4):
         program()
-    assert len(device._modules) == loaded + 1
+    assert device._module.cache_info().currsize == loaded + 1
     for fused, plain in pairs:
         cuda.compile(plain.ops.collect(*[plain.ask] * 4))()
         for found, expected in zip(fused.results(), plain.results(), strict=True):
@@ -95,7 +95,7 @@ def test_a_gpu_normalizes_four_columns_at_once_whatever_the_moments_alignment(cu
     (call,) = ops.plan(
         lambda: ops.total(x, x, between, False), lambda: ops.normalize(between, gain, None, out, moments, 1)
     )
-    assert pack_sizes(call, call) == [4, 4]
+    assert member_packs(call, call) == [4, 4]
 
 
 def test_rows_too_wide_for_one_block_of_a_gpu(device):

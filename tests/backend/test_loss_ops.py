@@ -138,7 +138,7 @@ def test_regression_loss(bench, squared, shape):
     targets[bench.rng.random(shape) < 0.2] = np.nan
     targets[:2, 0] = np.nan, y[1, 0]
     out = losses, slopes, marks = bench.garbage(*shape), bench.garbage(*shape), bench.ints(np.full(shape, 7))
-    bench.ops.regression_loss(on_y, bench.ops.array(targets), bench.ops.array(units), squared, 0.5, out)
+    bench.ops.regression_loss(on_y, bench.ops.array(targets), bench.ops.array(units), squared, 0.5, *out)
     error = np.nan_to_num(y - targets) * units
     bench.check(losses, 0.5 * (error**2 if squared else abs(error)))
     bench.check(slopes, 0.5 * units * (2 * error if squared else np.sign(error)))

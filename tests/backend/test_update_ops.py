@@ -110,7 +110,7 @@ def test_update_dense(bench, method, momentum, active):
     )
     tables = ops.array(PIECES, np.int64), ops.array(rules, np.float64)
     ops.update_dense(
-        method, optimizer.with_gradient(on_gradient), *tables, optimizer.control, optimizer.status
+        method, *optimizer.with_gradient(on_gradient), *tables, optimizer.control, optimizer.status
     )
     for start, stop, parameter in PIECES:
         if active:
@@ -179,7 +179,7 @@ def test_rprop(bench, by_rows):
         ops.update_rows(Method.RPROP, state, slots, ops.array(rule, np.float64), *shared)
     else:
         tables = ops.array([[0, 7, 0]], np.int64), ops.array([rule], np.float64)
-        ops.update_dense(Method.RPROP, state, *tables, *shared)
+        ops.update_dense(Method.RPROP, *state, *tables, *shared)
     signs, lengths = np.array([1, -1, 1, 0, 0, 1, 0]), np.array([1, 1.2, 2, 0.5, 0.25, 0.5, 1.5])
     bench.check(values.flat, 1 - 0.5 * RATE * signs * lengths)
     bench.check(last.flat, signs)

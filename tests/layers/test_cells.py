@@ -11,7 +11,6 @@ from network_rig import Rig, assert_close, random_parameters
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from nnlm.backend.device import unrolled
-from nnlm.backend.fusion import unfused
 
 TORCH_NAMES = {
     "c.weight": "weight_ih_l0",
@@ -118,7 +117,11 @@ def test_an_lstm_wired_from_basic_layers_equals_the_fused_one(device):
 def products(cpu, case, monkeypatch):
     """How many of a step's matrix products read each parameter, and how many write its gradient."""
     parameters, calls = random_parameters(cpu, case), []
-    monkeypatch.setattr(cpu, "compile", lambda recording: calls.extend(unrolled(unfused(recording))))
+    monkeypatch.setattr(
+        cpu,
+        "compile",
+        lambda recording: calls.extend(member for call in unrolled(recording) for member in call.unfused()),
+    )
     rig = Rig(parameters, frames=10)
     used = Counter(array.address for call in calls if call.kernel == "gemm" for array in call.arguments[:3])
     return {name: (used[p.value.address], used[p.gradient.address]) for name, p in rig.gradients.of.items()}

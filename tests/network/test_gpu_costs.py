@@ -7,8 +7,8 @@ from case_data import schema
 from cuda_twin import TwinDriver
 
 from nnlm.backend.cuda import CudaDevice
-from nnlm.backend.cuda.branches import place_in_streams
-from nnlm.backend.device import ALL_GATHER, ALL_REDUCE, Loop, unrolled
+from nnlm.backend.cuda.programs import place_in_streams
+from nnlm.backend.device import COLLECTIVES, Loop, unrolled
 from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.config.load import load_config
@@ -45,13 +45,13 @@ def test_upper_layers_are_exchanged_while_the_lower_ones_are_still_at_work():
         earlier.append(direct.union(*(earlier[other] for other in direct)))
         last[stream] = number
     early = [call for call, done in zip(calls, earlier, strict=True) if lowest not in done]
-    for kernel in ALL_GATHER, ALL_REDUCE:
+    for kernel in COLLECTIVES:
         assert max(call.arguments[0].nbytes for call in early if call.kernel == kernel) > 10**6
 
 
 def test_many_gpus_exchange_no_more_than_the_table():
     calls = launches("80k-nce", "training.batch_size=4096", ranks=8)
-    received = [call.arguments[1].nbytes for call in calls if call.kernel == ALL_GATHER]
+    received = [call.arguments[1].nbytes for call in calls if call.kernel == "all_gather"]
     assert max(received) == 8 * 10_000 * 4  # only the rows' ids
 
 

@@ -14,8 +14,8 @@ from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.tasks import Planner
 from nnlm.backend.cpu.team import Replay, Team
 from nnlm.backend.device import (
-    ALL_GATHER,
-    ALL_REDUCE,
+    COLLECTIVES,
+    Allocation,
     Array,
     Call,
     Device,
@@ -40,7 +40,7 @@ def available_cores(ranks: Ranks | None = None) -> int:
 
 
 def _is_collective(item: Call | Loop) -> bool:
-    return isinstance(item, Call) and item.kernel in (ALL_REDUCE, ALL_GATHER)
+    return isinstance(item, Call) and item.kernel in COLLECTIVES
 
 
 @final
@@ -62,14 +62,14 @@ class CpuDevice(Device):
     def _count(self, nbytes: int) -> None:
         self._held += nbytes
 
-    def allocate(self, nbytes: int) -> tuple[int, object]:
+    def allocate(self, nbytes: int) -> Allocation:
         """The system would grant far more than it has, and kill the process once the pages are used."""
         if self._held + nbytes > self._limit:
             raise MemoryError
         memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
         self._count(nbytes)
         weakref.finalize(memory, self._count, -nbytes)
-        return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
+        return Allocation(memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, nbytes, memory)
 
     def memory_bytes(self) -> int:
         return usable_memory(self.ranks.size_on_node)

@@ -1,9 +1,8 @@
 """Turning recorded calls into tasks for the thread team: each is a kernel, and every part's arguments."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, final
+from typing import Any, cast, final
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from nnlm.backend.codes import Activation
 from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.team import KERNELS, WORK, KernelTask, TaskLoop
-from nnlm.backend.device import FUSED, Array, Call, Loop
+from nnlm.backend.device import FUSED, Allocation, Array, Call, Loop
 from nnlm.backend.fusion import on_rows, row_bytes
 from nnlm.backend.signature import SIGNATURES
 from nnlm.compiler import library
@@ -33,10 +32,8 @@ _LEAST_TO_ROUND = 32  # rows, columns and terms; a thinner product would gain no
 def _task(kernel: str, parts: Sequence[Sequence[Any]], real: np.dtype[Any]) -> KernelTask:
     """`parts` holds each part's arguments."""
     name = "float32" if real.itemsize == 4 else "float64"
-    packed = [pack(arguments, name) for arguments in parts]
-    return KernelTask(
-        library.Function(KERNELS, kernel, (PART, *packed[0][0])), [words for _, words in packed]
-    )
+    kinds, words = zip(*(pack(arguments, name) for arguments in parts), strict=True)
+    return KernelTask(library.Function(KERNELS, kernel, (PART, *kinds[0])), words)
 
 
 def _cuts(count: int, parts: int, unit: int = 1) -> list[int]:
@@ -64,22 +61,15 @@ def _pieces(block: tuple[int, ...], shares: Sequence[float], by_rows: bool) -> l
 
 
 @final
-@dataclass
-class _Memory:
-    address: int
-    owner: object
-
-
-@final
 class Planner:
     """A sum over rows is cut by rows like all other work, so that a thread reads what it has just written.
 
     The first part adds to the result, and the others to zeroed copies, which a further task folds in.
     """
 
-    def __init__(self, threads: int, allocate: Callable[[int], tuple[int, object]]) -> None:
+    def __init__(self, threads: int, allocate: Callable[[int], Allocation]) -> None:
         self._threads, self._allocate = threads, allocate
-        self._shared = WeakValueDictionary[object, _Memory]()  # among programs
+        self._shared = WeakValueDictionary[object, Allocation]()  # among programs
         # Of the program being planned:
         self._owners: dict[int, object] = {}
         self._member_tables: list[tuple[Any, list[library.Function]]] = []
@@ -102,12 +92,12 @@ class Planner:
 
     def _tasks(self, calls: Sequence[Call]) -> list[KernelTask]:
         for call in calls:
-            arguments = (each for member in call.members or [call] for each in member.arguments)
+            arguments = (each for member in call.unfused() for each in member.arguments)
             self._owners |= {id(each.owner): each.owner for each in arguments if isinstance(each, Array)}
         return [task for call in calls for task in self._divide(call)]
 
-    def _memory(self, key: object, nbytes: int) -> _Memory:
-        memory = self._shared.get(key) or _Memory(*self._allocate(nbytes))
+    def _memory(self, key: object, nbytes: int) -> Allocation:
+        memory = self._shared.get(key) or self._allocate(nbytes)
         self._shared[key] = self._owners[id(memory)] = memory
         return memory
 
@@ -133,14 +123,12 @@ class Planner:
         return [call._replace(arguments=(*inputs, own)) for own in outputs], [fold]
 
     def _divide(self, call: Call) -> Iterator[KernelTask]:
-        members = list(call.members if call.kernel == FUSED else [call])
+        members = list(call.unfused())
         if members[0].kernel == "gemm":
-            product, bias, relu = members.pop(0), None, False
-            if members and members[0].arguments[2] in (Activation.NONE, Activation.RELU):
-                _, bias, kind, _ = members.pop(0).arguments  # done while each tile is at hand
-                relu = kind == Activation.RELU
-            rounds = product.precision == "bfloat16" and product.real == np.float32 and bfloat16.enable()
-            yield self._product(*product.arguments, bias, relu, rounds)  # type: ignore[arg-type, call-arg]
+            product = members.pop(0)
+            # A bias and a ReLU are applied while each tile is at hand.
+            activates = members and members[0].arguments[2] in (Activation.NONE, Activation.RELU)
+            yield self._product(product, members.pop(0) if activates else None)
         if len(members) > 1:
             yield from self._fused(members, call.unkept)
         elif members:
@@ -148,30 +136,23 @@ class Planner:
             calls, fold = self._own_sums(only, 1 if only.kernel in _SERIAL else self._parts(members))
             yield from (_task(only.kernel, [own.arguments for own in calls], only.real), *fold)
 
-    def _product(
-        self,
-        a: Array,
-        b: Array,
-        out: Array,
-        add: bool,
-        flip_a: bool,
-        flip_b: bool,
-        bias: Array | None,
-        relu: bool,
-        may_round: bool,
-    ) -> KernelTask:
+    def _product(self, product: Call, activation: Call | None) -> KernelTask:
         """A part is one block of the result."""
-        rows, columns = out.shape
-        parts = min(self._threads, max(1, out.size * b.shape[flip_b] // _MULTIPLY_ADDS_A_PART))
+        a, b, out, add, flip_a, flip_b = cast(tuple[Array, Array, Array, bool, bool, bool], product.arguments)
+        bias = cast(Array | None, activation.arguments[1]) if activation else None
+        relu = activation is not None and activation.arguments[2] == Activation.RELU
+        (rows, columns), terms = out.shape, b.shape[flip_b]
+        parts = min(self._threads, max(1, out.size * terms // _MULTIPLY_ADDS_A_PART))
         down, across = _grid(rows, columns, parts)
-        rounds = may_round and min(rows, columns, b.shape[flip_b]) >= _LEAST_TO_ROUND
+        may_round = product.precision == "bfloat16" and product.real == np.float32 and bfloat16.enable()
+        rounds = may_round and min(rows, columns, terms) >= _LEAST_TO_ROUND
         tops = _cuts(rows, down, _LEAST_TO_ROUND if rounds else 8 if rows >= 64 else 1)
         lefts = _cuts(columns, across, _LEAST_TO_ROUND if rounds else 16 if columns >= 64 else 1)
         thin = rows <= _THIN_ROWS and flip_b and not flip_a
         flips = () if thin else (flip_a, flip_b)
         common = a, b, out, *flips, add, bias.address if bias else 0, relu
         blocks = [(*tops[i : i + 2], *lefts[j : j + 2]) for i in range(down) for j in range(across)]
-        large = parts > 1 and out.size * b.shape[flip_b] >= parts * _MULTIPLY_ADDS_TO_SHARE
+        large = parts > 1 and out.size * terms >= parts * _MULTIPLY_ADDS_TO_SHARE
         shares = _PIECES if large and not rounds else (0, 1)  # each piece would round both operands
         pieces = [piece for block in blocks for piece in _pieces(block, shares, flip_a)]
         arguments = [(*common, *piece, self._scratch(0), _SCRATCH_BYTES) for piece in pieces]
@@ -200,9 +181,8 @@ class Planner:
                 own = calls[part]
                 task = _task(own.kernel, [on_rows(own, *piece, moved) for piece in pieces], own.real)
                 words = np.array(task.words, np.int64)
-                pairs = np.stack(
-                    [words[0::2], words[[1, 2]] - words[0::2]], axis=-1
-                )  # whole blocks, and the rest
+                # The arguments for whole blocks and for the rest, each with its step from block to block.
+                pairs = np.stack([words[0::2], words[[1, 2]] - words[0::2]], axis=-1)
                 entry[1:] = pairs.ctypes.data, pairs.ctypes.data + pairs.strides[0]
                 functions.append(task.function)
                 self._owners[id(pairs)] = pairs

@@ -2,22 +2,19 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import final
 
 import numpy as np
 
-from nnlm.backend.cuda.bfloat16 import with_rounded_operands
-from nnlm.backend.cuda.branches import STREAMS, place_in_streams
 from nnlm.backend.cuda.driver import Driver
-from nnlm.backend.cuda.fused import FusedLaunch, as_launches
-from nnlm.backend.cuda.launch import Launch, Product
-from nnlm.backend.cuda.memory import Allocation
-from nnlm.backend.cuda.source import source
-from nnlm.backend.cuda.tailored import tailor, tailored_source
+from nnlm.backend.cuda.fused import as_launches, fused_launch, tailor
+from nnlm.backend.cuda.launch import gemm_arguments, kernel_launch
+from nnlm.backend.cuda.programs import STREAMS, place_in_streams, with_rounded_operands
+from nnlm.backend.cuda.source import definitions, source
 from nnlm.backend.device import (
-    ALL_GATHER,
-    ALL_REDUCE,
+    COLLECTIVES,
+    Allocation,
     Array,
     Call,
     Device,
@@ -57,7 +54,7 @@ class _Staging:
 
 
 @final
-class _Replay:
+class _GraphProgram:
     """Launches its steps one by one the first time, which loads their code, and as one graph from then on.
 
     Once it has run often enough to repay the compiling, it starts again with tailored kernels.
@@ -104,7 +101,7 @@ class CudaDevice(Device):
         self.ranks = Ranks()
         self.description = driver.description
         self._staging = _Staging(driver)
-        self._modules: dict[str, Callable[[str], int]] = {}  # by their source
+        self._module = cache(driver.load)  # by its source
 
     def has(self, precision: Precision) -> bool:
         """Tensor cores have taken tf32 and bfloat16 since Ampere."""
@@ -115,15 +112,9 @@ class CudaDevice(Device):
         self.driver.connect(ranks)
         self.ranks = ranks
 
-    def allocate(self, nbytes: int) -> tuple[int, object]:
-        allocation = self._allocation(nbytes)
-        return allocation.address, allocation
-
-    def _allocation(self, nbytes: int) -> Allocation:
+    def allocate(self, nbytes: int) -> Allocation:
         try:
-            address, memory = self.driver.allocate(
-                max(1, nbytes)
-            )  # a null address would mean None to a kernel
+            address, memory = self.driver.allocate(max(1, nbytes))  # to a kernel, a null address is None
         except MemoryError:
             raise RunError(
                 f"{self.description} is out of memory: {nbytes / 2**20:,.0f} MiB more were needed; "
@@ -143,23 +134,25 @@ class CudaDevice(Device):
         return copy
 
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
-        return list(with_rounded_operands(as_launches(calls), self._allocation))
+        return list(with_rounded_operands(as_launches(calls), self.allocate))
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
-        return _Replay(self, self.launches(calls))
+        return _GraphProgram(self, self.launches(calls))
 
     def steps(self, items: Sequence[Call | Loop], tailored: bool) -> list[Program]:
         """A function for each item, which queues it."""
-        pairs = [pair for item in items for pair in _pairs(item) if tailored and pair[0].members]
-        own = {id(call): tailor(call, following) for call, following in pairs}
-        module = self._module(tailored_source(own.values(), pairs[0][0].real)) if own else None
-        kernels = {number: module(kernel.entry) for number, kernel in own.items()} if module else {}
+        kernels = self._tailored_kernels(items) if tailored else {}
         return [self._step(item, kernels) for item in items]
 
-    def _module(self, text: str) -> Callable[[str], int]:
-        if text not in self._modules:
-            self._modules[text] = self.driver.load(text)
-        return self._modules[text]
+    def _tailored_kernels(self, items: Sequence[Call | Loop]) -> dict[int, int]:
+        """A kernel for each fused call, by the call's id. They are compiled together."""
+        pairs = [(call, following) for item in items for call, following in _pairs(item) if call.members]
+        if not pairs:
+            return {}
+        kernels = {id(call): tailor(call, following) for call, following in pairs}
+        text = "\n".join(kernel.text for kernel in sorted(set(kernels.values())))
+        module = self._module(f"{definitions(pairs[0][0].real)}{text}\n")
+        return {number: module(kernel.entry) for number, kernel in kernels.items()}
 
     def _step(self, item: Call | Loop, tailored: Mapping[int, int]) -> Program:
         """A loop's body is planned once, however many turns it takes."""
@@ -177,12 +170,12 @@ class CudaDevice(Device):
     def _plan(self, call: Call, following: Call, tailored: int | None) -> Callable[[int], None]:
         """A function that queues the call of a given turn."""
         if call.kernel == "gemm":
-            product = Product(call, following)
-            return lambda turn: self.driver.gemm(*product.arguments(turn))
-        if call.kernel in (ALL_REDUCE, ALL_GATHER):
+            arguments = gemm_arguments(call, following)
+            return lambda turn: self.driver.gemm(*arguments(turn))
+        if call.kernel in COLLECTIVES:
             exchange = getattr(self.driver, call.kernel)  # without a count, since a graph's sizes are fixed
             return lambda turn: exchange(*next(Loop([call], [following], turn + 1).turn(turn)).arguments[:2])
-        launch = FusedLaunch(call, following) if call.members else Launch(call, following)
+        launch = fused_launch(call, following) if call.members else kernel_launch(call, following)
         if 0 in launch.shape.grid:
             return lambda turn: None
         kernel = tailored or self._module(source(call.real))(launch.entry)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, final
 
-from nnlm.backend.cuda.branches import STREAMS, Place
-from nnlm.backend.cuda.fused import FusedLaunch
 from nnlm.backend.cuda.launch import Launch
+from nnlm.backend.cuda.programs import STREAMS, Place
 from nnlm.backend.cuda.source import OPTIONS
 from nnlm.backend.device import Array, Program
 from nnlm.backend.ranks import Ranks
@@ -138,7 +137,7 @@ class Driver:
         module.compile()
         return lambda name: int(module.get_function(name).kernel.ptr)
 
-    def launch(self, kernel: int, launch: Launch | FusedLaunch) -> None:
+    def launch(self, kernel: int, launch: Launch) -> None:
         grid, block = launch.shape
         self._cupy.cuda.driver.launchKernel(
             kernel, *grid, *block, 0, self._stream.ptr, launch.pointers_address, 0

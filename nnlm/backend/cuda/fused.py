@@ -1,20 +1,26 @@
-"""Fused calls on a GPU: one kernel takes a few rows through all members, which it reads from its argument."""
+"""Fused calls on a GPU: one kernel takes a few rows through all members, which it reads from its argument.
 
+That kernel looks the members up for every few rows, and has the registers of the largest. A call that runs
+often can therefore be given a tailored kernel, in which its members and their widths are fixed.
+"""
+
+import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, final
+from typing import NamedTuple
 
 import numpy as np
 
-from nnlm.backend.cuda.launch import PackedArray, check, kernel_values, pack_size
+from nnlm.backend.cuda.launch import Launch, PackedArray, check, kernel_values, pack_size
 from nnlm.backend.cuda.shapes import SHARED_BYTES, SLOTS, fused
-from nnlm.backend.cuda.source import member_codes
-from nnlm.backend.device import FUSED, Array, Call, Loop
-from nnlm.backend.fusion import on_rows, row_bytes
-from nnlm.backend.signature import SIGNATURES
+from nnlm.backend.cuda.source import fused_entry_point, member_call, member_codes
+from nnlm.backend.device import FUSED, Array, Call, HostArray, Loop
+from nnlm.backend.fusion import adds, on_rows, row_bytes
+from nnlm.backend.signature import SIGNATURES, declared_arguments
 
 _WIDEST_ROW = 16 << 10  # bytes. Wider ones need more threads than a block has, and are launched alone
 _PLAN, _SLOT = struct.Struct("qii"), struct.Struct("qiiiiii")  # as in fused.cuh
+_TAILORED_BLOCKS = 8  # on a multiprocessor, which leaves a thread 64 registers
 
 
 class Slot(NamedTuple):
@@ -35,7 +41,7 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % 16
 
 
-def shared_places(call: Call) -> tuple[dict[int, int], int]:
+def _shared_places(call: Call) -> tuple[dict[int, int], int]:
     """Offsets in shared memory, by address, of all sums and of the unkept arrays that fit; and its size."""
     places, used, block_rows = {}, 0, fused(call.rows).block[1]
     for out in _sums(call.members):
@@ -56,7 +62,7 @@ def _fits(members: Sequence[Call]) -> bool:
 
 
 def _launches(call: Call) -> Iterator[Call]:
-    members = call.members or (call,)
+    members = call.unfused()
     if members[0].kernel == "gemm":
         yield members[0]
         members = members[1:]
@@ -71,7 +77,7 @@ def _launches(call: Call) -> Iterator[Call]:
             yield run[0]
         elif len(runs) == 1:
             whole = call._replace(members=run)
-            yield whole._replace(unkept=call.unkept.intersection(shared_places(whole)[0]))
+            yield whole._replace(unkept=call.unkept.intersection(_shared_places(whole)[0]))
         else:
             yield call._replace(members=run, unkept=frozenset())
 
@@ -89,12 +95,12 @@ def as_launches(recording: Iterable[Call | Loop]) -> Iterator[Call | Loop]:
             yield from each([item])
 
 
-def member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot]:
+def _member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot]:
     yield Slot(member_codes(call.real)[call.kernel, pack])
     first, second = (
         kernel_values(call._replace(arguments=on_rows(call, row, 1, {})), pack) for row in (0, 1)
     )
-    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
+    for parameter, argument in declared_arguments(call):
         value, then = first[parameter.name], second[parameter.name]
         if not isinstance(value, PackedArray):
             yield Slot(value, then - value)
@@ -106,45 +112,61 @@ def member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot
             yield Slot(value.address, then.address - value.address, *rows, value.columns)
 
 
-def _plan(call: Call, packs: Sequence[int]) -> bytes:
-    (shared, _), sums = shared_places(call), _sums(call.members)
+def _plan(call: Call, packs: Sequence[int]) -> HostArray:
+    (shared, _), sums = _shared_places(call), _sums(call.members)
     members = zip(call.members, packs, strict=True)
-    slots = [slot for member, pack in members for slot in member_slots(member, pack, shared)]
+    slots = [slot for member, pack in members for slot in _member_slots(member, pack, shared)]
     ends = [Slot(out.address, shared[out.address], out.size) for out in sums]
     packed = _PLAN.pack(call.rows, len(slots), len(sums)) + b"".join(_SLOT.pack(*s, 0) for s in slots + ends)
-    return packed.ljust(_PLAN.size + SLOTS * _SLOT.size, b"\0")
+    return np.frombuffer(packed.ljust(_PLAN.size + SLOTS * _SLOT.size, b"\0"), np.int64)
 
 
-def _pack_size(member: Call, following: Call) -> int:
-    """The same for every row of every turn."""
-    check(member)
-    rows = (
-        call._replace(arguments=on_rows(call, row, 1, {})) for call in (member, following) for row in (0, 1)
-    )
-    return min(map(pack_size, rows))
+def member_packs(call: Call, following: Call) -> list[int]:
+    """The size of each member's packs, which must suit every row of every turn."""
+    packs = []
+    for turns in zip(call.members, following.members, strict=True):
+        check(turns[0])
+        rows = (turn._replace(arguments=on_rows(turn, row, 1, {})) for turn in turns for row in (0, 1))
+        packs.append(min(map(pack_size, rows)))
+    return packs
 
 
-def pack_sizes(call: Call, following: Call) -> list[int]:
-    """Of each member."""
-    return list(map(_pack_size, call.members, following.members))
+def fused_launch(call: Call, following: Call) -> Launch:
+    """As `kernel_launch`, for a fused call. The kernel's one argument is the plan."""
+    packs = member_packs(call, following)
+    first = _plan(call, packs)
+    second = first if following is call else _plan(following, packs)
+    return Launch(FUSED, fused(call.rows, summing=bool(_sums(call.members))), first, second, starts=[0])
 
 
-@final
-class FusedLaunch:
-    """Like a `Launch`."""
+class Tailored(NamedTuple):
+    """It takes the same plan as the kernel for any call, and reads its addresses and numbers from that."""
 
-    entry = FUSED
+    entry: str
+    text: str
 
-    def __init__(self, call: Call, following: Call) -> None:
-        packs = pack_sizes(call, following)
-        self.shape = fused(call.rows, summing=bool(_sums(call.members)))
-        self._first = np.frombuffer(_plan(call, packs), np.int64)
-        self._move = (
-            0 if following is call else np.frombuffer(_plan(following, packs), np.int64) - self._first
-        )
-        self.words = self._first.copy()
-        self.pointers = np.array([self.words.ctypes.data], np.int64)
-        self.pointers_address = self.pointers.ctypes.data
 
-    def move_to(self, turn: int) -> None:
-        self.words[:] = self._first + turn * self._move
+def _known(number: int, slot: Slot) -> str:
+    return f"known<{', '.join(str(int(field)) for field in slot[1:])}>(plan.slots[{number}])"
+
+
+def tailor(call: Call, following: Call) -> Tailored:
+    shared, shared_bytes = _shared_places(call)
+    fetches, calls = list[str](), list[str]()
+    met, first = set(shared), 0
+    for member, pack in zip(call.members, member_packs(call, following), strict=True):
+        slots = list(_member_slots(member, pack, shared))
+        known = [_known(first + number, slot) for number, slot in enumerate(slots)][1:]
+        first += len(slots)
+        for (parameter, argument), slot in zip(declared_arguments(member), known, strict=True):
+            if parameter.by_row and isinstance(argument, Array) and argument.address not in met:
+                met.add(argument.address)
+                # The first member reads its own at once.
+                if calls and (not parameter.fresh or adds(member)):
+                    fetches.append(f"prefetch({slot}, rows);")
+        calls.append(member_call(member.kernel, pack, known))
+    across, down, _ = fused(call.rows).block
+    facts = f"ASSUME(blockDim.x == {across} && blockDim.y == {down});"
+    settings = _TAILORED_BLOCKS, max(16, shared_bytes), "\n".join([*fetches, *calls]), facts
+    entry = "fused_" + hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
+    return Tailored(entry, fused_entry_point(entry, *settings))

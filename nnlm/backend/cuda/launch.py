@@ -2,16 +2,18 @@
 
 import ctypes
 import math
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
 from nnlm.backend.cuda.shapes import Shape
 from nnlm.backend.cuda.source import entry_name, pack_sizes
 from nnlm.backend.device import Argument, Array, Call
-from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind
+from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind, declared_arguments
 
 _ELEMENTS = {Kind.DOUBLES: np.float64, Kind.SHORTS: np.uint16, Kind.INTS: np.int32, Kind.LONGS: np.int64}
 _CUDA_TYPES = {"float32": 0, "float64": 1, "uint16": 14}  # cudaDataType; bfloat16 is kept as uint16
@@ -47,7 +49,7 @@ def check(call: Call) -> None:
     parameters = SIGNATURES[call.kernel]
     if len(call.arguments) != len(parameters):
         raise TypeError(f"{call.kernel} takes {len(parameters)} arguments, not {len(call.arguments)}")
-    for parameter, argument in zip(parameters, call.arguments, strict=True):
+    for parameter, argument in declared_arguments(call):
         if not _fits(argument, parameter, call.real):
             kind = f"Optional<{parameter.kind.value}>" if parameter.optional else parameter.kind.value
             given = f"an array of {argument.dtype}" if isinstance(argument, Array) else repr(argument)
@@ -57,7 +59,7 @@ def check(call: Call) -> None:
 def pack_size(call: Call) -> int:
     if PACK not in pack_sizes(call.kernel, call.real):
         return 1
-    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
+    for parameter, argument in declared_arguments(call):
         if argument is None:
             continue
         packed = LAYOUTS[call.kernel].is_packed(parameter.name)
@@ -74,7 +76,7 @@ def pack_size(call: Call) -> int:
 def kernel_values(call: Call, pack: int) -> dict[str, Any]:
     """The arguments as the kernel sees them."""
     values: dict[str, Any] = {}
-    for parameter, argument in zip(SIGNATURES[call.kernel], call.arguments, strict=True):
+    for parameter, argument in declared_arguments(call):
         unit = pack if LAYOUTS[call.kernel].is_packed(parameter.name) else 1
         if argument is None:
             values[parameter.name] = PackedArray(0, 0, 0)
@@ -99,54 +101,58 @@ def _words(values: dict[str, Any]) -> tuple[list[int], list[int]]:
 
 @final
 class Launch:
-    """A kernel's launch in any turn of a loop, from its calls in the first two; or one call, given twice."""
+    """A kernel's launch in any turn of a loop. Its arguments are words, which move on evenly with the turns.
 
-    def __init__(self, call: Call, following: Call) -> None:
-        check(call)
-        pack = pack_size(call) if following is call else min(pack_size(call), pack_size(following))
-        values = kernel_values(call, pack)
-        self.entry = entry_name(call.kernel, pack)
-        self.shape: Shape = LAYOUTS[call.kernel].shape(SimpleNamespace(**values))
-        words, starts = _words(values)
-        self.words = np.array(words, np.int64)
-        self.pointers = self.words.ctypes.data + 8 * np.array(starts, np.int64)  # one an argument
+    `first` and `second` are those of the first two turns. `starts` has each argument's first word.
+    """
+
+    def __init__(
+        self, entry: str, shape: Shape, first: ArrayLike, second: ArrayLike, starts: Sequence[int]
+    ) -> None:
+        self.entry, self.shape = entry, shape
+        self._first = np.array(first, np.int64)
+        self._move = None if second is first else np.array(second, np.int64) - self._first
+        self.words = self._first.copy()
+        self.pointers = self.words.ctypes.data + 8 * np.array(starts, np.int64)
         self.pointers_address = self.pointers.ctypes.data
-        self._first = self.words.copy()
-        self._move = None if following is call else _words(kernel_values(following, pack))[0] - self._first
 
     def move_to(self, turn: int) -> None:
         if self._move is not None:
             self.words[:] = self._first + turn * self._move
 
 
-@final
-class Product:
-    """The same for a matrix product. Operands of uint16 are bfloat16."""
+def kernel_launch(call: Call, following: Call) -> Launch:
+    """`following` is the same call in the next turn of its loop or, outside a loop, the call itself."""
+    check(call)
+    pack = pack_size(call) if following is call else min(pack_size(call), pack_size(following))
+    values = kernel_values(call, pack)
+    first, starts = _words(values)
+    second = first if following is call else _words(kernel_values(following, pack))[0]
+    shape = LAYOUTS[call.kernel].shape(SimpleNamespace(**values))
+    return Launch(entry_name(call.kernel, pack), shape, first, second, starts)
 
-    def __init__(self, call: Call, following: Call) -> None:
-        a, b, out, add, flip_a, flip_b = call.arguments
-        assert isinstance(a, Array) and isinstance(b, Array) and isinstance(out, Array)
-        if a.dtype != b.dtype or a.dtype not in (out.dtype, np.uint16):
-            raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
-        self._compute = _FLOAT64 if out.dtype == np.float64 else _FLOAT32
-        if a.dtype == np.float32 and call.precision != "float32":
-            self._compute = _TF32
-        scalar = np.ctypeslib.as_ctypes_type(out.dtype)
-        self._alpha, self._beta = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(1 if add else 0))
-        self._sizes = (
-            int(bool(flip_b)),
-            int(bool(flip_a)),
-            out.shape[1],
-            len(out),
-            a.shape[0 if flip_a else 1],
-        )
-        self._matrices = [
-            (x.address, then.address - x.address, _CUDA_TYPES[x.dtype.name], max(1, x.shape[1]))
-            for x, then in zip((a, b, out), following.arguments, strict=False)
-            if isinstance(then, Array)
-        ]
 
-    def arguments(self, turn: int) -> tuple[Any, ...]:
-        """cublasGemmEx's, after the handle. It is column-major, so it computes out' = op(b)' op(a)'."""
-        a, b, out = ((start + turn * move, element, width) for start, move, element, width in self._matrices)
-        return *self._sizes, self._alpha, *b, *a, self._beta, *out, self._compute, _DEFAULT_ALGORITHM
+def gemm_arguments(call: Call, following: Call) -> Callable[[int], tuple[Any, ...]]:
+    """For any turn, gives cublasGemmEx's arguments after the handle. Operands of uint16 are bfloat16."""
+    a, b, out, add, flip_a, flip_b = call.arguments
+    assert isinstance(a, Array) and isinstance(b, Array) and isinstance(out, Array)
+    if a.dtype != b.dtype or a.dtype not in (out.dtype, np.uint16):
+        raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
+    compute = _FLOAT64 if out.dtype == np.float64 else _FLOAT32
+    if a.dtype == np.float32 and call.precision != "float32":
+        compute = _TF32
+    scalar = np.ctypeslib.as_ctypes_type(out.dtype)
+    alpha, beta = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(1 if add else 0))
+    # cuBLAS is column-major, so it computes out' = op(b)' op(a)'.
+    sizes = int(bool(flip_b)), int(bool(flip_a)), out.shape[1], len(out), a.shape[0 if flip_a else 1]
+    matrices = [
+        (x.address, then.address - x.address, _CUDA_TYPES[x.dtype.name], max(1, x.shape[1]))
+        for x, then in zip((a, b, out), following.arguments, strict=False)
+        if isinstance(then, Array)
+    ]
+
+    def at_turn(turn: int) -> tuple[Any, ...]:
+        a, b, out = ((start + turn * move, element, width) for start, move, element, width in matrices)
+        return *sizes, alpha, *b, *a, beta, *out, compute, _DEFAULT_ALGORITHM
+
+    return at_turn

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnlm.backend import codes, ops  # noqa: F401 (importing ops declares the operations)
-from nnlm.backend.cuda import bfloat16, shapes  # noqa: F401 (and bfloat16 one more)
+from nnlm.backend.cuda import programs, shapes  # noqa: F401 (and importing programs one more)
 from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
 from nnlm.backend.device import FUSED
 from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind
@@ -22,7 +22,7 @@ _SIZES = "WARP", "STRIP", "TILE", "GRADIENT_TAPS", "ATTENTION_KEYS", "FUSED_BLOC
 
 
 def pack_sizes(kernel: str, real: np.dtype[Any]) -> tuple[int, ...]:
-    """Those that the kernel is compiled for."""
+    """The sizes of pack that the kernel is compiled for."""
     return (1, PACK) if LAYOUTS[kernel].packed is not None and real == np.float32 else (1,)
 
 
