@@ -1,33 +1,39 @@
 """Opening what a user gives a model as a corpus, made as the model's own training data was."""
 
+import io
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias, cast, final
+from typing import Any, TypeAlias, cast, final
 
-from nnlm.data.corpus.reader import Corpus
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from nnlm.data.corpus.reader import Corpus, is_corpus
 from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
-from nnlm.data.source import Arrays, is_corpus, open_data
-from nnlm.data.speech.audio import write_audio_corpus
+from nnlm.data.speech.audio import AudioImporter
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features
-from nnlm.data.speech.kaldi import write_feature_corpus
+from nnlm.data.speech.kaldi import FeatureImporter
 from nnlm.data.speech.sources import SourceKind, SpeechSource, check_one_stdin, open_sources
-from nnlm.data.speech.targets import Targets
+from nnlm.data.text.prepare import open_data
 from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
 from nnlm.formats.labels import NO_LABEL, Segment
-from nnlm.formats.text import STDIN, split_words, without_markers
+from nnlm.formats.text import STDIN, SentenceReader
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
 from nnlm.requests.base import Names, as_path, as_paths
+from nnlm.requests.preparing import PrepareAudioRequest
 from nnlm.requests.shared import SpeechOptions
 
+Arrays: TypeAlias = Mapping[str, NDArray[Any] | Sequence[NDArray[Any]]]  # one sequence, or a list of them
 Sentences: TypeAlias = Mapping[str, Sequence[str]]  # as in {"tokens": ["a b", "c d"]}
 Data: TypeAlias = Names | Arrays | Sentences
 
@@ -61,12 +67,12 @@ class Opener:
         if isinstance(data, Mapping):
             self._refuse_speech_options()
             sentences = _sentences_in(data)
-            return _open_sentences(sentences, units) if sentences else open_data(cast(Arrays, data))
+            return open_data([sentences], units) if sentences else _in_memory(cast(Arrays, data))
         paths = _paths_in(data, reads_text=TOKENS in self.graph.needs.inputs)
         if FEATURES in self.graph.needs.inputs and not any(map(_is_own_corpus, paths)):
             return self._open_speech(paths)
         self._refuse_speech_options()
-        return open_data(paths, units=units)
+        return open_data(paths, units)
 
     def _refuse_speech_options(self) -> None:
         self._refuse_recording_options()
@@ -91,52 +97,50 @@ class Opener:
     def _open_speech(self, paths: list[Path]) -> Iterator[Corpus]:
         """The code behind `nnlm prepare` makes a corpus in a temporary folder."""
         options, frontend = self.options, self.graph.schema[FEATURES].frontend
-        segments = as_path(options.segments)
-        check_one_stdin([*paths, *self.references, segments])
+        check_one_stdin([*paths, *self.references, as_path(options.segments)])
         with (
             open_sources(paths, "audio" if frontend else "features", options.allow_pipes) as sources,
             scratch_folder() as folder,
         ):
             _check_kinds(sources, frontend)
-            targets = self._targets(sources)
-            prepared = folder / "features.h5"
+            prepared, parts = folder / "features.h5", []
+            request = PrepareAudioRequest(
+                paths,
+                output=prepared,
+                threads=self.threads,
+                **{field.name: getattr(options, field.name) for field in fields(SpeechOptions)},
+            )
+            request = self._with_references(request, sources)
+            trained = None
+            if TARGETS in self.graph.needs.transcripts:
+                spec = self.graph.schema[TARGETS]
+                trained = TranscriptUnits.trained(spec.frontend, spec.symbols)
             if frontend and sources[0].kind.is_audio:
-                summary = write_audio_corpus(
-                    sources,
-                    prepared,
-                    Frontend.model_validate_json(frontend),
-                    segments=segments,
-                    targets=targets,
-                    skip_bad=options.skip_bad,
-                    allow_pipes=options.allow_pipes,
-                    threads=self.threads,
-                    channel=options.channel,
-                )
+                importer = AudioImporter(request, sources, self.with_targets, trained)
+                importer.run(Frontend.model_validate_json(frontend))
+                parts = [each.segment for each in importer.utterances]
             else:
                 self._refuse_recording_options()
-                summary = write_feature_corpus(
-                    sources,
-                    prepared,
-                    targets=targets,
-                    skip_bad=options.skip_bad,
-                    allow_pipes=options.allow_pipes,
-                )
+                if request.regions:
+                    raise InputError(
+                        f"{self.references[0]}: regions of time go only with recordings; give those"
+                    )
+                FeatureImporter(request, sources, self.with_targets, trained).run()
             with PreparedSpeech(Path(name_of(paths)), read_hdf5(prepared, "corpus")) as corpus:
-                corpus.parts = summary.parts
+                corpus.parts = parts
                 yield corpus
 
-    def _targets(self, sources: Sequence[SpeechSource]) -> Targets | None:
-        """Read the references as what the model predicts: transcripts, labels, regions or alignments."""
+    def _with_references(
+        self, request: PrepareAudioRequest, sources: list[SpeechSource]
+    ) -> PrepareAudioRequest:
+        """Add the references as what the model predicts: transcripts, labels, regions or alignments."""
         graph, references = self.graph, self.references
         if not references and not self.folder_labels:
-            if not self.with_targets:
-                return None
             for source in sources:
-                if source.kind not in (SourceKind.MANIFEST, SourceKind.FEATURE_HDF5):
+                if self.with_targets and source.kind not in (SourceKind.MANIFEST, SourceKind.FEATURE_HDF5):
                     raise InputError(f"{source.name} holds no targets; give them with {option('references')}")
+            return request
         if TARGETS not in graph.needs.targets or not (spec := graph.schema[TARGETS]).symbolic:
-            if not references and not self.folder_labels:
-                return Targets()
             given = references[0] if references else option("folder_labels")
             raise InputError(f"{given}: this model predicts no symbols in '{TARGETS}'; give a corpus")
         if self.folder_labels:
@@ -145,19 +149,15 @@ class Opener:
                     f"{option('folder_labels')} is for a model of a label an utterance, "
                     f"without {option('references')}"
                 )
-            return Targets(folder_labels=True)
+            return replace(request, folder_labels=True)
         if TARGETS in graph.needs.transcripts:
-            return Targets(
-                transcripts=references, trained=TranscriptUnits.trained(spec.frontend, spec.symbols)
-            )
-        if not references:
-            return Targets()
+            return replace(request, transcripts=references)
         if spec.per_sequence:
-            return Targets(labels=references)
+            return replace(request, labels=references)
         if NO_LABEL in spec.symbols:
-            return Targets(regions=references)
-        classes = spec.width if spec.vocabulary else None
-        return Targets(alignments=references, classes=classes, subsampled=graph.schema[FEATURES].subsample)
+            return replace(request, regions=references)
+        classes, subsampled = spec.width if spec.vocabulary else None, graph.schema[FEATURES].subsample
+        return replace(request, alignments=references, classes=classes, subsampled=subsampled)
 
 
 def _paths_in(data: Names, reads_text: bool) -> list[Path]:
@@ -176,30 +176,31 @@ def _paths_in(data: Names, reads_text: bool) -> list[Path]:
     return as_paths(names)
 
 
-def _sentences_in(data: Arrays | Sentences) -> list[str]:
-    """Return the sentences, or none if the data is arrays."""
+def _sentences_in(data: Arrays | Sentences) -> SentenceReader | None:
+    """Return the sentences, or None if the data is arrays."""
     given = data.get(TOKENS, ())
     lines = [given] if isinstance(given, str) else given
     if not isinstance(lines, Collection):
         raise InputError(f"stream '{TOKENS}': give a list of sentences, or of arrays")
     if not len(lines) or not all(isinstance(line, str) for line in lines):
-        return []
+        return None
     if len(data) > 1:
         raise InputError(f"sentences cannot be combined with other streams; give '{TOKENS}' alone")
-    sentences = list(map(str, lines))
-    if not any(without_markers(split_words(line)) for line in sentences):
-        raise InputError("the sentences have no words; give at least one")
-    return sentences
+    text = io.StringIO("\n".join(map(str, lines)), newline=None)  # a string may hold several lines
+    return SentenceReader(text)
 
 
-@contextmanager
-def _open_sentences(sentences: list[str], units: Units) -> Iterator[Corpus]:
-    """They go through a file, so that they are read exactly as its lines are."""
-    with scratch_folder() as folder:
-        with (folder / "sentences").open("w", encoding="utf-8", errors="surrogatepass") as file:
-            file.writelines(f"{line}\n" for line in sentences)
-        with open_data(folder / "sentences", units=units) as corpus:
-            yield corpus
+def _in_memory(arrays: Arrays) -> Corpus:
+    file = h5py.File(io.BytesIO(), "w")
+    for name, given in arrays.items():
+        sequences = [given] if isinstance(given, np.ndarray) else given
+        try:
+            file[f"{name}/data"] = np.concatenate(sequences)
+        except (TypeError, ValueError) as error:
+            message = f"stream '{name}': give an array, or a list of arrays, of numbers ({error})"
+            raise InputError(message) from None
+        file[f"{name}/offsets"] = np.cumsum([0, *map(len, sequences)])
+    return Corpus(Path("the data"), file)
 
 
 def _is_own_corpus(path: Path) -> bool:

@@ -1,10 +1,9 @@
 """Tables to corpus: columns become streams, and rows frames. Each file is read once, so it may be a pipe."""
 
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,22 +16,10 @@ from nnlm.files import uncompressed
 from nnlm.formats.table import Block, Dialect, Table, is_missing
 from nnlm.formats.text import STDIN, plain
 from nnlm.report import Report
+from nnlm.requests.base import as_paths, takes
+from nnlm.requests.preparing import PrepareTableRequest
 
 _RESERVED = (*MASKS, TOKENS, "oov", "keys")
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Columns by role, each a header name, a position from 1 or a range such as 2-5."""
-
-    streams: Mapping[str, Sequence[str]]
-    sequence: str | None
-    split: str | None
-    labels: bool  # whether `targets` holds class names
-
-    def wanted(self) -> list[str]:
-        single = [item for item in (self.sequence, self.split) if item]
-        return [item for items in self.streams.values() for item in items] + single
 
 
 @dataclass(frozen=True)
@@ -48,34 +35,37 @@ class TableCorpusReport(Report):
         return f"{self.output}: {self.sequences:,} {noun}, {self.frames:,} frames; {streams}"
 
 
-def write_table_corpus(
-    inputs: Sequence[Path], output: Path, selection: Selection, dialect: Dialect
-) -> TableCorpusReport:
-    """Without a stream `features` in the selection, the columns that it does not name become that stream."""
+@takes(PrepareTableRequest)
+def prepare_table(request: PrepareTableRequest) -> TableCorpusReport:
+    """Build a corpus from CSV or TSV tables. Columns are given by name, or by their number from 1."""
+    inputs, output = as_paths(request.inputs), Path(request.output)
     check_paths(inputs, output)
-    for name in selection.streams:
+    for name in request.stream_columns():
         if name in _RESERVED or not name.replace("-", "_").isidentifier():
             raise InputError(
                 f"a stream can't be called '{name}'; use letters, digits and _, "
                 f"and none of: {', '.join(_RESERVED)}"
             )
-    with CorpusWriter(output) as writer, tempfile.TemporaryFile(dir=output.parent) as spool:
-        builder = _Builder(writer, spool, selection)
+    with CorpusWriter(output) as writer:
+        importer = _TableImporter(writer, request)
         for path, key in zip(inputs, _file_keys(inputs), strict=True):
-            builder.add(Table(path, dialect, selection.wanted()), key)
-        return builder.finish(output)
+            importer.add(path, key)
+        return importer.finish()
 
 
-class _Builder:
-    """Adds tables to a corpus, one after another.
+class _TableImporter:
+    """It adds tables to a corpus, one after another.
 
     Which classes and masks there are is known only at the end, so their ids wait in the spool.
     """
 
-    def __init__(self, writer: CorpusWriter, spool: IO[bytes], selection: Selection) -> None:
-        self._writer = writer
-        self._spool = spool
-        self._selection = selection
+    def __init__(self, writer: CorpusWriter, request: PrepareTableRequest) -> None:
+        self._writer, self._spool, self._request = writer, writer.new_spool(), request
+        self._chosen = request.stream_columns()  # header names, positions from 1, or ranges such as 2-5
+        self._sequence, self._split = (
+            "" if each is None else str(each) for each in (request.sequence, request.split)
+        )
+        self._named = list(filter(None, chain(*self._chosen.values(), [self._sequence, self._split])))
         self._streams: dict[str, StreamWriter] = {}
         self._names: dict[str, list[str]] = {}  # of each stream's columns in the first file
         self._contents: dict[str, str] = {}  # for the summary
@@ -85,12 +75,12 @@ class _Builder:
         self._key: str | None = None  # of the sequence being read
         self._frames = self._sequences = self._blocks = 0
 
-    def add(self, table: Table, file_key: str) -> None:
-        chosen = self._selection
+    def add(self, path: Path, file_key: str) -> None:
+        table = Table(path, Dialect(self._request.separator_character, self._request.decimal), self._named)
         streams = self._choose_columns(table)
-        label = _one_column(table, streams.pop(TARGETS), "labels") if chosen.labels else None
-        sequence = _one_column(table, table.find(chosen.sequence), "sequence") if chosen.sequence else None
-        split = _one_column(table, table.find(chosen.split), "split") if chosen.split else None
+        label = _one_column(table, streams.pop(TARGETS), "labels") if self._request.labels else None
+        sequence = _one_column(table, table.find(self._sequence), "sequence") if self._sequence else None
+        split = _one_column(table, table.find(self._split), "split") if self._split else None
         self._open_streams(table, streams)
         numeric = [column for columns in streams.values() for column in columns]
         for index, block in enumerate(table.blocks(numeric, label)):
@@ -118,40 +108,37 @@ class _Builder:
             self._sequences += len(starts)
             self._blocks += 1
 
-    def finish(self, output: Path) -> TableCorpusReport:
-        if self._selection.labels:
+    def finish(self) -> TableCorpusReport:
+        if self._request.labels:
             if not self._classes:
                 raise InputError(f"the column of {option('targets')} has no class names; give another")
             self._streams[TARGETS] = self._writer.add_stream(TARGETS, np.int32, None, list(self._classes))
             self._contents[TARGETS] = f"{len(self._classes):,} classes"
         masks = {index: MASKS[index] for index in np.flatnonzero(self._mask_frames)}
-        if self._selection.split and not masks:
+        if self._split and not masks:
             raise InputError(f"the column of {option('split')} is empty; fill it with: {', '.join(MASKS)}")
         for index, name in masks.items():
             self._streams[name] = self._writer.add_stream(name, np.uint8)
             self._contents[name] = f"{self._mask_frames[index]:,} frames"
-        for ends, labels, mask_ids in self._spooled():
-            if self._selection.labels:
+        self._spool.seek(0)
+        for _ in range(self._blocks):
+            ends, labels, mask_ids = (np.load(self._spool) for _ in range(3))
+            if self._request.labels:
                 self._streams[TARGETS].append(labels, ends)
             for index, name in masks.items():
                 self._streams[name].append((mask_ids == index).view(np.uint8), ends)
         for stream in self._streams.values():
             stream.append(np.empty(0))  # ends the last sequence
-        return TableCorpusReport(output, self._sequences, self._frames, self._contents)
-
-    def _spooled(self) -> Iterator[list[NDArray[np.integer]]]:
-        """Each block's sequence ends, class ids and mask ids."""
-        self._spool.seek(0)
-        for _ in range(self._blocks):
-            yield [np.load(self._spool) for _ in range(3)]
+        return TableCorpusReport(self._writer.path, self._sequences, self._frames, self._contents)
 
     def _choose_columns(self, table: Table) -> dict[str, list[int]]:
+        """Unless `features` is given, the columns that the request does not name become that stream."""
         streams = {
             name: [column for item in items for column in table.find(item)]
-            for name, items in self._selection.streams.items()
+            for name, items in self._chosen.items()
         }
         if FEATURES not in streams:
-            named = {column for item in self._selection.wanted() for column in table.find(item)}
+            named = {column for item in self._named for column in table.find(item)}
             rest = [column for column in range(table.width) if column not in named]
             if table.header:  # a column without a name is usually the row number that pandas or R wrote
                 rest = [column for column in rest if table.header[column]]

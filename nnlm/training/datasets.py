@@ -13,7 +13,7 @@ import numpy as np
 
 from nnlm.config.run import Config, DataSettings, Splice, VocabularySettings
 from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
-from nnlm.data.corpus.reader import Corpus, Waveforms
+from nnlm.data.corpus.reader import Corpus, Waveforms, is_corpus
 from nnlm.data.corpus.schema import (
     FEATURES,
     TOKENS,
@@ -24,8 +24,7 @@ from nnlm.data.corpus.schema import (
     learn_schema,
     word_counts,
 )
-from nnlm.data.source import is_corpus, open_data
-from nnlm.data.text.prepare import write_text_corpus
+from nnlm.data.text.prepare import open_data, write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import VocabularyRule, read_symbols
 from nnlm.errors import InputError
@@ -168,7 +167,7 @@ def config_graph(config: Config, source: SourceModel | None) -> Graph:
     rule, units = _text_rules(config, source)
     with ExitStack() as stack:
         parts = [
-            Weighted(stack.enter_context(open_data(each.path, rule, units)), each.weight)
+            Weighted(stack.enter_context(open_data([each.path], units, rule)), each.weight)
             for each in config.data.training.values()
         ]
         graph = training_graph(config, parts, source)

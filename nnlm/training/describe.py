@@ -9,9 +9,8 @@ import numpy as np
 
 from nnlm.config.load import load_config
 from nnlm.config.run import Config
-from nnlm.data.corpus.reader import Corpus, Stream
+from nnlm.data.corpus.reader import Corpus, Stream, is_corpus
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.data.source import is_corpus
 from nnlm.errors import InputError, option
 from nnlm.formats.tensor_file import is_tensor_file
 from nnlm.network.checkpoint import is_checkpoint

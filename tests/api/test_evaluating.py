@@ -89,7 +89,7 @@ def test_the_report_is_the_commands_dictionary_and_line(model):
         ([], {}, "the list of data is empty"),
         ([["a", "b"]], {}, "give paths, or a dictionary"),
         (np.arange(3), {}, "give paths, or a dictionary"),
-        ({"tokens": ["", "<s> </s>"]}, {}, "the sentences have no words"),
+        ({"tokens": ["", "<s> </s>"]}, {}, "sentences is empty: it has no words"),
         ({"tokens": ["a b", "a \0"]}, {}, "sentences, line 2"),
         ({"tokens": iter(["a b"])}, {}, "give a list of sentences"),
         ({"tokens": ["a b"], "weights": np.ones(2)}, {}, "give 'tokens' alone"),

@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from speech_rig import invoke, prepared, refusal
 
 from nnlm.data.speech import extraction
-from nnlm.data.speech.audio import write_audio_corpus
+from nnlm.data.speech.audio import prepare_audio
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.sources import SourceKind, SpeechSource, open_sources
+from nnlm.data.speech.sources import open_sources
 
 
 @pytest.fixture(autouse=True)
@@ -295,11 +295,7 @@ def test_memory_does_not_grow_with_a_recording(monkeypatch):
         record("a.wav", noise(4000 * seconds), 4000)
         tracemalloc.start()
         try:
-            write_audio_corpus(
-                [SpeechSource(SourceKind.RECORDING, "a.wav", "a.wav")],
-                Path("out.h5"),
-                Frontend(sample_rate=2000, mel_bins=20),
-            )
+            prepare_audio("a.wav", output="out.h5", sample_rate=2000, mel_bins=20)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError
-from nnlm.hdf5 import CHECKSUM, read_hdf5, reading
+from nnlm.hdf5 import CHECKSUM, is_hdf5, read_hdf5, reading
+from nnlm.outputs import HDF5
 
 Indices: TypeAlias = NDArray[np.integer[Any]]
 
@@ -304,6 +305,10 @@ class Corpus:
             listing = ", ".join(f"'{name}' has {count:,}" for name, count in counts.items())
             raise InputError(f"{self.path}: all must have the same number of sequences, but {listing}")
         return max(counts.values())
+
+
+def is_corpus(path: Path) -> bool:
+    return path.suffix.lower() in HDF5 or is_hdf5(path)
 
 
 def _text(attribute: Any) -> str:

@@ -8,11 +8,11 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from contextvars import copy_context
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias, TypeVar
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from nnlm.errors import option
 from nnlm.formats.kaldi_tables import is_command
 from nnlm.formats.manifests import Utterance
 from nnlm.formats.problems import BadUtterance
+from nnlm.machine import usable_cores
+from nnlm.requests.preparing import PrepareAudioRequest
 
 SPOOL_BYTES = 1 << 19  # the most of a job's features that stays in memory
 MAX_OVERSHOOT = 0.5  # seconds by which a segment may outlast its recording, as in Kaldi
@@ -41,50 +43,35 @@ class Extent(NamedTuple):
     recording_seconds: float
 
 
-class _Spools(NamedTuple):
-    features: IO[bytes]
-    audio: IO[bytes]
+class Spooled(NamedTuple):
+    """An array that waits in a temporary file, between two offsets."""
 
-    @contextmanager
-    def closing(self) -> Iterator["_Spools"]:
-        with self.features, self.audio:
-            yield self
+    file: IO[bytes]
+    start: int
+    stop: int
+    row: np.dtype[Any]
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        self.file.seek(self.start)
+        step = max(1, SPOOL_BYTES // self.row.itemsize) * self.row.itemsize
+        for left in range(self.stop - self.start, 0, -step):
+            yield np.frombuffer(self.file.read(min(left, step)), self.row)
+
+    def copied_to(self, file: IO[bytes]) -> "Spooled":
+        start = file.seek(0, os.SEEK_END)
+        for block in self.blocks():
+            file.write(block.tobytes())
+        return Spooled(file, start, file.tell(), self.row)
 
 
 class Extracted(NamedTuple):
-    """An utterance's features, and its audio if that is kept, which wait in temporary files."""
-
-    spools: _Spools
-    offset: int
-    audio_bytes: range
+    features: Spooled
+    audio: Spooled  # empty unless it is kept
     extent: Extent
-    width: int
     rate: int  # the recording's own
 
-    def blocks(self) -> Iterator[NDArray[np.float32]]:
-        self.spools.features.seek(self.offset)
-        step = max(1, SPOOL_BYTES // (4 * self.width))
-        for left in range(self.extent.frames, 0, -step):
-            content = self.spools.features.read(4 * self.width * min(left, step))
-            yield np.frombuffer(content, np.float32).reshape(-1, self.width)
 
-    def audio(self) -> Iterator[NDArray[np.int16]]:
-        self.spools.audio.seek(self.audio_bytes.start)
-        for left in range(len(self.audio_bytes), 0, -SPOOL_BYTES):
-            yield np.frombuffer(self.spools.audio.read(min(left, SPOOL_BYTES)), np.int16)
-
-    def copied(self, spools: _Spools) -> "Extracted":
-        """To the ends of those files."""
-        offset, audio_offset = (each.seek(0, os.SEEK_END) for each in spools)
-        for block in self.blocks():
-            spools.features.write(block.tobytes())
-        for samples in self.audio():
-            spools.audio.write(samples.tobytes())
-        return self._replace(
-            spools=spools, offset=offset, audio_bytes=range(audio_offset, spools.audio.tell())
-        )
-
-
+_Spools: TypeAlias = tuple[IO[bytes], IO[bytes]]  # a job's features and its audio
 Outcome: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
 
 
@@ -121,9 +108,10 @@ class _Mixer:
 class Extractor:
     """A job is a list of utterances of one recording."""
 
-    def __init__(self, filterbank: Filterbank, allow_pipes: bool, scratch: Path, keep_audio: bool) -> None:
-        self.filterbank, self._allow_pipes, self._scratch = filterbank, allow_pipes, scratch
-        self._keep_audio, self._stopped = keep_audio, threading.Event()
+    def __init__(self, filterbank: Filterbank, request: PrepareAudioRequest, scratch: Path) -> None:
+        self.filterbank, self._request, self._scratch = filterbank, request, scratch
+        self._new_spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(scratch))
+        self._stopped = threading.Event()
 
     def measure(self, job: list[Utterance]) -> Sequence[Extent | BadUtterance] | None:
         """From the recording's header. None if only decoding, or running a command, would tell."""
@@ -141,27 +129,27 @@ class Extractor:
         except BadUtterance as error:
             return [error] * len(job)
 
-    def extract(
-        self, jobs: Iterable[list[Utterance]], keys: Iterable[str], threads: int
-    ) -> Generator[Outcome, None, None]:
-        """In the order of `keys`. An utterance that is ready before its turn waits on disk."""
+    def extract(self, jobs: Iterable[list[Utterance]], keys: Iterable[str]) -> Generator[Outcome, None, None]:
+        """Yield the utterances in the order of `keys`. One that is ready before its turn waits on disk."""
         early: dict[str, Outcome] = {}
-        with closing(self._outcomes(jobs, threads)) as outcomes, self._new_spools().closing() as waiting:
+        with closing(self._outcomes(jobs)) as outcomes, self._new_spool() as waiting:
             for key in keys:
                 while key not in early:
                     utterance, outcome = next(outcomes)
                     if utterance.key != key and isinstance(outcome, Extracted):
-                        outcome = outcome.copied(waiting)
+                        features, audio = (each.copied_to(waiting) for each in outcome[:2])
+                        outcome = outcome._replace(features=features, audio=audio)
                     early[utterance.key] = utterance, outcome
                 yield early.pop(key)
 
-    def _outcomes(self, jobs: Iterable[list[Utterance]], threads: int) -> Generator[Outcome, None, None]:
+    def _outcomes(self, jobs: Iterable[list[Utterance]]) -> Generator[Outcome, None, None]:
         """Only a few jobs run ahead of the one that is due, which bounds memory."""
+        threads = self._request.threads or usable_cores()
         pending: deque[Future[tuple[_Spools, list[Outcome]]]] = deque()
 
         def take_due() -> Iterator[Outcome]:
-            spools, outcomes = pending.popleft().result()
-            with spools.closing():
+            (features, audio), outcomes = pending.popleft().result()
+            with features, audio:
                 yield from outcomes
 
         with ThreadPoolExecutor(threads) as pool:
@@ -176,14 +164,10 @@ class Extractor:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _new_spools(self) -> _Spools:
-        spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(self._scratch))
-        return _Spools(spool(), spool())
-
     def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Outcome]]:
-        spools = self._new_spools()
+        spools = self._new_spool(), self._new_spool()
         try:
-            with open_sound(job[0].location, self._allow_pipes, self._scratch) as sound:
+            with open_sound(job[0].location, self._request.allow_pipes, self._scratch) as sound:
                 if len(job) > 1:
                     sound.measure()
                 return spools, [(each, _attempt(self._extract, sound, each, spools)) for each in job]
@@ -196,23 +180,22 @@ class Extractor:
         blocks = sound.blocks() if is_uncut else sound.blocks(*_span(sound, utterance))
         mixer = _Mixer(utterance.channel)
         samples = map(mixer.mix, itertools.takewhile(lambda _: not self._stopped.is_set(), blocks))
-        offset, audio_offset, frames = spools.features.tell(), spools.audio.tell(), 0
+        features, audio = spools
+        features_start, audio_start, frames = features.tell(), audio.tell(), 0
         seed = zlib.crc32(utterance.key.encode())
         resampled = self.filterbank.resampled(samples, sound.rate)
-        if self._keep_audio:
-            resampled = map(partial(_keep, spools.audio), resampled)
+        if self._request.keep_audio:
+            resampled = map(partial(_keep, audio), resampled)
         for block in self.filterbank.extract(resampled, self.filterbank.rate, seed):
             if not np.isfinite(block).all():
                 raise BadUtterance(f"its features overflow; lower {option('dither')}")
-            spools.features.write(block.tobytes())
+            features.write(block.tobytes())
             frames += len(block)
         mixer.check_channels()
         return Extracted(
-            spools,
-            offset,
-            range(audio_offset, spools.audio.tell()),
+            Spooled(features, features_start, features.tell(), np.dtype((np.float32, self.filterbank.width))),
+            Spooled(audio, audio_start, audio.tell(), np.dtype(np.int16)),
             self._extent(sound, mixer.samples)._replace(frames=frames),
-            self.filterbank.width,
             sound.recorded_rate,
         )
 

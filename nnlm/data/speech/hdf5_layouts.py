@@ -1,7 +1,7 @@
 """Other toolkits' HDF5 files: RETURNN's layout, and a dataset for each utterance."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from nnlm.data.corpus.schema import FEATURES, TARGETS, TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.manifests import with_plain_spaces
-from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.problems import BadUtterance
 from nnlm.hdf5 import read_hdf5, reading
 
 Arrays = dict[str, NDArray[Any]]  # one utterance's streams
@@ -33,10 +33,13 @@ class DatasetAnUtterance:
     def __init__(self, file: h5py.File, path: Path) -> None:
         self._file = file
         self.targets: dict[str, TargetStream] = {}
-        self.keys = list(_dataset_names(file))
+        names: list[str] = []
+        file.visit(names.append)
+        self.keys = [name for name in names if isinstance(file[name], h5py.Dataset)]
         if any(f"{name.removesuffix('/offsets')}/data" in file for name in self.keys if "/offsets" in name):
             raise InputError(f"{path} is a corpus already; use it as it is")
 
+    @reading("it", BadUtterance)
     def read(self, index: int) -> Arrays:
         dataset = self._file[self.keys[index]]
         if dataset.dtype.kind not in "fiu" or dataset.ndim not in (1, 2):
@@ -105,6 +108,7 @@ class Returnn:
             self._streams[stream] = stored.checked(stored.numbers[name])
             self.targets[stream] = _describe_target(file, name)
 
+    @reading("it", BadUtterance)
     def read(self, index: int) -> Arrays:
         arrays = {name: data[ends[index] : ends[index + 1]] for name, (data, ends) in self._streams.items()}
         for name, target in self.targets.items():
@@ -117,22 +121,14 @@ class Returnn:
         return arrays
 
 
-def open_layout(file: h5py.File, path: Path, with_targets: bool) -> Returnn | DatasetAnUtterance:
-    if _is_returnn(file):
-        return Returnn(file, path, with_targets)
-    return DatasetAnUtterance(file, path)
-
-
-def layout_matrices(path: Path, problems: Problems) -> Iterator[tuple[str, str, NDArray[Any]]]:
-    """Read each key, where it is, and its matrix, without any targets."""
+@contextmanager
+def open_layout(path: Path, with_targets: bool) -> Iterator[Returnn | DatasetAnUtterance]:
     with read_hdf5(path, "feature file") as file:
         with reading(str(path)):
-            layout = open_layout(file, path, with_targets=False)
-        for index, key in enumerate(layout.keys):
-            with problems.noting(key, str(path)):
-                with reading("it", BadUtterance):
-                    matrix = layout.read(index)[FEATURES]
-                yield key, str(path), matrix
+            layout = (
+                Returnn(file, path, with_targets) if _is_returnn(file) else DatasetAnUtterance(file, path)
+            )
+        yield layout
 
 
 def holds_foreign_features(path: Path) -> bool:
@@ -145,29 +141,31 @@ def holds_foreign_features(path: Path) -> bool:
     return False
 
 
-def returnn_transcripts(file: h5py.File, path: Path) -> list[TableEntry]:
-    """The strings of a RETURNN file that has no other main target: its only ones, or `orth`."""
-    if not _is_returnn(file):
-        return []
-    stored = _ReturnnStreams(file, path)
-    name = next(iter(stored.strings)) if len(stored.strings) == 1 else "orth"
-    if name not in stored.strings or stored.main_target in stored.numbers:
-        return []
-    texts = map(with_plain_spaces, _texts(stored.strings[name]))
-    return [TableEntry(key, text, str(path)) for key, text in zip(stored.keys, texts, strict=True)]
+def returnn_transcripts(path: Path) -> list[TableEntry]:
+    """Read the strings of a RETURNN file that has no other main target: its only ones, or `orth`."""
+    with read_hdf5(path, "feature file") as file, reading(str(path)):
+        if not _is_returnn(file):
+            return []
+        stored = _ReturnnStreams(file, path)
+        name = next(iter(stored.strings)) if len(stored.strings) == 1 else "orth"
+        if name not in stored.strings or stored.main_target in stored.numbers:
+            return []
+        texts = map(with_plain_spaces, _texts(stored.strings[name]))
+        return [TableEntry(key, text, str(path)) for key, text in zip(stored.keys, texts, strict=True)]
 
 
-def returnn_alignments(file: h5py.File, path: Path) -> Iterator[tuple[str, NDArray[np.int32]]]:
+def returnn_alignments(path: Path) -> Iterator[tuple[str, NDArray[np.int32]]]:
     """A file of alignments alone has them as its inputs, and any other as its main target."""
-    if not _is_returnn(file):
-        raise InputError(f"{path} is not in RETURNN's layout; give such a file, or a Kaldi ark or scp")
-    stored = _ReturnnStreams(file, path)
-    stream = stored.inputs if _is_sparse(file["inputs"]) else stored.numbers.get(stored.main_target)
-    if stream is None or not _is_sparse(stream[0]):
-        raise InputError(f"{path} holds no alignments: neither its inputs nor its target are integers")
-    dataset, ends = stored.checked(stream)
-    for index, key in enumerate(stored.keys):
-        yield key, dataset[ends[index] : ends[index + 1]].astype(np.int32)
+    with read_hdf5(path, "alignment file") as file, reading(str(path)):
+        if not _is_returnn(file):
+            raise InputError(f"{path} is not in RETURNN's layout; give such a file, or a Kaldi ark or scp")
+        stored = _ReturnnStreams(file, path)
+        stream = stored.inputs if _is_sparse(file["inputs"]) else stored.numbers.get(stored.main_target)
+        if stream is None or not _is_sparse(stream[0]):
+            raise InputError(f"{path} holds no alignments: neither its inputs nor its target are integers")
+        dataset, ends = stored.checked(stream)
+        for index, key in enumerate(stored.keys):
+            yield key, dataset[ends[index] : ends[index + 1]].astype(np.int32)
 
 
 def _is_returnn(file: h5py.File) -> bool:
@@ -198,9 +196,3 @@ def _sizes(file: h5py.File) -> dict[str, Any]:
 def _texts(dataset: h5py.Dataset) -> list[str]:
     texts = (item.decode() if isinstance(item, bytes) else str(item) for item in dataset[()])
     return [text.partition("\0")[0] for text in texts]
-
-
-def _dataset_names(file: h5py.File) -> Iterator[str]:
-    names: list[str] = []
-    file.visit(names.append)
-    return (name for name in names if isinstance(file[name], h5py.Dataset))

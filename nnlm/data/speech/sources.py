@@ -15,7 +15,8 @@ from typing import IO, Any, Literal, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from nnlm.data.speech.hdf5_layouts import layout_matrices
+from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.speech.hdf5_layouts import open_layout
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.errors import InputError
 from nnlm.files import format_suffix, scratch_folder
@@ -161,7 +162,10 @@ def read_matrices(
                 with problems.noting(entry.key, entry.where):
                     yield entry.key, entry.where, read_entry(entry, read_matrix, allow_pipes, scratch)
         case SourceKind.FEATURE_HDF5:
-            yield from layout_matrices(Path(source.location), problems)
+            with open_layout(Path(source.location), with_targets=False) as layout:
+                for index, key in enumerate(layout.keys):
+                    with problems.noting(key, source.location):
+                        yield key, source.location, layout.read(index)[FEATURES]
         case _:
             stream = source.stream
             with nullcontext(stream) if stream else open_location(source.location, False, scratch) as file:

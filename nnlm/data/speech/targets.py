@@ -5,7 +5,6 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -16,7 +15,7 @@ from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.speech.hdf5_layouts import returnn_alignments
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
-from nnlm.data.text.units import UnitKind, UnitSettings
+from nnlm.data.text.units import UnitSettings
 from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import read_archive, read_entry, read_integers
@@ -31,8 +30,11 @@ from nnlm.formats.kaldi_tables import (
 from nnlm.formats.labels import common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import STDIN, display_name
-from nnlm.hdf5 import is_hdf5, read_hdf5, reading
+from nnlm.hdf5 import is_hdf5
+from nnlm.requests.base import as_path, as_paths
+from nnlm.requests.preparing import PrepareAudioRequest, PrepareKaldiRequest
 
+SpeechRequest: TypeAlias = PrepareAudioRequest | PrepareKaldiRequest
 KeyedIds: TypeAlias = tuple[str, str, NDArray[np.int32] | None]  # key, where, and ids unless they are bad
 
 _MOST_FOLDERS = 8
@@ -40,77 +42,39 @@ _MOST_FOLDERS = 8
 log = logging.getLogger("nnlm")
 
 
-@dataclass(frozen=True)
-class Targets:
-    """Files of one kind, or the names of folders. Without any, the inputs' own targets are taken."""
-
-    labels: Sequence[Path] = ()
-    transcripts: Sequence[Path] = ()
-    alignments: Sequence[Path] = ()
-    folder_labels: bool = False
-    regions: Sequence[Path] = ()
-    region_label: str | None = None  # in place of the regions' own
-    allow_unmarked: bool = False  # whether an utterance that they do not name holds nothing
-    units: UnitKind | None = None  # of transcripts; words by default
-    vocab: Path | None = None  # their symbols, if those are fixed
-    sentencepiece: Path | None = None
-    trained: TranscriptUnits | None = None  # a model's own, in place of those three
-    classes: int | None = None
-    subsampled: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.are_labels or self.alignments or self.regions:
-            self.refuse_transcript_options()
-
-    def refuse_transcript_options(self) -> None:
-        for name in "units", "vocab", "sentencepiece":
-            if value := getattr(self, name):
-                raise InputError(
-                    f"{option(name, value)} is for transcripts; give {option('transcripts')}, or leave it out"
-                )
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return self.labels or self.transcripts or self.alignments or self.regions
-
-    @property
-    def are_labels(self) -> bool:
-        return bool(self.labels) or self.folder_labels
-
-    @property
-    def is_given(self) -> bool:
-        return bool(self.paths) or self.folder_labels
-
-    def transcript_units(self) -> TranscriptUnits:
-        kind = "sentencepiece" if self.sentencepiece else self.units or "words"
-        settings = UnitSettings(type=kind, model=self.sentencepiece)
-        return self.trained or TranscriptUnits.chosen(settings, self.vocab)
-
-
 class TargetTable:
-    def __init__(self, targets: Targets, spool: IO[bytes], problems: Problems) -> None:
-        self._targets, self._spool, self._problems = targets, spool, problems
-        self._name = ", ".join(map(display_name, targets.paths)) or "the inputs' own targets"
-        self._lack = "it lies in no folder" if targets.folder_labels else "it has no transcript, as others do"
-        self._units = targets.transcript_units()
+    """The targets in the request's files or, if it names none, those that the inputs have themselves."""
+
+    def __init__(
+        self, request: SpeechRequest, trained: TranscriptUnits | None, spool: IO[bytes], problems: Problems
+    ) -> None:
+        """A model's `trained` units take the place of those that the request chooses."""
+        self._request, self._spool, self._problems = request, spool, problems
+        self._paths = as_paths(request.labels or request.transcripts or request.alignments)
+        self._name = ", ".join(map(display_name, self._paths)) or "the inputs' own targets"
+        by_folder = isinstance(request, PrepareAudioRequest) and request.folder_labels
+        self._are_labels = by_folder or bool(request.labels)
+        self._lack = "it lies in no folder" if by_folder else "it has no transcript, as others do"
+        kind = "sentencepiece" if request.sentencepiece else request.units or "words"
+        settings = UnitSettings(type=kind, model=as_path(request.sentencepiece))
+        self._units = trained or TranscriptUnits.chosen(settings, as_path(request.vocab))
         self._symbols = {symbol: index for index, symbol in enumerate(self._units.listed or ())}
         self._unlisted: Counter[str] = Counter()
         self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
         self._spelled: dict[str, list[str]] = {}  # the entries that name a file, by the keys it may have
 
-    def read(self, own: Sequence[TableEntry], allow_pipes: bool, scratch: Path) -> None:
+    def read(self, own: Sequence[TableEntry], scratch: Path) -> None:
         """`own` are the inputs' labels or transcripts, and count only if no files are given."""
-        targets = self._targets
-        if targets.alignments:
-            for file in (file for path in targets.alignments for file in find_table_files(path)):
-                self._store(read_alignments(file, self._problems, allow_pipes, scratch))
+        if self._request.alignments:
+            for file in (file for path in self._paths for file in find_table_files(path)):
+                self._store(read_alignments(file, self._problems, self._request.allow_pipes, scratch))
             return
-        read = read_labels if targets.labels else read_table
-        entries: Iterable[TableEntry] = (entry for file in plain_files(targets.paths) for entry in read(file))
-        if not targets.paths:
+        read = read_labels if self._are_labels else read_table
+        entries: Iterable[TableEntry] = (entry for file in plain_files(self._paths) for entry in read(file))
+        if not self._paths:
             # A repeated key is the input's fault, and its first use is kept.
             entries = {entry.key: entry for entry in reversed(own)}.values()
-        if targets.are_labels:
+        if self._are_labels:
             entries = list(entries)
             spellings = common_spellings(entry.value for entry in entries)
             entries = (entry._replace(value=spellings[entry.value]) for entry in entries)
@@ -135,12 +99,12 @@ class TargetTable:
                 raise BadUtterance(f"it may be {' or '.join(map(repr, sorted(spelled)[:2]))} of {self._name}")
             self._places[key] = self._places.pop(spelled.pop())
         if key not in self._places:
-            raise BadUtterance(f"it is not in {self._name}" if self._targets.paths else self._lack)
+            raise BadUtterance(f"it is not in {self._name}" if self._paths else self._lack)
         return self._places[key] is not None
 
     def check_length(self, key: str, frames: int) -> None:
-        place, step = self._places[key], self._targets.subsampled or 1
-        if self._targets.alignments and place and place[1] not in (frames, fewer := -(-frames // step)):
+        place, step = self._places[key], self._request.subsampled or 1
+        if self._request.alignments and place and place[1] not in (frames, fewer := -(-frames // step)):
             subsampled = f" ({fewer:,} subsampled)" if step > 1 else ""
             raise BadUtterance(f"{frames:,} frames{subsampled}, but its alignment has {place[1]:,}")
 
@@ -153,12 +117,12 @@ class TargetTable:
     def write(self, writer: CorpusWriter, keys: Sequence[str]) -> str:
         """Returns a few words for the summary. Unless listed, the vocabulary is what these keys use."""
         vocabulary, final_ids = None, None
-        if self._targets.classes:
-            vocabulary = list(map(str, range(self._targets.classes)))
+        if self._request.classes:
+            vocabulary = list(map(str, range(self._request.classes)))
         elif self._units.listed:
             vocabulary = list(self._units.listed)
             self._report_unlisted(sum(len(self._ids(key)) for key in keys))
-        elif not self._targets.alignments:
+        elif not self._request.alignments:
             used = np.zeros(len(self._symbols), bool)
             for key in keys:
                 used[self._ids(key)] = True
@@ -172,15 +136,15 @@ class TargetTable:
         )
         for ids in map(self._ids, keys):
             stream.append_buffered([ids if final_ids is None else final_ids[ids]])
-        kind = "labels" if self._targets.are_labels else "transcripts"
-        kind = "alignments" if self._targets.alignments else kind
+        kind = "labels" if self._are_labels else "transcripts"
+        kind = "alignments" if self._request.alignments else kind
         return f"{kind} of {len(vocabulary):,} symbols" if vocabulary else kind
 
     def _report_unlisted(self, total: int) -> None:
         if not (count := self._unlisted.total()):
             return
         commonest = ", ".join(f"{symbol} ({times:,})" for symbol, times in self._unlisted.most_common(5))
-        source = self._targets.vocab or self._targets.sentencepiece
+        source = self._request.vocab or self._request.sentencepiece
         if 2 * count > total:
             listed = "none" if count >= total else f"only {1 - count / total:.0%}"
             raise InputError(
@@ -205,15 +169,15 @@ class TargetTable:
     def _check(self, ids: NDArray[np.int32], repeated: bool) -> None:
         if repeated:
             raise BadUtterance("the key is repeated")
-        if self._targets.are_labels and len(ids) != 1:
+        if self._are_labels and len(ids) != 1:
             raise BadUtterance(
                 f"{len(ids)} labels; write lines of 'key label', or prepare it with {option('transcripts')}"
             )
         if (lowest := ids.min(initial=0)) < -1:
             raise BadUtterance(f"class {lowest} is negative")
-        if self._targets.classes and (highest := ids.max(initial=0)) >= self._targets.classes:
+        if self._request.classes and (highest := ids.max(initial=0)) >= self._request.classes:
             raise BadUtterance(
-                f"class {highest} is beyond the {self._targets.classes} classes, which count from 0"
+                f"class {highest} is beyond the {self._request.classes} classes, which count from 0"
             )
 
     def _encoded(self, entries: Iterable[TableEntry]) -> Iterator[KeyedIds]:
@@ -227,7 +191,7 @@ class TargetTable:
         if not self._units.listed or symbol in self._symbols:
             return self._symbols.setdefault(symbol, len(self._symbols))
         if not self._units.unknown:
-            raise BadUtterance(f"{symbol!r} is not in {self._targets.vocab}, which has no <unk>")
+            raise BadUtterance(f"{symbol!r} is not in {self._request.vocab}, which has no <unk>")
         self._unlisted[symbol] += 1
         return self._symbols[self._units.unknown]
 
@@ -282,8 +246,7 @@ def match_keys(given: Iterable[str], keys: Collection[str], name: str) -> dict[s
 def read_alignments(path: Path, problems: Problems, allow_pipes: bool, scratch: Path) -> Iterator[KeyedIds]:
     kind, location = split_specifier(path)
     if is_hdf5(path):
-        with read_hdf5(path, "alignment file") as file, reading(str(path)):
-            yield from ((key, location, ids) for key, ids in returnn_alignments(file, path))
+        yield from ((key, location, ids) for key, ids in returnn_alignments(path))
     elif kind == "scp":
         for entry in read_script(location, allow_pipes):
             ids = None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.corpus.reader import Corpus, is_corpus
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import (
@@ -21,6 +23,7 @@ from nnlm.data.text.vocabulary import (
     refuse_character_list,
 )
 from nnlm.errors import InputError, option
+from nnlm.files import scratch_folder
 from nnlm.formats.text import (
     BREAK_ID,
     END_ID,
@@ -33,6 +36,8 @@ from nnlm.formats.text import (
 )
 from nnlm.outputs import check_hdf5_output, note_input
 from nnlm.report import Report
+from nnlm.requests.base import as_path, as_paths, takes
+from nnlm.requests.preparing import PrepareTextRequest
 
 SPOOL_BLOCK_BYTES = 1 << 20
 _FEW_INNER_STARTS = 20  # which may be HTML
@@ -57,6 +62,36 @@ class TextCorpusReport(Report):
             f"{self.vocabulary_size:,} symbols, "
             f"{self.oov:,} {kind} ({self.oov / (self.units or self.words):.2%}) replaced by {self.unknown}"
         )
+
+
+@takes(PrepareTextRequest)
+def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
+    """Build a corpus from text files, or from `sentences`, which may be any iterable of strings."""
+    pieces = request.trained_pieces
+    size = None if pieces else request.vocab_size
+    rule = VocabularyRule(size, request.min_count, as_path(request.vocab), request.unk)
+    units = UnitSettings(type=request.unit_name, size=pieces, model=as_path(request.sentencepiece))
+    inputs = as_paths(request.inputs) if request.sentences is None else [SentenceReader(request.sentences)]
+    return write_text_corpus(inputs, Path(request.output), rule, units=units)
+
+
+@contextmanager
+def open_data(
+    inputs: Sequence[Path | SentenceReader], units: Units | UnitSettings, rule: VocabularyRule | None = None
+) -> Iterator[Corpus]:
+    """Open a corpus, or prepare texts as a temporary one. A `rule` says that they are for training."""
+    if corpora := [each for each in inputs if isinstance(each, Path) and is_corpus(each)]:
+        if len(inputs) > 1:
+            raise InputError(
+                f"{corpora[0]} is a corpus, which can't be joined with other data; give it alone"
+            )
+        with Corpus(corpora[0]) as corpus:
+            yield corpus
+        return
+    with scratch_folder() as folder:
+        write_text_corpus(inputs, folder / "text.h5", rule or VocabularyRule(), {}, units, rule is not None)
+        with Corpus(folder / "text.h5") as corpus:
+            yield corpus
 
 
 def write_text_corpus(

@@ -10,6 +10,8 @@ from pydoc_data.topics import topics
 from nnlm.errors import InputError
 from nnlm.files import atomic_write
 from nnlm.report import Report
+from nnlm.requests.base import takes
+from nnlm.requests.preparing import InitRequest
 
 _PARAGRAPHS_A_PASSAGE = 5
 
@@ -38,7 +40,10 @@ def _paragraphs() -> list[list[str]]:
     return paragraphs
 
 
-def write_starter(folder: Path) -> StarterReport:
+@takes(InitRequest)
+def init(request: InitRequest) -> StarterReport:
+    """Write a config and a small real corpus into the folder. The report's `config` is ready to train."""
+    folder = Path(request.folder)
     texts = {"config.yaml": resources.files(__package__).joinpath("starter.yaml").read_text("utf-8")}
     for index, sentences in enumerate(_paragraphs()):
         name = {4: "valid.txt", 9: "test.txt"}.get(index // _PARAGRAPHS_A_PASSAGE % 10, "train.txt")
