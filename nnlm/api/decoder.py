@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,9 +19,8 @@ from nnlm.api.searching import (
     hypotheses_path,
     read_references,
     refuse_shared_places,
+    run_search,
     same_place,
-    search_report,
-    tune_and_search,
 )
 from nnlm.backend.device import HostArray
 from nnlm.data.speech.score_files import read_tokens
@@ -191,10 +190,7 @@ def decode(request: DecodeRequest) -> SearchReport:
             )
 
         tuning = search([Path(request.tune)], tuning_references, None, Writers()) if request.tune else None
-        found = tune_and_search(
-            search(data, references, request.segments, writers), tuning, given_weights(request)
-        )
-        return search_report(*found, ngram_weight=ngram_share)
+        return run_search(search(data, references, request.segments, writers), tuning, request, ngram_share)
 
 
 def _read(
@@ -236,7 +232,7 @@ class Decoder:
         self._settings, _ = _settings(self.alphabet, request)
 
     @property
-    def weights(self) -> dict[str, float | list[float]]:
+    def weights(self) -> dict[str, Any]:
         """The keyword arguments that would repeat them."""
         return as_keywords(self._settings.weights)
 
@@ -272,7 +268,7 @@ class Decoder:
         return self.alphabet.timed_words(utterance.scores, best.symbols, frame_seconds)
 
     @method_takes(TuneRequest)
-    def tune(self, request: TuneRequest) -> dict[str, float | list[float]]:
+    def tune(self, request: TuneRequest) -> dict[str, Any]:
         """Take the weights that suit these utterances, and return them. Their keys tell their recordings."""
         from nnlm.search.tuning import tune
 

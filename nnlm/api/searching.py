@@ -2,12 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import fields
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
@@ -28,8 +26,8 @@ from nnlm.search.lattice.expansion import Limits
 from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
 from nnlm.search.nbest import ListSearch, check_first_pass
 from nnlm.search.spool import open_spool
-from nnlm.search.tally import References, Search, SearchReport, SetReport, Tally
-from nnlm.search.terms import CACHE, FIRST_PASS, LM, OOVS, WORDS, Language, Weights, also_term
+from nnlm.search.tally import References, Search, SearchReport, Tally
+from nnlm.search.terms import ALSO, CACHE, LM, Language, Weights
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
@@ -42,65 +40,43 @@ def build_language(
     options: TermOptions, models: Iterable[LanguageModel], subtracted: LanguageModel | None = None
 ) -> Language:
     """The terms that a request asks for. `models` are the main one, and then those of `also`."""
-    named = {also_term(number) if number else LM: model for number, model in enumerate(models)}
+    named = {f"{ALSO}_{number}" if number else LM: model for number, model in enumerate(models)}
     extras = {CACHE: RecordingCache(named[LM])} if options.context else {}
     return Language(named, extras, subtracted)
 
 
 def given_weights(options: TermOptions) -> Weights:
-    """Each field that has the name of a term fixes that term's weight."""
-    named = {name: getattr(options, name, None) for name in (LM, FIRST_PASS, WORDS, OOVS, CACHE)}
-    also = {also_term(number): weight for number, weight in enumerate(options.also_weight, 1)}
-    return {name: float(weight) for name, weight in (named | also).items() if weight is not None}
+    """A field that has a term's name fixes that term's weight."""
+    named = {name: value for name, value in vars(options).items() if name.endswith(("_weight", "_penalty"))}
+    named |= {f"{ALSO}_{number}": weight for number, weight in enumerate(named.pop(ALSO), 1)}
+    return {name: float(value) for name, value in named.items() if value is not None}
 
 
-def as_keywords(weights: Weights) -> dict[str, float | list[float]]:
+def as_keywords(weights: Weights) -> dict[str, Any]:
     """The options that fix these weights."""
-    also = [weights[also_term(n)] for n in range(1, len(weights)) if also_term(n) in weights]
-    keywords: dict[str, float | list[float]] = {
-        name: weights[name] for name in (LM, FIRST_PASS, WORDS, OOVS, CACHE) if name in weights
-    }
-    return keywords | ({"also_weight": also} if also else {})
+    also = [weight for name, weight in weights.items() if name.startswith(ALSO)]
+    named = {name: weight for name, weight in weights.items() if not name.startswith(ALSO)}
+    return named | {ALSO: also} if also else named
 
 
-def tune_and_search(
-    search: Search, tuning: Search | None, given: Weights, note: Callable[[str], object] = str
-) -> tuple[Tally, Weights, SetReport | None]:
-    """`note` gets the recognizer's own choice for each utterance."""
-    weights, tuning_report = search.untuned(given), None
+def run_search(
+    search: Search, tuning: Search | None, options: TermOptions, ngram_weight: float | None
+) -> SearchReport:
+    """Tune on one set if there is one, and search the other."""
+    weights, tuning_report = search.untuned(given_weights(options)), None
     if tuning:
         from nnlm.search.tuning import tune  # SciPy is slow to import
 
-        weights, tuning_report = tune(tuning, given)
+        weights, tuning_report = tune(tuning, given_weights(options))
     tally = Tally(search)
     for found in search.outcomes(weights, tuning=False):
         tally.add(found)
-        note(found.before)
-    return tally, weights, tuning_report
-
-
-def search_report(
-    tally: Tally,
-    weights: Weights,
-    tuning: SetReport | None,
-    ngram_weight: float | None = None,
-    acoustic_scale: float | None = None,
-) -> SearchReport:
     figures, keywords = tally.report(), as_keywords(weights)
     tally.warn_of_unused_references()
+    if figures.acoustic_scale is not None:
+        keywords = {"acoustic_scale": figures.acoustic_scale} | keywords
     return SearchReport(
-        **{field.name: getattr(figures, field.name) for field in fields(figures)},
-        lm_weight=weights[LM],
-        lm_cost_weight=weights.get(FIRST_PASS, 0.0),
-        word_penalty=weights[WORDS],
-        oov_penalty=weights[OOVS],
-        also_weights=[weight for name, weight in weights.items() if name not in keywords],
-        cache_weight=weights.get(CACHE),
-        ngram_weight=ngram_weight,
-        acoustic_scale=acoustic_scale,
-        tune=tuning,
-        weights=keywords if acoustic_scale is None else {"acoustic_scale": acoustic_scale} | keywords,
-        best=tally.best,
+        **figures, ngram_weight=ngram_weight, tune=tuning_report, weights=keywords, best=tally.best
     )
 
 
@@ -150,27 +126,19 @@ def rescore(model: "Model", request: RescoreRequest) -> SearchReport:
         note_input(each.path)
         each.language_model(request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
-    oovs = {each.path: OovCounter(each.graph.schema[TOKENS]) for each in models}
-
-    def count_oovs(text: str) -> None:
-        for counter in oovs.values():
-            counter.add_words(rules.spoken(split_words(text)))
-
-    with (
-        ExitStack() as stack
-    ):  # outputs are opened first, so that a name that cannot be written costs no work
+    with ExitStack() as stack:  # an output that cannot be written should cost no work
         file = stack.enter_context(open_output(output)) if output else None
-        run = partial(tune_and_search, given=given_weights(request), note=count_oovs)
         if are_lattices:
-            search, tuning, reader = _lattice_searches(models, request, rules, stack)
-            report = search_report(*run(search, tuning), acoustic_scale=reader.acoustic_scale)
+            report = _rescore_lattices(models, request, rules, stack)
         else:
-            search, tuning, ngram = _list_searches(models, request, rules)
-            report = search_report(*run(search, tuning), ngram_weight=ngram.weight if ngram else None)
+            report = _rescore_lists(models, request, rules)
         if file:
             file.write(report.best_lines())
-    for name, counter in oovs.items():
-        counter.report(f"for {name}, {path}" if len(oovs) > 1 else str(path))
+    for each in models:
+        oovs = OovCounter(each.graph.schema[TOKENS])
+        for text in report.best.values():
+            oovs.add_words(rules.spoken(split_words(text)))
+        oovs.report(f"for {each.path}, {path}" if request.also else str(path))
     return report
 
 
@@ -190,9 +158,7 @@ def _no_references(path: Name) -> InputError:
     )
 
 
-def _list_searches(
-    models: list["Model"], request: RescoreRequest, rules: ErrorRules
-) -> tuple[Search, Search | None, Ngram | None]:
+def _rescore_lists(models: list["Model"], request: RescoreRequest, rules: ErrorRules) -> SearchReport:
     lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
     _refuse_options(
         request, _FOR_LATTICES, f"for lattices, and {lists.path} holds n-best lists; leave it out"
@@ -211,12 +177,14 @@ def _list_searches(
         references = References(nbest.references, nbest.reference_file, rules) if nbest.references else None
         return ListSearch(nbest, references, language, rules)
 
-    return search(lists), search(tuning) if tuning else None, ngram
+    return run_search(
+        search(lists), search(tuning) if tuning else None, request, ngram.weight if ngram else None
+    )
 
 
-def _lattice_searches(
+def _rescore_lattices(
     models: list["Model"], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
-) -> tuple[Search, Search | None, LatticeReader]:
+) -> SearchReport:
     reason = (
         f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
     )
@@ -241,4 +209,4 @@ def _lattice_searches(
     tuning = search(request.tune, request.tune_ref) if request.tune else None
     if tuning and not tuning.references:
         raise _no_references(tuning.name)
-    return search(request.lists, request.ref, request.write_lattices), tuning, reader
+    return run_search(search(request.lists, request.ref, request.write_lattices), tuning, request, None)

@@ -63,7 +63,7 @@ class ListSearch(Search):
         models_weight = first.lm_weight / 2 or END_TO_END_LM_WEIGHT
         weights = language.untuned({WORDS: first.word_penalty} | given, models_weight, SPELLING_COST)
         kept = max(round(first.lm_weight - language.models_weight(weights), 12), first.lm_weight / 2)
-        return weights | {FIRST_PASS: given.get(FIRST_PASS, kept)}
+        return {LM: weights[LM], FIRST_PASS: given.get(FIRST_PASS, kept)} | weights
 
     def facts(self) -> dict[str, Any]:
         return {"recordings": self._nbest.recordings and len(self._nbest.recordings)}

@@ -14,7 +14,7 @@ from nnlm.errors import InputError, option
 from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.report import Report
-from nnlm.search.terms import Costs, Weights
+from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, Costs, Weights
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +85,7 @@ class SetReport(Report):
     recordings: int | None = None  # in context
     bounded: int | None = None  # lattices that reached the bound on the work
     empty: int | None = None  # lattices without a path
+    acoustic_scale: float | None = None  # of lattices
     error_unit: str = "word"
     words: int | None = None
     errors_before: int | None = None
@@ -115,21 +116,17 @@ class SetReport(Report):
 class SearchReport(SetReport):
     """What `rescore` and `decode` found, and with which weights."""
 
-    lm_weight: float
-    lm_cost_weight: float
-    word_penalty: float
-    oov_penalty: float
-    also_weights: list[float]
-    cache_weight: float | None
-    ngram_weight: float | None = None
-    acoustic_scale: float | None = None
+    ngram_weight: float | None  # the n-gram's share, where it is mixed with a network
     tune: SetReport | None
-    # These two are not in the dictionary.
-    weights: dict[str, Any] = field(repr=False)  # the keywords that repeat the search without tuning
+    weights: dict[str, Any]  # the keywords that repeat the search without tuning
     best: dict[str, str] = field(repr=False)  # each utterance's words
 
     def plain(self) -> dict[str, Any]:
-        return {name: value for name, value in super().plain().items() if name not in ("weights", "best")}
+        """Each weight has a key of its own, and the words are left out."""
+        plain = super().plain() | {FIRST_PASS: 0.0, CACHE: None} | self.weights
+        plain["also_weights"] = plain.pop(ALSO, [])
+        del plain["weights"], plain["best"]
+        return plain
 
     def best_lines(self) -> bytes:
         """Lines of `key words`, sorted by key."""

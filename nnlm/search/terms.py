@@ -19,6 +19,7 @@ from nnlm.lm.base import LanguageModel, Tree
 ACOUSTIC = "ac_cost"  # the recognizer's own cost, whose weight is always 1
 FIRST_PASS = "lm_cost_weight"  # the cost that the recognizer's own language model gave
 LM, WORDS, OOVS, CACHE = "lm_weight", "word_penalty", "oov_penalty", "cache_weight"
+ALSO = "also_weight"  # the terms of further models are also_weight_1, also_weight_2 and so on
 
 END_TO_END_LM_WEIGHT = 0.3  # suits a recognizer whose cost is a sum of log-posteriors
 # `<unk>` stands for all unknown words, so one of them costs this much more.
@@ -31,11 +32,6 @@ _RECORDINGS_AT_ONCE = 64
 Weights: TypeAlias = dict[str, float]
 Costs: TypeAlias = dict[str, HostArray]  # by term, an entry for each hypothesis or word
 Context: TypeAlias = tuple[Any, ...]  # each model's state
-
-
-def also_term(number: int) -> str:
-    """The term of a further model. They count from 1."""
-    return f"also_weight_{number}"
 
 
 def total_cost(costs: Costs, weights: Weights) -> HostArray:

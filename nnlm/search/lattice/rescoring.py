@@ -26,6 +26,7 @@ from nnlm.search.tally import Outcome, References, Search
 from nnlm.search.terms import (
     ACOUSTIC,
     FIRST_PASS,
+    LM,
     OOVS,
     SPELLING_COST,
     WORDS,
@@ -125,11 +126,15 @@ class LatticeSearch(Search):
         """The first pass's model makes as much room as the new ones take: as an n-gram, or as graph cost."""
         weights = self._language.untuned(given, _MODELS_WEIGHT, SPELLING_COST)
         rest = max(0.0, round(1 - self._language.models_weight(weights), 12))
-        return weights | {FIRST_PASS: given.get(FIRST_PASS, 1.0 if self._language.subtracted else rest)}
+        kept = 1.0 if self._language.subtracted else rest
+        return {LM: weights[LM], FIRST_PASS: given.get(FIRST_PASS, kept)} | weights
 
     def facts(self) -> dict[str, Any]:
         counts = {"bounded": len(self._bounded), "empty": len(self._empty)}
-        return counts | {"recordings": len(self._recordings) or None}
+        return counts | {
+            "recordings": len(self._recordings) or None,
+            "acoustic_scale": self._reader.acoustic_scale,
+        }
 
     def outcomes(self, weights: Weights, tuning: bool) -> Iterator[Outcome]:
         is_first = not self._spool.offsets
