@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from nnlm.backend.cpu.device import available_cores
 from nnlm.config.load import load_config
-from nnlm.training.curves import read_metrics
+from nnlm.metrics.curves import read_metrics
 
 
 def draw(curves, output):

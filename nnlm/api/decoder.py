@@ -147,7 +147,7 @@ def decode(request: DecodeRequest) -> SearchReport:
     refuse_shared_places(output, ctm, *([nbest, *(nbest / name for name in NBEST_FILES)] if nbest else ()))
     if ctm:
         check_suffix(ctm, "CTM", ".ctm", ".txt")
-    rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+    rules = ErrorRules(request)
     references, tuning_references = (read_references(each, rules) for each in (request.ref, request.tune_ref))
 
     with (
@@ -274,7 +274,7 @@ class Decoder:
 
         name, weights = "the scores", self._settings.weights
         held = {term: weight for term, weight in weights.items() if term.startswith(tuple(request.hold))}
-        rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+        rules = ErrorRules(request)
         references = References(request.references, "the references", rules)
         recordings = partial(find_recordings, path=Path(name)) if self._request.context else None
         with open_spool() as spool:

@@ -19,11 +19,10 @@ from nnlm.data.speech.frontend import Filterbank
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.detection.events import Event, EventFinder, EventRules, FrameBlock
-from nnlm.detection.references import ClipTruth, GroundTruth, RegionTruth
 from nnlm.detection.report import DetectionInterrupted, DetectionReport
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.detection.stream import AudioInput, DetectorOutput, DetectorStream, Samples
-from nnlm.errors import InputError, option, suggest
+from nnlm.errors import InputError, option
 from nnlm.formats.ctm import event_line, events_format, events_header
 from nnlm.formats.labels import Segment
 from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
@@ -36,7 +35,6 @@ from nnlm.requests.inference import (
     DetectRequest,
     EvaluateDetectorRequest,
     EventOptions,
-    TruthOptions,
 )
 from nnlm.requests.shared import SpeechOptions
 from nnlm.runtime.stream import LiveStream
@@ -56,18 +54,12 @@ class Detector:
     def __init__(self, request: DetectorRequest) -> None:
         if not isinstance(model := request.model, Model):
             raise InputError(f"the model is a {type(model).__name__}; give nnlm.load(PATH)")
-        self._model, self._background = model, as_one_word(str(request.background))
-        self._output = DetectorOutput(model.graph, model.path, self._background, request.frame_shift)
+        self._model, graph = model, model.graph
+        self._output = DetectorOutput(graph, model.path, request)
         self.labels = list(self._output.labels)  # what it detects: the model's labels without the background
-        self.frame_seconds = self._output.shift * model.graph.framing.subsample
-        self._rules = EventRules(
-            self._output.labels,
-            _thresholds(request, self.labels),
-            request.hysteresis,
-            request.min_duration,
-            request.min_gap,
-            self.frame_seconds,
-        )
+        self.frame_seconds = self._output.shift * graph.framing.subsample
+        self._rules = EventRules(request, self._output.labels, self.frame_seconds)
+        self._can_stream = graph.latency is not None and not graph.needs.initial and not graph.taught
 
     def stream(self, sample_rate: int) -> DetectorStream:
         """Start a recording whose samples arrive a block at a time."""
@@ -90,21 +82,8 @@ class Detector:
     @method_takes(EvaluateDetectorRequest)
     def evaluate(self, request: EvaluateDetectorRequest) -> DetectionReport:
         """Return the report of `nnlm detect --json`, without the events themselves."""
-        scoring = self._scoring(request)
+        scoring = Scoring(self._rules, request)
         return report_on(self._blocks_of_files(request.data, request, request.threads, scoring), scoring)
-
-    def _scoring(self, options: TruthOptions) -> Scoring | None:
-        rules, background, lenient = self._rules, self._background, options.allow_unmarked
-        truth: GroundTruth
-        if options.references:
-            truth = RegionTruth(
-                as_paths(options.references), rules, background, options.region_label, lenient
-            )
-        elif options.labels:
-            truth = ClipTruth(as_paths(options.labels), rules.labels, background, lenient)
-        else:
-            return None
-        return Scoring(rules, truth, options.collar, float(options.false_alarm_limit))
 
     @cached_property
     def _filterbank(self) -> Filterbank:
@@ -114,11 +93,6 @@ class Detector:
                 "so it cannot take samples; give it features"
             )
         return Filterbank(self._output.frontend)
-
-    @property
-    def _can_stream(self) -> bool:
-        graph = self._model.graph
-        return graph.latency is not None and not graph.needs.initial and not graph.taught
 
     def _stream(self, sample_rate: int, key: str) -> DetectorStream:
         audio = AudioInput(self._filterbank, sample_rate, key)
@@ -192,7 +166,7 @@ def detect(model: Model, request: DetectRequest) -> DetectionReport:
         [*paths, *as_paths(request.references), *as_paths(request.labels), as_path(request.segments)]
     )
     note_input(model.path)
-    scoring = detector._scoring(request)
+    scoring = Scoring(detector._rules, request) if request.references or request.labels else None
     if not request.sample_rate:
         return _deliver(detector._blocks_of_files(request.data, request, None, scoring), scoring, request)
     (path,) = paths
@@ -213,9 +187,8 @@ def _deliver(
     """Write each event as soon as it is certain or, without an output, list them all in the report."""
     if request.output is None:
         listed: list[tuple[str, Event]] = []
-        return replace(
-            report_on(blocks, scoring, lambda key, event: listed.append((key, event))), detections=listed
-        )
+        report = report_on(blocks, scoring, lambda key, event: listed.append((key, event)))
+        return replace(report, detections=listed)
     form = events_format(Path(request.output), request.format)
     with open_output(Path(request.output), request.allow_pipes) as file:
 
@@ -225,17 +198,6 @@ def _deliver(
 
         file.write(events_header(form).encode())
         return report_on(blocks, scoring, write)
-
-
-def _thresholds(options: EventOptions, labels: list[str]) -> list[float]:
-    common, by_label = options.thresholds()
-    own = {as_one_word(label): value for label, value in by_label.items()}
-    for label in own:
-        if label not in labels:
-            raise InputError(
-                f"a threshold is given for '{label}', which the model lacks; {suggest(label, labels):.200}"
-            )
-    return [own.get(label, common) for label in labels]
 
 
 def _may_be_raw(data: Data) -> bool:

@@ -67,10 +67,10 @@ from nnlm.training.gradient import Gradient, loss_and_gradient
 
 if TYPE_CHECKING:  # it brings in every reader of data, which scoring does not need
     from nnlm.api.opening import Data
-    from nnlm.api.training import TrainingReport
     from nnlm.detection.report import DetectionReport
     from nnlm.lm.dynamic import DynamicEvaluator
     from nnlm.search.tally import SearchReport
+    from nnlm.training.run import TrainingReport
 
 log = logging.getLogger(__name__)
 
@@ -209,7 +209,7 @@ class Model:
     @in_turn
     def evaluate(self, request: EvaluateRequest) -> EvaluationReport:
         """Measure the model as `nnlm eval` does: on the data or, without any, on the run's validation set."""
-        graph, rules = self.graph, ErrorRules(request.error_unit, request.ignore, request.fold_case)
+        graph, rules = self.graph, ErrorRules(request)
         if not rules.is_plain and not graph.needs.transcripts:
             raise InputError(
                 f"{option('error_unit')}, {option('ignore')} and {option('fold_case')} are for transcripts, "

@@ -125,7 +125,7 @@ def rescore(model: "Model", request: RescoreRequest) -> SearchReport:
     for each in models:
         note_input(each.path)
         each.language_model(request.normalized)  # refuse any other model before a long load
-    rules = ErrorRules(request.error_unit, request.ignore, request.fold_case)
+    rules = ErrorRules(request)
     with ExitStack() as stack:  # an output that cannot be written should cost no work
         file = stack.enter_context(open_output(output)) if output else None
         if are_lattices:

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, final
 
 from nnlm.backend.device import HostArray
+from nnlm.errors import InputError, suggest
+from nnlm.formats.text import as_one_word
+from nnlm.requests.inference import EventOptions
 
 _LOWEST_RELEASE = 0.01  # or under a low threshold no event would ever end
 _ROUNDING = 1e-6
@@ -35,27 +38,35 @@ class FrameBlock(NamedTuple):
     last: bool
 
 
-class EventRules(NamedTuple):
-    labels: Sequence[str]
-    thresholds: Sequence[float]  # one a label
-    hysteresis: float
-    min_duration: float
-    min_gap: float
-    frame_seconds: float
+@final
+class EventRules:
+    """These are the options as they apply to one model's labels and frames."""
 
-    def frames(self, seconds: float) -> int:
-        """The fewest that last so long, and at least one."""
+    def __init__(self, options: EventOptions, labels: Sequence[str], frame_seconds: float) -> None:
+        self.options, self.labels, self.frame_seconds = options, labels, frame_seconds
+        self.background = as_one_word(str(options.background))
+        self.shortest, self.gap = self._frames(options.min_duration), self._frames(options.min_gap)
+        common, by_label = options.thresholds()
+        own = {as_one_word(label): value for label, value in by_label.items()}
+        for label in own:
+            if label not in labels:
+                hint = suggest(label, labels)
+                raise InputError(f"a threshold is given for '{label}', which the model lacks; {hint:.200}")
+        self.thresholds = [own.get(label, common) for label in labels]
+
+    def _frames(self, seconds: float) -> int:
+        """Return the fewest frames that last so long, and at least one."""
         return max(1, math.ceil(seconds / self.frame_seconds - _ROUNDING))
 
 
 @final
 class Tracker:
-    """Follows one label's probability. An event is open from its first frame until a whole gap has passed."""
+    """It follows one label's probability. An event is open from its first frame until a gap has passed."""
 
     def __init__(self, threshold: float, rules: EventRules) -> None:
         self._threshold = threshold
-        self._release = min(threshold, max(threshold - rules.hysteresis, _LOWEST_RELEASE))
-        self._shortest, self._gap = rules.frames(rules.min_duration), rules.frames(rules.min_gap)
+        self._release = min(threshold, max(threshold - rules.options.hysteresis, _LOWEST_RELEASE))
+        self._shortest, self._gap = rules.shortest, rules.gap
         self._first, self._stop, self._peak = -1, -1, 0.0  # of the open event; -1 without one
 
     def is_idle_below(self, highest: float) -> bool:
@@ -63,7 +74,7 @@ class Tracker:
         return self._first < 0 and highest < self._threshold
 
     def feed(self, probabilities: Iterable[float], start: int) -> list[FrameEvent]:
-        """The events that the frames from `start` on make certain."""
+        """Return the events that the frames from `start` on make certain."""
         first, stop, peak, certain = self._first, self._stop, self._peak, []
         threshold, release, gap = self._threshold, self._release, self._gap
         for frame, probability in enumerate(probabilities, start):
@@ -80,7 +91,7 @@ class Tracker:
         return certain
 
     def ongoing(self) -> list[FrameEvent]:
-        """The open event, if it would count were the audio to end here."""
+        """Return the open event, if it would count were the audio to end here."""
         return [] if self._first < 0 else self._if_long_enough(self._first, self._stop, self._peak)
 
     def _if_long_enough(self, first: int, stop: int, peak: float) -> list[FrameEvent]:
@@ -89,7 +100,7 @@ class Tracker:
 
 @final
 class EventFinder:
-    """For one recording. Events come in the order of their ends, however the frames are cut into blocks."""
+    """It finds one recording's events, in the order of their ends, however the frames are cut into blocks."""
 
     def __init__(self, rules: EventRules, key: str) -> None:
         self._rules, self._key, self._frames = rules, key, 0
@@ -105,7 +116,7 @@ class EventFinder:
         return FrameBlock(self._key, probabilities, events, seconds, last)
 
     def ongoing(self, seconds: float) -> list[Event]:
-        """Those still open after `seconds` of audio, past which a subsampling model's frame may reach."""
+        """Return the events still open after `seconds` of audio, past which a subsampled frame may reach."""
         events = self._events(tracker.ongoing() for tracker in self._trackers)
         return [event._replace(end=min(event.end, round(seconds, 6))) for event in events]
 

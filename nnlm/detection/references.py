@@ -5,7 +5,6 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import ClassVar, final
 
 from nnlm.data.speech.annotations import Annotations, Marks
@@ -15,6 +14,8 @@ from nnlm.errors import InputError, option, suggest
 from nnlm.formats.labels import NO_LABEL, Region, Segment, common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import as_one_word, display_name
+from nnlm.requests.base import as_paths
+from nnlm.requests.inference import TruthOptions
 
 log = logging.getLogger(__name__)
 
@@ -40,54 +41,40 @@ class GroundTruth(ABC):
     def of(self, key: str) -> Marks:
         return self._marks.get(key, _NOTHING)
 
-    def _refuse_unmarked(self, unmarked: Sequence[str], total: int, hint: str = "") -> None:
+    def _check_keys(self, unmarked: list[str], unused: Collection[str], total: int, hint: str = "") -> None:
+        """Refuse recordings that have no answer, and warn of answers that have no recording."""
         if unmarked and not self._allow_unmarked:
             raise InputError(
                 f"{self._name} does not name {len(unmarked):,} of the {total:,} recordings, such as "
                 f"{unmarked[0]!r:.80}{hint}; if there is nothing to detect in those, "
                 f"give {option('allow_unmarked', True)}"
             )
-
-    def _warn_of_unused(self, unused: Collection[str]) -> None:
         if unused:
-            log.warning(
-                "%s: %d of its keys, such as %.80r, are not in the audio, and do not count",
-                self._name,
-                len(unused),
-                min(unused),
-            )
+            keys = f"{len(unused)} of its keys, such as {min(unused)!r:.80}"
+            log.warning("%s: %s, are not in the audio, and do not count", self._name, keys)
 
 
 @final
 class RegionTruth(GroundTruth):
-    """With `one_label`, all regions have that, and are joined as the rules would join such events."""
+    """With `region_label`, all regions have that, and are joined as the rules would join such events."""
 
     timed = True
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        rules: EventRules,
-        background: str,
-        one_label: str | None,
-        allow_unmarked: bool,
-    ) -> None:
-        labels = rules.labels
+    def __init__(self, options: TruthOptions, rules: EventRules) -> None:
+        paths, labels, one_label = as_paths(options.references), rules.labels, options.region_label
         if one_label is not None and (one_label := as_one_word(one_label)) not in labels:
             raise InputError(
                 f"{option('region_label', one_label)}: the model lacks it; {suggest(one_label, labels):.200}"
             )
-        self._annotations = Annotations(paths, one_label, rules.min_gap, labels, background)
+        self._annotations = Annotations(paths, one_label, rules.options.min_gap, labels, rules.background)
         for region in self._annotations.marked():
             _check_label(region, labels, f"to count every region as one label, give {option('region_label')}")
-        super().__init__(self._annotations.name, allow_unmarked)
+        super().__init__(self._annotations.name, options.allow_unmarked)
 
     def match(self, segments: Sequence[Segment]) -> None:
         unused = self._annotations.match({name for each in segments for name in each[:2] if name})
-        self._refuse_unmarked(
-            [each.key for each in segments if not self._annotations.has(each)], len(segments)
-        )
-        self._warn_of_unused(unused)
+        unmarked = [each.key for each in segments if not self._annotations.has(each)]
+        self._check_keys(unmarked, unused, len(segments))
 
     def set_length(self, segment: Segment, seconds: float) -> None:
         try:
@@ -105,14 +92,13 @@ class RegionTruth(GroundTruth):
 
 @final
 class ClipTruth(GroundTruth):
-    """`key label` lines. The label is somewhere in the clip."""
+    """It reads `key label` lines. The label is somewhere in the clip."""
 
     timed = False
 
-    def __init__(
-        self, paths: Sequence[Path], labels: Sequence[str], background: str, allow_unmarked: bool
-    ) -> None:
-        super().__init__(", ".join(map(display_name, paths)), allow_unmarked)
+    def __init__(self, options: TruthOptions, rules: EventRules) -> None:
+        paths, labels, background = as_paths(options.labels), rules.labels, rules.background
+        super().__init__(", ".join(map(display_name, paths)), options.allow_unmarked)
         self._given: dict[str, Marks] = {}
         entries = [entry for file in plain_files(paths) for entry in read_labels(file)]
         spellings = common_spellings((as_one_word(entry.value) for entry in entries), {*labels, background})
@@ -135,8 +121,8 @@ class ClipTruth(GroundTruth):
             self._marks[key] = self._given[spelling]
         if unused := self._given.keys() - matches.keys():
             unmarked = [each.key for each in segments if each.key not in self._marks]
-            self._refuse_unmarked(unmarked, len(segments), f", and its key {min(unused)!r:.80} has no audio")
-            self._warn_of_unused(unused)
+            hint = f", and its key {min(unused)!r:.80} has no audio"
+            self._check_keys(unmarked, unused, len(segments), hint)
 
 
 def _check_label(region: Region, labels: Sequence[str], fix: str) -> None:

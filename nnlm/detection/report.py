@@ -103,11 +103,7 @@ class DetectionReport(Report):
     detections: list[tuple[str, Event]] | None  # with their recordings' keys; None if a file took them
 
     def plain(self) -> dict[str, Any]:
-        plain: dict[str, Any] = {
-            "recordings": self.recordings,
-            "seconds": self.seconds,
-            "events": self.events,
-        }
+        plain: dict[str, Any] = {name: getattr(self, name) for name in ("recordings", "seconds", "events")}
         if self.scores:
             plain |= asdict(self.scores)
             del plain["lowest_provable_rate"]

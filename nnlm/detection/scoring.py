@@ -5,6 +5,7 @@ Nothing here grows with the length of the audio.
 
 import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from itertools import accumulate
@@ -15,8 +16,10 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.speech.annotations import Marks
 from nnlm.detection.events import Event, EventRules, FrameBlock, FrameEvent, Tracker
-from nnlm.detection.references import GroundTruth
+from nnlm.detection.references import ClipTruth, RegionTruth
 from nnlm.detection.report import CurvePoint, DetectionReport, DetectionScores, ErrorRates, LabelRates
+from nnlm.metrics.reports import ratio
+from nnlm.requests.inference import TruthOptions
 
 _BINS, _WIDEST_LOGIT = 1 << 14, 24.0
 _ROUNDING = 1e-6
@@ -32,19 +35,15 @@ CURVE = (
 )
 
 
-def _share(part: float, whole: float, scale: float = 1.0) -> float | None:
-    return scale * part / whole if whole else None
-
-
 def _hourly_bound(count: int, seconds: float, quantile: float) -> float | None:
-    """An end of the exact interval of a Poisson rate. The upper one takes the count plus one."""
+    """Return an end of the exact interval of a Poisson rate. The upper one takes the count plus one."""
     from scipy.special import gammaincinv  # a live detector need not load SciPy
 
-    return _share(float(gammaincinv(count, quantile)) if count else 0.0, seconds, 3600)
+    return ratio(3600 * float(gammaincinv(count, quantile)) if count else 0.0, seconds)
 
 
 def _lowest_percentage(count: int, trials: int) -> float:
-    """The lower end of Clopper and Pearson's 95% interval."""
+    """Return the lower end of Clopper and Pearson's 95% interval."""
     from scipy.special import betaincinv
 
     return 100 * float(betaincinv(count, trials - count + 1, _TAIL)) if count else 0.0
@@ -71,17 +70,17 @@ class Counts:
         return ErrorRates(
             references=references,
             misses=misses,
-            miss_rate=_share(misses, references, 100),
+            miss_rate=ratio(100 * misses, references),
             miss_rate_low=_lowest_percentage(misses, references) if references else None,
             miss_rate_high=100 - _lowest_percentage(self.hits, references) if references else None,
             false_alarms=self.in_background + self.in_references,
             false_alarms_in_references=self.in_references,
-            false_alarms_per_hour=_share(self.in_background, background_seconds, 3600),
+            false_alarms_per_hour=ratio(3600 * self.in_background, background_seconds),
             false_alarms_per_hour_low=_hourly_bound(self.in_background, background_seconds, _TAIL),
             false_alarms_per_hour_high=_hourly_bound(self.in_background + 1, background_seconds, 1 - _TAIL),
-            frame_precision=_share(correct, self.detected_frames),
-            frame_recall=_share(correct, self.reference_frames),
-            frame_f1=_share(2 * correct, self.detected_frames + self.reference_frames),
+            frame_precision=ratio(correct, self.detected_frames),
+            frame_recall=ratio(correct, self.reference_frames),
+            frame_f1=ratio(2 * correct, self.detected_frames + self.reference_frames),
         )
 
 
@@ -109,28 +108,6 @@ class FrameSet:
 
 
 @final
-class Matcher:
-    """Takes one label's events in a recording, in order. Each hits at most one reference, and none twice."""
-
-    def __init__(self, spans: Sequence[Interval], collar: float, counts: Counts) -> None:
-        self._spans, self._reach, self._counts = spans, collar + _ROUNDING, counts
-        self._next = 0  # the first reference that is neither hit nor past
-        counts.references += len(spans)
-
-    def add(self, start: float, end: float, background_seconds: float) -> None:
-        """So much of the event lies beyond the collars of all references."""
-        spans, counts = self._spans, self._counts
-        while self._next < len(spans) and spans[self._next][1] < start - self._reach:
-            self._next += 1
-        if self._next < len(spans) and spans[self._next][0] <= end + self._reach:
-            self._next += 1
-            counts.hits += 1
-        elif not background_seconds:
-            counts.in_references += 1
-        counts.in_background += math.ceil(background_seconds / _ALARM_SECONDS - _ROUNDING)
-
-
-@final
 class FrameScores:
     """Each label's probabilities outside and inside its references, as histograms of their logits."""
 
@@ -147,19 +124,21 @@ class FrameScores:
         """How often a frame inside scores above one outside; a tie is half. By default, of all labels."""
         outside, inside = (self._counts.sum(0) if label is None else self._counts[label]).astype(np.float64)
         wins = (inside * (outside.cumsum() - outside / 2)).sum()
-        return _share(float(wins), float(inside.sum() * outside.sum()))
+        return ratio(float(wins), float(inside.sum() * outside.sum()))
 
 
 @final
 class _LabelScoring:
-    """One label in one recording. It has a tracker, a matcher and counts for each threshold."""
+    """It scores one label in one recording, at each threshold. An event hits at most one reference."""
 
     def __init__(self, scoring: "Scoring", column: int, marks: Marks) -> None:
         rules, self._scoring, self._counts = scoring.rules, scoring, scoring.counts[column]
         own = [each[:2] for each in marks.regions if each.label == rules.labels[column]]
         self.inside_or_unscored = FrameSet(own + [each[:2] for each in marks.unscored], rules.frame_seconds)
         self._trackers = [Tracker(threshold, rules) for threshold in (rules.thresholds[column], *CURVE)]
-        self._matchers = [Matcher(own, scoring.collar, counts) for counts in self._counts]
+        self._waiting = [deque(own) for _ in self._trackers]  # the references that are neither hit nor past
+        for counts in self._counts:
+            counts.references += len(own)
 
     def feed(self, probabilities: Sequence[float], start: int) -> None:
         highest = max(probabilities, default=0.0)
@@ -175,11 +154,19 @@ class _LabelScoring:
 
     def _count(self, point: int, events: Iterable[FrameEvent]) -> None:
         scoring, counts, step = self._scoring, self._counts[point], self._scoring.rules.frame_seconds
+        waiting, reach = self._waiting[point], scoring.collar + _ROUNDING
         for first, stop, _ in events:
             if (unscored := scoring.unscored.count(first, stop)) == stop - first:
                 continue
-            background = stop - first - scoring.foreground.count(first, stop)
-            self._matchers[point].add(first * step, stop * step, background * step)
+            background = stop - first - scoring.foreground.count(first, stop)  # frames beyond all collars
+            while waiting and waiting[0][1] < first * step - reach:
+                waiting.popleft()
+            if waiting and waiting[0][0] <= stop * step + reach:
+                waiting.popleft()
+                counts.hits += 1
+            elif not background:
+                counts.in_references += 1
+            counts.in_background += math.ceil(background * step / _ALARM_SECONDS - _ROUNDING)
             if scoring.truth.timed:
                 counts.detected_frames += stop - first - unscored
                 counts.correct_frames += self.inside_or_unscored.count(first, stop) - unscored
@@ -187,10 +174,11 @@ class _LabelScoring:
 
 @final
 class Scoring:
-    """Takes each recording's frames in turn. `limit` is the false alarms an hour that the user can bear."""
+    """It takes each recording's frames in turn, and scores them against the options' references or labels."""
 
-    def __init__(self, rules: EventRules, truth: GroundTruth, collar: float, limit: float) -> None:
-        self.rules, self.truth, self.collar, self._limit = rules, truth, collar, limit
+    def __init__(self, rules: EventRules, options: TruthOptions) -> None:
+        self.rules, self.collar, self._limit = rules, options.collar, float(options.false_alarm_limit)
+        self.truth = RegionTruth(options, rules) if options.references else ClipTruth(options, rules)
         # For each label: at its own threshold, and then at each of the curve's.
         self.counts = [[Counts() for _ in range(1 + len(CURVE))] for _ in rules.labels]
         self._scores = FrameScores(len(rules.labels))
@@ -229,12 +217,10 @@ class Scoring:
         seconds = self._background_seconds
         chosen, *others = (Counts.total(each).rates(seconds) for each in zip(*self.counts, strict=True))
         curve = [CurvePoint(**vars(rates), threshold=at) for at, rates in zip(CURVE, others, strict=True)]
-        labels = {
-            label: LabelRates(
-                **vars(self.counts[column][0].rates(seconds)), frame_auc=self._scores.auc(column)
-            )
-            for column, label in enumerate(self.rules.labels)
-        }
+        labels = {}
+        for column, label in enumerate(self.rules.labels):
+            rates = self.counts[column][0].rates(seconds)
+            labels[label] = LabelRates(**vars(rates), frame_auc=self._scores.auc(column))
         return DetectionScores(
             **vars(chosen),
             background_seconds=round(seconds, 6),
@@ -248,7 +234,7 @@ class Scoring:
 
 
 def _best_within(curve: Sequence[CurvePoint], limit: float) -> CurvePoint | None:
-    """Of the points whose whole interval is within the limit, the highest with the fewest other errors."""
+    """Of the points whose whole interval is within the limit, take the highest with the fewest errors."""
     bearable = [
         point
         for point in reversed(curve)

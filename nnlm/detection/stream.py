@@ -18,6 +18,7 @@ from nnlm.formats.pcm import PcmDecoder
 from nnlm.formats.text import as_one_word
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
+from nnlm.requests.inference import EventOptions
 from nnlm.runtime.stream import LiveStream
 
 Samples: TypeAlias = ArrayLike | bytes | bytearray | memoryview
@@ -30,7 +31,8 @@ _BLOCK_SECONDS = 5  # more at once would only take more memory
 class DetectorOutput:
     """The first of a model's outputs that has the background among its labels. `where` names the model."""
 
-    def __init__(self, graph: Graph, where: object, background: str, frame_shift: float | None) -> None:
+    def __init__(self, graph: Graph, where: object, options: EventOptions) -> None:
+        background, frame_shift = as_one_word(str(options.background)), options.frame_shift
         self.name, symbols = _output_with(background, graph, where)
         self.labels = [symbol for symbol in symbols if symbol != background]
         if not self.labels:
@@ -39,10 +41,14 @@ class DetectorOutput:
         self.spec = graph.framing
         # There is no frontend if nnlm did not make the model's features.
         self.frontend = Frontend.model_validate_json(self.spec.frontend) if self.spec.frontend else None
-        self.shift = _shift_seconds(self.frontend, frame_shift)
+        stated = self.frontend.frame_shift if self.frontend and self.frontend.sample_rate else None
+        if stated and frame_shift not in (None, stated):
+            apart = f"the model's features are {stated:g} ms apart"
+            raise InputError(f"{option('frame_shift', frame_shift)}: {apart}; leave it out")
+        self.shift = Frontend.input_shift(self.spec.frontend, None if stated else frame_shift)
 
     def probabilities(self, log_probs: HostArray) -> HostArray:
-        """[frames, labels]."""
+        """Return the probabilities of the labels, as [frames, labels]."""
         return np.asarray(np.exp(log_probs[:, self._columns], dtype=np.float64))
 
 
@@ -67,21 +73,9 @@ def _output_with(background: str, graph: Graph, where: object) -> tuple[str, lis
     )
 
 
-def _shift_seconds(frontend: Frontend | None, frame_shift: float | None) -> float:
-    """The time between input frames. `frame_shift` is in milliseconds."""
-    if frontend is None or not frontend.sample_rate:
-        return (frame_shift or Frontend().frame_shift) / 1000
-    if frame_shift not in (None, frontend.frame_shift):
-        raise InputError(
-            f"{option('frame_shift', frame_shift)}: the model's features are "
-            f"{frontend.frame_shift:g} ms apart; leave it out"
-        )
-    return frontend.shift_seconds
-
-
 @final
 class AudioInput:
-    """Checks a caller's samples, and makes the features that `prepare audio` would make of them."""
+    """It checks a caller's samples, and makes the features that `prepare audio` would make of them."""
 
     def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
         if np.ndim(rate) or rate not in RATES:

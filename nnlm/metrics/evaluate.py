@@ -1,24 +1,28 @@
 """A model's figures on a corpus."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import NamedTuple, final
 
 import numpy as np
+from pydantic import ValidationError
 
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.short_clips import ShortClips, Surrounded
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import MASKS, NEXT, TOKENS
+from nnlm.data.corpus.schema import FEATURES, MASKS, NEXT, TOKENS
+from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError
+from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.output import Task
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.figures import Figures, Frames, PriorOutputs, figures_for, perplexity
-from nnlm.metrics.keywords import as_evaluated
 from nnlm.metrics.reports import (
     CacheReport,
     DynamicReport,
@@ -36,6 +40,7 @@ from nnlm.runtime.sweep import Mode
 
 _ROWS = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
 _LONGEST_WORDS = 15  # symbols on average; a text with longer "words" is not divided into words
+_SHORT_SECONDS = 1.5  # a clip of this length has little beside its keyword
 _LANES, _MOST_WHOLE_ROWS = 16, 1 << 15
 _ALL_FRAMES = ""  # in place of a mask's name
 
@@ -46,11 +51,10 @@ def check_output_names(graph: Graph) -> None:
     taken = {"data", "step", "mode", "sequences", "loss", "tokens", "perplexity", "error_unit", *MASKS}
     taken |= figures_for(graph.outputs[first], graph.schema).report().plain().keys()
     if graph.task(first) is Task.TEXT:
-        taken |= {
-            field.name for extra in (MixtureReport, CacheReport, DynamicReport) for field in fields(extra)
-        }
+        extras: list[type] = [MixtureReport, CacheReport, DynamicReport]
         if graph.schema[TOKENS].units.kind != "words":
-            taken |= {field.name for field in fields(PerWord)}
+            extras.append(PerWord)
+        taken |= {field.name for extra in extras for field in fields(extra)}
     for name in others:
         if name in taken:
             raise model_error(name, "reports use this name for something else; choose another")
@@ -102,6 +106,30 @@ def goes_by_perplexity(graph: Graph) -> bool:
     return all(graph.task(name) is Task.TEXT for name in graph.outputs) and not graph.needs.weights
 
 
+def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | None:
+    """Describe a spotter's clips, if most keywords' clips end before `earliest` or are short in seconds."""
+    (name, output), features = next(iter(graph.outputs.items())), graph.framing
+    is_spotter = len(graph.outputs) == 1 and graph.task(name) is Task.KEYWORD
+    if not is_spotter or graph.needs.inputs != [FEATURES] or features.symbolic:
+        return None
+    none, earliest, found = graph.schema[output.stream].symbols.index(NO_LABEL), output.pooling().earliest, []
+    for part in parts:
+        filled = np.flatnonzero(lengths := np.diff(part.offsets))
+        labels = part.readers[output.stream](filled, np.zeros_like(filled))
+        found.append(lengths[filled[(labels >= 0) & (labels != none)]])
+    clips, most = ShortClips(output.stream, none, np.concatenate(found), earliest, features), float(earliest)
+    with suppress(ValidationError):  # only nnlm's own features say how long a frame is
+        shift = Frontend.model_validate_json(features.frontend or "").frame_shift / 1000
+        most = max(most, _SHORT_SECONDS / (shift * features.subsample))
+    return clips if len(clips.lengths) and clips.typical <= most else None
+
+
+def as_evaluated(graph: Graph, examples: Examples) -> Examples:
+    """Short clips are judged in surroundings, or a spotter that needs their edges would seem to work."""
+    clips = short_clips(graph, [examples]) if isinstance(examples, AlignedExamples) else None
+    return Surrounded(examples, clips, None) if clips else examples
+
+
 def evaluation_lanes(graph: Graph, examples: Examples) -> int:
     """Every lane of whole sequences needs room for the longest, so long ones get few lanes."""
     lengths = np.diff(examples.offsets)
@@ -112,7 +140,7 @@ def evaluation_lanes(graph: Graph, examples: Examples) -> int:
 
 @final
 class Evaluator:
-    """Planned once for its examples, and run whenever the weights have changed."""
+    """It is planned once for its examples, and run whenever the weights have changed."""
 
     def __init__(
         self,
@@ -126,9 +154,8 @@ class Evaluator:
         self._graph, self._rules = runtime.graph, rules
         self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
-        self.sweep = runtime.sweep(
-            as_evaluated(self._graph, examples), mode, lanes, frames, rows=_ROWS, whole=whole
-        )
+        examples = as_evaluated(self._graph, examples)
+        self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
 
     def reserve(self) -> None:
         """Take now the memory that the first evaluation would, or raise MemoryError."""
@@ -142,17 +169,14 @@ class Evaluator:
         if network.ops.device.uses_host_memory:  # a trial of the room for two copies of the predictions
             network.ops.zeros(network.space.frames * network.space.lanes, 2 * read_back)
 
-    def evaluate(self) -> Evaluation:
-        return self._evaluate(self.sweep)
-
-    def evaluate_priors(self, priors: Mapping[str, HostArray]) -> Evaluation:
-        """The figures of outputs that predict these at every frame. The network does not run."""
-        return self._evaluate(
-            (chunk, {name: PriorOutputs(prior, chunk) for name, prior in priors.items()})
-            for chunk in self.sweep.chunks()
-        )
-
-    def _evaluate(self, chunks: Iterable[tuple[Chunk, Mapping[str, Outputs | PriorOutputs]]]) -> Evaluation:
+    def evaluate(self, priors: Mapping[str, HostArray] | None = None) -> Evaluation:
+        """With `priors`, the network does not run, and each output predicts its prior at every frame."""
+        chunks: Iterable[tuple[Chunk, Mapping[str, Outputs | PriorOutputs]]] = self.sweep
+        if priors:
+            chunks = (
+                (chunk, {name: PriorOutputs(prior, chunk) for name, prior in priors.items()})
+                for chunk in self.sweep.chunks()
+            )
         lengths = np.diff(self.sweep.examples.offsets)
         left, figures = lengths.copy(), defaultdict[str, dict[str, Figures]](self._new_figures)
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports

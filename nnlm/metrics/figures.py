@@ -5,8 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
 from nnlm.layers.softmax import distribution
 from nnlm.metrics.errors import ErrorRules, edit_errors
-from nnlm.metrics.keywords import PooledClip, spotted
 from nnlm.metrics.reports import (
     KeywordReport,
     LabelReport,
@@ -29,8 +27,13 @@ from nnlm.metrics.reports import (
     SpelledTranscriptReport,
     TextReport,
     TranscriptReport,
+    ratio,
 )
+from nnlm.requests.shared import ErrorOptions
 from nnlm.runtime.outputs import Outputs
+
+_THRESHOLD = math.log(0.5)
+_TOO_EARLY = -1e30  # for each frame, so that the last frame of a short clip is its best
 
 
 def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> HostArray:
@@ -57,7 +60,7 @@ def prior(output: Output, schema: Schema, sample: Mapping[str, HostArray]) -> Ho
 
 @final
 class PriorOutputs:
-    """Stands in for a network's outputs on a chunk, with the same prediction at every frame."""
+    """It stands in for a network's outputs on a chunk, with the same prediction at every frame."""
 
     def __init__(self, prediction: HostArray, chunk: Chunk) -> None:
         self._prediction = prediction
@@ -70,10 +73,6 @@ class PriorOutputs:
     def transcript_losses(self, targets: HostArray) -> tuple[HostArray, HostArray]:
         labels = targets.ravel()
         return -self._prediction[np.maximum(labels, 0)], labels >= 0
-
-
-def _ratio(total: float, count: float) -> float | None:
-    return total / count if count else None
 
 
 def perplexity(log_prob: float, tokens: float) -> float | None:
@@ -103,6 +102,8 @@ class Frames:
 
 
 class Figures(ABC):
+    """It keeps the running sums of one output. Each kind of output has a subclass."""
+
     def __init__(self, output: Output, target: StreamSpec) -> None:
         self.output, self.target = output, target
         self.sums: dict[str, Any] = Counter()
@@ -114,7 +115,7 @@ class Figures(ABC):
             self.sums[name] += values.sum().item()
 
     def add_losses(self, frames: Frames, losses: HostArray, counted: HostArray) -> None:
-        """Both are [rows, 1], or have a column for each of the output's."""
+        """`losses` and `counted` are [rows, 1], or have a column for each of the output's."""
         weights = frames.stream(self.output.error_weights) if self.output.error_weights else 1
         self.loss += self.output.weight * float((losses.astype(np.float64) * weights).sum(where=counted))
         self.count += int(counted.sum())
@@ -157,19 +158,12 @@ class LabelFigures(Figures):
         self.add_losses(frames, -np.take_along_axis(log_probs, targets[:, None], 1), targets[:, None] >= 0)
         self.judge(log_probs, targets, frames.sequence)
 
-    @abstractmethod
     def judge(self, log_probs: HostArray, targets: HostArray, sequences: HostArray) -> None:
-        """Add to the sums `correct` and `judged`."""
+        self.add_sums(correct=log_probs.argmax(axis=1) == targets, judged=targets >= 0)
 
     def report(self) -> LabelReport:
         correct, count = self.sums["correct"], self.sums["judged"]
-        return LabelReport(count, _ratio(100 * correct, count), _ratio(100 * (count - correct), count))
-
-
-@final
-class FrameLabelFigures(LabelFigures):
-    def judge(self, log_probs: HostArray, targets: HostArray, sequences: HostArray) -> None:
-        self.add_sums(correct=log_probs.argmax(axis=1) == targets, judged=targets >= 0)
+        return LabelReport(count, ratio(100 * correct, count), ratio(100 * (count - correct), count))
 
 
 @final
@@ -189,6 +183,51 @@ class SequenceLabelFigures(LabelFigures):
     def finish(self, sequences: Iterable[int]) -> None:
         for label, total in filter(None, (self._open.pop(sequence, None) for sequence in sequences)):
             self.add_sums(correct=total.argmax() == label, judged=np.True_)
+
+
+def spotted(peaks: HostArray, none: int) -> int:
+    """Return the keyword with the highest peak, if that is over one half; otherwise the class `none`.
+
+    `peaks` are each class's highest log-posterior in the clip.
+    """
+    keywords = peaks.copy()
+    keywords[none] = -math.inf
+    return int(keywords.argmax()) if keywords.max() > _THRESHOLD else none
+
+
+class _Choice(NamedTuple):
+    score: float  # by which it was chosen
+    frame: int
+    loss: float  # times the frame's error weight
+
+
+@final
+class PooledClip:
+    """It follows a clip as its frames come, and chooses among them as `Ops.pool_targets` does."""
+
+    def __init__(self, label: int, none: int, earliest: int) -> None:
+        self.label, self._none, self._earliest = label, none, earliest
+        self.peaks: HostArray = np.array(-math.inf)
+        self._choices: dict[str, _Choice] = {}
+
+    def add(self, frames: HostArray, log_probs: HostArray, weights: HostArray) -> None:
+        self.peaks = np.maximum(self.peaks, log_probs.max(axis=0))
+        own, allowed = log_probs[:, self.label], [self.label, self._none]
+        if self.label != self._none:
+            timely = np.where(frames < self._earliest, _TOO_EARLY * (self._earliest - frames), own)
+            self._choose("best", frames, timely, -own * weights)
+        if (rivals := np.delete(log_probs, allowed, axis=1)).size:
+            self._choose("worst", frames, rivals.max(axis=1), -log_probs[:, allowed].max(axis=1) * weights)
+
+    def _choose(self, role: str, frames: HostArray, scores: HostArray, losses: HostArray) -> None:
+        at = int(scores.argmax())
+        if role not in self._choices or scores[at] > self._choices[role].score:
+            self._choices[role] = _Choice(float(scores[at]), int(frames[at]), float(losses[at]))
+
+    def losses(self) -> list[float]:
+        """Return a loss for each chosen frame. One that is both the best and the worst counts as the best."""
+        chosen = (self._choices[role] for role in ("worst", "best") if role in self._choices)
+        return list({each.frame: each.loss for each in chosen}.values())
 
 
 @final
@@ -226,20 +265,20 @@ class KeywordFigures(Figures):
         clips, errors = sums["keywords"] + sums["negatives"], sums["keyword_errors"] + sums["negative_errors"]
         return KeywordReport(
             targets=clips,
-            accuracy=_ratio(100 * (clips - errors), clips),
-            error_rate=_ratio(100 * errors, clips),
-            miss_rate=_ratio(100 * sums["keyword_errors"], sums["keywords"]),
-            false_alarm_rate=_ratio(100 * sums["negative_errors"], sums["negatives"]),
+            accuracy=ratio(100 * (clips - errors), clips),
+            error_rate=ratio(100 * errors, clips),
+            miss_rate=ratio(100 * sums["keyword_errors"], sums["keywords"]),
+            false_alarm_rate=ratio(100 * sums["negative_errors"], sums["negatives"]),
         )
 
 
-def _spellings(rules: ErrorRules) -> re.Pattern[str]:
-    """Finds the words to ignore in text without spaces, though not in the middle of a Latin word."""
+def _spellings(options: ErrorOptions) -> re.Pattern[str]:
+    """Find the words to ignore in text without spaces, though not in the middle of a Latin word."""
     patterns = (
         f"(?<![a-zA-Z]){word}(?![a-zA-Z])" if word.isascii() and word.isalpha() else re.escape(word)
-        for word in sorted(rules.ignore, key=len, reverse=True)
+        for word in sorted(options.ignore, key=len, reverse=True)
     )
-    return re.compile("|".join(patterns), re.IGNORECASE if rules.fold_case else re.NOFLAG)
+    return re.compile("|".join(patterns), re.IGNORECASE if options.fold_case else re.NOFLAG)
 
 
 @final
@@ -252,7 +291,7 @@ class TranscriptFigures(Figures):
         super().__init__(output, target)
         self._rules = rules
         self._references, self._symbols = references, target.symbols
-        self._units, self._ignored = target.transcript_units, _spellings(rules)
+        self._units, self._ignored = target.transcript_units, _spellings(rules.options)
         self._seen: set[str] = set()  # the references' units, which tell what the rate is called
 
     def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
@@ -275,18 +314,17 @@ class TranscriptFigures(Figures):
         self._compare("word", truth, said)
         self._seen.update(truth)
         if self._units.kind == "words":  # the symbols are words, so the rules hold for them too
-            by_word = replace(self._rules, unit="word")
-            reference, guess = by_word.units(reference), by_word.units(guess)
+            reference, guess = (self._rules.units(each, "word") for each in (reference, guess))
         elif self._units.kind == UNSPACED:
-            by_character = replace(self._rules, unit="char")
-            reference, guess = (by_character.units(self._words(each)) for each in (reference, guess))
+            reference, guess = (self._rules.units(self._words(each), "char") for each in (reference, guess))
         self._compare("symbol", reference, guess)
         wrong = guess != reference if self._rules.is_plain else said != truth
         self.add_sums(judged=np.True_, wrong=np.bool_(wrong))
 
     def _words(self, symbols: Sequence[str]) -> list[str]:
         words = self._units.words(symbols)
-        if self._rules.ignore and SPACE not in self._symbols and self._units.kind in ("chars", UNSPACED):
+        is_unspaced = self._units.kind in ("chars", UNSPACED) and SPACE not in self._symbols
+        if self._rules.options.ignore and is_unspaced:
             return [rest for word in words if (rest := self._ignored.sub("", word))]
         return words
 
@@ -299,16 +337,15 @@ class TranscriptFigures(Figures):
         report = TranscriptReport(
             targets=sums["symbols"],
             errors=sums["symbol_errors"],
-            error_rate=_ratio(100 * sums["symbol_errors"], sums["symbols"]),
-            accuracy=_ratio(100 * (sums["judged"] - sums["wrong"]), sums["judged"]),
+            error_rate=ratio(100 * sums["symbol_errors"], sums["symbols"]),
+            accuracy=ratio(100 * (sums["judged"] - sums["wrong"]), sums["judged"]),
             without_loss=sums["without_loss"],
         )
-        if self._units.kind == UNSPACED and self._rules.unit != "char":  # the symbols are the right unit
-            return report
-        unit = self._rules.unit_of(self._seen)
-        if self._units.kind == "words" and unit == "word":
-            return report
-        rate = _ratio(100 * sums["word_errors"], sums["words"])
+        kind, unit = self._units.kind, self._rules.unit_of(self._seen)
+        asked = self._rules.options.error_unit
+        if (kind == UNSPACED and asked != "char") or (kind == "words" and unit == "word"):
+            return report  # the symbols are the right unit
+        rate = ratio(100 * sums["word_errors"], sums["words"])
         return SpelledTranscriptReport(**report.plain(), word_error_rate=rate, error_unit=unit)
 
 
@@ -324,23 +361,22 @@ class RegressionFigures(Figures):
 
     def report(self) -> RegressionReport:
         rmse = math.sqrt(self.sums["squares"] / self.count) if self.count else None
-        return RegressionReport(self.count, rmse, _ratio(self.sums["absolute"], self.count))
+        return RegressionReport(self.count, rmse, ratio(self.sums["absolute"], self.count))
+
+
+_FIGURES: dict[Task, type[Figures]] = {
+    Task.TEXT: TextFigures,
+    Task.FRAME_LABELS: LabelFigures,
+    Task.SEQUENCE_LABEL: SequenceLabelFigures,
+    Task.KEYWORD: KeywordFigures,
+    Task.VALUES: RegressionFigures,
+}
 
 
 def figures_for(
     output: Output, schema: Schema, references: Transcripts | None = None, rules: ErrorRules | None = None
 ) -> Figures:
     target = schema[output.stream]
-    match output.task(schema):
-        case Task.TEXT:
-            return TextFigures(output, target)
-        case Task.FRAME_LABELS:
-            return FrameLabelFigures(output, target)
-        case Task.SEQUENCE_LABEL:
-            return SequenceLabelFigures(output, target)
-        case Task.KEYWORD:
-            return KeywordFigures(output, target)
-        case Task.TRANSCRIPT:
-            return TranscriptFigures(output, target, references, rules or ErrorRules())
-        case Task.VALUES:
-            return RegressionFigures(output, target)
+    if (task := output.task(schema)) is Task.TRANSCRIPT:
+        return TranscriptFigures(output, target, references, rules or ErrorRules(ErrorOptions()))
+    return _FIGURES[task](output, target)

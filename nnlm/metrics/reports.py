@@ -1,7 +1,6 @@
 """What an evaluation finds. Field names are those of `nnlm eval --json`; a figure over no targets is None."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, final
 
@@ -13,19 +12,17 @@ from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.report import Report
 
-_NO_TARGETS = "no targets"
+
+def ratio(total: float, count: float) -> float | None:
+    return total / count if count else None
 
 
 @dataclass(frozen=True)
-class OutputReport(ABC):
-    """The figures of one output."""
+class OutputReport:
+    """Each kind of output has a subclass with its figures."""
 
     def plain(self) -> dict[str, Any]:
         return asdict(self)
-
-    @abstractmethod
-    def clauses(self, mode: str | None) -> list[str]:
-        """Return its part of the one-line summary."""
 
 
 @dataclass(frozen=True)
@@ -36,29 +33,12 @@ class PerplexityReport(OutputReport):
     perplexity: float | None
     perplexity_without_oov: float | None
 
-    @abstractmethod
-    def last_clause(self) -> str: ...
-
-    def clauses(self, mode: str | None) -> list[str]:
-        if not self.tokens:
-            return [_NO_TARGETS]
-        clauses = [
-            f"perplexity {self.perplexity:.2f} over {self.tokens:,} tokens" + (f", {mode}" if mode else "")
-        ]
-        if self.oov and self.perplexity_without_oov:
-            known = self.tokens - self.oov
-            clauses.append(f"{self.perplexity_without_oov:.2f} over the {known:,} without {self.oov:,} OOVs")
-        return [*clauses, self.last_clause()]
-
 
 @final
 @dataclass(frozen=True)
 class TextReport(PerplexityReport):
     ln_z_mean: float
     ln_z_std: float
-
-    def last_clause(self) -> str:
-        return f"ln Z {self.ln_z_mean:.3f} +- {self.ln_z_std:.3f}"
 
 
 @final
@@ -71,25 +51,12 @@ class MixtureReport(PerplexityReport):
     perplexity_ngram: float | None
     ngram_left_out: int  # tokens that an n-gram without <unk> cannot score, and perplexity_ngram skips
 
-    def last_clause(self) -> str:
-        parts = f"network {self.perplexity_neural:.2f}, n-gram {self.perplexity_ngram:.2f}"
-        if self.ngram_left_out:
-            parts += f" (without {self.ngram_left_out:,} tokens that it cannot score)"
-        return f"{parts} at weight {self.ngram_weight:.3f}"
-
 
 @dataclass(frozen=True)
 class LabelReport(OutputReport):
     targets: int
     accuracy: float | None
     error_rate: float | None
-
-    def clauses(self, mode: str | None) -> list[str]:
-        if not self.targets:
-            return [_NO_TARGETS]
-        return [
-            f"accuracy {self.accuracy:.2f}%, error rate {self.error_rate:.2f}% over {self.targets:,} targets"
-        ]
 
 
 @final
@@ -100,14 +67,6 @@ class KeywordReport(LabelReport):
     miss_rate: float | None  # of the clips with a keyword; finding another one is a miss too
     false_alarm_rate: float | None  # of the clips without
 
-    def clauses(self, mode: str | None) -> list[str]:
-        clauses = super().clauses(mode)
-        if self.miss_rate is not None:
-            clauses.append(f"{self.miss_rate:.2f}% of keywords missed")
-        if self.false_alarm_rate is not None:
-            clauses.append(f"false alarms in {self.false_alarm_rate:.2f}% of the clips without one")
-        return clauses
-
 
 @dataclass(frozen=True)
 class TranscriptReport(OutputReport):
@@ -116,12 +75,6 @@ class TranscriptReport(OutputReport):
     error_rate: float | None
     accuracy: float | None  # of whole utterances
     without_loss: int  # utterances that are too short for their transcript, or have unknown symbols
-
-    def clauses(self, mode: str | None) -> list[str]:
-        if not self.targets:
-            return [_NO_TARGETS]
-        errors = f"error rate {self.error_rate:.2f}% over {self.targets:,} symbols"
-        return [errors, f"{self.accuracy:.2f}% of utterances right"]
 
 
 @final
@@ -139,13 +92,6 @@ class SpelledTranscriptReport(TranscriptReport):
             del plain["error_unit"]
         return plain
 
-    def clauses(self, mode: str | None) -> list[str]:
-        clauses = super().clauses(mode)
-        if self.word_error_rate is not None:
-            unit = "character" if self.error_unit == "char" else self.error_unit
-            clauses.insert(1, f"{unit} error rate {self.word_error_rate:.2f}%")
-        return clauses
-
 
 @final
 @dataclass(frozen=True)
@@ -154,10 +100,38 @@ class RegressionReport(OutputReport):
     rmse: float | None
     mae: float | None
 
-    def clauses(self, mode: str | None) -> list[str]:
-        if not self.targets:
-            return [_NO_TARGETS]
-        return [f"RMSE {self.rmse:.5g}, MAE {self.mae:.5g} over {self.targets:,} targets"]
+
+def _clauses(report: OutputReport, mode: str | None = None) -> Iterator[str]:
+    """Word one output's part of the one-line summary."""
+    if isinstance(report, PerplexityReport) and report.tokens:
+        yield f"perplexity {report.perplexity:.2f} over {report.tokens:,} tokens{f', {mode}' if mode else ''}"
+        if report.oov and report.perplexity_without_oov:
+            known = report.tokens - report.oov
+            yield f"{report.perplexity_without_oov:.2f} over the {known:,} without {report.oov:,} OOVs"
+        if isinstance(report, TextReport):
+            yield f"ln Z {report.ln_z_mean:.3f} +- {report.ln_z_std:.3f}"
+        if isinstance(report, MixtureReport):
+            parts = f"network {report.perplexity_neural:.2f}, n-gram {report.perplexity_ngram:.2f}"
+            if report.ngram_left_out:
+                parts += f" (without {report.ngram_left_out:,} tokens that it cannot score)"
+            yield f"{parts} at weight {report.ngram_weight:.3f}"
+    elif isinstance(report, LabelReport) and report.targets:
+        rates = f"accuracy {report.accuracy:.2f}%, error rate {report.error_rate:.2f}%"
+        yield f"{rates} over {report.targets:,} targets"
+        if isinstance(report, KeywordReport) and report.miss_rate is not None:
+            yield f"{report.miss_rate:.2f}% of keywords missed"
+        if isinstance(report, KeywordReport) and report.false_alarm_rate is not None:
+            yield f"false alarms in {report.false_alarm_rate:.2f}% of the clips without one"
+    elif isinstance(report, TranscriptReport) and report.targets:
+        yield f"error rate {report.error_rate:.2f}% over {report.targets:,} symbols"
+        if isinstance(report, SpelledTranscriptReport) and report.word_error_rate is not None:
+            unit = "character" if report.error_unit == "char" else report.error_unit
+            yield f"{unit} error rate {report.word_error_rate:.2f}%"
+        yield f"{report.accuracy:.2f}% of utterances right"
+    elif isinstance(report, RegressionReport) and report.targets:
+        yield f"RMSE {report.rmse:.5g}, MAE {report.mae:.5g} over {report.targets:,} targets"
+    else:
+        yield "no targets"
 
 
 @final
@@ -188,12 +162,6 @@ class DynamicReport:
     log_prob_dynamic: float
     perplexity_dynamic: float | None
     perplexity_per_word_dynamic: float | None = None  # only beside a `PerWord`
-
-    def clause(self) -> str:
-        clause = f"{self.perplexity_dynamic:.2f} with dynamic evaluation"
-        if self.perplexity_per_word_dynamic:
-            clause += f", {self.perplexity_per_word_dynamic:.2f} a word"
-        return clause
 
 
 @final
@@ -277,34 +245,29 @@ class Evaluation(_KeysAsAttributes):
         first, *further = graph.outputs
         parts = {first: plain} | {name: plain[name] for name in further}
         headline = "loss" if "loss" in plain else "perplexity"
+        masks = [name for name in MASKS if name in plain and name not in parts]
         return Evaluation(
             {name: TypeAdapter(_REPORTS[graph.task(name)]).validate_python(parts[name]) for name in parts},
             Headline(headline, plain[headline]),
             plain.get("mode"),
             plain.get("sequences"),
-            {
-                name: Evaluation.from_plain(plain[name], graph)
-                for name in MASKS
-                if name in plain.keys() - parts
-            },
+            {name: Evaluation.from_plain(plain[name], graph) for name in masks},
             TypeAdapter(PerWord).validate_python(plain) if "perplexity_per_word" in plain else None,
         )
 
     def summary(self) -> str:
         """Put all the figures in one line."""
-        clauses = self.first.clauses(self.mode)
-        if self.per_word and self.per_word.perplexity_per_word:
-            clauses.insert(
-                -1, f"{self.per_word.perplexity_per_word:.2f} a word, over {self.per_word.words:,}"
-            )
-        if self.cache:
-            clauses.append(
-                f"{self.cache.perplexity_with_cache:.2f} with a cache of {self.cache.cache_size:,}"
-            )
+        clauses, per_word, cache = list(_clauses(self.first, self.mode)), self.per_word, self.cache
+        if per_word and per_word.perplexity_per_word:
+            clauses.insert(-1, f"{per_word.perplexity_per_word:.2f} a word, over {per_word.words:,}")
+        if cache:
+            clauses.append(f"{cache.perplexity_with_cache:.2f} with a cache of {cache.cache_size:,}")
         if self.dynamic:
-            clauses.append(self.dynamic.clause())
+            clauses.append(f"{self.dynamic.perplexity_dynamic:.2f} with dynamic evaluation")
+            if self.dynamic.perplexity_per_word_dynamic:
+                clauses[-1] += f", {self.dynamic.perplexity_per_word_dynamic:.2f} a word"
         for name, report in list(self.outputs.items())[1:]:
-            clauses.append(f"{name} ({'; '.join(report.clauses(None))})")
+            clauses.append(f"{name} ({'; '.join(_clauses(report))})")
         clauses += [f"{name} ({evaluation.summary()})" for name, evaluation in self.masks.items()]
         return "; ".join(clauses)
 

@@ -31,9 +31,7 @@ def ctc_output(graph: Graph) -> str:
 
 def frame_seconds(graph: Graph, frame_shift: float | None = None) -> float:
     """Of the model's outputs. `frame_shift` is its input's, in milliseconds."""
-    saved = graph.framing.frontend
-    frontend = Frontend.model_validate_json(saved) if saved else Frontend()
-    return (frame_shift / 1000 if frame_shift else frontend.shift_seconds) * graph.framing.subsample
+    return Frontend.input_shift(graph.framing.frontend, frame_shift) * graph.framing.subsample
 
 
 def _columns(stream: Stream, names: list[str], target: StreamSpec, where: object) -> HostArray:

@@ -10,7 +10,7 @@ from nnlm.data.corpus.schema import StreamSpec
 from nnlm.formats.labels import NO_LABEL
 from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Task
-from nnlm.metrics.keywords import spotted
+from nnlm.metrics.figures import spotted
 
 
 def _transcript(parts: Iterable[HostArray]) -> Iterator[int]:

@@ -4,16 +4,21 @@ import hashlib
 import json
 import logging
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.backend.device import HostArray
+from nnlm.config.model import ModelSettings
 from nnlm.config.run import Config, VocabularySettings
+from nnlm.data.batching.aligned import Needs
 from nnlm.data.corpus.schema import (
+    TARGETS,
     TOKENS,
     Match,
     Schema,
@@ -25,12 +30,14 @@ from nnlm.data.corpus.schema import (
     word_counts,
 )
 from nnlm.errors import InputError, first_few
+from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output
 from nnlm.layers.softmax import distribution
+from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
+from nnlm.network.model_files import read_streams
 from nnlm.network.parameters import initial_values
-from nnlm.training.source_model import OutsideWeights, SourceGraph, SourceModel
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +45,68 @@ _RARE_SHARE = 0.1  # of the source's words
 _KNOWN_WITHOUT_WIDTH = ("frontend", "splice_left", "splice_right", "subsample")
 
 
-def adapted_tokens(old: StreamSpec, parts: Sequence[Weighted], settings: VocabularySettings) -> StreamSpec:
-    """The source's `tokens`, with the vocabulary that the settings ask for."""
+@final
+@dataclass(frozen=True)
+class SourceModel:
+    """This is what `init_from` names: a checkpoint, or a safetensors file with nnlm's parameter names."""
+
+    parameters: Mapping[str, HostArray]
+    schema: Schema  # that of a safetensors file may lack any stream
+    needs: Needs
+    outputs: Collection[str]  # of a safetensors file, all layers that have weights, since any may be one
+    streamed: bool  # whether it was trained in that mode
+    is_checkpoint: bool
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, values in sorted(self.parameters.items()):
+            digest.update(values.tobytes())
+        return digest.hexdigest()
+
+
+def load_source(config: Config) -> SourceModel | None:
+    if not config.init_from:
+        return None
+    if is_tensor_file(config.init_from):
+        return _load_weights(config.init_from, config.model)
+    saved = load_checkpoint(config.init_from)
+    graph, streamed = saved.graph, saved.config.training.mode == "streamed"
+    return SourceModel(
+        saved.parameters, graph.schema, graph.needs, graph.outputs, streamed, is_checkpoint=True
+    )
+
+
+def _load_weights(path: Path, model: ModelSettings) -> SourceModel:
+    metadata, parameters = read_metadata(path), read_tensors(path)
+    config = saved_config(metadata)
+    try:
+        schema = read_streams(metadata)
+    except ValueError as error:
+        raise InputError(f"init_from: {path}, in its metadata: {error}") from None
+    entries = [entry for each in (model.layers, *model.blocks.values()) for entry in each]
+    targets = [entry.target or TARGETS for entry in entries if isinstance(entry, Output)]
+    needs = Needs(inputs=[name for name in schema if name not in targets], targets=targets)
+    layers = [name.rpartition(".")[0] for name in parameters]
+    training = config.get("training")
+    streamed = isinstance(training, dict) and training.get("mode") == "streamed"
+    return SourceModel(parameters, schema, needs, layers, streamed, is_checkpoint=False)
+
+
+def with_chosen_words(learned: Schema, parts: Sequence[Weighted], settings: VocabularySettings) -> Schema:
+    """Choose the vocabulary among the words of the corpora, where no source has one to inherit."""
+    tokens = learned.get(TOKENS)
+    if tokens is None:
+        raise InputError("data.vocabulary applies to text, and data.train has none; leave it out")
+    if tokens.units.kind == "sentencepiece":
+        raise InputError("data.vocabulary: the SentencePiece model sets it; leave it out")
+    vocabulary = choose_words(parts, replace(settings.rule(), unknown=tokens.units.unknown))
+    counts = word_counts(parts, vocabulary)
+    chosen = replace(tokens, width=len(vocabulary), vocabulary=vocabulary.words, counts=counts)
+    return {**learned, TOKENS: chosen}
+
+
+def _adapted_tokens(old: StreamSpec, parts: Sequence[Weighted], settings: VocabularySettings) -> StreamSpec:
+    """Return the source's `tokens`, with the vocabulary that the settings ask for."""
     if not settings.chooses_words:
         return replace(old, counts=word_counts(parts, old.text_vocabulary))
     rule = replace(settings.rule(), unknown=old.units.unknown)
@@ -63,66 +130,18 @@ def _half_each(old: NDArray[np.int64], new: NDArray[np.int64]) -> NDArray[np.int
     return np.asarray(np.rint(old * (total / max(old.sum(), 1)) + new * (total / new.sum())), np.int64)
 
 
-def word_tables(graph: Graph) -> dict[str, SymbolRows]:
-    """The parameters with a row for each word."""
-    tables = {}
-    for name, spec in graph.parameters.items():
-        if spec.by_symbol:
-            node = graph.owners[name]
-            stream = node.layer.stream if isinstance(node.layer, Output) else node.sources[0].name
-            if stream == TOKENS:
-                tables[name] = spec.by_symbol
-    return tables
-
-
-@final
-class WordRows:
-    """Known words keep their rows. New ones start from the donors: the unknown word and the rarest others."""
-
-    def __init__(self, old: StreamSpec, new: StreamSpec) -> None:
-        assert old.counts is not None and new.counts is not None
-        self._places = old.text_vocabulary.ids(new.symbols)
-        unknown = old.text_vocabulary.unknown
-        if new.counts[new.text_vocabulary.unknown] and not old.counts[unknown]:
-            self._places[new.text_vocabulary.unknown] = -1  # the source has learned only never to predict it
-        self.is_new = self._places < 0
-        seen = np.flatnonzero(old.counts)
-        rising = seen[np.argsort(old.counts[seen], kind="stable")]
-        rare = max(int(_RARE_SHARE * len(seen)), 0 if old.counts[unknown] else 1)
-        self._donors = np.union1d(rising[:rare], [unknown])
-        self._weights = old.counts[self._donors]  # so the unknown word prevails if it was common
-        self._shifts = np.log(distribution(new.counts))[self.is_new, None] - self._donors_mean(
-            np.log(distribution(old.counts))
-        )
-
-    def _donors_mean(self, values: HostArray) -> HostArray:
-        return np.asarray(np.average(values[self._donors], axis=0, weights=self._weights))
-
-    def moved(self, values: HostArray, kind: SymbolRows) -> HostArray:
-        """A new word is as many times likelier than the donors as it is commoner."""
-        rows = values[self._places]
-        rows[self.is_new] = self._donors_mean(values) + (self._shifts if kind is SymbolRows.BIASES else 0)
-        return rows
-
-
-def _symbol_places(old: StreamSpec, new: StreamSpec) -> list[int] | None:
-    """The old id of each new symbol, if they all have one."""
-    if (old.vocabulary is None) != (new.vocabulary is None):
-        return None
-    ids = {symbol: index for index, symbol in enumerate(old.symbols)}
-    return [ids[symbol] for symbol in new.symbols] if ids.keys() >= set(new.symbols) else None
-
-
 def _inherited_symbols(old: StreamSpec, new: StreamSpec, is_input: bool) -> StreamSpec:
-    places = _symbol_places(old, new)
-    if places is None or new.counts is None:
+    """Keep the old ids if each new symbol has one."""
+    ids = {symbol: index for index, symbol in enumerate(old.symbols)}
+    are_known = (old.vocabulary is None) == (new.vocabulary is None) and ids.keys() >= set(new.symbols)
+    if not are_known or new.counts is None:
         return old if is_input else new
     counts = np.zeros(old.width, np.int64)
-    counts[places] = new.counts
+    counts[[ids[symbol] for symbol in new.symbols]] = new.counts
     return replace(old, counts=counts)
 
 
-def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: SourceGraph) -> StreamSpec:
+def _inherited_numbers(name: str, old: StreamSpec, new: StreamSpec, source: SourceModel) -> StreamSpec:
     match = match_columns(new.columns, old.columns)
     if old.width == new.width and match in (Match.SAME, Match.REORDERED):
         return old
@@ -149,7 +168,7 @@ def _completed(old: StreamSpec, new: StreamSpec) -> StreamSpec:
 
 
 def inherit_schema(
-    source: SourceGraph, new: Schema, parts: Sequence[Weighted], words: VocabularySettings
+    source: SourceModel, new: Schema, parts: Sequence[Weighted], words: VocabularySettings
 ) -> Schema:
     """The weights need the old ids and units. Counts, for noise and priors, are the new data's."""
     schema = dict(new)
@@ -157,7 +176,7 @@ def inherit_schema(
         old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
         old = old if name == TOKENS else _completed(old, learned)
         if name == TOKENS:
-            spec = adapted_tokens(old, parts, words)
+            spec = _adapted_tokens(old, parts, words)
         elif old.symbolic != learned.symbolic:
             spec = old if is_input else learned
         elif old.symbolic:
@@ -168,7 +187,7 @@ def inherit_schema(
     return schema
 
 
-def with_own_targets(graph: Graph, source: SourceGraph, learned: Schema) -> Schema:
+def with_own_targets(graph: Graph, source: SourceModel, learned: Schema) -> Schema:
     """A target whose output layers all start afresh has no use for the source's symbols or units."""
     schema = dict(graph.schema)
     for name in graph.needs.targets:
@@ -180,28 +199,27 @@ def with_own_targets(graph: Graph, source: SourceGraph, learned: Schema) -> Sche
     return schema
 
 
-def weights_digest(source: SourceModel) -> str:
-    digest = hashlib.sha256()
-    for _, values in sorted(source.parameters.items()):
-        digest.update(values.tobytes())
-    return digest.hexdigest()
-
-
 def _shared_word_tables(graph: Graph, source: SourceModel) -> dict[str, SymbolRows]:
-    if TOKENS not in source.graph.schema:
+    """Find the parameters that have a row for each word, both here and in the source."""
+    if TOKENS not in source.schema:
         return {}
-    rows = (source.graph.schema[TOKENS].width,)
-    theirs = {name for name, values in source.parameters.items() if values.shape[:1] == rows}
-    return {name: kind for name, kind in word_tables(graph).items() if name in theirs}
+    tables, rows = {}, (source.schema[TOKENS].width,)
+    for name, spec in graph.parameters.items():
+        if spec.by_symbol and name in source.parameters and source.parameters[name].shape[:1] == rows:
+            node = graph.owners[name]
+            stream = node.layer.stream if isinstance(node.layer, Output) else node.sources[0].name
+            if stream == TOKENS:
+                tables[name] = spec.by_symbol
+    return tables
 
 
 def _respelled_outputs(graph: Graph, source: SourceModel) -> dict[str, tuple[list[str], list[str]]]:
-    """The outputs' parameters that have a row for each of other symbols there than here, with both lists."""
+    """Find the parameters of the outputs whose symbols have changed, each with the old and new symbols."""
     found = {}
     for name, output in graph.outputs.items():
-        if output.stream == TOKENS or output.stream not in source.graph.schema:
+        if output.stream == TOKENS or output.stream not in source.schema:
             continue
-        old, new = output.symbols(source.graph.schema), output.symbols(graph.schema)
+        old, new = output.symbols(source.schema), output.symbols(graph.schema)
         if old and new and old != new:
             for parameter in graph.nodes[name].parameters.values():
                 if parameter in source.parameters and len(source.parameters[parameter]) == len(old):
@@ -210,7 +228,7 @@ def _respelled_outputs(graph: Graph, source: SourceModel) -> dict[str, tuple[lis
 
 
 def _old_rows(old: list[str], new: list[str]) -> list[int]:
-    """For each new symbol, the old one of its name, or else of its name in another case or form; or -1."""
+    """Find each new symbol among the old, if need be in another case or form. One that is absent gets -1."""
 
     def folded(symbol: str) -> str:
         return unicodedata.normalize("NFC", symbol).casefold()
@@ -230,13 +248,8 @@ def _in_own_symbols(graph: Graph, source: SourceModel, seed: int) -> dict[str, H
         if name in respelled:
             rows = np.array(_old_rows(*respelled[name]))
             moved[name] = np.where(rows[:, None] < 0, values, source.parameters[name][rows])
-            kept = np.count_nonzero(rows >= 0)
-            log.info(
-                "init_from: in '%s', %d symbols keep their weights, and %d are new",
-                name,
-                kept,
-                len(rows) - kept,
-            )
+            kept, new = np.count_nonzero(rows >= 0), np.count_nonzero(rows < 0)
+            log.info("init_from: in '%s', %d symbols keep their weights, and %d are new", name, kept, new)
     return moved
 
 
@@ -259,19 +272,15 @@ def check_fit(source: SourceModel, graph: Graph) -> None:
 
 def _warn_of_undescribed_streams(graph: Graph, source: SourceModel) -> None:
     """Weights mean little without the ids and units that they were trained with."""
-    if isinstance(source, OutsideWeights):
-        for name in dict.fromkeys(graph.needs.inputs + graph.needs.targets):
-            if not source.graph.schema.get(name, StreamSpec(0)).width:  # a frontend alone tells no units
-                own = (
-                    "symbols are numbered as in the data"
-                    if graph.schema[name].symbolic
-                    else "data.normalize applies"
-                )
-                extent = " in full" if name in source.graph.schema else ""
-                log.warning("init_from: its metadata does not describe '%s'%s, so %s", name, extent, own)
+    for name in dict.fromkeys(graph.needs.inputs + graph.needs.targets):
+        if not source.schema.get(name, StreamSpec(0)).width:  # a frontend alone tells no units
+            is_symbolic = graph.schema[name].symbolic
+            own = "symbols are numbered as in the data" if is_symbolic else "data.normalize applies"
+            extent = " in full" if name in source.schema else ""
+            log.warning("init_from: its metadata does not describe '%s'%s, so %s", name, extent, own)
 
 
-def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:
+def _warn_of_unused_symbols(graph: Graph, source: SourceModel) -> None:
     for name, output in graph.outputs.items():
         old, new = source.schema.get(output.stream), graph.schema[output.stream]
         if name not in source.outputs or output.stream == TOKENS or not old:
@@ -286,7 +295,7 @@ def _warn_of_unused_symbols(graph: Graph, source: SourceGraph) -> None:
             )
 
 
-def _warn_of_turning(graph: Graph, source: SourceGraph) -> None:
+def _warn_of_turning(graph: Graph, source: SourceModel) -> None:
     old, new = source.schema.get(TOKENS), graph.schema.get(TOKENS)
     if old and new and old.backward != new.backward and TOKENS in graph.needs.targets:
         log.warning(
@@ -297,33 +306,46 @@ def _warn_of_turning(graph: Graph, source: SourceGraph) -> None:
 
 
 def _in_own_vocabulary(graph: Graph, source: SourceModel) -> dict[str, HostArray]:
-    given, tables = dict(source.parameters), _shared_word_tables(graph, source)
-    if tables:
-        old, new = source.graph.schema[TOKENS], graph.schema[TOKENS]
-        rows, kept = WordRows(old, new), len(set(old.symbols).intersection(new.symbols))
-        log.info(
-            "init_from: %s of its %s symbols are kept, and %s are new",
-            f"{kept:,}",
-            f"{old.width:,}",
-            f"{new.width - kept:,}",
-        )
-        given |= {name: rows.moved(given[name], kind) for name, kind in tables.items()}
-    return given
+    """Known words keep their rows. New ones start from the donors: the unknown word and the rarest others."""
+    if not (tables := _shared_word_tables(graph, source)):
+        return {}
+    old, new = source.schema[TOKENS], graph.schema[TOKENS]
+    assert old.counts is not None and new.counts is not None
+    kept = len(set(old.symbols).intersection(new.symbols))
+    sizes = f"{kept:,} of its {old.width:,} symbols are kept, and {new.width - kept:,} are new"
+    log.info("init_from: %s", sizes)
+
+    places, unknown = old.text_vocabulary.ids(new.symbols), old.text_vocabulary.unknown
+    if new.counts[new.text_vocabulary.unknown] and not old.counts[unknown]:
+        places[new.text_vocabulary.unknown] = -1  # the source has learned only never to predict it
+    is_new, seen = places < 0, np.flatnonzero(old.counts)
+    rising = seen[np.argsort(old.counts[seen], kind="stable")]
+    rare = max(int(_RARE_SHARE * len(seen)), 0 if old.counts[unknown] else 1)
+    donors = np.union1d(rising[:rare], [unknown])
+    mean = partial(np.average, axis=0, weights=old.counts[donors])  # a common unknown word prevails
+    # A new word is as many times likelier than the donors as it is commoner.
+    shifts = np.log(distribution(new.counts))[is_new, None] - mean(np.log(distribution(old.counts))[donors])
+    moved = {}
+    for name, kind in tables.items():
+        values = source.parameters[name]
+        moved[name] = values[places]
+        moved[name][is_new] = mean(values[donors]) + (shifts if kind is SymbolRows.BIASES else 0)
+    return moved
 
 
-def starting_values(
-    config: Config, graph: Graph, source: SourceModel | None
-) -> Iterator[tuple[str, HostArray]]:
-    """Yield the source's weights by name, and initial values for those that it lacks."""
-    own, given = graph.parameters, source.parameters if source else {}
-    if source and config.data.vocabulary.chooses_words:
-        given = _in_own_vocabulary(graph, source)
+def starting_weights(config: Config, graph: Graph, source: SourceModel | None) -> dict[str, HostArray]:
+    """Return the source's weights by name, and initial values for those that it lacks."""
+    own, given = graph.parameters, dict[str, HostArray]()
     if source:
-        given = {**given, **_in_own_symbols(graph, source, config.training.seed)}
+        given |= source.parameters
+        if config.data.vocabulary.chooses_words:
+            given |= _in_own_vocabulary(graph, source)
+        given |= _in_own_symbols(graph, source, config.training.seed)
         for fate, names in (("start afresh", own.keys() - given), ("are not used", given.keys() - own)):
             if names:
                 log.warning("init_from: these parameters %s: %s", fate, ", ".join(sorted(names)))
-        _warn_of_undescribed_streams(graph, source)
-        _warn_of_unused_symbols(graph, source.graph)
-        _warn_of_turning(graph, source.graph)
-    return ((name, given.get(name, values)) for name, values in initial_values(graph, config.training.seed))
+        if not source.is_checkpoint:
+            _warn_of_undescribed_streams(graph, source)
+        _warn_of_unused_symbols(graph, source)
+        _warn_of_turning(graph, source)
+    return {name: given.get(name, values) for name, values in initial_values(graph, config.training.seed)}

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,44 +10,33 @@ from typing import final
 
 import numpy as np
 
-from nnlm.config.run import Config, DataSettings, Splice, VocabularySettings
+from nnlm.config.run import Config, DataSettings
 from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
 from nnlm.data.corpus.reader import Corpus, Waveforms, is_corpus
-from nnlm.data.corpus.schema import (
-    FEATURES,
-    TOKENS,
-    Schema,
-    Weighted,
-    as_parts,
-    choose_words,
-    learn_schema,
-    word_counts,
-)
+from nnlm.data.corpus.schema import TOKENS, Weighted
 from nnlm.data.text.prepare import open_data, write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import VocabularyRule, read_symbols
 from nnlm.errors import InputError
 from nnlm.files import TEMPORARY_SUFFIX, scratch
 from nnlm.formats.text import BREAK_ID, UNKNOWN, WordNumbering
-from nnlm.metrics.evaluate import check_output_names
-from nnlm.network.checkpoint import Checkpoint
 from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit, inherit_schema, with_own_targets
+from nnlm.training.adapt import check_fit
 from nnlm.training.folder import not_own_file, refuse_to_replace
-from nnlm.training.source_model import SourceModel
+from nnlm.training.start import Start
 
 log = logging.getLogger(__name__)
 
 _PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only once
 
 
-def _text_rules(config: Config, source: SourceModel | None) -> tuple[VocabularyRule, Units | UnitSettings]:
+def _text_rules(start: Start) -> tuple[VocabularyRule, Units | UnitSettings]:
     """Decide with which words, and in which units, the training texts become corpora.
 
     With a source or several corpora, each corpus keeps every word, and the model chooses among them.
     """
-    data, rule = config.data, config.data.vocabulary.rule()
-    inherited = source.graph.schema.get(TOKENS) if source and config.init_from else None
+    data, inherited = start.config.data, start.inherited.get(TOKENS)
+    rule = data.vocabulary.rule()
     if data.vocabulary.extend and not inherited:
         raise InputError(
             "data.vocabulary.extend adds words to a model's, so it needs init_from with a language model"
@@ -67,7 +55,7 @@ def _text_rules(config: Config, source: SourceModel | None) -> tuple[VocabularyR
         if given:
             log.info("%s is not used: the units and the unknown word are those of init_from", given)
         return VocabularyRule(), inherited.units
-    if not data.is_mixture and not config.init_from:
+    if not data.is_mixture and not start.config.init_from:
         return rule, data.units
     if not prepared:
         return VocabularyRule(), _shared_units(data)
@@ -106,73 +94,17 @@ def _word_counts(data: DataSettings) -> Counter[str]:
     return Counter({words[index]: count for index, count in counts.items()})
 
 
-def _graph(config: Config, schema: Schema) -> Graph:
-    data, schema = config.data, dict(schema)
-    if data.subsample > 1 or data.splice != Splice():
-        features = schema.get(FEATURES)
-        if features is None or features.symbolic or features.per_sequence or TOKENS in schema:
-            raise InputError(
-                "data.splice and data.subsample apply to a corpus of real-valued 'features', one a frame"
-            )
-        schema[FEATURES] = replace(
-            features, splice_left=data.splice.left, splice_right=data.splice.right, subsample=data.subsample
-        )
-    if TOKENS in schema:
-        schema[TOKENS] = replace(schema[TOKENS], backward=data.reverse)
-    graph = Graph(config.model, schema, dense=config.training.gradient == "rtrl")
-    if data.reverse and TOKENS not in graph.needs.targets:
-        raise InputError("data.reverse is for a language model, which predicts 'tokens'; leave it out")
-    if data.augment and (FEATURES not in graph.needs.inputs or TOKENS in schema):
-        raise InputError("data.augment is for a model that reads the 'features' of recordings; leave it out")
-    check_output_names(graph)
-    return graph
-
-
-def _with_chosen_words(learned: Schema, parts: Sequence[Weighted], settings: VocabularySettings) -> Schema:
-    tokens = learned.get(TOKENS)
-    if tokens is None:
-        raise InputError("data.vocabulary applies to text, and data.train has none; leave it out")
-    if tokens.units.kind == "sentencepiece":
-        raise InputError("data.vocabulary: the SentencePiece model sets it; leave it out")
-    vocabulary = choose_words(parts, replace(settings.rule(), unknown=tokens.units.unknown))
-    counts = word_counts(parts, vocabulary)
-    return {
-        **learned,
-        TOKENS: replace(tokens, width=len(vocabulary), vocabulary=vocabulary.words, counts=counts),
-    }
-
-
-def training_graph(
-    config: Config,
-    data: Corpus | Sequence[Weighted],
-    source: SourceModel | None = None,
-    resuming: bool = False,
-) -> Graph:
-    """`source` is the model that the run goes on from: that of init_from or, when `resuming`, its own."""
-    parts, words = as_parts(data), config.data.vocabulary
-    learned = learn_schema(parts, config.data.normalize)
-    old = source.graph.schema if source and config.init_from else {}
-    if (config.data.is_mixture or config.init_from) and words.chooses_words and TOKENS not in old:
-        learned = _with_chosen_words(learned, parts, words)
-    if not (source and config.init_from):
-        return _graph(config, learned)
-    if resuming:
-        return _graph(config, {name: old.get(name, spec) for name, spec in learned.items()})
-    inherited = _graph(config, inherit_schema(source.graph, learned, parts, words))
-    return _graph(config, with_own_targets(inherited, source.graph, learned))
-
-
-def config_graph(config: Config, source: SourceModel | None) -> Graph:
-    """The model that a config would train, without a run folder."""
-    rule, units = _text_rules(config, source)
+def config_graph(start: Start) -> Graph:
+    """Build the model that a config would train, without a run folder."""
+    rule, units = _text_rules(start)
     with ExitStack() as stack:
         parts = [
             Weighted(stack.enter_context(open_data([each.path], units, rule)), each.weight)
-            for each in config.data.training.values()
+            for each in start.config.data.training.values()
         ]
-        graph = training_graph(config, parts, source)
-    if source:
-        check_fit(source, graph)
+        graph = start.graph(parts)
+    if start.source:
+        check_fit(start.source, graph)
     return graph
 
 
@@ -191,7 +123,7 @@ def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) 
 
 
 def input_files(config: Config) -> dict[str, Path]:
-    """The files that a config names, by their keys."""
+    """Return the files that a config names, by their keys."""
     data, model = config.data, config.init_from
     named = {
         **{f"data.{key}": path for key, path in data.paths.items()},
@@ -202,38 +134,30 @@ def input_files(config: Config) -> dict[str, Path]:
     return {key: path for key, path in named.items() if path}
 
 
-def _unknown_begun_with(config: Config, last: SourceModel | None) -> str | None:
-    """Return the unknown word that the run began with, which the text itself may have named."""
-    assert isinstance(last, Checkpoint)
-    unchanged = last.config.data.vocabulary.unknown == config.data.vocabulary.unknown
-    return last.graph.schema[TOKENS].units.unknown if unchanged and TOKENS in last.graph.schema else None
-
-
 @final
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
-    def __init__(
-        self,
-        config: Config,
-        source: SourceModel | None,
-        folder: Path,
-        stack: ExitStack,
-        resuming: bool = False,
-    ) -> None:
-        self._given = input_files(config)
+    def __init__(self, start: Start, stack: ExitStack) -> None:
+        config = start.config
+        self._given, self._folder, self._stack = input_files(config), start.folder.data, stack
         for key, path in self._given.items():
             if key != "init_from" and (path.is_dir() or not path.exists()):
                 cause = "is a folder" if path.exists() else "does not exist"
                 raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
-        rule, units = _text_rules(config, source)
+        rule, units = _text_rules(start)
         self._staged: dict[Path, Path] = {}
-        self._unknown = _unknown_begun_with(config, source) if resuming else None
+        self._unknown = None  # the unknown word that the run began with, which the text itself may have named
+        if start.last and start.last.config.data.vocabulary.unknown == config.data.vocabulary.unknown:
+            tokens = start.last.graph.schema.get(TOKENS)
+            self._unknown = tokens.units.unknown if tokens else None
         self.corpora: dict[str, Corpus] = {}  # by the keys of `DataSettings.paths`
+        self.paths = dict(config.data.paths)  # where they are after `keep`
         for split, path in config.data.paths.items():
             if not is_corpus(path):
-                judged = split in config.data.training and not resuming
-                path = self._prepared(path, folder / f"{split}.h5", rule, units, judged, stack)
+                judged = split in config.data.training and not start.last
+                self.paths[split] = self._folder / f"{split}.h5"
+                path = self._prepared(path, self.paths[split], rule, units, judged)
             self.corpora[split] = stack.enter_context(Corpus(path))
             if len(self.corpora) == 1:  # the others keep every word, in its units
                 rule, units = VocabularyRule(), _units_of(self.corpora[split])
@@ -244,30 +168,23 @@ class Datasets:
         self.sound_paths: dict[str, Path] = {}  # where they are after `keep`
         self._audio_digests: dict[str, str] = {}
         if config.data.augment:
-            self._open_audio(list(config.data.training), config.data.augment.folders, folder, stack)
+            self._open_audio(list(config.data.training), config.data.augment.folders)
 
-    def _open_audio(self, splits: list[str], sounds: dict[str, Path], folder: Path, stack: ExitStack) -> None:
+    def _open_audio(self, splits: list[str], sounds: dict[str, Path]) -> None:
         filterbank, audio = original_audio([self.corpora[split] for split in splits])
         for key, path in sounds.items():
             recordings = SoundFolder(path, f"data.augment.{key}.path", filterbank)
             source = self._audio_digests[f"audio.augment.{key}.path"] = recordings.fingerprint()
-            decoded = self.sound_paths[key] = folder / f"augment.{key}.h5"
+            decoded = self.sound_paths[key] = self._folder / f"augment.{key}.h5"
             if (previous := decoded_from(decoded)) != source:
-                decoded = self._stage(decoded, previous is None, stack)
+                decoded = self._stage(decoded, previous is None)
                 recordings.decode(decoded, source)
-            self.sounds[key] = stack.enter_context(open_decoded(decoded))
-        self._audio_digests |= {
-            f"audio.{key}": each.digest() for key, each in zip(splits, audio, strict=True)
-        }
+            self.sounds[key] = self._stack.enter_context(open_decoded(decoded))
+        for split, each in zip(splits, audio, strict=True):
+            self._audio_digests[f"audio.{split}"] = each.digest()
 
     def _prepared(
-        self,
-        text: Path,
-        target: Path,
-        rule: VocabularyRule,
-        units: Units | UnitSettings,
-        judged: bool,
-        stack: ExitStack,
+        self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, judged: bool
     ) -> Path:
         source = _fingerprint(text, rule, units)
         previous: str | None = ""  # a missing or damaged corpus is prepared again
@@ -275,27 +192,22 @@ class Datasets:
             previous = existing.attributes.get("source")
         if previous == source != _PIPED:
             return target
-        staged = self._stage(target, previous is None, stack)
+        staged = self._stage(target, previous is None)
         rule = replace(rule, unknown=self._unknown or rule.unknown)
         report = write_text_corpus([text], staged, rule, {"source": source}, units, judged)
         log.debug("%s became %s", text, report.summary())
         return staged
 
-    def _stage(self, target: Path, is_foreign: bool, stack: ExitStack) -> Path:
+    def _stage(self, target: Path, is_foreign: bool) -> Path:
         """Return where to write what is to replace `target`."""
         refuse_to_replace(target, self._given)
         if is_foreign:
             raise not_own_file(target)
         staged = self._staged[target] = target.with_name(f".{target.name}{TEMPORARY_SUFFIX}")
-        return stack.enter_context(scratch(staged))
+        return self._stack.enter_context(scratch(staged))
 
     def digests(self) -> dict[str, str]:
         return {split: corpus.digest() for split, corpus in self.corpora.items()} | self._audio_digests
-
-    def path(self, split: str) -> Path:
-        """Return where a corpus is after `keep`."""
-        opened = self.corpora[split].path
-        return next((target for target, staged in self._staged.items() if staged == opened), opened)
 
     def keep(self) -> None:
         for target, staged in self._staged.items():

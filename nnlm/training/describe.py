@@ -17,8 +17,9 @@ from nnlm.network.checkpoint import is_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.model_files import load_model
 from nnlm.report import Report
+from nnlm.requests.training import InfoRequest
 from nnlm.training.datasets import config_graph
-from nnlm.training.source_model import load_source
+from nnlm.training.start import Start
 
 _PROGRESS = "step", "epoch", "best"
 
@@ -87,13 +88,12 @@ class ModelInfo(Report):
         return "\n".join([*_lines(facts), *loops, "", *_table(self.layers)])
 
 
-def describe(
-    source: Path | Mapping[str, Any], settings: Sequence[str] | Mapping[str, object]
-) -> ModelInfo | CorpusInfo:
+def describe(request: InfoRequest) -> ModelInfo | CorpusInfo:
+    source = request.path if isinstance(request.path, Mapping) else Path(request.path)
     if isinstance(source, Mapping) or not (_is_model(source) or is_corpus(source)):
-        config = load_config(source, settings)
-        return _model_info("config", config, config_graph(config, load_source(config)), {})
-    if settings:
+        config = load_config(source, request.settings)
+        return _model_info("config", config, config_graph(Start(config)), {})
+    if request.settings:
         raise InputError(f"{option('settings')} changes a config, which {source} is not")
     if _is_model(source) or is_checkpoint(source):
         checkpoint = load_model(source)

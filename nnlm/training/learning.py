@@ -1,7 +1,7 @@
 """Whether a model has learned: it must beat its priors, and it must need its input to do so."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, final
 
@@ -12,19 +12,18 @@ from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.layers.output import Task
-from nnlm.metrics.evaluate import Evaluator, evaluation_lanes, goes_by_perplexity
+from nnlm.metrics.evaluate import Evaluator, as_evaluated, evaluation_lanes, goes_by_perplexity
 from nnlm.metrics.figures import prior
-from nnlm.metrics.keywords import as_evaluated
 from nnlm.metrics.reports import Evaluation, PerplexityReport
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
+from nnlm.training.progress import Progress
 
 SETTLING_STEPS = 20  # in which even a sound run may overshoot
 # Shares of the priors' loss. Between the two, noise alone could make a model seem to collapse.
 LEAST_GAIN, CLEAR_GAIN = 0.01, 0.05
 _RARE_TARGETS_SCALE = 16  # of the sample, if the usual one has only one class
-_LEAST_MOVE = 0.25  # of a parameter's starting norm
 _BLOWN_UP = 1.1  # times the loss of the priors, or that of the starting weights if it is higher
 
 
@@ -68,7 +67,7 @@ def _trained_frames(sample: Excerpts) -> dict[str, HostArray]:
 
 @final
 class LearningCheck:
-    """Judges the current weights on a sample of the training data, and by their validation figures.
+    """It judges the current weights on a sample of the training data, and by their validation figures.
 
     `sizes` has the frames that each of the training corpora gives an epoch.
     """
@@ -109,26 +108,24 @@ class LearningCheck:
 
     @cached_property
     def _prior_loss(self) -> float | None:
-        return _loss(self._evaluator.evaluate_priors(self._priors), "train") if self.is_telling else None
+        return _loss(self._evaluator.evaluate(self._priors), "train") if self.is_telling else None
 
     @cached_property
     def _valid_prior_loss(self) -> float | None:
-        return _loss(self._valid.evaluate_priors(self._priors), "valid") if self._valid else None
+        return _loss(self._valid.evaluate(self._priors), "valid") if self._valid else None
 
     def sample_loss(self, mismatched: bool = False) -> float | None:
         self._sample.mismatched = self._graph.needs.inputs if mismatched else ()
         return _loss(self._evaluator.evaluate(), "train")
 
-    def judge(
-        self, validation: Evaluation | None, running: float, start: float | None, has_learned: bool
-    ) -> Standing:
-        """`running` is the training loss since the last validation, and `start` the sample's before training.
+    def judge(self, validation: Evaluation | None, running: float, progress: Progress) -> Standing:
+        """`running` is the training loss since the last validation.
 
-        Once a run `has_learned`, a good validation figure is enough, so the check costs it nothing more.
+        Once a run has clearly learned, a good validation figure is enough, and the check costs nothing more.
         """
         valid_loss = _loss(validation, "valid") if validation else None
         valid_gain = _gain(valid_loss, self._valid_prior_loss)
-        if has_learned and valid_gain >= CLEAR_GAIN:
+        if progress.best_gain >= CLEAR_GAIN and valid_gain >= CLEAR_GAIN:
             return Standing(gain=valid_gain)
 
         # The running loss is of other frames each time, so it can spare a run, but sets no mark to fall from.
@@ -136,10 +133,10 @@ class LearningCheck:
         if not is_tracking and self._prior_loss and (loss := self.sample_loss()) is not None:
             gain = _gain(loss, self._prior_loss)
             if gain < LEAST_GAIN and valid_gain < CLEAR_GAIN:
+                start = progress.starting_loss
                 blown_up = start is not None and loss > _BLOWN_UP * max(self._prior_loss, start)
-                return Standing(
-                    self._no_better("training", loss, self._prior_loss), False, blown_up, loss=loss
-                )
+                flaw = self._no_better("training", loss, self._prior_loss)
+                return Standing(flaw, fits=False, blown_up=blown_up, loss=loss)
             without = self.sample_loss(mismatched=True) if self._needs_input else None
             if without is not None and without < loss * (1 + LEAST_GAIN):
                 figures = f"{self._compared(loss, without)} with the input of other frames"
@@ -156,14 +153,6 @@ class LearningCheck:
         if goes_by_perplexity(self._graph):
             return f"perplexity {math.exp(loss):.5g} against {math.exp(other):.5g}"
         return f"loss {loss:.4g} against {other:.4g}"
-
-
-def have_hardly_moved(start: Mapping[str, HostArray], now: Mapping[str, HostArray]) -> bool:
-    """Weights that have hardly moved had too low a rate. Those that start at zero give no measure."""
-    sizes = {name: np.linalg.norm(values) for name, values in start.items()}
-    return all(
-        np.linalg.norm(now[name] - start[name]) < _LEAST_MOVE * size for name, size in sizes.items() if size
-    )
 
 
 def _varies(values: HostArray) -> bool:

@@ -15,8 +15,9 @@ from pydantic import TypeAdapter
 
 from nnlm.backend.codes import Status
 from nnlm.config.run import FEWEST_STEPS, Config
-from nnlm.data.batching.aligned import AlignedExamples
-from nnlm.data.batching.chunker import ChunkSource, ReadAhead
+from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
+from nnlm.data.batching.chunker import Position, ReadAhead
+from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.reports import Evaluation, TextReport
 from nnlm.network.checkpoint import Checkpoint, Tree, load_checkpoint, save_checkpoint
@@ -24,33 +25,36 @@ from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
 from nnlm.signals import deferred_signals
-from nnlm.training.adapt import starting_values
+from nnlm.training.adapt import load_source, starting_weights
 from nnlm.training.folder import RunFolder, RunLogger
-from nnlm.training.learning import (
-    CLEAR_GAIN,
-    LEAST_GAIN,
-    SETTLING_STEPS,
-    LearningCheck,
-    Standing,
-    have_hardly_moved,
-)
+from nnlm.training.learning import CLEAR_GAIN, LEAST_GAIN, SETTLING_STEPS, LearningCheck, Standing
 from nnlm.training.memory import planned_evaluator
 from nnlm.training.progress import RECOVERY_RATE, Progress
-from nnlm.training.source_model import load_source
-from nnlm.training.step import TrainingStep, epoch_frames
+from nnlm.training.start import Start
+from nnlm.training.step import TrainingStep, training_source
 
 log = RunLogger(logging.getLogger(__name__))
+
+_LEAST_MOVE = 0.25  # of a parameter's starting norm
 
 
 class Setback(Exception):
     """Training has diverged, collapsed or learned nothing. All ranks raise it at the same step."""
 
 
-def _starting_weights(config: Config, graph: Graph) -> Tree | None:
+def _first_weights(config: Config, graph: Graph) -> Tree | None:
     """Return the weights that the run began with, or None if `init_from` has been deleted."""
     if config.init_from and not config.init_from.exists():
         return None
-    return dict(starting_values(config, graph, load_source(config)))
+    return starting_weights(config, graph, load_source(config))
+
+
+def _have_hardly_moved(start: Tree, now: Tree) -> bool:
+    """Weights that have hardly moved had too low a rate. Those that start at zero give no measure."""
+    sizes = {name: np.linalg.norm(values) for name, values in start.items()}
+    return all(
+        np.linalg.norm(now[name] - start[name]) < _LEAST_MOVE * size for name, size in sizes.items() if size
+    )
 
 
 def _recovery_point(config: Config, graph: Graph, failed: Progress, cause: str) -> tuple[Tree, Progress]:
@@ -75,12 +79,10 @@ def _recovery_point(config: Config, graph: Graph, failed: Progress, cause: str) 
         weights, progress = saved.parameters, TypeAdapter(Progress).validate_python(saved.progress)
         if not has_interim:
             progress.validations += 1  # best.h5 was saved before its own was counted
-    elif start := _starting_weights(config, graph):
+    elif start := _first_weights(config, graph):
         # best.h5 stays until the new attempt does better.
-        weights, progress = (
-            start,
-            Progress(best=failed.best, best_step=failed.best_step, best_flaw=failed.best_flaw),
-        )
+        weights = start
+        progress = Progress(best=failed.best, best_step=failed.best_step, best_flaw=failed.best_flaw)
     else:
         raise RunError(f"{cause}; to start again at a lower rate, restore {config.init_from}")
     return weights, replace(
@@ -102,8 +104,14 @@ def _which(key: str) -> str:
     return "" if key == "valid" else f" (data.{key})"
 
 
-def _figures(evaluation: Evaluation) -> dict[str, Any]:
-    return {name: value for name, value in evaluation.items() if isinstance(value, float | dict)}
+def _validation_metrics(evaluations: Mapping[str, Evaluation]) -> dict[str, Any]:
+    """Return the first set's figures as `valid_*`. If the sets have names, each also stands under `valid`."""
+    sets = {}
+    for key, each in evaluations.items():
+        figures = {name: value for name, value in each.items() if isinstance(value, float | dict)}
+        sets[key.removeprefix("valid.")] = figures
+    metrics = {f"valid_{name}": value for name, value in next(iter(sets.values()), {}).items()}
+    return metrics | {"valid": sets} if sets and "valid" not in evaluations else metrics
 
 
 class _Totals(NamedTuple):
@@ -125,39 +133,30 @@ class _Totals(NamedTuple):
         return self.targets / self.seconds
 
 
-class _Validation(NamedTuple):
-    """A validation's results are empty if there is no validation data."""
-
-    figure: float | None = None  # the one that is minimized
-    metrics: Mapping[str, Any] = {}
-    line: str = ""  # for the log
-    ln_z: tuple[float, float] | None = None
-    standing: Standing = Standing()
-
-
 @final
 class Trainer:
-    """Takes a run from `progress` to its horizon. Only the leading rank is given validation data."""
+    """It takes a run from `progress` to its horizon. Only the leading rank is given validation data."""
 
     def __init__(
         self,
         config: Config,
         parameters: Parameters,
-        source: ChunkSource,
         progress: Progress,
-        *,
-        labels: int | None,  # in the longest transcript
+        parts: Sequence[AlignedExamples],  # of each corpus of `data.train`
+        sounds: Mapping[str, Waveforms],  # for `data.augment`
         valid: Mapping[str, AlignedExamples],  # by their keys in `data`; the first steers the run
-        parts: Sequence[AlignedExamples],  # of the training data
     ) -> None:
-        self.config = config
+        self.config, self.parameters, self.progress, self.parts = config, parameters, progress, parts
         self.settings = settings = config.training
-        self.parameters = parameters
-        self.source = source
-        self.progress = progress
         self.ranks = parameters.ops.device.ranks
         self.folder = RunFolder(config.output)
-        self._new_step = partial(TrainingStep, parameters, settings, source.frames, labels)
+        self.source = training_source(parameters.graph, parts, sounds, config, self.ranks)
+        self.frames = [  # that each corpus gives an epoch
+            round(each.weight * int(part.offsets[-1]))
+            for each, part in zip(config.data.training.values(), parts, strict=True)
+        ]
+        labels = max((n for n in map(longest_transcript, parts) if n is not None), default=None)
+        self._new_step = partial(TrainingStep, parameters, settings, self.source.frames, labels)
         self._step = self._new_step()
         self._evaluators = {
             key: planned_evaluator(parameters, each, settings, key) for key, each in valid.items()
@@ -165,20 +164,28 @@ class Trainer:
         self._check = None
         if settings.check_learning and self.ranks.leads:
             steering = next(iter(self._evaluators.values()), None)
-            self._check = LearningCheck(parameters, parts, epoch_frames(config, parts), steering, settings)
+            self._check = LearningCheck(parameters, parts, self.frames, steering, settings)
         self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
         self._logged = _Totals()  # at the last log line
 
-    def resume(self, last: Checkpoint) -> None:
-        chunks_in_epoch = self.source.count(self.progress.epoch)
-        if not 0 <= self.progress.chunk < chunks_in_epoch:
-            raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
-        self.parameters.write(last.parameters)
-        self._step.write_state(last.training)
-        self._rate = self.progress.learning_rate(last.config.training, chunks_in_epoch)
-        self._fallback = last.training["fallback"]
+    def load(self, start: Start) -> None:
+        """Set the weights, and whatever else training goes on from."""
+        if not (last := start.last):
+            self.parameters.write(starting_weights(self.config, self.parameters.graph, start.source))
+            return
+        try:
+            chunks_in_epoch = self.source.count(self.progress.epoch)
+            if not 0 <= self.progress.chunk < chunks_in_epoch:
+                raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
+            self.parameters.write(last.parameters)
+            self._step.write_state(last.training)
+            self._rate = self.progress.learning_rate(last.config.training, chunks_in_epoch)
+            self._fallback = last.training["fallback"]
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            problem = f"{self.folder.last} lacks the state to resume from ({error})"
+            raise InputError(f"{problem}; restore it") from None
 
     def run(self) -> None:
         self._clock = time.perf_counter()
@@ -197,8 +204,9 @@ class Trainer:
 
     def _try_to_finish(self, received_signal: Callable[[], int]) -> str | None:
         """Train up to the horizon, or return the cause of a setback."""
+        position = Position(self.progress.epoch, self.progress.chunk)
         try:
-            with ReadAhead(self.source, self.progress.position, self.settings.epochs) as chunks:
+            with ReadAhead(self.source, position, self.settings.epochs) as chunks:
                 if self.progress.at_horizon(self.settings):  # which was lowered, between two validations
                     self._between_steps(self.source.count(self.progress.epoch), received_signal)
                 while not self.progress.at_horizon(self.settings):
@@ -332,44 +340,25 @@ class Trainer:
             )
         return evaluation
 
-    def _standing(self, validation: Evaluation | None, totals: _Totals) -> Standing:
-        if not self._check:
-            return Standing()
-        running = totals.mean_loss if totals.targets else math.inf
-        return self._check.judge(
-            validation, running, self.progress.starting_loss, self._has_clearly_learned()
-        )
-
-    def _has_clearly_learned(self) -> bool:
-        return self.progress.best_gain >= CLEAR_GAIN
-
-    def _evaluate(self, totals: _Totals) -> _Validation:
-        if not self._evaluators:
-            return _Validation(standing=self._standing(None, totals))
-        evaluations = {key: self._evaluation(key) for key in self._evaluators}
+    def _evaluations(self) -> dict[str, Evaluation]:
+        """Evaluate each validation set, for all ranks. A figure that is not finite is a setback."""
+        evaluations = self.ranks.share({key: self._evaluation(key) for key in self._evaluators})
+        self._tick(training=False)
         for key, each in evaluations.items():
             if not math.isfinite(each.headline.value or 0):
                 flaw = f"the validation {each.headline.name}{_which(key)} is {each.headline.value}"
-                return _Validation(math.nan, standing=Standing(flaw))
-        first = next(iter(evaluations.values()))
-        metrics = {f"valid_{name}": value for name, value in _figures(first).items()}
-        if "valid" not in evaluations:  # so the sets have names
-            metrics["valid"] = {
-                key.removeprefix("valid."): _figures(each) for key, each in evaluations.items()
-            }
-        line = "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
-        texts = (each for each in first.outputs.values() if isinstance(each, TextReport))
-        ln_z = next(((each.ln_z_mean, each.ln_z_std) for each in texts), None)
-        return _Validation(first.headline.value, metrics, line, ln_z, self._standing(first, totals))
+                raise Setback(f"training diverged: {flaw} at step {self.progress.step}")
+        return evaluations
 
     def _validate(self, epoch: float) -> None:
         progress = self.progress
-        totals = self._totals()
-        validation = self.ranks.share(self._evaluate(totals))
-        figure, standing = validation.figure, validation.standing
+        totals, evaluations = self._totals(), self._evaluations()
+        first = next(iter(evaluations.values()), None)  # it steers the run
+        figure = first.headline.value if first else None
+        running = totals.mean_loss if totals.targets else math.inf
+        standing = self._check.judge(first, running, progress) if self._check else Standing()
+        standing = self.ranks.share(standing)
         self._tick(training=False)
-        if figure is not None and math.isnan(figure):
-            raise Setback(f"training diverged: {standing.flaw} at step {progress.step}")
         metrics = {
             "epoch": round(epoch, 4),
             "step": progress.step,
@@ -377,17 +366,20 @@ class Trainer:
             "learning_rate": self._rate,
             "train_loss": totals.mean_loss,
             "tokens_per_second": round(totals.speed, 1),
-            **validation.metrics,
+            **_validation_metrics(evaluations),
         }
-        line = f"train loss {totals.mean_loss:.5g}{validation.line}"
+        line = f"train loss {totals.mean_loss:.5g}"
+        line += "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
         log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
         progress.has_interim = False  # from here on, finite weights are not good enough
-        if not standing.fits and self._has_clearly_learned() and progress.step >= SETTLING_STEPS:
+        if not standing.fits and progress.best_gain >= CLEAR_GAIN and progress.step >= SETTLING_STEPS:
             raise Setback(f"training collapsed at step {progress.step}: {standing.flaw}")
         is_over = progress.epoch >= self.settings.epochs
         if standing.blown_up and progress.step >= (SETTLING_STEPS if is_over else FEWEST_STEPS):
             raise Setback(f"training diverged at step {progress.step}: {standing.flaw}")
-        progress.ln_z, progress.advice = validation.ln_z, ""
+        texts = [each for each in first.outputs.values() if isinstance(each, TextReport)] if first else []
+        progress.ln_z = (texts[0].ln_z_mean, texts[0].ln_z_std) if texts else None
+        progress.advice = ""
         if figure is None or progress.best is None or figure < progress.best:
             progress.best = figure
             progress.best_step = progress.step
@@ -407,8 +399,8 @@ class Trainer:
     def _end_unlearned(self, standing: Standing) -> None:
         """Try again at a lower rate, unless that is unlikely to help."""
         progress = self.progress
-        start = _starting_weights(self.config, self.parameters.graph) if self.ranks.leads else None
-        if self.ranks.share(start and have_hardly_moved(start, self.parameters.read())):
+        start = _first_weights(self.config, self.parameters.graph) if self.ranks.leads else None
+        if self.ranks.share(start and _have_hardly_moved(start, self.parameters.read())):
             progress.advice = "Its weights have hardly moved; raise the learning rate, or train longer"
         elif not progress.stopped and progress.epoch < self.settings.epochs:
             # Some models, such as those of CTC, learn nothing at first. This one can still go on.

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import final
 
 from nnlm.config.run import Decay, Newbob, TrainingSettings
-from nnlm.data.batching.chunker import Position
 
 _WARMUP_STEPS = 100
 RECOVERY_RATE = 0.25  # what each recovery multiplies the rate by
@@ -44,10 +43,6 @@ class Progress:
     advice: str = ""  # if the run has ended without fitting its training data
     has_interim: bool = False  # whether there has been a scheduled save since the last validation
     ln_z: tuple[float, float] | None = None  # mean and deviation, if these very weights were validated
-
-    @property
-    def position(self) -> Position:
-        return Position(self.epoch, self.chunk)
 
     def epochs_done(self, chunks_in_epoch: int) -> float:
         return self.epoch + self.chunk / chunks_in_epoch if self.chunk else self.epoch

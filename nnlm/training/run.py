@@ -2,28 +2,34 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import numpy as np
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
+from nnlm.backend.ranks import join_ranks
+from nnlm.backend.select import open_device
+from nnlm.config.load import load_config
 from nnlm.config.run import FEWEST_STEPS, Config, TrainingSettings
 from nnlm.data.augment.sounds import open_decoded
-from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
-from nnlm.data.corpus.reader import Corpus, Waveforms
+from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Schema
-from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.errors import InputError, Interrupted, RunError, option
 from nnlm.metrics.evaluate import with_per_word
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
-from nnlm.training.datasets import Datasets, input_files, training_graph
+from nnlm.report import Report
+from nnlm.requests.base import as_path
+from nnlm.requests.training import TrainRequest
+from nnlm.training.datasets import Datasets, input_files
 from nnlm.training.folder import RunFolder, RunLogger, logging_to, write_text
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import (
@@ -32,10 +38,9 @@ from nnlm.training.memory import (
     planned_evaluator,
     refusing_large_chunks,
 )
-from nnlm.training.profile import profile
 from nnlm.training.progress import RECOVERY_RATE, Progress
-from nnlm.training.start import Start, choose_start
-from nnlm.training.step import epoch_frames, training_source
+from nnlm.training.start import Start
+from nnlm.training.step import profile
 
 log = RunLogger(logging.getLogger(__name__))
 
@@ -43,86 +48,125 @@ _MOST_DRAWN_SEQUENCES = 10_000_000  # an epoch's order takes about 20 bytes for 
 _MOST_SHORT_SHARE, _FEW = 0.1, 5  # of the utterances, which CTC cannot train on
 
 
+@final
+@dataclass(frozen=True)
+class TrainingReport(Report):
+    output: Path  # the run folder
+    test: Evaluation | None  # of the best model, if there is test data
+    profile: str | None  # a step's time by layer and by operation, if that was asked for
+    rank: int = 0  # of this process, under mpiexec
+
+    def summary(self) -> str:
+        return f"test {self.test.summary()}" if self.test else ""
+
+
 class _Orders(NamedTuple):
-    """What the leader tells the other ranks."""
+    """This is what the leader tells the other ranks."""
 
     config: Config
-    start: type[Start]
+    resumes: bool
     schema: Schema
     corpora: list[Path]
     sounds: dict[str, Path]
     progress: Progress
 
 
-class _Splits(NamedTuple):
-    train: list[AlignedExamples]
-    valid: Mapping[str, AlignedExamples] = {}  # by their keys in `data`
-    test: AlignedExamples | None = None
+def train(request: TrainRequest) -> tuple[TrainingReport, Device]:
+    """Under mpiexec, every rank takes part and gets the leader's report."""
+    ranks = join_ranks()
+    file = None if isinstance(request.config, Mapping) else Path(request.config)
+    with ranks.ending_together():
+        ranks.check_one_job(
+            {
+                "working folder": Path.cwd(),
+                "config": file or str(request.config),
+                option("output"): as_path(request.output),
+                option("settings"): str(request.settings),
+            }
+        )
+        if ranks.leads:
+            if request.profile and ranks.size > 1:
+                raise InputError(f"{option('profile')} times one process; run it without mpiexec")
+            config = load_config(request.config, request.settings, as_path(request.output))
+            device = open_device(request.device, request.threads, ranks)
+            report = _lead(request, config, file, device)
+        else:
+            with _logging_only_errors():
+                report, device = None, open_device(request.device, request.threads, ranks)
+                _follow(device)
+        report = ranks.share(report)
+    assert report is not None
+    return replace(report, rank=ranks.rank), device
 
 
-def train(
-    config: Config,
-    device: Device,
-    source: Path | None = None,
-    show_profile: Callable[[str], None] | None = None,
-) -> Evaluation | None:
-    """Returns the test figures, if any. `source` is the config's file.
+@contextmanager
+def _logging_only_errors() -> Iterator[None]:
+    logger = logging.getLogger("nnlm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
-    Among several ranks, this is the leader's part; the others `follow`.
-    """
+
+def _lead(request: TrainRequest, config: Config, file: Path | None, device: Device) -> TrainingReport:
+    """Do the run, alone or as the leader of several ranks. `file` is the config's."""
     folder = RunFolder(config.output)
     with folder.locked(has_ranks=device.ranks.size > 1), ExitStack() as stack:
         # 1. Read and check everything. A run that is refused leaves the folder as it was.
-        folder.check_inputs(input_files(config) | ({"the config": source} if source else {}))
-        start = choose_start(config, source)
-        datasets = Datasets(config, start.model, folder.data, stack, start.resumes)
+        folder.check_inputs(input_files(config) | ({"the config": file} if file else {}))
+        if not (resumes := folder.last.exists()):
+            folder.check_unused(file)
+        start = Start(config, resumes)
+        datasets = Datasets(start, stack)
         digests = datasets.digests() | start.digests()
-        graph = training_graph(config, datasets.training, start.model, start.resumes)
-        config = start.settled(graph)
+        graph = start.graph(datasets.training)
+        config = start.settle(graph)
         settings = config.training
-        examples = _examples(config, graph, datasets.corpora)
+        parts = [graph.examples(each.corpus) for each in datasets.training]
+        valid, test = _held_out(config, graph, datasets.corpora, parts[0])
         start.check(graph, digests)
-        if not start.resumes:
-            _check_training_data(config, examples.train)
-        progress = replace(start.progress, digests=digests)
-        finished = progress.at_horizon(settings) and start.is_validated()
-        if show_profile or not finished:
+        if not resumes:
+            _check_training_data(config, parts)
+        progress, table = replace(start.progress, digests=digests), None
+        if request.profile or not start.is_finished():
             check_weights_fit(graph, settings, device)
-        if show_profile:
+        if request.profile:
             with refusing_large_chunks(settings, device):
-                show_profile(profile(Ops(device), graph, examples.train[0], settings))
+                table = profile(Ops(device), graph, parts[0], settings)
+            if callable(request.profile):
+                request.profile(table)
 
         # 2. Train.
         parameters = Parameters(Ops(device), graph)
-        if finished:
+        if start.is_finished():
             _refuse_unlearned(progress, settings)
             reason = progress.stopped or "raise training.epochs or max_steps to go on"
             log.info("%s is finished, at step %d: %s", folder.path, progress.step, reason)
             device.ranks.share(None)
         else:
-            if examples.test:  # only a trial, since it needs no room beside the step's buffers
-                planned_evaluator(parameters, examples.test, settings, "test")
+            if test:  # only a trial, since it needs no room beside the step's buffers
+                planned_evaluator(parameters, test, settings, "test")
             with refusing_large_chunks(settings, device):
-                trainer = _trainer(config, parameters, examples, datasets.sounds, progress)
+                trainer = Trainer(config, parameters, progress, parts, datasets.sounds, valid)
                 check_room_to_save(graph, settings, device)
-            start.load_into(trainer)
+            trainer.load(start)
             start.report_oovs(graph, datasets.corpora)
             datasets.keep()
-            paths = list(map(datasets.path, config.data.training))
-            device.ranks.share(
-                _Orders(config, type(start), graph.schema, paths, datasets.sound_paths, progress)
-            )
+            paths = [datasets.paths[key] for key in config.data.training]
+            device.ranks.share(_Orders(config, resumes, graph.schema, paths, datasets.sound_paths, progress))
             del start  # and with it a copy of the weights
             folder.begin(config, progress.validations)
             stack.enter_context(logging_to(folder.log))
-            _run(trainer, examples.train)
+            _run(trainer)
             del trainer  # and with it the step's buffers
 
         # 3. Test.
-        return _test(config, parameters, examples.test) if examples.test else None
+        return TrainingReport(config.output, _test(config, parameters, test) if test else None, table)
 
 
-def follow(device: Device) -> None:
+def _follow(device: Device) -> None:
     """Take every step of the run that the leader has checked, on this rank's lanes."""
     orders: _Orders | None = device.ranks.share(None)
     if orders is None:
@@ -130,39 +174,25 @@ def follow(device: Device) -> None:
     config = orders.config
     graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
     with ExitStack() as stack:
-        examples = _Splits([graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora])
+        parts = [graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora]
         sounds = {key: stack.enter_context(open_decoded(path)) for key, path in orders.sounds.items()}
-        trainer = _trainer(config, Parameters(Ops(device), graph), examples, sounds, orders.progress)
-        orders.start(config).load_into(trainer)
+        trainer = Trainer(config, Parameters(Ops(device), graph), orders.progress, parts, sounds, valid={})
+        trainer.load(Start(config, orders.resumes))
         trainer.run()
 
 
-def _trainer(
-    config: Config,
-    parameters: Parameters,
-    examples: _Splits,
-    sounds: Mapping[str, Waveforms],
-    progress: Progress,
-) -> Trainer:
-    source = training_source(parameters.graph, examples.train, sounds, config, parameters.ops.device.ranks)
-    labels = max((n for n in map(longest_transcript, examples.train) if n is not None), default=None)
-    return Trainer(
-        config, parameters, source, progress, labels=labels, valid=examples.valid, parts=examples.train
-    )
-
-
-def _examples(config: Config, graph: Graph, corpora: Mapping[str, Corpus]) -> _Splits:
-    """A mask of the first training corpus stands in for validation or test data that was not given."""
-    training = [graph.examples(corpora[key]) for key in config.data.training]
-    inference = graph.for_inference()
-    masked = dict.fromkeys(training[0].masks, training[0])
+def _held_out(
+    config: Config, graph: Graph, corpora: Mapping[str, Corpus], first: AlignedExamples
+) -> tuple[dict[str, AlignedExamples], AlignedExamples | None]:
+    """Return the validation sets and the test set. A mask of the `first` training corpus may stand in."""
+    inference, masked = graph.for_inference(), dict.fromkeys(first.masks, first)
     valid = {key: inference.examples(corpora[key]) for key in config.data.validation}
     if not valid and "valid" in masked:
-        valid = {"valid": masked["valid"]}
+        valid = {"valid": first}
     test = inference.examples(corpora["test"]) if config.data.test else masked.get("test")
     if not valid and (config.training.patience or config.training.schedule.type == "newbob"):
         raise InputError("training: 'newbob' and 'patience' go by the validation figure; set data.valid")
-    return _Splits(training, valid, test)
+    return valid, test
 
 
 def _check_training_data(config: Config, parts: Sequence[AlignedExamples]) -> None:
@@ -183,8 +213,8 @@ def _check_training_data(config: Config, parts: Sequence[AlignedExamples]) -> No
                 )
 
 
-def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
-    corpora, frames = trainer.config.data.training.values(), epoch_frames(trainer.config, parts)
+def _run(trainer: Trainer) -> None:
+    corpora, frames = trainer.config.data.training.values(), trainer.frames
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
     device = parameters.ops.device
     log.info(
@@ -204,11 +234,10 @@ def _run(trainer: Trainer, parts: Sequence[AlignedExamples]) -> None:
             log.info("%s: weight %g, %s", each.path, each.weight, share)
     if not device.has(settings.precision):
         log.info(
-            "training.precision: this processor has no fast %s, so it computes in float32",
-            settings.precision,
+            "training.precision: this processor has no fast %s, so it computes in float32", settings.precision
         )
-    _warn_of_waste(trainer, sum(frames))
-    for part in parts:
+    _warn_of_waste(trainer)
+    for part in trainer.parts:
         _warn_of_lengths(part, settings.batch_frames)
     try:
         trainer.run()
@@ -239,13 +268,13 @@ def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
     raise RunError(f"training gave no useful model: {flaw}. {advice}")
 
 
-def _warn_of_waste(trainer: Trainer, frames_an_epoch: int) -> None:
+def _warn_of_waste(trainer: Trainer) -> None:
     """Warn of settings that work, but badly."""
     settings = trainer.settings
     chunks = trainer.source.count(0)
     if settings.chunk_size and not trainer.parameters.graph.trains_on_whole_sequences and chunks > 1:
         room = chunks * settings.batch_size * settings.chunk_size
-        if 2 * frames_an_epoch < room:
+        if 2 * sum(trainer.frames) < room:
             log.warning("most of each chunk is padding; lower training.batch_size, or use mode: streamed")
     if settings.optimizer.type == "rprop" and settings.chunks_a_step(chunks) < chunks:
         log.warning("rprop works best on the gradient of all the data; leave training.accumulate out")

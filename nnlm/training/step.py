@@ -1,14 +1,20 @@
-"""One training step, recorded once and replayed."""
+"""One training step: where its chunks come from, how it is recorded, and where its time goes."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import perf_counter
 from typing import final
 
-from nnlm.backend.device import Array
+import numpy as np
+
+from nnlm.backend.device import Array, Program, unrolled
+from nnlm.backend.fusion import bytes_moved
+from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
 from nnlm.data.augment.sounds import original_audio
-from nnlm.data.batching.aligned import AlignedExamples
+from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
@@ -17,7 +23,7 @@ from nnlm.data.batching.short_clips import SurroundedSource
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
-from nnlm.metrics.keywords import short_clips
+from nnlm.metrics.evaluate import short_clips
 from nnlm.network.checkpoint import Tree
 from nnlm.network.gradient_methods import Bptt, Rtrl
 from nnlm.network.graph import Graph
@@ -28,6 +34,7 @@ from nnlm.optim.optimizer import Optimizer
 
 _EPOCH_CHUNKS = 1 << 40  # more than any table has rows
 _MOST_AUGMENTING_THREADS = 4  # since they share Python's lock with the step
+_PROFILE_REPEATS = 15
 
 
 def training_chunker(
@@ -58,12 +65,6 @@ def training_chunker(
     )
 
 
-def epoch_frames(config: Config, parts: Sequence[AlignedExamples]) -> list[int]:
-    """What each corpus of `data.train` gives an epoch."""
-    corpora = config.data.training.values()
-    return [round(each.weight * int(part.offsets[-1])) for each, part in zip(corpora, parts, strict=True)]
-
-
 def training_source(
     graph: Graph,
     parts: Sequence[AlignedExamples],
@@ -85,12 +86,8 @@ def training_source(
         return surrounded(mixture or chunker(parts[0]), mixture.examples if mixture else lambda _: parts[0])
     if settings.reset == "never" and data.augment.speed != (1, 1):
         raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
-    from nnlm.data.augment.epochs import (  # SciPy is slow to import
-        AudioCorpus,
-        AugmentedSource,
-        Recipe,
-        Renderer,
-    )
+    # This waits until it is needed, since SciPy is slow to import.
+    from nnlm.data.augment.epochs import AudioCorpus, AugmentedSource, Recipe, Renderer
 
     filterbank, audio = original_audio([part.corpus for part in parts])
     renderer = Renderer(data.augment, sounds, filterbank)
@@ -170,3 +167,49 @@ class TrainingStep:
         self.optimizer.write_state(state["optimizer"])
         if self._carries:
             self.engine.write_state(state["carried"])
+
+
+def _median_seconds(ops: Ops, programs: list[Program]) -> list[float]:
+    """The programs take turns, so that each finds the caches as the one before it leaves them."""
+    marker = ops.zeros(1)
+    seconds = np.zeros((_PROFILE_REPEATS, len(programs)))
+    for repeat in range(_PROFILE_REPEATS):
+        for index, program in enumerate(programs):
+            start = perf_counter()
+            program()
+            ops.read(marker)  # waits for the device
+            seconds[repeat, index] = perf_counter() - start
+    return list(np.median(seconds, axis=0))
+
+
+def _table(title: str, names: list[str], seconds: list[float]) -> str:
+    """Sum the calls' seconds by name, and list the slowest first."""
+    calls = Counter(names)
+    totals = dict.fromkeys(names, 0.0)
+    for name, taken in zip(names, seconds, strict=True):
+        totals[name] += taken
+    width = max(map(len, [title, *names]))
+    lines = [f"{title:{width}}  {'calls':>6} {'ms':>9} {'share':>7}"]
+    for name, taken in sorted(totals.items(), key=lambda item: -item[1]):
+        lines.append(f"{name:{width}}  {calls[name]:6} {1000 * taken:9.3f} {taken / sum(seconds):7.1%}")
+    return "\n".join(lines)
+
+
+def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettings) -> str:
+    """Each call is run and waited for alone, so small ones look slower than they are in a real step."""
+    parameters = Parameters(ops, graph)  # the run's own weights and buffers are left alone
+    parameters.initialize(settings.seed)
+    chunker = training_chunker(graph, examples, settings)
+    step = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
+    calls = step.engine.calls(next(chunker.epoch(0)))
+    alone = [ops.device.compile([call]) for call in calls]
+    *seconds, whole = _median_seconds(ops, [*alone, ops.device.compile(calls)])
+    launches = list(unrolled(ops.device.launches(calls)))
+    heading = (
+        f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls\n"
+        f"{len(launches):,} launches move {sum(map(bytes_moved, launches)) / 1e6:,.1f} MB"
+    )
+    by_layer = _table("layer", [call.label for call in calls], seconds)
+    # A fused call goes by its first member, and counts for that one's layer.
+    operations = [f"{call.members[0].kernel}+" if call.members else call.kernel for call in calls]
+    return "\n\n".join([heading, by_layer, _table("operation", operations, seconds)])

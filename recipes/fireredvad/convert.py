@@ -15,8 +15,7 @@ from nnlm.errors import InputError
 from nnlm.formats.ark import read_matrix
 from nnlm.network.checkpoint import Checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit
-from nnlm.training.source_model import load_source
+from nnlm.training.adapt import check_fit, load_source
 
 BLOCKS = [f"block{number}.dfsmn1." for number in range(1, 8)]
 
@@ -75,7 +74,7 @@ def convert(network: Path, cmvn: Path, model_file: Path, output: Path) -> None:
     # A checkpoint holds a whole config, so it names training data, which this one never reads.
     config = Config(model=model, data={"train": "unknown"}, init_from=tensors, output=output.parent)
     source = load_source(config)
-    graph = Graph(config.model, source.graph.schema)
+    graph = Graph(config.model, source.schema)
     check_fit(source, graph)
     save_checkpoint(Checkpoint(config, graph, source.parameters), output)
 

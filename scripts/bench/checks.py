@@ -24,9 +24,9 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import write_text_corpus
-from nnlm.training.curves import read_metrics
-from nnlm.training.datasets import training_graph
-from nnlm.training.profile import profile as step_profile
+from nnlm.metrics.curves import read_metrics
+from nnlm.training.start import Start
+from nnlm.training.step import profile as step_profile
 
 LARGE_VOCABULARY = 800_000
 
@@ -135,7 +135,7 @@ def profile(options):
     path = options.corpus("ptb-fast")
     config = replace(WORKLOADS["ptb-fast"], settings=settings).load(path)
     with Corpus(path) as corpus:
-        graph, ops = training_graph(config, corpus), Ops(open_device(options.device, options.threads))
+        graph, ops = Start(config).graph(corpus), Ops(open_device(options.device, options.threads))
         yield from step_profile(ops, graph, graph.examples(corpus), config.training).splitlines()
 
 

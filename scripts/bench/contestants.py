@@ -26,7 +26,7 @@ from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
-from nnlm.training.datasets import training_graph
+from nnlm.training.start import Start
 from nnlm.training.step import TrainingStep, training_chunker
 
 RATE_SCALE = 0.1  # there is no warm-up
@@ -40,7 +40,7 @@ class Contestant:
         self.settings = settings = self.config.training
         self.rate = settings.optimizer.learning_rate * RATE_SCALE
         corpus = Corpus(corpus_path)
-        self.graph = training_graph(self.config, corpus)
+        self.graph = Start(self.config).graph(corpus)
         self.chunker = chunker = training_chunker(self.graph, self.graph.examples(corpus), settings)
         self.epoch_steps = chunker.count(0)
         self.first_chunk = next(chunker.epoch(0))

@@ -11,7 +11,7 @@ from bench.workloads import WORKLOADS
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.training.datasets import training_graph
+from nnlm.training.start import Start
 from nnlm.training.step import training_chunker
 
 TOKENS = 40_000_000
@@ -57,7 +57,7 @@ def frames_a_second(name, settings, corpus_path, options):
     workload = replace(WORKLOADS[name], settings=tuple(f"training.{each}" for each in settings))
     config = workload.load(corpus_path)
     with Corpus(corpus_path) as corpus:
-        graph = training_graph(config, corpus)
+        graph = Start(config).graph(corpus)
         source = training_chunker(graph, graph.examples(corpus), config.training)
         next(source.epoch(0))  # loads compiled code
         with ReadAhead(source, Position()) as chunks:

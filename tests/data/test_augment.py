@@ -17,7 +17,8 @@ from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
 from nnlm.data.augment.epochs import Effects, made_up_room
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.training.datasets import Datasets, training_graph
+from nnlm.training.datasets import Datasets
+from nnlm.training.start import Start
 from nnlm.training.step import training_source
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -67,7 +68,7 @@ def opened():
 
         def open_run(*settings):
             config = load_config(Path("config.yaml"), settings)
-            return config, Datasets(config, None, Path("run"), stack)
+            return config, Datasets(Start(config), stack)
 
         yield open_run
 
@@ -76,7 +77,7 @@ def opened():
 def source(opened):
     def make(*settings):
         config, datasets = opened(*settings)
-        graph = training_graph(config, datasets.training)
+        graph = Start(config).graph(datasets.training)
         parts = [graph.examples(part.corpus) for part in datasets.training]
         return training_source(graph, parts, datasets.sounds, config, Ranks())
 

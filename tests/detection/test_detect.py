@@ -230,7 +230,7 @@ def test_references_give_figures_and_a_curve(run, model, monkeypatch):
     assert found["frame_auc"] == approx(wins / inside.sum() / (~inside).sum(), abs=1e-3)
 
     drawn = []  # rendering takes a second, and is the same as for runs
-    monkeypatch.setattr("nnlm.training.curves.save", lambda figure, output: drawn.append(figure))
+    monkeypatch.setattr("nnlm.metrics.curves.save", lambda figure, output: drawn.append(figure))
     nnlm("plot", "report.json", "-o", "curve.svg")
     events, frames = drawn[0].axes
     assert [found["false_alarms_per_hour"], found["miss_rate"]] in events.lines[0].get_xydata().tolist()

@@ -9,9 +9,9 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import binomtest, poisson
 
 from nnlm.detection.events import EventFinder, EventRules
-from nnlm.detection.references import ClipTruth, RegionTruth
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.formats.labels import Region, Segment
+from nnlm.requests.inference import EventOptions, TruthOptions
 
 FRAMES, STEP, LABELS = 120, 0.03, ["a", "b"]
 
@@ -68,18 +68,19 @@ def expected_figures(probabilities, found, regions, unscored, collar):
 def detection_of(recordings, rules, truth, collar=0.5, limit=1):
     """The events and the report. Each recording is a list of blocks of [frames, labels]."""
     segments, blocks = [Segment(key, "", 0) for key in recordings], []
-    truth.match(segments)
+    scoring = Scoring(rules, TruthOptions(**truth, collar=collar, false_alarm_limit=limit))
+    scoring.truth.match(segments)
     for segment, own in zip(segments, recordings.values(), strict=True):
-        truth.set_length(segment, seconds := sum(map(len, own)) * rules.frame_seconds)
+        scoring.truth.set_length(segment, seconds := sum(map(len, own)) * rules.frame_seconds)
         finder = EventFinder(rules, segment.key)
         blocks += [finder.feed(frames, seconds, frames is own[-1]) for frames in own]
-    report = report_on(blocks, Scoring(rules, truth, collar, limit))
+    report = report_on(blocks, scoring)
     return [event for block in blocks for event in block.events], report
 
 
-def timed(folder, text, rules):
+def timed(folder, text):
     (folder / "references").write_text(text)
-    return RegionTruth([folder / "references"], rules, "<none>", None, False)
+    return {"references": folder / "references"}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -92,11 +93,15 @@ def test_events_and_figures_are_those_of_brute_force(seed, tmp_path):
     edges = np.sort(random.uniform(0, FRAMES * STEP, 14)).reshape(-1, 2)
     regions = [Region(start, end, random.choice(LABELS), "") for start, end in edges]
 
-    rules = EventRules(LABELS, thresholds, hysteresis, shortest * STEP, gap * STEP, STEP)
+    by_label = dict(zip(LABELS, thresholds, strict=True))
+    options = EventOptions(
+        threshold=by_label, hysteresis=hysteresis, min_duration=shortest * STEP, min_gap=gap * STEP
+    )
+    rules = EventRules(options, LABELS, STEP)
     blocks = np.split(probabilities, np.sort(random.integers(0, FRAMES + 1, 2 * seed)))
     unscored = np.cumsum(random.uniform(0, [3, 0.6 * (seed % 2)]))
     lines = [f"key {start} {end} {label}" for start, end, label, *_ in [*regions, (*unscored, "<unscored>")]]
-    events, report = detection_of({"key": blocks}, rules, timed(tmp_path, "\n".join(lines), rules), collar)
+    events, report = detection_of({"key": blocks}, rules, timed(tmp_path, "\n".join(lines)), collar)
 
     def found_at(own):
         return [stretches(probabilities[:, n], own[n], hysteresis, shortest, gap) for n in range(2)]
@@ -115,7 +120,7 @@ def test_events_and_figures_are_those_of_brute_force(seed, tmp_path):
         assert {name: point[name] for name in expected} == approx(expected)
 
 
-WORD = EventRules(["word"], [0.5], 0.15, 0, 0.1, 0.5)  # half a second a frame
+WORD = EventRules(EventOptions(), ["word"], 0.5)  # half a second a frame
 
 
 def report_of(recordings, references, **options):
@@ -125,7 +130,7 @@ def report_of(recordings, references, **options):
 
 def every_ten_seconds(folder):
     """36 references of two seconds."""
-    return timed(folder, "".join(f"a {at + 4} {at + 6} word\n" for at in range(0, 360, 10)), WORD)
+    return timed(folder, "".join(f"a {at + 4} {at + 6} word\n" for at in range(0, 360, 10)))
 
 
 def test_an_endless_event_hits_once_and_raises_alarms_all_along(tmp_path):
@@ -157,7 +162,7 @@ def test_a_rate_is_over_audio_without_keywords_and_a_threshold_needs_enough_of_i
     clips = {f"clip{number}": [0, 0.8 * (number > 2), 0, 0] for number in range(10)}
     talk = np.zeros(2 * seconds)
     talk[[10, 50]] = 0.6
-    report = report_of(clips | {"talk": talk}, ClipTruth([tmp_path / "labels"], ["word"], "<none>", False))
+    report = report_of(clips | {"talk": talk}, {"labels": tmp_path / "labels"})
     assert (report["background_seconds"], report["false_alarms_per_hour"]) == (seconds, 2 * 3600 / seconds)
     low, high = (report[f"false_alarms_per_hour_{end}"] * seconds / 3600 for end in ("low", "high"))
     assert (poisson.sf(1, low), poisson.cdf(2, high)) == approx((0.025, 0.025))

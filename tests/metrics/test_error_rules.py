@@ -12,6 +12,7 @@ from series import write_corpus
 
 from nnlm import build, load
 from nnlm.metrics.errors import ErrorRules
+from nnlm.requests.shared import ErrorOptions
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -76,7 +77,9 @@ def test_options_that_do_not_apply_are_refused(said, trained):
 @pytest.mark.parametrize("fold_case", [False, True])
 def test_equal_text_is_equal(unit, fold_case):
     words = ["Tiếng", "việt", "한국어", "がっこう", "[ríe]", "ᾳ̈"]
-    rules = ErrorRules(unit, [unicodedata.normalize("NFD", "[ríe]")], fold_case)
+    rules = ErrorRules(
+        ErrorOptions(error_unit=unit, ignore=[unicodedata.normalize("NFD", "[ríe]")], fold_case=fold_case)
+    )
     expected = rules.units(words)
     assert "[" not in "".join(expected) and "việt" in "".join(expected)
     assert rules.units(unicodedata.normalize("NFD", word) for word in words) == expected
@@ -97,4 +100,5 @@ def test_equal_text_is_equal(unit, fold_case):
     ],
 )
 def test_the_default_unit_follows_the_script(text, units, name):
-    assert (ErrorRules().units(text.split()), ErrorRules().unit_of([text])) == (units.split(), name)
+    rules = ErrorRules(ErrorOptions())
+    assert (rules.units(text.split()), rules.unit_of([text])) == (units.split(), name)

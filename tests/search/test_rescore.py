@@ -13,6 +13,7 @@ from runs import ONE_CORE, nnlm, refusal, report
 from nnlm.api.model import load
 from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest, read_nbest
 from nnlm.metrics.errors import ErrorRules
+from nnlm.requests.shared import ErrorOptions
 from nnlm.search.tally import Outcome, References, Tally, gain_interval
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -284,7 +285,7 @@ def test_an_interval_needs_enough_utterances_that_differ(saved, has_interval):
 
 def tallied(truths, before):
     """The report of a search that finds each reference."""
-    references = References(truths, "ref", ErrorRules())
+    references = References(truths, "ref", ErrorRules(ErrorOptions()))
     tally = Tally(SimpleNamespace(name="set", references=references, list_size=None, facts=dict))
     for key, text in truths.items():
         tally.add(Outcome(key, before[key], [text], {}))

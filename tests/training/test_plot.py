@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from runs import metrics, nnlm, refusal, train
 
-from nnlm.training.curves import draw, read_metrics
+from nnlm.metrics.curves import draw, read_metrics
 
 pytestmark = pytest.mark.usefixtures("project")
 

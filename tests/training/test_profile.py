@@ -54,7 +54,7 @@ def test_time_goes_to_the_layer_and_operation_that_took_it(monkeypatch):
 
     monkeypatch.setattr(CpuDevice, "compile", compile_with_costs)
     monkeypatch.setattr(CpuDevice, "read", wait_and_read)
-    monkeypatch.setattr("nnlm.training.profile.perf_counter", lambda: clock.now)
+    monkeypatch.setattr("nnlm.training.step.perf_counter", lambda: clock.now)
     heading, by_layer, by_operation = profiled()
 
     # A matrix takes three products a step. The linear layer has two matrices, and the output has one.

@@ -25,7 +25,7 @@ from runs import (
 
 from nnlm import build, load
 from nnlm.config.load import load_config
-from nnlm.training.curves import draw, read_metrics
+from nnlm.metrics.curves import draw, read_metrics
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -48,6 +48,11 @@ class Frontend(Settings):
             return self.frame_shift / 1000
         return self.samples_in(self.frame_shift) / self.sample_rate
 
+    @classmethod
+    def input_shift(cls, saved: str | None, frame_shift: float | None) -> float:
+        """Return the seconds between a model's input frames. `frame_shift`, in ms, overrules its frontend."""
+        return frame_shift / 1000 if frame_shift else cls.model_validate_json(saved or "{}").shift_seconds
+
     def in_steps(self, samples: Floats) -> Floats:
         """Samples on the 16-bit scale, rounded as a 16-bit file's are, but not clipped.
 
