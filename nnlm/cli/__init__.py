@@ -1,1 +1,1 @@
-"""The commands, a module a verb: parse, call, print."""
+"""The commands: flags in, a report out."""

@@ -2,23 +2,18 @@
 
 import inspect
 import json
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, final
+from typing import Any, Literal, final
 
 import click
 
+import nnlm
 from nnlm.report import Report
-from nnlm.requests.base import Name, Option, Request, main_type, setting
+from nnlm.requests.base import Name, Option, main_type, setting
 from nnlm.requests.shared import DeviceOptions
-
-if TYPE_CHECKING:
-    from nnlm.api.model import Model
-
-R = TypeVar("R", bound=Request)
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)  # the readers give better messages
 _TYPES: dict[object, tuple[Any, str]] = {PathLike: (_PATH, "FILE"), int: (int, "N"), float: (float, "X")}
@@ -42,10 +37,8 @@ class Shell(DeviceOptions):
     checkpoint: Name = setting("", metavar="CHECKPOINT")
     as_json: bool = setting(False, "Print one JSON object.", flag="--json")
 
-    def load(self) -> "Model":
-        from nnlm import load
-
-        return load(self.checkpoint, device=self.device, threads=self.threads)
+    def load(self) -> "nnlm.Model":
+        return nnlm.load(self.checkpoint, device=self.device, threads=self.threads)
 
     def show(self, report: Report, stdout_is_taken: bool = False, **more: object) -> None:
         """Print a report. JSON also gets the keys of `more`, and has null for NaN and infinity."""
@@ -82,34 +75,28 @@ def _parameter(field: Option, default: object) -> click.Parameter:
 
 
 def command(
-    request: type[R],
-    *,
-    checkpoint: bool = False,
-    device: bool = False,
-    as_json: bool = False,
-    defaults: Mapping[str, object] = {},
-) -> Callable[[Callable[[R, Shell], None]], click.Command]:
-    """Make a command, named as the function is, that builds this request and hands it to the function.
+    group: click.Group, shared: Sequence[str] = (), **defaults: object
+) -> Callable[[Callable[[Any, Shell], None]], None]:
+    """Make a function one of the group's commands. Its first parameter's type is the request that it gets.
 
-    The switches add those arguments of `Shell`. `defaults` are those that differ from Python's.
+    `shared` names the fields of `Shell` that it takes too. `defaults` are those that differ from Python's.
     """
-    own = {name: field for name, field in request.options().items() if field.help or not field.is_keyword}
-    wanted = {"checkpoint": checkpoint, "device": device, "threads": device, "as_json": as_json}
-    shared = {name: Shell.options()[name] for name in wanted if wanted[name]}
-    defaults = {"checkpoint": MISSING, **defaults}
-    parameters = [
-        _parameter(field, defaults.get(name, field.default)) for name, field in (own | shared).items()
-    ]
-    parameters.sort(key=lambda parameter: (parameter.name != "checkpoint", not parameter.required))
-    # Click reflows a paragraph unless \b stands before it. Those with indented lines are tables or examples.
-    paragraphs = inspect.cleandoc(request.__doc__ or "").split("\n\n")
-    text = "\n\n".join("\b\n" * bool(re.search("\n ", each)) + each for each in paragraphs)
 
-    def make(run: Callable[[R, Shell], None]) -> click.Command:
+    def add(run: Callable[[Any, Shell], None]) -> None:
+        request, *_ = inspect.get_annotations(run).values()
+        fields = [each for each in request.options().values() if each.help or not each.is_keyword]
+        fields += [Shell.options()[name] for name in shared]
+        changed = {"checkpoint": MISSING, **defaults}
+        parameters = [_parameter(each, changed.get(each.name, each.default)) for each in fields]
+        parameters.sort(key=lambda parameter: (parameter.name != "checkpoint", not parameter.required))
+
         def callback(**values: Any) -> None:
             shell = Shell(**{name: values.pop(name) for name in shared})
             run(request(**values), shell)
 
-        return click.Command(run.__name__.rstrip("_"), callback=callback, params=parameters, help=text)
+        # Click reflows a paragraph unless \b stands before it. Tables and examples have indented lines.
+        paragraphs = inspect.cleandoc(request.__doc__).split("\n\n")
+        text = "\n\n".join(f"\b\n{each}" if "\n " in each else each for each in paragraphs)
+        group.command(run.__name__.rstrip("_"), params=parameters, help=text)(callback)
 
-    return make
+    return add

@@ -1,52 +1,30 @@
-"""The `nnlm` command: its verbs, its log and its exit codes.
+"""The `nnlm` command. Each of its verbs calls the Python API, and prints what that returns.
 
 A verb imports what it needs only when it runs, so that --help is instant.
 """
 
-import signal
+import json
 import sys
-from typing import Any, NoReturn
+from dataclasses import MISSING, replace
+from pathlib import Path
 
 import click
 
-from nnlm.cli import inference, searching, training
-from nnlm.cli.flags import flag
-from nnlm.cli.streams import discard, logging_to_stderr, prepare_streams, say
-from nnlm.errors import InputError, Interrupted, RunError, spelling_options
-from nnlm.outputs import STDOUT, guarding_inputs, note_output
+import nnlm
+from nnlm.cli.flags import Shell, command
+from nnlm.cli.process import Commands
+from nnlm.errors import InputError
+from nnlm.outputs import STDOUT, is_stdout
+from nnlm.report import Report
+from nnlm.requests import inference, preparing, searching, training
+from nnlm.requests.base import Name
 from nnlm.signals import ending_at_once
 
-
-def _fail(message: object, code: int) -> NoReturn:
-    say(f"nnlm: {message}")
-    sys.exit(code)
+_MODEL = ["checkpoint", "device", "threads"]
+_JSON = ["as_json"]
 
 
-class _Commands(click.Group):
-    def main(self, *arguments: Any, **options: Any) -> Any:
-        prepare_streams()
-        return super().main(*arguments, **options)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with logging_to_stderr(), ending_at_once(), guarding_inputs(), spelling_options(flag):
-                note_output(STDOUT)
-                super().invoke(ctx)
-            sys.stdout.flush()
-        except InputError as error:
-            _fail(f"error: {error}", 2)
-        except BrokenPipeError:
-            discard(sys.stdout.fileno())
-            sys.exit(128 + signal.SIGPIPE)
-        except (RunError, OSError) as error:
-            _fail(f"error: {error}", 1)
-        except MemoryError:
-            _fail("error: out of memory; lower the batch size, the chunk size or the model's sizes", 1)
-        except Interrupted as error:
-            _fail(f"interrupted: {error}", 128 + error.signal)
-
-
-@click.group("nnlm", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("nnlm", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="nnlm")
 def main() -> None:
     """Train and use FSMN, recurrent and NCE language and speech models.
@@ -61,21 +39,146 @@ def main() -> None:
     """
 
 
-for _command in (
-    training.init,
-    training.prepare,
-    training.train,
-    inference.eval_,
-    searching.score,
-    searching.rescore,
-    inference.generate,
-    inference.predict,
-    searching.decode,
-    searching.align,
-    inference.detect,
-    training.info,
-    training.plot,
-    inference.export,
-    training.schema,
-):
-    main.add_command(_command)
+@command(main)
+def init(request: preparing.InitRequest, shell: Shell) -> None:
+    shell.show(nnlm.init(**vars(request)))
+
+
+@main.group()
+def prepare() -> None:
+    """Build an HDF5 corpus, in bounded memory."""
+
+
+@command(prepare, inputs=MISSING)
+def text(request: preparing.PrepareTextRequest, shell: Shell) -> None:
+    shell.show(nnlm.prepare_text(**vars(request)))
+
+
+@command(prepare)
+def table(request: preparing.PrepareTableRequest, shell: Shell) -> None:
+    shell.show(nnlm.prepare_table(**vars(request)))
+
+
+@command(prepare)
+def audio(request: preparing.PrepareAudioRequest, shell: Shell) -> None:
+    shell.show(nnlm.prepare_audio(**vars(request)))
+
+
+@command(prepare)
+def kaldi(request: preparing.PrepareKaldiRequest, shell: Shell) -> None:
+    shell.show(nnlm.prepare_kaldi(**vars(request)))
+
+
+@command(main)
+def train(request: training.TrainRequest, shell: Shell) -> None:
+    with ending_at_once(outlive_terminal=True):
+        report = nnlm.run_training(**vars(replace(request, profile=request.profile and click.echo)))
+    if report.test and report.rank == 0:
+        shell.show(report)
+
+
+@command(main, _JSON)
+def info(request: training.InfoRequest, shell: Shell) -> None:
+    shell.show(nnlm.info(**vars(request)))
+
+
+@command(main, output=MISSING)
+def plot(request: training.PlotRequest, _: Shell) -> None:
+    nnlm.plot(**vars(request))
+
+
+@command(main)
+def schema(_: training.SchemaRequest, __: Shell) -> None:
+    click.echo(json.dumps(nnlm.schema(), indent=2))
+
+
+@command(main, _MODEL + _JSON)
+def eval_(request: inference.EvaluateRequest, shell: Shell) -> None:
+    request = replace(request, data=request.data or None)  # in Python, an empty list is a mistake
+    shell.show(shell.load().evaluate(**vars(request)))
+
+
+@command(main, _MODEL)
+def predict(request: inference.PredictRequest, shell: Shell) -> None:
+    shell.load().write_predictions(**vars(request))
+
+
+@command(main, _MODEL, count=10)
+def generate(request: inference.GenerateRequest, shell: Shell) -> None:
+    for sentence in shell.load().generate(**vars(request)):
+        click.echo(sentence.encode())
+
+
+@command(main, _MODEL + _JSON, output=STDOUT)
+def detect(request: inference.DetectRequest, shell: Shell) -> None:
+    to_stdout = is_stdout(Path(request.output or STDOUT))
+    if to_stdout and shell.as_json:
+        if request.format:
+            raise InputError(
+                f"--format {request.format} and --json would both go to standard output; give -o FILE"
+            )
+        request = replace(request, output=None)
+    if request.sample_rate:  # live audio always runs on one thread, and the log should say so
+        shell = replace(shell, threads=1)
+
+    def show(report: Report) -> None:
+        if shell.as_json or not to_stdout or request.references or request.labels:
+            shell.show(report, stdout_is_taken=to_stdout)
+
+    try:
+        show(shell.load().detect(**vars(request)))
+    except nnlm.DetectionInterrupted as interrupted:
+        show(interrupted.report)
+        raise
+
+
+@command(main, ["checkpoint"])
+def export(request: inference.ExportRequest, shell: Shell) -> None:
+    from nnlm.api.model import load_quietly
+
+    load_quietly(Path(shell.checkpoint)).export(**vars(request))
+
+
+def _is_stdout(output: Name | None) -> bool:
+    from nnlm.formats.ark import parse_destination
+
+    return output is not None and is_stdout(parse_destination(Path(output)).path)
+
+
+@command(main, _MODEL)
+def score(request: searching.ScoreRequest, shell: Shell) -> None:
+    for key, scores in shell.load().score_file(**vars(request)):
+        fields = [*([key] if key else []), *(f"{each:.6f}" for each in scores)]
+        sys.stdout.buffer.write(" ".join(fields).encode() + b"\n")
+        sys.stdout.buffer.flush()  # a program at the other end of a pipe may wait for each answer
+
+
+@command(main, _MODEL + _JSON)
+def rescore(request: searching.RescoreRequest, shell: Shell) -> None:
+    prints_best, prints_lattices = _is_stdout(request.output), _is_stdout(request.write_lattices)
+    if prints_lattices and (shell.as_json or prints_best):
+        raise InputError(
+            "standard output can take only the lattices; leave out --json, and give --output a file"
+        )
+    report = shell.load().rescore(**vars(replace(request, output=None) if prints_best else request))
+    prints_best |= request.output is None and report.words is None and not prints_lattices
+    if prints_best and not shell.as_json:
+        sys.stdout.buffer.write(report.best_lines())
+    shell.show(report, prints_best or prints_lattices, **({"best": report.best} if prints_best else {}))
+
+
+@command(main, _JSON)
+def decode(request: searching.DecodeRequest, shell: Shell) -> None:
+    prints_times = _is_stdout(request.ctm)
+    if prints_times and shell.as_json:
+        raise InputError("--json and --ctm would both write to standard output; give --ctm a file")
+    prints_best = _is_stdout(request.output) if request.output else not (request.ref or prints_times)
+    if prints_best:
+        request = replace(request, output=None if shell.as_json else STDOUT)
+    report = nnlm.decode(**vars(request))
+    shell.show(report, prints_best or prints_times, **({"best": report.best} if prints_best else {}))
+
+
+@command(main, _MODEL)
+def align(request: searching.AlignRequest, shell: Shell) -> None:
+    shell.load().write_word_times(**vars(request))

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
 from nnlm.cli.flags import flag
-from nnlm.cli.training import prepare
+from nnlm.cli.main import prepare
 from nnlm.data.corpus.reader import Corpus
 from nnlm.errors import InputError, spelling_options
 from nnlm.formats import table

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from nnlm.cli.training import prepare
+from nnlm.cli.main import prepare
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.text.prepare import TextCorpusReport, write_text_corpus
 from nnlm.data.text.vocabulary import VocabularyRule
@@ -163,5 +163,5 @@ def test_the_command_joins_files_and_standard_input(tmp_path, monkeypatch):
 
 
 def test_the_command_loads_its_libraries_late():
-    code = "import sys, nnlm.cli.training; print({'h5py', 'numba', 'numpy'} & set(sys.modules))"
+    code = "import sys, nnlm.cli.main; print({'h5py', 'numba', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
