@@ -9,6 +9,7 @@ import os
 import shutil
 import stat
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ _CODECS: dict[str, tuple[Callable[[Path], Any], Callable[[IO[bytes]], Any]]] = {
 }
 _ALWAYS_READ, _MOST_GROWTH = 8 << 20, 200
 
+READ_ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError  # what reading from `open_bytes` may raise
 TEMPORARY_SUFFIX = ".nnlm-tmp"
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -56,6 +58,15 @@ def most_bytes(path: Path) -> float:
         return math.inf
     size = path.stat().st_size
     return max(_ALWAYS_READ, _MOST_GROWTH * size) if is_compressed(path) else size
+
+
+def first_bytes(path: Path, size: int) -> bytes:
+    """Return a file's start as it is stored. A pipe gives nothing, since reading would use its bytes up."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(size)
+    return b""
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -146,7 +157,7 @@ def _scratch_error(error: OSError) -> RunError:
 
 
 def remove_scratch() -> None:
-    """For a process that is about to end without unwinding."""
+    """Remove all scratch files now, for a process that is about to end without unwinding."""
     for path in list(_scratch):
         _remove(path)
 

@@ -20,7 +20,7 @@ from typing import Any, final
 import h5py
 
 from nnlm.errors import InputError
-from nnlm.files import atomic_path
+from nnlm.files import atomic_path, first_bytes
 from nnlm.outputs import is_stream, note_input
 
 CHECKSUM = "nnlm_crc32"  # this attribute has a dataset's checksum, and NAME.nnlm_crc32 its attribute NAME's
@@ -61,7 +61,7 @@ def write_hdf5(path: Path) -> Iterator[h5py.File]:
 def stated_format(path: Path) -> str | None:
     """The attribute `format` of an existing HDF5 file; empty if it has none, as a corpus does."""
     with suppress(OSError, ValueError, TypeError):
-        if path.is_file() and is_hdf5(path):
+        if is_hdf5(path):
             with h5py.File(path, "r", locking=False) as file:
                 return str(file.attrs.get("format", ""))
     return None
@@ -69,13 +69,7 @@ def stated_format(path: Path) -> str | None:
 
 def is_hdf5(path: Path) -> bool:
     """Whether the file starts as HDF5 does, even if it is truncated."""
-    try:
-        if not Path(path).is_file():  # reading from a pipe would use up its first bytes
-            return False
-        with Path(path).open("rb") as file:
-            return file.read(len(_SIGNATURE)) == _SIGNATURE
-    except OSError:
-        return False
+    return first_bytes(Path(path), len(_SIGNATURE)) == _SIGNATURE
 
 
 @final
@@ -93,7 +87,7 @@ class _FileThroughPython(h5py.File):  # type: ignore[misc]
 
 
 def _is_being_written(path: Path) -> bool:
-    """By h5py, in this process."""
+    """Whether h5py has the file open for writing, in this process."""
     for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
         with suppress(OSError, ValueError):
             if handle.get_intent() != h5py.h5f.ACC_RDONLY and Path(path).samefile(os.fsdecode(handle.name)):
@@ -168,10 +162,8 @@ def _bytes_when_read(item: Any) -> int:
         return 0
     entries = math.prod(max(1, length) for length in item.shape)  # rows cost something even without columns
     size = item.id.get_type().get_size()
-    if (
-        _is_text(item.id)
-        and item.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    ):
+    fill = item.id.get_create_plist().fill_value_defined() if _is_text(item.id) else None
+    if fill == h5py.h5d.FILL_VALUE_USER_DEFINED:
         size += len(item.fillvalue)
     return int(size * max(entries, math.prod(item.chunks or ())))
 
@@ -189,7 +181,7 @@ def reading(what: str, failure: type[InputError] = InputError) -> Iterator[None]
 
 
 def _items(file: h5py.File, path: Path) -> Iterator[Any]:
-    """All groups and datasets. Data in other files is refused: if those are gone, HDF5 may give zeros."""
+    """Yield all groups and datasets. Data in other files is refused: without those, HDF5 may give zeros."""
     links: list[tuple[bytes, int]] = [(b"/", h5py.h5l.TYPE_HARD)]
     file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
     for name, kind in links:
@@ -206,11 +198,8 @@ def _items(file: h5py.File, path: Path) -> Iterator[Any]:
 
 def _checksum_keys(item: Any) -> list[str]:
     """The names of the checksum attributes that a group or dataset should have."""
-    keys = [
-        f"{name}.{CHECKSUM}"
-        for name in item.attrs
-        if isinstance(name, str) and _is_text(item.attrs.get_id(name))
-    ]
+    texts = [name for name in item.attrs if isinstance(name, str) and _is_text(item.attrs.get_id(name))]
+    keys = [f"{name}.{CHECKSUM}" for name in texts]
     if isinstance(item, h5py.Dataset) and item.shape is not None:
         is_one_number = not item.shape and item.id.get_type().get_class() in _NUMBERS
         if is_one_number or (item.ndim <= 1 and _is_text(item.id)):

@@ -42,7 +42,7 @@ def usable_cores() -> int:
 
 
 def usable_memory(processes: int = 1) -> int:
-    """In bytes, for each of so many equal processes. They share the machine's and the cgroup's."""
+    """Return the bytes that each of so many equal processes may use, of the machine's and the cgroup's."""
     shared = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     shared += [limit for (limit,) in _limits("memory", ("memory.max",), ("memory.limit_in_bytes",))]
     limits = min(shared) // processes, resource.getrlimit(resource.RLIMIT_AS)[0]

@@ -40,9 +40,9 @@ _KNOWN = frozenset(
 
 @dataclass
 class _Ledger:
-    """The regular files that a command reads and writes, each with the name that the user gave it."""
+    """The regular files that a command reads and writes. Outputs have the names that the user gave them."""
 
-    inputs: dict[_FileId, object] = field(default_factory=dict)
+    inputs: set[_FileId] = field(default_factory=set)
     outputs: dict[_FileId, object] = field(default_factory=dict)
 
 
@@ -52,7 +52,7 @@ _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
 
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
-    """Around a job. Whichever is opened first, no file can then be both an input and an output."""
+    """Within this block no file can be both an input and an output, whichever is opened first."""
     token = _ledger.set(_ledger.get() or _Ledger())
     try:
         yield
@@ -78,7 +78,7 @@ def note_input(path: Path | str) -> None:
     if (ledger := _ledger.get()) and (file := _file_id(sys.stdin if str(path) == "-" else path)):
         if file in ledger.outputs:
             raise _both(ledger.outputs[file])
-        ledger.inputs[file] = path
+        ledger.inputs.add(file)
 
 
 def note_output(path: Path) -> None:

@@ -35,13 +35,13 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
         valid = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in data if isinstance(data, dict) else ():
+        for key in data:
             if key not in valid:
                 context = {"key": str(key), "hint": suggest(str(key), valid)}
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
-        if not isinstance(data, dict):
-            return data
         # An empty section, as in `vocabulary:` or `--set data.vocabulary=null`, has its defaults.
         sections = [name for name, field in cls.model_fields.items() if _is_section(field)]
         return {key: value for key, value in data.items() if value is not None or key not in sections}

@@ -9,7 +9,7 @@ from typing import NoReturn, final
 
 from nnlm.files import remove_scratch
 
-_ORDERS = signal.SIGINT, signal.SIGTERM
+_STOPS = signal.SIGINT, signal.SIGTERM
 _WARNINGS = signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU  # some of these come repeatedly
 
 
@@ -28,7 +28,7 @@ class _Handler:
 
 
 def _is_free(number: int) -> bool:
-    """Neither ignored, as under nohup, nor in use by a program that has imported nnlm."""
+    """Whether a signal is neither ignored, as under nohup, nor in use by a program that has imported nnlm."""
     handler = signal.getsignal(number)
     return handler in (signal.SIG_DFL, signal.default_int_handler) or isinstance(handler, _Handler)
 
@@ -51,8 +51,8 @@ def _end(number: int) -> NoReturn:
 
 
 def ending_at_once(outlive_terminal: bool = False) -> AbstractContextManager[None]:
-    """Around a command. Not by an exception, which HDF5's callbacks and destructors can lose."""
-    return _handling(filter(_is_free, (*_ORDERS, *_WARNINGS)), _Handler(_end, outlive_terminal))
+    """Let a signal end the process directly, since HDF5's callbacks and destructors can lose an exception."""
+    return _handling(filter(_is_free, (*_STOPS, *_WARNINGS)), _Handler(_end, outlive_terminal))
 
 
 @contextmanager
@@ -63,9 +63,9 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
     def note(number: int) -> None:
         nonlocal received
         received = number
-        if number in _ORDERS:
+        if number in _STOPS:
             signal.signal(number, signal.SIG_DFL)
 
     warnings = filter(_is_free, (*_WARNINGS, signal.SIGURG))  # LSF's warning, which ends no other command
-    with _handling((*_ORDERS, *warnings), _Handler(note, outlive_terminal=True)):
+    with _handling((*_STOPS, *warnings), _Handler(note, outlive_terminal=True)):
         yield lambda: received

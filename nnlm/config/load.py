@@ -28,19 +28,15 @@ Keys = tuple[str | int, ...]
 RUN_CONFIG_HEADER = "# Written by nnlm train, with every default filled in.\n"
 
 
-def _is_path_key(dotted: str) -> bool:
-    return bool(_PATH_KEY.fullmatch(dotted))
-
-
-def _given(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str | int]]:
+def _path_entries(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str | int]]:
     """Each path's dotted key, the mapping or list that holds it, and its key there."""
     if not isinstance(section, dict | list) or len(keys) == _MOST_KEYS:
         return
     for last in section if isinstance(section, dict) else range(len(section)):
         value, key = section[last], ".".join((*keys, str(last)))
-        if type(value) in (str, int) and value != "" and _is_path_key(key):
+        if type(value) in (str, int) and value != "" and _PATH_KEY.fullmatch(key):
             yield key, section, last
-        yield from _given(value, (*keys, str(last)))
+        yield from _path_entries(value, (*keys, str(last)))
 
 
 def _absolute(path: Path) -> str:
@@ -53,7 +49,7 @@ def _absolute(path: Path) -> str:
 
 
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
-    for key, section, last in _given(data):
+    for key, section, last in _path_entries(data):
         name = str(section[last])
         if "\0" in name:
             raise InputError(f"{key}: {name!r} holds a NUL character; give the path of a file")
@@ -63,7 +59,7 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
 def _move_paths(data: dict[str, Any], folder: Path) -> None:
     """The output is now `folder`. Files that are gone are looked for where the same move would put them."""
     former = data["output"]
-    for _, section, last in _given(data):
+    for _, section, last in _path_entries(data):
         moved = Path(os.path.normpath(folder / os.path.relpath(section[last], former)))
         if not Path(section[last]).exists() and moved.exists():
             section[last] = str(moved)
@@ -93,7 +89,7 @@ def _assign(data: Any, keys: Keys, value: Any, place: str) -> Keys:
 def _is_path(key: str, text: str) -> bool:
     """Whether an option's value is taken as it is typed, and not as YAML."""
     is_list = key.startswith("data.") and re.fullmatch(r"\[.*\]", text) and not os.path.exists(text)  # noqa: PTH110
-    return _is_path_key(key) and text not in ("", "null") and not text.startswith("{") and not is_list
+    return bool(_PATH_KEY.fullmatch(key)) and not (text in ("", "null") or text.startswith("{") or is_list)
 
 
 def dotted(keys: Sequence[str | int]) -> str:

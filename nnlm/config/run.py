@@ -25,7 +25,7 @@ class TrainingCorpus(Settings):
 
 
 def _one_or(several: type, expected: str) -> Discriminator:
-    """So that a mistake is explained for the form that was meant."""
+    """Tell one path from several, so that a mistake is explained for the form that was meant."""
 
     def form(value: Any) -> str | None:
         if isinstance(value, several):
@@ -239,26 +239,26 @@ class DataSettings(Settings):
 
     @property
     def training(self) -> dict[str, TrainingCorpus]:
-        """By their keys: `train`, or `train.0` and so on."""
+        """The training corpora by their keys: `train`, or `train.0` and so on."""
         if isinstance(self.train, list):
             return {f"train.{index}": each for index, each in enumerate(self.train)}
         return {"train": TrainingCorpus(path=self.train)}
 
     @property
     def validation(self) -> dict[str, Path]:
-        """By their keys: `valid`, or `valid.NAME`. The first steers the run."""
+        """The validation sets by their keys: `valid`, or `valid.NAME`. The first steers the run."""
         if isinstance(self.valid, dict):
             return {f"valid.{name}": path for name, path in self.valid.items()}
         return {"valid": self.valid} if self.valid else {}
 
     @property
     def validated_key(self) -> str:
-        """That of the first validation set, or else of the corpus whose mask may stand in for one."""
+        """The key of the first validation set, or else of the corpus whose mask may stand in for one."""
         return next(iter(self.validation or self.training))
 
     @property
     def paths(self) -> dict[str, Path]:
-        """Of all corpora and texts, by their keys, the first training corpus first."""
+        """The paths of all corpora and texts by their keys, the first training corpus first."""
         training = {key: each.path for key, each in self.training.items()}
         return training | self.validation | ({"test": self.test} if self.test else {})
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nnlm.errors import InputError
-from nnlm.files import is_compressed
-from nnlm.formats.kaldi_tables import READ_ERRORS, TableEntry, open_location
+from nnlm.files import READ_ERRORS, is_compressed
+from nnlm.formats.kaldi_tables import TableEntry, open_location
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.outputs import KALDI_SPECIFIER, is_stream, open_output
 
@@ -37,7 +37,7 @@ class _BadObject(BadUtterance):
 def read_archive(
     file: IO[bytes], name: str, read: Reader, problems: Problems
 ) -> Iterator[tuple[str, str, NDArray[Any] | None]]:
-    """Each key, where it is and its object, which is None if it is among the problems."""
+    """Yield each key, where it is, and its object. A bad object is added to `problems`, and is None."""
     key = None
     try:
         while (next_key := read_key(file)) is not None:
@@ -55,7 +55,7 @@ def read_archive(
 
 
 def read_entry(entry: TableEntry, read: Reader, allow_pipes: bool, scratch: Path) -> NDArray[Any]:
-    """The object at `file`, `file:offset` or `command |`, cut to its `[rows,columns]` if it has them."""
+    """Read the object at `file`, `file:offset` or `command |`, cut to any `[rows,columns]` after that."""
     match = _LOCATION.fullmatch(entry.value)
     assert match  # all but the path is optional
     location, offset, ranges = match.groups()
@@ -70,7 +70,7 @@ def read_entry(entry: TableEntry, read: Reader, allow_pipes: bool, scratch: Path
 
 
 def read_matrix(file: IO[bytes]) -> NDArray[Any]:
-    """[frames, width]. A vector is one frame."""
+    """Read a matrix of [frames, width]. A vector is one frame."""
     line = _text_line(file)
     if line is not None:
         return _text_matrix(line, file)
@@ -89,7 +89,7 @@ def _binary_matrix(file: IO[bytes], kind: bytes) -> NDArray[Any]:
 
 
 def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
-    """Also a vector of floats that are whole numbers, as Kaldi's compute-vad writes."""
+    """Read a vector of integers, or of floats that are whole numbers, as Kaldi's compute-vad writes."""
     line = _text_line(file)
     if line is not None:
         return _numbers(line.strip().removeprefix(b"[").removesuffix(b"]").split(), np.int32)
@@ -109,7 +109,7 @@ def read_integers(file: IO[bytes]) -> NDArray[np.int32]:
 
 
 def list_wav_archive(path: Path, name: str) -> Iterator[TableEntry]:
-    """The scp that goes with an archive of recordings, as wav-copy writes one."""
+    """List the scp entries for an archive of recordings, as wav-copy writes one."""
     with open_location(str(path), False, path.parent) as file:
         try:
             while (key := read_key(file)) is not None:
@@ -124,7 +124,7 @@ def list_wav_archive(path: Path, name: str) -> Iterator[TableEntry]:
 
 
 def read_key(file: IO[bytes]) -> tuple[str, bytes] | None:
-    """The next key, and the byte that ends it."""
+    """Return the next key, and the byte that ends it."""
     key = bytearray()
     while (byte := file.read(1)) and not (key and byte.isspace()):
         if not byte.isspace():
@@ -140,7 +140,7 @@ def read_key(file: IO[bytes]) -> tuple[str, bytes] | None:
 
 
 def _text_line(file: IO[bytes]) -> bytes | None:
-    """The first line of an object in text form, or None after the mark of a binary one."""
+    """Return the first line of an object in text form, or None after the mark of a binary one."""
     first = read_exactly(file, 1)
     if first != b"\0":
         line = first if first == b"\n" else first + file.readline()
@@ -220,7 +220,7 @@ def _array(file: IO[bytes], dtype: DTypeLike, *shape: int) -> NDArray[Any]:
 
 
 def read_exactly(file: IO[bytes], size: int) -> bytes:
-    """In pieces, so that a damaged size can't claim more memory than the file holds."""
+    """Read in pieces, so that a damaged size can't claim more memory than the file holds."""
     pieces = []
     while size:
         pieces.append(file.read(min(size, READ_BYTES)))

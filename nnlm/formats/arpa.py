@@ -43,7 +43,7 @@ def _entry(fields: list[str], order: int, where: str) -> tuple[Words, tuple[floa
 
 
 def _skip_comment(path: Path, lines: Iterator[tuple[int, str]]) -> None:
-    """Whatever stands above `\\data\\`, but for IRSTLM's marks of files whose numbers mean other things."""
+    """Skip what stands above `\\data\\`, but refuse IRSTLM's own forms, whose numbers mean other things."""
     for _, line in lines:
         if line.lower() == "\\data\\":
             return
@@ -68,7 +68,7 @@ def _check_end(
 
 
 def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
-    """Each n-gram, its numbers and its place."""
+    """Yield each n-gram, its numbers and its place."""
     lines = enumerate((line.strip(" \t") for line in each_line(path)), 1)
     _skip_comment(path, lines)
     order, promised, found, unigrams = 0, dict[int, int](), Counter[int](), set[str]()
@@ -103,7 +103,7 @@ def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
 
 
 def read_words(path: Path) -> list[str]:
-    """The unigrams. The rest of the file is not read."""
+    """Return the unigrams. The rest of the file is not read."""
     return [words[0] for words, _, _ in takewhile(lambda entry: len(entry[0]) == 1, _entries(path))]
 
 
@@ -123,7 +123,7 @@ def _add_with_parts(ngrams: Ngrams, words: Words) -> None:
 
 
 def read_arpa(path: Path) -> Ngrams:
-    """All of it, in memory, with the entries added that KenLM needs. They change no probability."""
+    """Read the whole model, and add the entries that KenLM needs. They change no probability."""
     ngrams: Ngrams = {(START,): (NEVER, 0.0)}
     for words, numbers, where in _entries(path):
         if len(words) > 1 and (unlisted := [word for word in words if (word,) not in ngrams]):
@@ -132,9 +132,8 @@ def read_arpa(path: Path) -> Ngrams:
     if (END,) not in ngrams:
         raise InputError(f"{path} has no 1-gram {END}, so it cannot score a sentence; give a model that has")
     longest = max(map(len, ngrams))
-    ngrams |= {
-        words: (numbers[0], 0.0) for words, numbers in ngrams.items() if len(words) == longest
-    }  # never used
+    # The longest n-grams never use their backoff weights.
+    ngrams |= {words: (numbers[0], 0.0) for words, numbers in ngrams.items() if len(words) == longest}
     for words in list(ngrams):
         _add_with_parts(ngrams, words)
     _add_with_parts(ngrams, (START, END))  # KenLM needs a bigram

@@ -31,7 +31,7 @@ def nist_channel(channel: int | None) -> int:
 
 
 def ctm_lines(key: str, words: Iterable[CtmWord], channel: int | None = None) -> str:
-    """`key channel start duration word confidence`."""
+    """Return a line of `key channel start duration word confidence` for each word."""
     if key.encode().split() != [key.encode()]:
         raise InputError(f"the key {key!r} is empty or has a space, which CTM cannot hold; rename it")
     return "".join(

@@ -1,23 +1,19 @@
 """Kaldi's text tables of `key value` lines, and the files or commands that their values name."""
 
-import lzma
 import re
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from nnlm.errors import InputError, option
-from nnlm.files import format_suffix, open_bytes
+from nnlm.files import READ_ERRORS, format_suffix, open_bytes
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import STDIN, display_name, each_line
 from nnlm.outputs import KALDI_SPECIFIER, note_input
-
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 class TableEntry(NamedTuple):
@@ -70,6 +66,14 @@ def check_command(location: str, where: str, allow_pipes: bool) -> None:
         )
 
 
+def refuse_command(location: str, kind: str) -> None:
+    """Refuse a command in a place where none is ever run. `kind` is "ark" or "scp"."""
+    if is_command(location):
+        raise InputError(
+            f"{location!r:.200} is a command; pipe its output into nnlm, and give {kind}:- instead"
+        )
+
+
 def note_locations(locations: Iterable[str]) -> None:
     """What a list names is an input even if it is left out later, and so never opened."""
     for file in {split_offset(without_range(location))[0] for location in locations}:
@@ -78,9 +82,8 @@ def note_locations(locations: Iterable[str]) -> None:
 
 
 def read_script(location: str, allow_pipes: bool, name: str | None = None) -> list[TableEntry]:
-    """An scp file's entries. Commands are refused here, before any work is done."""
-    if is_command(location):
-        raise InputError(f"{location!r} is a command; pipe its output into nnlm, and give scp:- instead")
+    """Read an scp file's entries. Commands are refused here, before any work is done."""
+    refuse_command(location, "scp")
     entries = list(read_table(Path(location), name))
     for entry in entries:
         check_command(entry.value, entry.where, allow_pipes)
@@ -88,26 +91,11 @@ def read_script(location: str, allow_pipes: bool, name: str | None = None) -> li
     return entries
 
 
-@contextmanager
-def open_location(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[bytes]]:
-    """A file, or a command's output, which waits in the folder `scratch` so that it can be sought."""
+def open_location(location: str, allow_pipes: bool, scratch: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a file, or a command's output, which waits in the folder `scratch` so that it can be sought."""
     check_command(location, "an input", allow_pipes)
-    with _run(location[:-1], scratch) if is_command(location) else _open_file(location) as file:
-        yield file
-
-
-@contextmanager
-def open_input(location: str, allow_pipes: bool, scratch: Path) -> Iterator[IO[bytes]]:
-    """As open_location, for the command line, where `-` is standard input."""
-    if location == STDIN:
-        note_input(STDIN)
-        yield sys.stdin.buffer
-    else:
-        with open_location(location, allow_pipes, scratch) as file:
-            yield file
-
-
-def _open_file(location: str) -> IO[bytes]:
+    if is_command(location):
+        return _run(location[:-1], scratch)
     if not location or "\0" in location:
         raise BadUtterance("no file is named; write lines of 'key path'")
     path = Path(location)
@@ -117,6 +105,24 @@ def _open_file(location: str) -> IO[bytes]:
     except OSError as error:
         hint = "" if path.is_absolute() else f"; paths are relative to the working directory, {Path.cwd()}"
         raise BadUtterance(f"cannot read {location!r:.300}: {error.strerror}{hint}") from None
+
+
+def open_input(location: str, allow_pipes: bool, scratch: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a location that the user typed, where `-` is standard input."""
+    if location != STDIN:
+        return open_location(location, allow_pipes, scratch)
+    note_input(STDIN)
+    return nullcontext(sys.stdin.buffer)
+
+
+def peek(location: str, size: int, offset: int = 0) -> bytes:
+    """Return some bytes to tell a format by: none of a stream, or of a file that can't be read."""
+    with suppress(BadUtterance, *READ_ERRORS):
+        if Path(location).is_file() and not is_command(location):
+            with open_location(location, False, Path()) as file:
+                file.seek(offset)
+                return file.read(size)
+    return b""
 
 
 @contextmanager

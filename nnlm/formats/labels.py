@@ -61,11 +61,11 @@ class Line(NamedTuple):
     where: str
 
     def separators(self) -> list[str]:
-        """Those that it may have, the likeliest first."""
+        """Return the separators that it may have, the likeliest first."""
         return [mark for mark in _SEPARATORS if mark in self.text or mark == " "]
 
     def cells(self, separator: str) -> list[str]:
-        """Without quotes, surrounding spaces, a closing comment, or empty cells at the end."""
+        """Split the line, dropping quotes, outer spaces, a closing comment and empty cells at the end."""
         text = _QUOTED_OR_COMMENT.sub(r"\1", self.text) if "#" in self.text else self.text
         if separator == " " or (separator == "\t" and "\t" not in text):
             separator, text = " ", " ".join(text.split())
@@ -83,7 +83,7 @@ class Header(NamedTuple):
     columns: dict[str, int]  # by their roles, which are the keys of _HEADINGS
 
     def rows(self, lines: Sequence[Line]) -> Iterator[tuple[dict[str, str], Line]]:
-        """The cells below it, by their roles. Joined files repeat their header."""
+        """Yield the cells of each row below the header, by their roles. Joined files repeat their header."""
         for line in lines[self.row + 1 :]:
             if (cells := line.cells(self.separator)) == self.headings:
                 continue
@@ -99,7 +99,7 @@ class Header(NamedTuple):
 
 
 def _table_lines(path: Path) -> list[Line]:
-    """Without comments and empty rows."""
+    """Read a table's lines, without comments and empty rows."""
     name, lines = display_name(path), each_line(path)
     return [
         Line(text, f"{name}, line {number}")
@@ -109,12 +109,12 @@ def _table_lines(path: Path) -> list[Line]:
 
 
 def _heading_words(heading: str) -> set[str]:
-    """`startTime`, `start_time` and `Start time` have the same."""
+    """Split a heading so that `startTime`, `start_time` and `Start time` give the same words."""
     return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower()))
 
 
 def _find_header(lines: Sequence[Line], needed: Collection[str]) -> Header | None:
-    """The first line that has a heading for each role in `needed`. Titles may stand above it."""
+    """Find the first line that has a heading for each role in `needed`. Titles may stand above it."""
     for row, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for separator in line.separators():
             headings = line.cells(separator)
@@ -140,12 +140,12 @@ def _columns(headings: Sequence[str]) -> dict[str, int]:
 
 
 def _as_key(cell: str) -> str:
-    """With `_` for each space, as in the key of a file."""
+    """Drop a cell's quotes, and write `_` for each space, as in the key of a file."""
     return re.sub(r"^(['\"])(.+)\1$", r"\2", cell).replace(" ", "_")
 
 
 def read_labels(path: Path) -> Iterator[TableEntry]:
-    """`key label` rows. A value has spaces only where those are what separates the cells."""
+    """Read `key label` rows. A value has spaces only where those are what separates the cells."""
     lines = _table_lines(path)
     header = _find_header(lines, ("key", "label"))
     if not lines[header.row + 1 if header else 0 :]:
@@ -161,7 +161,7 @@ def read_labels(path: Path) -> Iterator[TableEntry]:
 
 
 def _label_separator(lines: Sequence[Line], suffix: str) -> str:
-    """A mark that most lines have, unless it is only a part of the keys in a plain `key label` file."""
+    """Choose a mark that most lines have, unless it is only part of the keys in a plain `key label` file."""
     words = (line.cells(" ") for line in lines)
     if suffix != ".csv" and all(len(each) == 2 and each[0][-1:] not in _SEPARATORS for each in words):
         return " "
@@ -171,7 +171,7 @@ def _label_separator(lines: Sequence[Line], suffix: str) -> str:
 
 
 def common_spellings(labels: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:
-    """For each label, the spelling that it shares with those that differ only in case or in Unicode form.
+    """Map each label to one spelling for all those that differ only in case or in Unicode form.
 
     That is the one in `known`, or else the one nearest to lower case.
     """
@@ -216,7 +216,7 @@ _Row: TypeAlias = tuple[dict[str, str], Line]  # a table's cells, by their roles
 
 
 def read_regions(path: Path, may_be_empty: bool = False) -> dict[str, list[Region]]:
-    """Each key's regions, by their starts. They may overlap. A file without keys is its own name's."""
+    """Read each key's regions, in order of start. They may overlap. Without keys, the file's name is one."""
     lines, regions = _table_lines(path), dict[str, list[Region]]()
     if may_be_empty and not lines:
         return {_as_key(uncompressed(path).stem): [Region(0, 0, NO_LABEL, display_name(path))]}
@@ -248,7 +248,7 @@ def _nist_reader(first: Line) -> Callable[[Sequence[Line]], _Keyed] | None:
 
 
 def _fields(line: Line, fewest: int, form: str) -> list[str]:
-    """Of a line whose second field is its channel."""
+    """Split a line of one of NIST's formats, whose second field is its channel."""
     fields = split_words(line.text)
     if len(fields) < fewest or not _CHANNEL.fullmatch(fields[1]):
         raise _wrong_form(line, form)
@@ -275,7 +275,7 @@ def _rttm(lines: Sequence[Line]) -> _Keyed:
 
 
 def _ctm(lines: Sequence[Line]) -> _Keyed:
-    """Of alternatives the first counts. If one of them is to say nothing, the others' time is unscored."""
+    """The first of several alternatives counts. If one of them is empty, the others' time is unscored."""
     alternatives: list[list[tuple[str, Region]]] = []
     for line in lines:
         key, channel, start, duration, word, *rest = _fields(line, 5, "key 1 start duration word")
@@ -343,7 +343,7 @@ def _table(lines: Sequence[Line], own_key: str) -> _Keyed:
 
 
 def _layout(line: Line) -> tuple[str, list[str]] | None:
-    """The separator and the roles of a row of data."""
+    """Return the separator and the columns' roles, if this line is a row of data."""
     for separator in line.separators():
         is_time = [_is_time(cell) for cell in line.cells(separator) if cell]
         if is_time[1:3] == [True, True] and not (is_time[0] and len(is_time) == 3):
@@ -354,7 +354,7 @@ def _layout(line: Line) -> tuple[str, list[str]] | None:
 
 
 def _rows_in_order(lines: Sequence[Line], titles: int) -> Iterator[_Row]:
-    """Without a header that names the columns. Titles are passed over, unless they may matter."""
+    """Read rows that have no header to name their columns. Titles are passed over, unless they may matter."""
     layout = _layout(lines[titles]) if titles < len(lines) else None
     if unclear := [line for line in lines[:titles] if not layout or _NO_MERE_TITLE.search(line.text)]:
         raise _wrong_form(unclear[0], "key start end label")
@@ -371,7 +371,7 @@ def _rows_in_order(lines: Sequence[Line], titles: int) -> Iterator[_Row]:
 
 
 def _units(header: Header) -> dict[str, float]:
-    """In seconds, for the columns that are not."""
+    """Return the unit, in seconds, of each column that is headed as milliseconds."""
     words = {role: _heading_words(header.headings[column]) for role, column in header.columns.items()}
     return {role: 0.001 for role, own in words.items() if own & _MILLISECONDS}
 

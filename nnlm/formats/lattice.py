@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, option
+from nnlm.files import READ_ERRORS
 from nnlm.formats.ark import ArchiveWriter, Destination, open_archive, read_exactly, read_key
-from nnlm.formats.kaldi_tables import READ_ERRORS, read_table
+from nnlm.formats.kaldi_tables import read_table
 from nnlm.formats.problems import BadUtterance
 from nnlm.outputs import check_suffix, is_stream, open_output
 
@@ -71,7 +72,7 @@ class Lattice(NamedTuple):
 
 
 def read_words(path: Path) -> dict[int, str]:
-    """A symbol table, whose ids may have gaps."""
+    """Read a symbol table, whose ids may have gaps."""
     words: dict[int, str] = {}
     for word, number, where in read_table(path):
         if not (number.isascii() and number.isdigit() and len(number) < 11 and int(number) < 2**31):
@@ -95,7 +96,7 @@ def read_archive(file: IO[bytes], name: str, words: Mapping[int, str]) -> Iterat
 def read_lattice(
     file: IO[bytes], key: str, name: str, words: Mapping[int, str], ending: bytes = b" "
 ) -> Lattice:
-    """From just after its key, and the byte that ended that."""
+    """Read one lattice, starting just after its key. `ending` is the byte that ended the key."""
     where = f"{name}, lattice {key!r:.100}"
     try:
         first = ending if ending == b"\n" else read_exactly(file, 1)
@@ -135,7 +136,7 @@ def _unreadable(where: str, error: Exception) -> InputError:
 
 
 def _read_binary(file: IO[bytes]) -> tuple[int, list[_Row]]:
-    """OpenFst's vector format: each state's final weight, and then its arcs."""
+    """Read OpenFst's vector format: each state's final weight, and then its arcs."""
 
     def count(layout: str, most: float = math.inf) -> int:
         (value,) = struct.unpack(layout, read_exactly(file, struct.calcsize(layout)))
@@ -171,7 +172,7 @@ def _read_binary(file: IO[bytes]) -> tuple[int, list[_Row]]:
 
 
 def _read_text(file: IO[bytes]) -> tuple[int, list[_Row]]:
-    """A line for each arc or final state, the start's first, and then a blank line."""
+    """Read a line for each arc or final state, the start's first, and then a blank line."""
     rows: list[_Row] = []
     while fields := (line := file.readline()).split():
         if not line.endswith(b"\n"):
@@ -210,7 +211,7 @@ def _text_row(fields: list[bytes]) -> _Row:
 
 @final
 class LatticeWriter:
-    """Compact lattices. Without `words`, it numbers the words as they come."""
+    """Writes compact lattices. Without `words`, it numbers the words as they come."""
 
     def __init__(self, archive: ArchiveWriter, words: Mapping[int, str] | None) -> None:
         self._archive, self._numbers_words = archive, words is None
@@ -230,7 +231,7 @@ class LatticeWriter:
 
 
 def _alignments(lattice: Lattice) -> NDArray[np.object_]:
-    """Each arc's transition ids. They take four bytes a frame, so absurd times would fill the disk."""
+    """Return each arc's transition ids. They take four bytes a frame, so absurd times would fill the disk."""
     given = lattice.arcs.alignment
     has_ids = given.dtype == object
     frames = np.fromiter(map(len, given), np.int64) // len(_FRAME) if has_ids else given

@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO
 
 from nnlm.errors import InputError, option
-from nnlm.files import format_suffix, uncompressed
+from nnlm.files import READ_ERRORS, format_suffix, uncompressed
 from nnlm.formats.kaldi_tables import (
-    READ_ERRORS,
-    is_command,
     open_input,
+    peek,
     read_table,
+    refuse_command,
     split_offset,
     split_specifier,
 )
@@ -29,21 +29,9 @@ _KALDI_START = re.compile(
 _SLF_START = re.compile(rb"(?m)^\s*(VERSION=|I=\d|J=\d|N=\d+\s+L=\d|NODES=\d)")
 
 
-@contextmanager
-def _open(location: str) -> Iterator[IO[bytes]]:
-    if is_command(location):
-        raise InputError(f"{location!r:.200} is a command; pipe its output into nnlm, and give ark:- instead")
-    with open_input(location, False, Path()) as file:
-        yield file
-
-
-def _head(path: Path) -> bytes:
-    """Nothing for a stream, which can be read only once."""
-    with suppress(InputError, *READ_ERRORS):
-        if path.is_file():
-            with _open(str(path)) as file:
-                return file.read(_HEAD_BYTES)
-    return b""
+def _open(location: str) -> AbstractContextManager[IO[bytes]]:
+    refuse_command(location, "ark")
+    return open_input(location, False, Path())
 
 
 def _lattice_files(folder: Path) -> list[Path]:
@@ -55,7 +43,7 @@ def _lattice_files(folder: Path) -> list[Path]:
 def _check_jobs(folder: Path) -> None:
     """A decoding folder says in `num_jobs` how many archives it should have."""
     jobs = {int(file.name.split(".")[1]) for file in folder.glob("lat.*") if _KALDI_JOB.fullmatch(file.name)}
-    if not jobs or not (stated := _head(folder / "num_jobs").strip()).isdigit():
+    if not jobs or not (stated := peek(str(folder / "num_jobs"), _HEAD_BYTES).strip()).isdigit():
         return
     count = int(stated)
     if missing := next((job for job in range(1, count + 1) if job not in jobs), None):
@@ -69,12 +57,12 @@ def _check_jobs(folder: Path) -> None:
 
 
 def holds_lattices(path: Path) -> bool:
-    """As opposed to n-best lists."""
+    """Tell whether a file or folder holds lattices, as opposed to n-best lists."""
     if path.is_dir():
         return not any(path.glob("ac_cost*")) and bool(_lattice_files(path))
     if split_specifier(path)[0] or format_suffix(path) in _SLF_SUFFIXES or _KALDI_JOB.fullmatch(path.name):
         return True
-    head = _head(path)
+    head = peek(str(path), _HEAD_BYTES)
     return bool(_KALDI_START.match(head) or _SLF_START.search(head))
 
 
@@ -96,7 +84,7 @@ def _read_source(path: Path, words: Mapping[int, str] | None) -> Iterator[Lattic
     kind, location = split_specifier(path)
     if not (kind or location == STDIN or path.exists()):
         raise InputError(f"{path} does not exist; check the path")
-    head = _head(path)
+    head = peek(str(path), _HEAD_BYTES)
     named_slf = format_suffix(path) in _SLF_SUFFIXES
     if not (kind or _KALDI_START.match(head)) and (_SLF_START.search(head) or (named_slf and path.is_file())):
         key = uncompressed(path).stem if named_slf else uncompressed(path).name

@@ -42,21 +42,25 @@ class Utterance(NamedTuple):
         return Segment(self.key, self.recording, self.start, self.channel)
 
 
-class _Header(NamedTuple):
+class _TsvHeader(NamedTuple):
     line: int
     separator: str
     columns: list[str]
 
 
+def _is_json(first_lines: list[str]) -> bool:
+    return "".join(first_lines).lstrip().startswith("{")
+
+
 def is_manifest(first_lines: list[str]) -> bool:
-    return "".join(first_lines).lstrip().startswith("{") or _find_header(first_lines) is not None
+    return _is_json(first_lines) or _find_header(first_lines) is not None
 
 
 def read_manifest(path: Path, name: str, problems: Problems, channel: int | None) -> Iterator[Utterance]:
     """Read each line's utterance. `name` is the file's for messages, and `channel` is the user's choice."""
     lines, folder = each_line(path), path.parent
     first_lines = list(itertools.islice(lines, _HEADER_LINES))
-    header = None if "".join(first_lines).lstrip().startswith("{") else _find_header(first_lines)
+    header = None if _is_json(first_lines) else _find_header(first_lines)
     if header and (unread := [column for column in header.columns if column in _TIME_COLUMNS]):
         raise InputError(
             f"{name} has a column '{unread[0]}', but each row of a table is a whole recording; "
@@ -67,18 +71,15 @@ def read_manifest(path: Path, name: str, problems: Problems, channel: int | None
             continue
         where = f"{name}, line {number}"
         try:
-            utterance = (
-                _table_utterance(line, header, folder)
-                if header
-                else _json_utterance(line, where, folder, channel)
-            )
+            if header:
+                found: Utterance | None = _table_utterance(line, header, folder)
+            else:
+                found = _json_utterance(line, where, folder, channel)
         except BadUtterance as error:
             problems.add(line[:60], where, error)
-        else:
-            if utterance:
-                yield utterance._replace(
-                    where=where, text=utterance.text and with_plain_spaces(utterance.text)
-                )
+            continue
+        if found:
+            yield found._replace(where=where, text=found.text and with_plain_spaces(found.text))
 
 
 def with_plain_spaces(transcript: str) -> str:
@@ -101,16 +102,16 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell for cell in cells]
 
 
-def _find_header(lines: Iterable[str]) -> _Header | None:
+def _find_header(lines: Iterable[str]) -> _TsvHeader | None:
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
         for separator in "\t,;|":
             columns = [cell.strip(' "').lower() for cell in line.split(separator)]
             if "path" in columns and "sentence" in columns:
-                return _Header(number, separator, columns)
+                return _TsvHeader(number, separator, columns)
     return None
 
 
-def _table_utterance(line: str, header: _Header, folder: Path) -> Utterance:
+def _table_utterance(line: str, header: _TsvHeader, folder: Path) -> Utterance:
     try:
         cells = _cells(line, header.separator)
     except csv.Error as error:
@@ -124,7 +125,7 @@ def _table_utterance(line: str, header: _Header, folder: Path) -> Utterance:
 
 
 def _json_utterance(line: str, where: str, folder: Path, channel: int | None) -> Utterance | None:
-    """None for a line that NeMo passes over."""
+    """Return None for a line that NeMo passes over."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -133,8 +134,6 @@ def _json_utterance(line: str, where: str, folder: Path, channel: int | None) ->
         if isinstance(fields, dict) and fields.get("_skipme"):
             return None
         utterance = _known_utterance(fields, where, folder, channel)
-    except BadUtterance:
-        raise
     except KeyError as error:
         raise BadUtterance(f"it has no field {error}") from None
     except (TypeError, AttributeError) as error:
@@ -146,9 +145,8 @@ def _json_utterance(line: str, where: str, folder: Path, channel: int | None) ->
         raise BadUtterance("it holds a NUL, or half of a surrogate pair")
     if not 0 <= utterance.start < (1e9 if utterance.end is None else utterance.end) <= 1e9:
         raise BadUtterance(f"it runs from {utterance.start} to {utterance.end} seconds")
-    return utterance._replace(
-        location=_find_file(utterance.location, folder if _is_nemo(fields) else Path(), folder)
-    )
+    usual_folder = folder if _is_nemo(fields) else Path()
+    return utterance._replace(location=_find_file(utterance.location, usual_folder, folder))
 
 
 def _is_nemo(fields: dict[str, Any]) -> bool:

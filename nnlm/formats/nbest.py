@@ -119,11 +119,9 @@ def _origins(entries: Mapping[str, TableEntry]) -> dict[str, str]:
 
 
 def _number(field: str, where: str, layout: str) -> float:
-    try:
+    with suppress(ValueError):
         if abs(value := float(field)) < 1e300:  # beyond that, sums would overflow
             return value
-    except ValueError:
-        pass
     raise InputError(f"{where}: {field!r:.60} is not a finite number; write lines of '{layout}'")
 
 
@@ -134,7 +132,7 @@ def _sentence(words: list[str]) -> str:
 def _read_kaldi(
     text: Path, ac_cost: Path, lm_cost: Path | None
 ) -> tuple[dict[str, list[Hypothesis]], dict[str, str]]:
-    """Each utterance's hypotheses, and where it was first seen."""
+    """Return each utterance's hypotheses, and where it was first seen."""
     entries = _read_keyed(text)
     ranked: defaultdict[str, dict[int, str]] = defaultdict(dict)
     origins: dict[str, str] = {}
@@ -219,7 +217,7 @@ def find_references(folder: Path) -> Path | None:
 
 
 def read_sentences(file: Path) -> dict[str, str]:
-    """Lines of `utt words`."""
+    """Read lines of `utt words`."""
     return {key: _sentence(entry.words()) for key, entry in _read_keyed(file).items()}
 
 
@@ -254,7 +252,7 @@ def open_nbest(folder: Path, references: Mapping[str, str] | None) -> Iterator[N
 
 
 def _place_of_key(key: str) -> tuple[str, float]:
-    """The recording that an utterance's id suggests, and its place there."""
+    """Return the recording that an utterance's id suggests, and its place there."""
     if (timed := _TIMED.fullmatch(key)) and len(timed[2]) == len(timed[3]) and timed[2] < timed[3]:
         return timed[1], int(timed[2])
     if numbered := _NUMBERED.fullmatch(key):

@@ -2,26 +2,24 @@
 
 import logging
 import select
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from io import BufferedReader, UnsupportedOperation
 from pathlib import Path
-from typing import cast, final
+from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, option
-from nnlm.formats.text import STDIN, as_one_word, display_name
-from nnlm.outputs import note_input
+from nnlm.formats.text import STDIN, as_one_word, display_name, open_reading
 
 log = logging.getLogger(__name__)
 
 STDIN_KEY = "stdin"
 
 _BLOCK_BYTES = 1 << 16
-_PATIENCE = 0.1  # seconds, after which a silent pipe's reader looks whether it should stop
+_POLL_SECONDS = 0.1  # after which a silent pipe's reader looks whether it should stop
 _HEADERS = {
     b"RIFF": "WAV",
     b"RIFX": "WAV",
@@ -60,12 +58,12 @@ class PcmDecoder:
 
 
 def pcm_key(path: Path) -> str:
-    """As for a recording: its name less the suffix, as one word of UTF-8."""
+    """Name a stream as a recording would be: by its file's stem, as one word of UTF-8."""
     return STDIN_KEY if str(path) == STDIN else as_one_word(path.stem.encode(errors="replace").decode())
 
 
 def read_pcm(path: Path, should_stop: Callable[[], object] = bool) -> Iterator[NDArray[np.int16]]:
-    """Whatever has arrived, as it arrives. The stream ends early once `should_stop` gives a true value."""
+    """Yield the samples as they arrive. The stream ends early once `should_stop` gives a true value."""
     name, decoder, head = display_name(path), PcmDecoder(), b""
     for block in _arrivals(path, should_stop):
         head += block[: _HEAD_BYTES - len(head)]
@@ -82,23 +80,16 @@ def read_pcm(path: Path, should_stop: Callable[[], object] = bool) -> Iterator[N
 
 
 def _arrivals(path: Path, should_stop: Callable[[], object]) -> Iterator[bytes]:
-    note_input(path)
-    try:
-        opened = (
-            nullcontext(cast(BufferedReader, sys.stdin.buffer)) if str(path) == STDIN else path.open("rb")
-        )
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    with opened as file:
+    with open_reading(path, "check the path") as file:
         while not should_stop():
-            if _has_news(file):
+            if _is_ready(file):
                 if not (block := file.read1(_BLOCK_BYTES)):
                     return
                 yield block
 
 
-def _has_news(file: BufferedReader) -> bool:
-    """Waits a little for samples, or for their end."""
+def _is_ready(file: BufferedReader) -> bool:
+    """Wait a little for samples, or for their end."""
     with suppress(UnsupportedOperation):  # a stream in memory has no descriptor
-        return bool(select.select([file], [], [], _PATIENCE)[0])
+        return bool(select.select([file], [], [], _POLL_SECONDS)[0])
     return True

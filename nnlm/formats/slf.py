@@ -26,7 +26,7 @@ _SCALES = {
 
 
 def _names(*own: str, **long: str) -> dict[str, str]:
-    """A field's name by each of its spellings. Letter case counts only where it tells two fields apart."""
+    """Map each spelling of a field to its name. Case counts only where it tells two fields apart."""
     return {name.lower(): name for name in own} | long | {name: name for name in own}
 
 
@@ -52,9 +52,8 @@ _MOST_WORDS = 16  # in one W=
 
 # A quote counts only around a whole value, since words such as 'em start with one.
 _FIELD = re.compile(rb"""([^\s=]*)(=?)("(?:\\.|[^"\\])*"(?!\S)|'(?:\\.|[^'=\\])*'(?!\S)|(?:\\.|\S)*)\s*""")
-_ESCAPE = re.compile(
-    rb"\\(0[0-7]{3,11}|[0-3][0-7]{2})|\\(.)"
-)  # a byte as SRILM or HTK has it, or a character
+# A byte as SRILM or HTK has it, or a character.
+_ESCAPE = re.compile(rb"\\(0[0-7]{3,11}|[0-3][0-7]{2})|\\(.)")
 _FIELD_TYPES = {"W": "O", "I": "i8", "J": "i8", "S": "i8", "E": "i8"}
 _FEW_LINES = 10
 _TO_SPACES = bytes.maketrans(b"=\t", b"  ")
@@ -104,7 +103,7 @@ class _Records:
         return np.full(len(self), values is not None)
 
     def setting(self, name: str, default: float) -> float:
-        """A number of the header."""
+        """Return a number that the header states, or else the default."""
         if not math.isfinite(value := float(self.numbers(name, default)[0])):
             raise InputError(f"{self._path}: {name}={value} is not a finite number; correct it")
         return value
@@ -127,7 +126,7 @@ class _Records:
             raise self.error(row, f"{name}= needs a number; is the file truncated?") from None
 
     def nodes(self, name: str, known: NDArray[np.float64]) -> NDArray[np.int64]:
-        """The places in `known`, which is sorted, of the nodes that a field names."""
+        """Return the places in `known`, which is sorted, of the nodes that a field names."""
         numbers = self.numbers(name)
         if np.array_equal(known, np.arange(len(known))):  # as is usual, and no search is needed
             places = np.nan_to_num(numbers).clip(0, len(known)).astype(np.int64)
@@ -139,7 +138,7 @@ class _Records:
 
 
 def _fields(line: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:
-    """Each one's name, its `=` and its value, up to a comment."""
+    """Yield each field's name, its `=` and its value, up to a comment."""
     is_plain = not (b'"' in line or b"'" in line or b"\\" in line)
     for field in [each.partition(b"=") for each in line.split()] if is_plain else _FIELD.findall(line)[:-1]:
         if field[0].startswith(b"#"):
@@ -148,7 +147,7 @@ def _fields(line: bytes) -> Iterator[tuple[bytes, bytes, bytes]]:
 
 
 def _numeric_columns(text: bytes, count: int, known: Mapping[str, str]) -> dict[str, Any] | None:
-    """Several times faster, for lines that all have the same fields, and numbers in all but `W`."""
+    """Parse several times faster, if all lines have the same fields, and numbers in all but `W`."""
     names = [field.partition(b"=")[0].decode() for field in text[: text.find(b"\n")].split()]
     are_plain = all(len(name) < 3 and known.get(name) == name for name in names)
     if count < _FEW_LINES or not are_plain or text.count(b"=") != count * len(names):
@@ -170,7 +169,7 @@ def _numeric_columns(text: bytes, count: int, known: Mapping[str, str]) -> dict[
 
 
 def _sections(text: bytes) -> tuple[bytes, bytes, bytes]:
-    """The header's lines, the nodes' and the links'. A line with only a full stop ends an HTK lattice."""
+    """Separate the lines of the header, the nodes and the links. A lone full stop ends an HTK lattice."""
     cut = text.find(b"\nJ=")
     last_links = text[cut:].rstrip()
     if cut < 0 or last_links.count(b"\n") != last_links.count(b"\nJ="):  # other lines are among them
@@ -185,14 +184,13 @@ def _sections(text: bytes) -> tuple[bytes, bytes, bytes]:
 
 def read_slf(path: Path, key: str) -> Lattice:
     text = b"".join(read_blocks(path))
-    if not any(sections := _sections(text)):
-        return Lattice(key, str(path), 0, Arcs.of([]), [""])
-    kinds = _HEADER_FIELDS, _NODE_FIELDS, _LINK_FIELDS
+    sections, kinds = _sections(text), (_HEADER_FIELDS, _NODE_FIELDS, _LINK_FIELDS)
     header, nodes, links = (_Records(lines, path, kind) for lines, kind in zip(sections, kinds, strict=True))
     if links and not nodes:  # HTK leaves them out if they have neither times nor words
         linked = np.union1d(links.numbers("S"), links.numbers("E"))
         nodes = _Records(b"\n".join(b"I=%.0f" % number for number in linked), path, _NODE_FIELDS)
-    _check_sizes(path, header, nodes, links)
+    if any(sections):  # an empty file is an empty lattice
+        _check_sizes(path, header, nodes, links)
     if not nodes:
         return Lattice(key, str(path), 0, Arcs.of([]), [""])
 
@@ -203,7 +201,7 @@ def read_slf(path: Path, key: str) -> Lattice:
     start, end = (
         int(line_of[header.nodes(name, known)[0]])
         if name in header.columns
-        else _only(path, name, nodes, used)
+        else _only_unlinked(path, name, nodes, used)
         for name, used in (("start", target), ("end", source))
     )
 
@@ -239,7 +237,7 @@ def read_slf(path: Path, key: str) -> Lattice:
         np.append(acoustic, [0, 0, 0]),
         np.append(frames[target] - frames[source], [frames[start], 0, 0]).clip(0),
     )
-    return Lattice(key, str(path), before, *words.one_an_arc(arcs, states=after + 1), scale)
+    return Lattice(key, str(path), before, *words.one_word_per_arc(arcs, states=after + 1), scale)
 
 
 def _check_sizes(path: Path, header: _Records, nodes: _Records, links: _Records) -> None:
@@ -253,8 +251,8 @@ def _check_sizes(path: Path, header: _Records, nodes: _Records, links: _Records)
             raise InputError(f"{path} has {len(records):,} {kind}, but says {name}={stated:.0f}; {cause}")
 
 
-def _only(path: Path, name: str, nodes: _Records, linked: NDArray[np.int64]) -> int:
-    """The node that no link enters, or that none leaves. If there is none, the cycle is found later."""
+def _only_unlinked(path: Path, name: str, nodes: _Records, linked: NDArray[np.int64]) -> int:
+    """Find the node that no link enters, or that none leaves. If there is none, the cycle is found later."""
     free = np.flatnonzero(np.bincount(linked, minlength=len(nodes)) == 0)
     if len(free) > 1:
         raise InputError(f"{path} could {name} at any of {len(free)} nodes; add {name}=NODE to its header")
@@ -294,9 +292,8 @@ class _Words:
             )
         if value == _RASR_NULL or all(map(_NULL_WORD.fullmatch, words)):
             return NO_WORD
-        self.phrases.append(
-            [each for each in words if not (_FILLER.fullmatch(each) or _NULL_WORD.fullmatch(each))]
-        )
+        spoken = [word for word in words if not (_FILLER.fullmatch(word) or _NULL_WORD.fullmatch(word))]
+        self.phrases.append(spoken)
         return len(self.phrases) - 1
 
     def _spelling(self, value: bytes) -> str:
@@ -312,14 +309,12 @@ class _Words:
                 "decode with a dictionary in UTF-8, or convert the lattice's words"
             ) from None
 
-    def one_an_arc(self, arcs: Arcs, states: int) -> tuple[Arcs, list[str]]:
-        """The arcs with labels of single words, and those words. A phrase becomes a chain of arcs."""
+    def one_word_per_arc(self, arcs: Arcs, states: int) -> tuple[Arcs, list[str]]:
+        """Relabel the arcs with single words, and list those words. A phrase becomes a chain of arcs."""
         ids = {"": NO_WORD}
         phrases = [[ids.setdefault(word, len(ids)) for word in phrase or [""]] for phrase in self.phrases]
-        sizes, flat = (
-            np.array(list(map(len, phrases))),
-            np.array([each for phrase in phrases for each in phrase]),
-        )
+        sizes = np.array(list(map(len, phrases)))
+        flat = np.array([each for phrase in phrases for each in phrase])
         first, parts = (np.cumsum(sizes) - sizes)[arcs.label], sizes[arcs.label]
         if parts.max() == 1:
             return arcs._replace(label=flat[first]), list(ids)
@@ -345,7 +340,7 @@ def _costs(
     words: _Words,
     label: NDArray[np.int64],
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], float]:
-    """The graph and acoustic costs, and the acoustic scale: all relative to an LM scale of 1."""
+    """Return the graph and acoustic costs, and the acoustic scale: all relative to an LM scale of 1."""
     base = header.setting("base", math.e)
     if base < 0 or base == 1:
         raise header.error(0, f"base={base:g} is no base of logarithms; give another, or 0 for none")

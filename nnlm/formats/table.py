@@ -103,7 +103,7 @@ class Table:
         self._body = itertools.chain(head[self._start :], lines)
 
     def find(self, item: str) -> list[int]:
-        """The columns that a name, position or range stands for."""
+        """Return the columns that a name, position or range stands for."""
         span = _positions(item)
         if span and 1 <= span[0] <= span[1] <= self.width:
             return list(range(span[0] - 1, span[1]))
@@ -131,7 +131,7 @@ class Table:
         return InputError(f"{where}: {cause}")
 
     def blocks(self, numeric: Sequence[int], label: int | None) -> Iterator[Block]:
-        """The rows of data. Units are known by the `numeric` columns; a `label` may be any word."""
+        """Yield the rows of data. Units are known by the `numeric` columns; a `label` may be any word."""
         rows = self._rows(numeric)
         block_rows = BLOCK_CELLS // self.width
         last: deque[_Row] = deque(maxlen=FOOTER_ROWS + 1)  # each is compared with the one above
@@ -146,7 +146,7 @@ class Table:
         self._refuse_totals(last, label)
 
     def numbers(self, block: Block, columns: Sequence[int]) -> NDArray[np.float64]:
-        """[rows, columns], with NaN for empty cells."""
+        """Return an array of [rows, columns], with NaN for empty cells."""
         self._decimal = self._decimal or self._find_decimal(block, columns)
         values = np.empty((len(block.lines), len(columns)))
         for index, column in enumerate(columns):
@@ -169,7 +169,7 @@ class Table:
         return values
 
     def _find_decimal(self, block: Block, columns: Sequence[int]) -> str | None:
-        """The mark of the first number that can be read in only one way; None while all are whole."""
+        """Return the mark of the first number that can be read in only one way; None while all are whole."""
         doubt = None
         found = None
         for column in columns:
@@ -191,7 +191,7 @@ class Table:
         return found
 
     def _rows(self, numeric: Sequence[int]) -> Iterator[_Row]:
-        """Each row of data, at the table's width."""
+        """Yield each row of data, at the table's width."""
         units_left = UNIT_ROWS if self.header else 0
         first_blank_line, padding = None, 0
         for line, cells in self._split_body():
@@ -219,7 +219,7 @@ class Table:
             yield line, cells
 
     def _split_body(self) -> Iterator[_Row]:
-        """Line numbers and cells below the header, without comments."""
+        """Yield the line numbers and cells below the header, without comments."""
         # A comment's text goes, as it may hold a quote. Its line stays until it has been counted.
         body = (COMMENT if text.startswith(COMMENT) else text for text in self._body)
         line = self._start
@@ -261,13 +261,13 @@ class Table:
 
 
 def _positions(item: str) -> tuple[int, int] | None:
-    """The first and last position in `3` or `2-5`; None for a name."""
+    """Return the first and last position in `3` or `2-5`, or None for a name."""
     match = _POSITIONS.fullmatch(item)
     return (int(match[1]), int(match[2] or match[1])) if match else None
 
 
 def _holds_units(cells: Sequence[str], numeric: Sequence[int]) -> bool:
-    """Words where numbers belong, but no number anywhere and no failed value such as #DIV/0! or inf."""
+    """Units are words where numbers belong, in a row with no number and no failure such as #DIV/0!."""
     words = [plain(cells[column]) for column in numeric if not is_missing(cells[column])]
     return bool(words) and not any(map(is_number, cells)) and not any(map(_FAILED.fullmatch, words))
 
@@ -296,7 +296,7 @@ def is_number(cell: str) -> bool:
 
 
 def read_number(cell: str, decimal: str) -> float:
-    """NaN if the cell is empty, and NOT_A_NUMBER if it is not a number with this decimal mark."""
+    """Return NaN if the cell is empty, and NOT_A_NUMBER if it is no number with this decimal mark."""
     match = _SPELLINGS[decimal].fullmatch(cell.strip().replace("\N{MINUS SIGN}", "-"))
     if not match:
         return math.nan if is_missing(cell) else NOT_A_NUMBER
@@ -306,7 +306,7 @@ def read_number(cell: str, decimal: str) -> float:
 
 
 def read_numbers(cells: Sequence[str], decimal: str) -> NDArray[np.float64]:
-    """`read_number` of each cell, several times faster where they are plain."""
+    """Apply `read_number` to each cell, several times faster where they are plain."""
     joined = "\0".join(cells)
     float_would_misread = "_" in joined or (decimal == "," and "." in joined)
     if not float_would_misread:
@@ -316,7 +316,7 @@ def read_numbers(cells: Sequence[str], decimal: str) -> NDArray[np.float64]:
 
 
 def possible_decimals(cell: str) -> str:
-    """The marks under which a cell with a point or comma is a number: both for 1.234, one for 1.23."""
+    """Return the decimal marks under which a cell is a number: both for 1.234, one for 1.23."""
     if "." not in cell and "," not in cell:
         return ""
     return "".join(decimal for decimal in _SPELLINGS if math.isfinite(read_number(cell, decimal)))
@@ -335,7 +335,7 @@ class _HeadRow(NamedTuple):
 
 
 def split_lines(lines: Iterable[str], separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row, after the number of lines read so far."""
+    """Yield each row, after the number of lines read so far."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -379,7 +379,7 @@ def _read_head(head: Sequence[str], separator: str) -> list[_HeadRow]:
 
 
 def _find_names(readings: dict[str, list[_HeadRow]], names: set[str]) -> tuple[str, _HeadRow] | None:
-    """The row that has most of the names. Spaces lose a tie, because they also split a title into words."""
+    """Find the row with most of the names. Spaces lose a tie, as they also split a title into words."""
     best_score = (0, True, 0)
     found = None
     for separator, rows in readings.items():
@@ -393,7 +393,7 @@ def _find_names(readings: dict[str, list[_HeadRow]], names: set[str]) -> tuple[s
 
 
 def _likeliest_separator(readings: dict[str, list[_HeadRow]]) -> str:
-    """The first that splits at least half of the rows that have numbers."""
+    """Choose the first separator that splits at least half of the rows that have numbers."""
     numeric_rows = max(sum(row.numbers > 0 for row in rows) for rows in readings.values())
 
     def splits_enough(rows: Iterable[_HeadRow]) -> bool:
@@ -413,7 +413,7 @@ def _likeliest_separator(readings: dict[str, list[_HeadRow]]) -> str:
 
 
 def _find_header(rows: Sequence[_HeadRow]) -> _HeadRow | None:
-    """The fullest row of words above the numbers, unless it is so short that it must be a title."""
+    """Find the fullest row of words above the numbers, unless it is so short that it must be a title."""
     data = [row for row in rows if row.numbers]
     if not data:
         return rows[0] if rows else None
@@ -447,6 +447,6 @@ def _is_data(row: _HeadRow, head: Sequence[str]) -> bool:
 
 
 def _single_number(head: Sequence[str], rows: Sequence[_HeadRow]) -> int | None:
-    """The first line that was split, if each such line is also a number as a whole."""
+    """Return the first line that was split, if each such line is also a number as a whole."""
     lines = [row.last_line for row in rows if row.numbers and row.filled > 1]
     return lines[0] if lines and all(is_number(head[line - 1]) for line in lines) else None

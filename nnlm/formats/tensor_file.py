@@ -1,7 +1,7 @@
 """Reading safetensors files: named arrays, and metadata of strings."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError, import_extra
-from nnlm.files import format_suffix, is_compressed, open_bytes, scratch_folder
-from nnlm.formats.kaldi_tables import READ_ERRORS
+from nnlm.files import READ_ERRORS, first_bytes, format_suffix, is_compressed, open_bytes, scratch_folder
 from nnlm.outputs import note_input
 
 _REALS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def is_tensor_file(path: Path) -> bool:
-    """By its name, or by its start: the header's length in eight bytes, and then JSON."""
+    """Tell by the file's name, or by its start: the header's length in eight bytes, and then JSON."""
     if format_suffix(path) == ".safetensors":
         return not path.is_dir()
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(10)[6:] == b'\0\0{"'
-    except OSError:
-        return False
+    return first_bytes(path, 10)[6:] == b'\0\0{"'
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Path]]:
-    """The library, and a name under which it can read the file."""
+    """Give the library, and a name under which it can read the file."""
     safetensors = import_extra("safetensors", "export")
     if not path.is_file():
         raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
@@ -53,8 +46,8 @@ def read_metadata(path: Path) -> dict[str, str]:
         return dict(file.metadata() or {})
 
 
-def saved_config(metadata: dict[str, str]) -> dict[str, Any]:
-    """That of `nnlm export`. Empty without one, also if another program has used the key."""
+def saved_config(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Return the config that `nnlm export` saved. It is empty if the key is missing, or another program's."""
     try:
         config = dict(json.loads(metadata["config"]))
         return config if "layers" in config["model"] else {}

@@ -74,7 +74,7 @@ class SentenceReader:
 
 
 def split_words(line: str) -> list[str]:
-    """At ASCII whitespace only."""
+    """Split at ASCII whitespace only."""
     return re.findall(r"\S+", line, re.ASCII)
 
 
@@ -106,11 +106,11 @@ def display_name(path: Path | SentenceReader) -> str:
 
 
 def read_blocks(path: Path | SentenceReader) -> Iterator[bytes]:
-    """Valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
+    """Yield valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
     name, line, unfinished, head = display_name(path), 1, "", b""
     # Bad bytes pass as surrogates, so that _encode can say on which line they are.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
-    with nullcontext(path) if isinstance(path, SentenceReader) else _open_binary(path) as file:
+    with nullcontext(path) if isinstance(path, SentenceReader) else open_reading(path) as file:
         for arrived in itertools.chain(iter(lambda: file.read1(BLOCK_CHARACTERS), b""), [b""]):
             head += arrived[: _HEAD_BYTES - len(head)]
             fresh = decoder.decode(arrived, final=not arrived)
@@ -129,7 +129,7 @@ def read_blocks(path: Path | SentenceReader) -> Iterator[bytes]:
 
 
 def read_lines(path: Path) -> Iterator[list[str]]:
-    """Batches of the lines that have arrived, so that a pipe is answered without waiting for its end."""
+    """Yield batches of the lines that have arrived, so that a pipe is answered before it ends."""
     unfinished: list[bytes] = []
     line = 1
     for block in read_blocks(path):
@@ -163,7 +163,7 @@ class WordNumbering:
         return [word.decode() for word in self._ids]
 
     def read(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
-        """Blocks of ids, with BREAK_ID after each sentence. Blank lines and lines' own markers are gone."""
+        """Yield blocks of ids, with BREAK_ID after each sentence, and no blank lines or sentence markers."""
         after_break = True
         for ids in self._read_without_markers(path):
             if len(ids):
@@ -189,7 +189,8 @@ class WordNumbering:
 
 
 @contextmanager
-def _open_binary(path: Path) -> Iterator[Any]:
+def open_reading(path: Path, advice: str = "give the path of a text file") -> Iterator[Any]:
+    """Open a file, or standard input for `-`. A failure to read it in the block becomes a message."""
     note_input(path)
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == STDIN else open_bytes(Path(path)) as raw:
@@ -200,9 +201,7 @@ def _open_binary(path: Path) -> Iterator[Any]:
             "copy it again or correct its suffix"
         ) from None
     except OSError as error:
-        raise InputError(
-            f"cannot read {display_name(path)}: {error.strerror or error}; give the path of a text file"
-        ) from None
+        raise InputError(f"cannot read {display_name(path)}: {error.strerror or error}; {advice}") from None
 
 
 def _encode(text: str, name: str, first_line: int, head: bytes) -> bytes:
@@ -218,7 +217,7 @@ def _encode(text: str, name: str, first_line: int, head: bytes) -> bytes:
 
 
 def _why_not_text(name: str, line: int, byte: int, head: bytes) -> str:
-    """The message for a NUL, or a `byte` that is not UTF-8, in a file that starts with `head`."""
+    """Explain a NUL, or a `byte` that is not UTF-8, in a file that starts with `head`."""
     for start, kind in _NOT_TEXT:
         if re.match(start, head, re.DOTALL):
             return f"{name} is {kind}"

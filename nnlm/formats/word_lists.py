@@ -16,7 +16,7 @@ _PHONE_BYTES = 2.5  # on average, without stress and position: ARPAbet has 1.4
 
 
 def _lines(path: Path) -> dict[int, str]:
-    """Each line that holds more than a comment, by its number."""
+    """Return each line that holds more than a comment, by its number."""
     lines = enumerate(each_line(path), 1)
     if kept := {number: text for number, line in lines if (text := _COMMENT.sub("", line).strip())}:
         return kept
@@ -24,7 +24,7 @@ def _lines(path: Path) -> dict[int, str]:
 
 
 def _is_plainly_pronounced(word: str, rest: list[str]) -> bool:
-    """By pieces that spell it, in /slashes/ or [brackets], or in Latin letters for Chinese and the like."""
+    """Whether `rest` spells the word in pieces, is in /slashes/ or [brackets], or romanizes it."""
     said = "".join(rest)
     is_romanized = bool(UNSPACED_SCRIPT.match(word)) and said.isascii()
     return said.strip("\u2581_|") == word or said.startswith(("/", "[")) or is_romanized
@@ -40,7 +40,7 @@ def _are_pronunciations(rows: Collection[list[str]]) -> bool:
 
 
 def read_word_list(path: Path) -> list[str]:
-    """A word a line, as in Kaldi's words.txt or a pronouncing dictionary, or all of them on one line."""
+    """Read one word a line, as in Kaldi's words.txt or a pronouncing dictionary, or all on one line."""
     lines = _lines(path)
     if len(lines) == 1:
         words = re.findall(r"[^\s,;]+", lines[min(lines)])
@@ -64,7 +64,7 @@ def read_word_list(path: Path) -> list[str]:
 
 
 def read_hotwords(path: Path, default_boost: float) -> dict[str, float]:
-    """A phrase a line. A number at its end is a boost only after a tab or, as in sherpa-onnx, a colon."""
+    """Read one phrase a line. A final number is a boost only after a tab or, as in sherpa-onnx, a colon."""
     boosts = {}
     for number, line in _lines(path).items():
         marked = _BOOST.search(line)

@@ -17,8 +17,7 @@ from nnlm.data.speech.sources import SourceKind, open_sources, read_matrices
 from nnlm.data.text.units import tags_among
 from nnlm.data.text.vocabulary import read_recognizer_symbols
 from nnlm.errors import InputError, option
-from nnlm.files import format_suffix, scratch_folder
-from nnlm.formats.kaldi_tables import READ_ERRORS
+from nnlm.files import READ_ERRORS, format_suffix, scratch_folder
 from nnlm.formats.problems import Problems
 from nnlm.formats.text import read_blocks
 from nnlm.outputs import note_input

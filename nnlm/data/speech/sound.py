@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import import_extra
-from nnlm.files import uncompressed
-from nnlm.formats.kaldi_tables import READ_ERRORS, open_location, split_offset
+from nnlm.files import READ_ERRORS, uncompressed
+from nnlm.formats.kaldi_tables import open_location, split_offset
 from nnlm.formats.problems import BadUtterance
 
 _UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe claims 0 bytes, or about 2 or 4 GB

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeAlias
@@ -22,19 +22,19 @@ from nnlm.errors import InputError
 from nnlm.files import format_suffix, scratch_folder
 from nnlm.formats.ark import list_wav_archive, read_archive, read_entry, read_matrix
 from nnlm.formats.kaldi_tables import (
-    READ_ERRORS,
     TableEntry,
     check_command,
     is_command,
     open_input,
     open_location,
+    peek,
     read_script,
     split_offset,
     split_specifier,
     without_range,
 )
 from nnlm.formats.manifests import Utterance, is_manifest, read_manifest
-from nnlm.formats.problems import BadUtterance, Problems
+from nnlm.formats.problems import Problems
 from nnlm.formats.text import STDIN, display_name
 from nnlm.hdf5 import is_hdf5
 from nnlm.outputs import note_input
@@ -251,7 +251,7 @@ def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> 
         raise InputError(f"{name} is empty; check what was to write it")
     if is_hdf5(path):
         return SourceKind.FEATURE_HDF5
-    head = _head(str(path))
+    head = peek(str(path), _HEAD_BYTES)
     lines = re.split(r"\r\n?|\n", head.decode("utf-8-sig", "replace"))
     if table == "scp":
         return _list_kind(path, lines, prefer) or _PREFERRED_LIST[prefer]
@@ -299,14 +299,6 @@ def _list_kind(path: Path, lines: list[str], prefer: Preference) -> SourceKind |
             return SourceKind.RECORDING_LIST
         location, offset = split_offset(without_range(value))
         if os.path.isfile(location):  # noqa: PTH113 (a line of text may be too long for a name)
-            is_features = _KALDI_OBJECT.match(_head(location, offset or 0))
+            is_features = _KALDI_OBJECT.match(peek(location, _HEAD_BYTES, offset or 0))
             return SourceKind.FEATURE_LIST if is_features else SourceKind.RECORDING_LIST
     return None
-
-
-def _head(location: str, offset: int = 0) -> bytes:
-    """Nothing if the file can't be read, which its reader will say."""
-    with suppress(BadUtterance, *READ_ERRORS), open_location(location, False, Path()) as file:
-        file.seek(offset)
-        return file.read(_HEAD_BYTES)
-    return b""
