@@ -25,7 +25,6 @@ _RECORD = ".nnlm-files"  # in an output folder: the digest and name of each file
 _FileId: TypeAlias = tuple[int, int]
 
 HDF5 = ".h5", ".hdf5", ".hdf"
-EVENT_FORMATS = "plain", "rttm", "ctm", "csv", "tsv"  # all but the first are their suffixes
 
 # Those by which a program chooses its reader. Others, such as .bin or .ckpt, promise nothing.
 _KNOWN = frozenset(

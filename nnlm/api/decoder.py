@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnlm.api.model import Model, load
+from nnlm.api.predicting import open_for, predict_pieces
+from nnlm.api.scoring import language_model
 from nnlm.api.searching import (
     as_keywords,
     build_language,
@@ -92,7 +94,7 @@ def _load(given: Name | Model, options: BeamOptions) -> Model:
 def _network(given: Name | Model, options: BeamOptions) -> LanguageModel:
     model = _load(given, options)
     model.runtime.refuse_backward("a search")
-    return model.language_model(options.normalized)
+    return language_model(model, options.normalized)
 
 
 def _hotwords(alphabet: Alphabet, options: BeamOptions) -> Hotwords:
@@ -200,8 +202,8 @@ def _read(
         yield from from_files(paths, alphabet, probabilities, speech.skip_bad, speech.allow_pipes)
         return
     name = ctc_output(model.graph)
-    with model.open(paths, speech) as corpus:
-        yield from from_model(model.predictions(corpus, output=name), name, corpus.keys(), alphabet)
+    with open_for(model, paths, speech) as corpus:
+        yield from from_model(predict_pieces(model, corpus, output=name), name, corpus.keys(), alphabet)
 
 
 def _frame_seconds(model: Model | None, alphabet: Alphabet, frame_shift: float | None) -> float:

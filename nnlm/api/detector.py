@@ -13,6 +13,7 @@ import numpy as np
 
 from nnlm.api.model import Model
 from nnlm.api.opening import Data, PreparedSpeech
+from nnlm.api.predicting import open_for, predict_pieces
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import Filterbank
@@ -136,14 +137,14 @@ class Detector:
         output = self._output
         with ExitStack() as stack:
             try:
-                corpus = stack.enter_context(self._model.open(data, options, threads=threads))
+                corpus = stack.enter_context(open_for(self._model, data, options, threads=threads))
             except InputError as error:
                 if not _may_be_raw(data):
                     raise
                 hint = f"If these are raw samples, give their {option('sample_rate')}"
                 raise InputError(f"{error}\n{hint}") from None
             # Each recording starts afresh, even if the model was trained on one long stream.
-            pieces = self._model.predictions(corpus, output=output.name, mode="unordered")
+            pieces = predict_pieces(self._model, corpus, output=output.name, mode="unordered")
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * output.shift).tolist()
             if scoring:

@@ -1,5 +1,7 @@
 """Scoring sentences, each taken alone."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -7,12 +9,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from nnlm.api.evaluating import open_ngram
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.text import STDIN, display_name, read_lines, split_words, without_markers
 from nnlm.lm.base import LanguageModel
+from nnlm.lm.interpolation import JointVocabulary
+from nnlm.lm.network import NetworkModel
+from nnlm.lm.ngram import Ngram
 from nnlm.metrics.oov import OovCounter
+from nnlm.requests.base import method_takes
 from nnlm.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
 
 if TYPE_CHECKING:
@@ -40,12 +47,26 @@ class ScoredLine(NamedTuple):
     scores: list[float]  # the line's one score, or each token's
 
 
-def _open(model: "Model", options: ScoreOptions) -> tuple[LanguageModel, OovCounter]:
+def language_model(
+    model: Model, normalized: bool = True, ngram: Ngram | None = None, lanes: int | None = None
+) -> LanguageModel:
+    """Return the model as the searches use it, alone or mixed with an n-gram."""
+    key = normalized, lanes, ngram and (ngram, ngram.weight, ngram.unknown)
+    last_key, found = model._last_language_model
+    if key != last_key or found is None:  # making one takes time in proportion to the vocabulary
+        streamed = model.config.training.mode == "streamed"
+        found = NetworkModel(model.runtime, str(model.path), normalized, streamed, lanes)
+        if ngram:
+            found = JointVocabulary(model.graph.schema[TOKENS], ngram).mixture(found)
+        model._last_language_model = key, found
+    return found
+
+
+def _open(model: Model, options: ScoreOptions) -> tuple[LanguageModel, OovCounter]:
     model.runtime.language_output(options.normalized)  # refuse any other model before a long load
-    ngram = model.open_ngram(options, "unordered")
-    return model.language_model(options.normalized, ngram, options.batch_size), OovCounter(
-        model.graph.schema[TOKENS]
-    )
+    ngram = open_ngram(model, options, "unordered")
+    scorer = language_model(model, options.normalized, ngram, options.batch_size)
+    return scorer, OovCounter(model.graph.schema[TOKENS])
 
 
 def _batches(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
@@ -72,27 +93,34 @@ def _scored(
             yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 
-def score_lines(model: "Model", request: LinesRequest) -> list[Scored]:
-    language_model, oovs = _open(model, request)
-    return list(_scored(language_model, map(split_words, request.lines), oovs, request.oov_penalty))
+@method_takes(LinesRequest)
+def score_tokens(model: Model, request: LinesRequest) -> list[Scored]:
+    """Return each line's symbols, with their natural log-probabilities."""
+    scorer, oovs = _open(model, request)
+    return list(_scored(scorer, map(split_words, request.lines), oovs, request.oov_penalty))
 
 
-def score_file(model: "Model", request: ScoreRequest) -> Iterator[ScoredLine]:
+@method_takes(LinesRequest)
+def score(model: Model, request: LinesRequest) -> list[float]:
+    """Return each line's natural log-probability, `</s>` included."""
+    return [each.total for each in score_tokens(model, **vars(request))]
+
+
+@method_takes(ScoreRequest)
+def score_file(model: Model, request: ScoreRequest) -> Iterator[ScoredLine]:
+    """Yield each line's key and scores, as `nnlm score` prints them."""
     text, keys = Path(request.text), request.keys
     if str(text) != STDIN and not text.exists():
         raise InputError(f"{text} does not exist; check the path")
-    language_model, oovs = _open(model, request)
+    scorer, oovs = _open(model, request)
     factor = (-1 if request.costs else 1) / (math.log(10) if request.log_base == "10" else 1)
     for lines in read_lines(text):
         rows = [row for row in map(split_words, lines) if row or not keys]  # a blank line has no key
-        found = _scored(language_model, (row[keys:] for row in rows), oovs, request.oov_penalty)
+        found = _scored(scorer, (row[keys:] for row in rows), oovs, request.oov_penalty)
         for row, scored in zip(rows, found, strict=True):
             scores = (factor * scored.log_probs).tolist() if request.per_token else [factor * scored.total]
             yield ScoredLine(row[0] if keys else None, scores)
     kind = "costs" if request.costs else "log-probabilities"
-    log.info(
-        "the scores are %s, in base %s",
-        kind if request.normalized else f"unnormalized {kind}",
-        request.log_base,
-    )
+    kind = kind if request.normalized else f"unnormalized {kind}"
+    log.info("the scores are %s, in base %s", kind, request.log_base)
     oovs.report(display_name(text))

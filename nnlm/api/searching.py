@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nnlm.api.evaluating import open_ngram
+from nnlm.api.model import Model, load_beside
+from nnlm.api.scoring import language_model
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import parse_destination
@@ -28,9 +31,6 @@ from nnlm.search.nbest import ListSearch, check_first_pass
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, Search, SearchReport, Tally
 from nnlm.search.terms import ALSO, CACHE, LM, Language, Weights
-
-if TYPE_CHECKING:
-    from nnlm.api.model import Model
 
 _FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
 _FOR_MIXING = "ngram_weight", "ngram_fit", "ngram_unk"
@@ -107,7 +107,7 @@ def refuse_shared_places(*outputs: Path | None) -> None:
             raise InputError(f"two outputs would be written to {place}; give each its own name")
 
 
-def rescore(model: "Model", request: RescoreRequest) -> SearchReport:
+def rescore(model: Model, request: RescoreRequest) -> SearchReport:
     path, tuning_path, output = Path(request.lists), as_path(request.tune), hypotheses_path(request.output)
     are_lattices = _holds_lattices(path, request)
     if (
@@ -121,10 +121,10 @@ def rescore(model: "Model", request: RescoreRequest) -> SearchReport:
     refuse_shared_places(
         output, parse_destination(Path(request.write_lattices)).path if request.write_lattices else None
     )
-    models = [model, *map(model.load_beside, request.also)]
+    models = [model, *(load_beside(model, each) for each in request.also)]
     for each in models:
         note_input(each.path)
-        each.language_model(request.normalized)  # refuse any other model before a long load
+        language_model(each, request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request)
     with ExitStack() as stack:  # an output that cannot be written should cost no work
         file = stack.enter_context(open_output(output)) if output else None
@@ -158,7 +158,7 @@ def _no_references(path: Name) -> InputError:
     )
 
 
-def _rescore_lists(models: list["Model"], request: RescoreRequest, rules: ErrorRules) -> SearchReport:
+def _rescore_lists(models: list[Model], request: RescoreRequest, rules: ErrorRules) -> SearchReport:
     lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
     _refuse_options(
         request, _FOR_LATTICES, f"for lattices, and {lists.path} holds n-best lists; leave it out"
@@ -169,9 +169,9 @@ def _rescore_lists(models: list["Model"], request: RescoreRequest, rules: ErrorR
     if tuning and not tuning.references:
         raise _no_references(tuning.path)
     check_first_pass(lists, tuning, given_weights(request))
-    ngram = models[0].open_ngram(request, "unordered")
-    further = (each.language_model(request.normalized) for each in models[1:])
-    language = build_language(request, [models[0].language_model(request.normalized, ngram), *further])
+    ngram = open_ngram(models[0], request, "unordered")
+    further = (language_model(each, request.normalized) for each in models[1:])
+    language = build_language(request, [language_model(models[0], request.normalized, ngram), *further])
 
     def search(nbest: Nbest) -> Search:
         references = References(nbest.references, nbest.reference_file, rules) if nbest.references else None
@@ -183,7 +183,7 @@ def _rescore_lists(models: list["Model"], request: RescoreRequest, rules: ErrorR
 
 
 def _rescore_lattices(
-    models: list["Model"], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
+    models: list[Model], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
 ) -> SearchReport:
     reason = (
         f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
@@ -192,7 +192,7 @@ def _rescore_lattices(
     for each in models:
         each.runtime.refuse_backward("the search of a lattice")
     ngram = Ngram.of(request.ngram, None, None) if request.ngram else None
-    language = build_language(request, (each.language_model(request.normalized) for each in models), ngram)
+    language = build_language(request, (language_model(each, request.normalized) for each in models), ngram)
     table = read_words(Path(request.words)) if request.words else None
     beam = math.inf if request.lattice_beam is None else request.lattice_beam
     limits = Limits(request.max_histories, request.merge, beam, least_merge=ngram.order - 1 if ngram else 0)

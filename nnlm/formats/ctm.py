@@ -4,12 +4,12 @@ import csv
 import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
 from nnlm.formats.text import as_one_word
-from nnlm.outputs import EVENT_FORMATS
+from nnlm.requests.inference import EventFormat
 
 # Other programs would take plain lines under these for a damaged file.
 _OTHER_SUFFIXES = (
@@ -48,7 +48,7 @@ def events_format(output: Path, given: str | None) -> str:
             f"{output}: events can't be written as .{suffix}; use .txt, .rttm, .ctm, .csv or .tsv, or give "
             f"{option('format')}. For JSON, run `nnlm detect --json` without {option('output')}"
         )
-    return given or (suffix if suffix in EVENT_FORMATS else "plain")
+    return given or (suffix if suffix in get_args(EventFormat) else "plain")
 
 
 def events_header(form: str) -> str:

@@ -110,6 +110,8 @@ class Option:
 
     def check(self, given: Any) -> None:
         is_list = self.item_types and _is_a(given, Sequence)
+        if is_list and not given and self.default is MISSING:
+            raise InputError(f"{option(self.name)} is an empty list; give at least one item")
         for value in given if is_list else [given]:
             if wanted := self._wanted(value, self.item_types if is_list else self.types):
                 shown = f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"

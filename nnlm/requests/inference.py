@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from nnlm.lm.cache import Cache
     from nnlm.lm.dynamic import Dynamic
 
+EventFormat: TypeAlias = Literal["plain", "rttm", "ctm", "csv", "tsv"]  # all but the first are their suffixes
+
 _AMOUNT = Rules(least=0, most=1e9)
 
 
@@ -290,7 +292,7 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
     _: KW_ONLY
     sample_rate: int | None = setting(None, "AUDIO is raw 16-bit mono PCM.", "HZ", least=1000, most=768_000)
     output: Name | None = setting(None, "Where the events go.", "OUT", short="-o")
-    format: Literal["plain", "rttm", "ctm", "csv", "tsv"] | None = setting(
+    format: EventFormat | None = setting(
         None, "By default, that of OUT's suffix, or plain.", needs=["output"]
     )
 

@@ -33,11 +33,6 @@ class _PrepareRequest(Request):
     _: KW_ONLY
     output: Name = required("The corpus to write.", "OUT.h5", short="-o")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.inputs and not isinstance(self, PrepareTextRequest):
-            raise InputError("there is nothing to prepare; give at least one input")
-
 
 @final
 class PrepareTextRequest(_PrepareRequest):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal, TypeAlias, final
 
-from nnlm.errors import InputError
 from nnlm.requests.base import Name, Names, Request, required, setting
 from nnlm.requests.shared import DeviceOptions
 
@@ -63,11 +62,6 @@ class PlotRequest(Request):
     output: Name | None = setting(None, "The image: .png, .svg, .pdf and so on.", short="-o")
     by: Literal["epoch", "time", "step"] = setting("epoch", "The x axis.")
     metric: str | None = setting(None, "A field of metrics.jsonl, for the validation figure.", "NAME")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.runs:
-            raise InputError("there is nothing to plot; give at least one run")
 
 
 @final

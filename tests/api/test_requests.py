@@ -42,6 +42,8 @@ def test_a_wrong_value_is_refused(given, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: nnlm.plot([]), "`runs` is an empty list; give at least one"),
+        (lambda: nnlm.prepare_table([], output="a.h5"), "`inputs` is an empty list; give at least one"),
         (lambda: RescoreRequest(None), "`lists` is None; give a path"),
         (lambda: RescoreRequest("lists", merge=0), "`merge` is 0; give a whole number"),
         (lambda: EvaluateRequest(mode=""), "`mode` is ''; give one of: unordered, streamed"),

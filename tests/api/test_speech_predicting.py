@@ -28,7 +28,7 @@ from speech import (
 )
 
 from nnlm import build, load
-from nnlm.api import model
+from nnlm.api import predicting
 from nnlm.runtime import sweep
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -192,7 +192,7 @@ def test_features_made_otherwise_are_refused():
 def test_memory_does_not_grow_with_the_length_of_a_recording(body, out, monkeypatch):
     monkeypatch.setattr("nnlm.data.corpus.reader.BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(sweep, "_SLAB_BYTES", 1 << 16)
-    monkeypatch.setattr(model, "_HELD_VALUES", 1 << 14)
+    monkeypatch.setattr(predicting, "_HELD_VALUES", 1 << 14)
     write_utterances(integers(1, 0, 8, LENGTHS))
     write_config(body=body)
     build("config.yaml", device="cpu", threads=1).save("run")

@@ -32,6 +32,7 @@ from speech import (
 )
 
 from nnlm import InputError, build, load
+from nnlm.api.predicting import open_for, predict_pieces
 from nnlm.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -264,15 +265,15 @@ def test_a_blank_line_has_no_key_and_gets_no_score(trained):
 
 
 def test_predicting_a_large_vocabulary_holds_few_frames_at_once(monkeypatch):
-    monkeypatch.setattr("nnlm.api.model._HELD_VALUES", 1 << 16)
+    monkeypatch.setattr("nnlm.api.predicting._HELD_VALUES", 1 << 16)
     words = 20_000
     Path("train.txt").write_text(" ".join(map(str, range(words))))
     Path("test.txt").write_text(" ".join(map(str, range(600))))
     model = build("config.yaml", **CPU)
-    with model.open("test.txt") as corpus:
+    with open_for(model, "test.txt") as corpus:
         tracemalloc.start()
         try:
-            frames = sum(len(piece.outputs["output"]) for piece in model.predictions(corpus))
+            frames = sum(len(piece.outputs["output"]) for piece in predict_pieces(model, corpus))
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from series import noise, write_corpus
 
 from nnlm import load
+from nnlm.api.predicting import open_for
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -75,7 +76,7 @@ def test_converted_models_equal_their_onnx_files_and_no_other(monkeypatch):
         soundfile.write(
             "wide.wav", np.rint(soxr.resample(np.float32(narrow), 8000, 16000)).astype(np.int16), 16000
         )
-        with load(checkpoint, device="cpu", threads=1).open(["narrow.wav", "wide.wav"]) as corpus:
+        with open_for(load(checkpoint, device="cpu", threads=1), ["narrow.wav", "wide.wav"]) as corpus:
             heard = np.concatenate(list(corpus.streams["features"].blocks())).reshape(2, -1, 80).mean(axis=1)
         np.testing.assert_allclose(heard[0], heard[1], atol=0.1)
     with pytest.raises(SystemExit, match="differs"):

@@ -12,6 +12,7 @@ from runs import nnlm as command
 from series import LINEAR, integers, noise, write_corpus, write_series
 
 import nnlm
+from nnlm.api.predicting import open_for
 from nnlm.network.checkpoint import load_checkpoint
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -196,7 +197,7 @@ def test_a_model_hears_recordings_as_its_own_corpus_did():
     train(*ADAPT, *STILL, "data.train=new.h5")
     heard = {}
     for run, name in ("run", "old.h5"), ("new", "new.h5"):
-        with nnlm.load(run, **CPU).open("a.wav") as corpus, h5py.File(name) as file:
+        with open_for(nnlm.load(run, **CPU), "a.wav") as corpus, h5py.File(name) as file:
             heard[run] = np.concatenate(list(corpus.streams["features"].blocks()))
             assert (heard[run] == file["features/data"][()]).all()
     assert (heard["run"][:, -1] < heard["new"][:, -1] - 2).all()
