@@ -52,11 +52,13 @@ _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
     """Within this block no file can be both an input and an output, whichever is opened first."""
-    token = _ledger.set(_ledger.get() or _Ledger())
+    outer = _ledger.get()
     try:
+        _ledger.set(outer or _Ledger())
         yield
     finally:
-        _ledger.reset(token)
+        if outer is None:  # after Ctrl-C, an inner block may end later than the outer one
+            _ledger.set(None)
 
 
 def _file_id(source: "os.PathLike[str] | str | IO[Any]") -> _FileId | None:

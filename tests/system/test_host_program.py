@@ -68,6 +68,8 @@ def test_a_model_works_after_an_interrupt_at_any_point():
         assert model.score(lines) == expected
         after += 5
     assert after > 500
+    model.save("model.h5")
+    nnlm.load("model.h5", device="cpu", threads=1).save("model.h5")  # no call still guards its inputs
     (helper,) = helpers() - before
     del model
     assert ends(helper)
