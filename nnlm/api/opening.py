@@ -22,7 +22,6 @@ from nnlm.data.speech.kaldi import FeatureImporter
 from nnlm.data.speech.sources import SourceKind, SpeechSource, check_one_stdin, open_sources
 from nnlm.data.text.prepare import open_data
 from nnlm.data.text.units import Units
-from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
 from nnlm.formats.labels import NO_LABEL, Segment
@@ -83,15 +82,11 @@ class Opener:
             )
 
     def _refuse_recording_options(self) -> None:
-        given = [
-            option(name, getattr(self.options, name))
-            for name in ("segments", "channel")
-            if self.options.is_given(name)
-        ]
+        for name in filter(self.options.is_given, ("segments", "channel")):
+            given = option(name, getattr(self.options, name))
+            raise InputError(f"{given} goes only with recordings; leave it out")
         if self.folder_labels:
-            given.append(option("folder_labels"))
-        if given:
-            raise InputError(f"{given[0]} goes only with recordings; leave it out")
+            raise InputError(f"{option('folder_labels')} goes only with recordings; leave it out")
 
     @contextmanager
     def _open_speech(self, paths: list[Path]) -> Iterator[Corpus]:
@@ -104,17 +99,10 @@ class Opener:
         ):
             _check_kinds(sources, frontend)
             prepared, parts = folder / "features.h5", []
-            request = PrepareAudioRequest(
-                paths,
-                output=prepared,
-                threads=self.threads,
-                **{field.name: getattr(options, field.name) for field in fields(SpeechOptions)},
-            )
+            shared = {field.name: getattr(options, field.name) for field in fields(SpeechOptions)}
+            request = PrepareAudioRequest(paths, output=prepared, threads=self.threads, **shared)
             request = self._with_references(request, sources)
-            trained = None
-            if TARGETS in self.graph.needs.transcripts:
-                spec = self.graph.schema[TARGETS]
-                trained = TranscriptUnits.trained(spec.frontend, spec.symbols)
+            trained = self.graph.schema[TARGETS] if TARGETS in self.graph.needs.transcripts else None
             if frontend and sources[0].kind.is_audio:
                 importer = AudioImporter(request, sources, self.with_targets, trained)
                 importer.run(Frontend.model_validate_json(frontend))

@@ -13,13 +13,12 @@ from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
-from nnlm.data.augment.sounds import original_audio
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
-from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource
+from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
 from nnlm.data.batching.mixture import Mixture
-from nnlm.data.batching.short_clips import SurroundedSource
+from nnlm.data.batching.short_clips import Surrounded
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
@@ -77,24 +76,25 @@ def training_source(
     chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
     weights = [each.weight for each in data.training.values()]
     mixture = Mixture(parts, weights, chunker, settings.seed) if data.is_mixture else None
-    clips = short_clips(graph, parts)
+    source: ChunkSource = mixture or chunker(parts[0])
+    examples: Callable[[int], Examples] = mixture.examples if mixture else lambda _: parts[0]
+    if data.augment:
+        from nnlm.data.augment.epochs import Augmenter  # SciPy is slow to import
 
-    def surrounded(source: ChunkSource, examples: Callable[[int], Examples]) -> ChunkSource:
-        return SurroundedSource(examples, source.frames, clips, chunker, settings.seed) if clips else source
-
-    if not data.augment:
-        return surrounded(mixture or chunker(parts[0]), mixture.examples if mixture else lambda _: parts[0])
-    if settings.reset == "never" and data.augment.speed != (1, 1):
-        raise InputError("data.augment.speed changes the epochs' length, so it needs training.reset: epoch")
-    # This waits until it is needed, since SciPy is slow to import.
-    from nnlm.data.augment.epochs import AudioCorpus, AugmentedSource, Recipe, Renderer
-
-    filterbank, audio = original_audio([part.corpus for part in parts])
-    renderer = Renderer(data.augment, sounds, filterbank)
-    threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
-    recipe = Recipe(list(map(AudioCorpus, parts, audio)), renderer, graph.framing, settings.seed, threads)
-    augmented = AugmentedSource(recipe, data.augment.speed, mixture, chunker)
-    return surrounded(augmented, augmented.examples)
+        if settings.reset == "never" and data.augment.speed != (1, 1):
+            raise InputError(
+                "data.augment.speed changes the epochs' length, so it needs training.reset: epoch"
+            )
+        threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
+        augmenter = Augmenter(parts, mixture, data.augment, sounds, graph.framing, settings.seed, threads)
+        examples = augmenter.examples
+        source = EpochSource(examples, chunker, max(chunker(each).frames for each in augmenter.at_longest()))
+    if not (clips := short_clips(graph, parts)):
+        return source
+    frames = max(source.frames, clips.longest_surrounded)
+    return EpochSource(
+        lambda epoch: Surrounded(examples(epoch), clips, (settings.seed, epoch)), chunker, frames
+    )
 
 
 @final

@@ -1,6 +1,6 @@
 """Each epoch as a corpus of its own, in which every utterance gets a speed, a room, a noise and a gain."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, final
 
@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from scipy import fft
 
 from nnlm.data.augment.settings import Augment, Noise, Reverb
+from nnlm.data.augment.sounds import original_audio
 from nnlm.data.batching.aligned import AlignedExamples, normalize_in_place
-from nnlm.data.batching.chunker import Chunker, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
 from nnlm.data.batching.mixture import Mixture
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
-from nnlm.data.speech.frontend import Filterbank
 from nnlm.errors import import_extra
 
 Signal: TypeAlias = NDArray[np.float32]
@@ -46,7 +45,7 @@ def _at_rms(signal: Signal, wanted: float) -> Signal:
 
 
 def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Signal:
-    """The direct sound, and then noise that falls by 60 dB in `rt60` seconds."""
+    """Make an impulse response: the direct sound, then noise that falls by 60 dB in `rt60` seconds."""
     length = max(2, round(rt60 * rate))
     decay = np.exp(np.arange(length, dtype=np.float32) * np.float32(np.log(1e-3) / length))
     echoes = random.standard_normal(length, np.float32) * decay
@@ -56,7 +55,7 @@ def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Signal:
 
 
 def _convolved(signal: Signal, response: Signal) -> Signal:
-    """By overlap-add in three pieces, since SciPy transforms four rows in about the time of one."""
+    """Overlap-add uses three pieces, since SciPy transforms four rows in about the time of one."""
     step = -(-len(signal) // 3)
     size = fft.next_fast_len(step + len(response) - 1, real=True)
     rows = np.zeros((4, size), np.float32)
@@ -71,7 +70,7 @@ def _convolved(signal: Signal, response: Signal) -> Signal:
 
 
 def reverberated(signal: Signal, response: Signal) -> Signal:
-    """As long and as loud as the signal. The response's peak has no delay, so labels stay where they are."""
+    """The result is as long and as loud as the signal. Its peak is not delayed, so labels stay in place."""
     peak = int(np.abs(response).argmax())
     heard = _convolved(signal, response[: peak + len(signal)])
     return _at_rms(heard[peak : peak + len(signal)], _rms(signal))
@@ -104,7 +103,7 @@ class Effects:
         return _at_rms(stretch, _rms(signal) * _amplitude(-random.uniform(*noise.snr)))
 
     def _stretch(self, samples: int, random: np.random.Generator) -> Signal:
-        """From any place in any recording. One that is too short repeats."""
+        """Draw noise from any place in any recording. A recording that is too short repeats."""
         noises = self._sounds["noise"]
         chosen = int(random.integers(len(noises.lengths)))
         length = int(noises.lengths[chosen])
@@ -114,55 +113,9 @@ class Effects:
         return np.resize(np.roll(noises.read(chosen, 0, length), random.integers(length)), samples)
 
 
-class Playback(NamedTuple):
-    """A recording, and the speed at which it is played."""
-
-    waveforms: Waveforms
-    recording: int
-    speed: int
-
-
 def at_speed(count: Any, speed: Any) -> Any:
-    """How many samples or frames so many become. Of numbers or arrays."""
+    """Return what a count of samples or frames becomes at a speed. Both may be arrays."""
     return count * OWN_SPEED // speed
-
-
-@final
-class Renderer:
-    """A scene is a run of a clip's frames with one room, one noise and one gain."""
-
-    def __init__(self, settings: Augment, sounds: Mapping[str, Waveforms], filterbank: Filterbank) -> None:
-        self.filterbank = filterbank
-        self._effects = Effects(settings, sounds, filterbank.rate)
-        self._soxr = import_extra("soxr", "speech")
-
-    def render(self, clip: Playback, frames: range, random: np.random.Generator) -> NDArray[np.float32]:
-        bank = self.filterbank
-        first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
-        total = at_speed(int(clip.waveforms.lengths[clip.recording]), clip.speed)
-        begin, end = max(0, first - _MARGIN) // OWN_SPEED * OWN_SPEED, min(stop + _MARGIN, total)
-        signal = bank.frontend.in_steps(self._effects.apply(self._played(clip, begin, end), random))
-        if dither := bank.frontend.dither:
-            signal = signal + dither * random.standard_normal(len(signal), np.float32)
-        if first < 0 or stop > total:  # without snip_edges
-            before = max(0, -first)
-            signal, begin = np.pad(signal, (before, max(0, stop - total)), "symmetric"), begin - before
-        return bank.features(signal[first - begin : stop - begin])
-
-    def _played(self, clip: Playback, begin: int, end: int) -> Signal:
-        """`begin` and `end` count the samples at the clip's speed."""
-        first, stop = begin * clip.speed // OWN_SPEED, -(-end * clip.speed // OWN_SPEED)
-        signal = clip.waveforms.read(clip.recording, first, stop)
-        if clip.speed != OWN_SPEED:
-            signal = self._soxr.resample(signal, clip.speed, OWN_SPEED)
-        return signal[: end - begin]
-
-
-class AudioCorpus(NamedTuple):
-    """A training corpus."""
-
-    examples: AlignedExamples
-    waveforms: Waveforms
 
 
 class _Uses(NamedTuple):
@@ -174,25 +127,80 @@ class _Uses(NamedTuple):
     frames: Indices
 
 
-class Recipe(NamedTuple):
-    """What all epochs share."""
+@final
+class Augmenter:
+    """It has what all epochs share, and draws each epoch's examples.
 
-    parts: Sequence[AudioCorpus]
-    renderer: Renderer
-    features: StreamSpec  # the model's
-    seed: int
-    threads: int
+    `features` is the model's. If there are several parts, their `mixture` chooses each epoch's sequences.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[AlignedExamples],
+        mixture: Mixture | None,
+        settings: Augment,
+        sounds: Mapping[str, Waveforms],
+        features: StreamSpec,
+        seed: int,
+        threads: int,
+    ) -> None:
+        self.parts, self._mixture = parts, mixture
+        self.features, self.seed, self.threads = features, seed, threads
+        self.filterbank, self.audio = original_audio([part.corpus for part in parts])
+        self._effects = Effects(settings, sounds, self.filterbank.rate)
+        self._soxr = import_extra("soxr", "speech")
+        self._slowest, self._fastest = (round(bound * OWN_SPEED) for bound in settings.speed)
+
+    def examples(self, epoch: int) -> Examples:
+        if self._mixture:
+            joined = self._mixture.examples(epoch)
+            frames = np.diff(joined.offsets)
+            uses = _Uses(*joined.origins(np.arange(len(frames)), np.zeros_like(frames)), frames)
+        else:
+            uses = self._all_of(0)
+        random = np.random.default_rng([self.seed, epoch, _SPEEDS])
+        speeds = random.integers(self._slowest, self._fastest, len(uses.part), endpoint=True)
+        return _Epoch(self, epoch, uses, speeds)
+
+    def at_longest(self) -> Iterator[Examples]:
+        """Yield each whole part at the slowest speed that an epoch may give it."""
+        for uses in map(self._all_of, range(len(self.parts))):
+            yield _Epoch(self, 0, uses, np.full_like(uses.part, min(self._slowest, OWN_SPEED)))
+
+    def _all_of(self, part: int) -> _Uses:
+        frames = np.diff(self.parts[part].offsets)
+        return _Uses(np.full_like(frames, part), np.arange(len(frames)), np.zeros_like(frames), frames)
+
+    def render(
+        self, part: int, recording: int, speed: int, frames: range, random: np.random.Generator
+    ) -> NDArray[np.float32]:
+        """Make the features of a scene: a run of a recording's frames with one room, noise and gain."""
+        bank, waveforms = self.filterbank, self.audio[part]
+        # These count the samples at the new speed.
+        first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
+        total = at_speed(int(waveforms.lengths[recording]), speed)
+        begin, end = max(0, first - _MARGIN) // OWN_SPEED * OWN_SPEED, min(stop + _MARGIN, total)
+        signal = waveforms.read(recording, begin * speed // OWN_SPEED, -(-end * speed // OWN_SPEED))
+        if speed != OWN_SPEED:
+            signal = self._soxr.resample(signal, speed, OWN_SPEED)
+        signal = bank.frontend.in_steps(self._effects.apply(signal[: end - begin], random))
+        if dither := bank.frontend.dither:
+            signal = signal + dither * random.standard_normal(len(signal), np.float32)
+        if first < 0 or stop > total:  # without snip_edges
+            before = max(0, -first)
+            signal, begin = np.pad(signal, (before, max(0, stop - total)), "symmetric"), begin - before
+        return bank.features(signal[first - begin : stop - begin])
 
 
 @final
 class _Epoch:
     """Examples whose features are made as they are asked for. Other streams move with the audio."""
 
-    def __init__(self, recipe: Recipe, number: int, uses: _Uses, speeds: Indices) -> None:
-        self._recipe, self._number, self._uses = recipe, number, uses
-        bank, subsample = recipe.renderer.filterbank, recipe.features.subsample
+    def __init__(self, augmenter: Augmenter, number: int, uses: _Uses, speeds: Indices) -> None:
+        self._augmenter, self._number, self._uses = augmenter, number, uses
+        bank, subsample = augmenter.filterbank, augmenter.features.subsample
         samples, whole, fewest = np.ones((3, len(speeds)), np.int64)
-        for index, (examples, waveforms) in enumerate(recipe.parts):
+        for index, (examples, waveforms) in enumerate(zip(augmenter.parts, augmenter.audio, strict=True)):
             own = np.flatnonzero(uses.part == index)
             sequence = uses.sequence[own]
             samples[own], whole[own] = waveforms.lengths[sequence], np.diff(examples.offsets)[sequence]
@@ -215,7 +223,7 @@ class _Epoch:
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
         uses, streams = self._uses, {}
         moved = self._original(sequence, frame)
-        for index, (examples, _) in enumerate(self._recipe.parts):
+        for index, examples in enumerate(self._augmenter.parts):
             own = np.flatnonzero(uses.part[sequence] == index)
             for name, read in examples.readers.items():
                 if name != FEATURES:
@@ -228,14 +236,14 @@ class _Epoch:
 
     def _original(self, sequence: Indices, frame: Indices) -> Indices:
         """The frames that were nearest to these in time before the speed changed."""
-        bank, subsample = self._recipe.renderer.filterbank, self._recipe.features.subsample
+        bank, subsample = self._augmenter.filterbank, self._augmenter.features.subsample
         middle = (bank.first_sample(0) + bank.length / 2) / (bank.shift * subsample)  # of frame 0
         time = self._firsts[sequence] // subsample + frame + middle
         nearest = np.rint(time * self._speeds[sequence] / OWN_SPEED - middle).astype(np.int64)
         return np.asarray(nearest.clip(0, self._uses.first[sequence] + self._uses.frames[sequence] - 1))
 
     def _features(self, sequence: Indices, frame: Indices) -> NDArray[np.float32]:
-        spec = self._recipe.features
+        spec = self._augmenter.features
         if not len(frame):
             return np.empty((0, spec.input_width), np.float32)
         lengths = self._lengths[sequence]
@@ -247,7 +255,7 @@ class _Epoch:
         # Lanes of chunks come back to their scenes, so those are kept from one call to the next.
         self._scenes = {key: self._scenes[key] for key in wanted if key in self._scenes}
         missing = [key for key in wanted if key not in self._scenes]
-        with ThreadPoolExecutor(self._recipe.threads, "nnlm-augment") as pool:
+        with ThreadPoolExecutor(self._augmenter.threads, "nnlm-augment") as pool:
             self._scenes.update(zip(missing, pool.map(self._render, missing), strict=True))
         scenes = [self._scenes[key] for key in wanted]
         rows = np.cumsum([0, *map(len, scenes)])[which] + within.ravel()
@@ -255,55 +263,17 @@ class _Epoch:
 
     def _render(self, key: tuple[int, int]) -> NDArray[np.float32]:
         """The draws depend on nothing but the scene, so neither on the rank nor on where a run resumed."""
-        (sequence, scene), recipe, uses = key, self._recipe, self._uses
-        waveforms = recipe.parts[uses.part[sequence]].waveforms
-        clip = Playback(waveforms, int(uses.sequence[sequence]), int(self._speeds[sequence]))
+        (sequence, scene), augmenter, uses = key, self._augmenter, self._uses
         first, length = int(self._firsts[sequence]), int(self._lengths[sequence])
         size = _scene_frames(length)
         frames = range(first, first + length)[scene * size : (scene + 1) * size]
-        random = np.random.default_rng([recipe.seed, self._number, _EFFECTS, sequence, scene])
-        features = recipe.renderer.render(clip, frames, random)
-        normalize_in_place(features, recipe.features)
+        random = np.random.default_rng([augmenter.seed, self._number, _EFFECTS, sequence, scene])
+        part, recording = int(uses.part[sequence]), int(uses.sequence[sequence])
+        features = augmenter.render(part, recording, int(self._speeds[sequence]), frames, random)
+        normalize_in_place(features, augmenter.features)
         return features
 
 
 def _scene_frames(lengths: Any) -> Any:
     """A sequence's scenes are about equally long."""
     return -(-lengths // -(-lengths // SCENE_FRAMES))
-
-
-@final
-class AugmentedSource(EpochSource):
-    """If there are several parts, their `mixture` chooses each epoch's sequences."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        speed: tuple[float, float],
-        mixture: Mixture | None,
-        chunker: Callable[[Examples], Chunker],
-    ) -> None:
-        self._recipe, self._mixture = recipe, mixture
-        self._slowest, self._fastest = (round(bound * OWN_SPEED) for bound in speed)
-        self.frames = max(chunker(self._at_longest(index)).frames for index in range(len(recipe.parts)))
-        super().__init__(lambda epoch: chunker(self.examples(epoch)))
-
-    def examples(self, epoch: int) -> Examples:
-        uses = self._mixed(self._mixture, epoch) if self._mixture else self._all_of(0)
-        random = np.random.default_rng([self._recipe.seed, epoch, _SPEEDS])
-        speeds = random.integers(self._slowest, self._fastest, len(uses.part), endpoint=True)
-        return _Epoch(self._recipe, epoch, uses, speeds)
-
-    def _at_longest(self, part: int) -> Examples:
-        uses = self._all_of(part)
-        return _Epoch(self._recipe, 0, uses, np.full_like(uses.part, min(self._slowest, OWN_SPEED)))
-
-    def _all_of(self, part: int) -> _Uses:
-        frames = np.diff(self._recipe.parts[part].examples.offsets)
-        return _Uses(np.full_like(frames, part), np.arange(len(frames)), np.zeros_like(frames), frames)
-
-    @staticmethod
-    def _mixed(mixture: Mixture, epoch: int) -> _Uses:
-        joined = mixture.examples(epoch)
-        frames = np.diff(joined.offsets)
-        return _Uses(*joined.origins(np.arange(len(frames)), np.zeros_like(frames)), frames)

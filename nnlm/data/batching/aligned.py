@@ -190,7 +190,7 @@ class AlignedExamples:
     def _values(self, name: str, is_input: bool) -> Reader:
         spec, stream = self._schema[name], self._stream(name)
         if spec.symbolic:
-            if spec.per_sequence and not is_input and (np.diff(stream.offsets) != 1).any():
+            if spec.per_sequence and not is_input and not stream.is_per_sequence:
                 raise self._error(name, "the model was trained on one label a sequence; give that here too")
             read, ids = self._aligned(name, is_input, -1), self._model_ids(name)
             return lambda sequence, frame: ids[read(sequence, frame)]

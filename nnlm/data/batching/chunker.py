@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, count
-from typing import Any, Literal, NamedTuple, Protocol, Self, final
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -181,33 +181,24 @@ class Position(NamedTuple):
     chunk: int = 0  # within the epoch
 
 
-class ChunkSource(Protocol):
-    """Epochs of one or more chunks. A chunk depends only on its position, never on what was read before."""
-
-    @property
-    def frames(self) -> int:
-        """The length of the longest chunk."""
-
-    def count(self, epoch: int) -> int:
-        """The chunks in an epoch."""
-
-    def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
-        """An epoch's chunks from number `start` on, in lists of bounded size."""
-
-
 class EpochSource:
-    """A `ChunkSource` whose examples are made anew for each epoch. `chunker` gives an epoch's."""
+    """Chunks of examples that are made anew for each epoch. `frames` is the length of the longest chunk."""
 
-    frames: int
-
-    def __init__(self, chunker: Callable[[int], Chunker]) -> None:
-        self._chunker = lru_cache(1)(chunker)
+    def __init__(
+        self, examples: Callable[[int], Examples], chunker: Callable[[Examples], Chunker], frames: int
+    ) -> None:
+        self.frames = frames
+        self._chunker = lru_cache(1)(lambda epoch: chunker(examples(epoch)))
 
     def count(self, epoch: int) -> int:
         return self._chunker(epoch).count(epoch)
 
     def slabs(self, epoch: int, start: int = 0) -> Iterator[list[Chunk]]:
         return self._chunker(epoch).slabs(epoch, start)
+
+
+# An epoch has one or more chunks. A chunk depends only on its position, never on what was read before.
+ChunkSource: TypeAlias = Chunker | EpochSource
 
 
 class _Slab(NamedTuple):
@@ -227,7 +218,7 @@ class ReadAhead:
     """A source's chunks, from `start` until `epochs` are done, prepared on another thread.
 
     The threads meet once a slab, because each meeting may cost the step a wait for the interpreter's lock.
-    An error is raised when its slab is reached. Close this before the corpus that it reads.
+    An error is raised when its slab is reached. Leave this context before closing the corpus.
     """
 
     def __init__(self, source: ChunkSource, start: Position, epochs: int | None = None) -> None:
@@ -240,9 +231,6 @@ class ReadAhead:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         """Wait for the slab that is being read, and begin no other."""
         self._thread.shutdown(cancel_futures=True)
 

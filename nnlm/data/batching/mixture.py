@@ -66,12 +66,11 @@ class _Cycle:
         return starts[stops > starts], stops[stops > starts]
 
 
-@final
 class Joined:
     """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
 
     def __init__(self, parts: Sequence[Examples], runs: Runs) -> None:
-        self._parts, self._corpus = parts, runs.corpus
+        self.parts, self._corpus = parts, runs.corpus
         nothing = np.empty(0, np.int64)
         fetched = [part.fetch(nothing, nothing) for part in parts]
         # These have a type that holds every part's values.
@@ -104,7 +103,7 @@ class Joined:
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
         corpus, sequence, frame = self.origins(sequence, frame)
         streams = {name: np.empty((len(frame), *e.shape[1:]), e.dtype) for name, e in self._empty.items()}
-        for index, part in enumerate(self._parts):
+        for index, part in enumerate(self.parts):
             if len(own := np.flatnonzero(corpus == index)):
                 for name, values in part.fetch(sequence[own], frame[own]).items():
                     streams[name][own] = values
@@ -123,23 +122,18 @@ class Mixture(EpochSource):
         seed: int,
     ) -> None:
         alone = [chunker(part) for part in parts]
-        self.frames = max(each.frames for each in alone)
-        self._parts, self._seed, self._streamed = parts, seed, alone[0].mode == "streamed"
+        self.parts, self._seed, self._streamed = parts, seed, alone[0].mode == "streamed"
         self._cycles = [
             _Cycle(part.offsets, weight, self._streamed, np.random.default_rng([seed, index, 1]))
             for index, (part, weight) in enumerate(zip(parts, weights, strict=True))
         ]
-        self._check_every_epoch_has_frames()
-        super().__init__(lambda epoch: chunker(self.examples(epoch)))
-
-    def _check_every_epoch_has_frames(self) -> None:
-        for part, cycle in zip(self._parts, self._cycles, strict=True):
-            if cycle.frames_an_epoch >= (1 if self._streamed else np.diff(part.offsets).max()):
-                return
-        raise InputError(
-            "data.train: at these weights an epoch may be empty, as no corpus's share holds its longest "
-            "sequence; raise them, or cut long sequences with training.mode: streamed"
-        )
+        needed = (1 if self._streamed else np.diff(part.offsets).max() for part in parts)
+        if all(cycle.frames_an_epoch < least for cycle, least in zip(self._cycles, needed, strict=True)):
+            raise InputError(
+                "data.train: at these weights an epoch may be empty, as no corpus's share holds its longest "
+                "sequence; raise them, or cut long sequences with training.mode: streamed"
+            )
+        super().__init__(self.examples, chunker, max(each.frames for each in alone))
 
     def examples(self, epoch: int) -> Joined:
         """Each corpus's runs are shuffled, and spread evenly: the kth of n falls in the kth nth."""
@@ -150,7 +144,7 @@ class Mixture(EpochSource):
             runs.append(np.stack([np.full(len(starts), index), starts, stops]))
             places.append((random.permutation(len(starts)) + random.random(len(starts))) / len(starts))
         order = np.argsort(np.concatenate(places), kind="stable")
-        return Joined(self._parts, Runs(*np.concatenate(runs, axis=1)[:, order]))
+        return Joined(self.parts, Runs(*np.concatenate(runs, axis=1)[:, order]))
 
 
 def _pieces(offsets: Indices, frames: int, places: int, may_cut: bool) -> Indices:
@@ -176,7 +170,7 @@ def _pieces(offsets: Indices, frames: int, places: int, may_cut: bool) -> Indice
 
 
 @final
-class Excerpts:
+class Excerpts(Joined):
     """About `frames` frames, from `places` places spread over the parts, each of which has its share.
 
     A long sequence is cut only if `may_cut`. The only mask is `train`. The streams that `mismatched` names
@@ -186,24 +180,22 @@ class Excerpts:
     def __init__(
         self, parts: Sequence[Examples], shares: Sequence[float], frames: int, places: int, may_cut: bool
     ) -> None:
-        self.parts = parts
         self.mismatched: Sequence[str] = ()
         runs = []
         for index, (part, share) in enumerate(zip(parts, shares, strict=True)):
             own = _pieces(part.offsets, max(1, round(share * frames)), max(1, round(share * places)), may_cut)
             runs.append(np.vstack([np.full(own.shape[1], index), own]))
-        self._joined = Joined(parts, Runs(*np.hstack(runs)))
-        self.offsets: Indices = self._joined.offsets
+        super().__init__(parts, Runs(*np.hstack(runs)))
         total = self.offsets[-1]
         self._shifts = np.random.default_rng(0).integers(total, size=total // _MISMATCHED_FRAMES + 1)
 
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
-        streams = self._joined.fetch(sequence, frame)
+        streams = super().fetch(sequence, frame)
         if self.mismatched:
             rows = self.offsets[sequence] + frame
             rows = (rows + self._shifts[rows // _MISMATCHED_FRAMES]) % self.offsets[-1]
             other = np.searchsorted(self.offsets, rows, side="right") - 1
-            others = self._joined.fetch(other, rows - self.offsets[other])
+            others = super().fetch(other, rows - self.offsets[other])
             streams |= {name: others[name] for name in self.mismatched}
         trained = training_mask({name: streams.pop(name) for name in MASKS if name in streams})
         return streams if trained is None else streams | {"train": trained}

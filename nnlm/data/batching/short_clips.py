@@ -3,13 +3,11 @@
 On the bare clips, a spotter learns to fire where a sequence starts or ends, and in a stream it never fires.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.chunker import Chunker, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices, padded_length
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
@@ -39,6 +37,10 @@ class ShortClips(NamedTuple):
     def margins(self) -> tuple[int, int]:
         """The most frames before a clip, and after it."""
         return max(self.earliest, 3 * self.typical), 3 * self.typical
+
+    @property
+    def longest_surrounded(self) -> int:
+        return padded_length(self.longest + sum(self.margins))
 
 
 @final
@@ -113,19 +115,3 @@ class Surrounded:
         before, after = map(side, self._margins[sequence].tolist())
         frames, damping = zip(before, (np.arange(length), np.zeros(length)), after, strict=True)
         return np.concatenate(frames), np.concatenate(damping)
-
-
-@final
-class SurroundedSource(EpochSource):
-    """It draws each epoch's surroundings anew. `frames` is its examples' longest chunk."""
-
-    def __init__(
-        self,
-        examples: Callable[[int], Examples],
-        frames: int,
-        clips: ShortClips,
-        chunker: Callable[[Examples], Chunker],
-        seed: int,
-    ) -> None:
-        self.frames = max(frames, padded_length(clips.longest + sum(clips.margins)))
-        super().__init__(lambda epoch: chunker(Surrounded(examples(epoch), clips, (seed, epoch))))

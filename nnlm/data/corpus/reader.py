@@ -136,7 +136,11 @@ class Stream:
             most_frames=BUFFER_BYTES // self._row_bytes,
         )
 
-    def take(self, indices: NDArray[np.integer[Any]]) -> NDArray[Any]:
+    @property
+    def is_per_sequence(self) -> bool:
+        return bool((np.diff(self.offsets) == 1).all())
+
+    def take(self, indices: Indices) -> NDArray[Any]:
         """A new array of the frames at `indices`, which may be in any order."""
         with reading(self._where):
             frames = self._pages.take(indices)

@@ -61,7 +61,7 @@ class StreamSpec:
 
     @cached_property
     def units(self) -> Units:
-        """Those of a text, with its unknown word."""
+        """The units of a text, which also name its unknown word."""
         return Units(self.frontend)
 
     @cached_property
@@ -109,15 +109,15 @@ def as_parts(data: Corpus | Sequence[Weighted]) -> Sequence[Weighted]:
     return [Weighted(data)] if isinstance(data, Corpus) else data
 
 
-def relative_weights(parts: Sequence[Weighted]) -> list[float]:
-    """The lightest is 1, so that whatever was seen counts at least once."""
+def _relative_weights(parts: Sequence[Weighted]) -> list[float]:
+    """Scale the weights so that the lightest is 1, and whatever was seen counts at least once."""
     lightest = min(part.weight for part in parts)
     return [min(part.weight / lightest, _GREATEST_RATIO) for part in parts]
 
 
-def weighted_counts(parts: Sequence[Weighted], counts: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+def _weighted_counts(parts: Sequence[Weighted], counts: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
     """The sum of each corpus's counts of the same symbols."""
-    scaled = [weight * each for weight, each in zip(relative_weights(parts), counts, strict=True)]
+    scaled = [weight * each for weight, each in zip(_relative_weights(parts), counts, strict=True)]
     return np.asarray(np.rint(np.sum(scaled, axis=0)), np.int64)
 
 
@@ -127,35 +127,26 @@ def _content(stream: Stream) -> str:
     return f"{stream.width} columns of numbers"
 
 
-def _differences(first: Corpus, other: Corpus) -> Iterator[tuple[str, str]]:
-    """What each has. Text has `oov` only where words were replaced."""
+def _check_alike(first: Corpus, other: Corpus, index: int) -> None:
+    """`other` is that entry of `data.train`. A text has the stream `oov` only if words were replaced."""
+
+    def unlike(ours: str, theirs: str) -> InputError:
+        return InputError(f"data.train.0 has {ours}, but data.train.{index} has {theirs}; prepare them alike")
+
     ours, theirs = ([name for name in corpus.streams if name != "oov"] for corpus in (first, other))
     if ours != theirs:
-        yield f"the streams {', '.join(ours)}", ", ".join(theirs)
-        return
+        raise unlike(f"the streams {', '.join(ours)}", ", ".join(theirs))
     for name in ours:
         one, two = first.streams[name], other.streams[name]
         if _content(one) != _content(two):
-            yield f"{_content(one)} in '{name}'", _content(two)
-        elif one.vocabulary and two.vocabulary:
-            units, others = (
-                saved_units(one.frontend, one.vocabulary),
-                saved_units(two.frontend, two.vocabulary),
-            )
+            raise unlike(f"{_content(one)} in '{name}'", _content(two))
+        if one.vocabulary and two.vocabulary:
+            units, others = (saved_units(each.frontend, each.vocabulary or ()) for each in (one, two))
             if not units.splits_like(others):
-                yield f"the units {units.kind} in '{name}'", f"other units ({others.kind})"
+                raise unlike(f"the units {units.kind} in '{name}'", f"other units ({others.kind})")
 
 
-def check_alike(corpora: Sequence[Corpus]) -> None:
-    """They are named as the entries of `data.train`."""
-    for index, other in enumerate(corpora[1:], 1):
-        for ours, theirs in _differences(corpora[0], other):
-            raise InputError(
-                f"data.train.0 has {ours}, but data.train.{index} has {theirs}; prepare them alike"
-            )
-
-
-def all_words(parts: Sequence[Weighted], unknown: str) -> Vocabulary:
+def _all_words(parts: Sequence[Weighted], unknown: str) -> Vocabulary:
     """The first corpus's words, in their order, then the others'. Each one's unknown word is `unknown`."""
     words: dict[str, None] = {}
     for corpus, _ in parts:
@@ -167,13 +158,13 @@ def all_words(parts: Sequence[Weighted], unknown: str) -> Vocabulary:
 
 
 def word_counts(parts: Sequence[Weighted], vocabulary: Vocabulary) -> NDArray[np.int64]:
-    """In proportion to how often an epoch has each word as its target."""
-    return weighted_counts(parts, [TextExamples(corpus, vocabulary).counts() for corpus, _ in parts])
+    """Count the words in proportion to how often an epoch has each as its target."""
+    return _weighted_counts(parts, [TextExamples(corpus, vocabulary).counts() for corpus, _ in parts])
 
 
 def choose_words(parts: Sequence[Weighted], rule: VocabularyRule, kept: Sequence[str] = ()) -> Vocabulary:
-    """`kept`, then the rule's other words. They are ranked with weights; `min_count` is without."""
-    words = all_words(parts, rule.unknown)
+    """Return `kept`, then the rule's other words. Weights count for their rank, but not for `min_count`."""
+    words = _all_words(parts, rule.unknown)
     counts = [TextExamples(corpus, words).counts() for corpus, _ in parts]
     if rule.file:
         chosen = read_symbols(rule.file)
@@ -185,7 +176,7 @@ def choose_words(parts: Sequence[Weighted], rule: VocabularyRule, kept: Sequence
                 "give one word a line, spelled as in the text"
             )
     else:
-        ranking = np.where(np.sum(counts, axis=0) >= rule.min_count, weighted_counts(parts, counts), 0)
+        ranking = np.where(np.sum(counts, axis=0) >= rule.min_count, _weighted_counts(parts, counts), 0)
         chosen = replace(rule, size=None).choose(words.words, ranking).words
     return Vocabulary(list(dict.fromkeys([*kept, *chosen]))[: rule.size], rule.unknown)
 
@@ -203,7 +194,7 @@ def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[A
     masks = {name: corpus.streams[name] for name in MASKS if name in corpus.streams}
     finest = max([stream, *masks.values()], key=lambda each: each.frames)
     trained = None
-    if finest is not stream and (np.diff(stream.offsets) == 1).all():  # its entry counts if any frame does
+    if finest is not stream and stream.is_per_sequence:  # its entry counts if any frame does
         trained, start = np.zeros(corpus.sequences, bool), 0
         for block, kept in _training_blocks(corpus, finest):
             trained[np.searchsorted(finest.offsets, start + kept, side="right") - 1] = True
@@ -214,7 +205,7 @@ def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[A
         for name, mask in masks.items():
             if np.array_equal(mask.offsets, stream.offsets):
                 found[name] = mask.take(frames).reshape(len(block), -1)[:, 0]
-            elif (np.diff(mask.offsets) == 1).all():
+            elif mask.is_per_sequence:
                 sequences = np.searchsorted(stream.offsets, frames, side="right") - 1
                 found[name] = mask.take(sequences).reshape(len(block), -1)[:, 0]
         keep = training_mask(found) if trained is None else trained[frames]
@@ -223,7 +214,7 @@ def _training_blocks(corpus: Corpus, stream: Stream) -> Iterator[tuple[NDArray[A
 
 
 def _symbol_counts(corpus: Corpus, stream: Stream) -> NDArray[np.int64] | None:
-    """By the corpus's own ids; None if they are no ids."""
+    """Count the training frames of each of the corpus's ids. Return None if the integers are not ids."""
     counts = np.zeros(len(stream.vocabulary or [0]), np.int64)
     for block, training in _training_blocks(corpus, stream):
         if block.min() < -1 or block.max() >= max(_MAX_CLASSES, len(counts)):
@@ -235,7 +226,7 @@ def _symbol_counts(corpus: Corpus, stream: Stream) -> NDArray[np.int64] | None:
 
 
 def _symbols(parts: Sequence[Weighted], name: str) -> StreamSpec | None:
-    """The first corpus's, then those that the others add. Ids without a vocabulary are their own names."""
+    """List the first corpus's symbols, then the others'. Ids without a vocabulary stand for themselves."""
     ids: dict[str, int] = {}
     found = []
     for corpus, _ in parts:
@@ -248,7 +239,7 @@ def _symbols(parts: Sequence[Weighted], name: str) -> StreamSpec | None:
     spread = np.zeros((len(parts), width), np.int64)
     for row, (places, counts) in zip(spread, found, strict=True):
         row[places] = counts
-    return StreamSpec(width, list(ids) or None, weighted_counts(parts, list(spread)))
+    return StreamSpec(width, list(ids) or None, _weighted_counts(parts, list(spread)))
 
 
 def _weighted_blocks(
@@ -256,7 +247,7 @@ def _weighted_blocks(
 ) -> Iterator[tuple[NDArray[Any], NDArray[np.intp], float]]:
     """Every corpus's `_training_blocks`, in the first one's order of columns, with its weight."""
     columns = parts[0].corpus.streams[name].columns
-    for (corpus, _), weight in zip(parts, relative_weights(parts), strict=True):
+    for (corpus, _), weight in zip(parts, _relative_weights(parts), strict=True):
         stream = corpus.streams[name]
         reordered = match_columns(stream.columns, columns) is Match.REORDERED
         for block, training in _training_blocks(corpus, stream):
@@ -290,22 +281,16 @@ def _numbers(parts: Sequence[Weighted], name: str, normalization: Normalization)
     return StreamSpec(width, columns=stream.columns, shift=shift, scale=scale, span=span, missing=missing)
 
 
-def _is_per_sequence(corpus: Corpus, name: str) -> bool:
-    return bool((np.diff(corpus.streams[name].offsets) == 1).all())
-
-
-def learn_schema(
-    data: Corpus | Sequence[Weighted], normalize: Normalization | Mapping[str, Normalization] = "none"
-) -> Schema:
+def learn_schema(parts: Sequence[Weighted], normalize: Normalization | Mapping[str, Normalization]) -> Schema:
     """Describe the training data, in one pass over it. Counts and moments go by the corpora's weights."""
-    parts, schema = as_parts(data), {}
-    corpora = [part.corpus for part in parts]
-    check_alike(corpora)
+    corpora, schema = [part.corpus for part in parts], {}
     corpus = corpora[0]
+    for index, other in enumerate(corpora[1:], 1):
+        _check_alike(corpus, other, index)
     has_longer = any(stream.frames > each.sequences for each in corpora for stream in each.streams.values())
     for name, stream in corpus.streams.items():
         if name == TOKENS:
-            vocabulary = all_words(parts, Units(stream.frontend).unknown)
+            vocabulary = _all_words(parts, Units(stream.frontend).unknown)
             counts = word_counts(parts, vocabulary)
             schema[name] = StreamSpec(len(vocabulary), vocabulary.words, counts, frontend=stream.frontend)
         elif name == NEXT and TOKENS in corpus.streams:
@@ -313,7 +298,7 @@ def learn_schema(
         elif name not in (*MASKS, "oov"):
             chosen = normalize if isinstance(normalize, str) else normalize.get(name, "none")
             symbols = _symbols(parts, name) if stream.width is None else None
-            per_sequence = has_longer and all(_is_per_sequence(each, name) for each in corpora)
+            per_sequence = has_longer and all(each.streams[name].is_per_sequence for each in corpora)
             spec = symbols or _numbers(parts, name, chosen)
             schema[name] = replace(spec, per_sequence=per_sequence, frontend=stream.frontend)
     real = [name for name, spec in schema.items() if not spec.symbolic]

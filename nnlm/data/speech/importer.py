@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus.schema import FEATURES
+from nnlm.data.corpus.schema import FEATURES, StreamSpec
 from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.sources import Preference, SpeechSource, check_one_stdin, open_sources
 from nnlm.data.speech.targets import SpeechRequest, TargetTable
-from nnlm.data.text.vocabulary import TranscriptUnits
 from nnlm.errors import InputError, option
 from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.problems import BadUtterance, Problems
@@ -53,7 +52,7 @@ def open_inputs(request: SpeechRequest, prefer: Preference) -> AbstractContextMa
 class Importer:
     """It first admits each utterance by its key, and later adds its features to the corpus.
 
-    A model that opens speech gives its `trained` units, and may want no targets, not even the inputs' own.
+    A model that opens speech gives the stream of its `trained` transcripts, and may want no targets at all.
     """
 
     def __init__(
@@ -61,7 +60,7 @@ class Importer:
         request: SpeechRequest,
         sources: Sequence[SpeechSource],
         with_targets: bool = True,
-        trained: TranscriptUnits | None = None,
+        trained: StreamSpec | None = None,
     ) -> None:
         self._request, self._sources, self._trained = request, sources, trained
         self._writer = CorpusWriter(Path(request.output))

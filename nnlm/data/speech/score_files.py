@@ -45,7 +45,7 @@ class SymbolList(NamedTuple):
 
 
 def read_tokens(path: Path, language: str | None = None) -> SymbolList:
-    """`symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
+    """Read `symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
     if format_suffix(path) != ".json":
         if language:
             raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
@@ -118,7 +118,7 @@ def _with_tokenizer_files(symbols: list[str], path: Path) -> SymbolList:
 
 
 def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) -> Matrices:
-    """One at a time, from .npz, Kaldi's ark and scp, or HDF5. Those that cannot be read go to `problems`."""
+    """Read matrices from .npz, Kaldi's ark and scp, or HDF5. Those that cannot be read go to `problems`."""
     for path in paths:
         if path.suffix.lower() == ".npz":
             yield from _npz(path, problems)
@@ -159,7 +159,7 @@ def _npz(path: Path, problems: Problems) -> Matrices:
 
 
 def _predictions(path: Path) -> Matrices:
-    """A corpus, as `nnlm predict` writes one."""
+    """Read a corpus such as `nnlm predict` writes."""
     with Corpus(path) as corpus:
         streams = [stream for stream in corpus.streams.values() if stream.width]
         if len(streams) != 1:

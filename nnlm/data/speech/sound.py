@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,26 +68,8 @@ _MP3_PADDING_FRAMES = 4
 _TRUNCATED = "truncated: it holds less audio than its header says"
 
 
-class WavData(NamedTuple):
-    start: int
-    size: int
-
-    @property
-    def is_size_known(self) -> bool:
-        return 0 < self.size < _UNKNOWN_SIZE
-
-    @property
-    def end(self) -> int:
-        return self.start + self.size
-
-
-class Mp3Header(NamedTuple):
-    frames: int = 0
-    size: int = 0  # in bytes
-
-
-def find_wav_data(file: IO[bytes], offset: int) -> WavData | None:
-    """None unless a WAV header starts at the offset."""
+def _wav_data(file: IO[bytes], offset: int) -> range | None:
+    """Return the bytes that hold the samples, if a WAV header starts at the offset."""
     file.seek(offset)
     header = file.read(12)
     if (header[:4], header[8:]) != (b"RIFF", b"WAVE"):
@@ -95,22 +77,22 @@ def find_wav_data(file: IO[bytes], offset: int) -> WavData | None:
     while len(chunk := file.read(8)) == 8:
         name, size = struct.unpack("<4sI", chunk)
         if name == b"data":
-            return WavData(file.tell(), size)
+            return range(file.tell(), file.tell() + size)
         file.seek(size + size % 2, os.SEEK_CUR)
     return None
 
 
-def stated_mp3(file: IO[bytes]) -> Mp3Header:
-    """The audio by the encoder's own header, or zeros if the file has none."""
+def _mp3_size(file: IO[bytes]) -> tuple[int, int]:
+    """Return the frames and bytes that the encoder's own header states, or zeros if there is none."""
     file.seek(0)
     start = file.read(10)
     tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(start[6:])))
     file.seek(10 + tag_size if start.startswith(b"ID3") else 0)
     header = _MP3_HEADER.match(file.read(64))
-    return Mp3Header(*struct.unpack(">II", header[1])) if header else Mp3Header()
+    return struct.unpack(">II", header[1]) if header else (0, 0)
 
 
-def is_cut_short(file: IO[bytes], size: int) -> bool:
+def _is_cut_short(file: IO[bytes], size: int) -> bool:
     """Whether a Matroska file of that many bytes ends inside its segment, or an Ogg file inside a page."""
     file.seek(0)
     head = file.read(256)
@@ -124,7 +106,7 @@ def is_cut_short(file: IO[bytes], size: int) -> bool:
 
 
 def _matroska_end(head: bytes) -> int:
-    """0 if the header does not say, as when it was written to a pipe."""
+    """Return where the segment ends, or 0 if the header does not say, as when it went to a pipe."""
     rest = head.partition(_MATROSKA_SEGMENT)[2]
     if not rest:
         return 0
@@ -151,16 +133,17 @@ class _Window:
         self.name = "recording" + (suffix if suffix in AUDIO_SUFFIXES else "")  # a hint at the format
         self._file, self._start = file, offset or 0
         self._end = file.seek(0, os.SEEK_END)
-        self.wav = find_wav_data(file, self._start)
-        if self.wav and self.wav.is_size_known and self.wav.end > self._end:
+        wav = _wav_data(file, self._start)
+        self.is_piped_wav = wav is not None and not 0 < len(wav) < _UNKNOWN_SIZE
+        if wav and not self.is_piped_wav and wav.stop > self._end:
             raise BadUtterance(_TRUNCATED)
-        self.mp3 = stated_mp3(file)
-        if self.mp3.size > self._end or is_cut_short(file, self._end):
+        self.mp3_frames, mp3_bytes = _mp3_size(file)
+        if mp3_bytes > self._end or _is_cut_short(file, self._end):
             raise BadUtterance(_TRUNCATED)
         if offset is not None:
-            if not self.wav:
+            if wav is None:
                 raise BadUtterance(f"no WAV starts at byte {offset}")
-            self._end = min(self._end, self.wav.end)
+            self._end = min(self._end, wav.stop)
         if self._start == self._end:
             raise BadUtterance("it is empty")
         self._position = self._start
@@ -207,9 +190,7 @@ class _Clock:
         if jump < 0 and (self._is_ogg or stated <= self._first + jitter):  # another file was joined on
             self._first, self._origin = stated, stated - expected
             return expected
-        if (
-            self._is_mp4 and expected and jump > 0
-        ):  # the format has no gaps, only packets that claim to be long
+        if self._is_mp4 and expected and jump > 0:  # MP4 has no gaps, only packets that claim to be long
             raise BadUtterance(
                 f"at {expected / self._rate:.2f} s, {jump / self._rate:.2f} s of its audio are missing; "
                 "to fill them with silence, convert it with `ffmpeg -af aresample=async=1`"
@@ -253,7 +234,7 @@ class Sound:
         return next((rate for rate in _OPUS_RATES if 0 < stated <= rate), self.rate)
 
     def _rewind(self) -> None:
-        """By opening it anew, since not every format can be sought, even to its start."""
+        """Open the file anew, since not every format can be sought, even to its start."""
         self._containers.close()
         self._window.seek(0)
         container = _open_container(self._window)
@@ -269,7 +250,7 @@ class Sound:
     def _read_length(self) -> None:
         kind, codec = self._format, self._stream.codec_context.name
         stated = round((self._stream.duration or 0) * self._stream.time_base * self.rate)
-        if self._window.wav and not self._window.wav.is_size_known:
+        if self._window.is_piped_wav:
             self.samples = None if stated else 0
         elif stated and kind in _FORMATS_WITH_LENGTH and codec.startswith(("pcm_", "flac")):
             self._fewest_samples = stated
@@ -278,7 +259,7 @@ class Sound:
             self._fewest_samples = stated - int(_PADDING_SECONDS * self.rate)
         elif kind == "mp3":
             frame_samples = 1152 if self.rate >= 32_000 else 576
-            self._fewest_samples = (self._window.mp3.frames - _MP3_PADDING_FRAMES) * frame_samples
+            self._fewest_samples = (self._window.mp3_frames - _MP3_PADDING_FRAMES) * frame_samples
             if stated:  # which leaves out the delay and padding that the header gives, as after a cut
                 self._fewest_samples = min(self._fewest_samples, stated - 2 * frame_samples)
 
@@ -407,7 +388,7 @@ def _decoding() -> Iterator[None]:
 
 @contextmanager
 def open_sound(location: str, allow_pipes: bool, scratch: Path) -> Iterator[Sound]:
-    """A file, `archive:offset` or `command |`."""
+    """The location is a file, `archive:offset` or `command |`."""
     location, offset = split_offset(location)
     with ExitStack() as stack:
         file = stack.enter_context(open_location(location, allow_pipes, scratch))

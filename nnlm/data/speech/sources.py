@@ -70,7 +70,7 @@ class SourceKind(Enum):
         return not self.is_features and self is not SourceKind.OTHER
 
 
-_PREFERRED_LIST = {"audio": SourceKind.RECORDING_LIST, "features": SourceKind.FEATURE_LIST}
+_LISTS_OF = {"audio": SourceKind.RECORDING_LIST, "features": SourceKind.FEATURE_LIST}
 
 
 class SpeechSource(NamedTuple):
@@ -107,9 +107,8 @@ def open_sources(
             table, location = split_specifier(path)
             if _is_stream(location):
                 folder = stack.enter_context(scratch_folder())
-                opened = open_input(
-                    location, allow_pipes, scratch if scratch and scratch.is_dir() else folder
-                )
+                waiting = scratch if scratch and scratch.is_dir() else folder
+                opened = open_input(location, allow_pipes, waiting)
                 sources.append(_identify_stream(table, stack.enter_context(opened), location, folder, prefer))
             else:
                 sources.append(_identify(table, Path(location), location, prefer))
@@ -178,7 +177,7 @@ def check_one_stdin(paths: Sequence[Path | None]) -> None:
 
 
 def audio_files(folder: Path) -> Iterator[Path]:
-    """Follows links to folders, but visits each folder once. Hidden files are left out."""
+    """Find the recordings below a folder. Links are followed, each folder once; hidden files are left out."""
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         if (real := os.path.realpath(parent)) in visited:
@@ -210,9 +209,8 @@ def _identify_stream(
     """Features are read as they come. Anything else must be sought in, so it is copied into the folder."""
     name, head = display_name(Path(location)), stream.read(_HEAD_BYTES)
     if table != "scp" and _archive_kind(head, name) is SourceKind.FEATURE_ARCHIVE:
-        return SpeechSource(
-            SourceKind.FEATURE_ARCHIVE, location, name, stream=io.BufferedReader(_Rejoined(head, stream))
-        )
+        whole = io.BufferedReader(_Rejoined(head, stream))
+        return SpeechSource(SourceKind.FEATURE_ARCHIVE, location, name, stream=whole)
     key = "stdin" if location == STDIN or is_command(location) else Path(location).stem  # of a recording
     with (folder / key).open("wb") as copy:
         copy.write(head)
@@ -233,12 +231,8 @@ def _identify_folder(folder: Path, prefer: Preference) -> SpeechSource:
     if features.exists() and (prefer == "features" or not (recordings.exists() or any(audio_files(folder)))):
         return SpeechSource(SourceKind.FEATURE_LIST, str(features), str(features))
     if recordings.exists():
-        return SpeechSource(
-            SourceKind.RECORDING_LIST,
-            str(recordings),
-            str(recordings),
-            segments if segments.exists() else None,
-        )
+        listed = SpeechSource(SourceKind.RECORDING_LIST, str(recordings), str(recordings))
+        return listed._replace(segments=segments) if segments.exists() else listed
     if not any(audio_files(folder)):
         raise InputError(f"{folder} has no wav.scp, no feats.scp and no recordings; check the path")
     return SpeechSource(SourceKind.FOLDER, str(folder), str(folder))
@@ -254,7 +248,7 @@ def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> 
     head = peek(str(path), _HEAD_BYTES)
     lines = re.split(r"\r\n?|\n", head.decode("utf-8-sig", "replace"))
     if table == "scp":
-        return _list_kind(path, lines, prefer) or _PREFERRED_LIST[prefer]
+        return _list_kind(path, lines, prefer) or _LISTS_OF[prefer]
     if format_suffix(path) in _MANIFEST_SUFFIXES or is_manifest(lines):
         return SourceKind.MANIFEST
     if kind := _archive_kind(head, name):
@@ -262,11 +256,8 @@ def _file_kind(table: str | None, path: Path, name: str, prefer: Preference) -> 
     if table == "ark":
         return SourceKind.FEATURE_ARCHIVE
     if b"\0" in head or head.startswith(b"NIST_1A"):
-        return (
-            SourceKind.RECORDING
-            if prefer == "audio" or head.startswith(_AUDIO_MARKS)
-            else SourceKind.FEATURE_ARCHIVE
-        )
+        is_audio = prefer == "audio" or head.startswith(_AUDIO_MARKS)
+        return SourceKind.RECORDING if is_audio else SourceKind.FEATURE_ARCHIVE
     return _list_kind(path, lines, prefer) or SourceKind.OTHER
 
 
@@ -282,7 +273,7 @@ def _archive_kind(head: bytes, name: str) -> SourceKind | None:
 
 
 def _list_kind(path: Path, lines: list[str], prefer: Preference) -> SourceKind | None:
-    """By the first entry that tells."""
+    """Judge a list by its first entry that shows what it names."""
     if path.name == "wav.scp":
         return SourceKind.RECORDING_LIST
     for line in lines:
@@ -290,11 +281,7 @@ def _list_kind(path: Path, lines: list[str], prefer: Preference) -> SourceKind |
         if is_command(value):  # Kaldi's programs for features have telling names
             if re.search("feats|matrix|cmvn|deltas", "".join(value.split("|")[-2].split()[:1])):
                 return SourceKind.FEATURE_LIST
-            return (
-                SourceKind.RECORDING_LIST
-                if re.search("wav|sox|flac|ffmpeg|sph", value)
-                else _PREFERRED_LIST[prefer]
-            )
+            return _LISTS_OF["audio" if re.search("wav|sox|flac|ffmpeg|sph", value) else prefer]
         if value.lower().endswith(AUDIO_SUFFIXES):
             return SourceKind.RECORDING_LIST
         location, offset = split_offset(without_range(value))

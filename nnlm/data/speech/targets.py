@@ -11,12 +11,12 @@ from typing import IO, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.corpus.schema import TARGETS
+from nnlm.data.corpus.schema import TARGETS, StreamSpec
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.speech.hdf5_layouts import returnn_alignments
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
-from nnlm.data.text.units import UnitSettings
-from nnlm.data.text.vocabulary import TranscriptUnits
+from nnlm.data.text.units import SPACE, UNSPACED, Units, UnitSettings, tags_among
+from nnlm.data.text.vocabulary import BLANKS, read_recognizer_symbols
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import read_archive, read_entry, read_integers
 from nnlm.formats.kaldi_tables import (
@@ -29,9 +29,9 @@ from nnlm.formats.kaldi_tables import (
 )
 from nnlm.formats.labels import common_spellings, read_labels
 from nnlm.formats.problems import BadUtterance, Problems
-from nnlm.formats.text import STDIN, display_name
+from nnlm.formats.text import STDIN, UNKNOWN, display_name
 from nnlm.hdf5 import is_hdf5
-from nnlm.requests.base import as_path, as_paths
+from nnlm.requests.base import Name, as_path, as_paths
 from nnlm.requests.preparing import PrepareAudioRequest, PrepareKaldiRequest
 
 SpeechRequest: TypeAlias = PrepareAudioRequest | PrepareKaldiRequest
@@ -46,19 +46,20 @@ class TargetTable:
     """The targets in the request's files or, if it names none, those that the inputs have themselves."""
 
     def __init__(
-        self, request: SpeechRequest, trained: TranscriptUnits | None, spool: IO[bytes], problems: Problems
+        self, request: SpeechRequest, trained: StreamSpec | None, spool: IO[bytes], problems: Problems
     ) -> None:
-        """A model's `trained` units take the place of those that the request chooses."""
+        """The units of a model's `trained` transcripts take the place of those that the request chooses."""
         self._request, self._spool, self._problems = request, spool, problems
         self._paths = as_paths(request.labels or request.transcripts or request.alignments)
         self._name = ", ".join(map(display_name, self._paths)) or "the inputs' own targets"
         by_folder = isinstance(request, PrepareAudioRequest) and request.folder_labels
         self._are_labels = by_folder or bool(request.labels)
         self._lack = "it lies in no folder" if by_folder else "it has no transcript, as others do"
-        kind = "sentencepiece" if request.sentencepiece else request.units or "words"
-        settings = UnitSettings(type=kind, model=as_path(request.sentencepiece))
-        self._units = trained or TranscriptUnits.chosen(settings, as_path(request.vocab))
-        self._symbols = {symbol: index for index, symbol in enumerate(self._units.listed or ())}
+        self._units, listed = (_trained_units(trained), []) if trained else _chosen_units(request)
+        self._tags = tags_among(trained.symbols if trained else listed)  # words that are not split
+        self._listed = _without_blank(listed, request.vocab or request.sentencepiece) if listed else []
+        self._unknown = next((each for each in self._listed if each.lower() in (UNKNOWN, "[unk]")), None)
+        self._symbols = {symbol: index for index, symbol in enumerate(self._listed)}
         self._unlisted: Counter[str] = Counter()
         self._places: dict[str, tuple[int, int] | None] = {}  # offset and length; None for a bad entry
         self._spelled: dict[str, list[str]] = {}  # the entries that name a file, by the keys it may have
@@ -93,7 +94,7 @@ class TargetTable:
                     self._spool.write(ids.tobytes())
 
     def has(self, key: str) -> bool:
-        """False if the key's entry is already among the problems."""
+        """Return False if the key's entry is already among the problems. A missing key is a BadUtterance."""
         if key not in self._places and (spelled := set(self._spelled.get(key, ())) & self._places.keys()):
             if len(spelled) > 1:
                 raise BadUtterance(f"it may be {' or '.join(map(repr, sorted(spelled)[:2]))} of {self._name}")
@@ -115,12 +116,12 @@ class TargetTable:
                 self._places[key] = None
 
     def write(self, writer: CorpusWriter, keys: Sequence[str]) -> str:
-        """Returns a few words for the summary. Unless listed, the vocabulary is what these keys use."""
+        """Write these keys' targets and describe them. Unless listed, the vocabulary is what they use."""
         vocabulary, final_ids = None, None
         if self._request.classes:
             vocabulary = list(map(str, range(self._request.classes)))
-        elif self._units.listed:
-            vocabulary = list(self._units.listed)
+        elif self._listed:
+            vocabulary = list(self._listed)
             self._report_unlisted(sum(len(self._ids(key)) for key in keys))
         elif not self._request.alignments:
             used = np.zeros(len(self._symbols), bool)
@@ -131,9 +132,7 @@ class TargetTable:
                 raise InputError(f"{self._name} has keys, but no words; write lines of 'key words...'")
             final_ids = np.zeros(len(used), np.int32)
             final_ids[[self._symbols[symbol] for symbol in vocabulary]] = range(len(vocabulary))
-        stream = writer.add_stream(
-            TARGETS, np.int32, vocabulary=vocabulary, frontend=self._units.units.frontend
-        )
+        stream = writer.add_stream(TARGETS, np.int32, vocabulary=vocabulary, frontend=self._units.frontend)
         for ids in map(self._ids, keys):
             stream.append_buffered([ids if final_ids is None else final_ids[ids]])
         kind = "labels" if self._are_labels else "transcripts"
@@ -156,7 +155,7 @@ class TargetTable:
             f"{count:,}",
             f"{total:,}",
             source,
-            self._units.unknown,
+            self._unknown,
             commonest,
         )
 
@@ -184,16 +183,53 @@ class TargetTable:
         for entry in entries:
             ids = None
             with self._problems.noting(entry.key, entry.where):
-                ids = np.array(list(map(self._symbol_id, self._units.encode(entry.words()))), np.int32)
+                symbols = self._units.encode(entry.words(), self._tags)
+                ids = np.array(list(map(self._symbol_id, symbols)), np.int32)
             yield entry.key, entry.where, ids
 
     def _symbol_id(self, symbol: str) -> int:
-        if not self._units.listed or symbol in self._symbols:
+        if not self._listed or symbol in self._symbols:
             return self._symbols.setdefault(symbol, len(self._symbols))
-        if not self._units.unknown:
+        if not self._unknown:
             raise BadUtterance(f"{symbol!r} is not in {self._request.vocab}, which has no <unk>")
         self._unlisted[symbol] += 1
-        return self._symbols[self._units.unknown]
+        return self._symbols[self._unknown]
+
+
+def _chosen_units(request: SpeechRequest) -> tuple[Units, list[str]]:
+    """Return a new corpus's units, and its symbols if a list or a SentencePiece model fixes their ids."""
+    vocab, model = as_path(request.vocab), as_path(request.sentencepiece)
+    listed = read_recognizer_symbols(vocab) if vocab else None
+    settings = UnitSettings(type="sentencepiece" if model else request.units or "words", model=model)
+    units = settings.for_list(listed, vocab).learn([], [])
+    return units, listed or units.inventory() or []
+
+
+def _trained_units(trained: StreamSpec) -> Units:
+    """Return the units of a model's references. Symbols that it lacks are kept, and count as errors."""
+    if trained.transcript_units.kind == "chars" and SPACE not in trained.symbols:  # it can never write one
+        return Units.of(UNSPACED)
+    return trained.transcript_units
+
+
+def _without_blank(listed: Sequence[str], source: Name | None) -> list[str]:
+    """A CTC output's column 0 is the blank, so a list that starts with its own keeps its ids as columns."""
+    spellings = [symbol.lower() for symbol in listed]
+    blanks = [spellings.index(blank) for blank in BLANKS if blank in spellings]
+    if not blanks:
+        log.warning("%s lists no blank, so a model's column 0 is the blank, and id N is column N+1", source)
+        return list(listed)
+    blank = blanks[0]
+    if len(listed) == 1:
+        raise InputError(f"{source} lists only the blank; give all the symbols, one a line")
+    if blank:
+        log.warning(
+            "%s has %s at id %d, but a model's column 0 is the blank; a lower id N is column N+1",
+            source,
+            listed[blank],
+            blank,
+        )
+    return [*listed[:blank], *listed[blank + 1 :]]
 
 
 def find_table_files(path: Path) -> list[Path]:
@@ -214,7 +250,7 @@ def plain_files(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def keys_meant_by(given: str) -> Iterator[str]:
-    """The likeliest first. A table may name a file with its suffix and its folders, which its key lacks."""
+    """Yield the likeliest key first. A table may give a file's suffix and folders, which its key lacks."""
     yield given
     if given.lower().endswith(AUDIO_SUFFIXES):
         parts = given.replace("\\", "/").split("/")[-_MOST_FOLDERS:]
