@@ -31,7 +31,7 @@ from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.nbest import NBEST_FILES, find_recordings, open_nbest
 from nnlm.formats.word_lists import read_hotwords, read_word_list
-from nnlm.layers.ctc import BLANK
+from nnlm.layers.softmax import BLANK
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.errors import ErrorRules

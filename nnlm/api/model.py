@@ -18,8 +18,7 @@ from nnlm.errors import InputError, suggest
 from nnlm.export.job import ExportReport, export_model
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.sampling import Sampling, generate
-from nnlm.network.checkpoint import Checkpoint, checkpoint_path
-from nnlm.network.model_files import load_model, save_model
+from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_model, save_model
 from nnlm.outputs import note_input
 from nnlm.requests.base import Name, method_takes
 from nnlm.requests.inference import DetectRequest, ExportRequest, GenerateRequest

@@ -6,8 +6,7 @@ from typing import final
 
 from nnlm.errors import InputError, option, suggest
 from nnlm.formats.text import as_one_word
-from nnlm.network.checkpoint import Checkpoint
-from nnlm.network.model_files import save_tensors, without_paths
+from nnlm.network.checkpoint import Checkpoint, save_tensors, without_paths
 from nnlm.outputs import check_suffix, note_input, open_output
 from nnlm.report import Report
 from nnlm.requests.inference import ExportRequest

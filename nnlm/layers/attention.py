@@ -108,14 +108,9 @@ class Heads(AttentionShape, Layer):
     def backward(self, io: LayerIO, span: Span) -> None:
         """It also adds the bias's gradient, for which `gradients` would have to score the keys again."""
         query, key, value = io.inputs
-        io.ops.attention_backward(
-            io.output.error(span),
-            *self._operands(io, span),
-            *query.sink(span),
-            key.window_sink(span, self.order),
-            value.window_sink(span, self.order),
-            io.gradient("bias"),
-        )
+        error, operands = io.output.error(span), self._operands(io, span)
+        sinks = *query.sink(span), key.window_sink(span, self.order), value.window_sink(span, self.order)
+        io.ops.attention_backward(error, *operands, *sinks, io.gradient("bias"))
 
     def onnx(self, io: OnnxIO) -> str:
         scope, (query, key, value) = io.scope, io.inputs

@@ -46,10 +46,6 @@ def normal(deviation: float | HostArray, mean: float | HostArray = 0.0) -> Initi
     return draw
 
 
-def glorot(inputs: int, outputs: int, deviation: float | None) -> Initializer:
-    return normal(math.sqrt(2 / (inputs + outputs)) if deviation is None else deviation)
-
-
 @final
 @dataclass(frozen=True)
 class RowUse:

@@ -1,7 +1,7 @@
 """What a layer is handed: a LayerIO with its device memory, or an OnnxIO when it is exported."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
 
@@ -50,6 +50,7 @@ class Value:
         self.data = data  # [(history + frames) * lanes, ...]
         self.lags = lags  # how many frames back it is read
         self.history = max(lags, default=0)
+        self.past = Span(-self.history, 0)
         self.wants_error = wants_error
         self.cleared = wants_error and (cleared or self.history > 0)
         self.errors = space.ops.zeros(*data.shape) if self.cleared else None
@@ -91,6 +92,14 @@ class Value:
             self.errors = None
 
 
+def side_by_side(sources: Sequence[Value]) -> Iterator[tuple[Value, slice]]:
+    """Yield each source with the columns that it would have if they were all concatenated."""
+    start = 0
+    for source in sources:
+        yield source, slice(start, start + source.width)
+        start += source.width
+
+
 @final
 @dataclass
 class DeviceParameter:
@@ -107,28 +116,22 @@ class DeviceParameter:
 
 
 @final
+@dataclass(eq=False)
 class Workspace:
     """What all layers of a network share. Buffers are made on first use, while a step is being recorded."""
 
-    def __init__(
-        self,
-        ops: Ops,
-        schema: Schema,
-        frames: int,
-        lanes: int,
-        training: bool,
-        error_clip: float | None,
-        history_errors: bool,
-        rows: int,
-    ) -> None:
-        self.ops = ops
-        self.schema = schema
-        self.frames = frames
-        self.lanes = self.most_lanes = lanes
-        self.rows = rows  # the most frames in all lanes of a chunk
-        self.training = training
-        self.error_clip = error_clip
-        self.history_errors = history_errors
+    ops: Ops
+    schema: Schema
+    frames: int
+    lanes: int
+    training: bool
+    error_clip: float | None
+    history_errors: bool
+    rows: int  # the most frames in all lanes of a chunk
+
+    def __post_init__(self) -> None:
+        ops, lanes = self.ops, self.lanes
+        self.most_lanes = lanes
         self.first_lane, self.all_lanes = 0, lanes  # where these lanes are among those of all ranks
         self.spare_errors: dict[tuple[int, ...], list[Array]] = defaultdict(list)
         self.constants: dict[str, Array] = {}
@@ -137,7 +140,7 @@ class Workspace:
         self.targets: dict[str, Value] = {}  # likewise, but blank at the frames that do not count
         self.position = self.new_value("position", dtype=np.int32)
         self.advance = self._advances = ops.zeros(lanes, dtype=np.int32)  # each lane's real frames
-        self.labels = frames  # the most in a transcript
+        self.labels = self.frames  # the most in a transcript
         self.random = ops.zeros(2, dtype=np.int64)  # seed, step
 
     def use_lanes(self, lanes: int) -> None:
@@ -149,7 +152,7 @@ class Workspace:
         self.ops.repeat(range(*span), lambda frame: work(Span(frame, frame + 1)))
 
     def each_frame_backward(self, span: Span, work: Callable[[Span], None]) -> None:
-        """The same from the last frame. The first stands outside the loop, as errors may stop there."""
+        """Go from the last frame back. The first stands outside the loop, as errors may stop there."""
         self.ops.repeat(range(span.stop - 1, span.start, -1), lambda frame: work(Span(frame, frame + 1)))
         work(Span(span.start, span.start + 1))
 
@@ -174,7 +177,7 @@ class Workspace:
         return values[name]
 
     def stream(self, name: str, width: int | None = None, error: bool = False) -> Value:
-        """One of the chunk's streams; without a width, of symbols."""
+        """Return one of the chunk's streams. Without a width, it holds symbols."""
         return self._loaded(self.streams, name, width, error)
 
     def target(self, name: str, width: int | None = None) -> Value:
@@ -243,7 +246,7 @@ class LayerIO:
         return self.array(role, lambda: self.ops.zeros(*shape, dtype=dtype))
 
     def lane_scratch(self, role: str, width: int, rows: int = 1, dtype: DTypeLike | None = None) -> Array:
-        """With `rows` for each lane in use."""
+        """Return a buffer with `rows` for each lane in use."""
         return self.scratch(role, rows * self.space.most_lanes, width, dtype=dtype)[: rows * self.space.lanes]
 
 

@@ -62,10 +62,8 @@ class Memory(FilterShape, Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         if io.input.wants_error:
-            error = io.input.window_sink(span, self.history(0))
-            io.ops.memory_backward(
-                io.output.error(span), io.weights("filter"), *self._layout(io, span), error
-            )
+            error, passed = io.output.error(span), io.input.window_sink(span, self.history(0))
+            io.ops.memory_backward(error, io.weights("filter"), *self._layout(io, span), passed)
 
     def gradients(self, io: LayerIO, span: Span) -> None:
         x = io.input[span.with_history(self.history(0))]

@@ -97,9 +97,8 @@ class Add(Elementwise):
     def forward(self, io: LayerIO, span: Span) -> None:
         terms = [source[span] for source in io.inputs]
         for at in range(0, len(terms), 2):
-            io.ops.total(
-                terms[at], terms[at + 1] if at + 1 < len(terms) else None, io.output[span], add=at > 0
-            )
+            second = terms[at + 1] if at + 1 < len(terms) else None
+            io.ops.total(terms[at], second, io.output[span], add=at > 0)
 
     def backward(self, io: LayerIO, span: Span) -> None:
         for source in io.inputs:
@@ -152,13 +151,9 @@ class SpecAugment(Layer):
         if features and features.input_width == bins:
             bins = features.width  # the same band in each of the spliced frames
         times = self.time_masks, self.time_width, round(100 * self.time_share)
-        shape = io.array(
-            "shape",
-            lambda: io.ops.array((*times, self.frequency_masks, self.frequency_width, bins), np.int64),
-        )
-        io.ops.mask_bands(
-            x, io.space.advance, span.start, shape, io.space.random, io.salt, io.space.first_lane
-        )
+        bands, space = (self.frequency_masks, self.frequency_width, bins), io.space
+        shape = io.array("shape", lambda: io.ops.array((*times, *bands), np.int64))
+        io.ops.mask_bands(x, space.advance, span.start, shape, space.random, io.salt, space.first_lane)
 
     def forward(self, io: LayerIO, span: Span) -> None:
         io.ops.total(io.input[span], None, io.output[span], add=False)

@@ -7,24 +7,19 @@ import numpy as np
 
 from nnlm.backend.device import Array
 from nnlm.layers.base import UNBOUNDED, Layer, Reads, Sizing
-from nnlm.layers.buffers import LayerIO, OnnxIO, Operand, Span, Value
+from nnlm.layers.buffers import LayerIO, OnnxIO, Operand, Span, Value, side_by_side
 
 
 def join(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
-    column = 0
-    for source, lag in zip(sources, lags, strict=True):
-        io.ops.tap(source[span.shifted(lag)], io.position(span), lag, out[span], column)
-        column += source.width
+    for (source, columns), lag in zip(side_by_side(sources), lags, strict=True):
+        io.ops.tap(source[span.shifted(lag)], io.position(span), lag, out[span], columns.start)
 
 
 def split_error(io: LayerIO, sources: Sequence[Value], lags: Sequence[int], out: Value, span: Span) -> None:
-    column = 0
-    for source, lag in zip(sources, lags, strict=True):
+    for (source, columns), lag in zip(side_by_side(sources), lags, strict=True):
         if source.wants_error:
-            io.ops.tap_backward(
-                out.error(span), column, io.position(span), lag, *source.sink(span.shifted(lag))
-            )
-        column += source.width
+            sink = source.sink(span.shifted(lag))
+            io.ops.tap_backward(out.error(span), columns.start, io.position(span), lag, *sink)
 
 
 @final
@@ -44,12 +39,10 @@ class Taps(Layer):
 
     def forward(self, io: LayerIO, span: Span) -> None:
         join(io, io.inputs, self.lags, io.output, span)
-        column = 0
-        for source, lag, key in zip(io.inputs, self.lags, self.initial, strict=True):
+        for (source, columns), lag, key in zip(side_by_side(io.inputs), self.lags, self.initial, strict=True):
             if key:
-                initial = io.space.constants.get(key) or io.space.streams[key][span]
-                io.ops.tap_initial(initial, source.width, io.position(span), lag, io.output[span], column)
-            column += source.width
+                initial, out = io.space.constants.get(key) or io.space.streams[key][span], io.output[span]
+                io.ops.tap_initial(initial, source.width, io.position(span), lag, out, columns.start)
 
     def backward(self, io: LayerIO, span: Span) -> None:
         split_error(io, io.inputs, self.lags, io.output, span)
@@ -109,6 +102,6 @@ class Teacher(Layer):
         io.ops.teach_backward(io.output.error(span), *self._truth(io, span), *io.input.sink(span))
 
     def onnx(self, io: OnnxIO) -> str:
-        truth = io.scope.bring(io.streams.stream(self.stream, io.delay), io.width)
+        truth = io.scope.bring(io.streams.aligned(io.streams.signals[self.stream], io.delay), io.width)
         untaught = io.op("Or", io.op("IsNaN", truth), io.op("Greater", io.age(), float(self.frames)))
         return io.op("Where", untaught, io.input, truth)

@@ -6,12 +6,11 @@ from typing import ClassVar, Literal, NamedTuple, Self, final
 
 import numpy as np
 
-from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema, StreamSpec
-from nnlm.layers.base import Layer, ParameterSpec, Reads, Sizing
-from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
-from nnlm.layers.linear import Linear, onnx_affine, project, project_backward, project_gradients
+from nnlm.layers.base import Layer, Sizing
+from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.linear import Affine
 from nnlm.settings import NonNegative
 
 FIRST_OUTPUT = "output"
@@ -51,9 +50,8 @@ class Output(Layer):
     def with_defaults(self, schema: Schema) -> Self:
         target = self.target or (TOKENS if TOKENS in schema and TARGETS not in schema else TARGETS)
         weights = self.error_weights or (WEIGHTS if WEIGHTS in schema else None)
-        return self.model_copy(
-            update={"target": target, "error_weights": None if weights == "none" else weights}
-        )
+        weights = None if weights == "none" else weights
+        return self.model_copy(update={"target": target, "error_weights": weights})
 
     @property
     def stream(self) -> str:
@@ -129,8 +127,8 @@ class Output(Layer):
         """What training has taught ln Z to be near."""
         return 0.0
 
-    def transcript_losses(self, io: LayerIO, span: Span, targets: Array) -> tuple[Value, Value]:
-        """After `predict`: each frame's share of its utterance's loss, and -1 where that does not count."""
+    def transcript_losses(self, io: LayerIO, span: Span) -> tuple[Value, Value]:
+        """After `predict`: each frame's share of the loss of its "transcripts", and -1 where it has none."""
         raise self._lacks("transcripts")
 
     def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
@@ -142,14 +140,11 @@ class Output(Layer):
 
 
 @final
-class Regression(Output):
+class Regression(Affine, Output):
     """x W + b, in the target's normalized units. Its error is measured in the user's."""
 
-    reads: ClassVar[Reads] = Reads.EITHER
     readable: ClassVar[bool] = True
     type: Literal["mse", "mae"]
-    bias: bool = True
-    init_std: NonNegative | None = None
     error_scale: Literal["none", "range"] = "none"
 
     def task(self, schema: Schema) -> Task:
@@ -159,12 +154,6 @@ class Regression(Output):
         if sizing.schema[self.stream].symbolic:
             raise ValueError(f"'{self.type}' predicts real numbers, but '{self.stream}' holds integers")
         return sizing.schema[self.stream].width
-
-    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
-        return Linear(size=self.width(sizing), bias=self.bias, init_std=self.init_std).parameters(sizing)
-
-    def multiply_adds(self, sizing: Sizing) -> int:
-        return sum(sizing.inputs) * self.width(sizing)
 
     def units(self, target: StreamSpec) -> HostArray:
         """What turns a difference in normalized units into an error."""
@@ -177,9 +166,7 @@ class Regression(Output):
         return io.signal("losses", width)[span], io.signal("slopes", width)[span], marks[span]
 
     def forward(self, io: LayerIO, span: Span) -> None:
-        project(io, span, io.output[span])
-        if self.bias:
-            io.ops.activate(io.output[span], io.weights("bias"), Activation.NONE, None)
+        self.project(io, span)
         if io.training:
             targets = io.space.target(self.stream, io.output.width)[span]
             units = io.array("units", lambda: io.ops.array(self.units(io.space.schema[self.stream])))
@@ -194,18 +181,9 @@ class Regression(Output):
     def inject(self, io: LayerIO, span: Span) -> None:
         io.ops.total(self._results(io, span)[1], None, *io.output.sink(span))
 
-    def backward(self, io: LayerIO, span: Span) -> None:
-        project_backward(io, span, io.output.error(span))
-
-    def gradients(self, io: LayerIO, span: Span) -> None:
-        project_gradients(io, span, io.output.error(span))
-
     def predict(self, io: LayerIO, span: Span) -> Value:
         return io.output
 
     def value_losses(self, differences: HostArray, target: StreamSpec) -> HostArray:
         errors = np.abs(differences) * self.units(target)
         return np.asarray(errors * errors if self.type == "mse" else errors)
-
-    def onnx(self, io: OnnxIO) -> str:
-        return onnx_affine(io)

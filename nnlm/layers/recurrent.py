@@ -9,22 +9,19 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.device import Array, HostArray
-from nnlm.layers.base import Entry, Layer, ParameterSpec, Reads, Sizing, constant, normal, reads_from
+from nnlm.layers.base import Entry, ParameterSpec, Sizing, constant, normal, reads_from
 from nnlm.layers.buffers import LayerIO, OnnxIO, Operand, Span, Value
 from nnlm.layers.implied import Reverse, Taps
-from nnlm.layers.linear import onnx_affine, project, project_backward, project_gradients
-from nnlm.settings import Count, NonNegative
+from nnlm.layers.linear import Affine
+from nnlm.settings import Count
 
 
-class Cell(Layer):
+class Cell(Affine):
     """weight: [inputs, gates * size]. recurrent: [outputs, gates * size]."""
 
-    reads: ClassVar[Reads] = Reads.EITHER
     own_history: ClassVar[int] = 1
     gates: ClassVar[int]
     size: Count
-    bias: bool = True
-    init_std: NonNegative | None = None
     bidirectional: bool = False
 
     def expand(self) -> list[Entry]:
@@ -54,19 +51,6 @@ class Cell(Layer):
         }
         return specs | {"bias": ParameterSpec((sums,), constant(0), decays=False)} if self.bias else specs
 
-    def multiply_adds(self, sizing: Sizing) -> int:
-        return sum(spec.size for spec in self.parameters(sizing).values() if len(spec.shape) == 2)
-
-    def signal(self, io: LayerIO, role: str, span: Span) -> Array:
-        """A buffer with a column for each gate's sum."""
-        return io.signal(role, self.gates * self.size)[span]
-
-    def sums(self, io: LayerIO, span: Span) -> Array:
-        return self.signal(io, "sums", span)
-
-    def sum_errors(self, io: LayerIO, span: Span) -> Array:
-        return self.signal(io, "sum_errors", span)
-
     def recurrent_errors(self, io: LayerIO, span: Span) -> Array:
         """The error of previous @ recurrent."""
         return self.sum_errors(io, span)
@@ -84,9 +68,7 @@ class Cell(Layer):
         """From the output's error to the sums'. Returns whether it also wrote to previous_error."""
 
     def forward(self, io: LayerIO, span: Span) -> None:
-        project(io, span, self.sums(io, span))
-        if self.bias:
-            io.ops.activate(self.sums(io, span), io.weights("bias"), Activation.NONE, None)
+        self.project(io, span)
         io.space.each_frame(span, partial(self._forward_frame, io))
 
     def _forward_frame(self, io: LayerIO, frame: Span) -> None:
@@ -104,10 +86,10 @@ class Cell(Layer):
 
     def backward(self, io: LayerIO, span: Span) -> None:
         io.space.each_frame_backward(span, partial(self._backward_frame, io))
-        project_backward(io, span, self.sum_errors(io, span))
+        super().backward(io, span)
 
     def gradients(self, io: LayerIO, span: Span) -> None:
-        project_gradients(io, span, self.sum_errors(io, span))
+        super().gradients(io, span)
         errors = self.recurrent_errors(io, span)
         io.ops.gemm(self.previous(io, span), errors, io.gradient("recurrent"), add=True, transpose_a=True)
 
@@ -138,20 +120,13 @@ class Rnn(Cell):
     type: Literal["rnn"] = "rnn"
     activation: Literal["tanh", "relu", "sigmoid", "none"] = "tanh"
 
-    def sums(self, io: LayerIO, span: Span) -> Array:
-        return io.output[span]
-
-    def sum_errors(self, io: LayerIO, span: Span) -> Array:
-        return io.output.error(span)
-
     def step(self, io: LayerIO, frame: Span) -> None:
         io.ops.gemm(self.previous(io, frame), io.weights("recurrent"), io.output[frame], add=True)
         io.ops.activate(io.output[frame], None, Activation[self.activation.upper()], None)
 
     def step_back(self, io: LayerIO, frame: Span, previous_error: Array) -> bool:
-        io.ops.activate_backward(
-            io.output.error(frame), io.output[frame], Activation[self.activation.upper()]
-        )
+        activation = Activation[self.activation.upper()]
+        io.ops.activate_backward(io.output.error(frame), io.output[frame], activation)
         return False
 
     def onnx(self, io: OnnxIO) -> str:
@@ -161,8 +136,22 @@ class Rnn(Cell):
         return self.onnx_operator(io, [0], **identity)
 
 
+class GatedCell(Cell):
+    """Its sums are not yet its output, so they have buffers of their own."""
+
+    def signal(self, io: LayerIO, role: str, span: Span) -> Array:
+        """A buffer with a column for each gate's sum."""
+        return io.signal(role, self.gates * self.size)[span]
+
+    def sums(self, io: LayerIO, span: Span) -> Array:
+        return self.signal(io, "sums", span)
+
+    def sum_errors(self, io: LayerIO, span: Span) -> Array:
+        return self.signal(io, "sum_errors", span)
+
+
 @final
-class Gru(Cell):
+class Gru(GatedCell):
     """As in cuDNN and PyTorch, the reset gate acts after the recurrent product and its own bias."""
 
     gates: ClassVar[int] = 3
@@ -200,7 +189,7 @@ class Gru(Cell):
 
 
 @final
-class Lstm(Cell):
+class Lstm(GatedCell):
     """projection: [size, outputs]."""
 
     gates: ClassVar[int] = 4
@@ -256,7 +245,7 @@ class Lstm(Cell):
         if not self.projection:
             return self.onnx_operator(io, [0, 3, 1, 2])
         op, output, cell = io.op, io.scope.state(1, io.width), io.scope.state(1, self.size)
-        sums = op("Add", onnx_affine(io), op("MatMul", output, io.weights["recurrent"]))
+        sums = op("Add", super().onnx(io), op("MatMul", output, io.weights["recurrent"]))
         i, f, g, o = io.scope.ops("Split", 4, sums, axis=2)
         updated = op("Add", op("Mul", op("Sigmoid", f), cell), op("Mul", op("Sigmoid", i), op("Tanh", g)))
         hidden = op("Mul", op("Sigmoid", o), op("Tanh", io.keep(cell, updated)))

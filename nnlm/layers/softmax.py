@@ -15,6 +15,7 @@ from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.layers.output import Output, Pooling, Task
 from nnlm.settings import Count, Natural, NonNegative
 
+BLANK = "<blank>"
 TILE_CLASSES = 512  # evaluation holds the logits of this many classes at a time
 
 
@@ -46,18 +47,12 @@ class SymbolOutput(Output):
     def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
         classes, rows = self.width(sizing), self.row_use()
         unigram = np.log(distribution(sizing.schema[self.stream].counts))[:, None] + self.assumed_ln_z()
-        return {
-            "weight": ParameterSpec(
-                (classes, sizing.inputs[0]),
-                normal(self.init_std),
-                rows=rows,
-                tie=self.tie,
-                by_symbol=SymbolRows.VECTORS,
-            ),
-            "bias": ParameterSpec(
-                (classes, 1), constant(unigram), decays=False, rows=rows, by_symbol=SymbolRows.BIASES
-            ),
-        }
+        shape, initial = (classes, sizing.inputs[0]), normal(self.init_std)
+        weight = ParameterSpec(shape, initial, rows=rows, tie=self.tie, by_symbol=SymbolRows.VECTORS)
+        bias = ParameterSpec(
+            (classes, 1), constant(unigram), decays=False, rows=rows, by_symbol=SymbolRows.BIASES
+        )
+        return {"weight": weight, "bias": bias}
 
     def targets(self, io: LayerIO, span: Span) -> Array:
         return io.space.target(self.target_key)[span]
@@ -74,10 +69,25 @@ class SymbolOutput(Output):
 
     @abstractmethod
     def loss_forward(self, io: LayerIO, span: Span) -> None:
-        """Work out each frame's loss, and what the backward pass needs."""
+        """Work out each frame's loss. Unless `backward` is replaced, leave each logit's error in `logits`."""
+
+    def marks(self, io: LayerIO, span: Span) -> Array:
+        """Return a number for each frame, which is -1 where its loss does not count."""
+        return self.targets(io, span)
 
     def tally(self, io: LayerIO, span: Span, status: Array) -> None:
-        io.ops.tally(self.losses(io, span), self.targets(io, span), status)
+        io.ops.tally(self.losses(io, span), self.marks(io, span), status)
+
+    def multiply_adds(self, sizing: Sizing) -> int:
+        return sizing.inputs[0] * self.width(sizing)
+
+    def backward(self, io: LayerIO, span: Span) -> None:
+        if io.input.wants_error:
+            io.ops.gemm(self.logits(io, span), io.weights("weight"), *io.input.sink(span))
+
+    def gradients(self, io: LayerIO, span: Span) -> None:
+        io.ops.gemm(self.logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
+        io.ops.column_sums(self.logits(io, span), io.gradient("bias"))
 
     def products(self, io: LayerIO, span: Span) -> Value:
         """The logits, still without their bias."""
@@ -118,31 +128,14 @@ class SymbolOutput(Output):
         return io.op("LogSoftmax", io.op("Add", logits, io.weights["bias"].ravel()), axis=2)
 
 
-class FullSoftmax(SymbolOutput):
-    """Its forward pass in training leaves the error of every logit in `logits`."""
-
-    def multiply_adds(self, sizing: Sizing) -> int:
-        return sizing.inputs[0] * self.width(sizing)
-
-    def backward(self, io: LayerIO, span: Span) -> None:
-        if io.input.wants_error:
-            io.ops.gemm(self.logits(io, span), io.weights("weight"), *io.input.sink(span))
-
-    def gradients(self, io: LayerIO, span: Span) -> None:
-        io.ops.gemm(self.logits(io, span), io.input[span], io.gradient("weight"), add=True, transpose_a=True)
-        io.ops.column_sums(self.logits(io, span), io.gradient("bias"))
-
-
 @final
-class Softmax(FullSoftmax):
+class Softmax(SymbolOutput):
     type: Literal["softmax"] = "softmax"
 
     def loss_forward(self, io: LayerIO, span: Span) -> None:
-        logits = self.products(io, span)[span]
-        io.ops.softmax_loss(
-            logits, io.weights("bias"), self.targets(io, span), self.weight, self.losses(io, span)
-        )
-        self.weigh(io, span, logits, self.losses(io, span))
+        logits, losses = self.products(io, span)[span], self.losses(io, span)
+        io.ops.softmax_loss(logits, io.weights("bias"), self.targets(io, span), self.weight, losses)
+        self.weigh(io, span, logits, losses)
 
 
 @final
@@ -219,7 +212,7 @@ class Nce(SymbolOutput):
 
 
 @final
-class MaxPool(FullSoftmax):
+class MaxPool(SymbolOutput):
     """A softmax at every frame, trained where a clip's keyword is likeliest and where a wrong one is.
 
     Without the second, a model can answer every clip by firing all its keywords, each at another frame.
@@ -254,11 +247,11 @@ class MaxPool(FullSoftmax):
     def pooling(self) -> Pooling:
         return Pooling(self.earliest, self.negatives == "all")
 
-    def _chosen(self, io: LayerIO, span: Span) -> Array:
+    def marks(self, io: LayerIO, span: Span) -> Array:
         return io.signal("chosen", dtype=np.int32)[span]
 
     def loss_forward(self, io: LayerIO, span: Span) -> None:
-        log_probs, chosen = self.predict(io, span)[span], self._chosen(io, span)
+        log_probs, chosen = self.predict(io, span)[span], self.marks(io, span)
         none = io.space.schema[self.stream].symbols.index(NO_LABEL)
         targets, (earliest, keep_none) = self.targets(io, span), self.pooling()
         io.ops.pool_targets(log_probs, targets, io.space.lanes, earliest, none, keep_none, chosen)
@@ -266,5 +259,61 @@ class MaxPool(FullSoftmax):
         io.ops.softmax_loss(log_probs, no_bias, chosen, self.weight, self.losses(io, span))
         self.weigh(io, span, log_probs, self.losses(io, span))
 
-    def tally(self, io: LayerIO, span: Span, status: Array) -> None:
-        io.ops.tally(self.losses(io, span), self._chosen(io, span), status)
+
+def collapse(best: HostArray, before: int = 0) -> HostArray:
+    """CTC's greedy decoding: the symbols' ids, from each frame's best class and that of the frame before."""
+    return np.asarray(best[(best != np.append(before, best[:-1])) & (best > 0)] - 1)
+
+
+@final
+class Ctc(SymbolOutput):
+    """Class 0 is the blank, and the target's symbols follow. A loss is spread over its frames."""
+
+    whole_sequences: ClassVar[bool] = True
+    type: Literal["ctc"] = "ctc"
+
+    def width(self, sizing: Sizing) -> int:
+        if self.stream == TOKENS or self.tie:
+            raise ValueError("'ctc' needs a stream of transcripts other than 'tokens', and cannot be tied")
+        return super().width(sizing) + 1
+
+    def parameters(self, sizing: Sizing) -> dict[str, ParameterSpec]:
+        classes = self.width(sizing)
+        return {
+            "weight": ParameterSpec((classes, sizing.inputs[0]), normal(self.init_std)),
+            "bias": ParameterSpec((classes, 1), constant(0), decays=False),
+        }
+
+    def task(self, schema: Schema) -> Task:
+        return Task.TRANSCRIPT
+
+    def symbols(self, schema: Schema) -> list[str] | None:
+        vocabulary = super().symbols(schema)
+        return [BLANK, *vocabulary] if vocabulary else None
+
+    def columns(self, schema: Schema) -> list[str]:
+        return [BLANK, *super().columns(schema)]
+
+    def prior_counts(self, schema: Schema) -> None:
+        """No frame has a target of its own."""
+
+    def marks(self, io: LayerIO, span: Span) -> Array:
+        return io.signal("marks", dtype=np.int32)[span]
+
+    def _sum_paths(self, io: LayerIO, span: Span, targets: Array, weight: float) -> Array:
+        """Work out the losses and the marks, and return the forward variables."""
+        alphas = io.signal("alphas", 2 * io.space.labels + 1, dtype=np.float64)[span]
+        results = alphas, self.losses(io, span), self.marks(io, span)
+        io.ops.ctc_forward(self.logits(io, span), targets, io.space.advance, weight, *results)
+        return alphas
+
+    def loss_forward(self, io: LayerIO, span: Span) -> None:
+        log_probs, targets = self.predict(io, span)[span], self.targets(io, span)
+        alphas, marks = self._sum_paths(io, span, targets, self.weight), self.marks(io, span)
+        betas = io.lane_scratch("betas", alphas.shape[1], rows=2, dtype=np.float64)
+        io.ops.ctc_backward(log_probs, targets, io.space.advance, self.weight, alphas, marks, betas)
+        self.weigh(io, span, log_probs, self.losses(io, span))
+
+    def transcript_losses(self, io: LayerIO, span: Span) -> tuple[Value, Value]:
+        self._sum_paths(io, span, io.signal("transcripts", dtype=np.int32)[span], 1.0)
+        return io.signal("losses"), io.signal("marks")

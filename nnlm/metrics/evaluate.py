@@ -162,9 +162,9 @@ class Evaluator:
         network, read_back = self.sweep.network, 0
         for name, reader in self.sweep.readers.items():
             task = self._graph.task(name)
-            _ = reader.summarize if task is Task.TEXT else reader.predict
+            reader.record(reader.output.summarize if task is Task.TEXT else reader.output.predict)
             if task is Task.TRANSCRIPT:
-                _ = reader.transcript_losses
+                reader.record(reader.output.transcript_losses)
             read_back += 0 if task is Task.TEXT else self._graph.nodes[name].width
         if network.ops.device.uses_host_memory:  # a trial of the room for two copies of the predictions
             network.ops.zeros(network.space.frames * network.space.lanes, 2 * read_back)

@@ -15,9 +15,8 @@ from nnlm.data.batching.examples import Transcripts
 from nnlm.data.corpus.schema import Schema, StreamSpec
 from nnlm.data.text.units import SPACE, UNSPACED
 from nnlm.formats.labels import NO_LABEL
-from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Output, Task
-from nnlm.layers.softmax import distribution
+from nnlm.layers.softmax import collapse, distribution
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.metrics.reports import (
     KeywordReport,

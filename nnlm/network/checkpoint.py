@@ -1,32 +1,49 @@
-"""The checkpoint format, which docs/reference/runs.md describes."""
+"""The two kinds of file that hold a model: a checkpoint (docs/reference/runs.md), and safetensors.
+
+In safetensors' metadata, each fact of a stream is a JSON value under `STREAM.FACT`, or for text under `FACT`.
+"""
 
 import hashlib
 import json
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeAlias, final
+from typing import Annotated, Any, TypeAlias, final
 
 import h5py
 import numpy as np
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StrictBool, ValidationError
 
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
-from nnlm.config.run import Config, VocabularySettings
-from nnlm.data.corpus.schema import TOKENS, Schema, StreamSpec
-from nnlm.data.text.vocabulary import read_symbols
-from nnlm.errors import InputError
-from nnlm.hdf5 import read_hdf5, reading, write_hdf5
+from nnlm.config.run import FEWEST_STEPS, Config, DataSettings, VocabularySettings
+from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
+from nnlm.data.speech.frontend import Frontend
+from nnlm.data.text.units import UnitKind, Units
+from nnlm.data.text.vocabulary import read_symbols, repeated_word
+from nnlm.errors import InputError, import_extra
+from nnlm.files import format_suffix
+from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
+from nnlm.formats.text import END, UNKNOWN
+from nnlm.hdf5 import read_hdf5, reading, stated_format, write_hdf5
 from nnlm.layers.registry import LayerTypeError, UnknownLayerType
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
+from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, open_output
+from nnlm.settings import Count, Natural
 
 FORMAT, VERSION = "nnlm checkpoint", 3
 
 Tree: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
+_Sizes = list[Annotated[FiniteFloat, Field(gt=0)]]
+_Neighbours = Annotated[Natural, Field(le=1000)]
+_STATISTICS = "counts", "shift", "scale", "span"  # of a stream: arrays with a number for each column
+
+log = logging.getLogger(__name__)
 
 
 @final
@@ -48,16 +65,13 @@ class Checkpoint:
 
 
 def checkpoint_path(path: Path) -> Path:
-    """A run folder means its best model."""
+    """Return the file that a path stands for. A run folder means its best model."""
     if not path.is_dir():
         return path
     if not (path / "best.h5").exists():
-        started = (path / "last.h5").exists()
-        fix = (
-            f"no model has been validated; see its train.log, or name {path / 'last.h5'}"
-            if started
-            else "name a run folder or a file"
-        )
+        fix = "name a run folder or a file"
+        if (path / "last.h5").exists():
+            fix = f"no model has been validated; see its train.log, or name {path / 'last.h5'}"
         raise InputError(f"{path} has no best.h5; {fix}")
     return path / "best.h5"
 
@@ -67,22 +81,22 @@ def is_checkpoint(path: Path) -> bool:
         return str(file.attrs.get("format")) == FORMAT
 
 
-def _saved_fields(spec: StreamSpec) -> dict[str, Any]:
+def _facts(spec: StreamSpec) -> dict[str, Any]:
+    """Return what either kind of file says of a stream."""
     return {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) is not None}
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    streams = {name: _saved_fields(spec) for name, spec in checkpoint.graph.schema.items()}
+    streams = {name: _facts(spec) for name, spec in checkpoint.graph.schema.items()}
     with write_hdf5(path) as file:
         file.attrs.update(format=FORMAT, version=VERSION)
         file["config"] = json.dumps(checkpoint.config.plain())
         file["progress"] = json.dumps(checkpoint.progress)
-        _write(
-            file, {"streams": streams, "parameters": checkpoint.parameters, "training": checkpoint.training}
-        )
+        _write(file, {"streams": streams, "parameters": checkpoint.parameters})
+        _write(file, {"training": checkpoint.training})
 
 
-def parse_config(text: str, path: Path) -> Config:
+def _parse_config(text: str, path: Path) -> Config:
     """Read a model's saved config. Damage is a ValueError, and a missing layer type a LayerTypeError."""
     try:
         return Config.model_validate(json.loads(text))
@@ -99,10 +113,23 @@ def parse_config(text: str, path: Path) -> Config:
         raise ValueError(f"'config', {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
 
 
-def check_parameters(graph: Graph, parameters: Mapping[str, Any]) -> None:
+def _checked(config: Config, schema: Schema, parameters: Mapping[str, Any], progress: str) -> Checkpoint:
+    """Put together what a file holds. Parts that do not fit each other are a ValueError."""
+    for name, stream in schema.items():
+        if (stream.vocabulary or name == TOKENS) and len(stream.vocabulary or ()) != stream.width:
+            raise ValueError(f"'{name}' lacks a vocabulary of {stream.width} symbols")
+        for values in (stream.counts, stream.shift, stream.scale, stream.span):
+            if values is not None and not _is_finite_array(values, (stream.width,)):
+                raise ValueError(f"the statistics of '{name}' are not {stream.width} finite numbers")
+    graph = Graph(config.model, schema)
     for name, spec in graph.parameters.items():
-        if np.shape(parameters.get(name, ())) != spec.shape or not np.isfinite(parameters[name]).all():
+        if not _is_finite_array(parameters.get(name, ()), spec.shape):
             raise ValueError(f"'{name}' is not an array of finite numbers with shape {spec.shape}")
+    return Checkpoint(config, graph, parameters, dict(json.loads(progress)))
+
+
+def _is_finite_array(values: Any, shape: tuple[int, ...]) -> bool:
+    return np.shape(values) == shape and bool(np.isfinite(values).all())
 
 
 def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
@@ -116,24 +143,13 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
             raise InputError(
                 f"{path} has format version {version}, and this nnlm reads up to {VERSION}; upgrade nnlm"
             )
-        config = parse_config(file["config"][()], path)
-        schema: Schema = {name: StreamSpec(**parts) for name, parts in _read(file["streams"]).items()}
-        for name, stream in schema.items():
-            if (stream.vocabulary or name == TOKENS) and len(stream.vocabulary or ()) != stream.width:
-                raise ValueError(f"'{name}' lacks a vocabulary of {stream.width} symbols")
-            for values in (stream.counts, stream.shift, stream.scale, stream.span):
-                if values is not None and (
-                    np.shape(values) != (stream.width,) or not np.isfinite(values).all()
-                ):
-                    raise ValueError(f"the statistics of '{name}' are not {stream.width} finite numbers")
-        graph = Graph(config.model, schema)
-        parameters = _read(file["parameters"])
-        check_parameters(graph, parameters)
-        progress = dict(json.loads(file["progress"][()]))
+        config = _parse_config(file["config"][()], path)
+        schema = {name: StreamSpec(**facts) for name, facts in _read(file["streams"]).items()}
+        checkpoint = _checked(config, schema, _read(file["parameters"]), file["progress"][()])
         if not training:
-            return Checkpoint(config, graph, parameters, progress)
-        _migrate(config, progress)
-        return Checkpoint(config, graph, parameters, progress, _read(file["training"]))
+            return checkpoint
+        _migrate(checkpoint)
+        return replace(checkpoint, training=_read(file["training"]))
 
 
 def vocabulary_digest(settings: VocabularySettings) -> str:
@@ -143,10 +159,10 @@ def vocabulary_digest(settings: VocabularySettings) -> str:
     return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
 
 
-def _migrate(config: Config, progress: dict[str, Any]) -> None:
+def _migrate(checkpoint: Checkpoint) -> None:
     """Add what resuming needs and earlier versions did not save. Their other missing keys have defaults."""
-    digests, words = progress.get("digests", {}), config.data.vocabulary
-    if config.init_from and words.chooses_words and "vocabulary" not in digests:
+    digests, words = checkpoint.progress.get("digests", {}), checkpoint.config.data.vocabulary
+    if checkpoint.config.init_from and words.chooses_words and "vocabulary" not in digests:
         digests["vocabulary"] = vocabulary_digest(words)
 
 
@@ -170,3 +186,201 @@ def _read(item: Any, seen: set[Any] | None = None) -> Any:
     if h5py.check_string_dtype(item.dtype):
         return [word.decode() for word in item[()]] if item.ndim else item[()].decode()
     return item[()] if item.ndim else item[()].item()
+
+
+def _file_names(settings: Any) -> Any:
+    if isinstance(settings, dict):
+        return {key: _file_names(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return list(map(_file_names, settings))
+    return Path(settings.name) if isinstance(settings, Path) else settings
+
+
+def without_paths(checkpoint: Checkpoint) -> Checkpoint:
+    """Cut each path in the config down to its file's name, and remove those in SentencePiece models."""
+    config = Config.model_validate(_file_names(checkpoint.config.model_dump(by_alias=True)))
+    schema = {
+        name: replace(spec, frontend=spec.units.without_paths().frontend)
+        if json.loads(spec.frontend or "{}").get("units") == "sentencepiece"
+        else spec
+        for name, spec in checkpoint.graph.schema.items()
+    }
+    return replace(checkpoint, config=config, graph=Graph(config.model, schema))
+
+
+def save_model(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a model without paths: as safetensors if the suffix says so, and otherwise as a checkpoint."""
+    if format_suffix(path) == ".safetensors":
+        save_tensors(without_paths(checkpoint), path)
+    else:
+        check_suffix(path, "a checkpoint (`nnlm export` writes other formats)", *HDF5)
+        check_hdf5_output(path)
+        is_resumed_from = path.name == "last.h5" and path.exists() and path.with_name("train.log").exists()
+        if is_resumed_from or stated_format(path) == "":
+            content = "what a run resumes from" if is_resumed_from else "data"
+            raise InputError(f"{path} holds {content}, and would be replaced; give the model another name")
+        save_checkpoint(without_paths(checkpoint), path)
+
+
+def save_tensors(checkpoint: Checkpoint, path: Path) -> None:
+    """Write the parameters under their names, and all else as metadata."""
+    safetensors = import_extra("safetensors.numpy", "export")
+    metadata = {"config": json.dumps(checkpoint.config.plain()), "progress": json.dumps(checkpoint.progress)}
+    for name, spec in checkpoint.graph.schema.items():
+        for fact, value in _facts(spec).items():
+            value = value.tolist() if fact in _STATISTICS else value
+            if value != _Facts.model_fields[fact].default:
+                metadata[_key(name, fact)] = value if fact == "frontend" else json.dumps(value)
+        if name == TOKENS:
+            metadata |= {"units": json.dumps(spec.units.kind), "unknown": json.dumps(spec.units.unknown)}
+    with open_output(path) as file:
+        file.write(safetensors.save(dict(checkpoint.parameters), metadata))
+
+
+def _warn_of_failure(checkpoint: Checkpoint, path: Path) -> None:
+    """A failed run leaves its files behind. Trials of a few steps are not expected to have learned."""
+    progress = checkpoint.progress
+    flaw, step = progress.get("best_flaw"), progress.get("step", 0)
+    if progress.get("recoveries") and not progress.get("best_step"):
+        flaw = "training diverged before its first validation"
+    if flaw and (progress.get("recoveries") or step >= FEWEST_STEPS):
+        log.warning("%s has not learned: %s", path, flaw)
+
+
+def load_model(path: Path) -> Checkpoint:
+    """Read a model from a run folder, a checkpoint or nnlm's own safetensors."""
+    if not is_tensor_file(path):
+        checkpoint = load_checkpoint(path)
+        _warn_of_failure(checkpoint, path)
+        return checkpoint
+    metadata, parameters = read_metadata(path), read_tensors(path)
+    # Exports from before `progress` do not say which streams have gaps or one label. Text has neither.
+    is_only_text = [key for key in metadata if key.endswith("width")] == ["width"]
+    if not saved_config(metadata) or not ("progress" in metadata or is_only_text):
+        raise InputError(
+            f"{path} holds weights, but not all that a model needs; export its checkpoint again, "
+            "or name it as init_from in a config"
+        )
+    try:
+        config, schema = _parse_config(metadata["config"], path), dict(sorted(read_streams(metadata).items()))
+        return _checked(config, schema, parameters, metadata.get("progress", "{}"))
+    except LayerTypeError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or from a later nnlm ({error}); export it again") from None
+
+
+@final
+class _Facts(BaseModel):
+    """What safetensors may say of one stream. All but the last two are fields of `StreamSpec`."""
+
+    width: Count | None = None
+    vocabulary: list[str] | None = None
+    counts: list[Annotated[Natural, Field(lt=1 << 62)]] | None = None
+    columns: list[str] | None = None
+    shift: list[FiniteFloat] | None = None
+    scale: _Sizes | None = None
+    span: _Sizes | None = None
+    missing: StrictBool = False
+    per_sequence: StrictBool = False
+    frontend: dict[str, Any] | None = None
+    splice_left: _Neighbours = 0
+    splice_right: _Neighbours = 0
+    subsample: Count = 1
+    backward: StrictBool = False
+    units: UnitKind = "words"
+    unknown: str = UNKNOWN
+
+
+def _key(stream: str, fact: str) -> str:
+    return fact if stream == TOKENS else f"{stream}.{fact}"
+
+
+def _migrated_export(metadata: dict[str, str]) -> dict[str, str]:
+    """Add the direction and the splicing, which the first exports state only in their config."""
+    if "progress" in metadata or "data" not in (config := saved_config(metadata)):
+        return metadata
+    try:
+        data = DataSettings.model_validate(config["data"])
+    except ValidationError as invalid:
+        raise ValueError(f"'config', data: {invalid.errors()[0]['msg']}") from None
+    facts: dict[str, int] = {"backward": data.reverse}
+    if data.splice.left or data.splice.right or data.subsample > 1:
+        facts["features.splice_left"], facts["features.splice_right"] = data.splice.left, data.splice.right
+        facts["features.subsample"] = data.subsample
+    return {key: json.dumps(value) for key, value in facts.items()} | metadata
+
+
+def read_streams(metadata: dict[str, str]) -> dict[str, StreamSpec]:
+    """Return the streams that metadata describes, with a width of 0 if it says none, or raise ValueError."""
+    stated: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, text in _migrated_export(metadata).items():
+        name, _, fact = key.rpartition(".")
+        if fact in _Facts.model_fields and (name or "vocabulary" in metadata):
+            try:
+                stated[name or TOKENS][fact] = json.loads(text)
+            except ValueError:
+                raise ValueError(f"'{key}' is not JSON") from None
+    return {name: _spec(name, facts) for name, facts in stated.items()}
+
+
+def _spec(name: str, stated: dict[str, Any]) -> StreamSpec:
+    try:
+        facts = _Facts.model_validate(stated)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        cause = error["msg"].removeprefix("Input ")
+        raise ValueError(f"'{_key(name, str(error['loc'][0]))}': {error['input']!r:.60} {cause}") from None
+    if (facts.shift is None) != (facts.scale is None):
+        raise ValueError(f"give both '{_key(name, 'shift')}' and '{_key(name, 'scale')}'")
+    if repeated := repeated_word(facts.vocabulary or []):
+        raise ValueError(f"'{_key(name, 'vocabulary')}' has '{repeated}' twice")
+    width = _width(name, facts)
+    if facts.vocabulary and not facts.counts:
+        facts.counts = [1] * width
+    values = {each.name: getattr(facts, each.name) for each in fields(StreamSpec)}
+    values |= {fact: np.array(values[fact]) for fact in _STATISTICS if values[fact]}
+    values.update(width=width, frontend=_frontend(name, facts))
+    return StreamSpec(**values)
+
+
+def _width(name: str, facts: _Facts) -> int:
+    by_column = "vocabulary", "columns", *_STATISTICS
+    widths = {fact: len(values) for fact in by_column if (values := getattr(facts, fact)) is not None}
+    if facts.width:
+        widths["width"] = facts.width
+    if len(set(widths.values())) > 1 or 0 in widths.values():
+        found = ", ".join(f"{width} by '{_key(name, fact)}'" for fact, width in widths.items())
+        raise ValueError(f"'{name}' needs one width above zero, and has {found}")
+    return max(widths.values(), default=0)
+
+
+def _frontend(name: str, facts: _Facts) -> str | None:
+    stated = json.dumps(facts.frontend) if facts.frontend else None
+    if name == TOKENS:
+        return _text_units(facts, stated).frontend
+    if name != FEATURES or not stated:
+        return stated
+    try:
+        frontend = Frontend.model_validate_json(stated)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        key = error["loc"][0] if error["loc"] else error["ctx"]["key"]
+        raise ValueError(f"'features.frontend', {key}: {error['msg']}") from None
+    if not frontend.sample_rate:
+        raise ValueError("'features.frontend' lacks its sample_rate")
+    # nnlm's exports state every setting. Weights from elsewhere were trained on 16-bit audio.
+    is_own = frontend.model_fields_set >= Frontend.model_fields.keys() - {"round_samples"}
+    if not is_own and "round_samples" not in frontend.model_fields_set:
+        frontend = frontend.model_copy(update={"round_samples": True})
+    return frontend.model_dump_json()
+
+
+def _text_units(facts: _Facts, frontend: str | None) -> Units:
+    if facts.units == "sentencepiece" and not frontend:
+        raise ValueError("it lacks the SentencePiece model; export it again")
+    units = Units(frontend) if frontend else Units.of(facts.units, unknown=facts.unknown)
+    for word in (END, units.unknown):
+        if word not in (facts.vocabulary or ()):
+            raise ValueError(f"'vocabulary' lacks {word}")
+    return units

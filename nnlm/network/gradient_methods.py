@@ -35,13 +35,11 @@ class Bptt:
         self._program(update=True)  # which makes the buffers
 
     def _program(self, update: bool) -> Program:
-        """For the lanes in use."""
-        space = self.network.space
+        """Return the step for the lanes in use."""
+        network, space = self.network, self.network.space
         key = update, space.lanes, space.first_lane, space.all_lanes
         if key not in self._programs:
-            self._programs[key] = self.network.program(
-                *self._steps[update], temporary=self.network.within_a_step
-            )
+            self._programs[key] = network.program(*self._steps[update], temporary=network.within_a_step)
         return self._programs[key]
 
     def run(self, chunk: Chunk, random: tuple[int, int], update: bool) -> None:
@@ -55,7 +53,7 @@ class Bptt:
         return list(unrolled(self.network.ops.plan(*self._steps[True], temporary=self.network.within_a_step)))
 
     def read_state(self) -> Mapping[str, Any]:
-        """On the leader, that of all ranks' lanes, as one rank would have it."""
+        """Return the history. On the leader it is that of all ranks' lanes, as one rank would have it."""
         space = self.network.space
         own = {
             name: rows.reshape(-1, space.lanes, rows.shape[1])
@@ -102,9 +100,7 @@ class _RtrlLane:
         self.network.backward(seed)
         self.ops.total(self._scratch, None, self._derivatives[row : row + 1], add=False)
         for name, value in self.state.items():
-            self.ops.total(
-                value.error(Span(-value.history, 0)), None, self._jacobians[name][row : row + 1], False
-            )
+            self.ops.total(value.error(value.past), None, self._jacobians[name][row : row + 1], add=False)
 
     def _seed(self, value: Value, column: int, one: Array) -> None:
         self.ops.total(one, None, value.error(_FRAME).flat[column : column + 1], add=True)
@@ -165,9 +161,8 @@ class Rtrl:
         for time, index in zip(*chunk.mask.nonzero(), strict=True):
             lane, cell = self._lanes[index], np.s_[time : time + 1, index : index + 1]
             streams = {name: values[cell] for name, values in chunk.streams.items()}
-            lane.network.load(
-                Chunk(chunk.position[cell], chunk.sequence[cell], np.ones(1, np.int32), streams)
-            )
+            one_frame = Chunk(chunk.position[cell], chunk.sequence[cell], np.ones(1, np.int32), streams)
+            lane.network.load(one_frame)
             frame = int(time * self._all_lanes + self._own[index])  # each has its own random numbers
             self._ops.write(lane.network.space.random, (random[0], random[1] + (frame << 32)))
             lane.step()

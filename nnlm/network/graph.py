@@ -106,8 +106,7 @@ class Graph:
                 raise model_error(name, "no output depends on it; read it in a 'from', or remove it")
 
     def _infer_widths(self) -> None:
-        for stage in self.stages:
-            nodes = [self.nodes[name] for name in stage.names]
+        for nodes, _ in self.stages:
             for _ in range(len(nodes) + 1):  # each round of a loop settles one more; the last only checks
                 for node in nodes:
                     with blame(node):
@@ -120,13 +119,11 @@ class Graph:
     def _find_lookahead(self) -> int:
         """How many frames after its own an output may depend on."""
         ahead = dict.fromkeys(self.nodes, 0)
-        for stage in self.stages:
-            nodes = [self.nodes[name] for name in stage.names]
-            inherited = max(
-                (ahead[s.name] for node in nodes for s in node.sources if not s.stream), default=0
-            )
+        for nodes, loop in self.stages:
+            sources = [source.name for node in nodes for source in node.sources if not source.stream]
+            inherited = max((ahead[name] for name in sources), default=0)
             for node in nodes:
-                if stage.loop and node.layer.future():
+                if loop and node.layer.future():
                     raise model_error(node.name, "a layer on a feedback loop cannot look ahead")
                 ahead[node.name] = inherited + node.layer.future()
         for name, output in self.outputs.items():
@@ -155,27 +152,20 @@ class Graph:
         embeddings = list(self.embeddings)
         if spec.tie is True and len(embeddings) != 1:
             raise ValueError(f"the model has {len(embeddings)} embeddings; name one in 'tie'")
-        chosen = (
-            embeddings[0]
-            if spec.tie is True or (spec.tie == "embedding" and len(embeddings) == 1)
-            else spec.tie
-        )
+        means_the_only_one = spec.tie in (True, "embedding") and len(embeddings) == 1
+        chosen = embeddings[0] if means_the_only_one else str(spec.tie)
         if chosen not in embeddings:
-            raise ValueError(
-                f"there is no embedding '{chosen}' to tie to; {suggest(str(chosen), embeddings)}"
-            )
-        name = self.embeddings[str(chosen)]
+            raise ValueError(f"there is no embedding '{chosen}' to tie to; {suggest(chosen, embeddings)}")
+        name = self.embeddings[chosen]
         table = self.parameters[name]
         if table.shape != spec.shape:
             raise ValueError(
                 f"it needs a table of shape {spec.shape}, but '{chosen}' has {table.shape}; "
                 f"put a linear layer of size {table.shape[1]} before it"
             )
-        rows = (
-            table.rows
-            and spec.rows
-            and RowUse(table.rows.a_frame + spec.rows.a_frame, table.rows.a_chunk + spec.rows.a_chunk)
-        )
+        rows = None
+        if table.rows and spec.rows:
+            rows = RowUse(table.rows.a_frame + spec.rows.a_frame, table.rows.a_chunk + spec.rows.a_chunk)
         self.parameters[name] = replace(table, rows=rows)
         return name
 
@@ -185,10 +175,9 @@ class Graph:
             weights = self.schema.get(output.error_weights or "")
             allowed = {1, self.nodes[name].width if output.readable else 1}
             if weights and not weights.symbolic and weights.width not in allowed:
-                cause = (
-                    f"its error weights have {weights.width} columns; give {' or '.join(map(str, allowed))}"
-                )
-                raise model_error(name, f"{cause}, or set error_weights: none")
+                cause = f"its error weights have {weights.width} columns"
+                fix = f"give {' or '.join(map(str, allowed))}, or set error_weights: none"
+                raise model_error(name, f"{cause}; {fix}")
         targets = {output.stream: 0 for output in self.outputs.values()}
         weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
         transcribing = [name for name in self.outputs if self.task(name) is Task.TRANSCRIPT]
@@ -218,9 +207,9 @@ class Graph:
             return
         rows = given if isinstance(given, list) and isinstance(given[0], list) else [given]
         if any(np.size(row) not in (1, units.width) for row in rows):
-            cause = (
-                f"give one number, a list of {units.width}, or a list of such lists, the oldest frame first"
+            raise InputError(
+                f"model.initial.{name}: give one number, a list of {units.width}, "
+                "or a list of such lists, the oldest frame first"
             )
-            raise InputError(f"model.initial.{name}: {cause}")
         frames = np.array([np.broadcast_to(row, units.width) for row in rows], np.float64)
         self.initial_states[key] = units.normalized(frames).reshape(1, -1)

@@ -11,9 +11,8 @@ from nnlm.backend.device import Array, HostArray, Program
 from nnlm.backend.ops import Temporaries
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.corpus.schema import training_mask
-from nnlm.layers.base import Layer
 from nnlm.layers.buffers import DeviceParameter, LayerIO, Span, Value, Workspace
-from nnlm.network.nodes import Connection, Stage
+from nnlm.network.nodes import Connection, Node
 from nnlm.network.parameters import Gradients, Parameters
 
 _LENGTHS_KEPT = 64  # `padded_length` gives 16 for each doubling
@@ -65,28 +64,19 @@ class Network:
         for key, initial in graph.needs.initial.items():
             space.stream(key, initial.frames * initial.units.width)
         nothing = self.ops.zeros(0)
-        views = (
-            gradients.of
-            if gradients
-            else {n: DeviceParameter(parameters.view(n), nothing) for n in graph.parameters}
-        )
-        self.ios = {
-            name: LayerIO(
-                name,
-                zlib.crc32(name.encode()),
-                space,
-                list(map(self._value, node.sources)),
-                {role: views[full_name] for role, full_name in node.parameters.items()},
-            )
-            for name, node in graph.nodes.items()
-        }
+        weights = {name: DeviceParameter(parameters.view(name), nothing) for name in graph.parameters}
+        views = gradients.of if gradients else weights
+        self.ios: dict[str, LayerIO] = {}
+        for name, node in graph.nodes.items():
+            own = {role: views[full_name] for role, full_name in node.parameters.items()}
+            inputs = list(map(self._value, node.sources))
+            self.ios[name] = LayerIO(name, zlib.crc32(name.encode()), space, inputs, own)
 
     def _plan_values(self) -> None:
         graph, nodes = self.graph, self.graph.nodes
         lags = {name: set(range(node.layer.own_history + 1)) for name, node in nodes.items()}
-        piecewise = {name for stage in graph.stages if stage.loop for name in stage.names}
-        for node in [nodes[name] for name in piecewise]:
-            piecewise.update(source.name for source in node.sources)
+        looped = [node for stage in graph.stages if stage.loop for node in stage.nodes]
+        piecewise = {node.name for node in looped} | {s.name for node in looped for s in node.sources}
         for node in nodes.values():
             for index, source in enumerate(node.sources):
                 if not source.stream:
@@ -105,11 +95,10 @@ class Network:
         spec = self.graph.schema[source.name]
         return self.space.stream(source.name, None if spec.symbolic else spec.input_width, self._input_errors)
 
-    def _layers(self, stage: Stage) -> list[tuple[Layer, LayerIO]]:
-        return [(self.graph.nodes[name].layer, self.ios[name]) for name in stage.names]
-
-    def _label(self, name: str) -> None:
-        self.ops.label = self.graph.nodes[name].owner
+    def _io(self, node: Node) -> LayerIO:
+        """Return a layer's buffers. A profile counts the operations that follow with this layer."""
+        self.ops.label = node.owner
+        return self.ios[node.name]
 
     def program(self, *steps: Callable[[], None], temporary: Temporaries = tuple) -> Program:
         """Runs the steps on the chunk last loaded, whatever its length.
@@ -138,29 +127,25 @@ class Network:
             scored &= mask
         for name, value in self.space.targets.items():
             targets = chunk.streams[name]
-            masked = (
-                np.where(scored, targets, -1)
-                if targets.ndim == 2
-                else np.where(scored[..., None], targets, np.nan)
-            )
-            self.ops.write(value[span], masked)
+            if targets.ndim == 2:
+                self.ops.write(value[span], np.where(scored, targets, -1))
+            else:
+                self.ops.write(value[span], np.where(scored[..., None], targets, np.nan))
 
     def forward(self) -> None:
-        for stage in self.graph.stages:
-            if stage.loop:
-                self.space.each_frame(self.span, partial(self._forward_stage, stage))
+        for nodes, loop in self.graph.stages:
+            if loop:
+                self.space.each_frame(self.span, partial(self._pass_forward, nodes))
             else:
-                self._forward_stage(stage, self.span)
+                self._pass_forward(nodes, self.span)
 
-    def _forward_stage(self, stage: Stage, span: Span) -> None:
-        for layer, io in self._layers(stage):
-            self._label(io.name)
-            layer.forward(io, span)
+    def _pass_forward(self, nodes: list[Node], span: Span) -> None:
+        for node in nodes:
+            node.layer.forward(self._io(node), span)
 
     def tally(self, status: Array) -> None:
         for name, output in self.graph.outputs.items():
-            self._label(name)
-            output.tally(self.ios[name], self.span, status)
+            output.tally(self._io(self.graph.nodes[name]), self.span, status)
 
     def backward(self, seed: Callable[[], None] | None = None) -> None:
         """Truncated BPTT: add the gradient of the summed loss, with the carried history as a constant.
@@ -176,34 +161,31 @@ class Network:
             seed()
         else:
             for name, output in self.graph.outputs.items():
-                self._label(name)
-                output.inject(self.ios[name], self.span)
+                output.inject(self._io(self.graph.nodes[name]), self.span)
         values = self.space.values
         for stage in reversed(self.graph.stages):
-            layers = [
-                (layer, io)
-                for layer, io in reversed(self._layers(stage))
-                if (io.output.wants_error if io.name in values else not seed)
+            nodes = [
+                node
+                for node in reversed(stage.nodes)
+                if (values[node.name].wants_error if node.name in values else not seed)
             ]
             if stage.loop:
-                self.space.each_frame_backward(self.span, partial(self._pass_back, layers))
+                self.space.each_frame_backward(self.span, partial(self._pass_back, nodes))
             else:
-                self._pass_back(layers, self.span)
-            for layer, io in layers:
-                self._label(io.name)
-                if io.name not in self._skipped:
-                    layer.gradients(io, self.span)
-                if io.name in values:
-                    io.output.release()
+                self._pass_back(nodes, self.span)
+            for node in nodes:
+                if node.name not in self._skipped:
+                    node.layer.gradients(self._io(node), self.span)
+                if node.name in values:
+                    values[node.name].release()
 
-    def _pass_back(self, layers: list[tuple[Layer, LayerIO]], span: Span) -> None:
-        for layer, io in layers:
-            self._label(io.name)
+    def _pass_back(self, nodes: list[Node], span: Span) -> None:
+        for node in nodes:
+            io = self._io(node)
             # Implied nodes only pass errors on, and layers with a history clip frame by frame.
-            implied = self.graph.nodes[io.name].implied_by
-            if io.name in self.space.values and not implied and not layer.own_history:
+            if node.name in self.space.values and not node.implied_by and not node.layer.own_history:
                 io.clip_error(io.output, span)
-            layer.backward(io, span)
+            node.layer.backward(io, span)
 
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
@@ -220,11 +202,9 @@ class Network:
         yield from (errors for spares in self.space.spare_errors.values() for errors in spares)
 
     def read_state(self) -> dict[str, HostArray]:
-        """The carried history of each signal that has one: [frames * lanes, width]."""
-        return {
-            name: self.ops.read(value[Span(-value.history, 0)]) for name, value in self.stateful().items()
-        }
+        """Return the carried history of each signal that has one: [frames * lanes, width]."""
+        return {name: self.ops.read(value[value.past]) for name, value in self.stateful().items()}
 
     def write_state(self, state: Mapping[str, HostArray]) -> None:
         for name, value in self.stateful().items():
-            self.ops.write(value[Span(-value.history, 0)], state[name])
+            self.ops.write(value[value.past], state[name])

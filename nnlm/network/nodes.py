@@ -190,15 +190,14 @@ def flatten(model: ModelSettings, schema: Schema) -> list[Node]:
 
 
 @final
-@dataclass(frozen=True)
-class Feedback:
+class Feedback(NamedTuple):
     """When a model that reads its past targets gets its own predictions in their place.
 
     By default, only where a target is missing, and only if some were missing in training.
     """
 
     fills_gaps: bool = False  # also if training had none missing
-    closed_after: int | None = None  # always, after this many frames of a sequence
+    closed_after: int | None = None  # with that: everywhere after this many frames of a sequence
 
 
 @final
@@ -207,6 +206,8 @@ class NodeBuilder:
 
     def __init__(self, model: ModelSettings, schema: Schema, feedback: Feedback) -> None:
         self._model, self._schema, self._feedback = model, schema, feedback
+        # A sequence's first frames, which only fill the delay lines.
+        self.warmup = model.warmup if feedback.closed_after is None else feedback.closed_after
         self.taught: list[str] = []  # the target streams that it reads back
         layers = flatten(model, schema)
         self._outputs = {each.name: each.layer for each in layers if isinstance(each.layer, Output)}
@@ -274,14 +275,10 @@ class NodeBuilder:
             self.taught.append(stream)
         return self._imply(owner, role, Teacher(stream=stream, frames=frames), [Connection(predictor)])
 
-    def _is_fed_back(self, stream: str) -> bool:
-        may_be_unknown = self._feedback.fills_gaps or self._schema[stream].missing
-        return stream in self.predictors and (may_be_unknown or self._feedback.closed_after is not None)
-
     def _signal(self, source: Connection) -> Connection:
-        """The node that stands for a source."""
-        name, closed_after = source.name, self._feedback.closed_after
-        if source.stream and self._is_fed_back(name):
+        """Return the node that stands for a source."""
+        name, (fills_gaps, closed_after) = source.name, self._feedback
+        if source.stream and name in self.predictors and (fills_gaps or self._schema[name].missing):
             frames = _ALL_FRAMES if closed_after is None else closed_after
             node = self._teach(name, "known", name, frames, self.predictors[name])
         elif source.stream:
@@ -293,18 +290,12 @@ class NodeBuilder:
             return source
         return Connection(node, source.lag)
 
-    @property
-    def warmup(self) -> int:
-        """A sequence's first frames, which only fill the delay lines."""
-        closed_after = self._feedback.closed_after
-        return self._model.warmup if closed_after is None else closed_after
-
 
 @final
 class Stage(NamedTuple):
     """One layer that sees the whole chunk at once, or the layers of a loop, which run frame by frame."""
 
-    names: list[str]
+    nodes: list[Node]
     loop: bool
 
 
@@ -335,5 +326,5 @@ def schedule(nodes: Mapping[str, Node]) -> list[Stage]:
     for name in order:
         # The layers of a loop, and no others, share this set; it grows from each stage to those that read it.
         reach = frozenset(upstream[name] | {name})
-        stages.setdefault(reach, Stage([], loop=name in upstream[name])).names.append(name)
+        stages.setdefault(reach, Stage([], loop=name in upstream[name])).nodes.append(nodes[name])
     return [stages[key] for key in sorted(stages, key=len)]

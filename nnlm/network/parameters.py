@@ -41,24 +41,21 @@ class Parameters:
         self.flat = ops.zeros(size)
         self.ln_z: tuple[float, float] | None = None  # a language model's mean and deviation, once known
 
-    def shared_with(self, graph: Graph) -> "Parameters":
-        """The same memory, for another wiring of the same model."""
+    def shared_with(self, graph: Graph, ops: Ops | None = None) -> "Parameters":
+        """Return the same memory, for another wiring of the same model or for other operations."""
         other = copy.copy(self)
-        other.graph = graph
+        other.graph, other.ops = graph, ops or self.ops
         return other
 
     def at_precision(self, precision: Precision) -> "Parameters":
-        """The same memory, for passes whose products are rounded so. Evaluation stays exact."""
-        other = copy.copy(self)
-        device = self.ops.device
-        other.ops = Ops(device, self.ops.real, precision if device.has(precision) else "float32")
-        return other
+        """Return the same memory, for passes whose products are rounded so. Evaluation stays exact."""
+        available = precision if self.ops.device.has(precision) else "float32"
+        return self.shared_with(self.graph, Ops(self.ops.device, self.ops.real, available))
 
     def view(self, name: str, flat: Array | None = None) -> Array:
-        """A parameter, or its part of another vector with the same layout."""
-        return (self.flat if flat is None else flat)[self.places[name]].view(
-            *self.graph.parameters[name].shape
-        )
+        """Return a parameter, or its part of another vector with the same layout."""
+        vector = self.flat if flat is None else flat
+        return vector[self.places[name]].view(*self.graph.parameters[name].shape)
 
     def read(self, flat: Array | None = None) -> dict[str, HostArray]:
         return {name: self.ops.read(self.view(name, flat)) for name in self.graph.parameters}
@@ -82,9 +79,8 @@ class Gradients:
         specs = {name: parameters.graph.parameters[name] for name in parameters.places}
         self._specs, self._chunks = specs, chunks
         rows = {name: self.capacity(name, frames) for name in specs}
-        self.places, size = _lay_out(
-            {name: rows[name] * spec.size // spec.shape[0] for name, spec in specs.items()}
-        )
+        sizes = {name: rows[name] * spec.size // spec.shape[0] for name, spec in specs.items()}
+        self.places, size = _lay_out(sizes)
         self.flat = ops.zeros(size)
         self.of: dict[str, DeviceParameter] = {}
         for name, spec in specs.items():
@@ -92,11 +88,8 @@ class Gradients:
             self.of[name] = DeviceParameter(parameters.view(name), gradient)
             if spec.rows:
                 slot_of = ops.array(np.full(spec.shape[0], -1), np.int32)
-                self.of[name].slots = (
-                    slot_of,
-                    ops.zeros(rows[name], dtype=np.int32),
-                    ops.zeros(1, dtype=np.int32),
-                )
+                row_of, in_use = ops.zeros(rows[name], dtype=np.int32), ops.zeros(1, dtype=np.int32)
+                self.of[name].slots = slot_of, row_of, in_use
 
     def capacity(self, name: str, frames: int) -> int:
         """The most rows of a parameter that can get a gradient."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Generic, TypeVar, final
+from typing import Any, TypeVar, cast, final
 
 import numpy as np
 
@@ -17,53 +17,29 @@ _FEWEST_PAIRS, _MOST_PAIRS = 64, 1 << 16  # scores are fetched in blocks of a po
 
 
 @final
-class _Recorded(Generic[T]):
-    """Operations that are recorded once. Calling it runs them, and gives where their result is."""
-
-    def __init__(self, network: Network, io: LayerIO, ask: Callable[[LayerIO, Span], T]) -> None:
-        results: list[T] = []
-
-        def record() -> None:
-            results[:] = [ask(io, network.span)]
-
-        self._program = network.program(record)
-        self._result = results[0]
-
-    def __call__(self) -> T:
-        self._program()
-        return self._result
-
-
-@final
 class OutputReader:
     """The recorded programs that read one output of one network."""
 
     def __init__(self, network: Network, name: str) -> None:
         self.network, self.output, self.io = network, network.graph.outputs[name], network.ios[name]
+        self._programs: dict[Callable[..., Any], Program] = {}
+        self._results: dict[Callable[..., Any], Any] = {}
         self._choosers: dict[int, tuple[Array, Array, Program]] = {}
 
-    @cached_property
-    def predict(self) -> _Recorded[Value]:
-        return _Recorded(self.network, self.io, self.output.predict)
+    def record(self, method: Callable[[LayerIO, Span], T]) -> Program:
+        """Return the operations that a method of the output asks for. The first call makes their buffers."""
 
-    @cached_property
-    def all_scores(self) -> _Recorded[Value]:
-        return _Recorded(self.network, self.io, self.output.all_scores)
+        def ask() -> None:
+            self._results[method] = method(self.io, self.network.span)
 
-    @cached_property
-    def summarize(self) -> _Recorded[Value]:
-        return _Recorded(self.network, self.io, self.output.summarize)
+        if method not in self._programs:
+            self._programs[method] = self.network.program(ask)
+        return self._programs[method]
 
-    @cached_property
-    def transcripts(self) -> Value:
-        return self.io.signal("transcripts", dtype=np.int32)
-
-    @cached_property
-    def transcript_losses(self) -> _Recorded[tuple[Value, Value]]:
-        output, targets = self.output, self.transcripts
-        return _Recorded(
-            self.network, self.io, lambda io, span: output.transcript_losses(io, span, targets[span])
-        )
+    def run(self, method: Callable[[LayerIO, Span], T]) -> T:
+        """Run those operations on the last chunk, and return where their result is."""
+        self.record(method)()
+        return cast(T, self._results[method])
 
     def chosen_scores(self, rows: HostArray, symbols: HostArray) -> HostArray:
         ops, count = self.network.ops, len(rows)
@@ -90,7 +66,7 @@ class Outputs:
     """
 
     def __init__(self, reader: OutputReader, rows: int) -> None:
-        self._reader, self._rows = reader, rows
+        self._reader, self._output, self._rows = reader, reader.output, rows
 
     def _read(self, value: Value) -> HostArray:
         network = self._reader.network
@@ -99,7 +75,7 @@ class Outputs:
     @cached_property
     def predictions(self) -> HostArray:
         """[rows, width]: log-probabilities, or values in normalized units."""
-        return self._read(self._reader.predict())
+        return self._read(self._reader.run(self._output.predict))
 
     @cached_property
     def hidden(self) -> HostArray:
@@ -108,28 +84,28 @@ class Outputs:
 
     @cached_property
     def ln_z(self) -> HostArray:
-        summary = self._read(self._reader.summarize()).astype(np.float64)
+        summary = self._read(self._reader.run(self._output.summarize)).astype(np.float64)
         ln_z = summary[:, Summary.MAXIMUM] + np.log(summary[:, Summary.EXP_SUM])
-        return np.asarray(ln_z - self._reader.output.assumed_ln_z())
+        return np.asarray(ln_z - self._output.assumed_ln_z())
 
     def all_scores(self) -> HostArray:
-        scores = self._read(self._reader.all_scores())
-        scores -= self._reader.output.assumed_ln_z()
+        scores = self._read(self._reader.run(self._output.all_scores))
+        scores -= self._output.assumed_ln_z()
         return scores
 
     def log_probs(self, rows: HostArray, symbols: HostArray, normalized: bool = True) -> HostArray:
-        """Of symbols[i] at rows[i]. Unless `normalized`, no other symbol is looked at."""
+        """Return that of symbols[i] at rows[i]. Unless `normalized`, no other symbol is looked at."""
         scores = np.empty(len(rows))
         for start in range(0, len(rows), _MOST_PAIRS):
             block = slice(start, start + _MOST_PAIRS)
             scores[block] = self._reader.chosen_scores(rows[block], symbols[block])
-        scores -= self._reader.output.assumed_ln_z()
+        scores -= self._output.assumed_ln_z()
         return scores - self.ln_z[rows] if normalized else scores
 
     def transcript_losses(self, targets: HostArray) -> tuple[HostArray, HostArray]:
-        """Each row's share of its utterance's loss, and whether that counts."""
-        reader = self._reader
+        """Return each row's share of its utterance's loss, and whether that counts."""
+        reader, network = self._reader, self._reader.network
         _ = self.predictions  # the losses are worked out from them, on the device
-        reader.network.ops.write(reader.transcripts[reader.network.span], targets)
-        losses, marks = reader.transcript_losses()
+        network.ops.write(reader.io.signal("transcripts", dtype=np.int32)[network.span], targets)
+        losses, marks = reader.run(self._output.transcript_losses)
         return self._read(losses), self._read(marks) == 0

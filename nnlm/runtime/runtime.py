@@ -7,6 +7,7 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.batching.lanes import padded_length
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.text import UNKNOWN
@@ -37,7 +38,7 @@ class InputEncoder:
         }
 
     def encode(self, given: Mapping[str, object]) -> dict[str, HostArray]:
-        """Ids, and normalized values. Past targets that are not given are unknown."""
+        """Return ids and normalized values. Past targets that are not given are unknown."""
         encoded = {name: self._stream(name, given[name]) for name in self.streams if name in given}
         lengths = set(map(len, encoded.values()))
         if len(lengths) != 1 or not set(self._required) <= given.keys() <= set(self.streams):
@@ -75,12 +76,6 @@ class InputEncoder:
         return spec.normalized(values.astype(np.float64))
 
 
-def _planned_lanes(count: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16...: few networks are needed, and under a third of the lanes are idle."""
-    unit = 1 << max(0, count.bit_length() - 2)
-    return -(-count // unit) * unit
-
-
 @final
 class Runtime:
     """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Outputs`.
@@ -109,7 +104,7 @@ class Runtime:
 
     def extend(self, chains: Chains, most_frames: int = 1, also_held: HostArray | None = None) -> Extension:
         """Run each chain's frames, and add them to the tree. Buffers are planned for `most_frames`."""
-        shape = most_frames, _planned_lanes(len(chains.parents))
+        shape = most_frames, padded_length(len(chains.parents), sizes=2)  # so under a third of the lanes idle
         if shape not in self._branchers:
             self._branchers[shape] = Brancher(Network(self._parameters, *shape), self.tree)
         return self._branchers[shape].extend(chains, also_held)
@@ -121,7 +116,7 @@ class Runtime:
             return self._live[output]
 
     def language_output(self, normalized: bool = True) -> str:
-        """The output that predicts the next token, if the model can do that from text alone."""
+        """Return the output that predicts the next token, if the model can do that from text alone."""
         graph = self.graph
         names = [name for name in graph.outputs if graph.task(name) is Task.TEXT]
         if not names or graph.needs.inputs != [TOKENS] or graph.needs.initial or graph.taught:
@@ -148,22 +143,21 @@ class Runtime:
             return self._weights.ln_z
 
     def _sampled_ln_z(self, output: str) -> tuple[float, float]:
-        """For weights that were not validated: on sentences that the model draws, the same at every call."""
+        """Measure ln Z's mean and deviation on sentences that the model draws, the same at every call."""
         end, random = self.graph.schema[TOKENS].text_vocabulary.end, np.random.default_rng(0)
         symbols, found = np.full(_SAMPLED_SENTENCES, end, np.int32), []
         parents, frames = np.zeros((2, _SAMPLED_SENTENCES), np.int32)
         for _ in range(_SAMPLED_FRAMES):
             parents, frames = np.where(symbols == end, ROOT, parents), np.where(symbols == end, 0, frames + 1)
-            nodes, _, outputs = self.extend(
-                Chains(parents, frames, np.ones_like(frames), {TOKENS: symbols[None]})
-            )
+            chains = Chains(parents, frames, np.ones_like(frames), {TOKENS: symbols[None]})
+            nodes, _, outputs = self.extend(chains)
             found.append(outputs[output].ln_z)
             totals = np.exp(outputs[output].predictions).cumsum(1)
             parents, symbols = nodes[0], (totals < random.random((len(totals), 1)) * totals[:, -1:]).sum(1)
         return float(np.mean(found)), float(np.std(found))
 
     def refuse_backward(self, use: str) -> None:
-        """`use` needs each word's probability given those before it."""
+        """Refuse a backward model, since `use` needs each word's probability given those before it."""
         if TOKENS in self.graph.schema and self.graph.schema[TOKENS].backward:
             raise InputError(
                 f"{use} reads from left to right, and this model was trained with data.reverse; "

@@ -1,6 +1,5 @@
 """Running a model on a sequence whose frames are still arriving, for `Model.step` and for live audio."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache
@@ -13,6 +12,7 @@ from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.device import Array, HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.batching.chunker import MAX_POSITION
+from nnlm.data.batching.lanes import padded_length
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.layers.buffers import Span, Value
 from nnlm.network.graph import Graph
@@ -20,6 +20,7 @@ from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
 
 _ROWS = 512
+_SIZES = 4  # of blocks, for each doubling of their length
 _FEWEST_OUTPUT_ROWS = 32  # fewer are summed in another order, so the last bits would depend on the cuts
 
 
@@ -65,21 +66,14 @@ class SequenceStream(ABC):
         return np.concatenate(outputs)
 
 
-def _padded(frames: int) -> int:
-    """Four lengths for each doubling, since each length is a program to record."""
-    unit = 1 << max(0, frames.bit_length() - 3)
-    return -(-frames // unit) * unit
-
-
 def _on_one_thread(parameters: Parameters) -> Parameters:
-    """The same memory. Further threads would spin between blocks, for far longer than a block takes."""
+    """Share the parameters' memory. Further threads would spin between blocks, for longer than one takes."""
     device = parameters.ops.device
     if not isinstance(device, CpuDevice) or device.threads == 1:
         return parameters
-    alone = copy.copy(parameters)
-    alone.ops = Ops(CpuDevice(1), parameters.ops.real)
-    alone.ops.lock = parameters.ops.lock
-    return alone
+    ops = Ops(CpuDevice(1), parameters.ops.real)
+    ops.lock = parameters.ops.lock
+    return parameters.shared_with(parameters.graph, ops)
 
 
 @final
@@ -90,7 +84,8 @@ class LiveNetwork:
         parameters = _on_one_thread(parameters)
         self.graph, self.ops, self.output = parameters.graph, parameters.ops, output
         self.most_frames = max(_ROWS - self.graph.lookahead, 4 * self.graph.lookahead)
-        self._network = network = Network(parameters, _padded(self.most_frames + self.graph.lookahead), 1)
+        frames = padded_length(self.most_frames + self.graph.lookahead, _SIZES)
+        self._network = network = Network(parameters, frames, 1)
         self._log_probs: Value
         self._step = network.program(network.forward, self._predict, network.carry)
         self._holder: LiveStream | None = None
@@ -107,7 +102,7 @@ class LiveNetwork:
     def run(self, stream: "LiveStream", inputs: HostArray, first: int, count: int) -> HostArray:
         if self._holder is not stream:
             self._hand_over(stream)
-        real, length = len(inputs), _padded(len(inputs))
+        real, length = len(inputs), padded_length(len(inputs), _SIZES)
         positions = np.minimum(np.arange(first, first + length), MAX_POSITION)
         if length > real:
             positions[real:] = -1

@@ -23,14 +23,14 @@ _SLAB_BYTES = 1 << 20
 
 
 def _joined(parts: Sequence[HostArray], frames: int) -> HostArray:
-    """Past the end of the data come holes."""
+    """Concatenate so many frames, with holes past the end of the data."""
     joined = np.concatenate(parts)[:frames]
     holes = [(0, frames - len(joined))] + [(0, 0)] * (joined.ndim - 1)
     return np.pad(joined, holes, constant_values=-1 if joined.dtype.kind == "i" else 0)
 
 
 def _with_lookahead(chunks: Iterable[Chunk], lookahead: int) -> Iterator[tuple[Chunk, Chunk]]:
-    """Each chunk, and the same followed by the next `lookahead` frames.
+    """Yield each chunk, and the same followed by the next `lookahead` frames.
 
     The longer one keeps the shorter's `advance`, so the state is carried from where the next chunk starts.
     """
@@ -45,13 +45,10 @@ def _with_lookahead(chunks: Iterable[Chunk], lookahead: int) -> Iterator[tuple[C
         first = longer = queue[0]
         if lookahead:
             frames = len(first.position) + lookahead
-            streams = {
-                name: _joined([chunk.streams[name] for chunk in queue], frames) for name in first.streams
-            }
-            position = _joined([chunk.position for chunk in queue], frames)
-            longer = Chunk(
-                position, _joined([chunk.sequence for chunk in queue], frames), first.advance, streams
-            )
+            position = _joined([one.position for one in queue], frames)
+            sequence = _joined([one.sequence for one in queue], frames)
+            streams = {name: _joined([one.streams[name] for one in queue], frames) for name in first.streams}
+            longer = Chunk(position, sequence, first.advance, streams)
         yield queue.pop(0), longer
 
 
@@ -119,7 +116,7 @@ class Prediction(NamedTuple):
 
 
 def at_input_rate(pieces: Iterable[Prediction], every: int, lengths: HostArray) -> Iterator[Prediction]:
-    """A subsampling model's frames, each `every` times, up to its sequence's length before subsampling."""
+    """Repeat a subsampling model's frames `every` times, up to its sequence's length before subsampling."""
     done = 0
     for piece in pieces:
         length = int(lengths[piece.sequence])
@@ -129,7 +126,7 @@ def at_input_rate(pieces: Iterable[Prediction], every: int, lengths: HostArray) 
 
 
 def predictions(sweep: Sweep, names: Sequence[str]) -> Iterator[Prediction]:
-    """These outputs for every sequence, an empty one too. Frames that finish out of turn are held back."""
+    """Yield these outputs for every sequence, even an empty one. Frames that come too early wait."""
     graph, lengths = sweep.graph, np.diff(sweep.examples.offsets)
     left = lengths.copy()
     waiting: dict[int, list[dict[str, HostArray]]] = defaultdict(list)

@@ -16,7 +16,7 @@ from nnlm.backend.device import Array, HostArray, Program
 from nnlm.backend.ops import Ops
 from nnlm.data.batching.chunker import MAX_POSITION, Chunk
 from nnlm.errors import InputError
-from nnlm.layers.buffers import Span, Value
+from nnlm.layers.buffers import Value
 from nnlm.network.network import Network
 from nnlm.runtime.outputs import OutputReader, Outputs
 
@@ -192,15 +192,14 @@ class Brancher:
         for name in history_shapes(network):
             value = space.values[name]
             self._signals[name] = value, ops.array(_lags_read(value, space.frames), np.int32)
-        self._program: Program | None = None
-        self._recorded_capacity = 0
+        self._programs: dict[int, Program] = {}  # for the tree's present capacity, and so its present arrays
 
     def _ask_for_step(self) -> None:
         network, ops, tree = self._network, self._network.ops, self._tree
         nodes = self._nodes[network.span]
         ops.link_nodes(nodes, self._parents, tree.parent_of, self._ancestors)
         for name, (value, lags) in self._signals.items():
-            ops.recall_frames(tree.stores[name], self._ancestors, lags, value[Span(-value.history, 0)])
+            ops.recall_frames(tree.stores[name], self._ancestors, lags, value[value.past])
         network.forward()
         for name, (value, _) in self._signals.items():
             ops.store_frames(value[network.span], nodes, tree.stores[name])
@@ -218,10 +217,9 @@ class Brancher:
         network.ops.write(self._nodes[network.span], _widened(nodes, lanes, -1))
         network.ops.write(self._parents, _widened(chains.parents[None], lanes, ROOT))
 
-        if self._program is None or self._recorded_capacity != self._tree.capacity:
-            self._program = network.program(self._ask_for_step)
-            self._recorded_capacity = self._tree.capacity
-        self._program()
+        if self._tree.capacity not in self._programs:
+            self._programs = {self._tree.capacity: network.program(self._ask_for_step)}
+        self._programs[self._tree.capacity]()
 
         gained = len(time) - chains.lookahead
         rows = time[:gained] * lanes + np.arange(count)

@@ -8,8 +8,8 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.formats.labels import NO_LABEL
-from nnlm.layers.ctc import collapse
 from nnlm.layers.output import Task
+from nnlm.layers.softmax import collapse
 from nnlm.metrics.figures import spotted
 
 

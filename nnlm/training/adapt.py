@@ -34,9 +34,8 @@ from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors
 from nnlm.layers.base import SymbolRows
 from nnlm.layers.output import Output
 from nnlm.layers.softmax import distribution
-from nnlm.network.checkpoint import load_checkpoint
+from nnlm.network.checkpoint import load_checkpoint, read_streams
 from nnlm.network.graph import Graph
-from nnlm.network.model_files import read_streams
 from nnlm.network.parameters import initial_values
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,8 @@ from nnlm.data.corpus.reader import Corpus, Stream, is_corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.tensor_file import is_tensor_file
-from nnlm.network.checkpoint import is_checkpoint
+from nnlm.network.checkpoint import is_checkpoint, load_model
 from nnlm.network.graph import Graph
-from nnlm.network.model_files import load_model
 from nnlm.report import Report
 from nnlm.requests.training import InfoRequest
 from nnlm.training.datasets import config_graph
@@ -116,7 +115,7 @@ def _stream_info(stream: Stream) -> StreamInfo:
 def _model_info(
     kind: Literal["config", "checkpoint"], config: Config, graph: Graph, progress: Mapping[str, Any]
 ) -> ModelInfo:
-    loops = [stage.names for stage in graph.stages if stage.loop]
+    loops = [[node.name for node in stage.nodes] for stage in graph.stages if stage.loop]
     layers = [
         LayerInfo(
             name,

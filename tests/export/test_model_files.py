@@ -15,9 +15,8 @@ from test_export_command import saved, speech_model
 
 from nnlm import InputError, build, load
 from nnlm.config.run import Config
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint, load_model, without_paths
 from nnlm.network.graph import Graph
-from nnlm.network.model_files import load_model, without_paths
 
 pytestmark = pytest.mark.usefixtures("project")
 

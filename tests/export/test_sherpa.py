@@ -14,7 +14,7 @@ from test_export_command import saved, speech_model
 
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.export import sherpa
-from nnlm.layers.ctc import collapse
+from nnlm.layers.softmax import collapse
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -32,9 +32,7 @@ def test_every_type_and_option_has_a_case(kind):
 
 def test_the_random_graphs_put_every_kind_of_layer_on_a_loop():
     graphs = [graph_of(case) for name, case in CASES.items() if "random" in name]
-    looped = {
-        g.nodes[name].layer.type for g in graphs for stage in g.stages if stage.loop for name in stage.names
-    }
+    looped = {node.layer.type for g in graphs for stage in g.stages if stage.loop for node in stage.nodes}
     assert looped >= {"linear", "rnn", "gru", "lstm", "memory", "fofe", "add", "multiply", "mse", "teacher"}
 
 

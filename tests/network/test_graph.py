@@ -107,7 +107,8 @@ def test_a_dfsmn_block_adds_the_output_of_a_like_block(before, options, skip):
 
 def test_only_the_layers_of_a_loop_run_frame_by_frame():
     compiled = graph(E, "name: s, type: add, from: [e, h@-1]", f"name: h, {LINEAR}", "type: rmsnorm", OUT)
-    assert [set(stage.names) for stage in compiled.stages if stage.loop] == [{"s:in2", "s", "h"}]
+    loops = [{node.name for node in stage.nodes} for stage in compiled.stages if stage.loop]
+    assert loops == [{"s:in2", "s", "h"}]
     assert [stage.loop for stage in compiled.stages] == [False, True, False, False]
 
 

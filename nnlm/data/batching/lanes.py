@@ -68,9 +68,9 @@ def plan_unordered(
             yield Plan(sequence, frame, frame)
 
 
-def padded_length(frames: int) -> int:
-    """Round up, by at most a sixteenth. A step is recorded once for each length, so there should be few."""
-    unit = 1 << max(0, frames.bit_length() - 5)
+def padded_length(frames: int, sizes: int = 16) -> int:
+    """Round up to one of so many sizes for each doubling. A step is recorded once for each size."""
+    unit = 1 << max(0, frames.bit_length() - sizes.bit_length())
     return -(-frames // unit) * unit
 
 

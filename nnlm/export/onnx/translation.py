@@ -9,10 +9,10 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.errors import InputError
-from nnlm.export.onnx.scopes import Main, Scan, Scope, Shape
+from nnlm.export.onnx.scopes import Main, Scan, Shape
 from nnlm.layers.buffers import OnnxIO, Operand
 from nnlm.network.graph import Graph
-from nnlm.network.nodes import Node, Stage, blame
+from nnlm.network.nodes import Stage, blame
 
 
 @final
@@ -62,7 +62,8 @@ class Streams:
     """
 
     def __init__(self, main: Main, graph: Graph, interface: Interface, given: Mapping[str, str]) -> None:
-        self._main, self._interface, self.streaming = main, interface, interface.streaming
+        self._main, self._interface = main, interface
+        self.streaming = interface.streaming  # false for a bidirectional model, which takes whole utterances
         columns = {
             name: main.op("Unsqueeze", given[name], [2]) if spec.symbolic else given[name]
             for name, spec in interface.streams.items()
@@ -142,9 +143,6 @@ class Streams:
     def lengths(self) -> str:
         return self._main.integer(self._main.op("ReduceSum", self._present, [0, 2], keepdims=0))
 
-    def stream(self, name: str, delay: int) -> str:
-        return self.aligned(self.signals[name], delay)
-
     def aligned(self, signal: Signal, delay: int) -> str:
         """Hold a signal back until it is this late."""
         if not (frames := delay - signal.delay):
@@ -181,12 +179,12 @@ class Translation:
         return main.swapped(x)
 
     def _add_stage(self, stage: Stage) -> None:
-        nodes, streams = [self._graph.nodes[name] for name in stage.names], self._streams
+        nodes, names, streams = stage.nodes, [node.name for node in stage.nodes], self._streams
         outside = {
             (s.name, s.stream): (streams.signals if s.stream else self._signals)[s.name]
             for node in nodes
             for s in node.sources
-            if s.stream or s.name not in stage.names
+            if s.stream or s.name not in names
         }
         delay = max((signal.delay for signal in outside.values()), default=0)
         scope = Scan(self._main) if stage.loop or nodes[0].layer.onnx_needs_scan(delay) else self._main
@@ -199,7 +197,7 @@ class Translation:
         # A loop's own signals are read from their delay lines before this frame's values exist.
         lines = {
             name: scope.state(frames, self._graph.nodes[name].width)
-            if name in stage.names
+            if name in names
             else scope.cut(scope.window(values[name, False], self._graph.nodes[name].width, frames), 0, -1)
             for name, frames in reach.items()
         }
@@ -210,8 +208,11 @@ class Translation:
                 else values[s.name, s.stream]
                 for s in node.sources
             ]
-            values[node.name, False] = self._add_node(scope, node, inputs, delay)
-        for name in (name for name in stage.names if name in lines):
+            weights = {role: self._parameters[name] for role, name in node.parameters.items()}
+            io = OnnxIO(scope, streams, inputs, node.width, weights, delay)
+            with blame(node):
+                values[node.name, False] = node.layer.onnx(io)
+        for name in (name for name in names if name in lines):
             scope.keep(lines[name], scope.cut(scope.joined([lines[name], values[name, False]], axis=0), 1))
 
         results = [values[node.name, False] for node in nodes]
@@ -219,8 +220,3 @@ class Translation:
             results = scope.finish([(x, node.width) for x, node in zip(results, nodes, strict=True)])
         for x, node in zip(results, nodes, strict=True):
             self._signals[node.name] = Signal(x, node.width, delay + node.layer.future() * streams.streaming)
-
-    def _add_node(self, scope: Scope, node: Node, inputs: list[str], delay: int) -> str:
-        weights = {role: self._parameters[name] for role, name in node.parameters.items()}
-        with blame(node):
-            return node.layer.onnx(OnnxIO(scope, self._streams, inputs, node.width, weights, delay))
