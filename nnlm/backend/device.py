@@ -135,7 +135,7 @@ class Device(ABC):
     description: str
     uses_host_memory: bool
     fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
-    unfusable: frozenset[str]  # operations that are declared row by row, but that it cannot cut so
+    unfusable = frozenset[str]()  # operations that are declared row by row, but that it cannot cut so
     streams = 1  # how many calls that share no memory it can run side by side
     ranks: Ranks
 

@@ -44,7 +44,7 @@ class Ranks:
                 )
 
     def lanes(self, total: int) -> range:
-        """This rank's slice."""
+        """This rank's share of so many lanes."""
         if total < self.size:
             raise InputError(
                 f"training.batch_size is {total}, which {self.size} ranks cannot share; raise it"

@@ -6,7 +6,7 @@ The CUDA kernels' parameters are made from these declarations, and the CPU kerne
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast, get_args
 
 from nnlm.backend.device import Argument, Array, Call
@@ -26,14 +26,6 @@ class Kind(Enum):
     INDEX = "Index"  # a Python int, bool or enum
 
 
-class _Use(Enum):
-    WRITTEN = auto()
-    FLAT = auto()
-    FRESH = auto()
-    BY_ROW = auto()
-    SUMMED = auto()
-
-
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -43,25 +35,26 @@ Shorts: TypeAlias = Annotated[Array, Kind.SHORTS]
 Ints: TypeAlias = Annotated[Array, Kind.INTS]
 Longs: TypeAlias = Annotated[Array, Kind.LONGS]
 AnyArray: TypeAlias = Annotated[Array, Kind.ANY]
-FlatReals: TypeAlias = Annotated[Reals, _Use.FLAT]  # of any shape; the kernel gets a vector
-FlatInts: TypeAlias = Annotated[Ints, _Use.FLAT]
-Out: TypeAlias = Annotated[T, _Use.WRITTEN]  # the operation writes to it, and may also read it
-New: TypeAlias = Annotated[Out[T], _Use.FRESH]  # it writes all of it, and reads none unless told to `add`
-Sum: TypeAlias = Annotated[Out[T], _Use.SUMMED]  # it adds a sum over rows to it
+# Each string sets the flag of that name in the KernelParameter.
+FlatReals: TypeAlias = Annotated[Reals, "flat"]  # of any shape; the kernel gets a vector
+FlatInts: TypeAlias = Annotated[Ints, "flat"]
+Out: TypeAlias = Annotated[T, "written"]  # the operation writes to it, and may also read it
+New: TypeAlias = Annotated[Out[T], "fresh"]  # it writes all of it, and reads none unless told to `add`
+Sum: TypeAlias = Annotated[Out[T], "summed"]  # it adds a sum over rows to it
 # An operation with these can be fused. They have as many rows each, and no row depends on another.
-ByRow: TypeAlias = Annotated[T, _Use.BY_ROW]
-RowNumber: TypeAlias = Annotated[int, _Use.BY_ROW]  # of the first row, among some larger whole
+ByRow: TypeAlias = Annotated[T, "by_row"]
+RowNumber: TypeAlias = Annotated[int, "by_row"]  # of the first row, among some larger whole
 
 
 class KernelParameter(NamedTuple):
     name: str
     kind: Kind
     optional: bool
-    written: bool
-    flat: bool
-    fresh: bool
-    by_row: bool
-    summed: bool
+    written: bool = False
+    flat: bool = False
+    fresh: bool = False
+    by_row: bool = False
+    summed: bool = False
 
     def convert(self, value: Any) -> Argument:
         if self.kind is Kind.REAL:
@@ -83,11 +76,9 @@ def _parameter(name: str, annotation: Any) -> KernelParameter:
     if optional:
         annotation = get_args(annotation)[0]
     base, *marks = get_args(annotation) or [annotation]
-    kind = next(
-        (mark for mark in marks if isinstance(mark, Kind)), Kind.REAL if base is float else Kind.INDEX
-    )
-    uses = _Use.WRITTEN, _Use.FLAT, _Use.FRESH, _Use.BY_ROW, _Use.SUMMED
-    return KernelParameter(name, kind, optional, *(use in marks for use in uses))
+    kinds = [mark for mark in marks if isinstance(mark, Kind)] or [Kind.REAL if base is float else Kind.INDEX]
+    flags = {mark: True for mark in marks if isinstance(mark, str)}
+    return KernelParameter(name, kinds[0], optional, **flags)
 
 
 def operation(method: F) -> F:

@@ -101,7 +101,7 @@ def _writable_folders() -> Iterator[Path]:
             _prepare(folder)
         except OSError as error:
             if folder == _chosen_folder():
-                _warn_once(f"compiled code is not kept in NUMBA_CACHE_DIR: {error}")
+                log_once(logging.WARNING, f"compiled code is not kept in NUMBA_CACHE_DIR: {error}")
         else:
             yield folder
 
@@ -130,9 +130,10 @@ def write(name: str, code: bytes) -> None:
                 temporary.touch(0o644)
                 temporary.write_bytes(_checksum(name, code) + code)
             return
-    _warn_once(
+    log_once(
+        logging.WARNING,
         "compiled code cannot be cached, which slows each start; "
-        "set NUMBA_CACHE_DIR to a folder that only you can change"
+        "set NUMBA_CACHE_DIR to a folder that only you can change",
     )
 
 
@@ -162,7 +163,7 @@ def _wait_for(lock: int, folder: Path, is_done: Callable[[], bool]) -> None:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 _yielding = True
-                _announce_waiting()
+                log_once(logging.INFO, "waiting for another job that compiles CPU kernels")
             else:
                 _yielding = _yielding and is_done()
                 return
@@ -175,10 +176,5 @@ def _wait_for(lock: int, folder: Path, is_done: Callable[[], bool]) -> None:
 
 
 @functools.cache
-def _announce_waiting() -> None:
-    log.info("waiting for another job that compiles CPU kernels")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+def log_once(level: int, message: str) -> None:
+    log.log(level, "%s", message)

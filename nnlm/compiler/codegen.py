@@ -3,7 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,8 +13,7 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import populate_array
 
-from nnlm.compiler.arguments import NONE, PART
-from nnlm.compiler.library import ENTRY, HELPERS
+from nnlm.compiler.library import ENTRY, HELPERS, NONE, PART
 from nnlm.compiler.target import Target, host
 
 # Sums may be reordered so that they vectorize, but NaN and infinity keep their meaning.
@@ -72,14 +71,6 @@ def _unpacker(kinds: Sequence[Any]) -> Any:
     return intrinsic(lambda _, words, turn, part, parts: (result(words, turn, part, parts), generate))
 
 
-_body: Any = None
-_unpack: Any = None
-
-
-def _start(words: int, turn: int, part: int, parts: int) -> None:
-    _body(*_unpack(words, turn, part, parts))
-
-
 def _entry_point(compiled: Any) -> Any:
     """A module with a C function that calls Numba's, and drops its result and status."""
     module = ir.Module()
@@ -106,10 +97,12 @@ def optimized(module_name: str, name: str, kinds: Sequence[str], target: Target)
         register_jitable(forceinline=True, **OPTIONS)(HELPERS.pop())
     body = numba.njit(getattr(source, name), forceinline=True, **OPTIONS, **_NO_WRAPPERS)
     unpack = _unpacker([_type_of(kind, source) for kind in kinds])
-    start = FunctionType(_start.__code__, {"_body": body, "_unpack": unpack})
-    (compiled,) = numba.njit(types.void(*[types.int64] * 4), **OPTIONS, **_NO_WRAPPERS)(
-        start
-    ).overloads.values()
+
+    def start(words: int, turn: int, part: int, parts: int) -> None:
+        body(*unpack(words, turn, part, parts))
+
+    signature = types.void(*[types.int64] * 4)
+    (compiled,) = numba.njit(signature, **OPTIONS, **_NO_WRAPPERS)(start).overloads.values()
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
     module.link_in(_entry_point(compiled))
     for value in (*module.functions, *module.global_variables):

@@ -1,10 +1,17 @@
-"""The compiled functions of this process: from the cache or the compiler, and linked in."""
+"""The compiled functions of this process: from the cache or the compiler, and linked in.
+
+Arguments reach them as 64-bit words, whose meaning they were compiled for. An array is its address and then
+its shape, a float is the bits of a float64, and None takes no room. A named tuple of such values is its
+members in order, and its class lies in the function's own module. Each word is followed by what is added to
+it at every turn of a loop.
+"""
 
 import ctypes
 import functools
 import hashlib
 import importlib.util
 import logging
+import struct
 import threading
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
@@ -13,14 +20,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
 from nnlm.compiler import cache
-from nnlm.compiler.arguments import PART, pack
 from nnlm.compiler.target import host
 from nnlm.machine import usable_cores, usable_memory
 
-log = logging.getLogger(__name__)
-
+NONE, INTEGER = "none", "int64"  # kinds of arguments
+PART = "part"  # a kind that takes no room: (index, count), as given to the entry point
 ENTRY = "entry"  # void entry(words, turn, part, parts)
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # which releases the interpreter's lock
 _MOST_PROCESSES = 8
@@ -43,14 +50,14 @@ HELPERS: list[Callable[..., Any]] = []  # those that the compiler has yet to reg
 
 
 def helper(function: Helper) -> Helper:
-    """Mark a function that compiled ones call, in a module that must not import Numba."""
+    """Mark a function that compiled ones call. It is inlined there, and marking it does not import Numba."""
     HELPERS.append(function)
     return function
 
 
 @functools.cache
 def _source_digest(module: str) -> str:
-    """Of all that a module's code may depend on: its package's files, the constants and the compiler."""
+    """A hash of all that a module's code may depend on: its own files, the constants and the compiler."""
     spec = importlib.util.find_spec(module)
     assert spec and spec.origin
     origin, own = Path(spec.origin), Path(__file__).parent
@@ -79,29 +86,20 @@ def _link(function: Function, code: bytes) -> None:
             linked.detach()  # never unloaded: at exit, a thread may still be running it
 
 
-@functools.cache
-def _announce(processes: int) -> None:
-    log.info(
-        "compiling CPU kernels on %d %s, once for this machine",
-        processes,
-        "core" if processes == 1 else "cores",
-    )
-
-
 def compiler_processes() -> int:
     """A container may have many cores and little memory, half of which is left to the program."""
     return max(1, min(usable_cores(), _MOST_PROCESSES, usable_memory() // 2 // _PROCESS_BYTES))
 
 
 def _is_linked(function: Function) -> bool:
-    """Whether it is, once the cache has been tried."""
+    """Link the function if the cache has it, and say whether it is now linked."""
     if function not in _addresses and (code := cache.read(_file_name(function))):
         _link(function, code)
     return function in _addresses
 
 
 def load(functions: Iterable[Function]) -> None:
-    """Those that the cache lacks are compiled side by side, so ask for many at once."""
+    """Link the functions. Those that the cache lacks are compiled side by side, so ask for many at once."""
     missing = list(filterfalse(_is_linked, dict.fromkeys(functions)))
     if not missing:
         return
@@ -110,7 +108,8 @@ def load(functions: Iterable[Function]) -> None:
             from nnlm.compiler.workers import compile_all
 
             processes = compiler_processes()
-            _announce(processes)
+            cores = "1 core" if processes == 1 else f"{processes} cores"
+            cache.log_once(logging.INFO, f"compiling CPU kernels on {cores}, once for this machine")
             for function, code in zip(missing, compile_all(missing, processes), strict=True):
                 cache.write(_file_name(function), code)
                 _link(function, code)
@@ -120,6 +119,35 @@ def address(function: Function) -> int:
     if function not in _addresses:
         load([function])
     return _addresses[function]
+
+
+@functools.cache
+def _array_kind(dtype: np.dtype[Any], dimensions: int) -> str:
+    return f"{dtype.name}/{dimensions}"
+
+
+def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ...], list[int]]:
+    """Each argument's kind, and the words. Arrays are contiguous, and have an `address` or are NumPy's."""
+    kinds, words = list[str](), list[int]()
+    for argument in arguments:
+        if argument is None:
+            kinds.append(NONE)
+        elif isinstance(argument, float):
+            kinds.append(real)
+            words += struct.unpack("q", struct.pack("d", argument))
+        elif isinstance(argument, int | np.generic):
+            kinds.append(INTEGER)
+            words.append(int(argument))
+        elif isinstance(argument, tuple):
+            members, their_words = pack(argument, real)
+            kinds.append(" ".join([type(argument).__name__, *members]))
+            words += their_words
+        else:
+            on_host = isinstance(argument, np.ndarray)
+            assert not on_host or argument.flags.c_contiguous
+            kinds.append(_array_kind(argument.dtype, len(argument.shape)))
+            words += argument.ctypes.data if on_host else argument.address, *argument.shape
+    return tuple(kinds), words
 
 
 def bind(module: str, name: str, *arguments: Any, parts: int = 0) -> Callable[..., None]:

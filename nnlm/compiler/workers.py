@@ -1,10 +1,13 @@
-"""The processes that compile. Each runs `build.py`, and answers a line of JSON with another."""
+"""The processes that compile. Each runs `_serve`, and answers a `Function` with its object code."""
 
+import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,12 +24,12 @@ class _Worker:
     def __init__(self) -> None:
         settings = {
             "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
-            "NUMBA_OPT": "0",  # `build` optimizes once, after everything is inlined
+            "NUMBA_OPT": "0",  # `codegen` optimizes once, after everything is inlined
             "NUMBA_DISABLE_JIT": "0",
             "OPENBLAS_NUM_THREADS": "1",
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nnlm.compiler.build"],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -86,3 +89,26 @@ def compile_all(jobs: Sequence[object], processes: int) -> Iterator[bytes]:
     """Each job's object code, in order."""
     with ThreadPoolExecutor(processes) as pool:
         yield from pool.map(_compile, jobs)
+
+
+def _serve() -> None:
+    """A worker's own side: questions and answers are lines of JSON."""
+    # A scheduler warns every process of a job. The program saves and stops, and may need a kernel for that.
+    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    gc.set_threshold(200_000)  # Numba makes objects by the million, and collecting them often is slow
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the compiler prints is no answer
+    for line in sys.stdin:
+        try:
+            from nnlm.compiler.codegen import object_code
+
+            answer = {"code": object_code(*json.loads(line)).hex()}
+        except Exception:
+            answer = {"error": traceback.format_exc()}
+        print(json.dumps(answer), file=answers, flush=True)
+    os._exit(0)  # taking LLVM down takes long
+
+
+if __name__ == "__main__":
+    _serve()

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from nnlm.backend.cpu.kernels.products import REGISTERS, tile_function
+from nnlm.backend.cpu.kernels.products import tile_function
+from nnlm.backend.cpu.kernels.vectors import REGISTERS
 
 
 def _write(code, turns, address):

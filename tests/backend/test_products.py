@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.ops import Ops
+from nnlm.compiler.target import enable_bfloat16
 
 SIZES = [1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 47, 48, 49, 64, 97, 130, 257, 513, 600, 1030]
 GUARD = 64  # elements around the result, which must stay as they are
@@ -54,7 +54,7 @@ def test_random_products(real, threads):
 
 @pytest.mark.parametrize("threads", [1, 2, 6])
 def test_bfloat16_rounds_the_operands(threads):
-    if not bfloat16.enable():
+    if not enable_bfloat16():
         pytest.skip("this processor cannot multiply in bfloat16")
     ops, rng = Ops(CpuDevice(threads), precision="bfloat16"), np.random.default_rng(threads)
     for _ in range(60):

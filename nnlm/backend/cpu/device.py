@@ -10,7 +10,6 @@ from typing import final
 
 import numpy as np
 
-from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.tasks import Planner
 from nnlm.backend.cpu.team import Replay, Team
 from nnlm.backend.device import (
@@ -26,6 +25,7 @@ from nnlm.backend.device import (
     unrolled,
 )
 from nnlm.backend.ranks import Ranks
+from nnlm.compiler.target import enable_bfloat16
 from nnlm.machine import usable_cores, usable_memory, visible_cores
 
 _ALIGNMENT = 64
@@ -57,7 +57,7 @@ class CpuDevice(Device):
         self._held, self._limit = 0, self.memory_bytes()
 
     def has(self, precision: Precision) -> bool:
-        return precision == "float32" or (precision == "bfloat16" and bfloat16.enable())
+        return precision == "float32" or (precision == "bfloat16" and enable_bfloat16())
 
     def _count(self, nbytes: int) -> None:
         self._held += nbytes

@@ -8,13 +8,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.cpu import bfloat16
 from nnlm.backend.cpu.team import KERNELS, WORK, KernelTask, TaskLoop
 from nnlm.backend.device import FUSED, Allocation, Array, Call, Loop
 from nnlm.backend.fusion import on_rows, row_bytes
 from nnlm.backend.signature import SIGNATURES
 from nnlm.compiler import library
-from nnlm.compiler.arguments import PART, pack
+from nnlm.compiler.target import enable_bfloat16
 
 _SERIAL = {"claim_rows", "release_rows", "link_nodes", "tally", "plan_update"}
 _ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
@@ -32,8 +31,8 @@ _LEAST_TO_ROUND = 32  # rows, columns and terms; a thinner product would gain no
 def _task(kernel: str, parts: Sequence[Sequence[Any]], real: np.dtype[Any]) -> KernelTask:
     """`parts` holds each part's arguments."""
     name = "float32" if real.itemsize == 4 else "float64"
-    kinds, words = zip(*(pack(arguments, name) for arguments in parts), strict=True)
-    return KernelTask(library.Function(KERNELS, kernel, (PART, *kinds[0])), words)
+    kinds, words = zip(*(library.pack(arguments, name) for arguments in parts), strict=True)
+    return KernelTask(library.Function(KERNELS, kernel, (library.PART, *kinds[0])), words)
 
 
 def _cuts(count: int, parts: int, unit: int = 1) -> list[int]:
@@ -116,9 +115,8 @@ class Planner:
         assert isinstance(out, Array)
         memory = self._memory((parts, out.nbytes, number), (parts - 1) * out.nbytes)
         copies = Array(memory.address, (parts - 1, out.size), out.dtype, memory)
-        fold = _task(
-            "fold", [(copies, out.flat)] * min(parts, 1 + copies.size // _ELEMENTS_A_PART), out.dtype
-        )
+        fold_parts = min(parts, 1 + copies.size // _ELEMENTS_A_PART)
+        fold = _task("fold", [(copies, out.flat)] * fold_parts, out.dtype)
         outputs = [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))]
         return [call._replace(arguments=(*inputs, own)) for own in outputs], [fold]
 
@@ -144,7 +142,7 @@ class Planner:
         (rows, columns), terms = out.shape, b.shape[flip_b]
         parts = min(self._threads, max(1, out.size * terms // _MULTIPLY_ADDS_A_PART))
         down, across = _grid(rows, columns, parts)
-        may_round = product.precision == "bfloat16" and product.real == np.float32 and bfloat16.enable()
+        may_round = product.precision == "bfloat16" and product.real == np.float32 and enable_bfloat16()
         rounds = may_round and min(rows, columns, terms) >= _LEAST_TO_ROUND
         tops = _cuts(rows, down, _LEAST_TO_ROUND if rounds else 8 if rows >= 64 else 1)
         lefts = _cuts(columns, across, _LEAST_TO_ROUND if rounds else 16 if columns >= 64 else 1)

@@ -20,10 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.compiler import library
-from nnlm.compiler.arguments import PART
 
 KERNELS = "nnlm.backend.cpu.kernels"
-WORK = library.Function(KERNELS, "work", (PART, *["int64/2"] * 3, "int64/1", "int64", "int64"))
+WORK = library.Function(KERNELS, "work", (library.PART, *["int64/2"] * 3, "int64/1", "int64", "int64"))
 
 _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 _LINE = 8  # int64s in a cache line

@@ -92,7 +92,6 @@ class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
     streams = STREAMS
-    unfusable = frozenset()
 
     def __init__(self, driver: Driver, graphs: bool = True, tailor_after: int | None = None) -> None:
         """`tailor_after` counts a program's runs before its fused calls get kernels of their own."""

@@ -5,7 +5,7 @@ Arcs are sorted by source, and those of state s are first[s] to first[s + 1].
 
 from typing import Any
 
-from nnlm.backend.cpu.kernels.jit import inline
+from nnlm.compiler.library import helper
 
 Array = Any
 
@@ -102,13 +102,13 @@ def fewest_errors(
         row[i + 1] = min(row[i + 1], row[i] + 1)
 
 
-@inline
+@helper
 def _mixed(digest: int, value: int) -> int:
     digest = (digest + value + 1) * _MIXER
     return digest ^ ((digest >> 32) & 0xFFFFFFFF)
 
 
-@inline
+@helper
 def _number_of(table: Array, key: int, unused: int) -> int:
     """A key's number in a hash table; a new key gets `unused`. A row is a key and a number above 0."""
     slot = _mixed(key, 0) & (len(table) - 1)
@@ -119,7 +119,7 @@ def _number_of(table: Array, key: int, unused: int) -> int:
     return int(table[slot, 1])
 
 
-@inline
+@helper
 def _push(costs: Array, items: Array, size: int, cost: float, state: int, arc: int) -> None:
     place = size
     while place > 0 and costs[(place - 1) // 2] > cost:
@@ -129,7 +129,7 @@ def _push(costs: Array, items: Array, size: int, cost: float, state: int, arc: i
     costs[place], items[place, 0], items[place, 1] = cost, state, arc
 
 
-@inline
+@helper
 def _drop_top(costs: Array, items: Array, last: int) -> None:
     place, child = 0, 1
     while child < last:

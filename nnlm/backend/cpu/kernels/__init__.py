@@ -3,7 +3,7 @@
 from typing import Any
 
 from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares their kernels)
-    bfloat16_products,
+    bfloat16,
     cells,
     dense,
     filters,
@@ -12,7 +12,6 @@ from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares th
     products,
     tables,
     temporal,
-    tree,
     updates,
     utterances,
 )

@@ -8,34 +8,23 @@ in every array, which is what the loops prefetch.
 from collections.abc import Iterator
 from typing import Any
 
-from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
+from nnlm.backend.cpu.kernels.vectors import I64, LINE, REGISTERS, VECTOR_BYTES, VectorCode
 
 KEYS_AT_ONCE = 8  # tables have room for a multiple of this
-_LINE = 64
-
-
-def sum_rows(registers: Registers) -> int:
-    """How many weighted sums are made at once."""
-    return min(registers.in_all, registers.bytes) // 4
-
-
-def _rows(code: VectorCode, x: Any, step: Any, first: Any, count: Any, most: int) -> list[Any]:
-    """The addresses of `most` rows from `first` on. Those from `count` on repeat the last."""
-    last = code.builder.sub(count, I64(1))
-    return [code.at(x, code.smaller(code.at(first, j, 1), last), step) for j in range(most)]
+SUM_ROWS = min(REGISTERS.in_all, VECTOR_BYTES) // 4  # how many weighted sums are made at once
 
 
 def _prefetch_next_head(code: VectorCode, rows: list[Any], depth: Any) -> None:
     head = code.builder.mul(depth, I64(code.itemsize))
-    with code.loop(code.pieces(head, _LINE)) as line:
+    with code.loop(code.pieces(head, LINE)) as line:
         for row in rows:
-            code.prefetch(code.at(code.builder.add(row, head), line, _LINE))
+            code.prefetch(code.at(code.builder.add(row, head), line, LINE))
 
 
 def _each_key(code: VectorCode, keys: Any, table: Any) -> Iterator[tuple[Any, Any]]:
     """Has a loop's body written for each key: its number, and its vector's address."""
     with code.loop(keys) as j:
-        yield j, code.at(table, j, code.registers.bytes)
+        yield j, code.at(table, j, VECTOR_BYTES)
 
 
 def _scale(code: VectorCode, depth: Any) -> Any:
@@ -49,7 +38,7 @@ def block_dots(
     builder = code.builder
     with code.loop(code.pieces(keys, KEYS_AT_ONCE)) as group:
         first = builder.mul(group, I64(KEYS_AT_ONCE))
-        rows = _rows(code, x, x_step, first, keys, KEYS_AT_ONCE)
+        rows = code.rows(x, x_step, first, keys, KEYS_AT_ONCE)
         totals = [code.variable(code.zero) for _ in rows]
         _prefetch_next_head(code, rows, depth)
 
@@ -65,22 +54,21 @@ def block_dots(
         with code.loop(builder.and_(depth, I64(3))) as k:
             add_term(builder.add(builder.and_(depth, I64(-4)), k))
         for j, total in enumerate(totals):
-            code.store(builder.load(total), code.at(table, code.at(first, j, 1), code.registers.bytes))
+            code.store(builder.load(total), code.at(table, code.at(first, j, 1), VECTOR_BYTES))
 
 
 def single_dots(code: VectorCode, keys: Any, depth: Any, x: Any, x_step: Any, query: Any, out: Any) -> None:
     """out = x query, for one query. It is written in whole vectors."""
     builder = code.builder
     with code.loop(code.pieces(keys, code.lanes)) as group:
-        rows = _rows(code, x, x_step, builder.mul(group, I64(code.lanes)), keys, code.lanes)
+        rows = code.rows(x, x_step, builder.mul(group, I64(code.lanes)), keys, code.lanes)
         totals = [code.variable(code.zero) for _ in rows]
-        with code.loop(code.pieces(depth, code.lanes)) as v:
-            for mask in code.whole_or_masked(code.at(depth, v, -code.lanes)):
-                right = code.load(code.at(query, v, code.registers.bytes), mask)
-                for row, total in zip(rows, totals, strict=True):
-                    code.multiply_add(total, code.load(code.at(row, v, code.registers.bytes), mask), right)
+        for offset, mask in code.each_vector(depth):
+            right = code.load(builder.add(query, offset), mask)
+            for row, total in zip(rows, totals, strict=True):
+                code.multiply_add(total, code.load(builder.add(row, offset), mask), right)
         sums = code.sums([builder.load(total) for total in totals])
-        code.store(sums, code.at(out, group, code.registers.bytes))
+        code.store(sums, code.at(out, group, VECTOR_BYTES))
 
 
 def block_softmax(code: VectorCode, keys: Any, depth: Any, table: Any, bias: Any) -> None:
@@ -109,12 +97,12 @@ def block_softmax_backward(
     builder, scale, real = code.builder, _scale(code, depth), code.first_lanes(queries)
     mean = code.variable(code.zero)
     for j, place in _each_key(code, keys, errors):
-        code.multiply_add(mean, code.load(place), code.load(code.at(weights, j, code.registers.bytes)))
+        code.multiply_add(mean, code.load(place), code.load(code.at(weights, j, VECTOR_BYTES)))
 
     # A distance moves up a lane from key to key, and so does its sum, until it leaves the vector complete.
     sums, last = code.variable(code.zero), code.lanes - 1
     for j, place in _each_key(code, keys, errors):
-        weight = code.load(code.at(weights, j, code.registers.bytes))
+        weight = code.load(code.at(weights, j, VECTOR_BYTES))
         error = builder.fmul(weight, builder.fsub(code.load(place), builder.load(mean)))
         code.store(builder.fmul(error, scale), place)
         total = builder.fadd(builder.load(sums), builder.select(real, error, code.zero))
@@ -130,7 +118,7 @@ def _weighted_sums(
     x: Any, x_step: Any, out: Any, out_step: Any, add: Any,
 ) -> None:  # fmt: skip
     """out[i] = the sum of weights[i, k] x[k]. `steps` are the weights'. Of `height` sums, `rows` are kept."""
-    builder, size, most = code.builder, code.registers.bytes, code.registers.tile_vectors
+    builder, size, most = code.builder, VECTOR_BYTES, REGISTERS.tile_vectors
     head = builder.mul(depth, I64(code.itemsize))
 
     def write_tile(offset: Any, masks: list[Any]) -> None:
@@ -138,7 +126,7 @@ def _weighted_sums(
         with code.loop(terms) as k:
             start = code.at(builder.add(x, offset), k, x_step)
             right = [code.load(code.at(start, v, size), mask) for v, mask in enumerate(masks)]
-            for line in range(0, len(masks) * size, _LINE):
+            for line in range(0, len(masks) * size, LINE):
                 code.prefetch(code.at(builder.add(start, head), 1, line))
             for i, row in enumerate(totals):
                 left = code.spread(code.load_one(code.at(code.at(weights, i, steps[0]), k, steps[1])))
@@ -163,12 +151,12 @@ def _weighted_sums(
 
 def sums_over_keys(code: VectorCode, *arguments: Any) -> None:
     """`_weighted_sums` for some queries of a table."""
-    _weighted_sums(code, sum_rows(code.registers), (code.itemsize, code.registers.bytes), *arguments)
+    _weighted_sums(code, SUM_ROWS, (code.itemsize, VECTOR_BYTES), *arguments)
 
 
 def sums_over_queries(code: VectorCode, *arguments: Any) -> None:
     """The same for some of its keys."""
-    _weighted_sums(code, sum_rows(code.registers), (code.registers.bytes, code.itemsize), *arguments)
+    _weighted_sums(code, SUM_ROWS, (VECTOR_BYTES, code.itemsize), *arguments)
 
 
 def single_sum(code: VectorCode, *arguments: Any) -> None:

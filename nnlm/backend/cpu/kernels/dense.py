@@ -10,7 +10,6 @@ from nnlm.backend.cpu.kernels.jit import (
     Real,
     add_scaled,
     dot,
-    inline,
     kernel,
     share,
     sink,
@@ -18,6 +17,7 @@ from nnlm.backend.cpu.kernels.jit import (
     zero,
 )
 from nnlm.backend.cpu.kernels.scalar import like, mix32, random_bits, sigmoid, tanh
+from nnlm.compiler.library import helper
 
 _LINE = 16  # threads do not write to the same cache line
 _GELU_LINEAR, _GELU_CUBIC = 1.5957691216057308, 0.07135481627260025  # gelu(x) = x sigmoid(a x + b x^3)
@@ -85,7 +85,7 @@ def fold(part: Part, copies: Floats, out: Floats) -> None:
             copy[j] = 0
 
 
-@inline
+@helper
 def _gelu_gate(x: Real) -> Real:
     return sigmoid(x * (like(x, _GELU_LINEAR) + like(x, _GELU_CUBIC) * x * x))
 
@@ -158,7 +158,7 @@ def dropout(
             row[j] = row[j] + value if add else value
 
 
-@inline
+@helper
 def _mean(row: Floats) -> Real:
     result = row.dtype.type(0)
     for j in range(len(row)):

@@ -7,22 +7,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnlm.backend.cpu.kernels.jit import (
-    Floats,
-    Ints,
-    Part,
-    add_scaled,
-    dot,
-    inline,
-    kernel,
-    share,
-    zero,
-)
-from nnlm.backend.cpu.kernels.vectors import Registers
-from nnlm.compiler.target import host
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, add_scaled, dot, kernel, share, zero
+from nnlm.backend.cpu.kernels.vectors import VECTOR_BYTES
+from nnlm.compiler.library import helper
 
 _BLOCK = 64  # columns whose sums fit the vector registers
-_GROUP, _GROUP_BLOCK = 4, Registers.of(host()).bytes // 2  # the same for rows that share what they load
+_GROUP, _GROUP_BLOCK = 4, VECTOR_BYTES // 2  # the same for rows that share what they load
 _ROWS_AT_ONCE = 32  # stay in cache while every tap's gradient reads them
 
 
@@ -61,7 +51,7 @@ def _block_sum(rows: int, columns: int) -> Any:
 _add_block, _add_blocks = _block_sum(1, _BLOCK), _block_sum(_GROUP, _GROUP_BLOCK)
 
 
-@inline
+@helper
 def _add_products(out: Floats, a: Floats, b: Floats, first_row: int, step: int) -> None:
     """out += the sum of a[k] * b[first_row + k * step]. A vector `a` has one number for each row."""
     if a.ndim == 1:
@@ -78,7 +68,7 @@ def _add_products(out: Floats, a: Floats, b: Floats, first_row: int, step: int) 
                 rest[j] += left[j] * right[j]
 
 
-@inline
+@helper
 def _add_to_group(
     out: Floats, row: int, a: Floats, b: Floats, first_row: int, step: int, apart: tuple[int, int]
 ) -> int:
@@ -94,19 +84,19 @@ def _add_to_group(
     return len(a)
 
 
-@inline
+@helper
 def _group(row: int, first: int, last: int, step: int) -> range:
     """Cuts first..last into groups of one lane's frames. Gives the one that starts at this row, if any."""
     return range(row, row if (row - first) // step % _GROUP else min(row + _GROUP * step, last), step)
 
 
-@inline
+@helper
 def _behind(position: int, stride: int, most: int) -> int:
     """How many strides back a frame can reach; -1 for a hole. Division is slow, so it is avoided."""
     return most if position >= most * stride else position // stride
 
 
-@inline
+@helper
 def _reach(position: Ints, row: int, step: int, stride: int, first: int, last: int) -> int:
     """One more than the last k in first..last for which row + k * step is in row's sequence."""
     k = first

@@ -11,17 +11,19 @@ from typing import TypeAlias
 
 import numpy as np
 
-from nnlm.backend.cpu.kernels import attention_tiles, tiles
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, inline, kernel, share, zero
+from nnlm.backend.cpu.kernels import attention_tiles
+from nnlm.backend.cpu.kernels.attention_tiles import KEYS_AT_ONCE, SUM_ROWS
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, kernel, share, zero
 from nnlm.backend.cpu.kernels.native import larger, stack_array
-from nnlm.backend.cpu.kernels.products import PANEL_STEP, REGISTERS, tile_function
+from nnlm.backend.cpu.kernels.products import tile_function
 from nnlm.backend.cpu.kernels.scalar import exp
+from nnlm.backend.cpu.kernels.tiles import PANEL_STEP, transpose_panel
+from nnlm.backend.cpu.kernels.vectors import VECTOR_BYTES
+from nnlm.compiler.library import helper
 
-_VECTOR = REGISTERS.bytes
-_SUM_ROWS, _SPARE_KEYS = attention_tiles.sum_rows(REGISTERS), attention_tiles.KEYS_AT_ONCE
 _FEWEST_IN_A_BLOCK = 3  # fewer queries are faster one by one
 
-_transpose = tile_function(tiles.transpose_panel)
+_transpose = tile_function(transpose_panel)
 _block_dots = tile_function(attention_tiles.block_dots)
 _block_softmax = tile_function(attention_tiles.block_softmax)
 _block_softmax_backward = tile_function(attention_tiles.block_softmax_backward)
@@ -35,12 +37,12 @@ Head: TypeAlias = tuple[int, int, int, int, int]  # lane, first column, columns;
 Window: TypeAlias = tuple[int, int]  # order and lookahead
 
 
-@inline
+@helper
 def _address(x: Floats) -> int:
     return int(np.int64(x.ctypes.data))
 
 
-@inline
+@helper
 def _rows(x: Floats, head: Head, frame: int) -> tuple[int, int]:
     """Where a head's columns of a frame are, and the step to the next. All arrays end at the same frame."""
     lane, column, _, lanes, frames = head
@@ -48,7 +50,7 @@ def _rows(x: Floats, head: Head, frame: int) -> tuple[int, int]:
     return _address(x) + row * x.strides[0] + column * x.itemsize, lanes * x.strides[0]
 
 
-@inline
+@helper
 def _next_block(position: Ints, head: Head, start: int, most: int, window: Window) -> tuple[Frames, Frames]:
     """The queries from `start` on, and their keys. It is not for a hole."""
     lane, _, _, lanes, frames = head
@@ -58,7 +60,7 @@ def _next_block(position: Ints, head: Head, start: int, most: int, window: Windo
     return (start, min(end, start + most)), (start - min(window[0], position[start * lanes + lane]), end)
 
 
-@inline
+@helper
 def _pad_bias(bias: Floats, block: int, padded: Floats) -> None:
     for k in range(block):
         padded[k] = padded[block + len(bias) + k] = -np.inf
@@ -66,13 +68,13 @@ def _pad_bias(bias: Floats, block: int, padded: Floats) -> None:
         padded[block + k] = bias[k]
 
 
-@inline
+@helper
 def _first_distance(padded: Floats, queries: Frames, keys: Frames, window: Window) -> int:
     """Where the first query's entry for the first key is, in an array laid out like a padded bias."""
-    return _address(padded) + _VECTOR + (window[1] + queries[0] - keys[0]) * padded.itemsize
+    return _address(padded) + VECTOR_BYTES + (window[1] + queries[0] - keys[0]) * padded.itemsize
 
 
-@inline
+@helper
 def _dots(
     a: Floats, b: Floats, head: Head, queries: Frames, keys: Frames, panel: Floats, table: Floats
 ) -> None:
@@ -83,34 +85,34 @@ def _dots(
     _block_dots(a, (keys[1] - keys[0], depth) + operands + (_address(table),))
 
 
-@inline
+@helper
 def _sum_keys(
     table: Floats, x: Floats, head: Head, queries: Frames, keys: Frames, window: Window, out: Floats, add: int
 ) -> None:
     """out[query] = the sum of table[key, query] x[key]."""
-    for start in range(queries[0], queries[1], _SUM_ROWS):
-        rows = min(_SUM_ROWS, queries[1] - start)
+    for start in range(queries[0], queries[1], SUM_ROWS):
+        rows = min(SUM_ROWS, queries[1] - start)
         first, stop = max(keys[0], start - window[0]), min(keys[1], start + rows + window[1])
-        weights = _address(table) + (first - keys[0]) * _VECTOR + (start - queries[0]) * x.itemsize
+        weights = _address(table) + (first - keys[0]) * VECTOR_BYTES + (start - queries[0]) * x.itemsize
         operands = _rows(x, head, first) + _rows(out, head, start)
         _sums_over_keys(x, (rows, stop - first, head[2], weights) + operands + (add,))
 
 
-@inline
+@helper
 def _sum_queries(
     table: Floats, x: Floats, head: Head, queries: Frames, keys: Frames, window: Window, out: Floats
 ) -> None:
     """out[key] += the sum of table[key, query] x[query], for the keys that out has."""
     _, _, depth, lanes, frames = head
-    for start in range(max(keys[0], frames - len(out) // lanes), keys[1], _SUM_ROWS):
-        rows = min(_SUM_ROWS, keys[1] - start)
+    for start in range(max(keys[0], frames - len(out) // lanes), keys[1], SUM_ROWS):
+        rows = min(SUM_ROWS, keys[1] - start)
         first, stop = max(queries[0], start - window[1]), min(queries[1], start + rows + window[0])
-        weights = _address(table) + (start - keys[0]) * _VECTOR + (first - queries[0]) * x.itemsize
+        weights = _address(table) + (start - keys[0]) * VECTOR_BYTES + (first - queries[0]) * x.itemsize
         operands = _rows(x, head, first) + _rows(out, head, start)
         _sums_over_queries(x, (rows, stop - first, depth, weights) + operands + (1,))
 
 
-@inline
+@helper
 def _single_softmax(scores: Floats, bias: Floats, depth: int) -> None:
     real = scores.dtype.type
     scale, top, total = real(1 / math.sqrt(depth)), real(-np.inf), real(0)
@@ -130,11 +132,11 @@ def attention(
     part: Part, query: Floats, key: Floats, value: Floats, bias: Floats, position: Ints, lanes: int,
     order: int, out: Floats,
 ) -> None:  # fmt: skip
-    (heads, span), frames, block = bias.shape, len(query) // lanes, _VECTOR // out.itemsize
+    (heads, span), frames, block = bias.shape, len(query) // lanes, VECTOR_BYTES // out.itemsize
     depth, window = out.shape[1] // heads, (order, span - 1 - order)
     padded = stack_array(out, span + 2 * block)
     panel = stack_array(out, (depth + block) * PANEL_STEP // out.itemsize)
-    weights = stack_array(out, (span + block + _SPARE_KEYS) * block)
+    weights = stack_array(out, (span + block + KEYS_AT_ONCE) * block)
     for item in range(*share(lanes * heads, part)):
         lane, number = divmod(item, heads)
         head, start = (lane, number * depth, depth, lanes, frames), 0
@@ -169,11 +171,11 @@ def attention_backward(
     lanes: int, order: int, query_error: Floats, add: int, key_error: Floats, value_error: Floats,
     gradient: Floats,
 ) -> None:  # fmt: skip
-    (heads, span), frames, block = bias.shape, len(query) // lanes, _VECTOR // error.itemsize
+    (heads, span), frames, block = bias.shape, len(query) // lanes, VECTOR_BYTES // error.itemsize
     depth, window = error.shape[1] // heads, (order, span - 1 - order)
     padded, padded_gradient = stack_array(error, span + 2 * block), stack_array(error, span + 2 * block)
     panel = stack_array(error, (depth + block) * PANEL_STEP // error.itemsize)
-    weights = stack_array(error, (span + block + _SPARE_KEYS) * block)
+    weights = stack_array(error, (span + block + KEYS_AT_ONCE) * block)
     errors = stack_array(error, len(weights))
     for item in range(*share(lanes * heads, part)):
         lane, number = divmod(item, heads)
@@ -196,11 +198,8 @@ def attention_backward(
             _dots(error, value, head, queries, keys, panel, errors)
 
             # 2. Back through the softmax, to the bias and the dot products.
-            tables = (
-                _address(weights),
-                _address(errors),
-                _first_distance(padded_gradient, queries, keys, window),
-            )
+            bias_errors = _first_distance(padded_gradient, queries, keys, window)
+            tables = _address(weights), _address(errors), bias_errors
             _block_softmax_backward(error, (count, queries[1] - start, depth) + tables)
 
             # 3. On to the inputs.

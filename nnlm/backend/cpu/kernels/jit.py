@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from nnlm.compiler.codegen import OPTIONS
+from nnlm.compiler.library import helper
 
 F = TypeVar("F", bound=Callable[..., Any])
 Floats: TypeAlias = NDArray[Any]
@@ -18,34 +17,34 @@ Part: TypeAlias = tuple[int, int]  # which share of a kernel's work to do, and h
 KERNELS: dict[str, Callable[..., None]] = {}
 
 
-def inline(function: F) -> F:
-    """A helper of kernels."""
-    register_jitable(forceinline=True, **OPTIONS)(function)
-    return function
-
-
 def view(function: F) -> F:
-    """A helper that returns part of an array. Numba allows that only if it inlines the helper itself."""
+    """Mark a helper that returns part of an array. Numba allows that only if it inlines it itself."""
     return cast(F, numba.njit(inline="always")(function))
 
 
 def kernel(function: F) -> F:
-    """An operation, whose first argument is its Part. Parts run at once and write disjoint memory."""
+    """Mark an operation, whose first argument is its Part. Parts run at once and write disjoint memory."""
     KERNELS[function.__name__] = function
     return function
 
 
-@inline
+@helper
 def share(count: int, part: Part, unit: int = 1) -> tuple[int, int]:
     """This part's start and stop in range(count), cut at multiples of `unit`."""
     units = (count + unit - 1) // unit
     return units * part[0] // part[1] * unit, min(count, units * (part[0] + 1) // part[1] * unit)
 
 
-@inline
+@helper
 def zero(row: Floats) -> None:
     for j in range(len(row)):
         row[j] = 0
+
+
+@helper
+def copy(out: Floats, x: Floats) -> None:
+    for j in range(len(out)):
+        out[j] = x[j]
 
 
 @view
@@ -57,13 +56,13 @@ def sink(out: Floats, i: int, add: int) -> Floats:
     return row
 
 
-@inline
+@helper
 def add_scaled(out: Floats, scale: Real, x: Floats) -> None:
     for j in range(len(out)):
         out[j] += scale * x[j]
 
 
-@inline
+@helper
 def dot(a: Floats, b: Floats) -> Real:
     total = a.dtype.type(0)
     for j in range(len(a)):

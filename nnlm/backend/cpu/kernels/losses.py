@@ -5,26 +5,15 @@ import math
 import numpy as np
 
 from nnlm.backend.codes import Status, Summary
-from nnlm.backend.cpu.kernels.jit import (
-    Floats,
-    Ints,
-    Part,
-    Real,
-    add_scaled,
-    dot,
-    inline,
-    kernel,
-    share,
-    sink,
-    zero,
-)
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, dot, kernel, share, sink, zero
 from nnlm.backend.cpu.kernels.native import larger
 from nnlm.backend.cpu.kernels.scalar import exp, like, log1p_unit, mix64, random_bits
+from nnlm.compiler.library import helper
 
 
-@inline
+@helper
 def _add_bias(row: Floats, bias: Floats) -> Real:
-    """Returns the row's maximum."""
+    """Add the bias to the row, and return the row's maximum."""
     maximum = row[0] + bias[0]
     for j in range(len(row)):
         row[j] += bias[j]
@@ -32,9 +21,9 @@ def _add_bias(row: Floats, bias: Floats) -> Real:
     return maximum
 
 
-@inline
+@helper
 def _exponentiate(row: Floats, shift: Real) -> Real:
-    """Returns the row's sum."""
+    """Replace the row by exp(row - shift), and return its sum."""
     total = like(shift, 0)
     for j in range(len(row)):
         row[j] = exp(row[j] - shift)
@@ -136,7 +125,7 @@ def noise_offsets(part: Part, noise: Ints, bias: Floats, baseline: Floats, out: 
         out[k] = bias[noise[k]] - baseline[noise[k]]
 
 
-@inline
+@helper
 def _softplus(x: Real) -> tuple[Real, Real]:
     """softplus(x) and its slope, from one exponential."""
     small = exp(-abs(x))

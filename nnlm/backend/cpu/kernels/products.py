@@ -12,20 +12,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nnlm.backend.cpu.kernels import tiles
-from nnlm.backend.cpu.kernels.jit import Floats, Part, inline, kernel
-from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
-from nnlm.compiler.target import host
+from nnlm.backend.cpu.kernels.jit import Floats, Part, kernel
+from nnlm.backend.cpu.kernels.tiles import DOT_COLUMNS, DOT_ROWS, PANEL_STEP, TILE_ROWS, TILE_VECTORS
+from nnlm.backend.cpu.kernels.vectors import I64, LINE, VECTOR_BYTES, VectorCode
+from nnlm.compiler.library import helper
 
-REGISTERS = Registers.of(host())
-_VECTOR, _TILE_ROWS, _TILE_VECTORS = REGISTERS.bytes, REGISTERS.tile_rows, REGISTERS.tile_vectors
-PANEL_STEP = _TILE_VECTORS * _VECTOR
-_DOT_ROWS, _DOT_COLUMNS = tiles.DOT_ROWS, tiles.dot_columns(REGISTERS)
-_STRAIGHT, _FLIPPED, _FLIPPED_AND_COPIED = tiles.STRAIGHT, tiles.FLIPPED, tiles.FLIPPED_AND_COPIED
-_LINE = 64
 _DEPTH = 512  # the most terms of the sum in a panel
-_BLOCK_BYTES = (
-    8192 * _VECTOR
-)  # of a, which must fit the second cache. Processors with wider vectors have more
+_BLOCK_BYTES = 8192 * VECTOR_BYTES  # of a. It must fit the second cache, which is larger with wider vectors
 _THIN = 24  # for so few rows, copying b would cost more than it saves
 _PANEL_BYTES = (_DEPTH + 16) * PANEL_STEP
 
@@ -42,7 +35,7 @@ def tile_function(write: Callable[..., None]) -> Any:
             function.linkage = "internal"
             function.attributes.add("noinline")  # it needs all the registers
             own = ir.IRBuilder(function.append_basic_block())
-            write(VectorCode(own, REGISTERS, context.get_value_type(signature.args[0].dtype)), *function.args)
+            write(VectorCode(own, context.get_value_type(signature.args[0].dtype)), *function.args)
             own.ret_void()
         builder.call(function, arguments)
 
@@ -56,31 +49,31 @@ _copy_panel, _transpose_panel = tile_function(tiles.copy_panel), tile_function(t
 finish_tile = tile_function(tiles.finish_tile)
 
 
-@inline
+@helper
 def address_of(x: Floats, row: int, column: int) -> int:
     return int(np.int64(x.ctypes.data) + row * x.strides[0] + column * x.itemsize)
 
 
-@inline
+@helper
 def even_share(left: int, most: int) -> int:
     """The size of the next piece, if what is left is cut evenly into as few as possible."""
     return -(-left // -(-left // most))
 
 
-@inline
-def _wish_for_a(a: Floats, flip_a: int, at: int, tile: int, terms: int) -> tuple[int, int]:
+@helper
+def _prefetch_of_a(a: Floats, flip_a: int, at: int, tile: int, terms: int) -> tuple[int, int]:
     """What to prefetch for the tiles that follow. The processor finds long rows by itself."""
     if flip_a:  # two tiles share each line
-        return at + _LINE + tile % 2 * (terms // 2) * a.strides[0], a.strides[0]
-    return at + _TILE_ROWS * a.strides[0], 2 * _TILE_ROWS * a.itemsize if terms == a.shape[1] else 0
+        return at + LINE + tile % 2 * (terms // 2) * a.strides[0], a.strides[0]
+    return at + TILE_ROWS * a.strides[0], 2 * TILE_ROWS * a.itemsize if terms == a.shape[1] else 0
 
 
-@inline
-def _wish_for_b(b: Floats, flip_b: int, at: int, tile: int, terms: int) -> tuple[int, int]:
+@helper
+def _prefetch_of_b(b: Floats, flip_b: int, at: int, tile: int, terms: int) -> tuple[int, int]:
     """This tile's share of the next panel, which starts `at` there."""
-    lines = -(-PANEL_STEP // _LINE)
+    lines = -(-PANEL_STEP // LINE)
     if not flip_b and tile < 2 * lines:
-        return at + tile // lines * (terms // 2) * b.strides[0] + tile % lines * _LINE, b.strides[0]
+        return at + tile // lines * (terms // 2) * b.strides[0] + tile % lines * LINE, b.strides[0]
     rows = 2 if terms == b.shape[1] else 1  # whole ones follow each other
     if flip_b and tile * rows * b.itemsize < PANEL_STEP:
         return at + tile * rows * b.strides[0], 2 * rows * b.itemsize
@@ -94,32 +87,15 @@ def thin_gemm(
 ) -> None:  # fmt: skip
     """`gemm` for a b' with few rows, where transposing b would take longer than the product."""
     size, scratch = out.itemsize, scratch + part[0] * scratch_step
-    for j in range(left, right, _VECTOR // size):
-        width = min(_VECTOR // size, right - j)
-        for i in range(top, bottom, _DOT_ROWS):
-            rows = min(_DOT_ROWS, bottom - i)
-            for c in range(0, width, _DOT_COLUMNS):
-                operands = (
-                    address_of(a, i, 0),
-                    a.strides[0],
-                    address_of(b, j + c, 0),
-                    b.strides[0],
-                    a.shape[1],
-                )
-                _dot_tile(out, (rows, width - c) + operands + (scratch + c * size,))
-            finish_tile(
-                out,
-                (
-                    rows,
-                    width,
-                    scratch,
-                    address_of(out, i, j),
-                    out.strides[0],
-                    add,
-                    bias and bias + j * size,
-                    relu,
-                ),
-            )
+    for j in range(left, right, VECTOR_BYTES // size):
+        width = min(VECTOR_BYTES // size, right - j)
+        for i in range(top, bottom, DOT_ROWS):
+            rows = min(DOT_ROWS, bottom - i)
+            for c in range(0, width, DOT_COLUMNS):
+                from_a, from_b = (address_of(a, i, 0), a.strides[0]), (address_of(b, j + c, 0), b.strides[0])
+                _dot_tile(out, (rows, width - c) + from_a + from_b + (a.shape[1], scratch + c * size))
+            ending = address_of(out, i, j), out.strides[0], add, bias and bias + j * size, relu
+            finish_tile(out, (rows, width, scratch) + ending)
 
 
 @kernel
@@ -128,17 +104,17 @@ def gemm(
     top: int, bottom: int, left: int, right: int, scratch: int, scratch_step: int,
 ) -> None:  # fmt: skip
     """out[top:bottom, left:right]. `bias` is an address or 0, and `scratch` that of the first thread's."""
-    inner, size, lanes = b.shape[flip_b], out.itemsize, _VECTOR // out.itemsize
+    inner, size, lanes = b.shape[flip_b], out.itemsize, VECTOR_BYTES // out.itemsize
     sums = scratch + part[0] * scratch_step
-    panel = sums + _TILE_ROWS * PANEL_STEP
+    panel = sums + TILE_ROWS * PANEL_STEP
     crowded = not flip_b and b.strides[0] % 2048 == 0  # a panel's rows then share few places in the cache
     depth = even_share(max(inner, 1), _DEPTH // 2 if crowded else _DEPTH)
-    block = _TILE_ROWS * even_share(
-        max(1, -(-(bottom - top) // _TILE_ROWS)), _BLOCK_BYTES // (depth * size * _TILE_ROWS)
+    block = TILE_ROWS * even_share(
+        max(1, -(-(bottom - top) // TILE_ROWS)), _BLOCK_BYTES // (depth * size * TILE_ROWS)
     )
     # Rows that are far apart, or not aligned, crowd the cache.
     b_is_handy = bottom - top <= _THIN or (
-        b.strides[0] < 2048 and (b.strides[0] | address_of(b, 0, left)) % _VECTOR == 0
+        b.strides[0] < 2048 and (b.strides[0] | address_of(b, 0, left)) % VECTOR_BYTES == 0
     )
 
     for first in range(top, bottom, block):
@@ -147,7 +123,7 @@ def gemm(
             j = left
             while j < right:
                 # 1. The panel: b[k : k + terms, j : j + width].
-                vectors = even_share(-(-(right - j) // lanes), _TILE_VECTORS)
+                vectors = even_share(-(-(right - j) // lanes), TILE_VECTORS)
                 width = min(vectors * lanes, right - j)
                 at_b, b_step = panel, PANEL_STEP
                 if flip_b:
@@ -161,34 +137,24 @@ def gemm(
                 shift = bias + j * size if last and bias else 0
 
                 # 2. The block's tiles. The first panel brings a into the cache.
-                for i in range(first, min(bottom, first + block), _TILE_ROWS):
-                    rows, tile = min(_TILE_ROWS, bottom - i), (i - first) // _TILE_ROWS
-                    form, at_a = (
-                        (_FLIPPED, address_of(a, k, i)) if flip_a else (_STRAIGHT, address_of(a, i, k))
-                    )
+                for i in range(first, min(bottom, first + block), TILE_ROWS):
+                    rows, tile = min(TILE_ROWS, bottom - i), (i - first) // TILE_ROWS
+                    if flip_a:
+                        form, at_a = tiles.FLIPPED, address_of(a, k, i)
+                    else:
+                        form, at_a = tiles.STRAIGHT, address_of(a, i, k)
                     a_step = a.strides[0]
-                    wish_a = _wish_for_a(a, flip_a, at_a, tile, terms) if j == left else (sums, 0)
-                    wish_b = _wish_for_b(b, flip_b, next_b, tile, terms)
+                    ahead_a = _prefetch_of_a(a, flip_a, at_a, tile, terms) if j == left else (sums, 0)
+                    ahead_b = _prefetch_of_b(b, flip_b, next_b, tile, terms)
                     copy = panel + _PANEL_BYTES + (i - first) * terms * size
-                    if flip_a and rows == _TILE_ROWS and j > left:
-                        at_a, a_step = copy, _TILE_ROWS * size
-                    elif flip_a and rows == _TILE_ROWS and j + width < right:
-                        form = _FLIPPED_AND_COPIED
+                    if flip_a and rows == TILE_ROWS and j > left:
+                        at_a, a_step = copy, TILE_ROWS * size
+                    elif flip_a and rows == TILE_ROWS and j + width < right:
+                        form = tiles.FLIPPED_AND_COPIED
                     ending = address_of(out, i, j), out.strides[0], add | k, shift, relu if last else 0
-                    whole = rows == _TILE_ROWS and width == _TILE_VECTORS * lanes
-                    operands = (
-                        rows,
-                        vectors,
-                        form,
-                        at_a,
-                        a_step,
-                        at_b,
-                        b_step,
-                        terms,
-                        0 if whole else sums,
-                        copy,
-                    )
-                    _multiply_tile(out, operands + wish_a + wish_b + ending)
+                    whole = rows == TILE_ROWS and width == TILE_VECTORS * lanes
+                    operands = at_a, a_step, at_b, b_step, terms, 0 if whole else sums, copy
+                    _multiply_tile(out, (rows, vectors, form) + operands + ahead_a + ahead_b + ending)
                     if not whole:
                         finish_tile(out, (rows, width, sums) + ending)
                 j += width

@@ -7,9 +7,10 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from nnlm.backend.cpu.kernels.jit import Ints, Real, inline
+from nnlm.backend.cpu.kernels.jit import Ints, Real
 from nnlm.backend.cpu.kernels.native import float_from_bits
 from nnlm.compiler.codegen import OPTIONS
+from nnlm.compiler.library import helper
 
 f32, u32, u64 = np.float32, np.uint32, np.uint64
 
@@ -55,12 +56,12 @@ overload(exp, _EXACT, strict=False)(lambda x: _exp32 if x == types.float32 else 
 overload(log1p_unit, _EXACT, strict=False)(lambda x: _log1p_unit32 if x == types.float32 else log1p_unit)
 
 
-@inline
+@helper
 def sigmoid(x: Real) -> Real:
     return like(x, 1) / (like(x, 1) + exp(-x))
 
 
-@inline
+@helper
 def tanh(x: Real) -> Real:
     if abs(x) < like(x, 1e-2):  # the formula below cancels near zero
         s = x * x
@@ -68,7 +69,7 @@ def tanh(x: Real) -> Real:
     return like(x, 1) - like(x, 2) / (like(x, 1) + exp(x + x))
 
 
-@inline
+@helper
 def mix64(x: Any) -> Any:
     """SplitMix64's output function."""
     x = u64(x) + u64(0x9E3779B97F4A7C15)
@@ -77,14 +78,14 @@ def mix64(x: Any) -> Any:
     return x ^ (x >> u64(31))
 
 
-@inline
+@helper
 def mix32(x: Any) -> Any:
     """MurmurHash3's finalizer, less its last shift, which changes only the low bits."""
     x = u32(u32(x ^ (x >> u32(16))) * u32(0x85EBCA6B))
     return u32(u32(x ^ (x >> u32(13))) * u32(0xC2B2AE35))
 
 
-@inline
+@helper
 def random_bits(random: Ints, salt: int, index: int) -> Any:
     """64 bits that depend only on random = [seed, step], salt and index."""
     return mix64(mix64(mix64(mix64(random[0]) + u64(random[1])) + u64(salt)) + u64(index))

@@ -1,6 +1,6 @@
-"""Kernels that read and write rows of a table by id. `Ops` says what each computes."""
+"""Kernels that read and write rows by id, in a table or in a prefix tree. `Ops` says what each computes."""
 
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, kernel, share, sink
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, copy, kernel, share, sink
 
 
 @kernel
@@ -36,3 +36,32 @@ def scatter_rows(part: Part, x: Floats, ids: Ints, slot_of: Ints | None, scale: 
             slot = ids[i] if slot_of is None else slot_of[ids[i]]
             if slot // 16 % part[1] == part[0]:  # one part owns a row, so its sum has a fixed order
                 add_scaled(out[slot], scale, x[i])
+
+
+@kernel
+def link_nodes(part: Part, nodes: Ints, parents: Ints, parent_of: Ints, ancestors: Ints) -> None:
+    lanes = len(parents)
+    for depth in range(len(ancestors)):
+        for lane in range(lanes):  # innermost, so that the lanes' loads overlap
+            node = ancestors[depth - 1, lane] if depth else parents[lane]
+            ancestors[depth, lane] = parent_of[node] if depth and node >= 0 else node
+    for i in range(len(nodes)):
+        if nodes[i] >= 0:
+            parent_of[nodes[i]] = parents[i] if i < lanes else nodes[i - lanes]
+
+
+@kernel
+def recall_frames(part: Part, store: Floats, ancestors: Ints, lags: Ints, history: Floats) -> None:
+    lanes = ancestors.shape[1]
+    for k in range(len(lags)):
+        for lane in range(*share(lanes, part)):
+            node = ancestors[lags[k] - 1, lane]
+            if node >= 0:
+                copy(history[len(history) - lags[k] * lanes + lane], store[node])
+
+
+@kernel
+def store_frames(part: Part, x: Floats, nodes: Ints, store: Floats) -> None:
+    for i in range(*share(len(x), part)):
+        if nodes[i] >= 0:
+            copy(store[nodes[i]], x[i])

@@ -2,18 +2,8 @@
 
 import math
 
-from nnlm.backend.cpu.kernels.jit import (
-    Floats,
-    Ints,
-    Part,
-    Real,
-    add_scaled,
-    inline,
-    kernel,
-    share,
-    sink,
-    zero,
-)
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, copy, kernel, share, sink, zero
+from nnlm.compiler.library import helper
 
 
 @kernel
@@ -46,7 +36,7 @@ def tap_initial(
                 out[i, column + j] = initial[i % len(initial), first + j]
 
 
-@inline
+@helper
 def _taught(truth: Real, position: int, frames: int) -> bool:
     return 0 <= position < frames and not math.isnan(truth)
 
@@ -74,9 +64,7 @@ def carry(part: Part, x: Floats, history: int, advance: Ints) -> None:
     lanes = len(advance)
     for lane in range(*share(lanes, part)):
         for frame in range(history):
-            row, source = x[frame * lanes + lane], x[(frame + advance[lane]) * lanes + lane]
-            for j in range(len(row)):
-                row[j] = source[j]
+            copy(x[frame * lanes + lane], x[(frame + advance[lane]) * lanes + lane])
 
 
 @kernel

@@ -1,25 +1,19 @@
 """The innermost parts of a matrix product, written for a processor's vectors. `products` puts them together.
 
 Each function writes the code of one part. Its arguments are 64-bit integers: addresses, counts, and steps in
-bytes. `sums` is a tile on its way out: `tile_rows` rows, each with room for `tile_vectors` vectors.
+bytes. `sums` is a tile on its way out: TILE_ROWS rows, each with room for TILE_VECTORS vectors.
 """
 
 from itertools import product
 from typing import Any
 
-from nnlm.backend.cpu.kernels.vectors import I64, Registers, VectorCode
+from nnlm.backend.cpu.kernels.vectors import I64, LINE, REGISTERS, VECTOR_BYTES, VectorCode
 
-DOT_ROWS = 4
+TILE_ROWS, TILE_VECTORS = REGISTERS.tile_rows, REGISTERS.tile_vectors
+PANEL_STEP = TILE_VECTORS * VECTOR_BYTES  # from row to row, in a panel and in `sums`
+DOT_ROWS, DOT_COLUMNS = 4, REGISTERS.in_all // 8
 # How a tile finds `a`. A whole tile may copy a flipped one meanwhile, to read it faster next time.
 STRAIGHT, FLIPPED, FLIPPED_AND_COPIED = range(3)
-
-
-def dot_columns(registers: Registers) -> int:
-    return registers.in_all // 8
-
-
-def _sums_step(code: VectorCode) -> int:
-    return code.registers.tile_vectors * code.registers.bytes
 
 
 def _finished(code: VectorCode, value: Any, before: Any, shift: Any, floor: Any) -> Any:
@@ -45,15 +39,13 @@ def _finish_from_registers(
     """`finish_tile` for a whole tile."""
     builder, floor = code.builder, _floor(code, relu)
     for v, column in enumerate(zip(*totals, strict=True)):
-        offset = v * code.registers.bytes
+        offset = v * VECTOR_BYTES
         shift = _shift(code, bias, offset)
-        with builder.if_else(code.is_set(add)) as branches:
-            for adds, branch in zip((True, False), branches, strict=True):
-                with branch:
-                    for i, total in enumerate(column):
-                        target = code.at(code.at(out, 1, offset), i, out_step)
-                        before = code.load(target) if adds else None
-                        code.store(_finished(code, builder.load(total), before, shift, floor), target)
+        for adds in code.both_ways(code.is_set(add)):
+            for i, total in enumerate(column):
+                target = code.at(code.at(out, 1, offset), i, out_step)
+                before = code.load(target) if adds else None
+                code.store(_finished(code, builder.load(total), before, shift, floor), target)
 
 
 def multiply_tile(
@@ -66,15 +58,15 @@ def multiply_tile(
     Meanwhile it prefetches inner / 2 lines from next_a on, and as many from next_b on. With `sums` of 0, a
     whole tile goes straight out; `ending` is then the last five arguments of `finish_tile`.
     """
-    builder, registers = code.builder, code.registers
+    builder = code.builder
 
     def write_tile(height: int, width: int, layout: int) -> None:
-        whole = (height, width) == (registers.tile_rows, registers.tile_vectors)
+        whole = (height, width) == (TILE_ROWS, TILE_VECTORS)
         totals = [[code.variable(code.zero) for _ in range(width)] for _ in range(height)]
         row_step, inner_step = (a_step, code.itemsize) if layout == STRAIGHT else (code.itemsize, a_step)
 
         def add_term(k: Any) -> None:
-            right = [code.load(code.at(code.at(b, k, b_step), v, registers.bytes)) for v in range(width)]
+            right = [code.load(code.at(code.at(b, k, b_step), v, VECTOR_BYTES)) for v in range(width)]
             for i, row in enumerate(totals):
                 left = code.spread(code.load_one(code.at(code.at(a, i, row_step), k, inner_step)))
                 for total, vector in zip(row, right, strict=True):
@@ -82,14 +74,14 @@ def multiply_tile(
             if layout == FLIPPED_AND_COPIED:  # last, or LLVM would spread a's numbers from this load, slowly
                 code.copy(code.at(a, k, a_step), code.at(copy, k, height * code.itemsize), height)
 
-        for i, offset in product(range(height), range(0, width * registers.bytes, 64)):
+        for i, offset in product(range(height), range(0, width * VECTOR_BYTES, LINE)):
             code.prefetch(code.at(code.at(ending[0], i, ending[1]), 1, offset), level=1)
 
         # 1. Terms by fours if there is nothing to prefetch, then by pairs, then the last.
         fours = I64(0)
         if whole and layout != FLIPPED_AND_COPIED:
-            wishes = code.is_set(builder.or_(next_a_step, next_b_step))
-            fours = builder.select(wishes, fours, builder.ashr(inner, I64(2)))
+            prefetches = code.is_set(builder.or_(next_a_step, next_b_step))
+            fours = builder.select(prefetches, fours, builder.ashr(inner, I64(2)))
             with code.loop(fours) as four:
                 for k in range(4):
                     add_term(code.at(I64(k), four, 4))
@@ -102,19 +94,18 @@ def multiply_tile(
             add_term(builder.sub(inner, I64(1)))
 
         # 2. The sums leave the registers.
-        with builder.if_else(code.is_set(sums)) as (by_way_of_sums, straight_out):
-            with by_way_of_sums:
+        for by_way_of_sums in code.both_ways(code.is_set(sums)):
+            if by_way_of_sums:
                 for i, v in product(range(height), range(width)):
-                    place = code.at(sums, 1, i * _sums_step(code) + v * registers.bytes)
+                    place = code.at(sums, 1, i * PANEL_STEP + v * VECTOR_BYTES)
                     code.store(builder.load(totals[i][v]), place)
-            with straight_out:
-                if whole:
-                    _finish_from_registers(code, totals, *ending)
+            elif whole:
+                _finish_from_registers(code, totals, *ending)
 
     done = builder.append_basic_block()
     choice = builder.switch(code.at(code.at(form, rows, 3), vectors, 32), done)
-    for height, width in product(range(1, registers.tile_rows + 1), range(1, registers.tile_vectors + 1)):
-        for layout in range(3 if height == registers.tile_rows else 2):
+    for height, width in product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
+        for layout in range(3 if height == TILE_ROWS else 2):
             builder.position_at_end(builder.append_basic_block())
             choice.add_case(I64(layout + 3 * height + 32 * width), builder.block)
             write_tile(height, width, layout)
@@ -125,19 +116,15 @@ def multiply_tile(
 def dot_tile(
     code: VectorCode, rows: Any, columns: Any, a: Any, a_step: Any, b: Any, b_step: Any, inner: Any, sums: Any
 ) -> None:
-    """sums = a b', as dot products of DOT_ROWS by `dot_columns` rows. Missing rows repeat the last."""
-    builder, width = code.builder, dot_columns(code.registers)
-
-    def starts(address: Any, step: Any, count: Any, most: int) -> list[Any]:
-        return [code.at(address, code.smaller(I64(i), builder.sub(count, I64(1))), step) for i in range(most)]
-
-    lefts, rights = starts(a, a_step, rows, DOT_ROWS), starts(b, b_step, columns, width)
+    """sums = a b', as dot products of DOT_ROWS by DOT_COLUMNS rows. Missing rows repeat the last."""
+    builder, width = code.builder, DOT_COLUMNS
+    lefts, rights = code.rows(a, a_step, I64(0), rows, DOT_ROWS), code.rows(b, b_step, I64(0), columns, width)
     totals = [code.variable(code.zero) for _ in range(DOT_ROWS * width)]
 
     def add_terms(block: Any, mask: Any) -> None:
-        right = [code.load(code.at(start, block, code.registers.bytes), mask) for start in rights]
+        right = [code.load(code.at(start, block, VECTOR_BYTES), mask) for start in rights]
         for i, start in enumerate(lefts):
-            left = code.load(code.at(start, block, code.registers.bytes), mask)
+            left = code.load(code.at(start, block, VECTOR_BYTES), mask)
             for j in range(width):
                 code.multiply_add(totals[i * width + j], left, right[j])
 
@@ -150,16 +137,8 @@ def dot_tile(
         vector = code.sums([builder.load(total) for total in totals[first : first + code.lanes]])
         for lane in range(code.lanes):
             i, j = divmod(first + lane, width)
-            target = code.at(sums, 1, i * _sums_step(code) + j * code.itemsize)
+            target = code.at(sums, 1, i * PANEL_STEP + j * code.itemsize)
             code.store_one(builder.extract_element(vector, I64(lane)), target)
-
-
-def _each_vector(code: VectorCode, columns: Any) -> Any:
-    """Has a loop's body written for each vector of a row: its offset in bytes, and its mask or None."""
-    builder = code.builder
-    with code.loop(code.pieces(columns, code.lanes)) as v:
-        for mask in code.whole_or_masked(code.at(columns, v, -code.lanes)):
-            yield builder.mul(v, I64(code.registers.bytes)), mask
 
 
 def finish_tile(
@@ -175,24 +154,23 @@ def finish_tile(
 ) -> None:
     """out = sums, plus out with `add`, plus the bias unless its address is 0; and then a ReLU if asked."""
     builder, floor = code.builder, _floor(code, relu)
-    for offset, mask in _each_vector(code, columns):
+    for offset, mask in code.each_vector(columns):
         shift = _shift(code, bias, offset, mask)
-        with builder.if_else(code.is_set(add)) as branches:
-            for adds, branch in zip((True, False), branches, strict=True):
-                with branch, code.loop(rows) as i:
-                    target = code.at(builder.add(out, offset), i, out_step)
-                    value = code.load(code.at(builder.add(sums, offset), i, _sums_step(code)))
-                    before = code.load(target, mask) if adds else None
-                    code.store(_finished(code, value, before, shift, floor), target, mask)
+        for adds in code.both_ways(code.is_set(add)):
+            with code.loop(rows) as i:
+                target = code.at(builder.add(out, offset), i, out_step)
+                value = code.load(code.at(builder.add(sums, offset), i, PANEL_STEP))
+                before = code.load(target, mask) if adds else None
+                code.store(_finished(code, value, before, shift, floor), target, mask)
 
 
 def copy_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
     """panel = b, with rows as far apart as those of `sums`, and zeros up to a whole vector."""
     builder = code.builder
     with code.loop(inner) as k:
-        for offset, mask in _each_vector(code, columns):
+        for offset, mask in code.each_vector(columns):
             value = code.load(code.at(builder.add(b, offset), k, b_step), mask)
-            code.store(value, code.at(builder.add(panel, offset), k, _sums_step(code)))
+            code.store(value, code.at(builder.add(panel, offset), k, PANEL_STEP))
 
 
 def transpose_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
@@ -201,10 +179,8 @@ def transpose_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: 
     last = builder.sub(columns, I64(1))
     with code.loop(builder.add(builder.udiv(last, I64(lanes)), I64(1))) as v:
         starts = [code.at(b, code.smaller(code.at(I64(j), v, lanes), last), b_step) for j in range(lanes)]
-        for offset, mask in _each_vector(code, inner):
+        for offset, mask in code.each_vector(inner):
             square = code.transposed([code.load(builder.add(start, offset), mask) for start in starts])
-            corner = code.at(
-                code.at(panel, v, code.registers.bytes), offset, _sums_step(code) // code.itemsize
-            )
+            corner = code.at(code.at(panel, v, VECTOR_BYTES), offset, PANEL_STEP // code.itemsize)
             for k, vector in enumerate(square):
-                code.store(vector, code.at(corner, k, _sums_step(code)))
+                code.store(vector, code.at(corner, k, PANEL_STEP))

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from nnlm.backend.codes import Method, Piece, Rule, Status
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, dot, inline, kernel, share, zero
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, dot, kernel, share, zero
+from nnlm.compiler.library import helper
 
 _START, _STOP, _PARAMETER = (code.value for code in Piece)
 _RATE_SCALE, _MOMENTUM, _DECAY, _MAX_VALUE, _MAX_NORM, _GROUP, _SQUARES, _SCALE = (
@@ -42,7 +43,7 @@ def plan_update(part: Part, sums: Floats, pieces: Ints, rules: Floats, random: I
         rule[_SCALE] = scale * rule[_MAX_NORM] / norm if 0 < rule[_MAX_NORM] < norm else scale
 
 
-@inline
+@helper
 def _coefficients(real: Real, method: int, rule: Floats, control: Floats, status: Floats) -> tuple[Real, ...]:
     rate, momentum, decay = control[0] * rule[_RATE_SCALE], rule[_MOMENTUM], rule[_DECAY]
     beta, epsilon = control[1], control[2]
@@ -56,7 +57,7 @@ def _coefficients(real: Real, method: int, rule: Floats, control: Floats, status
     return (*clipping, real(rate), real(decay), real(epsilon), *moments)
 
 
-@inline
+@helper
 def _rprop(
     values: Floats, gradient: Floats, last: Floats, steps: Floats, rate: Real, control: Floats
 ) -> None:
@@ -69,7 +70,7 @@ def _rprop(
         values[j] -= rate * steps[j] * last[j]
 
 
-@inline
+@helper
 def _step(
     method: int,
     values: Floats,

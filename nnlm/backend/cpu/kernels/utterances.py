@@ -4,19 +4,9 @@ import math
 
 import numpy as np
 
-from nnlm.backend.cpu.kernels.jit import (
-    Floats,
-    Ints,
-    Part,
-    Real,
-    add_scaled,
-    inline,
-    kernel,
-    share,
-    sink,
-    zero,
-)
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, kernel, share, sink, zero
 from nnlm.backend.cpu.kernels.scalar import exp, random_bits
+from nnlm.compiler.library import helper
 
 
 @kernel
@@ -28,7 +18,7 @@ def reverse(part: Part, x: Floats, lengths: Ints, out: Floats, add: int) -> None
             add_scaled(row, x.dtype.type(1), x[mirror * lanes + i % lanes])
 
 
-@inline
+@helper
 def _band(random: Ints, salt: int, index: int, widest: int, extent: int) -> tuple[int, int]:
     bits = random_bits(random, salt, index)
     width = np.int64(bits >> np.uint64(32)) % (min(widest, extent) + 1)
@@ -64,26 +54,26 @@ def mask_bands(
                 zero(x[i, column + start : column + stop])
 
 
-@inline
+@helper
 def _log_add(a: float, b: float) -> float:
     high, low = max(a, b), min(a, b)
     return high if low == -np.inf else high + math.log1p(math.exp(low - high))
 
 
-@inline
+@helper
 def _label(targets: Ints, lanes: int, state: int) -> int:
     """Even states are blanks, and odd ones the labels."""
     return targets[state // 2 * lanes] if state % 2 else 0
 
 
-@inline
+@helper
 def _may_skip_to(targets: Ints, lanes: int, state: int) -> bool:
     return state % 2 == 1 and state > 1 and _label(targets, lanes, state) != _label(targets, lanes, state - 2)
 
 
-@inline
+@helper
 def _states(targets: Ints, lanes: int, frames: int) -> int:
-    """0 if the utterance does not count."""
+    """The number of CTC states, or 0 if the utterance does not count."""
     labels = 0
     for t in range(frames):
         if targets[t * lanes] < 0:
@@ -161,7 +151,7 @@ def ctc_backward(
                 row[_label(own, lanes, s)] -= weight * alpha[s]
 
 
-@inline
+@helper
 def _rival(log_probs: Floats, label: int, none: int) -> float:
     """The highest log-probability of a keyword other than the label."""
     highest = -3e38

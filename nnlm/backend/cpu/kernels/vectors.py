@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 from llvmlite import ir
 from numba.core import cgutils
 
-from nnlm.compiler.target import Target
+from nnlm.compiler.target import Target, host
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -30,14 +30,19 @@ class Registers(NamedTuple):
         return Registers(32, 16, 6, 2) if target.has("fma") else Registers(16, 16, 4, 2)
 
 
+REGISTERS = Registers.of(host())
+VECTOR_BYTES = REGISTERS.bytes
+LINE = 64  # bytes in a cache line
+
+
 @final
 class VectorCode:
     """Writes instructions on vectors of `real`. Addresses are integers, and numbers may be Python's."""
 
-    def __init__(self, builder: Any, registers: Registers, real: Any) -> None:
-        self.builder, self.registers, self.real = builder, registers, real
+    def __init__(self, builder: Any, real: Any) -> None:
+        self.builder, self.real = builder, real
         self.itemsize = 4 if real == ir.FloatType() else 8
-        self.lanes = registers.bytes // self.itemsize
+        self.lanes = VECTOR_BYTES // self.itemsize
         self.vector = ir.VectorType(real, self.lanes)
         self.zero = self.vector([0.0] * self.lanes)
 
@@ -74,9 +79,8 @@ class VectorCode:
 
     def intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [each.type for each in arguments])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
-        )
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
 
     def spread(self, value: Any) -> Any:
         kind = ir.VectorType(value.type, self.lanes)
@@ -87,7 +91,7 @@ class VectorCode:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(list(picks)))
 
     def first_lanes(self, count: Any) -> Any:
-        """A mask."""
+        """A mask that is set in so many lanes."""
         numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
         return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, I32)))
 
@@ -118,15 +122,28 @@ class VectorCode:
         value = self.builder.load(self.pointer(source, kind), align=self.itemsize)
         self.builder.store(value, self.pointer(target, kind), align=self.itemsize)
 
+    def both_ways(self, condition: Any, likely: bool | None = None) -> Iterator[bool]:
+        """Has a `for` loop's body written twice: for when the condition holds, and for when it does not."""
+        with self.builder.if_else(condition, likely=likely) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
     def whole_or_masked(self, count: Any) -> Iterator[Any]:
-        """Has a loop's body written twice: for a whole vector, and with a mask, which can be slow."""
-        with self.builder.if_else(
-            self.builder.icmp_signed(">=", count, I64(self.lanes)), likely=True
-        ) as branches:
-            with branches[0]:
-                yield None
-            with branches[1]:
-                yield self.first_lanes(count)
+        """The same for a whole vector, and for a mask of `count` lanes, which can be slow."""
+        for whole in self.both_ways(self.builder.icmp_signed(">=", count, I64(self.lanes)), likely=True):
+            yield None if whole else self.first_lanes(count)
+
+    def each_vector(self, columns: Any) -> Iterator[tuple[Any, Any]]:
+        """The same in a loop over the vectors of a row. Gives each one's offset in bytes, and its mask."""
+        with self.loop(self.pieces(columns, self.lanes)) as v:
+            for mask in self.whole_or_masked(self.at(columns, v, -self.lanes)):
+                yield self.builder.mul(v, I64(VECTOR_BYTES)), mask
+
+    def rows(self, x: Any, step: Any, first: Any, count: Any, most: int) -> list[Any]:
+        """The addresses of `most` rows from `first` on. Those from `count` on repeat the last."""
+        last = self.builder.sub(count, I64(1))
+        return [self.at(x, self.smaller(self.at(first, j, 1), last), step) for j in range(most)]
 
     def constant(self, value: float) -> Any:
         return self.vector([float(value)] * self.lanes)
