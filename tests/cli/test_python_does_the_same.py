@@ -13,6 +13,7 @@ import pytest
 from click.core import ParameterSource
 from click.testing import CliRunner
 from every_command import COMMANDS, PARAMETERS, arguments, write_inputs
+from manual import REFERENCE
 from runs import bits
 
 import nnlm
@@ -55,6 +56,13 @@ def test_each_option_is_a_typed_keyword(command):
     for name in {parameter.name for parameter in COMMANDS[command].params} - {"as_json"}:
         assert keywords[name].annotation is not inspect.Parameter.empty
     assert inspect.Parameter.VAR_KEYWORD not in {each.kind for each in keywords.values()}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_manual_gives_its_call(command):
+    call, is_method = python_call(command)
+    row = f"| `{command}` | `{'model' if is_method else 'nnlm'}.{call.__name__}("
+    assert row in (REFERENCE / "python.md").read_text("utf-8")
 
 
 def variants():

@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 from manual import GUIDES, REFERENCE, ROOT, blocks, example, run_script
 from recorded import RATE, record, sweep
 from runs import ONE_CORE, metrics, nnlm, report, train
@@ -19,12 +21,12 @@ pip() {{ :; }}
 """
 
 
-def follow(name, without=None):
+def follow(name, without=None, before=""):
     """Save a guide's configs under the names in their first lines, and run its commands."""
     for config in blocks(GUIDES / name, "yaml"):
         Path(config.splitlines()[0].removeprefix("# ")).write_text(config)
     commands = [block for block in blocks(GUIDES / name, "sh") if not (without and without in block)]
-    return run_script(STAND_INS + "".join(commands))
+    return run_script(STAND_INS + before + "".join(commands))
 
 
 def write(path, *lines):
@@ -74,13 +76,18 @@ def test_training_a_language_model():
     assert printed[-1].startswith(f"valid.txt: perplexity {metrics('exp/lm')[-1]['valid_perplexity']:.2f}")
 
 
-def test_rescoring(demo):
-    train("data.reverse=true", "output=exp/backward", config="demo/config.yaml", max_steps=3)
-    write("words.txt", "<eps> 0", "the 1", "value 2", "of 3")
+def write_lists():
     for split in "dev", "test":
         write(f"nbest/{split}/text", "a-1-1 value the", "a-1-2 the value", "a-2-1 the of", "a-2-2 the value")
         write(f"nbest/{split}/ac_cost", "a-1-1 10", "a-1-2 10.1", "a-2-1 10", "a-2-2 10.1")
         write(f"nbest/{split}/ref", "a-1 the value", "a-2 the value")
+
+
+def test_rescoring(demo):
+    train("data.reverse=true", "output=exp/backward", config="demo/config.yaml", max_steps=3)
+    write("words.txt", "<eps> 0", "the 1", "value 2", "of 3")
+    write_lists()
+    for split in "dev", "test":
         write(f"{split}.ref", "utt the value")
         write(f"decode_{split}/lat.1", "utt", "0 1 1 0,20,1", "1 2 3 0,30,1", "1 2 2 0,30.2,1", "2", "")
         run_script(f"gzip decode_{split}/lat.1")
@@ -169,12 +176,25 @@ def test_modelling_a_time_series():
 
 
 def test_using_python(demo):
+    write_lists()
     exec("".join(blocks(GUIDES / "python.md", "python")), names := {})
     assert names["scores"][0] > names["scores"][1]
     assert names["perplexity"] == pytest.approx(
         json.loads(Path("demo/run/test.json").read_text())["perplexity"]
     )
     assert names["text"] == "value is returned"
+    assert names["again"].best == names["report"].best == {"a-1": "the value", "a-2": "the value"}
+    assert set(names["small"].vocabulary) >= {"name", "bound"}
+
+
+def test_writing_a_layer(demo):
+    page, package = GUIDES / "own-layer.md", ROOT / "examples/gate"
+    assert blocks(page, "python") == [(package / "nnlm_gate.py").read_text()]
+    assert blocks(page, "toml") == [(package / "pyproject.toml").read_text()]
+    (wheel,) = WheelBuilder(str(package)).build(directory="dist", versions=["standard"])
+    shutil.unpack_archive(wheel, "site", "zip")  # in place of pip
+    follow("own-layer.md", before='export PYTHONPATH="$PWD/site${PYTHONPATH:+:$PYTHONPATH}"\n')
+    assert "Sigmoid" in {node.op_type for node in onnx.load("gated.onnx").graph.node}
 
 
 def test_exporting(demo):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import click
@@ -126,6 +127,39 @@ def test_links_lead_somewhere(page):
         text = re.sub(r"```.*?```", "", text, flags=re.DOTALL)  # a comment in an example is no heading
         headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (target, anchor)
+
+
+def test_the_paths_in_the_manual_exist():
+    text = "".join(page.read_text("utf-8") for page in [*PAGES, ROOT / "CHANGELOG.md"])
+    paths = re.findall(r"(?<![\w/-])(?:nnlm|tests|scripts|examples|configs|recipes)/[\w./*-]*", text)
+    assert len(paths) > 50
+    assert not [path for path in paths if not any(ROOT.glob(path.rstrip("./")))]
+
+
+def names_in(text):
+    """The words of each Python name in backticks."""
+    quoted = re.findall(r"`@?([A-Za-z_][\w.]*)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL))
+    return {word for name in quoted for word in name.split(".")}
+
+
+def words_of(*files):
+    return {word for file in files for word in re.findall(r"\w+", file.read_text("utf-8"))}
+
+
+def test_the_architecture_names_what_is_in_the_source():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert not names_in(page) - words_of(*ROOT.glob("nnlm/**/*.py"))
+    rows = re.findall(r"^\|.*\| `(nnlm/\S+)` \|(.*)", page, re.MULTILINE)
+    assert rows
+    for file, change in rows:
+        assert not names_in(change) - words_of(ROOT / file), file
+
+
+def test_the_architecture_lists_the_packages_in_their_order():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    cells = re.findall(r"^\| (`.*?) \|", page.split("\n## ")[1], re.MULTILINE)
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    assert list(map(names_in, cells)) == [set(layer.split(" | ")) for layer in contract["layers"]]
 
 
 @pytest.fixture(scope="module")
