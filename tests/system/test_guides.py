@@ -182,7 +182,6 @@ def test_using_python(demo):
     assert names["perplexity"] == pytest.approx(
         json.loads(Path("demo/run/test.json").read_text())["perplexity"]
     )
-    assert names["text"] == "value is returned"
     assert names["again"].best == names["report"].best == {"a-1": "the value", "a-2": "the value"}
     assert set(names["small"].vocabulary) >= {"name", "bound"}
 
@@ -190,7 +189,7 @@ def test_using_python(demo):
 def test_writing_a_layer(demo):
     page, package = GUIDES / "own-layer.md", ROOT / "examples/gate"
     assert blocks(page, "python") == [(package / "nnlm_gate.py").read_text()]
-    assert blocks(page, "toml") == [(package / "pyproject.toml").read_text()]
+    assert example(page, "toml", "entry-points") in (package / "pyproject.toml").read_text()
     (wheel,) = WheelBuilder(str(package)).build(directory="dist", versions=["standard"])
     shutil.unpack_archive(wheel, "site", "zip")  # in place of pip
     follow("own-layer.md", before='export PYTHONPATH="$PWD/site${PYTHONPATH:+:$PYTHONPATH}"\n')

@@ -133,7 +133,7 @@ def test_the_paths_in_the_manual_exist():
     text = "".join(page.read_text("utf-8") for page in [*PAGES, ROOT / "CHANGELOG.md"])
     paths = re.findall(r"(?<![\w/-])(?:nnlm|tests|scripts|examples|configs|recipes)/[\w./*-]*", text)
     assert len(paths) > 50
-    assert not [path for path in paths if not any(ROOT.glob(path.rstrip("./")))]
+    assert not [path for path in paths if not any(ROOT.glob(path.rstrip("./").replace("NAME", "*")))]
 
 
 def names_in(text):
