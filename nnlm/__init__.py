@@ -1,8 +1,6 @@
 """A trainer of FSMN, recurrent and NCE language and speech models."""
 
 import importlib
-import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnlm.errors import InputError as InputError
@@ -34,16 +32,37 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.lm.ngram import Ngram as Ngram
     from nnlm.metrics.reports import EvaluationReport as EvaluationReport
     from nnlm.runtime.stepping import State as State
+    from nnlm.search.tally import SearchReport as SearchReport
+
+_MODULES = {
+    "api.decoder": ["Decoder", "decode"],
+    "api.detector": ["Detector"],
+    "api.model": ["Model", "load"],
+    "api.training": ["build", "info", "plot", "run_training", "schema", "train"],
+    "data.speech.audio": ["prepare_audio"],
+    "data.speech.kaldi": ["prepare_kaldi"],
+    "data.tables": ["prepare_table"],
+    "data.text.prepare": ["prepare_text"],
+    "data.text.starter": ["init"],
+    "detection.events": ["Event"],
+    "detection.report": ["DetectionInterrupted", "DetectionReport"],
+    "export.job": ["ExportReport"],
+    "lm.cache": ["Cache"],
+    "lm.dynamic": ["Dynamic"],
+    "lm.ngram": ["Ngram"],
+    "metrics.reports": ["EvaluationReport"],
+    "runtime.stepping": ["State"],
+    "search.tally": ["SearchReport"],
+}
 
 if not TYPE_CHECKING:  # or a misspelled name would pass as Any
-    _imports = re.findall(r"from (nnlm\S+) import (\w+) as", Path(__file__).read_text("utf-8"))  # those above
-    _modules = {name: module for module, name in _imports}
-    __all__ = list(_modules)
+    __all__ = ["InputError", "RunError", *(name for names in _MODULES.values() for name in names)]
 
     def __getattr__(name: str) -> Any:
-        if name not in _modules:
-            raise AttributeError(f"module 'nnlm' has no attribute '{name}'")
-        return getattr(importlib.import_module(_modules[name]), name)
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"nnlm.{module}"), name)
+        raise AttributeError(f"module 'nnlm' has no attribute '{name}'")
 
     def __dir__() -> list[str]:
         return __all__

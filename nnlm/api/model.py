@@ -17,7 +17,7 @@ from nnlm.backend.select import open_device
 from nnlm.errors import InputError, suggest
 from nnlm.export.job import ExportReport, export_model
 from nnlm.lm.base import LanguageModel
-from nnlm.lm.sampling import Sampling, generate
+from nnlm.lm.sampling import generate
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_model, save_model
 from nnlm.outputs import note_input
 from nnlm.requests.base import Name, method_takes
@@ -170,11 +170,7 @@ class Model:
     @method_takes(GenerateRequest)
     def generate(self, request: GenerateRequest) -> Iterator[str]:
         """Sample sentences, as `nnlm generate` prints them."""
-        sampling = Sampling(request.temperature, request.top_k, request.top_p)
-        streamed = self.config.training.mode == "streamed"
-        sentences = generate(
-            self.runtime, streamed, request.prompt, sampling, request.seed, request.max_tokens
-        )
+        sentences = generate(self.runtime, self.config.training.mode == "streamed", request)
         return predicting.each_in_turn(islice(sentences, request.count), self.runtime.ops.lock)
 
     @method_takes(DetectRequest)

@@ -168,6 +168,8 @@ class Request:
         for each in changed:
             if getattr(value := getattr(self, each.name), "shape", None) == ():  # one of NumPy's scalars
                 object.__setattr__(self, each.name, value.item())
+            if value is None and each.default == ():
+                object.__setattr__(self, each.name, ())
             if each.rules.get("checked", True):
                 each.check(getattr(self, each.name))
         for name, rules in [(each.name, each.rules) for each in changed if self.is_given(each.name)]:

@@ -1,9 +1,11 @@
 """What a field's declaration gives a Python call: its checks and its signature."""
 
+import importlib
 import inspect
 import pydoc
 import re
 from dataclasses import FrozenInstanceError
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,3 +76,14 @@ def test_a_call_shows_its_keywords():
     assert [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY] == ["inputs"]
     assert "mel_bins: int = 40" in pydoc.plain(pydoc.render_doc(nnlm.prepare_audio))
     assert "max_histories: int = 30" in pydoc.plain(pydoc.render_doc(nnlm.Model.rescore))
+
+
+def test_none_stands_for_an_empty_list():
+    assert RescoreRequest("lists", also=None, ignore=None) == RescoreRequest("lists")
+
+
+def test_a_program_finds_the_names_that_an_editor_does():
+    imported = re.findall(r"from (nnlm\S+) import (\w+) as", Path(nnlm.__file__).read_text("utf-8"))
+    assert sorted(name for _, name in imported) == sorted(nnlm.__all__)
+    for module, name in imported:
+        assert getattr(nnlm, name) is getattr(importlib.import_module(module), name)

@@ -116,7 +116,8 @@ def settings():
     handlers = list(map(signal.getsignal, signal.valid_signals()))
     denormal = float(numpy.float32(1e-38) / numpy.float32(8))
     start = multiprocessing.get_start_method(allow_none=True)
-    threads = [thread for thread in threading.enumerate() if thread.name != "nnlm"]  # a model's end with it
+    # A model's threads end with it, and a timer once the compiler's process has been idle for a while.
+    threads = [t for t in threading.enumerate() if t.name != "nnlm" and not isinstance(t, threading.Timer)]
     return blas, loggers, handlers, denormal, start, threads, numpy.geterr()
 
 logging.basicConfig(level=logging.WARNING)
