@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -121,7 +120,7 @@ def open_ngram(model: Model, request: NgramOptions, mode: Mode | None) -> Ngram 
     if given is None:
         return None
     model.runtime.language_output()  # refuse any other model before a long load
-    ngram = copy(Ngram.of(given, request.ngram_weight, request.ngram_unk))  # fitting changes its weight
+    ngram = Ngram.of(given, request.ngram_weight, request.ngram_unk)
     if not isinstance(given, Ngram):
         JointVocabulary(model.graph.schema[TOKENS], ngram).warn_of_mismatch()
     if request.ngram_fit is not None:

@@ -50,7 +50,7 @@ class Model:
         self._parameters = checkpoint.place(ops)
         self.runtime = Runtime(self._parameters)
         self.training_report: TrainingReport | None = None  # of the run, if `nnlm.train` returned this
-        self._last_language_model: tuple[object, LanguageModel | None] = None, None
+        self._language_models: dict[object, LanguageModel] = {}
 
     # These methods are written in their jobs' modules.
     score = scoring.score

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WORDS_AT_ONCE = 50_000
+_KEPT_MODELS = 3
 
 
 class Scored(NamedTuple):
@@ -50,15 +51,17 @@ class ScoredLine(NamedTuple):
 def language_model(
     model: Model, normalized: bool = True, ngram: Ngram | None = None, lanes: int | None = None
 ) -> LanguageModel:
-    """Return the model as the searches use it, alone or mixed with an n-gram."""
-    key = normalized, lanes, ngram and (ngram, ngram.weight, ngram.unknown)
-    last_key, found = model._last_language_model
-    if key != last_key or found is None:  # making one takes time in proportion to the vocabulary
+    """Return the model as the searches use it, alone or mixed with an n-gram.
+
+    Making one takes time in proportion to the vocabulary, so the model keeps its last few.
+    """
+    kept, key = model._language_models, (normalized, lanes, ngram and ngram.identity)
+    if (found := kept.get(key)) is None:
         streamed = model.config.training.mode == "streamed"
         found = NetworkModel(model.runtime, str(model.path), normalized, streamed, lanes)
         if ngram:
             found = JointVocabulary(model.graph.schema[TOKENS], ngram).mixture(found)
-        model._last_language_model = key, found
+        model._language_models = dict([*kept.items(), (key, found)][-_KEPT_MODELS:])
     return found
 
 

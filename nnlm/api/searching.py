@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -60,9 +60,13 @@ def as_keywords(weights: Weights) -> dict[str, Any]:
 
 
 def run_search(
-    search: Search, tuning: Search | None, options: TermOptions, ngram_weight: float | None
+    search: Search,
+    tuning: Search | None,
+    options: TermOptions,
+    ngram_weight: float | None,
+    note: Callable[[str], None] | None = None,
 ) -> SearchReport:
-    """Tune on one set if there is one, and search the other."""
+    """Tune on one set if there is one, and search the other. `note` gets each of the recognizer's choices."""
     weights, tuning_report = search.untuned(given_weights(options)), None
     if tuning:
         from nnlm.search.tuning import tune  # SciPy is slow to import
@@ -71,6 +75,8 @@ def run_search(
     tally = Tally(search)
     for found in search.outcomes(weights, tuning=False):
         tally.add(found)
+        if note:
+            note(found.before)
     figures, keywords = tally.report(), as_keywords(weights)
     tally.warn_of_unused_references()
     if figures.acoustic_scale is not None:
@@ -110,12 +116,8 @@ def refuse_shared_places(*outputs: Path | None) -> None:
 def rescore(model: Model, request: RescoreRequest) -> SearchReport:
     path, tuning_path, output = Path(request.lists), as_path(request.tune), hypotheses_path(request.output)
     are_lattices = _holds_lattices(path, request)
-    if (
-        tuning_path
-        and tuning_path.exists()
-        and path.exists()
-        and _holds_lattices(tuning_path, request) != are_lattices
-    ):
+    both_exist = path.exists() and tuning_path and tuning_path.exists()
+    if tuning_path and both_exist and _holds_lattices(tuning_path, request) != are_lattices:
         one, other = (path, tuning_path) if are_lattices else (tuning_path, path)
         raise InputError(f"{one} holds lattices, but {other} does not; tune on the same kind")
     refuse_shared_places(
@@ -126,19 +128,23 @@ def rescore(model: Model, request: RescoreRequest) -> SearchReport:
         note_input(each.path)
         language_model(each, request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request)
+    oovs = [OovCounter(each.graph.schema[TOKENS]) for each in models]
+
+    def count_oovs(text: str) -> None:
+        for counter in oovs:
+            counter.add_words(rules.spoken(split_words(text)))
+
     with ExitStack() as stack:  # an output that cannot be written should cost no work
         file = stack.enter_context(open_output(output)) if output else None
         if are_lattices:
-            report = _rescore_lattices(models, request, rules, stack)
+            search, tuning, ngram_weight = *_lattice_searches(models, request, rules, stack), None
         else:
-            report = _rescore_lists(models, request, rules)
+            search, tuning, ngram_weight = _list_searches(models, request, rules)
+        report = run_search(search, tuning, request, ngram_weight, count_oovs)
         if file:
             file.write(report.best_lines())
-    for each in models:
-        oovs = OovCounter(each.graph.schema[TOKENS])
-        for text in report.best.values():
-            oovs.add_words(rules.spoken(split_words(text)))
-        oovs.report(f"for {each.path}, {path}" if request.also else str(path))
+    for each, counter in zip(models, oovs, strict=True):
+        counter.report(f"for {each.path}, {path}" if request.also else str(path))
     return report
 
 
@@ -158,7 +164,9 @@ def _no_references(path: Name) -> InputError:
     )
 
 
-def _rescore_lists(models: list[Model], request: RescoreRequest, rules: ErrorRules) -> SearchReport:
+def _list_searches(
+    models: list[Model], request: RescoreRequest, rules: ErrorRules
+) -> tuple[Search, Search | None, float | None]:
     lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
     _refuse_options(
         request, _FOR_LATTICES, f"for lattices, and {lists.path} holds n-best lists; leave it out"
@@ -177,14 +185,12 @@ def _rescore_lists(models: list[Model], request: RescoreRequest, rules: ErrorRul
         references = References(nbest.references, nbest.reference_file, rules) if nbest.references else None
         return ListSearch(nbest, references, language, rules)
 
-    return run_search(
-        search(lists), search(tuning) if tuning else None, request, ngram.weight if ngram else None
-    )
+    return search(lists), search(tuning) if tuning else None, ngram.weight if ngram else None
 
 
-def _rescore_lattices(
+def _lattice_searches(
     models: list[Model], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
-) -> SearchReport:
+) -> tuple[Search, Search | None]:
     reason = (
         f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
     )
@@ -209,4 +215,4 @@ def _rescore_lattices(
     tuning = search(request.tune, request.tune_ref) if request.tune else None
     if tuning and not tuning.references:
         raise _no_references(tuning.name)
-    return run_search(search(request.lists, request.ref, request.write_lattices), tuning, request, None)
+    return search(request.lists, request.ref, request.write_lattices), tuning

@@ -99,13 +99,17 @@ class Ngram(LanguageModel):
 
     @staticmethod
     def of(given: "Ngram | str | os.PathLike[str]", weight: float | None, unknown: str | None) -> "Ngram":
-        """A file's model, or an open one, which itself keeps its weight and its unknown word."""
-        ngram = given if isinstance(given, Ngram) else Ngram(given)
-        if weight is not None or unknown:
-            ngram = copy(ngram)
-            ngram.weight, ngram.unknown = ngram.weight if weight is None else weight, unknown or ngram.unknown
-            ngram._check_unknown()
+        """A file's model, or a copy of an open one, which itself keeps its weight and its unknown word."""
+        ngram = copy(given) if isinstance(given, Ngram) else Ngram(given)
+        note_input(ngram.path)
+        ngram.weight, ngram.unknown = ngram.weight if weight is None else weight, unknown or ngram.unknown
+        ngram._check_unknown()
         return ngram
+
+    @property
+    def identity(self) -> tuple[Any, float, str]:
+        """It is equal for copies that mix alike."""
+        return self._model, self.weight, self.unknown
 
     def _check_unknown(self) -> None:
         if self.unknown not in (UNKNOWN, "<UNK>") and self.unknown not in self._model:

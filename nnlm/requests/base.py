@@ -27,9 +27,10 @@ Types: TypeAlias = dict[Any, tuple[Any, ...]]  # `int | list[str]` is {int: (), 
 
 T = TypeVar("T")
 
-# Annotations may name these heavy types, which only type checkers import. The jobs check such objects.
-_STAND_INS: dict[str, object] = dict.fromkeys(("ArrayLike", "Cache", "Dynamic", "Model", "Ngram"), object)
-_STAND_INS["Data"] = Name | Sequence[Name | object] | object
+# Annotations may name these types, which only type checkers import. An object is known by its class's name.
+_OWN_TYPES = [type(name, (), {}) for name in ("Cache", "Dynamic", "Model", "Ngram")]
+_STAND_INS: dict[str, object] = {each.__name__: each for each in _OWN_TYPES}
+_STAND_INS |= {"ArrayLike": object, "Data": Name | Sequence[Name | object] | object}
 _NOUNS: dict[object, str] = {
     bool: "True or False",
     str: "text",
@@ -38,6 +39,7 @@ _NOUNS: dict[object, str] = {
     Collection: "a list",
     Iterable: "a list of strings",
     Mapping: "a dictionary",
+    **{each: f"an nnlm.{each.__name__}" for each in _OWN_TYPES},
 }
 
 
@@ -84,6 +86,8 @@ def _is_a(value: object, kind: Any) -> bool:
     """Unlike `isinstance`, this takes NumPy's numbers, but no bool for a number and no string for a list."""
     if kind in (int, float):
         return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if kind in _OWN_TYPES:
+        return bool(type(value).__name__ == kind.__name__)
     if kind is bool:
         return isinstance(value, int) and value in (True, False)
     is_plain = isinstance(value, Real | str | bytes | None)
@@ -114,7 +118,11 @@ class Option:
             raise InputError(f"{option(self.name)} is an empty list; give at least one item")
         for value in given if is_list else [given]:
             if wanted := self._wanted(value, self.item_types if is_list else self.types):
-                shown = f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"
+                shown = (
+                    f"{value:.10g}"
+                    if isinstance(value, float) and "whole" not in wanted
+                    else f"{value!r:.60}"
+                )
                 raise InputError(f"{option(self.name)} is {shown}; give {wanted}")
 
     def _wanted(self, value: Any, types: Types) -> str | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 TunedWeight: TypeAlias = Literal["lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight"]
 
-_MOST = 1e6  # for a weight, so that no sum overflows
+_MOST = 1e12  # for a weight, so that no sum overflows
 _SIGNED = Rules(least=-_MOST, most=_MOST)
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -216,9 +217,10 @@ class Tally:
         return figures
 
     def warn_of_unused_references(self) -> None:
-        """One utterance alone is often looked up in a whole set's references, so it gets no warning."""
+        """A file of one utterance is often looked up in a whole set's references, so it gets no warning."""
         references = self._references
-        if references and len(self.best) > 1 and (unused := sorted(references.texts.keys() - self.best)):
+        is_set = len(self.best) > 1 or Path(self._name).is_dir()
+        if references and is_set and (unused := sorted(references.texts.keys() - self.best)):
             log.warning(
                 "%s: %d of %d references, such as '%s', have no utterance in %s, and are left out",
                 *(references.source, len(unused), len(references.texts), unused[0], self._name),

@@ -5,6 +5,7 @@ hypotheses alone are a rough surface, whose lowest point is mostly chance. Leavi
 as errors too, so a small set moves them little.
 """
 
+import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import final
@@ -16,8 +17,10 @@ from nnlm.backend.device import HostArray
 from nnlm.search.tally import Search, SetReport, Tally
 from nnlm.search.terms import ACOUSTIC, CACHE, OOVS, WORDS, Weights, total_cost
 
+log = logging.getLogger(__name__)
+
 _ROUNDS = 5
-_WORDS_TO_REWARD = 2000  # fewer cannot show that unknown words deserve a negative penalty
+_ENOUGH_WORDS = 2000  # fewer cannot show that unknown words deserve a negative penalty
 _HOPELESS = 100  # times the usual distance from a list's lowest cost
 
 # A move of one stride counts as about one error. Penalties are in units of the LM weights' sum, since the
@@ -52,11 +55,15 @@ def tune(search: Search, given: Weights) -> tuple[Weights, SetReport]:
             break
         costs, counts = zip(*(each for listed in pool.values() for each in listed.values()), strict=True)
         lists = Lists(terms, np.array(costs).T, np.array(counts), list(map(len, pool.values())))
-        fitted = fit(lists, search.untuned, given, may_reward_oovs=(report.words or 0) >= _WORDS_TO_REWARD)
+        fitted = fit(lists, search.untuned, given, may_reward_oovs=(report.words or 0) >= _ENOUGH_WORDS)
         if fitted == weights:
             break
         weights = fitted
     tally.warn_of_unused_references()
+    if (report.words or 0) < _ENOUGH_WORDS:
+        log.info(
+            "the tuning set has under %d words, which draws the weights to the untuned ones", _ENOUGH_WORDS
+        )
     return weights, report
 
 
@@ -129,21 +136,23 @@ def fit(
     def risk(point: HostArray, sharpness: float) -> float:
         return lists.expected_errors(moves.weights(point), sharpness) + pull(point)
 
-    # The likelihood is smooth everywhere. It gives a start, and a sharpness for any unit of cost.
-    bounds = [*moves.bounds, np.log(_SHARPNESS)]
-    *point, log_sharpness = minimize(unlikelihood, np.zeros(len(bounds)), method="L-BFGS-B", bounds=bounds).x
+    # The likelihood is smooth, and gives a start and a sharpness. It is flat where the scale is far off.
+    bounds, unmoved = [*moves.bounds, np.log(_SHARPNESS)], [0.0] * len(moves.names)
+    scale = min(range(-16, 17, 4), key=lambda scale: unlikelihood(np.array([*unmoved, scale, 1.0])))
+    *point, log_sharpness = minimize(unlikelihood, [*unmoved, scale, 0.0], method="L-BFGS-B", bounds=bounds).x
     for factor in _SHARPER:
-        point = minimize(
-            risk, point, (factor * np.exp(log_sharpness),), method="L-BFGS-B", bounds=moves.bounds
-        ).x
+        sharpness = factor * np.exp(log_sharpness)
+        point = minimize(risk, point, (sharpness,), method="L-BFGS-B", bounds=moves.bounds).x
     found = moves.weights(np.array(point))
-    return untuned(given | {name: float(f"{found[name]:.3g}") + 0.0 for name in moves.names})
+    decimals = 2 - math.floor(math.log10(_lm_weights(found) or 1))  # three digits of the LM weights
+    return untuned(given | {name: round(found[name], decimals) + 0.0 for name in moves.names})
 
 
 @final
 class _Moves:
     """A point has the strides that each free weight has moved from the `start`, and then their common scale.
 
+    With two free weights, [1, 0, 0] raises the first by a stride, and [0, 0, 1] raises both.
     The scale makes up for acoustic costs in other units than the untuned weights assume.
     """
 
@@ -162,7 +171,7 @@ class _Moves:
         return -_MOST_STRIDES
 
     def weights(self, point: HostArray) -> Weights:
-        strides, weights = dict(zip(self.names, point.tolist(), strict=False)), dict(self._start)
+        strides, weights = dict(zip(self.names, point[:-1].tolist(), strict=True)), dict(self._start)
         scale = math.exp(_LOG_STRIDE * point[-1])
         for name in strides.keys() - _PENALTY_STRIDES:
             moved = (weights[name] + self._faint) * math.exp(_LOG_STRIDE * strides[name]) - self._faint

@@ -20,7 +20,7 @@ from nnlm.requests.searching import BeamOptions, RescoreRequest, TuneRequest
     ("given", "message"),
     [
         ({"beam": None}, "`beam` is None; give a whole number from 1 to 10,000"),
-        ({"beam": 32.0}, "`beam` is 32; give a whole number"),
+        ({"beam": 32.0}, "`beam` is 32.0; give a whole number"),
         ({"beam": True}, "`beam` is True; give a whole number"),
         ({"margin": np.True_}, "`margin` is True; give a finite number"),
         ({"margin": float("inf")}, "`margin` is inf; give a finite number of 1e-09 or more"),

@@ -156,3 +156,24 @@ def test_a_decoder_holds_weights_and_counts_characters_while_it_tunes():
     assert decoder.decode(scores["0"]).text == "a"
     assert decoder.tune(scores, references, hold=["word_penalty"], error_unit="char")["word_penalty"] == 0.25
     assert decoder.decode(scores["0"]).text == "zebra"
+
+
+def test_a_further_model_may_lack_most_words_and_at_weight_0_changes_nothing(trained):
+    Path("lm.arpa").write_text(arpa(), "utf-8")
+    Path("tokens.txt").write_text("\n".join(["<blank>", "|", *"zebra"]))
+    clear = np.eye(7)[[2, 3, 4, 5, 6, 1] * 30]
+    np.savez("scores.npz", u=6 * clear + np.random.default_rng(0).normal(size=clear.shape))
+    given = {"tokens": "tokens.txt", "ngram": "lm.arpa", "beam": 3, **CPU}
+    found = nnlm.decode("scores.npz", **given, lm_weight=0.3, also=["run"], also_weight=[0]).best
+    assert found == nnlm.decode("scores.npz", **given).best and found["u"].count("zebra") > 25
+
+
+def test_an_open_ngram_is_joined_to_the_vocabulary_once(trained, monkeypatch):
+    Path("lm.arpa").write_text(arpa(), "utf-8")
+    model, ngram = nnlm.load("run", **CPU), nnlm.Ngram("lm.arpa")
+    mixed, alone = model.score(["a b"], ngram=ngram), model.score(["a b"])
+    assert model.score(["a b"], ngram=ngram, ngram_weight=0.1) != mixed != alone
+    monkeypatch.delattr("nnlm.api.scoring.JointVocabulary")
+    assert (model.score(["a b"], ngram=ngram), model.score(["a b"])) == (mixed, alone)
+    with pytest.raises(nnlm.InputError, match=r"`also` is .*; give a path or an nnlm\.Model"):
+        model.rescore("lists", also=[ngram])

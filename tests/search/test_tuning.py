@@ -98,3 +98,11 @@ def test_little_data_does_little_harm_and_much_data_finds_the_truth():
     found, held_out = fitted(*noisy_lists(random, 900, truth), 8), noisy_lists(random, 2000, truth)
     best, tuned, untuned = (errors_under(each, *held_out, 8) for each in (truth, found, UNTUNED.values()))
     assert tuned - best < 0.1 * (untuned - best)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e4])
+def test_the_unit_of_the_acoustic_costs_does_not_matter(factor):
+    rows, errors = noisy_lists(np.random.default_rng(0), 600, [0.4, 0, -0.3, 2])
+    expected = errors_under(fitted(rows, errors, 8), rows, errors, 8)
+    rows[0] *= factor
+    assert errors_under(fitted(rows, errors, 8), rows, errors, 8) < expected + 15

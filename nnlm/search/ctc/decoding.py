@@ -60,9 +60,10 @@ class CtcSearch(Search):
         recordings: Callable[[Mapping[str, str]], list[list[str]]] | None = None,
         writers: Writers = _NO_WRITERS,
     ) -> None:
-        self.name, self.references, self.list_size, self._count = name, references, list_size, list_size
+        self.name, self.references, self.list_size = name, references, list_size
         self._settings, self._utterances, self._spool = settings, iter(utterances), spool
         self._find_recordings, self._recordings, self._writers = recordings, list[list[str]](), writers
+        self._origins: dict[str, str] = {}  # of the keys in the spool
         self._language, self._alphabet = settings.words.language, settings.words.alphabet
 
     def untuned(self, given: Weights) -> Weights:
@@ -76,14 +77,16 @@ class CtcSearch(Search):
             self._writers.nbest.write_first_pass(
                 FirstPass(weights[LM] if self._language.models else 0.0, weights[WORDS])
             )
-        words = oovs = 0.0
+        words = oovs = 0
         for (key, scores), found in ProgressBar(
             self._transcripts(weights, tuning), unit=" utterances", leave=False, disable=None
         ):
             costs = {name: np.array([each.terms[name] for each in found]) for name in weights}
             costs[ACOUSTIC] = np.array([each.ac_cost - each.boost for each in found])
             yield Outcome(key, " ".join(self._alphabet.greedy(scores)), [each.text for each in found], costs)
-            words, oovs = words + found[0].terms[WORDS], oovs + found[0].oovs
+            if main := self._language.models.get(LM):
+                chosen = self._alphabet.words(found[0].symbols)
+                words, oovs = words + len(chosen), oovs + sum(not main.knows(word) for word in chosen)
             if words >= _ENOUGH_WORDS:
                 self._check_oovs(weights, words, oovs)
             self._write(Posteriors(key, scores), found, weights)
@@ -92,7 +95,7 @@ class CtcSearch(Search):
     def _transcripts(self, weights: Weights, tuning: bool) -> Iterator[tuple[Posteriors, list[Transcript]]]:
         """Each utterance's best transcripts, in the order of reading."""
         settings, spool = self._settings._replace(weights=weights), self._spool
-        count = max(self._count, _TUNING_LIST) if tuning else self._count
+        count = max(self.list_size or 1, _TUNING_LIST if tuning else 1)
         if not tuning and not self._find_recordings:
             return search_all(settings, self._utterances, count)
 
@@ -101,27 +104,26 @@ class CtcSearch(Search):
 
         def search(keys: list[str], contexts: list[Context]) -> Iterator[list[str]]:
             for (key, _), transcripts in search_all(settings, replayed(keys), count, contexts):
-                found[key] = transcripts
+                spool.put(f"{key} found", transcripts, [])
                 yield self._alphabet.words(transcripts[0].symbols)
 
+        def found(key: str) -> list[Transcript]:
+            return list(map(Transcript._make, spool.get(f"{key} found")[0]))
+
         for key, scores in self._utterances:  # they may have come from a pipe, or cost a network's work
+            self._origins[key] = self.name
             spool.put(key, None, [scores])
         if not self._find_recordings:
-            return search_all(settings, replayed(spool.offsets), count)
-        found: dict[str, list[Transcript]] = {}
-        self._recordings = self._recordings or self._find_recordings(dict.fromkeys(spool.offsets, self.name))
+            return search_all(settings, replayed(self._origins), count)
+        self._recordings = self._recordings or self._find_recordings(self._origins)
         search_in_context(self._language, self._recordings, search)
-        return ((utterance, found.pop(utterance.key)) for utterance in replayed(spool.offsets))
+        return ((utterance, found(utterance.key)) for utterance in replayed(self._origins))
 
-    def _check_oovs(self, weights: Weights, words: float, oovs: float) -> None:
+    def _check_oovs(self, weights: Weights, words: int, oovs: int) -> None:
         """Such a model only runs words together, as one unknown word is cheaper than two."""
-        if (
-            2 * oovs > words + 10
-            and self._language.models_weight(weights)
-            and not self._settings.words.is_closed
-        ):
+        if 2 * oovs > words + 10 and weights[LM] and not self._settings.words.is_closed:
             raise InputError(
-                f"the language model lacks {min(oovs / words, 1):.0%} of the decoded words; check its "
+                f"{self._language.models[LM].name} lacks {oovs / words:.0%} of the decoded words; check its "
                 f"language, its units, the order of the symbols, {option('blank')} and "
                 f"{option('word_boundary')}, or decode without it"
             )

@@ -15,7 +15,7 @@ from nnlm.lm.base import LanguageModel, Tree
 from nnlm.lm.mixture import Component, Mixture
 from nnlm.search.ctc import kernels
 from nnlm.search.ctc.alphabet import WORD_START, Alphabet
-from nnlm.search.terms import OOVS, WORDS, Context, Language, Weights
+from nnlm.search.terms import LM, OOVS, WORDS, Context, Language, Weights
 
 BOOST = "boost"  # the hotwords' own term, which is taken off the cost
 
@@ -107,10 +107,11 @@ class WordCosts:
     ) -> None:
         self.language, self.alphabet, self._hotwords = language, alphabet, hotwords
         self.terms, self.is_closed = [*language.terms, BOOST], only is not None
-        # Only models of whole words can guess a word's cost before it ends.
-        self._guessers = [each for each in language.models.values() if isinstance(each, Mixture)]
-        listed = [each.symbols - {START, END} for each in self._guessers] if only is None else [only]
-        self.words = words = sorted(set(hotwords.shares).union(*listed))
+        # The main model guesses a word's cost before it ends, if it lists whole words.
+        self._guesser = main if isinstance(main := language.models.get(LM), Mixture) else None
+        if only is None:
+            only = self._guesser.symbols - {START, END} if self._guesser else ()
+        self.words = words = sorted({*only, *hotwords.shares})
 
         spellings = [word.encode() for word in words]
         text, ends = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
@@ -122,18 +123,17 @@ class WordCosts:
         self._unknown_guess = self._guesses([UNKNOWN]).item()
 
     def _guesses(self, words: Sequence[str]) -> HostArray:
-        costs = [each.least_costs(words) for each in self._guessers]
-        return np.asarray(np.mean(costs, axis=0)) if costs else np.zeros(len(words))
+        return self._guesser.least_costs(words) if self._guesser else np.zeros(len(words))
 
     def lexicon(self, weights: Weights) -> kernels.Lexicon:
-        lm_weight = self.language.models_weight(weights) if self._guessers else 0.0
+        lm_weight = self.language.models_weight(weights) if self._guesser else 0.0
         return kernels.Lexicon(
             self.tree,
             self._outlook,
             self.is_closed,
             lm_weight,
             weights[WORDS],
-            unknown_cost=lm_weight * self._unknown_guess + (weights[OOVS] if self._guessers else 0.0),
+            unknown_cost=lm_weight * self._unknown_guess + (weights[OOVS] if self._guesser else 0.0),
             byte_cost=lm_weight * self.alphabet.spelling.byte_cost,
             usual_bytes=float(self.alphabet.spelling.usual_bytes),
         )

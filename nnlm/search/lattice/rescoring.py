@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
@@ -173,15 +173,13 @@ class LatticeSearch(Search):
     def _scored(self, weights: Weights, tuning: bool) -> Iterator[_Expanded]:
         """The lattices with their costs, in the order of reading."""
         spool = self._spool
-        if not spool.offsets:
-            lattices = self._reader.read(self._path, self.references)
-            if not self._context:
-                start = self._language.start()
-                lattices = self._with_costs((each, start) for each in lattices)
-            if not self._context and not tuning:
+        lattices = self._reader.read(self._path, self.references) if not spool.offsets else iter(())
+        if not self._context:
+            lattices = self._with_costs(zip(lattices, repeat(self._language.start())))
+            if not tuning:
                 return lattices
-            for each in lattices:
-                _put(spool, each)
+        for each in lattices:
+            _put(spool, each)
         if self._context:
             self._score_in_context(weights)
         return (_get(spool, key) for key in spool.offsets)
@@ -229,14 +227,13 @@ class LatticeSearch(Search):
         if not self._has_checked_words and (words := Counter(word for word in labels if word != END)):
             self._has_checked_words = True
             self._language.refuse_foreign_words(words, where)
-        first_pass = self._language.subtracted
-        for word in sorted(set(labels) - first_pass.symbols) if first_pass else ():
-            if (
-                first_pass and word.lower() != "<unk>"
-            ):  # taking off a cost that was never charged makes it win
+        if first_pass := self._language.subtracted:
+            # Taking off a cost that it never charged would make a word win.
+            lacking = [word for word in set(labels) - first_pass.symbols if word.lower() != "<unk>"]
+            if lacking:
                 raise InputError(
-                    f"{first_pass.name} lacks the lattices' word {word!r:.100}; give the first pass's model "
-                    f"as {option('ngram')}, and {option('ignore')} what is no word"
+                    f"{first_pass.name} lacks the lattices' word {min(lacking)!r:.100}; give the first pass's "
+                    f"model as {option('ngram')}, and {option('ignore')} what is no word"
                 )
 
 
