@@ -1,7 +1,7 @@
 """The one interface of language models. Scoring, lists, lattices and the beam search all go through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ class LanguageModel(ABC):
     """
 
     name: str  # for messages
-    symbols: Set[str]  # those that it predicts by name, with `</s>`. Any other is scored as its unknown word
+    symbols: frozenset[str]  # those that it predicts by name, with `</s>`; any other is its unknown word
     units = Units()  # how words become symbols
     backward = False  # whether it reads a sentence from its end
 
@@ -91,6 +91,8 @@ class LanguageModel(ABC):
 
     def lacks(self, symbols: Sequence[str]) -> HostArray:
         known = self.symbols
+        if known.issuperset(symbols):  # as in most rounds of a beam search
+            return np.zeros(len(symbols), bool)
         return np.array([symbol not in known for symbol in symbols], bool)
 
     def spell_sentence(self, words: Sequence[str]) -> list[str]:

@@ -23,16 +23,16 @@ class Component(NamedTuple):
     def respelled(self, symbols: Sequence[str]) -> Sequence[str]:
         return list(map(self.spellings.get, symbols, symbols)) if self.spellings else symbols
 
-    def unknown_costs(self, symbols: Sequence[str]) -> HostArray:
-        known, cost = self.model.symbols, self.unknown_cost
-        pairs = zip(symbols, self.respelled(symbols), strict=True)
-        return np.array([0.0 if own in known else cost(symbol) for symbol, own in pairs])
+    def unknown_costs(self, symbols: Sequence[str]) -> list[float]:
+        known, cost, own = self.model.symbols, self.unknown_cost, self.respelled(symbols)
+        return [0.0 if own[at] in known else cost(symbol) for at, symbol in enumerate(symbols)]
 
     def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
-        log_probs, states = self.model.score(
-            Tree(tree.roots, tree.parents, self.respelled(tree.labels)), keep
-        )
-        return log_probs - self.unknown_costs(tree.labels), states
+        own = tree._replace(labels=self.respelled(tree.labels)) if self.spellings else tree
+        log_probs, states = self.model.score(own, keep)
+        if not self.model.symbols.issuperset(own.labels):
+            log_probs -= self.unknown_costs(tree.labels)
+        return log_probs, states
 
 
 @final
@@ -47,6 +47,7 @@ class Mixture(LanguageModel):
     ) -> None:
         self._components, self.units = components, units
         self.name = " with ".join(each.model.name for each in components)
+        self._log_shares = [math.log(each.share) if each.share else -math.inf for each in components]
         self._listing = [each for each in components if not self._spells_out(each.model)]
         self.symbols = frozenset(also_known).union(*(each.model.symbols for each in self._listing))
 
@@ -59,13 +60,13 @@ class Mixture(LanguageModel):
     def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
         opens, *all_roots = zip(*tree.roots, strict=True)
         all_log_probs, kept = [], [[node < len(opens) and opens[node] for node in keep]]
-        for component, roots in zip(self._components, all_roots, strict=True):
+        for component, log_share, roots in zip(self._components, self._log_shares, all_roots, strict=True):
             own = Tree(roots, tree.parents, tree.labels)
             if self._spells_out(component.model):
                 log_probs, _, states = component.model.score_words(own, opens, keep)
             else:
                 log_probs, states = component.score(own, keep)
-            all_log_probs.append(log_probs + (math.log(component.share) if component.share else -math.inf))
+            all_log_probs.append(log_probs + log_share if log_share else log_probs)
             kept.append(states)
         return reduce(np.logaddexp, all_log_probs), list(zip(*kept, strict=True))
 
@@ -83,7 +84,7 @@ class Mixture(LanguageModel):
         for each in self._listing:
             known, unknown = each.model.symbols, each.model.units.unknown
             frequencies = each.model.frequencies([s if s in known else unknown for s in symbols])
-            costs.append(each.unknown_costs(symbols) - np.log(frequencies))
+            costs.append(-np.log(frequencies) + each.unknown_costs(symbols))
         return np.asarray(np.min(costs, axis=0))
 
 

@@ -46,7 +46,7 @@ class NetworkModel(LanguageModel):
         self._normalized, self._streamed, self._lanes = normalized, streamed, lanes or _LANES
         self.spec = spec = runtime.graph.schema[TOKENS]
         self._vocabulary, self.units, self.backward = spec.text_vocabulary, spec.units, spec.backward
-        self.symbols = set(self._vocabulary.words) - {self.units.unknown}
+        self.symbols = frozenset(self._vocabulary.words) - {self.units.unknown}
 
     def start(self) -> _State:
         return _State(None, self._vocabulary.end, 0)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 Asking: TypeAlias = Generator[list[Question], Answers, T]
 
 _MOST_SYMBOLS = 64  # tried at one frame
-_FIRST_TRACE = 64  # entries for each place in the beam
+_FIRST_TRACE = 128  # entries for each place in the beam
 _LANES = 64  # utterances that are searched side by side
 _HELD_SCORES = 1 << 24
 _WAITING = 4  # for each lane: utterances that have ended, and wait for an earlier one
@@ -79,11 +79,13 @@ class Beam:
         """Equal histories get one number, so that hypotheses which differ only long ago share their steps."""
         self._histories, self._numbers = histories, {history: at for at, history in enumerate(histories)}
 
-    def _number_of(self, history: History) -> int:
-        number = self._numbers.setdefault(history, len(self._histories))
-        if number == len(self._histories):
-            self._histories.append(history)
-        return number
+    def _numbers_of(self, histories: list[History]) -> list[int]:
+        numbers = []
+        for history in histories:
+            numbers.append(number := self._numbers.setdefault(history, len(self._histories)))
+            if number == len(self._histories):
+                self._histories.append(history)
+        return numbers
 
     def _clear_steps(self) -> None:
         self._steps = k.Steps(
@@ -124,7 +126,7 @@ class Beam:
                     (self._histories[row[k.CONTEXT]], self._open_word(row)) for row in rows
                 ]
                 steps = self._steps.rows[counters.item(k.STEPS) - count :][:count]
-                steps[:, k.NEXT_CONTEXT], steps[:, 1:] = list(map(self._number_of, after)), floats
+                steps[:, k.NEXT_CONTEXT], steps[:, 1:] = self._numbers_of(after), floats
             elif counters[k.FRAME] < len(frames):
                 self._forget()
                 advance = self._bind(frames)
@@ -149,12 +151,8 @@ class Beam:
         self._clear_steps()
         self._shown_lengths = {-1: 0}
 
-    def _listed_word(self, row: list[int]) -> str | None:
-        word = -1 if row[k.NODE] == k.NOWHERE else self._words.tree.item(row[k.NODE], k.WORD)
-        return None if word < 0 else self._words.words[word]
-
     def _open_word(self, row: list[int]) -> str:
-        return self._listed_word(row) or self._spell_back(row)[0]
+        return self._words.word_at[row[k.NODE]] or self._spell_back(row)[0]
 
     def _spell_back(self, row: list[int]) -> tuple[str, int]:
         """The open word, and the trace's entry before it."""
@@ -197,7 +195,9 @@ class Beam:
             self._key_by_text(rows)
         if not self._words.is_closed:
             return rows
-        if whole := {i: row for i, row in rows.items() if not row[k.LENGTH] or self._listed_word(row)}:
+        if whole := {
+            i: row for i, row in rows.items() if not row[k.LENGTH] or self._words.word_at[row[k.NODE]]
+        }:
             return whole
         for row in rows.values():
             row[k.TRACE], row[k.LENGTH] = self._spell_back(row)[1], 0

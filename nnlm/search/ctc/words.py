@@ -111,7 +111,7 @@ class WordCosts:
         self._guesser = main if isinstance(main := language.models.get(LM), Mixture) else None
         if only is None:
             only = self._guesser.symbols - {START, END} if self._guesser else ()
-        self.words = words = sorted({*only, *hotwords.shares})
+        words = sorted({*only, *hotwords.shares})
 
         spellings = [word.encode() for word in words]
         text, ends = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
@@ -119,7 +119,9 @@ class WordCosts:
         tree, outlook = np.full((ends[-1] + 1, 4), -1, np.int32), np.zeros((ends[-1] + 1, 2), np.float32)
         used = np.ones(1, np.int64)
         bind(kernels.__name__, "build_tree", text, ends, values, tree, outlook, used)()
-        self.tree, self._outlook = tree[: used[0]].copy(), outlook[: used[0]].copy()
+        self._tree, self._outlook = tree[: used[0]].copy(), outlook[: used[0]].copy()
+        # The word that ends at each node, if any. The last entry is that of NOWHERE.
+        self.word_at = np.array([*words, None], object)[np.append(self._tree[:, kernels.WORD], -1)].tolist()
         self._unknown_guess = self._guesses([UNKNOWN]).item()
 
     def _guesses(self, words: Sequence[str]) -> HostArray:
@@ -128,7 +130,7 @@ class WordCosts:
     def lexicon(self, weights: Weights) -> kernels.Lexicon:
         lm_weight = self.language.models_weight(weights) if self._guesser else 0.0
         return kernels.Lexicon(
-            self.tree,
+            self._tree,
             self._outlook,
             self.is_closed,
             lm_weight,

@@ -232,8 +232,8 @@ class LatticeSearch(Search):
             lacking = [word for word in set(labels) - first_pass.symbols if word.lower() != "<unk>"]
             if lacking:
                 raise InputError(
-                    f"{first_pass.name} lacks the lattices' word {min(lacking)!r:.100}; give the first pass's "
-                    f"model as {option('ngram')}, and {option('ignore')} what is no word"
+                    f"{first_pass.name} lacks the lattices' word {min(lacking)!r:.100}; give the first "
+                    f"pass's model as {option('ngram')}, and {option('ignore')} what is no word"
                 )
 
 
