@@ -25,6 +25,7 @@ from nnlm.api.searching import (
     same_place,
 )
 from nnlm.backend.device import HostArray
+from nnlm.data.corpus.reader import is_corpus
 from nnlm.data.speech.score_files import read_tokens
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.errors import InputError, option
@@ -87,7 +88,7 @@ def _alphabet(recognizer: Model | Sequence[str] | Mapping[str, int] | Name, opti
 
 def _load(given: Name | Model, options: BeamOptions) -> Model:
     model = given if isinstance(given, Model) else load(given, device=options.device, threads=options.threads)
-    note_input(model.path)
+    note_input(model._file)
     return model
 
 
@@ -173,7 +174,7 @@ def decode(request: DecodeRequest) -> SearchReport:
             paths: list[Path], references: References | None, segments: Name | None, writers: Writers
         ) -> CtcSearch:
             speech = SpeechOptions(
-                segments=segments,
+                segments=None if request.context and all(map(is_corpus, paths)) else segments,  # cut already
                 channel=request.channel,
                 skip_bad=request.skip_bad,
                 allow_pipes=request.allow_pipes,

@@ -166,7 +166,7 @@ def detect(model: Model, request: DetectRequest) -> DetectionReport:
     check_one_stdin(
         [*paths, *as_paths(request.references), *as_paths(request.labels), as_path(request.segments)]
     )
-    note_input(model.path)
+    note_input(model._file)
     scoring = Scoring(detector._rules, request) if request.references or request.labels else None
     if not request.sample_rate:
         return _deliver(detector._blocks_of_files(request.data, request, None, scoring), scoring, request)

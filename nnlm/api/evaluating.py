@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings", Cache, Dynamic)
+CacheOrDynamic = TypeVar("CacheOrDynamic", Cache, Dynamic)
 
 
 @method_takes(EvaluateRequest)
@@ -134,7 +134,7 @@ def fit_cache(model: Model, cache: Cache, data: Data, *, mode: Mode | None = Non
         cache.fit(TokenSweep(model.runtime, corpus, _mode(model, mode), "a cache", lanes=1))
 
 
-def _copy_with(settings: Settings, **changes: float | None) -> Settings:
+def _copy_with(settings: CacheOrDynamic, **changes: float | None) -> CacheOrDynamic:
     """Return a copy that has those of the changes that are given."""
     given: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
     return replace(settings, **given)

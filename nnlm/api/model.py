@@ -23,6 +23,7 @@ from nnlm.outputs import note_input
 from nnlm.requests.base import Name, method_takes
 from nnlm.requests.inference import DetectRequest, ExportRequest, GenerateRequest
 from nnlm.requests.searching import RescoreRequest
+from nnlm.requests.shared import DeviceOptions
 from nnlm.runtime import stepping
 from nnlm.runtime.runtime import Runtime
 from nnlm.runtime.stepping import State
@@ -46,6 +47,7 @@ class Model:
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path, threads: int | None = None) -> None:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
+        self._file = path.absolute()  # no output may replace it, wherever the program has moved since
         self._progress, self._threads = checkpoint.progress, threads
         self._parameters = checkpoint.place(ops)
         self.runtime = Runtime(self._parameters)
@@ -108,7 +110,7 @@ class Model:
     @method_takes(ExportRequest)
     def export(self, request: ExportRequest) -> ExportReport:
         """Write the model with its current parameters for other programs, as `nnlm export` does."""
-        note_input(self.path)
+        note_input(self._file)
         return export_model(self._checkpoint(request.output), request)
 
     def _output_name(self, name: str | None) -> str:
@@ -184,6 +186,7 @@ class Model:
 def open_ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise InputError(f"dtype {dtype}: choose from float32, float64")
+    DeviceOptions(device=device, threads=threads)  # checks them
     return Ops(open_device(device, threads), dtype)
 
 

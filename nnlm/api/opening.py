@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields, replace
@@ -167,15 +168,14 @@ def _paths_in(data: Names, reads_text: bool) -> list[Path]:
 def _sentences_in(data: Arrays | Sentences) -> SentenceReader | None:
     """Return the sentences, or None if the data is arrays."""
     given = data.get(TOKENS, ())
-    lines = [given] if isinstance(given, str) else given
+    lines = re.split("\r\n?|\n", given) if isinstance(given, str) else given  # one string is a whole text
     if not isinstance(lines, Collection):
         raise InputError(f"stream '{TOKENS}': give a list of sentences, or of arrays")
     if not len(lines) or not all(isinstance(line, str) for line in lines):
         return None
     if len(data) > 1:
         raise InputError(f"sentences cannot be combined with other streams; give '{TOKENS}' alone")
-    text = io.StringIO("\n".join(map(str, lines)), newline=None)  # a string may hold several lines
-    return SentenceReader(text)
+    return SentenceReader(map(str, lines))
 
 
 def _in_memory(arrays: Arrays) -> Corpus:

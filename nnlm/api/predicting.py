@@ -127,7 +127,7 @@ def write_predictions(model: Model, request: PredictRequest) -> None:
     """Write the outputs to a file, as `nnlm predict` does."""
     from nnlm.export.predictions import PredictionWriter
 
-    note_input(model.path)
+    note_input(model._file)
     writer = PredictionWriter(model.graph, request)
     if request.probabilities and writer.holds_one_output:
         raise InputError(f"{option('probabilities')} does not apply to the format {writer.format}")
@@ -146,7 +146,7 @@ def align(model: Model, request: WordTimesRequest) -> Iterator[tuple[str, list[C
 @method_takes(AlignRequest)
 def write_word_times(model: Model, request: AlignRequest) -> None:
     """Write the words' times as CTM, as `nnlm align` does."""
-    note_input(model.path)
+    note_input(model._file)
     check_suffix(output := Path(request.output), "CTM", ".ctm", ".txt")
     with open_output(output, request.allow_pipes) as file:
         for key, words in _word_times(model, request):

@@ -96,11 +96,17 @@ def _scored(
             yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 
+def _words(line: object) -> list[str]:
+    if not isinstance(line, str):
+        raise InputError(f"a line is {line!r:.60}; give each sentence as one string")
+    return split_words(line)
+
+
 @method_takes(LinesRequest)
 def score_tokens(model: Model, request: LinesRequest) -> list[Scored]:
     """Return each line's symbols, with their natural log-probabilities."""
     scorer, oovs = _open(model, request)
-    return list(_scored(scorer, map(split_words, request.lines), oovs, request.oov_penalty))
+    return list(_scored(scorer, map(_words, request.lines), oovs, request.oov_penalty))
 
 
 @method_takes(LinesRequest)

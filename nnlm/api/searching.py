@@ -125,7 +125,7 @@ def rescore(model: Model, request: RescoreRequest) -> SearchReport:
     )
     models = [model, *(load_beside(model, each) for each in request.also)]
     for each in models:
-        note_input(each.path)
+        note_input(each._file)
         language_model(each, request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request)
     oovs = [OovCounter(each.graph.schema[TOKENS]) for each in models]

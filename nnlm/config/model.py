@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias, final
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SerializeAsAny, StrictFloat
 
-from nnlm.layers.base import Entry, Name
+from nnlm.layers.base import Entry, Identifier
 from nnlm.layers.registry import layer_type
 from nnlm.settings import Count, Natural, Settings
 
@@ -42,7 +42,7 @@ Frame: TypeAlias = Annotated[list[StrictFloat], Field(min_length=1)]
 
 @final
 class ModelSettings(Settings):
-    blocks: dict[Name, Entries] = {}
+    blocks: dict[Identifier, Entries] = {}
     layers: Entries
     initial: dict[str, StrictFloat | Frame | Annotated[list[Frame], Field(min_length=1)] | str] = {}
     warmup: Natural = 0

@@ -12,7 +12,7 @@ from nnlm.data.corpus.schema import Normalization
 from nnlm.data.text.units import UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.formats.text import UNKNOWN
-from nnlm.layers.base import Name
+from nnlm.layers.base import Identifier
 from nnlm.settings import Clipping, Count, Fraction, Natural, NonNegative, Positive, Settings
 
 FEWEST_STEPS = 100  # a shorter run is a trial, which need not learn
@@ -58,7 +58,7 @@ TrainingData: TypeAlias = Annotated[
     AfterValidator(_plain_if_alone),
 ]
 ValidationData: TypeAlias = Annotated[
-    _One | Annotated[dict[Name, Path], AfterValidator(_not_empty), Tag("(several)")],
+    _One | Annotated[dict[Identifier, Path], AfterValidator(_not_empty), Tag("(several)")],
     _one_or(dict, "a path, or a mapping of names to paths"),
 ]
 

@@ -47,8 +47,9 @@ def _export_vectors(checkpoint: Checkpoint, path: Path, layer: str | None) -> No
 
 def export_model(model: Checkpoint, request: ExportRequest) -> ExportReport:
     output, kind = Path(request.output), request.chosen_format
-    for path in model.config.data.paths.values():  # word vectors must not replace the training text
-        if path.is_absolute():
+    data = model.config.data
+    for path in *data.paths.values(), data.vocabulary.file:  # word vectors must not replace the training text
+        if path and path.is_absolute():
             note_input(path)
     model = without_paths(model)
     if kind == "word2vec":

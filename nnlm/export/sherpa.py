@@ -19,7 +19,7 @@ from nnlm.data.text.units import SPACE
 from nnlm.errors import InputError, option
 from nnlm.export.onnx import check
 from nnlm.export.onnx.model import OnnxJob
-from nnlm.export.onnx.scopes import Main, Shape
+from nnlm.export.onnx.scopes import Main, TensorShape
 from nnlm.formats.text import END, as_one_word
 from nnlm.layers.output import Task
 from nnlm.outputs import check_suffix, is_stream, open_output
@@ -54,7 +54,7 @@ _SIZES = {
     "encoder_dims": 2,
     "cnn_module_kernels": 3,
 }
-_UNUSED: dict[str, Shape] = {
+_UNUSED: dict[str, TensorShape] = {
     "cached_nonlin_attn_0": [1, "N", 1, 1],
     "cached_val1_0": [1, "N", 1],
     "cached_val2_0": [1, "N", 1],

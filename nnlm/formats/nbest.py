@@ -273,7 +273,12 @@ def _place_of_segment(entry: TableEntry) -> tuple[str, float]:
 
 
 def find_recordings(origins: Mapping[str, str], path: Path, segments: Path | None = None) -> list[list[str]]:
-    """List each recording's utterances in order: by `segments`, by that file in `path`, or by their ids."""
+    """List each recording's utterances in order: by `segments`, by that file in `path`, or by their ids.
+
+    If `path` is a file, a `segments` beside it may be another set's, so it counts only if it has these keys.
+    """
+    if not segments and path.is_file() and (beside := _find(path.parent, "segments")):
+        segments = beside if origins.keys() <= _read_keyed(beside).keys() else None
     if segments := segments or _find(path, "segments"):
         entries = _read_keyed(segments)
         _require_keys(origins, entries, segments)

@@ -58,6 +58,8 @@ class SentenceReader:
 
     def __init__(self, sentences: Iterable[str]) -> None:
         self._sentences = iter(sentences)
+        if isinstance(sentences, io.IOBase) and isinstance(name := getattr(sentences, "name", None), str):
+            note_input(name)  # the lines of an open file
 
     def __str__(self) -> str:
         return "the list of sentences"

@@ -23,7 +23,7 @@ from nnlm.settings import UpdateOverrides
 
 UNBOUNDED = 1 << 30  # the lookahead of a layer that may read any later frame
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z_][\w-]*$")]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][\w-]*$")]
 TableUpdate: TypeAlias = Literal["rows", "dense"]
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
 
@@ -104,7 +104,7 @@ class Entry(UpdateOverrides):
     """
 
     type: str
-    name: Name | None = None
+    name: Identifier | None = None
     sources: Annotated[Annotated[list[str], Field(min_length=1)] | None, BeforeValidator(as_list)] = Field(
         default=None, alias="from"
     )

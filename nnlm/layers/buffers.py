@@ -261,7 +261,7 @@ class OnnxIO:
 
     scope: "Scope"
     streams: "Streams"  # the whole model's inputs
-    inputs: list[str]  # with their lags applied
+    inputs: list[str]  # with the config's delays (x@-2) applied, but not the layer's `input_lags`
     width: int  # of the output
     weights: Mapping[str, HostArray]
     delay: int  # of the inputs

@@ -38,7 +38,7 @@ from nnlm.settings import Count, Natural
 
 FORMAT, VERSION = "nnlm checkpoint", 3
 
-Tree: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
+NestedArrays: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
 _Sizes = list[Annotated[FiniteFloat, Field(gt=0)]]
 _Neighbours = Annotated[Natural, Field(le=1000)]
 _STATISTICS = "counts", "shift", "scale", "span"  # of a stream: arrays with a number for each column
@@ -53,7 +53,7 @@ class Checkpoint:
     graph: Graph
     parameters: Mapping[str, HostArray]
     progress: Mapping[str, Any] = field(default_factory=dict)  # JSON: how far training had come
-    training: Tree = field(default_factory=dict)  # the arrays that only resuming needs
+    training: NestedArrays = field(default_factory=dict)  # the arrays that only resuming needs
 
     def place(self, ops: Ops) -> Parameters:
         parameters = Parameters(ops, self.graph)
@@ -166,7 +166,7 @@ def _migrate(checkpoint: Checkpoint) -> None:
         digests["vocabulary"] = vocabulary_digest(words)
 
 
-def _write(group: h5py.Group, tree: Tree) -> None:
+def _write(group: h5py.Group, tree: NestedArrays) -> None:
     for name, value in tree.items():
         if isinstance(value, Mapping):
             _write(group.create_group(name), value)

@@ -10,7 +10,7 @@ from nnlm.backend.codes import Method, Rule, Status
 from nnlm.backend.device import Array, HostArray
 from nnlm.backend.ops import Ops
 from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSettings
-from nnlm.network.checkpoint import Tree
+from nnlm.network.checkpoint import NestedArrays
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
 
@@ -180,12 +180,12 @@ class Optimizer:
         for array in (*self._moments.values(), self.status[Status.UPDATES : Status.UPDATES + 1]):
             self.ops.clear(array)
 
-    def read_state(self) -> Tree:
+    def read_state(self) -> NestedArrays:
         moments = {name: self.parameters.read(moment) for name, moment in self._moments.items()}
         status = self.ops.read(self.status)
         return moments | {"status": {entry.name.lower(): status[entry] for entry in Status}}
 
-    def write_state(self, state: Tree) -> None:
+    def write_state(self, state: NestedArrays) -> None:
         for name, moment in self._moments.items():
             self.parameters.write(state[name], moment)
         self.ops.write(self.status, [state["status"][entry.name.lower()] for entry in Status])

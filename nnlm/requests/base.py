@@ -215,4 +215,7 @@ def _with_fields(job: Callable[..., T], request: Any, owners: int) -> Callable[.
     own = inspect.signature(job)
     parameters = [*list(own.parameters.values())[:owners], *inspect.signature(request).parameters.values()]
     vars(call)["__signature__"] = own.replace(parameters=parameters)  # for help() and notebooks
+    helps = {name: each.metadata["help"] for name, each in request.__dataclass_fields__.items()}
+    described = [f"{name}: {text}" for name, text in helps.items() if text]
+    call.__doc__ = "\n".join([inspect.getdoc(job) or "", "", *described]).strip()
     return call

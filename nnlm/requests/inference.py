@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, final
 
 from nnlm.errors import InputError, option
 from nnlm.outputs import choose_format
-from nnlm.requests.base import Name, Names, Request, Rules, as_paths, required, setting
+from nnlm.requests.base import Name, Names, Request, Rules, required, setting
 from nnlm.requests.shared import ErrorOptions, NgramOptions, SpeechOptions, frame_shift_setting
 
 if TYPE_CHECKING:
@@ -298,7 +298,10 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_one = not isinstance(self.data, Mapping) and len(as_paths(self.data)) == 1
+        items = self.data if isinstance(self.data, list | tuple) else [self.data]
+        if any(hasattr(item, "shape") for item in items):
+            raise InputError("this takes paths; give samples to nnlm.Detector(model).detect")
+        is_one = not isinstance(self.data, Mapping) and len(items) == 1
         if self.sample_rate and (not is_one or self.segments or self.channel):
             raise InputError(
                 f"{option('sample_rate')} is for one stream of raw mono samples; "

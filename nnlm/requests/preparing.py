@@ -1,7 +1,7 @@
 """The requests of the jobs that make a corpus, or a first project."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY
 from typing import Literal, TypeAlias, final
 
@@ -120,7 +120,7 @@ class PrepareTableRequest(_PrepareRequest, kw_only=True):
         standard = {"features": self.features, "targets": self.targets, "weights": self.weights}
         given = [(name, columns) for name, columns in standard.items() if columns is not None]
         if isinstance(self.streams, Mapping):
-            given += self.streams.items()
+            given += [(str(name), columns) for name, columns in self.streams.items()]
         else:
             parts = (each.partition("=") for each in self.streams)
             given += [(name.strip(), columns) for name, _, columns in parts]
@@ -138,6 +138,8 @@ class PrepareTableRequest(_PrepareRequest, kw_only=True):
 def _column_items(columns: ColumnList) -> list[str]:
     if isinstance(columns, str):
         return [item.strip() for item in columns.split(",") if item.strip()]
+    if isinstance(columns, Set):
+        raise InputError("a set of columns has no order; give a list")
     return list(map(str, columns if isinstance(columns, Collection) else [columns]))
 
 

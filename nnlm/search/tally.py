@@ -99,7 +99,7 @@ class SetReport(Report):
     gain_interval: list[float] | None = None
 
     def summary(self, role: str = "") -> str:
-        where = f", in {self.recordings:,} recordings" if self.recordings else ""
+        where = f", in {self.recordings:,} recording{'s' * (self.recordings > 1)}" if self.recordings else ""
         changes = f"{self.data}{role}: {self.changed:,} of {self.utterances:,} utterances changed{where}"
         if self.gain is None:
             return changes

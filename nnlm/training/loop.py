@@ -20,7 +20,7 @@ from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError, Interrupted, RunError
 from nnlm.metrics.reports import Evaluation, TextReport
-from nnlm.network.checkpoint import Checkpoint, Tree, load_checkpoint, save_checkpoint
+from nnlm.network.checkpoint import Checkpoint, NestedArrays, load_checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
@@ -42,14 +42,14 @@ class Setback(Exception):
     """Training has diverged, collapsed or learned nothing. All ranks raise it at the same step."""
 
 
-def _first_weights(config: Config, graph: Graph) -> Tree | None:
+def _first_weights(config: Config, graph: Graph) -> NestedArrays | None:
     """Return the weights that the run began with, or None if `init_from` has been deleted."""
     if config.init_from and not config.init_from.exists():
         return None
     return starting_weights(config, graph, load_source(config))
 
 
-def _have_hardly_moved(start: Tree, now: Tree) -> bool:
+def _have_hardly_moved(start: NestedArrays, now: NestedArrays) -> bool:
     """Weights that have hardly moved had too low a rate. Those that start at zero give no measure."""
     sizes = {name: np.linalg.norm(values) for name, values in start.items()}
     return all(
@@ -57,7 +57,9 @@ def _have_hardly_moved(start: Tree, now: Tree) -> bool:
     )
 
 
-def _recovery_point(config: Config, graph: Graph, failed: Progress, cause: str) -> tuple[Tree, Progress]:
+def _recovery_point(
+    config: Config, graph: Graph, failed: Progress, cause: str
+) -> tuple[NestedArrays, Progress]:
     """Go back to the latest scheduled save since a validation, else to the best model, else to the start.
 
     No choice here depends on when the run was stopped, so a resumed run recovers in the same way.
@@ -165,7 +167,7 @@ class Trainer:
         if settings.check_learning and self.ranks.leads:
             steering = next(iter(self._evaluators.values()), None)
             self._check = LearningCheck(parameters, parts, self.frames, steering, settings)
-        self._fallback: Tree = {}  # the weights of the best epoch, which newbob goes back to
+        self._fallback: NestedArrays = {}  # the weights of the best epoch, which newbob goes back to
         self._rate = 0.0
         self._clock = 0.0
         self._logged = _Totals()  # at the last log line
@@ -421,7 +423,7 @@ class Trainer:
             self._step.optimizer.reset()
             self.progress.ln_z = None
 
-    def _save(self, path: Path, training_state: Tree) -> None:
+    def _save(self, path: Path, training_state: NestedArrays) -> None:
         values = self.parameters.read() if self.ranks.leads else {}
         spoiled = next((name for name, value in values.items() if not np.isfinite(value).all()), None)
         if spoiled := self.ranks.share(spoiled):

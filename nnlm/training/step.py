@@ -17,13 +17,13 @@ from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource, EpochSource
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import most_rows
-from nnlm.data.batching.mixture import Mixture
+from nnlm.data.batching.mixture import MixedSource
 from nnlm.data.batching.short_clips import Surrounded
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError
 from nnlm.machine import usable_cores
 from nnlm.metrics.evaluate import short_clips
-from nnlm.network.checkpoint import Tree
+from nnlm.network.checkpoint import NestedArrays
 from nnlm.network.gradient_methods import Bptt, Rtrl
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
@@ -75,7 +75,7 @@ def training_source(
     data, settings = config.data, config.training
     chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
     weights = [each.weight for each in data.training.values()]
-    mixture = Mixture(parts, weights, chunker, settings.seed) if data.is_mixture else None
+    mixture = MixedSource(parts, weights, chunker, settings.seed) if data.is_mixture else None
     source: ChunkSource = mixture or chunker(parts[0])
     examples: Callable[[int], Examples] = mixture.examples if mixture else lambda _: parts[0]
     if data.augment:
@@ -159,11 +159,11 @@ class TrainingStep:
         self.engine.run(chunk, self._random(number), update=True)
         self._accumulated = 0
 
-    def read_state(self) -> Tree:
+    def read_state(self) -> NestedArrays:
         carried = self.engine.read_state() if self._carries else {}
         return {"optimizer": self.optimizer.read_state(), "carried": carried}
 
-    def write_state(self, state: Tree) -> None:
+    def write_state(self, state: NestedArrays) -> None:
         self.optimizer.write_state(state["optimizer"])
         if self._carries:
             self.engine.write_state(state["carried"])

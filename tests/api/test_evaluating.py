@@ -102,3 +102,8 @@ def test_the_report_is_the_commands_dictionary_and_line(model):
 def test_a_mistake_is_explained_in_pythons_terms(model, data, options, message):
     with pytest.raises(InputError, match=message):
         model.evaluate(data, **options)
+
+
+def test_a_line_break_within_a_sentence_separates_words_as_in_score(trained):
+    model = load("run", device="cpu", threads=1)
+    assert model.evaluate({"tokens": ["a b\nc"]})["log_prob"] == approx(model.score(["a b\nc"])[0])

@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +107,21 @@ def test_the_examples_in_the_manual_run():
     assert names["model"].parameters == approx([0.5, 0.7], abs=1e-4)
     assert names["forecast"][:, 0] == approx(names["y"], abs=1e-3)
     assert names["figures"]["rmse"] < 1e-3
+
+
+def test_no_output_replaces_a_models_file_from_another_folder_or_an_open_file(trained, monkeypatch):
+    shutil.copy("run/best.h5", "model.bin")
+    model = nnlm.load("model.bin", device="cpu", threads=1)
+    with (
+        Path(shutil.copy("test.txt", "text")).open() as lines,
+        pytest.raises(nnlm.InputError, match="also an input"),
+    ):
+        nnlm.prepare_text(sentences=lines, output="text")
+    monkeypatch.chdir("run")
+    with pytest.raises(nnlm.InputError, match="also an input"):
+        model.export("../model.bin", format="word2vec")
+
+
+def test_samples_in_place_of_paths_are_sent_to_the_detector(trained):
+    with pytest.raises(nnlm.InputError, match=r"nnlm\.Detector"):
+        nnlm.load("run", device="cpu", threads=1).detect(np.zeros(9), sample_rate=16000)

@@ -87,3 +87,20 @@ def test_a_program_finds_the_names_that_an_editor_does():
     assert sorted(name for _, name in imported) == sorted(nnlm.__all__)
     for module, name in imported:
         assert getattr(nnlm, name) is getattr(importlib.import_module(module), name)
+
+
+def test_help_describes_the_keywords():
+    assert "beam: Hypotheses kept." in nnlm.decode.__doc__
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nnlm.load("run", threads="1"), "`threads` is '1'"),
+        (lambda: nnlm.load("run").score([["a", "b"]]), "each sentence as one string"),
+        (lambda: nnlm.prepare_table("t.csv", output="t.h5", features={"x", "y"}), "has no order"),
+    ],
+)
+def test_other_wrong_arguments_are_named(trained, call, message):
+    with pytest.raises(nnlm.InputError, match=message):
+        call()

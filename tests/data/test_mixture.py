@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nnlm.data.batching.chunker import Chunker
-from nnlm.data.batching.mixture import RUN_FRAMES, Mixture
+from nnlm.data.batching.mixture import RUN_FRAMES, MixedSource
 from nnlm.errors import InputError
 
 MODES = {
@@ -33,7 +33,7 @@ class Labelled:
 
 
 def mixture(parts, weights, seed=0, lanes=3, **options):
-    return Mixture(parts, weights, partial(Chunker, lanes=lanes, seed=seed, **options), seed)
+    return MixedSource(parts, weights, partial(Chunker, lanes=lanes, seed=seed, **options), seed)
 
 
 def chunks(source, epoch, start=0):

@@ -177,3 +177,12 @@ def test_an_open_ngram_is_joined_to_the_vocabulary_once(trained, monkeypatch):
     assert (model.score(["a b"], ngram=ngram), model.score(["a b"])) == (mixed, alone)
     with pytest.raises(nnlm.InputError, match=r"`also` is .*; give a path or an nnlm\.Model"):
         model.rescore("lists", also=[ngram])
+
+
+def test_a_file_takes_the_segments_beside_it_if_they_are_its_own(trained):
+    write_words()
+    Path("lat.ark").write_bytes(kaldi_binary(random_lattices(3, 3)))
+    command = "rescore", "run", "lat.ark", "--words=words.txt", "--context", *ONE_CORE
+    for keys, recordings in (["u000", "u001", "u002"], 1), (["u000", "other"], 3):
+        Path("segments").write_text("".join(f"{key} talk {at} 9\n" for at, key in enumerate(keys)))
+        assert report(*command)["recordings"] == recordings

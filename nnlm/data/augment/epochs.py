@@ -13,12 +13,12 @@ from nnlm.data.augment.sounds import original_audio
 from nnlm.data.batching.aligned import AlignedExamples, normalize_in_place
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
-from nnlm.data.batching.mixture import Mixture
+from nnlm.data.batching.mixture import MixedSource
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
 from nnlm.errors import import_extra
 
-Signal: TypeAlias = NDArray[np.float32]
+Waveform: TypeAlias = NDArray[np.float32]
 
 DIRECT_DECIBELS = (-5.0, 10.0)  # by which the direct sound exceeds the echoes, in a made-up room
 LONGEST_RESPONSE = 4  # seconds
@@ -34,17 +34,17 @@ def _amplitude(decibels: float) -> float:
     return float(10 ** (decibels / 20))
 
 
-def _rms(signal: Signal) -> float:
+def _rms(signal: Waveform) -> float:
     return float(np.sqrt(np.einsum("i,i", signal, signal) / len(signal)))  # `@` would start BLAS's threads
 
 
-def _at_rms(signal: Signal, wanted: float) -> Signal:
+def _at_rms(signal: Waveform, wanted: float) -> Waveform:
     """Silence stays silent."""
     rms = _rms(signal)
     return signal * (wanted / rms) if rms else signal
 
 
-def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Signal:
+def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Waveform:
     """Make an impulse response: the direct sound, then noise that falls by 60 dB in `rt60` seconds."""
     length = max(2, round(rt60 * rate))
     decay = np.exp(np.arange(length, dtype=np.float32) * np.float32(np.log(1e-3) / length))
@@ -54,7 +54,7 @@ def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Signal:
     return response
 
 
-def _convolved(signal: Signal, response: Signal) -> Signal:
+def _convolved(signal: Waveform, response: Waveform) -> Waveform:
     """Overlap-add uses three pieces, since SciPy transforms four rows in about the time of one."""
     step = -(-len(signal) // 3)
     size = fft.next_fast_len(step + len(response) - 1, real=True)
@@ -69,7 +69,7 @@ def _convolved(signal: Signal, response: Signal) -> Signal:
     return whole
 
 
-def reverberated(signal: Signal, response: Signal) -> Signal:
+def reverberated(signal: Waveform, response: Waveform) -> Waveform:
     """The result is as long and as loud as the signal. Its peak is not delayed, so labels stay in place."""
     peak = int(np.abs(response).argmax())
     heard = _convolved(signal, response[: peak + len(signal)])
@@ -82,7 +82,7 @@ class Effects:
         """`sounds` are the recordings of `settings.folders`."""
         self._settings, self._sounds, self._rate = settings, sounds, rate
 
-    def apply(self, signal: Signal, random: np.random.Generator) -> Signal:
+    def apply(self, signal: Waveform, random: np.random.Generator) -> Waveform:
         reverb, noise = self._settings.reverb, self._settings.noise
         if reverb and random.random() < reverb.probability:
             signal = reverberated(signal, self._response(reverb, random))
@@ -90,19 +90,19 @@ class Effects:
             signal = signal + self._noise(noise, signal, random)
         return signal * _amplitude(random.uniform(*self._settings.gain))
 
-    def _response(self, reverb: Reverb, random: np.random.Generator) -> Signal:
+    def _response(self, reverb: Reverb, random: np.random.Generator) -> Waveform:
         if not reverb.path:
             return made_up_room(random.uniform(*reverb.rt60), self._rate, random)
         rooms = self._sounds["reverb"]
         return rooms.read(int(random.integers(len(rooms.lengths))), 0, LONGEST_RESPONSE * self._rate)
 
-    def _noise(self, noise: Noise, signal: Signal, random: np.random.Generator) -> Signal:
+    def _noise(self, noise: Noise, signal: Waveform, random: np.random.Generator) -> Waveform:
         for _ in range(_NOISE_TRIES):
             if (stretch := self._stretch(len(signal), random)).any():
                 break
         return _at_rms(stretch, _rms(signal) * _amplitude(-random.uniform(*noise.snr)))
 
-    def _stretch(self, samples: int, random: np.random.Generator) -> Signal:
+    def _stretch(self, samples: int, random: np.random.Generator) -> Waveform:
         """Draw noise from any place in any recording. A recording that is too short repeats."""
         noises = self._sounds["noise"]
         chosen = int(random.integers(len(noises.lengths)))
@@ -137,7 +137,7 @@ class Augmenter:
     def __init__(
         self,
         parts: Sequence[AlignedExamples],
-        mixture: Mixture | None,
+        mixture: MixedSource | None,
         settings: Augment,
         sounds: Mapping[str, Waveforms],
         features: StreamSpec,

@@ -111,7 +111,7 @@ class Joined:
 
 
 @final
-class Mixture(EpochSource):
+class MixedSource(EpochSource):
     """Its epochs see each part `weight` times. `chunker` cuts one epoch's examples."""
 
     def __init__(

@@ -25,7 +25,7 @@ _GREATEST_RATIO = 1e8  # between two corpora's weights, so that weighted counts 
 
 Normalization: TypeAlias = Literal["none", "min-max", "mean-variance"]
 
-Names: TypeAlias = Sequence[str] | None
+MaybeStrings: TypeAlias = Sequence[str] | None
 
 
 @final
@@ -317,7 +317,7 @@ class Match(Enum):
     MIXED_UP = auto()  # neither names nor places can be trusted
 
 
-def match_columns(given: Names, trained: Names) -> Match:
+def match_columns(given: MaybeStrings, trained: MaybeStrings) -> Match:
     if not given or not trained:
         return Match.SAME
     ours, theirs = list(map(plain, trained)), list(map(plain, given))
@@ -330,13 +330,13 @@ def match_columns(given: Names, trained: Names) -> Match:
     return Match.MIXED_UP if moved or len(ours) != len(theirs) else Match.RENAMED
 
 
-def column_order(given: Names, trained: Names) -> list[int]:
+def column_order(given: MaybeStrings, trained: MaybeStrings) -> list[int]:
     """Where each of the model's columns is, among reordered ones."""
     places = {plain(name): place for place, name in enumerate(given or ())}
     return [places[plain(name)] for name in trained or ()]
 
 
-def differences(given: Names, trained: Names) -> str:
+def differences(given: MaybeStrings, trained: MaybeStrings) -> str:
     pairs = enumerate(zip(given or (), trained or (), strict=False), 1)
     found = [
         f"column {place} is '{name}', where the model has '{expected}'"

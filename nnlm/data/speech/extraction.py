@@ -72,7 +72,7 @@ class Extracted(NamedTuple):
 
 
 _Spools: TypeAlias = tuple[IO[bytes], IO[bytes]]  # a job's features and its audio
-Outcome: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
+Attempt: TypeAlias = tuple[Utterance, Extracted | BadUtterance]
 
 
 class _Mixer:
@@ -129,9 +129,9 @@ class Extractor:
         except BadUtterance as error:
             return [error] * len(job)
 
-    def extract(self, jobs: Iterable[list[Utterance]], keys: Iterable[str]) -> Generator[Outcome, None, None]:
+    def extract(self, jobs: Iterable[list[Utterance]], keys: Iterable[str]) -> Generator[Attempt, None, None]:
         """Yield the utterances in the order of `keys`. One that is ready before its turn waits on disk."""
-        early: dict[str, Outcome] = {}
+        early: dict[str, Attempt] = {}
         with closing(self._outcomes(jobs)) as outcomes, self._new_spool() as waiting:
             for key in keys:
                 while key not in early:
@@ -142,12 +142,12 @@ class Extractor:
                     early[utterance.key] = utterance, outcome
                 yield early.pop(key)
 
-    def _outcomes(self, jobs: Iterable[list[Utterance]]) -> Generator[Outcome, None, None]:
+    def _outcomes(self, jobs: Iterable[list[Utterance]]) -> Generator[Attempt, None, None]:
         """Only a few jobs run ahead of the one that is due, which bounds memory."""
         threads = self._request.threads or usable_cores()
-        pending: deque[Future[tuple[_Spools, list[Outcome]]]] = deque()
+        pending: deque[Future[tuple[_Spools, list[Attempt]]]] = deque()
 
-        def take_due() -> Iterator[Outcome]:
+        def take_due() -> Iterator[Attempt]:
             (features, audio), outcomes = pending.popleft().result()
             with features, audio:
                 yield from outcomes
@@ -164,7 +164,7 @@ class Extractor:
                 self._stopped.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Outcome]]:
+    def _run(self, job: list[Utterance]) -> tuple[_Spools, list[Attempt]]:
         spools = self._new_spool(), self._new_spool()
         try:
             with open_sound(job[0].location, self._request.allow_pipes, self._scratch) as sound:

@@ -19,7 +19,7 @@ from nnlm.layers.buffers import Operand
 
 onnx = import_extra("onnx", "export")
 
-Shape: TypeAlias = Sequence[int | str]
+TensorShape: TypeAlias = Sequence[int | str]
 
 _OPSET, _IR_VERSION = 17, 8
 _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes and the vocabulary
@@ -27,7 +27,7 @@ _FLOAT, _INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 _END = 2**62
 
 
-def _described(name: str, shape: Shape, integer: bool = False) -> Any:
+def _described(name: str, shape: TensorShape, integer: bool = False) -> Any:
     return onnx.helper.make_tensor_value_info(name, _INT64 if integer else _FLOAT, shape)
 
 
@@ -114,11 +114,11 @@ class Main(Scope):
         self._next: dict[str, str] = {}
         self._packed = packed_in and self.op("Squeeze", packed_in, [0])
 
-    def input(self, name: str, shape: Shape, integer: bool = False) -> str:
+    def input(self, name: str, shape: TensorShape, integer: bool = False) -> str:
         self._inputs.append(_described(name, shape, integer))
         return name
 
-    def output(self, name: str, value: str, shape: Shape, integer: bool = False) -> None:
+    def output(self, name: str, value: str, shape: TensorShape, integer: bool = False) -> None:
         self._nodes.append(onnx.helper.make_node("Identity", [value], [name]))
         self._outputs.append(_described(name, shape, integer))
 
@@ -192,7 +192,7 @@ class Scan(Scope):
     def __init__(self, main: Main) -> None:
         super().__init__(main._constants, main._numbers)
         self._main = main
-        self._states: dict[str, tuple[str, Shape]] = {}  # each one's name outside, and its shape
+        self._states: dict[str, tuple[str, TensorShape]] = {}  # each one's name outside, and its shape
         self._next: dict[str, str] = {}
         self._brought: dict[str, Any] = {}
 

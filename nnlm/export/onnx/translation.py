@@ -9,7 +9,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.errors import InputError
-from nnlm.export.onnx.scopes import Main, Scan, Shape
+from nnlm.export.onnx.scopes import Main, Scan, TensorShape
 from nnlm.layers.buffers import OnnxIO, Operand
 from nnlm.network.graph import Graph
 from nnlm.network.nodes import Stage, blame
@@ -47,7 +47,7 @@ class Interface:
 
     def declare(self, main: Main) -> dict[str, str]:
         for name, spec in self.streams.items():
-            shape: Shape = ["batch", "time"] if spec.symbolic else ["batch", "time", spec.width]
+            shape: TensorShape = ["batch", "time"] if spec.symbolic else ["batch", "time", spec.width]
             main.input(name, shape, spec.symbolic)
         for name, spec in self.initial.items():
             main.input(name, ["batch", f"{name}_frames", spec.width])

@@ -12,7 +12,7 @@ from nnlm.formats.text import END
 from nnlm.lm.base import number_distinct
 from nnlm.search.ctc import kernels as k
 from nnlm.search.ctc.scores import Posteriors
-from nnlm.search.ctc.words import BOOST, Answers, History, Question, WordCosts
+from nnlm.search.ctc.words import BOOST, Answers, Question, WordCosts, WordHistory
 from nnlm.search.terms import LM, OOVS, Context, Weights
 
 T = TypeVar("T")
@@ -75,11 +75,11 @@ class Beam:
         self._shown, self._shown_lengths = bytearray(), {-1: 0}
         self._clear_steps()
 
-    def _number_histories(self, histories: list[History]) -> None:
+    def _number_histories(self, histories: list[WordHistory]) -> None:
         """Equal histories get one number, so that hypotheses which differ only long ago share their steps."""
         self._histories, self._numbers = histories, {history: at for at, history in enumerate(histories)}
 
-    def _numbers_of(self, histories: list[History]) -> list[int]:
+    def _numbers_of(self, histories: list[WordHistory]) -> list[int]:
         numbers = []
         for history in histories:
             numbers.append(number := self._numbers.setdefault(history, len(self._histories)))

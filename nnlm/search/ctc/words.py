@@ -21,10 +21,10 @@ BOOST = "boost"  # the hotwords' own term, which is taken off the cost
 
 Words: TypeAlias = tuple[str, ...]
 # What is remembered of some words: the last that begin a hotword (None before any word), and their context.
-History: TypeAlias = tuple[Words | None, Context]
-Question: TypeAlias = tuple[History, str]  # a next word, or `</s>`
+WordHistory: TypeAlias = tuple[Words | None, Context]
+Question: TypeAlias = tuple[WordHistory, str]  # a next word, or `</s>`
 Answers: TypeAlias = tuple[
-    HostArray, list[History]
+    HostArray, list[WordHistory]
 ]  # each one's floats from PROVISIONAL on, and what follows
 
 NO_WORDS: Words = ()
