@@ -230,7 +230,7 @@ def _checksum(item: Any, key: str) -> int:
 # and for which it has no setting:
 # - Reading a string from a damaged heap can loop for ever, in C, where Ctrl-C does not reach.
 # - After a failed write, as on a full disk, the process can end in a segmentation fault.
-# To see whether a later version still needs these guards, take them out and run tests/test_files.py.
+# To see whether a later version needs these guards, take them out and run tests/system/test_files.py.
 
 
 class HeapCheckingFile(io.FileIO):

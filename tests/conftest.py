@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
         return "cuda" in (*item.fixturenames, given.get("device"), given.get("bench", [None])[0])
 
     for item in items:
-        if item.path.parent.name == "system":
+        if item.path.parent.name == "system" or uses_cuda(item):  # the twin of a GPU is slow
             item.add_marker("slow")
     if config.getoption("--gpu"):
         items[:] = filter(uses_cuda, items)

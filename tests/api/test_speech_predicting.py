@@ -184,6 +184,7 @@ def test_features_made_otherwise_are_refused():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "out"),
     [(DFSMN, "out.ark"), (DFSMN, "out.txt"), ("{type: fofe}", "out.h5")],

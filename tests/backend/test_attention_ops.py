@@ -44,6 +44,7 @@ def check(bench, position, lanes, heads, depth, order, lookahead, shift=0):
             bench.check(found, before + tensor.grad.numpy()[-len(found) :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "frames, lanes, heads, depth, order, lookahead",
     [

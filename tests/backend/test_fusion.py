@@ -75,6 +75,7 @@ def test_random_programs_give_the_same_fused(device, seed):
         np.testing.assert_allclose(found, expected, 1e-3, 1e-4 * np.abs(expected).max(), equal_nan=False)
 
 
+@pytest.mark.slow
 def test_tailored_kernels_give_the_same(cuda):
     device = CudaDevice(cuda.driver, tailor_after=2)
     pairs = [[RandomProgram(device, *case) for _ in range(2)] for case in [(1, 37, 8), (2, 1031, 4)]]

@@ -48,6 +48,7 @@ def test_a_kernel_cannot_write_to_what_its_operation_only_reads(nvrtc):
     assert status and "dense.cu" in log and "const Pack" in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("real", "architecture"), [("float32", "sm_80"), ("float32", "sm_90"), ("float64", "sm_90")]
 )

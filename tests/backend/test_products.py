@@ -42,6 +42,7 @@ def check(ops, rng, rows, columns, inner):
     assert np.isfinite(ops.read(whole)).sum() == out.size, case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2, 6])
 @pytest.mark.parametrize("real", ["float32", "float64"])
 def test_random_products(real, threads):

@@ -45,6 +45,7 @@ def test_a_corpus_trains_as_its_text_does(trained):
     assert bits("other") == bits(trained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["unordered", "streamed"])
 @pytest.mark.parametrize("output", ["softmax", "nce"])
 def test_a_model_reaches_the_entropy_of_its_source(output, mode):

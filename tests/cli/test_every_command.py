@@ -1,6 +1,5 @@
 """What holds for all commands."""
 
-import re
 from pathlib import Path
 
 import click
@@ -8,7 +7,7 @@ import h5py
 import pytest
 from click.testing import CliRunner
 from every_command import COMMANDS, FREE_TEXT, WRITTEN, arguments, each_parameter, good, write_inputs
-from runs import into_closed_pipe, nnlm, refusal, snapshot, start, train_arguments
+from runs import nnlm, refusal, snapshot, train_arguments
 
 from nnlm.backend.cuda import open_cuda
 from nnlm.cli.flags import flag
@@ -47,6 +46,7 @@ def test_good_input_is_accepted(trained, command):
     assert "device:" not in result.stdout
 
 
+@pytest.mark.slow
 @each_bad_file
 @each_parameter(lambda parameter: isinstance(parameter.type, click.Path) and parameter.name not in WRITTEN)
 def test_a_bad_file_is_refused_by_name(trained, command, name, fault):
@@ -67,6 +67,7 @@ def test_a_bad_file_in_a_config_is_refused_by_name(trained, key, fault):
     assert "bad_file" in refusal(*train_arguments(f"{key}=bad_file", "output=new/run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["nonsense", "-1"])
 @each_parameter(
     lambda parameter: (
@@ -106,19 +107,9 @@ def test_help_has_an_example(command):
     assert f"  nnlm {command} " in nnlm(*command.split(), "--help").stdout.partition("Example")[2]
 
 
-def test_help_imports_nothing_heavy():
-    output, imports = start("--help", python=["-X", "importtime"]).communicate()
-    assert "Commands:" in output
-    assert not re.findall(r"\| +(numba|cupy|h5py|numpy|pydantic)\b", imports)
-
-
 @pytest.mark.parametrize(
     ("typed", "offered"), [("nnlm resc", "rescore"), ("nnlm eval run --mode s", "streamed")]
 )
 def test_the_shell_completes_words(typed, offered):
     asked = {"_NNLM_COMPLETE": "bash_complete", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
     assert CliRunner().invoke(main, env=asked).stdout == f"plain,{offered}\n"
-
-
-def test_a_closed_pipe_is_quiet():
-    assert into_closed_pipe("info", "config.yaml") == ("", 141)

@@ -124,6 +124,7 @@ def same(found, expected):
     return sorted(found) == sorted(expected) and found[-20:] == expected[-20:]
 
 
+@pytest.mark.slow
 @each_writer
 @pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".XZ", lzma)])
 def test_a_suffix_compresses(trained, command, suffix, module):
@@ -136,6 +137,7 @@ def test_a_suffix_compresses(trained, command, suffix, module):
         assert same(module.decompress(Path(f"{path}{suffix}").read_bytes()), expected)
 
 
+@pytest.mark.slow
 @each_writer
 def test_streams_are_written_as_streams(trained, command):
     _, expected = written(command)

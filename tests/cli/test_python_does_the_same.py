@@ -118,6 +118,7 @@ def assert_printed(printed, result, as_json):
         assert printed == result.summary() + "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "name", "value"), variants())
 def test_the_call_gives_the_commands_files_and_report_or_refuses_as_it_does(project, command, name, value):
     given = BESIDE.get(command, {}) | ({"output": "new.ctm"} if command == "align" else {})

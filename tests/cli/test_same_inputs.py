@@ -324,6 +324,7 @@ def content_of(path):
     return content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "name", "kind"), [(*reader, kind) for reader in READ for kind in kinds_of(*reader)]
 )

@@ -238,6 +238,7 @@ def test_a_run_refuses_other_audio_and_its_model_needs_none():
     assert evaluate("run", "in", "--references=marks") == evaluate("run", "train.h5") | {"data": "in"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")
 def test_two_ranks_augment_as_one_does():
     settings = ALL, "data.normalize=mean-variance", "training.epochs=1"

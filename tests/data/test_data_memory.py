@@ -36,6 +36,7 @@ def peak_bytes(folder, words, mode, line_end):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "line_end"), [("unordered", "\n"), ("streamed", " ")])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, mode, line_end):
     for name, value in LIMITS.items():

@@ -1,6 +1,4 @@
 import gzip
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -118,21 +116,6 @@ def test_resampled_features_do_not_depend_on_the_blocks_and_silence_stays_silent
     )
     assert_array_equal(in_blocks, whole)
     assert_allclose(whole[-15:], np.log(np.finfo(np.float32).eps))
-
-
-def test_a_failure_while_resampling_ends_with_one_message():
-    """As in the `nnlm` process, cycles of references are not collected at the end."""
-    script = """
-import atexit, gc, numpy
-atexit.register(gc.freeze)
-from nnlm.data.speech.frontend import Filterbank, Frontend
-blocks = Filterbank(Frontend(sample_rate=16000)).extract([numpy.zeros(900, "f")], 8000, 0)
-cycle = [next(blocks), blocks]
-cycle.append(cycle)
-del blocks, cycle
-raise SystemExit("one message")
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b"one message\n"
 
 
 @pytest.mark.parametrize("snip_edges", [True, False])

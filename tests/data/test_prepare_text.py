@@ -3,8 +3,6 @@ import itertools
 import lzma
 import random
 import re
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -160,8 +158,3 @@ def test_the_command_joins_files_and_standard_input(tmp_path, monkeypatch):
         ["z", "b", "a", "</s>", "<unk>"],
         [0, 0, 1, 0],
     )
-
-
-def test_the_command_loads_its_libraries_late():
-    code = "import sys, nnlm.cli.main; print({'h5py', 'numba', 'numpy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

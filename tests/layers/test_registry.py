@@ -118,6 +118,7 @@ def test_it_learns_and_resumes_to_the_same_bits(gate, restart):
     assert bits("run/last.h5") == bits("whole/last.h5")
 
 
+@pytest.mark.slow
 def test_it_trains_alike_on_both_devices(gate, cuda, monkeypatch):
     monkeypatch.setattr("nnlm.backend.cuda.open_cuda", lambda *_, **__: cuda)
     start, settings = nnlm.build("config.yaml", **CPU), ["training.max_steps=4", "training.optimizer=sgd"]

@@ -31,6 +31,7 @@ def word_by_word(words, size, weight, sharpness):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [3, 512])
 @pytest.mark.parametrize("size", [1, 4, 100])
 @pytest.mark.parametrize("mode", ["unordered", "streamed"])

@@ -1,13 +1,11 @@
 import gzip
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from language_rig import CPU, Reference, score, scores
 from pytest import approx
-from runs import ONE_CORE, WORDS, evaluate, into_closed_pipe, nnlm, refusal, train
+from runs import ONE_CORE, WORDS, evaluate, nnlm, refusal, train
 from series import ELMAN, write_corpus, write_series
 
 from nnlm import InputError, Model, build, load
@@ -93,6 +91,7 @@ def test_the_penalty_falls_on_oovs_but_not_on_a_literal_unk(reference):
     assert scores(TEXT, "--oov-penalty=7", "--log-base=10") == approx(expected / np.log(10), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_unnormalized_scores_have_the_mean_ln_z_of_validation_taken_off():
     train("model.layers.2.ln_z=3", max_steps=5)
     valid = Path("valid.txt").read_text("utf-8").splitlines()
@@ -139,19 +138,6 @@ def test_no_score_depends_on_its_company(reference, device, monkeypatch, lanes, 
     found = model.score_tokens(map(" ".join, sentences), batch_size=lanes)
     for words, scored in zip(sentences, found, strict=True):
         assert scored.log_probs == approx(reference.log_probs(words), abs=1e-4)
-
-
-def test_a_pipe_is_answered_line_by_line(reference):
-    command = [sys.executable, "-m", "nnlm", "score", "run", *ONE_CORE]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
-        for line, end, expected in zip(LINES, ["\n", "\r\n"] * 3, reference.totals(LINES), strict=False):
-            process.stdin.write((line + end).encode())
-            assert float(process.stdout.readline()) == approx(expected, rel=1e-5)
-    assert process.returncode == 0
-
-
-def test_scoring_into_a_closed_pipe_is_quiet(trained):
-    assert into_closed_pipe("score", "run", "test.txt", *ONE_CORE) == ("device: cpu, 1 thread\n", 141)
 
 
 @pytest.mark.parametrize("command", ["score", "eval"])

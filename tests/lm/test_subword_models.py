@@ -32,6 +32,7 @@ def own(project):
     return sentencepiece.SentencePieceProcessor("own.model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", UNITS)
 def test_a_model_takes_and_gives_plain_text(kind):
     train(UNITS[kind], "output=whole", epochs=12, validate_epochs=6)

@@ -73,6 +73,7 @@ def check_against_networks_made_for_each_batch(device, case):
         assert_close(found.read(), expected.read())
 
 
+@pytest.mark.slow
 @for_cases(CASES)
 def test_a_step_is_that_of_a_network_made_for_its_batch(cpu, case):
     check_against_networks_made_for_each_batch(cpu, case)

@@ -33,6 +33,7 @@ def check_against_bptt(device, case, mode="unordered"):
     assert_close(stepper.read_state()["optimizer"]["status"]["loss"], loss)
 
 
+@pytest.mark.slow
 @for_cases(DETERMINISTIC)
 def test_the_gradient_is_that_of_untruncated_bptt(cpu, case):
     check_against_bptt(cpu, case)

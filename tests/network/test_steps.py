@@ -126,6 +126,7 @@ def test_the_seed_changes_the_steps(cpu):
     assert not np.allclose(first["weights"]["e.table"], second["weights"]["e.table"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("case", [CASES[name] for name in ("blocks", "nce-tied")])
 def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case, precision):
@@ -141,6 +142,7 @@ def test_a_step_is_one_graph_that_gives_the_eager_result_on_new_data(case, preci
     assert_close(*outcomes, 0)
 
 
+@pytest.mark.slow
 def test_lower_precision_rounds_training_products_only(cuda):
     """Wide enough for cuBLAS to use the tensor cores, which it may leave out for small products."""
     layers = model("type: embedding, size: 256", "type: linear, size: 256, activation: tanh", "type: softmax")

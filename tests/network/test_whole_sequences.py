@@ -55,6 +55,7 @@ def test_a_long_utterance_is_recorded_as_briefly_as_a_short_one(cpu, case, monke
     assert len(sizes) == 2 and sizes[0] == sizes[1]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_lengths_met(cpu, monkeypatch):
     monkeypatch.setattr("nnlm.network.network._LENGTHS_KEPT", 4)
     case = CASES["bidirectional"]

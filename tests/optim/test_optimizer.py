@@ -187,6 +187,7 @@ def test_settings_of_a_layer_or_block(cpu, optimizer, case, special):
     check_against_torch(cpu, case, optimizer, NORM, special)
 
 
+@pytest.mark.slow
 @optimizers("momentum-decay", "adamw")
 @pytest.mark.parametrize(
     ("name", "rows"),

@@ -73,6 +73,7 @@ def test_stepping_many_equals_scoring_and_pytorch(device, case):
         assert_close(np.concatenate(step_through(runtime, sentences, normalized)), expected, 1e-4)
 
 
+@pytest.mark.slow
 @for_cases(CAUSAL_CASES)
 def test_chains_that_fork_anywhere_give_what_their_sequences_would(cpu, case):
     """Each round, random held nodes gain a few frames of random data, and most others are let go."""

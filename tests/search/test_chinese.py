@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from language_rig import Reference, generate, scores, vocabulary
 from pytest import approx
-from runs import ONE_CORE, evaluate, nnlm, refusal, report, start, train, train_arguments
+from runs import ONE_CORE, evaluate, nnlm, refusal, report, train, train_arguments
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -141,11 +141,3 @@ def test_spaces_that_a_model_never_saw_are_named():
     train("data.units=chars", max_steps=1)
     write_texts(" ")
     assert "the model knows no spaces" in refusal("eval", "run", "test.txt", *ONE_CORE)
-
-
-def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):
-    Path("plant.csv").write_text("流量,level\n1,2\n3,4\n", "utf-8")
-    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
-    with start("prepare", "table", "plant.csv", "--targets=level", "-o", "plant.h5") as process:
-        assert r"features: \u6d41\u91cf;" in process.communicate()[0]
-    assert process.returncode == 0

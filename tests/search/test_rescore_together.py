@@ -60,6 +60,7 @@ def test_each_model_counts_with_its_weight(trained):
     assert found != chosen("--lm-weight=0.2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "at_once"), [("streamed", 2000), ("streamed", 16), ("unordered", 2000)])
 def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_once):
     """Against a model that reads the whole history anew for each hypothesis."""

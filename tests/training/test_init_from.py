@@ -141,6 +141,7 @@ def test_another_target_column_has_its_own_name_and_units():
     assert new["targets"].shift == approx(rows[:, 3].mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "symbols, rows",
     [

@@ -50,6 +50,7 @@ def spoiling(step, value):
     return mock.patch.object(TrainingStep, "step", spoil)
 
 
+@pytest.mark.slow
 def test_a_rate_that_is_too_high_is_lowered_until_the_model_learns():
     log = train(**TOO_FAST).stderr
     assert "going back to step 0, at 1/4 of the rate" in log and "finished" in log
@@ -60,6 +61,7 @@ def test_a_rate_that_is_too_high_is_lowered_until_the_model_learns():
     assert [line["step"] for line in metrics()] == [line["step"] for line in metrics("direct")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["constant", "newbob"])
 @pytest.mark.parametrize("value, cause", [(0, "collapsed"), (np.nan, "diverged")])
 def test_a_run_goes_back_to_its_best_model_and_still_resumes_to_the_bit(value, cause, schedule):
@@ -77,6 +79,7 @@ def test_a_run_goes_back_to_its_best_model_and_still_resumes_to_the_bit(value, c
     assert [line["train_loss"] for line in metrics()] == [line["train_loss"] for line in metrics("whole")]
 
 
+@pytest.mark.slow
 def test_a_long_epoch_goes_back_only_to_its_last_scheduled_save():
     settings = {"chunk_size": 4, "epochs": 1, "checkpoint_every": 20, "log_every": 30}
     with spoiling(50, np.nan):

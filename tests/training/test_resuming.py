@@ -28,6 +28,7 @@ from nnlm.training.folder import RunFolder
 pytestmark = pytest.mark.usefixtures("project")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -48,6 +49,7 @@ def test_raising_the_horizon_gives_the_same_bits(settings):
     assert bits("run/last.h5") == bits("whole/last.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "lowered", "settings"),
     [
@@ -70,6 +72,7 @@ def test_under_a_lowered_horizon_the_saved_weights_are_validated(step, lowered, 
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_a_run_survives_the_failure_of_any_one_write(trained, monkeypatch):
     sync = os.fsync
 

@@ -35,6 +35,7 @@ def test_a_long_utterance_is_evaluated_on_a_lane_of_its_own(limit_memory):
     assert "memory" in nnlm("eval", "run", "--batch-size=2", *ONE_CORE, code=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["valid", "test"])
 @pytest.mark.parametrize("body", [DFSMN, BLSTM], ids=["dfsmn", "blstm"])
 def test_an_utterance_that_cannot_fit_is_named_before_training(split, body, limit_memory):

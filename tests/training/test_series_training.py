@@ -182,6 +182,7 @@ def test_only_the_validation_data_of_a_narx_model_has_gaps():
     assert metrics()[0]["valid_rmse"] == approx(evaluate("run", "gaps.h5")["rmse"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -212,6 +213,7 @@ def test_a_linear_system_is_identified_from_its_own_outputs(gradient):
     assert weights()["output.weight"].ravel() == approx([0.5, 0.7], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda p: p.name
 )

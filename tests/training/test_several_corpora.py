@@ -110,6 +110,7 @@ def test_a_list_of_one_is_that_path(trained):
     assert bits("listed/last.h5") == bits("run/last.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"mode": "streamed", "reset": "never"}, {"chunk_size": "null", "batch_size": 32}], ids=str
 )

@@ -156,6 +156,7 @@ def test_a_bidirectional_model_waits_for_the_whole_sequence():
     assert "whole sequences" in refusal("eval", "run", "train.h5", "--mode", "streamed", *ONE_CORE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", [DFSMN, BLSTM], ids=["dfsmn", "blstm"])
 def test_whole_utterance_training_resumes_to_the_same_bits(body):
     write_utterances(spelled(TRANSCRIPTS), LETTERS)

@@ -122,6 +122,7 @@ def test_patience_counts_epochs_without_a_new_best(validations):
     assert saved_step("run") == metrics()[2]["step"]
 
 
+@pytest.mark.slow
 def test_divergence_keeps_the_last_good_checkpoint():
     settings = {"optimizer": "{type: sgd, learning_rate: 1e12}", "clip": "null", "checkpoint_every": 1}
     message = train(code=1, **settings).stderr.splitlines()[-1]
