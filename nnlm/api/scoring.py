@@ -89,7 +89,7 @@ def _scored(
 ) -> Iterator[Scored]:
     """OOVs are those of the network, even if an n-gram beside it knows them."""
     for batch in _batches(sentences):
-        symbols, log_probs, _, bounds = model.score_sentences([model.start()] * len(batch), batch)
+        symbols, log_probs, _, bounds, _ = model.score_sentences([model.start()] * len(batch), batch)
         is_oov = oovs.add(symbols, len(batch))
         log_probs -= oov_penalty * is_oov
         for start, stop in pairwise(bounds.tolist()):

@@ -38,8 +38,8 @@ def _entry(fields: list[str], order: int, where: str) -> tuple[Words, tuple[floa
             f"{where}: {found!r:.100} is not a {order}-gram, "
             "which is a base-10 log-probability, the words, and perhaps a backoff weight"
         ) from None
-    words = tuple(_SPELLINGS.get(word, word) for word in fields[1 : order + 1])
-    return words, (min(max(probability, NEVER), 0.0), max(backoff, NEVER))
+    words = fields[1 : order + 1]
+    return tuple(map(_SPELLINGS.get, words, words)), (min(max(probability, NEVER), 0.0), max(backoff, NEVER))
 
 
 def _skip_comment(path: Path, lines: Iterator[tuple[int, str]]) -> None:
@@ -71,9 +71,10 @@ def _entries(path: Path) -> Iterator[tuple[Words, tuple[float, float], str]]:
     """Yield each n-gram, its numbers and its place."""
     lines = enumerate((line.strip(" \t") for line in each_line(path)), 1)
     _skip_comment(path, lines)
+    name = str(path)
     order, promised, found, unigrams = 0, dict[int, int](), Counter[int](), set[str]()
     for number, line in lines:
-        where = f"{path}, line {number}"
+        where = f"{name}, line {number}"
         if line.lower() == "\\end\\":
             _check_end(path, lines, promised, found)
             return

@@ -50,6 +50,7 @@ _NOT_TEXT = (
     (rb"\x1f\x8b", "compressed with gzip; end its name in .gz, or pipe it through zcat"),
     (rb"\xfd7zXZ", "compressed with xz; end its name in .xz, or pipe it through xzcat"),
 )
+_WORD = re.compile(r"\S+", re.ASCII)
 
 
 @final
@@ -77,7 +78,7 @@ class SentenceReader:
 
 def split_words(line: str) -> list[str]:
     """Split at ASCII whitespace only."""
-    return re.findall(r"\S+", line, re.ASCII)
+    return line.split() if line.isprintable() else _WORD.findall(line)  # no other space is printable
 
 
 def as_one_word(symbol: str) -> str:

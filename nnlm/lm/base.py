@@ -33,6 +33,7 @@ class ScoredText(NamedTuple):
     log_probs: HostArray
     oov: HostArray
     bounds: HostArray  # where each sentence starts, and where the last one ends
+    ends: list[Any]  # the state after each sentence, if those were kept
 
 
 def number_distinct(states: Iterable[Hashable]) -> tuple[list[Any], list[int]]:
@@ -64,6 +65,7 @@ class LanguageModel(ABC):
     symbols: frozenset[str]  # those that it predicts by name, with `</s>`; any other is its unknown word
     units = Units()  # how words become symbols
     backward = False  # whether it reads a sentence from its end
+    reads_on = False  # whether its state at `</s>` is the one for the next sentence, as `after` gives it
 
     @abstractmethod
     def start(self) -> Any:
@@ -100,7 +102,9 @@ class LanguageModel(ABC):
         symbols = self.units.encode(words)
         return [*(reversed(symbols) if self.backward else symbols), END]
 
-    def score_sentences(self, states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> ScoredText:
+    def score_sentences(
+        self, states: Sequence[Any], sentences: Iterable[Sequence[str]], keep_ends: bool = False
+    ) -> ScoredText:
         """Each sentence is a list of words, which goes on from its own state."""
         spelled = list(map(self.spell_sentence, sentences))
         tree, path = sentence_tree(states, spelled)
@@ -110,7 +114,10 @@ class LanguageModel(ABC):
             order[bounds[1:] - 1] = bounds[1:] - 1
             places = places[order]
         symbols = list(map(tree.labels.__getitem__, places.tolist()))
-        return ScoredText(symbols, self.score(tree)[0][places], self.lacks(tree.labels)[places], bounds)
+        log_probs, ends = self.score(
+            tree, [path[stop - 1] for stop in bounds[1:].tolist()] if keep_ends else ()
+        )
+        return ScoredText(symbols, log_probs[places], self.lacks(tree.labels)[places], bounds, ends)
 
     def score_words(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()

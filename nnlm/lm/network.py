@@ -43,7 +43,7 @@ class NetworkModel(LanguageModel):
             raise InputError(f"{name}: {error}") from None
         if runtime.graph.latency != 0:
             raise InputError(f"{name} looks ahead, so it cannot score a word from those before it")
-        self._normalized, self._streamed, self._lanes = normalized, streamed, lanes or _LANES
+        self._normalized, self.reads_on, self._lanes = normalized, streamed, lanes or _LANES
         self.spec = spec = runtime.graph.schema[TOKENS]
         self._vocabulary, self.units, self.backward = spec.text_vocabulary, spec.units, spec.backward
         self.symbols = frozenset(self._vocabulary.words) - {self.units.unknown}
@@ -56,7 +56,7 @@ class NetworkModel(LanguageModel):
             return self._walk(tree, keep, None if self._normalized else self.runtime.score_offset(False))
 
     def after(self, states: Sequence[_State], sentences: Sequence[Sequence[str]]) -> list[_State]:
-        if not self._streamed:
+        if not self.reads_on:
             return list(states)
         spelled = list(map(self.spell_sentence, sentences))
         tree, path = sentence_tree(states, spelled)

@@ -42,13 +42,14 @@ class ErrorRules:
 
     def spoken(self, words: Iterable[str]) -> list[str]:
         """Return the words that are not ignored, as they were spelled."""
-        return [word for word in words if self._compared(word) not in self._ignored]
+        return [word for word in words if not self._ignored or self._compared(word) not in self._ignored]
 
     def units(self, words: Iterable[str], unit: str | None = None) -> list[str]:
         """Return what is compared. Any Unicode space separates words, and a tag such as <unk> is one unit."""
         divided = self._compared(" ".join(words)).replace("\u200b", " ").split()
         kept = [word for word in divided if word not in self._ignored]
-        return _UNITS[unit or self.options.error_unit].findall(" ".join(kept))
+        unit, text = unit or self.options.error_unit, " ".join(kept)
+        return kept if unit != "char" and text.isascii() else _UNITS[unit].findall(text)
 
     def unit_of(self, references: Iterable[str]) -> str:
         """Say what these sentences are counted in: `word`, `char`, or `mixed` for some of each."""

@@ -72,16 +72,15 @@ class ListSearch(Search):
         lists, recordings = self._nbest.lists, self._nbest.recordings
         if recordings or not self._found:  # without context, the costs do not depend on the weights
             at_once = max(1, _HYPOTHESES_AT_ONCE // max(map(len, lists.values())))
-            with ProgressBar(
-                desc=self.name, total=len(lists), unit=" lists", leave=False, disable=None
-            ) as bar:
+            bar = ProgressBar(desc=self.name, total=len(lists), unit=" lists", leave=False, disable=None)
 
-                def search(keys: list[str], contexts: list[Context]) -> list[list[str]]:
-                    self._score(keys, contexts)
-                    bar.update(len(keys))
-                    chosen = (self._choose(key, weights) for key in keys)
-                    return [self._spoken(found.texts[found.best]) for found in chosen]
+            def search(keys: list[str], contexts: list[Context]) -> Iterator[tuple[list[str], Context]]:
+                for key, ends in zip(keys, self._score(keys, contexts), strict=True):
+                    found = self._choose(key, weights)
+                    bar.update()
+                    yield self._spoken(found.texts[found.best]), ends[found.best]
 
+            with bar:
                 search_in_context(self._language, recordings or ([key] for key in lists), search, at_once)
         return (self._choose(key, weights) for key in lists)
 
@@ -89,15 +88,18 @@ class ListSearch(Search):
         """Of equals, the recognizer's higher rank wins."""
         return self._found[key]._replace(best=int(total_cost(self._found[key].costs, weights).argmin()))
 
-    def _score(self, keys: list[str], contexts: list[Context]) -> None:
+    def _score(self, keys: list[str], contexts: list[Context]) -> Iterator[list[Context]]:
+        """Note each list's costs, and yield its hypotheses' ends."""
         lists = [self._nbest.lists[key] for key in keys]
         texts, acoustic, first_pass = zip(*chain(*lists), strict=True)
         before = [context for context, listed in zip(contexts, lists, strict=True) for _ in listed]
-        costs = self._language.sentence_costs(before, list(map(self._spoken, texts)))
+        sentences = list(map(self._spoken, texts))
+        costs, ends = self._language.sentence_costs(before, sentences, keep_ends=bool(self._nbest.recordings))
         costs |= {ACOUSTIC: np.array(acoustic), FIRST_PASS: np.array(first_pass)}
         for key, (start, stop) in zip(keys, pairwise(np.cumsum([0, *map(len, lists)]).tolist()), strict=True):
             own = {name: values[start:stop] for name, values in costs.items()}
             self._found[key] = Outcome(key, texts[start], list(texts[start:stop]), own)
+            yield ends[start:stop]
 
 
 def check_first_pass(nbest: Nbest, tuning: Nbest | None, given: Weights) -> None:

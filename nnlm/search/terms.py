@@ -78,21 +78,32 @@ class Language:
     def start(self) -> Context:
         return tuple(model.start() for model in self._all)
 
-    def after(self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]]) -> list[Context]:
-        """Each recording's context once it has said one more sentence."""
+    def after(
+        self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]], ends: Sequence[Context] = ()
+    ) -> list[Context]:
+        """Each recording's context after one more sentence. The `ends` from its scoring spare some work."""
         states = [
-            model.after([each[at] for each in contexts], sentences) for at, model in enumerate(self._all)
+            [end[at] for end in ends]
+            if ends and model.reads_on
+            else model.after([each[at] for each in contexts], sentences)
+            for at, model in enumerate(self._all)
         ]
         return _contexts(states, len(contexts))
 
-    def sentence_costs(self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]]) -> Costs:
-        """The costs of whole sentences, each after its own context."""
-        log_probs, oovs = [], []
+    def sentence_costs(
+        self, contexts: Sequence[Context], sentences: Sequence[Sequence[str]], keep_ends: bool
+    ) -> tuple[Costs, list[Context]]:
+        """The costs of whole sentences, each after its own context, and their ends for `after`."""
+        log_probs, oovs, ends = [], [], []
         for at, model in enumerate(self._all):
-            scored = model.score_sentences([each[at] for each in contexts], sentences)
+            scored = model.score_sentences(
+                [each[at] for each in contexts], sentences, keep_ends and model.reads_on
+            )
             log_probs.append(np.add.reduceat(scored.log_probs, scored.bounds[:-1]))
             oovs.append(np.add.reduceat(scored.oov, scored.bounds[:-1], dtype=float))
-        return self._costs(log_probs, oovs, np.array(list(map(len, sentences)), float))
+            ends.append(scored.ends or [None] * len(sentences))
+        words = np.array(list(map(len, sentences)), float)
+        return self._costs(log_probs, oovs, words), _contexts(ends, len(sentences))
 
     def word_costs(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
@@ -151,20 +162,27 @@ def _contexts(states: Sequence[Sequence[Any]], count: int) -> list[Context]:
 def search_in_context(
     language: Language,
     recordings: Iterable[Sequence[str]],
-    search: Callable[[list[str], list[Context]], Iterable[Sequence[str]]],
+    search: Callable[[list[str], list[Context]], Iterable[tuple[Sequence[str], Context | None]]],
     at_once: int = _RECORDINGS_AT_ONCE,
 ) -> None:
     """Search each recording's utterances in order, each after the words that were chosen before it.
 
     `search` takes the keys and contexts of several recordings' next utterances, so that a network has work
-    for many lanes. It returns the words that it chose.
+    for many lanes. It gives the words that it chose for each, and their end if it has that at hand.
     """
     waiting, start = sorted(recordings, key=len), language.start()
     active: list[tuple[Sequence[str], Context]] = []  # the utterances still to come, and their context
     while waiting or active:
         while waiting and len(active) < at_once:
             active.append((waiting.pop(), start))
-        chosen = list(search([keys[0] for keys, _ in active], [context for _, context in active]))
-        going = [at for at, (keys, _) in enumerate(active) if len(keys) > 1]
-        after = language.after([active[at][1] for at in going], [chosen[at] for at in going]) if going else []
-        active = [(active[at][0][1:], context) for at, context in zip(going, after, strict=True)]
+        found = search([keys[0] for keys, _ in active], [context for _, context in active])
+        going = [
+            (keys[1:], context, *chosen)
+            for (keys, context), chosen in zip(active, found, strict=True)
+            if keys[1:]
+        ]
+        active = []
+        if going:
+            rests, contexts, sentences, ends = zip(*going, strict=True)
+            after = language.after(contexts, sentences, () if None in ends else ends)
+            active = list(zip(rests, after, strict=True))

@@ -102,10 +102,10 @@ class CtcSearch(Search):
         def replayed(keys: Iterable[str]) -> Iterator[Posteriors]:
             return (Posteriors(key, *spool.get(key)[1]) for key in keys)
 
-        def search(keys: list[str], contexts: list[Context]) -> Iterator[list[str]]:
+        def search(keys: list[str], contexts: list[Context]) -> Iterator[tuple[list[str], None]]:
             for (key, _), transcripts in search_all(settings, replayed(keys), count, contexts):
                 spool.put(f"{key} found", transcripts, [])
-                yield self._alphabet.words(transcripts[0].symbols)
+                yield self._alphabet.words(transcripts[0].symbols), None
 
         def found(key: str) -> list[Transcript]:
             return list(map(Transcript._make, spool.get(f"{key} found")[0]))

@@ -15,7 +15,7 @@ from nnlm.errors import InputError, option
 from nnlm.formats.lattice import Arcs, Lattice, LatticeWriter
 from nnlm.formats.lattice_files import read_lattices
 from nnlm.formats.nbest import find_recordings
-from nnlm.formats.text import END, START
+from nnlm.formats.text import END, START, split_words
 from nnlm.lm.base import Tree
 from nnlm.metrics.errors import ErrorRules
 from nnlm.progress import ProgressBar
@@ -185,13 +185,13 @@ class LatticeSearch(Search):
         return (_get(spool, key) for key in spool.offsets)
 
     def _score_in_context(self, weights: Weights) -> None:
-        def search(keys: list[str], contexts: list[Context]) -> Iterator[list[str]]:
+        def search(keys: list[str], contexts: list[Context]) -> Iterator[tuple[list[str], None]]:
             for each in self._with_costs(
                 zip((_get(self._spool, key) for key in keys), contexts, strict=True)
             ):
                 _put(self._spool, each)
                 path = self._best_path(each, self._arc_costs(each), weights)
-                yield self._reader.rules.spoken(_path_text(each.expansion.lattice, path).split())
+                yield self._reader.rules.spoken(split_words(_path_text(each.expansion.lattice, path))), None
 
         if not self._recordings:
             origins = dict.fromkeys(self._spool.offsets, self.name)
