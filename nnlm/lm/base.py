@@ -1,9 +1,9 @@
 """The one interface of language models. Scoring, lists, lattices and the beam search all go through it."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,16 +43,43 @@ def number_distinct(states: Iterable[Hashable]) -> tuple[list[Any], list[int]]:
     return list(places), numbers
 
 
+class _TreeBuilder:
+    """It grows a tree in which paths that start alike share nodes."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots, self._parents, self._labels = roots, list[int](), list[str]()
+        # By label and then by parent. Tuples as keys would keep Python's garbage collector busy.
+        self._nodes = defaultdict[str, dict[int, int]](dict)
+        self.path: list[int] = []  # the node of each symbol that was added
+
+    def add(self, node: int, symbols: Iterable[str]) -> int:
+        """Go on from a node, and return the last one."""
+        nodes, parents, labels, path, first = (
+            self._nodes,
+            self._parents,
+            self._labels,
+            self.path,
+            len(self._roots),
+        )
+        for symbol in symbols:
+            parent, unused = node, first + len(labels)
+            path.append(node := nodes[symbol].setdefault(parent, unused))
+            if node == unused:
+                parents.append(parent)
+                labels.append(symbol)
+        return node
+
+    def tree(self) -> Tree:
+        return Tree(self._roots, self._parents, self._labels)
+
+
 def sentence_tree(states: Sequence[Any], sentences: Iterable[Sequence[str]]) -> tuple[Tree, list[int]]:
-    """A tree in which sentences that start alike share nodes, and each symbol's node, end to end."""
+    """The tree of sentences that go on from their states, and each symbol's node, end to end."""
     roots, starts = number_distinct(states)
-    first, path = len(roots), []
-    nodes: dict[tuple[int, str], int] = {}  # by parent and label
+    builder = _TreeBuilder(roots)
     for node, sentence in zip(starts, sentences, strict=True):
-        for symbol in sentence:
-            node = nodes.setdefault((node, symbol), first + len(nodes))
-            path.append(node)
-    return Tree(roots, [parent for parent, _ in nodes], [label for _, label in nodes]), path
+        builder.add(node, sentence)
+    return builder.tree(), builder.path
 
 
 class LanguageModel(ABC):
@@ -130,18 +157,14 @@ class LanguageModel(ABC):
             log_probs, states = self.score(tree, keep)
             return log_probs, self.lacks(tree.labels), states
         first, count = len(tree.roots), len(tree.labels)
-        nodes: dict[tuple[int, str], int] = {}  # of the symbols' tree, by parent and label
-        last, paths = list(range(first)), []  # for each word: its last symbol's node, and all its symbols'
+        builder, last, lengths = _TreeBuilder(tree.roots), list(range(first)), []  # each word's last node
         for parent, word in zip(tree.parents, tree.labels, strict=True):
-            node, path = last[parent], []
-            for symbol in self._spell_word(word, parent < first and opens[parent]):
-                node = nodes.setdefault((node, symbol), first + len(nodes))
-                path.append(node - first)
-            last.append(node)
-            paths.append(path)
-        spelled = Tree(tree.roots, [parent for parent, _ in nodes], [label for _, label in nodes])
+            symbols = self._spell_word(word, parent < first and opens[parent])
+            last.append(builder.add(last[parent], symbols))
+            lengths.append(len(symbols))
+        spelled = builder.tree()
         log_probs, states = self.score(spelled, [last[node] for node in keep])
-        owners, places = np.arange(count).repeat(list(map(len, paths))), list(chain(*paths))
+        owners, places = np.arange(count).repeat(lengths), np.array(builder.path, np.int64) - first
         oovs = self.lacks(spelled.labels)[places]
         return np.bincount(owners, log_probs[places], count), np.bincount(owners, oovs, count), states
 

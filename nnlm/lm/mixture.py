@@ -82,9 +82,10 @@ class Mixture(LanguageModel):
         """A guess at each symbol's cost without any context, by the component that likes it best."""
         costs = []
         for each in self._listing:
-            known, unknown = each.model.symbols, each.model.units.unknown
-            frequencies = each.model.frequencies([s if s in known else unknown for s in symbols])
-            costs.append(-np.log(frequencies) + each.unknown_costs(symbols))
+            own = -np.log(each.model.frequencies([*symbols, each.model.units.unknown]))
+            for at in np.flatnonzero(each.model.lacks(symbols)).tolist():
+                own[at] = own[-1] + each.unknown_cost(symbols[at])
+            costs.append(own[:-1])
         return np.asarray(np.min(costs, axis=0))
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
+from itertools import repeat
 from pathlib import Path
 from typing import Any, final
 
@@ -134,6 +135,8 @@ class Ngram(LanguageModel):
     def frequencies(self, symbols: Sequence[str]) -> HostArray:
         nothing = self._new_state()
         self._model.NullContextWrite(nothing)
-        unigrams = np.exp(self.score(Tree([nothing], [0] * len(symbols), symbols))[0])
-        is_unseen = [symbol not in self.symbols and symbol != UNKNOWN for symbol in symbols]
-        return np.where(is_unseen, _UNSEEN_FREQUENCY, unigrams)
+        scores = map(self._model.BaseScore, repeat(nothing), symbols, repeat(self._new_state()))
+        unigrams = 10 ** np.maximum(np.fromiter(scores, np.float64, len(symbols)), arpa.NEVER)
+        for at in np.flatnonzero(self.lacks(symbols)).tolist():
+            unigrams[at] = unigrams[at] if symbols[at] == UNKNOWN else _UNSEEN_FREQUENCY
+        return np.asarray(unigrams)
