@@ -75,9 +75,9 @@ def _fail(message: object, code: int) -> NoReturn:
 class Commands(click.Group):
     """It runs a command with its log on standard error, and turns a failure into a message and exit code."""
 
-    def main(self, *arguments: Any, **options: Any) -> Any:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         _prepare_streams()
-        return super().main(*arguments, **options)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -54,13 +54,8 @@ class _TreeBuilder:
 
     def add(self, node: int, symbols: Iterable[str]) -> int:
         """Go on from a node, and return the last one."""
-        nodes, parents, labels, path, first = (
-            self._nodes,
-            self._parents,
-            self._labels,
-            self.path,
-            len(self._roots),
-        )
+        nodes, path, first = self._nodes, self.path, len(self._roots)
+        parents, labels = self._parents, self._labels
         for symbol in symbols:
             parent, unused = node, first + len(labels)
             path.append(node := nodes[symbol].setdefault(parent, unused))

@@ -140,10 +140,10 @@ def _remove_if_empty(folder: Path) -> None:
 class RunLogger(logging.LoggerAdapter[logging.Logger]):
     """It also writes to the run's own file, whatever the program has set up for the logger "nnlm"."""
 
-    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         if file := _log_file.get():
             file.handle(logging.makeLogRecord({"levelno": level, "msg": msg, "args": args}))
-        self.logger.log(level, msg, *args, **options)
+        self.logger.log(level, msg, *args, **kwargs)
 
 
 @contextmanager

@@ -227,10 +227,8 @@ class Beam:
 
         transcripts = []
         for i in sorted(costs, key=costs.__getitem__)[:count]:
-            symbols, terms = (
-                self._symbols(rows[i][k.TRACE]),
-                dict(zip(self._words.terms, sums[i, 1:].tolist(), strict=True)),
-            )
+            symbols = self._symbols(rows[i][k.TRACE])
+            terms = dict(zip(self._words.terms, sums[i, 1:].tolist(), strict=True))
             written = self._alphabet.written(symbols)
             transcripts.append(Transcript(written, costs[i], ac_costs[i], terms.pop(BOOST), terms, symbols))
         return transcripts

@@ -23,9 +23,8 @@ Words: TypeAlias = tuple[str, ...]
 # What is remembered of some words: the last that begin a hotword (None before any word), and their context.
 WordHistory: TypeAlias = tuple[Words | None, Context]
 Question: TypeAlias = tuple[WordHistory, str]  # a next word, or `</s>`
-Answers: TypeAlias = tuple[
-    HostArray, list[WordHistory]
-]  # each one's floats from PROVISIONAL on, and what follows
+# For each question: its floats from PROVISIONAL on, and the history that follows.
+Answers: TypeAlias = tuple[HostArray, list[WordHistory]]
 
 NO_WORDS: Words = ()
 _LARGEST_BOOST = 1e6
