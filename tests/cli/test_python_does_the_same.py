@@ -119,7 +119,7 @@ def assert_printed(printed, result, as_json):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "name", "value"), variants())
+@pytest.mark.parametrize(("command", "name", "value"), list(variants()))
 def test_the_call_gives_the_commands_files_and_report_or_refuses_as_it_does(project, command, name, value):
     given = BESIDE.get(command, {}) | ({"output": "new.ctm"} if command == "align" else {})
     words = arguments(command, **given | ({name: value} if name else {})) + [value] * (
