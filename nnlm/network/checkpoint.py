@@ -3,7 +3,6 @@
 In safetensors' metadata, each fact of a stream is a JSON value under `STREAM.FACT`, or for text under `FACT`.
 """
 
-import hashlib
 import json
 import logging
 import math
@@ -20,11 +19,11 @@ from pydantic import BaseModel, Field, FiniteFloat, StrictBool, ValidationError
 
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
-from nnlm.config.run import FEWEST_STEPS, Config, DataSettings, VocabularySettings
+from nnlm.config.run import FEWEST_STEPS, Config, DataSettings
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.text.units import UnitKind, Units
-from nnlm.data.text.vocabulary import read_symbols, repeated_word
+from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError, import_extra
 from nnlm.files import format_suffix
 from nnlm.formats.tensor_file import is_tensor_file, read_metadata, read_tensors, saved_config
@@ -146,24 +145,7 @@ def load_checkpoint(path: Path, training: bool = False) -> Checkpoint:
         config = _parse_config(file["config"][()], path)
         schema = {name: StreamSpec(**facts) for name, facts in _read(file["streams"]).items()}
         checkpoint = _checked(config, schema, _read(file["parameters"]), file["progress"][()])
-        if not training:
-            return checkpoint
-        _migrate(checkpoint)
-        return replace(checkpoint, training=_read(file["training"]))
-
-
-def vocabulary_digest(settings: VocabularySettings) -> str:
-    """Hash the rule that chooses words. A resumed run may have lost the source that it was applied to."""
-    listed = read_symbols(settings.file) if settings.file else None
-    rule = [settings.size, settings.min_count, settings.extend, listed]
-    return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
-
-
-def _migrate(checkpoint: Checkpoint) -> None:
-    """Add what resuming needs and earlier versions did not save. Their other missing keys have defaults."""
-    digests, words = checkpoint.progress.get("digests", {}), checkpoint.config.data.vocabulary
-    if checkpoint.config.init_from and words.chooses_words and "vocabulary" not in digests:
-        digests["vocabulary"] = vocabulary_digest(words)
+        return replace(checkpoint, training=_read(file["training"])) if training else checkpoint
 
 
 def _write(group: h5py.Group, tree: NestedArrays) -> None:

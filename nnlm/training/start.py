@@ -1,5 +1,6 @@
 """How a run starts: as a new one, perhaps from another run's model, or from its own last checkpoint."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,14 +10,15 @@ from typing import Any, final
 
 from pydantic import TypeAdapter
 
-from nnlm.config.run import Config, DataSettings, Decay, Splice
+from nnlm.config.run import Config, DataSettings, Decay, Splice, VocabularySettings
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, Weighted, as_parts, learn_schema
+from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError, first_few, option
 from nnlm.hdf5 import reading
 from nnlm.metrics.evaluate import check_output_names
 from nnlm.metrics.oov import refuse_other_case, report_oovs
-from nnlm.network.checkpoint import Checkpoint, load_checkpoint, vocabulary_digest
+from nnlm.network.checkpoint import Checkpoint, load_checkpoint
 from nnlm.network.graph import Graph
 from nnlm.training.adapt import check_fit, inherit_schema, load_source, with_chosen_words, with_own_targets
 from nnlm.training.folder import RunFolder
@@ -109,8 +111,12 @@ class Start:
         # Once a run has saved, it no longer needs the model that it started from.
         source = self.source or (load_source(self.config) if self.config.init_from.exists() else None)
         digests = {"init_from": source.digest() if source else self.progress.digests.get("init_from", "?")}
-        words = self.config.data.vocabulary
-        return digests | {"vocabulary": vocabulary_digest(words)} if words.chooses_words else digests
+        words, saved = self.config.data.vocabulary, self.progress.digests
+        ignored = self.last and self.last.config.data.vocabulary.chooses_words and "vocabulary" not in saved
+        if ignored and not words.extend:  # as earlier releases did beside init_from
+            log.info("data.vocabulary is not used: this run began with the vocabulary of init_from")
+            return digests
+        return digests | {"vocabulary": _vocabulary_digest(words)} if words.chooses_words else digests
 
     def check(self, graph: Graph, digests: Mapping[str, str]) -> None:
         """Refuse a model or data that cannot go on from here."""
@@ -147,6 +153,13 @@ class Start:
             known = first.streams[TOKENS].vocabulary
         for corpus, name in texts:
             refuse_other_case(corpus, name, known or [], owner)
+
+
+def _vocabulary_digest(settings: VocabularySettings) -> str:
+    """Hash the rule that chooses words. A resumed run may have lost the source that it was applied to."""
+    listed = read_symbols(settings.file) if settings.file else None
+    rule = [settings.size, settings.min_count, settings.extend, listed]
+    return hashlib.sha256(json.dumps(rule).encode()).hexdigest()
 
 
 def _graph(config: Config, schema: Schema) -> Graph:

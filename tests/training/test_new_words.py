@@ -119,6 +119,18 @@ def test_a_run_resumes_that_began_when_init_from_ignored_the_vocabulary(trained)
     assert bits("new/last.h5") == bits("whole/last.h5")
 
 
+def test_such_a_run_resumes_after_its_ignored_word_list_has_moved(trained):
+    train(*ADAPT, "output=whole")
+    train(*ADAPT, epochs=1)
+    Path("list").write_text("a\nb\n")
+    config = load_config(Path("config.yaml"), [*ADAPT, "data.vocabulary.file=list"])
+    last = load_checkpoint(Path("new/last.h5"), training=True)
+    save_checkpoint(replace(last, config=config), Path("new/last.h5"))
+    Path("list").rename("moved")
+    assert "data.vocabulary is not used" in train(*ADAPT, "data.vocabulary.file=moved").stderr
+    assert bits("new/last.h5") == bits("whole/last.h5")
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
