@@ -75,7 +75,7 @@ def _alphabet(recognizer: Model | Sequence[str] | Mapping[str, int] | Name, opti
         )
     if isinstance(recognizer, Model):
         graph = recognizer.graph
-        target = graph.schema[graph.outputs[ctc_output(graph)].stream]
+        target = graph.target(ctc_output(graph))
         return Alphabet(
             [BLANK, *target.symbols], str(recognizer.path), blank, boundary, target.transcript_units
         )
@@ -153,9 +153,8 @@ def decode(request: DecodeRequest) -> SearchReport:
     rules = ErrorRules(request)
     references, tuning_references = (read_references(each, rules) for each in (request.ref, request.tune_ref))
 
-    with (
-        ExitStack() as stack
-    ):  # outputs are opened first, so that a name that cannot be written costs no work
+    # Outputs are opened first, so that a name that cannot be written costs no work.
+    with ExitStack() as stack:
         is_own_ref = nbest and request.ref and same_place(nbest / "ref", Path(request.ref))
         copied = references.texts if references and not is_own_ref else None
         writers = Writers(

@@ -52,7 +52,7 @@ def name_of(paths: Names) -> str:
 @final
 @dataclass(frozen=True)
 class Opener:
-    """It opens data for one model. The fields are the arguments of `Model.open`."""
+    """It opens data for one model. The fields are the arguments of `open_for`."""
 
     graph: Graph
     threads: int | None

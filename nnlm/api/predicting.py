@@ -92,7 +92,7 @@ def predict_pieces(
     if options.input_rate and (every := graph.framing.subsample) > 1:
         pieces = at_input_rate(pieces, every, np.diff(corpus.streams[FEATURES].offsets))
     if options.probabilities:
-        classes = [name for name in names if graph.schema[graph.outputs[name].stream].symbolic]
+        classes = [name for name in names if graph.target(name).symbolic]
         pieces = (_exponentiated(piece, classes) for piece in pieces)
     return each_in_turn(pieces, lock)
 

@@ -102,17 +102,21 @@ def _words(line: object) -> list[str]:
     return split_words(line)
 
 
+def _scored_lines(model: Model, request: LinesRequest) -> Iterator[Scored]:
+    scorer, oovs = _open(model, request)
+    return _scored(scorer, map(_words, request.lines), oovs, request.oov_penalty)
+
+
 @method_takes(LinesRequest)
 def score_tokens(model: Model, request: LinesRequest) -> list[Scored]:
     """Return each line's symbols, with their natural log-probabilities."""
-    scorer, oovs = _open(model, request)
-    return list(_scored(scorer, map(_words, request.lines), oovs, request.oov_penalty))
+    return list(_scored_lines(model, request))
 
 
 @method_takes(LinesRequest)
 def score(model: Model, request: LinesRequest) -> list[float]:
     """Return each line's natural log-probability, `</s>` included."""
-    return [each.total for each in score_tokens(model, **vars(request))]
+    return [each.total for each in _scored_lines(model, request)]
 
 
 @method_takes(ScoreRequest)

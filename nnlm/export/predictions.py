@@ -116,7 +116,7 @@ class PredictionWriter:
 
     def _write_text(self, pieces: Pieces, keys: Keys, name: str, file: IO[bytes]) -> None:
         """Write a line a sequence: CTC's greedy transcript, its label, or each frame's best class."""
-        spec = self._graph.schema[self._graph.outputs[name].stream]
+        spec = self._graph.target(name)
         if not spec.symbolic:
             raise InputError(f"the output '{name}' is real numbers, not symbols; write .h5, .csv or .ark")
         if repeated := repeated_word(list(map(as_one_word, spec.symbols))):

@@ -220,7 +220,7 @@ def _check_ctc(model: bytes, runtime: Runtime, output: str) -> float:
         for start in range(0, frames - window, facts["decode_chunk_len"]):
             log_probs, *caches = check.run_by_position(session, x[:, start : start + window], *caches)
             chunks.append(log_probs)
-    spec, differences = graph.schema[graph.outputs[output].stream], []
+    spec, differences = graph.target(output), []
     expected = check.own_outputs(runtime, sequences, output)
     for found, own in zip(np.concatenate(chunks, 1), expected, strict=True):
         before, during, after = np.split(found, [facts["delay"], facts["delay"] + len(own)])
@@ -308,7 +308,7 @@ def export_ctc(job: OnnxJob, tokens: Path) -> float:
     model = _recognizer(job, output, chunk, facts)
     difference = _check_ctc(model, job.runtime, output)
     with open_output(tokens) as file:  # so that it appears only if the model does
-        file.write(_tokens(graph.schema[graph.outputs[output].stream]).encode())
+        file.write(_tokens(graph.target(output)).encode())
         job.write(model, difference)
     log.info(
         "load it as zipformer2_ctc, with tokens=%s, sample_rate=%d and feature_dim=%d", tokens, rate, bins

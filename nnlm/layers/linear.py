@@ -59,7 +59,7 @@ class Affine(Layer):
         if self.bias:
             io.ops.column_sums(error, io.gradient("bias"))
 
-    def onnx(self, io: OnnxIO) -> str:
+    def onnx_sums(self, io: OnnxIO) -> str:
         product = io.op("MatMul", io.input, io.weights["weight"])
         return io.op("Add", product, io.weights["bias"]) if self.bias else product
 
@@ -84,7 +84,7 @@ class Dense(Affine):
         super().backward(io, span)
 
     def onnx(self, io: OnnxIO) -> str:
-        op, x = io.op, super().onnx(io)
+        op, x = io.op, self.onnx_sums(io)
         if self.activation != "gelu":
             return x if self.activation == "none" else op(self.activation.title(), x)
         cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))

@@ -9,7 +9,7 @@ import numpy as np
 from nnlm.backend.device import Array, HostArray
 from nnlm.data.corpus.schema import NEXT, TARGETS, TOKENS, WEIGHTS, Schema, StreamSpec
 from nnlm.layers.base import Layer, Sizing
-from nnlm.layers.buffers import LayerIO, Span, Value
+from nnlm.layers.buffers import LayerIO, OnnxIO, Span, Value
 from nnlm.layers.linear import Affine
 from nnlm.settings import NonNegative
 
@@ -173,6 +173,9 @@ class Regression(Affine, Output):
             results = self._results(io, span)
             io.ops.regression_loss(io.output[span], targets, units, self.type == "mse", self.weight, *results)
             self.weigh(io, span, *results[:2])
+
+    def onnx(self, io: OnnxIO) -> str:
+        return self.onnx_sums(io)
 
     def tally(self, io: LayerIO, span: Span, status: Array) -> None:
         losses, _, marks = self._results(io, span)

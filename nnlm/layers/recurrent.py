@@ -21,6 +21,7 @@ class Cell(Affine):
 
     own_history: ClassVar[int] = 1
     gates: ClassVar[int]
+    state_count: ClassVar[int] = 1  # the signals that it carries from frame to frame
     size: Count
     bidirectional: bool = False
 
@@ -104,7 +105,7 @@ class Cell(Affine):
             return np.concatenate([np.split(values.T, self.gates)[gate] for gate in gates])[None]
 
         scope, biases = io.scope, np.hstack([arranged("bias"), arranged("recurrent_bias")])
-        states = [scope.state(1, self.size) for _ in range(2 if isinstance(self, Lstm) else 1)]
+        states = [scope.state(1, self.size) for _ in range(self.state_count)]
         operands: list[Operand] = [io.input, arranged("weight"), arranged("recurrent"), biases, "", *states]
         output, *last = scope.ops(
             self.type.upper(), 1 + len(states), *operands, hidden_size=self.size, **attributes
@@ -193,6 +194,7 @@ class Lstm(GatedCell):
     """projection: [size, outputs]."""
 
     gates: ClassVar[int] = 4
+    state_count: ClassVar[int] = 2
     type: Literal["lstm"] = "lstm"
     projection: Count | None = None
     forget_bias: float = 0.0
@@ -245,7 +247,7 @@ class Lstm(GatedCell):
         if not self.projection:
             return self.onnx_operator(io, [0, 3, 1, 2])
         op, output, cell = io.op, io.scope.state(1, io.width), io.scope.state(1, self.size)
-        sums = op("Add", super().onnx(io), op("MatMul", output, io.weights["recurrent"]))
+        sums = op("Add", self.onnx_sums(io), op("MatMul", output, io.weights["recurrent"]))
         i, f, g, o = io.scope.ops("Split", 4, sums, axis=2)
         updated = op("Add", op("Mul", op("Sigmoid", f), cell), op("Mul", op("Sigmoid", i), op("Tanh", g)))
         hidden = op("Mul", op("Sigmoid", o), op("Tanh", io.keep(cell, updated)))

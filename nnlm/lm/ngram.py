@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from itertools import repeat
@@ -127,16 +127,18 @@ class Ngram(LanguageModel):
         new_state = self._new_state
         after = [new_state() for _ in tree.labels]  # KenLM fills each in, before its children read it
         states = [*tree.roots, *after]
-        scores = map(self._model.BaseScore, map(states.__getitem__, tree.parents), tree.labels, after)
-        # Some tools write "never" as -inf, and not as ARPA's -99.
-        log_10 = np.maximum(np.fromiter(scores, np.float64, len(after)), arpa.NEVER)
+        log_10 = self._log_10(map(states.__getitem__, tree.parents), tree.labels, after)
         return math.log(10) * log_10, [states[node] for node in keep]
+
+    def _log_10(self, before: Iterable[Any], symbols: Sequence[str], after: Iterable[Any]) -> HostArray:
+        """Some tools write "never" as -inf, and not as ARPA's -99."""
+        scores = map(self._model.BaseScore, before, symbols, after)
+        return np.maximum(np.fromiter(scores, np.float64, len(symbols)), arpa.NEVER)
 
     def frequencies(self, symbols: Sequence[str]) -> HostArray:
         nothing = self._new_state()
         self._model.NullContextWrite(nothing)
-        scores = map(self._model.BaseScore, repeat(nothing), symbols, repeat(self._new_state()))
-        unigrams = 10 ** np.maximum(np.fromiter(scores, np.float64, len(symbols)), arpa.NEVER)
+        unigrams = 10 ** self._log_10(repeat(nothing), symbols, repeat(self._new_state()))
         for at in np.flatnonzero(self.lacks(symbols)).tolist():
             unigrams[at] = unigrams[at] if symbols[at] == UNKNOWN else _UNSEEN_FREQUENCY
         return np.asarray(unigrams)

@@ -49,6 +49,9 @@ class Graph:
             return self
         return Graph(self.model, self.schema, Feedback(fills_gaps=True, closed_after=closed_after), dense)
 
+    def target(self, output: str) -> StreamSpec:
+        return self.schema[self.outputs[output].stream]
+
     def task(self, output: str) -> Task:
         return self.outputs[output].task(self.schema)
 

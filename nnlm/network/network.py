@@ -64,8 +64,10 @@ class Network:
         for key, initial in graph.needs.initial.items():
             space.stream(key, initial.frames * initial.units.width)
         nothing = self.ops.zeros(0)
-        weights = {name: DeviceParameter(parameters.view(name), nothing) for name in graph.parameters}
-        views = gradients.of if gradients else weights
+        if gradients:
+            views = gradients.of
+        else:
+            views = {name: DeviceParameter(parameters.view(name), nothing) for name in graph.parameters}
         self.ios: dict[str, LayerIO] = {}
         for name, node in graph.nodes.items():
             own = {role: views[full_name] for role, full_name in node.parameters.items()}

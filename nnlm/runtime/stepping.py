@@ -71,7 +71,7 @@ def step(
         )
     stream = _TreeStream(runtime, output, state)
     outputs = stream.feed(runtime.inputs.encode(inputs), final)
-    return graph.schema[graph.outputs[output].stream].in_user_units(outputs), stream.state()
+    return graph.target(output).in_user_units(outputs), stream.state()
 
 
 def _checked_targets(targets: ArrayLike, count: int, symbols: int) -> HostArray:

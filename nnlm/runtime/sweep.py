@@ -134,10 +134,7 @@ def predictions(sweep: Sweep, names: Sequence[str]) -> Iterator[Prediction]:
         waiting[sequence].append({name: np.empty((0, graph.nodes[name].width), np.float32) for name in names})
     turn = 0
     for chunk, found in sweep:
-        outputs = {
-            name: graph.schema[graph.outputs[name].stream].in_user_units(found[name].predictions)
-            for name in names
-        }
+        outputs = {name: graph.target(name).in_user_units(found[name].predictions) for name in names}
         sequences = chunk.sequence.ravel()
         for sequence in np.unique(sequences[sequences >= 0]).tolist():
             waiting[sequence].append({name: rows[sequences == sequence] for name, rows in outputs.items()})

@@ -29,9 +29,8 @@ from nnlm.search.terms import (
 )
 
 _HYPOTHESES_AT_ONCE = 2000
-_LEAST_IN_ORDER = (
-    0.8  # the share of neighbours that a first pass's weight must put in order; chance gives half
-)
+# The share of neighbours that a first pass's weight must put in order. Chance gives half.
+_LEAST_IN_ORDER = 0.8
 _MOST_DOUBT = 2  # the ratio of the highest weight that fits to the lowest
 
 

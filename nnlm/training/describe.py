@@ -89,21 +89,18 @@ class ModelInfo(Report):
 
 def describe(request: InfoRequest) -> ModelInfo | CorpusInfo:
     source = request.path if isinstance(request.path, Mapping) else Path(request.path)
-    if isinstance(source, Mapping) or not (_is_model(source) or is_corpus(source)):
+    is_model = isinstance(source, Path) and (source.is_dir() or is_tensor_file(source))
+    if isinstance(source, Mapping) or not (is_model or is_corpus(source)):
         config = load_config(source, request.settings)
         return _model_info("config", config, config_graph(Start(config)), {})
     if request.settings:
         raise InputError(f"{option('settings')} changes a config, which {source} is not")
-    if _is_model(source) or is_checkpoint(source):
+    if is_model or is_checkpoint(source):
         checkpoint = load_model(source)
         return _model_info("checkpoint", checkpoint.config, checkpoint.graph, checkpoint.progress)
     with Corpus(source) as corpus:
         streams = {name: _stream_info(stream) for name, stream in corpus.streams.items()}
         return CorpusInfo("corpus", corpus.sequences, streams, corpus.attributes)
-
-
-def _is_model(path: Path) -> bool:
-    return path.is_dir() or is_tensor_file(path)
 
 
 def _stream_info(stream: Stream) -> StreamInfo:

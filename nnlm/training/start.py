@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from nnlm.config.run import Config, DataSettings, Decay, Splice, VocabularySettings
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, Weighted, as_parts, learn_schema
+from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, Weighted, learn_schema
 from nnlm.data.text.vocabulary import read_symbols
 from nnlm.errors import InputError, first_few, option
 from nnlm.hdf5 import reading
@@ -75,9 +75,9 @@ class Start:
         log.warning("%s is missing, so the best model is chosen among those still to come", folder.best)
         progress.best, progress.best_gain, progress.best_flaw = None, 0.0, "its file was deleted"
 
-    def graph(self, data: Corpus | Sequence[Weighted]) -> Graph:
+    def graph(self, parts: Sequence[Weighted]) -> Graph:
         """Build the model for this training data."""
-        config, parts, words = self.config, as_parts(data), self.config.data.vocabulary
+        config, words = self.config, self.config.data.vocabulary
         learned = learn_schema(parts, config.data.normalize)
         has_every_word = config.data.is_mixture or config.init_from
         if has_every_word and words.chooses_words and TOKENS not in self.inherited:

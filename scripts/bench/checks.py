@@ -23,6 +23,7 @@ from bench.workloads import CONFIGS, WORKLOADS, Workload, write_words
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import Weighted
 from nnlm.data.text.prepare import write_text_corpus
 from nnlm.metrics.curves import read_metrics
 from nnlm.training.start import Start
@@ -135,7 +136,10 @@ def profile(options):
     path = options.corpus("ptb-fast")
     config = replace(WORKLOADS["ptb-fast"], settings=settings).load(path)
     with Corpus(path) as corpus:
-        graph, ops = Start(config).graph(corpus), Ops(open_device(options.device, options.threads))
+        graph, ops = (
+            Start(config).graph([Weighted(corpus)]),
+            Ops(open_device(options.device, options.threads)),
+        )
         yield from step_profile(ops, graph, graph.examples(corpus), config.training).splitlines()
 
 

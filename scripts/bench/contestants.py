@@ -21,6 +21,7 @@ from nnlm.backend.select import open_device
 from nnlm.compiler import library
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import Weighted
 from nnlm.layers.softmax import Nce
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
@@ -40,7 +41,7 @@ class Contestant:
         self.settings = settings = self.config.training
         self.rate = settings.optimizer.learning_rate * RATE_SCALE
         corpus = Corpus(corpus_path)
-        self.graph = Start(self.config).graph(corpus)
+        self.graph = Start(self.config).graph([Weighted(corpus)])
         self.chunker = chunker = training_chunker(self.graph, self.graph.examples(corpus), settings)
         self.epoch_steps = chunker.count(0)
         self.first_chunk = next(chunker.epoch(0))

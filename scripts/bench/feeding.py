@@ -10,6 +10,7 @@ from bench.remote import medians
 from bench.workloads import WORKLOADS
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import Weighted
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.training.start import Start
 from nnlm.training.step import training_chunker
@@ -57,7 +58,7 @@ def frames_a_second(name, settings, corpus_path, options):
     workload = replace(WORKLOADS[name], settings=tuple(f"training.{each}" for each in settings))
     config = workload.load(corpus_path)
     with Corpus(corpus_path) as corpus:
-        graph = Start(config).graph(corpus)
+        graph = Start(config).graph([Weighted(corpus)])
         source = training_chunker(graph, graph.examples(corpus), config.training)
         next(source.epoch(0))  # loads compiled code
         with ReadAhead(source, Position()) as chunks:

@@ -105,10 +105,6 @@ class Weighted(NamedTuple):
     weight: float = 1.0
 
 
-def as_parts(data: Corpus | Sequence[Weighted]) -> Sequence[Weighted]:
-    return [Weighted(data)] if isinstance(data, Corpus) else data
-
-
 def _relative_weights(parts: Sequence[Weighted]) -> list[float]:
     """Scale the weights so that the lightest is 1, and whatever was seen counts at least once."""
     lightest = min(part.weight for part in parts)
@@ -150,7 +146,7 @@ def _all_words(parts: Sequence[Weighted], unknown: str) -> Vocabulary:
     """The first corpus's words, in their order, then the others'. Each one's unknown word is `unknown`."""
     words: dict[str, None] = {}
     for corpus, _ in parts:
-        tokens = corpus.streams["tokens"]
+        tokens = corpus.streams[TOKENS]
         own = Vocabulary(tokens.vocabulary or (), Units(tokens.frontend).unknown)
         own.words[own.unknown] = unknown
         words |= dict.fromkeys(own.words)

@@ -153,7 +153,7 @@ def check_onnx(model: bytes, runtime: Runtime) -> float:
         expected = np.full((len(sequences), rows, graph.nodes[layer].width), np.nan, np.float32)
         for lane, own in zip(expected, own_outputs(runtime, sequences, layer), strict=True):
             lane[interface.delay :][: len(own)] = own
-        differences.append(compare(name, found[name], expected, graph.schema[graph.outputs[layer].stream]))
+        differences.append(compare(name, found[name], expected, graph.target(layer)))
     return max(differences)
 
 

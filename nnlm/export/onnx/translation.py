@@ -170,7 +170,7 @@ class Translation:
     def output(self, name: str, no_frame: Operand = np.nan) -> str:
         """Return an output, batch first and in the user's units. `no_frame` fills the rows past its ends."""
         main, delay = self._main, self._interface.delay
-        spec = self._graph.schema[self._graph.outputs[name].stream]
+        spec = self._graph.target(name)
         x = self._streams.aligned(self._signals[name], delay)
         if spec.shift is not None and spec.scale is not None:
             x = main.op("Add", main.op("Mul", x, spec.scale.astype(float)), spec.shift.astype(float))

@@ -145,8 +145,10 @@ class LatticeSearch(Search):
             if self._writer:
                 graph = total_cost(costs | {ACOUSTIC: np.zeros_like(lattice.arcs.graph)}, weights)
                 self._writer.write(lattice._replace(arcs=lattice.arcs._replace(graph=graph)))
-            self._bounded |= {lattice.key} if each.expansion.bounded else set()
-            self._empty |= set() if len(lattice.arcs.source) else {lattice.key}
+            if each.expansion.bounded:
+                self._bounded.add(lattice.key)
+            if not len(lattice.arcs.source):
+                self._empty.add(lattice.key)
             yield Outcome(
                 lattice.key,
                 each.before,

@@ -176,9 +176,8 @@ def copy_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, 
 def transpose_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
     """The same for panel = b'. It writes whole squares, in which missing columns repeat the last."""
     builder, lanes = code.builder, code.lanes
-    last = builder.sub(columns, I64(1))
-    with code.loop(builder.add(builder.udiv(last, I64(lanes)), I64(1))) as v:
-        starts = [code.at(b, code.smaller(code.at(I64(j), v, lanes), last), b_step) for j in range(lanes)]
+    with code.loop(code.pieces(columns, lanes)) as v:
+        starts = code.rows(b, b_step, builder.mul(v, I64(lanes)), columns, lanes)
         for offset, mask in code.each_vector(inner):
             square = code.transposed([code.load(builder.add(start, offset), mask) for start in starts])
             corner = code.at(code.at(panel, v, VECTOR_BYTES), offset, PANEL_STEP // code.itemsize)
