@@ -67,12 +67,16 @@ class Opener:
         if isinstance(data, Mapping):
             self._refuse_speech_options()
             sentences = _sentences_in(data)
-            return open_data([sentences], units) if sentences else _in_memory(cast(Arrays, data))
+            return (
+                open_data([sentences], units, threads=self.threads)
+                if sentences
+                else _in_memory(cast(Arrays, data))
+            )
         paths = _paths_in(data, reads_text=TOKENS in self.graph.needs.inputs)
         if FEATURES in self.graph.needs.inputs and not any(map(_is_own_corpus, paths)):
             return self._open_speech(paths)
         self._refuse_speech_options()
-        return open_data(paths, units)
+        return open_data(paths, units, threads=self.threads)
 
     def _refuse_speech_options(self) -> None:
         self._refuse_recording_options()

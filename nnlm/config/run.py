@@ -9,7 +9,8 @@ from nnlm.backend.device import Precision
 from nnlm.config.model import ModelSettings
 from nnlm.data.augment.settings import Augment
 from nnlm.data.corpus.schema import Normalization
-from nnlm.data.text.units import UnitSettings
+from nnlm.data.text.cleaning import TextSettings
+from nnlm.data.text.units import AS_IT_IS, UnitSettings
 from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.formats.text import UNKNOWN
 from nnlm.layers.base import Identifier
@@ -225,6 +226,7 @@ class DataSettings(Settings):
     train: TrainingData
     valid: ValidationData | None = None
     test: Path | None = None
+    text: TextSettings = AS_IT_IS
     vocabulary: VocabularySettings = VocabularySettings()
     splice: Splice = Splice()
     subsample: Count = 1

@@ -108,8 +108,8 @@ def display_name(path: Path | SentenceReader) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
-def read_blocks(path: Path | SentenceReader) -> Iterator[bytes]:
-    """Yield valid UTF-8 with "\\n" line ends and no byte order marks, cut only between words."""
+def read_blocks(path: Path | SentenceReader, whole_words: bool = True) -> Iterator[bytes]:
+    """Yield valid UTF-8 with "\\n" line ends and no byte order marks, cut between `whole_words`."""
     name, line, unfinished, head = display_name(path), 1, "", b""
     # Bad bytes pass as surrogates, so that _encode can say on which line they are.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
@@ -118,7 +118,7 @@ def read_blocks(path: Path | SentenceReader) -> Iterator[bytes]:
             head += arrived[: _HEAD_BYTES - len(head)]
             fresh = decoder.decode(arrived, final=not arrived)
             text = unfinished + fresh.replace("\ufeff", "")  # joined files have marks in the middle
-            cut = max(map(text.rfind, string.whitespace)) + 1
+            cut = max(map(text.rfind, string.whitespace)) + 1 if whole_words else len(text)
             block, unfinished = _encode(text[:cut], name, line, head), text[cut:]
             line += block.count(b"\n")
             if len(unfinished) > MAX_WORD_CHARACTERS:
@@ -166,9 +166,12 @@ class WordNumbering:
         return [word.decode() for word in self._ids]
 
     def read(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
+        return self.number(read_blocks(path))
+
+    def number(self, blocks: Iterable[bytes]) -> Iterator[NDArray[np.int32]]:
         """Yield blocks of ids, with BREAK_ID after each sentence, and no blank lines or sentence markers."""
         after_break = True
-        for ids in self._read_without_markers(path):
+        for ids in self._without_markers(blocks):
             if len(ids):
                 is_break = ids == BREAK_ID
                 yield ids[~(is_break & np.append(after_break, is_break[:-1]))]
@@ -179,10 +182,10 @@ class WordNumbering:
         found = itemgetter(*words, *_RESERVED[:2])(self._ids)
         return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)[:-2]
 
-    def _read_without_markers(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
+    def _without_markers(self, blocks: Iterable[bytes]) -> Iterator[NDArray[np.int32]]:
         ids = np.full(2, BREAK_ID, np.int32)
         # An id is judged by its neighbours, so the last of a block waits for the next block.
-        for block in itertools.chain(read_blocks(path), [b"\n\n"]):
+        for block in itertools.chain(blocks, [b"\n\n"]):
             words = block.replace(b"\n", b" \0 ").split()
             ids = np.append(ids[-2:], self._look_up(words))
             before, middle, after = ids[:-2], ids[1:-1], ids[2:]

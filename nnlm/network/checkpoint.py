@@ -35,7 +35,7 @@ from nnlm.network.parameters import Parameters
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, open_output
 from nnlm.settings import Count, Natural
 
-FORMAT, VERSION = "nnlm checkpoint", 3
+FORMAT, VERSION = "nnlm checkpoint", 4
 
 NestedArrays: TypeAlias = Mapping[str, Any]  # arrays, lists of strings, and further trees
 _Sizes = list[Annotated[FiniteFloat, Field(gt=0)]]

@@ -10,6 +10,11 @@ from nnlm.requests.base import Name, Names, Request, required, setting
 from nnlm.requests.shared import SpeechOptions, TableOptions, ThreadOptions
 
 UnitName: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
+Case: TypeAlias = Literal["keep", "lower", "upper"]
+Punctuation: TypeAlias = Literal["keep", "remove", "separate"]
+Sentences: TypeAlias = Literal["lines", "split"]
+Numbers: TypeAlias = Literal["keep", "spell"]
+UnicodeForm: TypeAlias = Literal["keep", "nfc", "nfkc"]
 ColumnList: TypeAlias = str | int | Collection[str | int]
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
@@ -35,8 +40,8 @@ class _PrepareRequest(Request):
 
 
 @final
-class PrepareTextRequest(_PrepareRequest):
-    """Build a corpus from UTF-8 text with one sentence a line.
+class PrepareTextRequest(_PrepareRequest, ThreadOptions):
+    """Build a corpus from UTF-8 text: one sentence a line, or raw text with the options that clean it.
 
     INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
     says otherwise; then the others become <unk>. `--units sentencepiece --vocab-size N` trains N pieces.
@@ -48,17 +53,25 @@ class PrepareTextRequest(_PrepareRequest):
 
     inputs: Names = setting((), metavar="INPUT...")
     _: KW_ONLY
-    sentences: Iterable[str] | None = setting(None)  # in place of files
+    # In Python, other strings than the flag's two stand in place of files.
+    sentences: Sentences | Iterable[str] | None = setting(
+        None, "A sentence is a line, or is found by its marks."
+    )
     vocab_size: int | None = setting(None, "Keep N symbols: </s>, <unk> and the commonest words.", least=_ANY)
     min_count: int = setting(1, "Keep the words seen at least N times.", least=_ANY)
     vocab: Name | None = setting(None, "Keep these words: one a line, or 'word id' lines.")
     unk: str = setting("<unk>", "The word for all others.", "WORD")
     units: UnitName | None = setting(None, "By default, words.")
     sentencepiece: Name | None = setting(None, "Split words with this model.", "MODEL")
+    case: Case = setting("keep", "The case of the letters.")
+    punctuation: Punctuation = setting("keep", "Leave the marks, drop them, or make them words.")
+    numbers: Numbers = setting("keep", "Leave digits, or write them as they are spoken.", needs=["language"])
+    unicode: UnicodeForm = setting("keep", "The normalization form.")
+    language: str | None = setting(None, "For numbers, abbreviations and case, as in en or de.", "CODE")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sentences is not None and self.inputs:
+        if self.strings is not None and self.inputs:
             raise InputError(f"give either files or {option('sentences')}, not both")
         size, is_pieces = self.trained_pieces, self.unit_name == "sentencepiece"
         if (size is not None and size < 3) or bool(size) + bool(self.sentencepiece) != is_pieces:
@@ -66,6 +79,11 @@ class PrepareTextRequest(_PrepareRequest):
                 f"{option('units', 'sentencepiece')} takes either {option('vocab_size')}, of 3 or more, "
                 f"or {option('sentencepiece')}"
             )
+
+    @property
+    def strings(self) -> Iterable[str] | None:
+        """The text itself, if it is given in place of files."""
+        return None if isinstance(self.sentences, str) else self.sentences
 
     @property
     def unit_name(self) -> UnitName:

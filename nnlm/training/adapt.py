@@ -175,6 +175,8 @@ def inherit_schema(
         old, learned, is_input = source.schema[name], new[name], name in source.needs.inputs
         old = old if name == TOKENS else _completed(old, learned)
         if name == TOKENS:
+            if learned.units.cleans:  # as the source's, unless the config or the corpus has its own
+                old = replace(old, frontend=old.units.cleaning(learned.units.text).frontend)
             spec = _adapted_tokens(old, parts, words)
         elif old.symbolic != learned.symbolic:
             spec = old if is_input else learned

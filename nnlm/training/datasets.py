@@ -14,6 +14,7 @@ from nnlm.config.run import Config, DataSettings
 from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
 from nnlm.data.corpus.reader import Corpus, Waveforms, is_corpus
 from nnlm.data.corpus.schema import TOKENS, Weighted
+from nnlm.data.text.cleaning import TextSettings, read_cleaned
 from nnlm.data.text.prepare import open_data, write_text_corpus
 from nnlm.data.text.units import Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import VocabularyRule, read_symbols
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 _PIPED = "a pipe"  # in place of a fingerprint, since a pipe can be read only once
 
 
-def _text_rules(start: Start) -> tuple[VocabularyRule, Units | UnitSettings]:
+def _text_rules(start: Start, threads: int | None = None) -> tuple[VocabularyRule, Units | UnitSettings]:
     """Decide with which words, and in which units, the training texts become corpora.
 
     With a source or several corpora, each corpus keeps every word, and the model chooses among them.
@@ -49,16 +50,16 @@ def _text_rules(start: Start) -> tuple[VocabularyRule, Units | UnitSettings]:
     elif data.units != UnitSettings():
         given = "data.units"
     prepared = next(filter(is_corpus, (each.path for each in data.training.values())), None)
-    if given and prepared:
-        raise InputError(f"{given} applies to text, but {prepared} is a corpus; set it when you prepare that")
+    if prepared and (key := given or ("data.text" if data.text.cleans else None)):
+        raise InputError(f"{key} applies to text, but {prepared} is a corpus; set it when you prepare that")
     if inherited:
         if given:
             log.info("%s is not used: the units and the unknown word are those of init_from", given)
-        return VocabularyRule(), inherited.units
+        return VocabularyRule(), inherited.units.cleaning(data.text) if data.text.cleans else inherited.units
     if not data.is_mixture and not start.config.init_from:
         return rule, data.units
     if not prepared:
-        return VocabularyRule(), _shared_units(data)
+        return VocabularyRule(), _shared_units(data, threads)
     with Corpus(prepared) as corpus:
         return VocabularyRule(), _units_of(corpus)
 
@@ -68,15 +69,15 @@ def _units_of(corpus: Corpus) -> Units:
     return Units(tokens.frontend if tokens else None)
 
 
-def _shared_units(data: DataSettings) -> Units:
+def _shared_units(data: DataSettings, threads: int | None) -> Units:
     rule = data.vocabulary
     listed = read_symbols(rule.file) if rule.file else None
-    counts = _word_counts(data) if data.units.size else Counter()
+    counts = _word_counts(data, threads) if data.units.size else Counter()
     units = data.units.for_list(listed, rule.file).learn(list(counts), counts.values(), rule.unknown)
-    return units.keeping_whole(tags_among(listed or ()))
+    return units.keeping_whole(tags_among(listed or ())).cleaning(data.text)
 
 
-def _word_counts(data: DataSettings) -> Counter[str]:
+def _word_counts(data: DataSettings, threads: int | None) -> Counter[str]:
     """Count the words of all the texts, to learn pieces from."""
     numbering, counts = WordNumbering(), Counter[int]()
     lightest = min(each.weight for each in data.training.values())
@@ -86,7 +87,7 @@ def _word_counts(data: DataSettings) -> Counter[str]:
                 f"data.{key}: pieces are learned from all the texts first, and a pipe can be read only once; "
                 "give a file, or data.units.model"
             )
-        for block in numbering.read(each.path):
+        for block in numbering.number(read_cleaned(each.path, data.text, data.vocabulary.unknown, threads)):
             ids, times = np.unique(block[block != BREAK_ID], return_counts=True)
             weighted = np.rint(times * (each.weight / lightest)).astype(np.int64)
             counts.update(dict(zip(ids.tolist(), weighted.tolist(), strict=True)))
@@ -99,7 +100,9 @@ def config_graph(start: Start) -> Graph:
     rule, units = _text_rules(start)
     with ExitStack() as stack:
         parts = [
-            Weighted(stack.enter_context(open_data([each.path], units, rule)), each.weight)
+            Weighted(
+                stack.enter_context(open_data([each.path], units, rule, start.config.data.text)), each.weight
+            )
             for each in start.config.data.training.values()
         ]
         graph = start.graph(parts)
@@ -108,8 +111,10 @@ def config_graph(start: Start) -> Graph:
     return graph
 
 
-def _fingerprint(text: Path, rule: VocabularyRule, units: Units | UnitSettings) -> str:
-    parts = [f"{rule.size} {rule.min_count}"]
+def _fingerprint(
+    text: Path, rule: VocabularyRule, units: Units | UnitSettings, cleaning: TextSettings
+) -> str:
+    parts = [f"{rule.size} {rule.min_count}", *([str(cleaning)] if cleaning.cleans else [])]
     named = units.frontend if isinstance(units, Units) else f"{units.type} {units.size}"
     if rule.unknown != UNKNOWN:
         parts.append(rule.unknown)
@@ -138,14 +143,15 @@ def input_files(config: Config) -> dict[str, Path]:
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
 
-    def __init__(self, start: Start, stack: ExitStack) -> None:
+    def __init__(self, start: Start, stack: ExitStack, threads: int | None = None) -> None:
         config = start.config
+        self._cleaning, self._threads = config.data.text, threads
         self._given, self._folder, self._stack = input_files(config), start.folder.data, stack
         for key, path in self._given.items():
             if key != "init_from" and (path.is_dir() or not path.exists()):
                 cause = "is a folder" if path.exists() else "does not exist"
                 raise InputError(f"{key}: {path} {cause}; a path in a config is relative to that config")
-        rule, units = _text_rules(start)
+        rule, units = _text_rules(start, threads)
         self._staged: dict[Path, Path] = {}
         self._unknown = None  # the unknown word that the run began with, which the text itself may have named
         if start.last and start.last.config.data.vocabulary.unknown == config.data.vocabulary.unknown:
@@ -186,7 +192,7 @@ class Datasets:
     def _prepared(
         self, text: Path, target: Path, rule: VocabularyRule, units: Units | UnitSettings, judged: bool
     ) -> Path:
-        source = _fingerprint(text, rule, units)
+        source = _fingerprint(text, rule, units, self._cleaning)
         previous: str | None = ""  # a missing or damaged corpus is prepared again
         with suppress(InputError), Corpus(target) as existing:
             previous = existing.attributes.get("source")
@@ -194,7 +200,9 @@ class Datasets:
             return target
         staged = self._stage(target, previous is None)
         rule = replace(rule, unknown=self._unknown or rule.unknown)
-        report = write_text_corpus([text], staged, rule, {"source": source}, units, judged)
+        report = write_text_corpus(
+            [text], staged, rule, {"source": source}, units, judged, self._cleaning, self._threads
+        )
         log.debug("%s became %s", text, report.summary())
         return staged
 

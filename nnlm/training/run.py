@@ -119,7 +119,7 @@ def _lead(request: TrainRequest, config: Config, file: Path | None, device: Devi
         if not (resumes := folder.last.exists()):
             folder.check_unused(file)
         start = Start(config, resumes)
-        datasets = Datasets(start, stack)
+        datasets = Datasets(start, stack, request.threads)
         digests = datasets.digests() | start.digests()
         graph = start.graph(datasets.training)
         config = start.settle(graph)

@@ -35,7 +35,7 @@ _MAY_CHANGE = {
     "recoveries",
     "check_learning",
 }
-_DATA_SETTINGS = ("normalize", "splice", "subsample", "augment")  # the rest is known by its content
+_DATA_SETTINGS = ("text", "normalize", "splice", "subsample", "augment")  # the rest is known by content
 
 
 @final

@@ -230,7 +230,7 @@ def test_a_run_resumes_to_the_bit():
 def test_a_run_refuses_other_audio_and_its_model_needs_none():
     train(ALL, max_steps=1)
     with h5py.File("run/best.h5") as model, h5py.File("train.h5") as corpus:
-        assert (model.attrs["version"], corpus.attrs["version"]) == (3, 2)
+        assert (model.attrs["version"], corpus.attrs["version"]) == (4, 3)
     assert "augment.gain.1 was 6" in refusal(*train_arguments(ALL, "data.augment.gain=[-6, 7]"))
     Path("noise/long.wav").unlink()
     assert "data.augment.noise.path has other audio" in refusal(*train_arguments(ALL))

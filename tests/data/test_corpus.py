@@ -180,8 +180,8 @@ def test_bad_corpora_are_explained(tmp_path, changes, message):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    with pytest.raises(InputError, match="format version 3"):
-        Corpus(by_hand(tmp_path / "c.h5", TOKENS, version=3))
+    with pytest.raises(InputError, match="format version 4"):
+        Corpus(by_hand(tmp_path / "c.h5", TOKENS, version=4))
 
 
 @pytest.mark.parametrize("replaced", [False, True])

@@ -184,8 +184,8 @@ def test_damaged_small_files_do_not_stop_a_run(trained, damage):
 
 def test_a_newer_checkpoint_is_refused(trained):
     with h5py.File("run/best.h5", "r+") as file:
-        file.attrs["version"] = 4
-    assert "format version 4" in refusal("eval", "run")
+        file.attrs["version"] = 5
+    assert "format version 5" in refusal("eval", "run")
 
 
 def test_nan_features_are_located():

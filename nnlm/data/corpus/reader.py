@@ -23,7 +23,7 @@ _SPARE_SLOTS = 0.25  # so that a shuffled window fits, though each call skips a 
 _PAGES_A_READ = 64
 _SAMPLES_A_READ = 1 << 18
 
-VERSION = 2  # version 1 had fewer kinds of units, and is read in the same way
+VERSION = 3  # 2 had no cleaning and 1 fewer kinds of units; all are read in the same way
 SAMPLES, OFFSETS = "audio_samples", "audio_offsets"  # the datasets of `Waveforms`
 PAGE_BYTES = 1 << 14  # the least that is read for a frame
 BUFFER_BYTES = 1 << 27  # the most that a stream keeps: a page for each of 8,192 streamed lanes

@@ -140,6 +140,8 @@ def _check_alike(first: Corpus, other: Corpus, index: int) -> None:
             units, others = (saved_units(each.frontend, each.vocabulary or ()) for each in (one, two))
             if not units.splits_like(others):
                 raise unlike(f"the units {units.kind} in '{name}'", f"other units ({others.kind})")
+            if units.text != others.text:
+                raise unlike(f"the cleaning ({units.text})", f"another ({others.text})")
 
 
 def _all_words(parts: Sequence[Weighted], unknown: str) -> Vocabulary:
@@ -163,7 +165,7 @@ def choose_words(parts: Sequence[Weighted], rule: VocabularyRule, kept: Sequence
     words = _all_words(parts, rule.unknown)
     counts = [TextExamples(corpus, words).counts() for corpus, _ in parts]
     if rule.file:
-        chosen = read_symbols(rule.file)
+        chosen = Units(parts[0].corpus.streams[TOKENS].frontend).clean_list(read_symbols(rule.file))
         used = np.flatnonzero(np.sum(counts, axis=0))
         used = np.setdiff1d(used, [words.end, words.unknown])
         if len(used) and not np.isin(words.ids([*kept, *chosen]), used).any():

@@ -10,10 +10,12 @@ from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from nnlm.data.corpus.reader import Corpus, is_corpus
 from nnlm.data.corpus.writer import CorpusWriter
-from nnlm.data.text.units import SPACE, Units, UnitSettings, tags_among
+from nnlm.data.text.cleaning import TextSettings, read_cleaned
+from nnlm.data.text.units import AS_IT_IS, SPACE, Units, UnitSettings, tags_among
 from nnlm.data.text.vocabulary import (
     Spacing,
     Vocabulary,
@@ -71,13 +73,27 @@ def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
     size = None if pieces else request.vocab_size
     rule = VocabularyRule(size, request.min_count, as_path(request.vocab), request.unk)
     units = UnitSettings(type=request.unit_name, size=pieces, model=as_path(request.sentencepiece))
-    inputs = as_paths(request.inputs) if request.sentences is None else [SentenceReader(request.sentences)]
-    return write_text_corpus(inputs, Path(request.output), rule, units=units)
+    inputs = as_paths(request.inputs) if request.strings is None else [SentenceReader(request.strings)]
+    text = _text_settings(request)
+    return write_text_corpus(inputs, Path(request.output), rule, {}, units, True, text, request.threads)
+
+
+def _text_settings(request: PrepareTextRequest) -> TextSettings:
+    given = {name: getattr(request, name) for name in TextSettings.model_fields}
+    given["sentences"] = request.sentences if isinstance(request.sentences, str) else "lines"
+    try:
+        return TextSettings.model_validate(given)
+    except ValidationError as invalid:
+        raise InputError(f"{option('language')}: {invalid.errors()[0]['ctx']['error']}") from None
 
 
 @contextmanager
 def open_data(
-    inputs: Sequence[Path | SentenceReader], units: Units | UnitSettings, rule: VocabularyRule | None = None
+    inputs: Sequence[Path | SentenceReader],
+    units: Units | UnitSettings,
+    rule: VocabularyRule | None = None,
+    text: TextSettings = AS_IT_IS,
+    threads: int | None = None,
 ) -> Iterator[Corpus]:
     """Open a corpus, or prepare texts as a temporary one. A `rule` says that they are for training."""
     if corpora := [each for each in inputs if isinstance(each, Path) and is_corpus(each)]:
@@ -89,7 +105,9 @@ def open_data(
             yield corpus
         return
     with scratch_folder() as folder:
-        write_text_corpus(inputs, folder / "text.h5", rule or VocabularyRule(), {}, units, rule is not None)
+        write_text_corpus(
+            inputs, folder / "text.h5", rule or VocabularyRule(), {}, units, rule is not None, text, threads
+        )
         with Corpus(folder / "text.h5") as corpus:
             yield corpus
 
@@ -101,10 +119,13 @@ def write_text_corpus(
     attributes: Mapping[str, str] = {},
     units: Units | UnitSettings | None = None,
     for_training: bool = True,
+    text: TextSettings = AS_IT_IS,
+    threads: int | None = None,
 ) -> TextCorpusReport:
     """Write the sentences of `inputs` as the stream `tokens`, and mark replaced words in `oov`.
 
     A text `for_training` is refused if it does not suit its units, and may name its own unknown word.
+    `Units` bring their own cleaning, and `text` gives it for units that are still to be learned.
     """
     if not inputs:
         raise InputError("there is no text to prepare; give at least one file")
@@ -113,7 +134,8 @@ def write_text_corpus(
     source = ", ".join(map(display_name, inputs))
     with CorpusWriter(output, attributes) as writer:
         spool = writer.new_spool()
-        words, counts = _spool_ids(inputs, spool)
+        known = units if isinstance(units, Units) else Units.of("words", unknown=rule.unknown).cleaning(text)
+        words, counts = _spool_ids(inputs, spool, known, threads)
         sentences, counts[BREAK_ID] = int(counts[BREAK_ID]), 0
         markers, word_count, blocks = counts[START_ID] + counts[END_ID], int(counts.sum()), _read_spool(spool)
         spacing = Spacing.of(zip(words, counts.tolist(), strict=True), sentences)
@@ -124,8 +146,9 @@ def write_text_corpus(
                 unknown = own_unknown(dict(zip(words, counts.tolist(), strict=True)), listed or ())
                 if unknown != UNKNOWN:
                     log.info("%s: the unknown word is %s", source, unknown)
-            units = settings.learn(words, counts.tolist(), unknown)
+            units = settings.learn(words, counts.tolist(), unknown).cleaning(text)
             units = units.keeping_whole(tags_among(listed or ()).intersection(compress(words, counts)))
+        listed = listed and units.clean_list(listed)
         if for_training:
             spacing.check(source, units)
         if counts[START_ID] > _FEW_INNER_STARTS + word_count / 100 and for_training:
@@ -179,20 +202,23 @@ def check_paths(inputs: Sequence[Path], output: Path) -> None:
 
 
 def _spool_ids(
-    inputs: Sequence[Path | SentenceReader], spool: IO[bytes]
+    inputs: Sequence[Path | SentenceReader], spool: IO[bytes], units: Units, threads: int | None
 ) -> tuple[list[str], NDArray[np.int64]]:
     """Write provisional ids. Return the word and the count of each."""
     numbering = WordNumbering()
     counts = np.zeros(BREAK_ID + 1, np.int64)
     for path in inputs:
         sentences_before = counts[BREAK_ID]
-        for ids in numbering.read(path):
+        for ids in numbering.number(read_cleaned(path, units.text, units.unknown, threads)):
             if ids.max(initial=0) >= len(counts):
                 counts = np.pad(counts, (0, int(ids.max())))
             np.add.at(counts, ids, 1)
             spool.write(ids.tobytes())
         if counts[BREAK_ID] == sentences_before:
-            raise InputError(f"{display_name(path)} is empty: it has no words; give one sentence a line")
+            after = " after cleaning" * units.cleans
+            raise InputError(
+                f"{display_name(path)} is empty: it has no words{after}; give one sentence a line"
+            )
     words = numbering.words()
     return words, counts[: len(words)]
 

@@ -11,6 +11,7 @@ from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
 
 from pydantic import model_validator
 
+from nnlm.data.text.cleaning import TextSettings, speller
 from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
 from nnlm.formats.text import END, START, UNKNOWN
@@ -21,7 +22,8 @@ SPACE = "<space>"  # between words, when the symbols are characters
 UNSPACED: Final = "unspaced-chars"  # characters without it, as Chinese is written
 _WORD_START = "\u2581"  # SentencePiece's mark
 _MARKERS = frozenset((UNKNOWN, START, END))
-_DAMAGED = "the text's units are not characters or a SentencePiece model; check the file"
+AS_IT_IS = TextSettings.model_construct()
+_DAMAGED = "the text's units or its cleaning are damaged, or unknown to this nnlm; check the file"
 
 UnitKind: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
 
@@ -36,7 +38,7 @@ log = logging.getLogger("nnlm")
 
 @final
 class Units:
-    """How words become symbols and back, and which is the unknown one. Files keep this as `frontend`."""
+    """How words are cleaned and become symbols, and which one is unknown. Files keep this as `frontend`."""
 
     def __init__(self, frontend: str | None = None) -> None:
         self.frontend = frontend
@@ -46,6 +48,8 @@ class Units:
             self.model: str | None = saved["model"] if self.kind == "sentencepiece" else None  # in base64
             self.unknown: str = saved.get("unknown", UNKNOWN).strip()  # the word for all that a model lacks
             self._whole = _MARKERS.union([self.unknown], saved.get("tags", ()))
+            self.text = TextSettings.model_validate(saved["text"]) if "text" in saved else AS_IT_IS
+            self.cleans = "text" in saved and self.text.cleans
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(_DAMAGED) from None
 
@@ -67,6 +71,15 @@ class Units:
         if unknown != UNKNOWN:
             saved["unknown"] = unknown
         return cls(None if saved == {"units": "words"} else json.dumps(saved))
+
+    def cleaning(self, text: TextSettings) -> "Units":
+        """The same units, of text that is cleaned in this way."""
+        if not text.cleans and not self.cleans:
+            return self
+        saved = json.loads(self.frontend or '{"units": "words"}') | {"text": text.changes()}
+        if not text.cleans:
+            del saved["text"]
+        return Units(None if saved == {"units": "words"} else json.dumps(saved))
 
     def keeping_whole(self, words: Set[str]) -> "Units":
         """The same units, in which each of these words is one symbol."""
@@ -97,8 +110,21 @@ class Units:
             return None
         return [self._pieces.id_to_piece(index) for index in range(self._pieces.get_piece_size())]
 
+    def clean(self, words: Sequence[str]) -> Sequence[str]:
+        """A sentence's words after cleaning, which may be more or fewer. It stays one sentence."""
+        return speller(self.text, self.unknown).sentence(words) if self.cleans else words
+
+    def clean_list(self, listed: list[str]) -> list[str]:
+        """A list of symbols, as the cleaned text would have them."""
+        if not self.cleans:
+            return listed
+        spell, tags = speller(self.text, self.unknown), self._whole | tags_among(listed)
+        if self.kind == "words":
+            return list(dict.fromkeys(word for each in listed for word in spell[each].split()))
+        return list(dict.fromkeys(each if each in tags else spell.in_case(each) for each in listed))
+
     def split(self, word: str, whole: Container[str] | None = None) -> list[str]:
-        """A word's symbols, as after another word. Markers and tags, or those in `whole`, are one."""
+        """A clean word's symbols, as after another word. Markers and tags, or those in `whole`, are one."""
         whole = self._whole if whole is None else whole
         if self._pieces is not None:
             if word in whole:
@@ -112,6 +138,9 @@ class Units:
         return [SPACE, *characters]
 
     def encode(self, words: Sequence[str], whole: Container[str] | None = None) -> Sequence[str]:
+        """The symbols of a sentence, which is cleaned first."""
+        if self.cleans:
+            words = self.clean(words)
         if self.kind == "words":
             return words
         symbols = [symbol for word in words for symbol in self.split(word, whole)]
