@@ -18,9 +18,10 @@ from nnlm.lm.base import LanguageModel
 from nnlm.lm.interpolation import JointVocabulary
 from nnlm.lm.network import NetworkModel
 from nnlm.lm.ngram import Ngram
+from nnlm.metrics.errors import count_words
 from nnlm.metrics.oov import OovCounter
 from nnlm.requests.base import method_takes
-from nnlm.requests.searching import LinesRequest, ScoreOptions, ScoreRequest
+from nnlm.requests.searching import LineScoresRequest, LinesRequest, ScoreOptions, ScoreRequest
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _WORDS_AT_ONCE = 50_000
 _KEPT_MODELS = 3
+_UNKNOWN_LOG_PROB = math.log(1e-8)  # below that of most rare words
 
 
 class Scored(NamedTuple):
@@ -85,14 +87,21 @@ def _batches(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
 
 
 def _scored(
-    model: LanguageModel, sentences: Iterable[list[str]], oovs: OovCounter, oov_penalty: float
+    model: LanguageModel, sentences: Iterable[list[str]], oovs: OovCounter, oov_penalty: float, per_word: bool
 ) -> Iterator[Scored]:
-    """OOVs are those of the network, even if an n-gram beside it knows them."""
+    """OOVs are those of the network, even if an n-gram beside it knows them.
+
+    With `per_word`, a sentence's log-probabilities add up to their mean per word.
+    """
     for batch in _batches(sentences):
-        symbols, log_probs, _, bounds, _ = model.score_sentences([model.start()] * len(batch), batch)
+        symbols, log_probs, is_unknown, bounds, _ = model.score_sentences([model.start()] * len(batch), batch)
         is_oov = oovs.add(symbols, len(batch))
+        if per_word:  # or the model with the smaller vocabulary, whose <unk> is likelier, would win on junk
+            log_probs[is_unknown] = _UNKNOWN_LOG_PROB
         log_probs -= oov_penalty * is_oov
-        for start, stop in pairwise(bounds.tolist()):
+        for words, (start, stop) in zip(batch, pairwise(bounds.tolist()), strict=True):
+            if per_word:
+                log_probs[start:stop] /= count_words(words) + 1
             yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 
@@ -102,9 +111,9 @@ def _words(line: object) -> list[str]:
     return split_words(line)
 
 
-def _scored_lines(model: Model, request: LinesRequest) -> Iterator[Scored]:
+def _scored_lines(model: Model, request: LinesRequest, per_word: bool = False) -> Iterator[Scored]:
     scorer, oovs = _open(model, request)
-    return _scored(scorer, map(_words, request.lines), oovs, request.oov_penalty)
+    return _scored(scorer, map(_words, request.lines), oovs, request.oov_penalty, per_word)
 
 
 @method_takes(LinesRequest)
@@ -113,10 +122,10 @@ def score_tokens(model: Model, request: LinesRequest) -> list[Scored]:
     return list(_scored_lines(model, request))
 
 
-@method_takes(LinesRequest)
-def score(model: Model, request: LinesRequest) -> list[float]:
-    """Return each line's natural log-probability, `</s>` included."""
-    return [each.total for each in _scored_lines(model, request)]
+@method_takes(LineScoresRequest)
+def score(model: Model, request: LineScoresRequest) -> list[float]:
+    """Return each line's natural log-probability, `</s>` included, or its mean per word."""
+    return [each.total for each in _scored_lines(model, request, request.per_word)]
 
 
 @method_takes(ScoreRequest)
@@ -129,11 +138,11 @@ def score_file(model: Model, request: ScoreRequest) -> Iterator[ScoredLine]:
     factor = (-1 if request.costs else 1) / (math.log(10) if request.log_base == "10" else 1)
     for lines in read_lines(text):
         rows = [row for row in map(split_words, lines) if row or not keys]  # a blank line has no key
-        found = _scored(scorer, (row[keys:] for row in rows), oovs, request.oov_penalty)
+        found = _scored(scorer, (row[keys:] for row in rows), oovs, request.oov_penalty, request.per_word)
         for row, scored in zip(rows, found, strict=True):
             scores = (factor * scored.log_probs).tolist() if request.per_token else [factor * scored.total]
             yield ScoredLine(row[0] if keys else None, scores)
     kind = "costs" if request.costs else "log-probabilities"
     kind = kind if request.normalized else f"unnormalized {kind}"
-    log.info("the scores are %s, in base %s", kind, request.log_base)
+    log.info("the scores are %s%s, in base %s", kind, " per word" * request.per_word, request.log_base)
     oovs.report(display_name(text))

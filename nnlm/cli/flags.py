@@ -35,7 +35,7 @@ class Shell(DeviceOptions):
     """The arguments that only the command line has. In Python, those of a model go to `nnlm.load`."""
 
     checkpoint: Name = setting("", metavar="CHECKPOINT")
-    as_json: bool = setting(False, "Print one JSON object.", flag="--json")
+    as_json: bool = setting(False, "Print the result as JSON.", flag="--json")
 
     def load(self) -> "nnlm.Model":
         return nnlm.load(self.checkpoint, device=self.device, threads=self.threads)

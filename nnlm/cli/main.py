@@ -145,11 +145,14 @@ def _is_stdout(output: Name | None) -> bool:
     return output is not None and is_stdout(parse_destination(Path(output)).path)
 
 
-@command(main, _MODEL)
+@command(main, _MODEL + _JSON)
 def score(request: searching.ScoreRequest, shell: Shell) -> None:
     for key, scores in shell.load().score_file(**vars(request)):
-        fields = [*([key] if key else []), *(f"{each:.6f}" for each in scores)]
-        sys.stdout.buffer.write(" ".join(fields).encode() + b"\n")
+        if shell.as_json:
+            line = json.dumps({"key": key, "scores": scores})
+        else:
+            line = " ".join([*([key] if key else []), *(f"{each:.6f}" for each in scores)])
+        sys.stdout.buffer.write(line.encode() + b"\n")
         sys.stdout.buffer.flush()  # a program at the other end of a pipe may wait for each answer
 
 

@@ -17,6 +17,12 @@ _UNITS = {
 }
 
 
+def count_words(words: Sequence[str]) -> int:
+    """In scripts without spaces each character counts, as it does in an error rate."""
+    text = " ".join(words)
+    return len(words) if text.isascii() else len(_UNITS["auto"].findall(text))
+
+
 def edit_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
     from rapidfuzz.distance import Levenshtein
 

@@ -31,7 +31,10 @@ class ScoreOptions(NceOptions, NgramOptions, kw_only=True):
     batch_size: int | None = setting(None, "Lanes; no score depends on it.")
 
 
-@final
+class PerWordOptions(Request, kw_only=True):
+    per_word: bool = setting(False, "Give the mean per word, with one score for OOVs in all models.")
+
+
 class LinesRequest(ScoreOptions):
     """Sentences that are given as strings."""
 
@@ -39,7 +42,12 @@ class LinesRequest(ScoreOptions):
 
 
 @final
-class ScoreRequest(ScoreOptions):
+class LineScoresRequest(LinesRequest, PerWordOptions):
+    """Sentences that each get one score."""
+
+
+@final
+class ScoreRequest(ScoreOptions, PerWordOptions):
     """Print each line's log-probability, </s> included: one answer a line, in order, each line taken alone.
 
     Example:
@@ -51,7 +59,9 @@ class ScoreRequest(ScoreOptions):
     keys: bool = setting(False, "Each line starts with a key, which is printed before its score.")
     log_base: Literal["e", "10"] = setting("e", "Of the scores.")
     costs: bool = setting(False, "Negate the scores, as Kaldi's lm_cost files do.")
-    per_token: bool = setting(False, "Give a score for each token, </s> last, in place of their sum.")
+    per_token: bool = setting(
+        False, "Give a score for each token, </s> last, in place of their sum.", excludes=["per_word"]
+    )
 
 
 class TermOptions(NceOptions, kw_only=True):

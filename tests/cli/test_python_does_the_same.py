@@ -108,8 +108,7 @@ def in_python(command, words):
 def assert_printed(printed, result, as_json):
     if isinstance(result, list):  # a line for each sentence, or for each key and its scores
         for line, each in zip(printed.splitlines(), result, strict=True):
-            fields = each.split() if isinstance(each, str) else [each.key, *map("{:.6f}".format, each.scores)]
-            assert line.split() == list(filter(None, fields))
+            assert json.loads(line) == each._asdict() if as_json else line.split() == each.split()
     elif as_json or (isinstance(result, dict) and not isinstance(result, Report)):
         shown = json.loads(printed)
         assert shown.pop("best", None) in (None, getattr(result, "best", None))

@@ -1,9 +1,11 @@
 import gzip
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from language_rig import CPU, Reference, score, scores
+from manual import REFERENCE, example, run_script
 from pytest import approx
 from runs import ONE_CORE, WORDS, evaluate, nnlm, refusal, train
 from series import ELMAN, write_corpus, write_series
@@ -192,3 +194,45 @@ def test_only_a_language_model_scores_and_generates():
     build("config.yaml", **CPU).save("series.h5")
     assert "needs a language model" in refusal("score", "series.h5", "test.txt")
     assert "needs a language model" in refusal("generate", "series.h5")
+
+
+def test_a_score_per_word_counts_the_end_and_gives_unknown_words_one_probability(reference):
+    expected = []
+    for words in map(str.split, LINES):
+        is_unknown = [word in ("zebra", "<unk>") for word in [*words, "</s>"]]
+        expected.append(np.where(is_unknown, np.log(1e-8), reference.log_probs(words)).mean())
+    assert load("run", **CPU).score(LINES, per_word=True) == approx(expected, rel=1e-5)
+    keyed = "".join(f"k{number} <s> {line} </s>\n" for number, line in enumerate(LINES))
+    result = score(keyed, "--per-word", "--keys", "--costs", "--log-base=10", "--oov-penalty=4", "--json")
+    costs = ([0, 0, 1, 0, 0] - np.array(expected)) / np.log(10)
+    assert list(map(json.loads, result.stdout.splitlines())) == [
+        {"key": f"k{number}", "scores": [approx(cost, rel=1e-5)]} for number, cost in enumerate(costs)
+    ]
+    assert "costs per word, in base 10" in result.stderr
+    assert "cannot be combined" in refusal("score", "run", "test.txt", "--per-word", "--per-token")
+
+
+def test_a_model_of_characters_is_scored_per_word_too():
+    Path("train.txt").write_text("ab cd 你好\n" * 50, "utf-8")
+    model, lines = build("config.yaml", ["data.units=chars"], **CPU), ["abcd ab", "", "你好你 ab"]
+    assert model.score(lines, per_word=True) == approx(np.divide(model.score(lines), [3, 1, 5]))
+
+
+def test_the_manuals_selection_picks_the_in_domain_lines_and_no_junk():
+    random = np.random.default_rng(0)
+
+    def lines(words, count):
+        return [" ".join(random.choice(words, random.integers(5, 12))) for _ in range(count)]
+
+    own, other = ["the", "of", "dose", "pill", "pain"], ["the", "of", "goal", "ball", "team", "pain"]
+    # A sixth of the in-domain text is <unk>, so its model finds unknown words far likelier than the other.
+    texts = {"domain": lines([*own, "<unk>"], 300), "general": lines(own, 15) + lines(other, 285)}
+    for name, text in texts.items():
+        Path(f"{name}.txt").write_text("\n".join(random.permutation(text)))
+        train(f"data={{train: {name}.txt}}", f"output=exp/{name}", epochs=4)
+    wanted, junk = lines(own, 30), lines(["qq", "zx", "<unk>", "wv"], 20)
+    Path("pool.txt").write_text("\n".join(random.permutation(wanted + lines(other, 100) + junk)) + "\n")
+    run_script(example(REFERENCE / "scoring.md", "sh", "--per-word"))
+    chosen = Path("chosen.txt").read_text().splitlines()
+    assert set(chosen).isdisjoint(junk)
+    assert len(set(wanted) & set(chosen)) >= 0.85 * max(len(wanted), len(chosen))
