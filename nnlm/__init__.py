@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.decoder import Decoder as Decoder
     from nnlm.api.decoder import decode as decode
     from nnlm.api.detector import Detector as Detector
+    from nnlm.api.estimating import ngram as ngram
     from nnlm.api.model import Model as Model
     from nnlm.api.model import load as load
     from nnlm.api.training import build as build
@@ -37,6 +38,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
 _MODULES = {
     "api.decoder": ["Decoder", "decode"],
     "api.detector": ["Detector"],
+    "api.estimating": ["ngram"],
     "api.model": ["Model", "load"],
     "api.training": ["build", "info", "plot", "run_training", "schema", "train"],
     "data.speech.audio": ["prepare_audio"],

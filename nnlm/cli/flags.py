@@ -48,6 +48,33 @@ class Shell(DeviceOptions):
             click.echo(report.summary(), err=stdout_is_taken)
 
 
+def _takes_several(metavar: str | None) -> bool:
+    return bool(metavar and metavar.endswith("..."))
+
+
+@final
+class _Command(click.Command):
+    """An option such as `--prune N...` takes all the values after it. Click takes one, so it is repeated."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        several = {name: each for each in options if _takes_several(each.metavar) for name in each.opts}
+        spread, current = list[str](), None
+        for at, word in enumerate(args):
+            if word == "--":
+                spread += args[at:]
+                break
+            if word.startswith("-") and word != "-":
+                current = several.get(word.partition("=")[0])
+            elif current and spread[-1] not in several:
+                if current.type is click.INT and not word.isdecimal():  # the arguments may follow numbers
+                    current = None
+                else:
+                    spread.append(current.opts[0])
+            spread.append(word)
+        return super().parse_args(ctx, spread)
+
+
 def _parameter(field: Option, default: object) -> click.Parameter:
     """Click only converts the values. The request checks them, as it does for Python."""
     types = field.item_types or field.types
@@ -69,7 +96,7 @@ def _parameter(field: Option, default: object) -> click.Parameter:
     text, metavar, many = field.help, field.metavar or metavar, default == ()
     if default and default is not MISSING:
         text += f" Default: {default}."
-    if many:
+    if many and not _takes_several(metavar):
         text += " Repeatable."
     return click.Option(names, type=value_type, metavar=metavar, multiple=many, help=text, **given)
 
@@ -97,6 +124,6 @@ def command(
         # Click reflows a paragraph unless \b stands before it. Tables and examples have indented lines.
         paragraphs = inspect.cleandoc(request.__doc__).split("\n\n")
         text = "\n\n".join(f"\b\n{each}" if "\n " in each else each for each in paragraphs)
-        group.command(run.__name__.rstrip("_"), params=parameters, help=text)(callback)
+        group.command(run.__name__.rstrip("_"), cls=_Command, params=parameters, help=text)(callback)
 
     return add

@@ -69,6 +69,14 @@ def kaldi(request: preparing.PrepareKaldiRequest, shell: Shell) -> None:
     shell.show(nnlm.prepare_kaldi(**vars(request)))
 
 
+@command(main, _JSON, inputs=MISSING)
+def ngram(request: preparing.NgramRequest, shell: Shell) -> None:
+    to_stdout = is_stdout(Path(request.output))
+    if to_stdout and shell.as_json:
+        raise InputError("the model and --json would both go to standard output; give -o FILE")
+    shell.show(nnlm.ngram(**vars(request)), stdout_is_taken=to_stdout)
+
+
 @command(main)
 def train(request: training.TrainRequest, shell: Shell) -> None:
     with ending_at_once(outlive_terminal=True):

@@ -39,17 +39,8 @@ class _PrepareRequest(Request):
     output: Name = required("The corpus to write.", "OUT.h5", short="-o")
 
 
-@final
-class PrepareTextRequest(_PrepareRequest, ThreadOptions):
-    """Build a corpus from UTF-8 text: one sentence a line, or raw text with the options that clean it.
-
-    INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
-    says otherwise; then the others become <unk>. `--units sentencepiece --vocab-size N` trains N pieces.
-    `--units unspaced-chars` suits Chinese: characters, with no symbol between words.
-
-    Example:
-      nnlm prepare text news.txt books.txt.gz --vocab-size 50000 -o train.h5
-    """
+class TextRequest(_PrepareRequest, ThreadOptions):
+    """Text, and the rules for its cleaning, its units and its vocabulary."""
 
     inputs: Names = setting((), metavar="INPUT...")
     _: KW_ONLY
@@ -93,6 +84,69 @@ class PrepareTextRequest(_PrepareRequest, ThreadOptions):
     def trained_pieces(self) -> int | None:
         """The size of the SentencePiece model to train, if there is one."""
         return self.vocab_size if self.unit_name == "sentencepiece" else None
+
+
+@final
+class PrepareTextRequest(TextRequest):
+    """Build a corpus from UTF-8 text: one sentence a line, or raw text with the options that clean it.
+
+    INPUT may be plain, .gz or .xz, or - for standard input. All words are kept unless an option
+    says otherwise; then the others become <unk>. `--units sentencepiece --vocab-size N` trains N pieces.
+    `--units unspaced-chars` suits Chinese: characters, with no symbol between words.
+
+    Example:
+      nnlm prepare text news.txt books.txt.gz --vocab-size 50000 -o train.h5
+    """
+
+
+@final
+class NgramRequest(TextRequest, kw_only=True):
+    """Estimate an n-gram model with interpolated modified Kneser-Ney, and write it as an ARPA file.
+
+    INPUT is text, as for `nnlm prepare text`, or a corpus. With --like, the n-gram's perplexity can be
+    compared with that network's. `--prune 0 2 3` leaves out the bigrams seen twice or less, and the
+    longer n-grams seen three times or less.
+
+    Example:
+      nnlm ngram news.txt books.txt.gz --order 3 --prune 0 0 1 -o lm.arpa.gz
+    """
+
+    output: Name = required("The model to write; .gz compresses it.", "OUT.arpa", short="-o")
+    order: int = setting(4, "The longest n-grams.", most=16)
+    prune: Sequence[int] = setting(
+        (), "Drop n-grams seen N times or less; an N for each order.", "N...", least=0, most=2**62
+    )
+    like: Name | None = setting(None, "Take this network's cleaning, units and vocabulary.", "CHECKPOINT")
+    memory: int = setting(512, "For sorting; what does not fit goes to TMPDIR.", "MB", least=16)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.like and self.text_options:
+            raise InputError(
+                f"{option('like')} and {option(self.text_options[0])} cannot be combined; give one of them"
+            )
+        if len(self.prune) > self.order:
+            raise InputError(
+                f"{option('prune')} has {len(self.prune)} counts, but the order is {self.order}; "
+                "give at most one for each order"
+            )
+        if list(self.prune) != sorted(self.prune):
+            raise InputError(
+                f"the counts of {option('prune')} fall, which would drop parts of n-grams that stay; "
+                "give each order at least the count of the one before"
+            )
+
+    @property
+    def text_options(self) -> list[str]:
+        """Those that were given, of the options that a network or a corpus has settled already."""
+        own = ["inputs", "output", "threads", *([] if self.strings is None else ["sentences"])]
+        return [name for name in TextRequest.options() if name not in own and self.is_given(name)]
+
+    @property
+    def thresholds(self) -> list[int]:
+        """The pruning count of each order."""
+        given = list(self.prune) or [0]
+        return given + given[-1:] * (self.order - len(given))
 
 
 @final

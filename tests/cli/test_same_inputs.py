@@ -43,11 +43,13 @@ KINDS = {
     "tokens": ["symbols"],
     "lm": ["model"],
     "also": ["model"],
+    "like": ["model"],
     "words": ["phrases"],
     "hotwords": ["phrases"],
 }
 KINDS_FOR = {
     ("prepare text", "inputs"): ["text"],
+    ("ngram", "inputs"): ["text"],
     ("prepare audio", "inputs"): ["recordings"],
     ("prepare kaldi", "inputs"): ["features"],
     ("align", "data"): ["recordings", "features"],
@@ -271,7 +273,7 @@ def other_inputs(command, name, kind):
     if kind in ("features", "alignments"):
         given |= speech | {"checkpoint": "reads" if kind == "features" else "aligns", "data": "plain.ark"}
         given["references"] = "labels"
-    if kind == "symbols" and command != "prepare text":
+    if kind == "symbols" and command not in ("prepare text", "ngram"):
         given |= speech | {"transcripts": "labels"}
     if kind == "recordings":
         given["transcripts"] = "labels"  # in place of a manifest's own

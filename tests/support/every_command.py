@@ -30,6 +30,7 @@ GOOD_FOR = {
     "align": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.ctm"},
     "decode": {"checkpoint": "ctc", "data": "spoken.h5", "output": "new.txt"},
     "detect": {"checkpoint": "detector", "data": "sound.wav", "output": "new.txt"},
+    "ngram": {"output": "new.arpa"},
     "plot": {"output": "new.png"},
     "predict": {"output": "new.csv"},
     "prepare text": {"output": "new.h5"},

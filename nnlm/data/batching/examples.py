@@ -1,5 +1,6 @@
 """What a model reads and predicts at each frame of a corpus."""
 
+from collections.abc import Iterator
 from typing import Any, Protocol, final
 
 import numpy as np
@@ -73,6 +74,15 @@ class TextExamples:
         if self._replaced:
             oov |= self._replaced.take(following) != 0
         return {"tokens": tokens, "next": next_tokens, "oov": oov & ~last}
+
+    def targets(self) -> Iterator[NDArray[np.int32]]:
+        """Every `next` in reading order, a block at a time."""
+        offsets, start = self._tokens.offsets, 0
+        for block in self._tokens.blocks():
+            first, stop = np.searchsorted(offsets, [start, start + len(block)], side="right")
+            ends = np.unique(offsets[first:stop]) - start
+            yield np.insert(self._model_ids[block], ends, self._vocabulary.end)
+            start += len(block)
 
     def counts(self) -> NDArray[np.int64]:
         """How often each word of the vocabulary is `next`."""

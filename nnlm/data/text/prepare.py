@@ -39,7 +39,7 @@ from nnlm.formats.text import (
 from nnlm.outputs import check_hdf5_output, note_input
 from nnlm.report import Report
 from nnlm.requests.base import as_path, as_paths, takes
-from nnlm.requests.preparing import PrepareTextRequest
+from nnlm.requests.preparing import PrepareTextRequest, TextRequest
 
 SPOOL_BLOCK_BYTES = 1 << 20
 _FEW_INNER_STARTS = 20  # which may be HTML
@@ -69,16 +69,22 @@ class TextCorpusReport(Report):
 @takes(PrepareTextRequest)
 def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
     """Build a corpus from text files, or from `sentences`, which may be any iterable of strings."""
+    inputs, rule, units, text = text_rules(request)
+    return write_text_corpus(inputs, Path(request.output), rule, {}, units, True, text, request.threads)
+
+
+def text_rules(
+    request: TextRequest,
+) -> tuple[Sequence[Path | SentenceReader], VocabularyRule, UnitSettings, TextSettings]:
     pieces = request.trained_pieces
     size = None if pieces else request.vocab_size
     rule = VocabularyRule(size, request.min_count, as_path(request.vocab), request.unk)
     units = UnitSettings(type=request.unit_name, size=pieces, model=as_path(request.sentencepiece))
     inputs = as_paths(request.inputs) if request.strings is None else [SentenceReader(request.strings)]
-    text = _text_settings(request)
-    return write_text_corpus(inputs, Path(request.output), rule, {}, units, True, text, request.threads)
+    return inputs, rule, units, _text_settings(request)
 
 
-def _text_settings(request: PrepareTextRequest) -> TextSettings:
+def _text_settings(request: TextRequest) -> TextSettings:
     given = {name: getattr(request, name) for name in TextSettings.model_fields}
     given["sentences"] = request.sentences if isinstance(request.sentences, str) else "lines"
     try:
