@@ -76,7 +76,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
             ) from None
     if package == "kenlm" and not KENLM_COMPILES:
         raise InputError(
-            "n-gram models need kenlm, whose release 0.3.0 does not compile on Python 3.13 or later; "
-            "install nnlm and its extra 'ngram' under Python 3.11 or 3.12"
+            "a KenLM binary needs kenlm, whose release 0.3.0 does not compile on Python 3.13 or later; "
+            "give the ARPA file that it was built from, or use Python 3.11 or 3.12"
         )
     raise InputError(f"this needs {module}, which is not installed; run: {install} 'nnlm[{extra}]'")

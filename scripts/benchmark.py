@@ -158,11 +158,11 @@ def follow(name, options):
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice([*WORKLOADS, *CHECKS, *GPU_CHECKS]))
-@click.option("--text", type=FILE, help="Penn Treebank's training text; by default, random words.")
+@click.option("--text", type=FILE, help="Penn Treebank's training text, or what ngrams scores.")
 @click.option("--speech", type=FILE, help="A corpus of labelled utterances; by default, random ones.")
 @click.option("--curve", type=FILE, help="Instead of timing, compare an epoch on this validation text.")
 @click.option("--posteriors", type=PATH, help="For decoding: tokens.txt, and {dev,test}.{npz,ref}.")
-@click.option("--ngram", type=FILE, help="For decoding: the n-gram that all decoders use.")
+@click.option("--ngram", type=FILE, help="For decoding and ngrams: an ARPA file.")
 @click.option("--lm", type=PATH, help="For decoding: a network to fuse as well.")
 @click.option("--device", default="cpu", metavar="cpu|cuda[:N]")
 @click.option(

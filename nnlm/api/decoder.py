@@ -92,9 +92,9 @@ def _load(given: Name | Model, options: BeamOptions) -> Model:
     return model
 
 
-def _network(given: Name | Model, options: BeamOptions) -> LanguageModel:
+def _language_model(given: Name | Model, options: BeamOptions) -> LanguageModel:
     model = _load(given, options)
-    model.runtime.refuse_backward("a search")
+    model._refuse_backward("a search")
     return language_model(model, options.normalized)
 
 
@@ -123,11 +123,11 @@ def _word_list(alphabet: Alphabet, options: BeamOptions) -> list[str] | None:
 def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, float | None]:
     """The search that the options ask for, with untuned weights, and the n-gram's share if there is one."""
     hotwords, only = _hotwords(alphabet, options), _word_list(alphabet, options)
-    shares = {_network(options.lm, options): 1.0} if options.lm else {}
+    shares = {_language_model(options.lm, options): 1.0} if options.lm else {}
     ngram = Ngram.of(options.ngram, options.ngram_weight, None) if options.ngram else None
     if ngram:
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
-    mixed = [shares, *({_network(each, options): 1.0} for each in options.also)] if shares else []
+    mixed = [shares, *({_language_model(each, options): 1.0} for each in options.also)] if shares else []
     language = build_language(options, (open_vocabulary(each, alphabet, hotwords) for each in mixed))
     weights = untuned_weights(language, given_weights(options))
     settings = BeamSettings(

@@ -16,12 +16,12 @@ from nnlm.errors import InputError, option
 from nnlm.formats.text import display_name
 from nnlm.lm.cache import Cache
 from nnlm.lm.dynamic import Dynamic, DynamicEvaluator
-from nnlm.lm.interpolation import JointVocabulary, fitted_weight, interpolated
+from nnlm.lm.interpolation import JointVocabulary, NgramSweep, evaluated_alone, fitted_weight, interpolated
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.evaluate import Evaluator, TokenSweep, evaluation_lanes, with_oov_penalty, with_per_word
 from nnlm.metrics.oov import report_oovs
-from nnlm.metrics.reports import EvaluationReport
+from nnlm.metrics.reports import Evaluation, EvaluationReport
 from nnlm.requests.base import method_takes
 from nnlm.requests.inference import EvaluateRequest
 from nnlm.requests.shared import NgramOptions
@@ -35,10 +35,14 @@ log = logging.getLogger(__name__)
 
 CacheOrDynamic = TypeVar("CacheOrDynamic", Cache, Dynamic)
 
+_FOR_NGRAMS = "data", "mode", "oov_penalty", "batch_size", "chunk_size"  # the last two change no figure
+
 
 @method_takes(EvaluateRequest)
 def evaluate(model: Model, request: EvaluateRequest) -> EvaluationReport:
     """Measure the model as `nnlm eval` does: on the data or, without any, on the run's validation set."""
+    if model._ngram:
+        return _evaluate_ngram(model, request)
     graph, rules = model.graph, ErrorRules(request)
     if not rules.is_plain and not graph.needs.transcripts:
         raise InputError(
@@ -64,8 +68,46 @@ def evaluate(model: Model, request: EvaluateRequest) -> EvaluationReport:
         else:
             evaluation = Evaluator(runtime, examples, mode, lanes, frames, rules).evaluate()
         evaluation = replace(evaluation, cache=cached, dynamic=learned)
-        evaluation = with_oov_penalty(evaluation, request.oov_penalty)
-        return EvaluationReport(**vars(with_per_word(evaluation, corpus)), data=name)
+        return _report(evaluation, request, corpus, name)
+
+
+def _report(
+    evaluation: Evaluation, request: EvaluateRequest, corpus: Corpus, name: str | None
+) -> EvaluationReport:
+    evaluation = with_oov_penalty(evaluation, request.oov_penalty)
+    return EvaluationReport(**vars(with_per_word(evaluation, corpus)), data=name)
+
+
+def _evaluate_ngram(model: Model, request: EvaluateRequest) -> EvaluationReport:
+    from nnlm.api.opening import name_of
+
+    for name in filter(request.is_given, request.options()):
+        if name not in _FOR_NGRAMS and name not in NgramOptions.options():
+            raise InputError(f"{option(name)} is for networks, and {model.path} is an n-gram; leave it out")
+    if (data := request.data) is None:
+        raise InputError(f"{model.path} is an n-gram, which has no validation set of its own; give DATA")
+    path = None if isinstance(data, Mapping) else name_of(data)
+    with _token_sweep(model, data, request.mode) as sweep:
+        assert isinstance(sweep, NgramSweep)
+        other = open_ngram(model, request, request.mode)
+        report_oovs(sweep.corpus, sweep.spec, display_name(Path(path)) if path else "the data")
+        evaluation = interpolated(sweep, other) if other else evaluated_alone(sweep)
+        return _report(evaluation, request, sweep.corpus, path)
+
+
+@contextmanager
+def _token_sweep(model: Model, data: Data, mode: Mode | None) -> Iterator[TokenSweep | NgramSweep]:
+    """Open a text for a language model of either kind."""
+    from nnlm.api.opening import open_text
+
+    if not model._ngram:
+        with model.runtime.ops.lock, open_for(model, data) as corpus:
+            yield TokenSweep(model.runtime, corpus, _mode(model, mode), "an n-gram")
+        return
+    if mode not in (None, "unordered"):
+        raise InputError(f"an n-gram takes each sentence alone; leave out {option('mode', mode)}")
+    with open_text(data, model._ngram.units, model._threads) as corpus:
+        yield NgramSweep(model._ngram, corpus)
 
 
 @contextmanager
@@ -108,8 +150,7 @@ def _mode(model: Model, mode: Mode | None) -> Mode:
 
 def fit_ngram(model: Model, ngram: Ngram, data: Data, *, mode: Mode | None = None) -> float:
     """Set the n-gram's weight to what gives this held-out text the lowest perplexity, and return it."""
-    with model.runtime.ops.lock, open_for(model, data) as corpus:
-        sweep = TokenSweep(model.runtime, corpus, _mode(model, mode), "an n-gram")
+    with _token_sweep(model, data, mode) as sweep:
         ngram.weight = fitted_weight(sweep, ngram)
     return ngram.weight
 
@@ -119,10 +160,10 @@ def open_ngram(model: Model, request: NgramOptions, mode: Mode | None) -> Ngram 
     given = request.ngram
     if given is None:
         return None
-    model.runtime.language_output()  # refuse any other model before a long load
+    tokens = model._tokens  # refuses any other model before a long load
     ngram = Ngram.of(given, request.ngram_weight, request.ngram_unk)
     if not isinstance(given, Ngram):
-        JointVocabulary(model.graph.schema[TOKENS], ngram).warn_of_mismatch()
+        JointVocabulary(tokens, ngram).warn_of_mismatch()
     if request.ngram_fit is not None:
         log.info("n-gram weight: %.4f", fit_ngram(model, ngram, request.ngram_fit, mode=mode))
     return ngram

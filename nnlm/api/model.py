@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, NoReturn, final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,9 +15,11 @@ from nnlm.api import evaluating, predicting, scoring
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
+from nnlm.data.corpus.schema import TOKENS, StreamSpec
 from nnlm.errors import InputError, suggest
 from nnlm.export.job import ExportReport, export_model
 from nnlm.lm.base import LanguageModel
+from nnlm.lm.ngram import Ngram, is_ngram_file
 from nnlm.lm.sampling import generate
 from nnlm.network.checkpoint import Checkpoint, checkpoint_path, load_model, save_model
 from nnlm.outputs import note_input
@@ -36,7 +39,6 @@ if TYPE_CHECKING:
     from nnlm.training.run import TrainingReport
 
 
-@final
 class Model:
     """A trained model.
 
@@ -44,6 +46,8 @@ class Model:
     list of arrays, or sentences as in `{"tokens": ["a b", "c d"]}`.
     Threads that share a model take turns, since its calls work in the same buffers.
     """
+
+    _ngram: Ngram | None = None  # in place of a network
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, path: Path, threads: int | None = None) -> None:
         self.config, self.graph, self.path = checkpoint.config, checkpoint.graph, path
@@ -53,6 +57,20 @@ class Model:
         self.runtime = Runtime(self._parameters)
         self.training_report: TrainingReport | None = None  # of the run, if `nnlm.train` returned this
         self._language_models: dict[object, LanguageModel] = {}
+
+    @property
+    def _ops(self) -> Ops:
+        return self.runtime.ops
+
+    @property
+    def _tokens(self) -> StreamSpec:
+        """A language model's vocabulary and units. Any other model is refused."""
+        self.runtime.language_output()
+        return self.graph.schema[TOKENS]
+
+    def _refuse_backward(self, use: str) -> None:
+        if not self._ngram:
+            self.runtime.refuse_backward(use)
 
     # These methods are written in their jobs' modules.
     score = scoring.score
@@ -183,6 +201,39 @@ class Model:
         return detect(self, request)
 
 
+@final
+class NgramModel(Model):
+    """An ARPA file or a KenLM binary. It opens its device only for a network that is loaded beside it."""
+
+    _ngram: Ngram
+
+    def __init__(self, path: Path, open_ops: Callable[[], Ops], threads: int | None) -> None:
+        self._ngram, self.path, self._file = Ngram(path), path, path.absolute()
+        self._open_ops, self._threads = cache(open_ops), threads
+        self.training_report, self._language_models = None, {}
+
+    @property
+    def _ops(self) -> Ops:
+        return self._open_ops()
+
+    @property
+    def _tokens(self) -> StreamSpec:
+        return self._ngram.spec
+
+    @property
+    def vocabulary(self) -> list[str] | None:
+        return self._tokens.vocabulary
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """Every job that needs a network starts by asking for one of these."""
+        if name in ("config", "graph", "runtime"):
+            raise InputError(
+                f"{self.path} is an n-gram model, which serves only as the language model of eval, score, "
+                "rescore and decode; give a network's checkpoint"
+            )
+        raise AttributeError(f"'Model' object has no attribute '{name}'")
+
+
 def open_ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise InputError(f"dtype {dtype}: choose from float32, float64")
@@ -190,25 +241,27 @@ def open_ops(device: str, threads: int | None, dtype: DTypeLike) -> Ops:
     return Ops(open_device(device, threads), dtype)
 
 
+def _load(path: Path, ops: Callable[[], Ops], threads: int | None) -> Model:
+    if is_ngram_file(path := checkpoint_path(path)):
+        return NgramModel(path, ops, threads)
+    return Model(load_model(path), ops(), path, threads)
+
+
 def load(
     checkpoint: Name, *, device: str = "auto", threads: int | None = None, dtype: DTypeLike = "float32"
 ) -> Model:
-    """Load a trained model from a checkpoint, a run folder or nnlm's own safetensors."""
-    path = checkpoint_path(Path(checkpoint))
-    return Model(load_model(path), open_ops(device, threads, dtype), path, threads)
+    """Load a checkpoint, a run folder, nnlm's own safetensors, an ARPA file or a KenLM binary."""
+    DeviceOptions(device=device, threads=threads)  # checks them, though an n-gram opens no device
+    return _load(Path(checkpoint), lambda: open_ops(device, threads, dtype), threads)
 
 
 def load_quietly(checkpoint: Path) -> Model:
     """Load a model for a job that has no choice of device, and so logs none."""
     from nnlm.backend.cpu.device import CpuDevice
 
-    path = checkpoint_path(checkpoint)
-    return Model(load_model(path), Ops(CpuDevice(1)), path)
+    return _load(checkpoint, lambda: Ops(CpuDevice(1)), None)
 
 
 def load_beside(model: Model, other: Name | Model) -> Model:
     """Return a further model. One that is given by its path is loaded on the first one's device."""
-    if isinstance(other, Model):
-        return other
-    path = checkpoint_path(Path(other))
-    return Model(load_model(path), model.runtime.ops, path, model._threads)
+    return other if isinstance(other, Model) else _load(Path(other), lambda: model._ops, model._threads)

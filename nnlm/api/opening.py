@@ -66,12 +66,7 @@ class Opener:
         units = Units(tokens.frontend if tokens else None)
         if isinstance(data, Mapping):
             self._refuse_speech_options()
-            sentences = _sentences_in(data)
-            return (
-                open_data([sentences], units, threads=self.threads)
-                if sentences
-                else _in_memory(cast(Arrays, data))
-            )
+            return open_text(data, units, self.threads)
         paths = _paths_in(data, reads_text=TOKENS in self.graph.needs.inputs)
         if FEATURES in self.graph.needs.inputs and not any(map(_is_own_corpus, paths)):
             return self._open_speech(paths)
@@ -151,6 +146,15 @@ class Opener:
             return replace(request, regions=references)
         classes, subsampled = spec.width if spec.vocabulary else None, graph.schema[FEATURES].subsample
         return replace(request, alignments=references, classes=classes, subsampled=subsampled)
+
+
+def open_text(data: Data, units: Units, threads: int | None) -> AbstractContextManager[Corpus]:
+    """Open paths of text or of a corpus, or data in memory."""
+    if not isinstance(data, Mapping):
+        return open_data(_paths_in(data, reads_text=True), units, threads=threads)
+    if sentences := _sentences_in(data):
+        return open_data([sentences], units, threads=threads)
+    return _in_memory(cast(Arrays, data))
 
 
 def _paths_in(data: Names, reads_text: bool) -> list[Path]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnlm.api.evaluating import open_ngram
 from nnlm.backend.device import HostArray
-from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.formats.text import STDIN, display_name, read_lines, split_words, without_markers
 from nnlm.lm.base import LanguageModel
@@ -59,19 +58,21 @@ def language_model(
     """
     kept, key = model._language_models, (normalized, lanes, ngram and ngram.identity)
     if (found := kept.get(key)) is None:
-        streamed = model.config.training.mode == "streamed"
-        found = NetworkModel(model.runtime, str(model.path), normalized, streamed, lanes)
+        found = model._ngram or NetworkModel(
+            model.runtime, str(model.path), normalized, model.config.training.mode == "streamed", lanes
+        )
         if ngram:
-            found = JointVocabulary(model.graph.schema[TOKENS], ngram).mixture(found)
+            found = JointVocabulary(model._tokens, ngram).mixture(found)
         model._language_models = dict([*kept.items(), (key, found)][-_KEPT_MODELS:])
     return found
 
 
 def _open(model: Model, options: ScoreOptions) -> tuple[LanguageModel, OovCounter]:
-    model.runtime.language_output(options.normalized)  # refuse any other model before a long load
+    if not model._ngram:
+        model.runtime.language_output(options.normalized)  # refuse any other model before a long load
     ngram = open_ngram(model, options, "unordered")
     scorer = language_model(model, options.normalized, ngram, options.batch_size)
-    return scorer, OovCounter(model.graph.schema[TOKENS])
+    return scorer, OovCounter(model._tokens)
 
 
 def _batches(sentences: Iterable[list[str]]) -> Iterator[list[list[str]]]:
@@ -105,15 +106,17 @@ def _scored(
             yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 
-def _words(line: object) -> list[str]:
+def _checked(line: object) -> str:
     if not isinstance(line, str):
         raise InputError(f"a line is {line!r:.60}; give each sentence as one string")
-    return split_words(line)
+    return line
 
 
 def _scored_lines(model: Model, request: LinesRequest, per_word: bool = False) -> Iterator[Scored]:
     scorer, oovs = _open(model, request)
-    return _scored(scorer, map(_words, request.lines), oovs, request.oov_penalty, per_word)
+    return _scored(
+        scorer, map(split_words, map(_checked, request.lines)), oovs, request.oov_penalty, per_word
+    )
 
 
 @method_takes(LinesRequest)
@@ -125,6 +128,8 @@ def score_tokens(model: Model, request: LinesRequest) -> list[Scored]:
 @method_takes(LineScoresRequest)
 def score(model: Model, request: LineScoresRequest) -> list[float]:
     """Return each line's natural log-probability, `</s>` included, or its mean per word."""
+    if model._ngram and not (request.ngram or request.oov_penalty or request.per_word):
+        return model._ngram.score_lines(map(_checked, request.lines))  # Python's work on each word would show
     return [each.total for each in _scored_lines(model, request, request.per_word)]
 
 

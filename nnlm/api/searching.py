@@ -10,7 +10,6 @@ from typing import Any
 from nnlm.api.evaluating import open_ngram
 from nnlm.api.model import Model, load_beside
 from nnlm.api.scoring import language_model
-from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import parse_destination
 from nnlm.formats.lattice import open_lattices, read_words
@@ -128,7 +127,7 @@ def rescore(model: Model, request: RescoreRequest) -> SearchReport:
         note_input(each._file)
         language_model(each, request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request)
-    oovs = [OovCounter(each.graph.schema[TOKENS]) for each in models]
+    oovs = [OovCounter(each._tokens) for each in models]
 
     def count_oovs(text: str) -> None:
         for counter in oovs:
@@ -196,7 +195,7 @@ def _lattice_searches(
     )
     _refuse_options(request, _FOR_MIXING, f"not for lattices, {reason}")
     for each in models:
-        each.runtime.refuse_backward("the search of a lattice")
+        each._refuse_backward("the search of a lattice")
     ngram = Ngram.of(request.ngram, None, None) if request.ngram else None
     language = build_language(request, (language_model(each, request.normalized) for each in models), ngram)
     table = read_words(Path(request.words)) if request.words else None

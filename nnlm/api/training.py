@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from nnlm.api.model import Model
-    from nnlm.training.describe import CorpusInfo, ModelInfo
+    from nnlm.training.describe import CorpusInfo, ModelInfo, NgramInfo
     from nnlm.training.run import TrainingReport
 
 
@@ -76,7 +76,7 @@ def run_training(request: TrainRequest) -> TrainingReport:
 
 
 @takes(InfoRequest)
-def info(request: InfoRequest) -> ModelInfo | CorpusInfo:
+def info(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo:
     """Describe a config, which may be a dictionary, or a corpus, a checkpoint or a run folder."""
     from nnlm.training.describe import describe
 

@@ -1,7 +1,8 @@
-"""Mixing a network with an n-gram, over all the words that either knows.
+"""Measuring an n-gram, and mixing it with a network over all the words that either knows.
 
 To one model, `<unk>` stands for the words that only the other knows, and for those that neither does. Its
 probability is shared equally among the former and one `<unk>` for the latter, so each model sums to one.
+Another n-gram may take the network's place.
 """
 
 import logging
@@ -13,17 +14,19 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.batching.aligned import AlignedExamples, Needs
+from nnlm.data.batching.examples import Examples
 from nnlm.data.corpus.reader import Corpus
-from nnlm.data.corpus.schema import TOKENS, StreamSpec
+from nnlm.data.corpus.schema import NEXT, TOKENS, StreamSpec
 from nnlm.errors import InputError, option
 from nnlm.formats.arpa import NEVER
 from nnlm.formats.text import END, START, UNKNOWN
-from nnlm.lm.base import LanguageModel, sentence_tree
+from nnlm.lm.base import LanguageModel, Tree, sentence_tree
 from nnlm.lm.mixture import Component, Mixture, best_weight, mix
 from nnlm.lm.ngram import Ngram
 from nnlm.metrics.evaluate import TokenSweep
 from nnlm.metrics.figures import perplexity
-from nnlm.metrics.reports import Evaluation, Headline, MixtureReport
+from nnlm.metrics.reports import Evaluation, Headline, MixtureReport, PerplexityReport, TwoNgramsReport
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class JointVocabulary:
         self._unknown = spec.units.unknown
         # The n-gram may have a word of its own for the network's unknown one.
         named = self._unknown if ngram.unknown == UNKNOWN else ngram.unknown
-        self._counterpart = named if named in ngram.symbols else UNKNOWN
+        self._counterpart = named if named in ngram.symbols else ngram.units.unknown
         self._network_words = set(spec.text_vocabulary.words) - {self._unknown}
         self._ngram_words = ngram.symbols - {self._counterpart}
         self._network_sharers = 1 + len(self._ngram_words - self._network_words)
@@ -68,10 +71,18 @@ class JointVocabulary:
             word in self._network_words and word not in self._ngram_words for word in spec.vocabulary or []
         ]
         self._lacking = 0.0 if spec.counts is None else spec.counts[unknown].sum() / spec.counts.sum()
+        is_alike = (
+            spec.units.splits_like(ngram.units) and spec.units.text.changes() == ngram.units.text.changes()
+        )
+        if ngram.states_units and not is_alike:
+            raise InputError(
+                f"{ngram.path} has other units or other cleaning than the model that it is mixed with; "
+                "make it with `nnlm ngram --like` that model"
+            )
         if self._differs_in_kind():
             raise InputError(
                 f"{ngram.path} has another letter case or other units than the network, whose units are "
-                f"{spec.units.kind}; make the n-gram from text in the network's case and units"
+                f"{spec.units.kind}; make it with `nnlm ngram --like` the network"
             )
 
     def _differs_in_kind(self) -> bool:
@@ -90,7 +101,7 @@ class JointVocabulary:
                 100 * self._lacking,
                 option("ngram_fit"),
             )
-        if self._ngram.is_closed and self._counterpart == UNKNOWN:
+        if self._ngram.is_closed and self._counterpart not in self._ngram.symbols:
             log.warning(
                 "%s has no %s, so a word that it lacks gets only the network's share of the probability",
                 self._ngram.path,
@@ -104,7 +115,7 @@ class JointVocabulary:
             """A word list may give the network a `<s>` to predict, which an n-gram never does."""
             return -math.log(10) * NEVER if word == START and START in self._network_words else shared
 
-        spellings = {self._unknown: self._counterpart, START: UNKNOWN}
+        spellings = {self._unknown: self._counterpart, START: self._ngram.units.unknown}
         return Component(self._ngram, self._ngram.weight, unknown_cost, spellings)
 
     def mixture(self, network: LanguageModel) -> Mixture:
@@ -132,22 +143,53 @@ def _sentences(corpus: Corpus) -> Iterator[list[str]]:
         yield [words[next(ids)] for _ in range(length)]
 
 
-def _score_corpus(sweep: TokenSweep, ngram: Ngram) -> tuple[BothModels, HostArray]:
-    """Also whether each token is an OOV to the network."""
+def _targets(examples: Examples) -> Iterator[tuple[HostArray, dict[str, HostArray]]]:
+    """Yield the positions and the streams of whole sentences' tokens, in order."""
+    for first in range(0, len(examples.offsets) - 1, _SENTENCES_AT_ONCE):
+        bounds = examples.offsets[first : first + _SENTENCES_AT_ONCE + 1]
+        sentences = np.arange(first, first + len(bounds) - 1).repeat(np.diff(bounds))
+        positions = np.arange(bounds[0], bounds[-1]) - examples.offsets[sentences]
+        yield positions, examples.fetch(sentences, positions)
+
+
+@final
+class NgramSweep:
+    """It is to an n-gram what a `TokenSweep` is to a network, so both count the same tokens and OOVs."""
+
+    output, mode = "output", "unordered"
+
+    def __init__(self, ngram: Ngram, corpus: Corpus) -> None:
+        self.ngram, self.corpus, self.spec = ngram, corpus, ngram.spec
+        self.examples = AlignedExamples(corpus, {TOKENS: self.spec}, Needs([TOKENS], [TOKENS]))
+        if self.examples.masks:
+            raise InputError(f"{corpus.path}: an n-gram cannot be combined with masks; give plain text")
+
+    def __iter__(self) -> Iterator[tuple[HostArray, HostArray]]:
+        """Yield the tokens' log-probabilities, and whether each is an OOV."""
+        words = np.array(self.spec.vocabulary, object)
+        for positions, streams in _targets(self.examples):
+            parents = np.where(positions, np.arange(len(positions)), 0).tolist()
+            tree = Tree([self.ngram.start()], parents, words[streams[NEXT]].tolist())
+            yield self.ngram.score(tree)[0], streams["oov"]
+
+
+def _own_log_probs(sweep: TokenSweep | NgramSweep) -> HostArray:
+    if isinstance(sweep, NgramSweep):
+        return np.concatenate([log_probs for log_probs, _ in sweep])
     offsets = sweep.examples.offsets
-    neural, oov, done = np.empty(offsets[-1]), np.empty(offsets[-1], bool), 0
+    neural, done = np.empty(offsets[-1]), 0
     for frames, log_probs, _ in sweep:
         if sweep.mode == "streamed":  # one lane, in order
             places = done + np.arange(len(log_probs))
         else:
             places = offsets[frames.sequence] + frames.position
-        neural[places], oov[places] = log_probs, frames.stream("oov")
+        neural[places] = log_probs
         done += len(places)
-    return JointVocabulary(sweep.spec, ngram).both_models(_sentences(sweep.corpus), neural), oov
+    return neural
 
 
-def fitted_weight(sweep: TokenSweep, ngram: Ngram) -> float:
-    both, _ = _score_corpus(sweep, ngram)
+def fitted_weight(sweep: TokenSweep | NgramSweep, ngram: Ngram) -> float:
+    both = JointVocabulary(sweep.spec, ngram).both_models(_sentences(sweep.corpus), _own_log_probs(sweep))
     return best_weight(both.neural, both.ngram)
 
 
@@ -155,27 +197,48 @@ def _perplexity_of(log_probs: HostArray) -> float | None:
     return perplexity(float(log_probs.sum()), len(log_probs))
 
 
-def interpolated(sweep: TokenSweep, ngram: Ngram) -> Evaluation:
-    both, oov = _score_corpus(sweep, ngram)
+def _evaluation(sweep: TokenSweep | NgramSweep, report: PerplexityReport) -> Evaluation:
+    sequences = int(np.count_nonzero(np.diff(sweep.examples.offsets)))
+    return Evaluation(
+        {sweep.output: report}, Headline("perplexity", report.perplexity), sweep.mode, sequences
+    )
+
+
+def evaluated_alone(sweep: NgramSweep) -> Evaluation:
+    tokens, oovs, total, known = int(sweep.examples.offsets[-1]), 0, 0.0, 0.0
+    for log_probs, oov in sweep:
+        oovs += int(oov.sum())
+        total, known = total + float(log_probs.sum()), known + float(log_probs[~oov].sum())
+    if oovs and sweep.ngram.is_closed:
+        log.warning(
+            "%s has no %s, so each OOV gets a probability of 1e%d; go by the perplexity without OOVs",
+            *(sweep.ngram.path, UNKNOWN, NEVER),
+        )
+    figures = perplexity(total, tokens), perplexity(known, tokens - oovs)
+    return _evaluation(sweep, PerplexityReport(tokens, oovs, total, *figures))
+
+
+def interpolated(sweep: TokenSweep | NgramSweep, ngram: Ngram) -> Evaluation:
+    """A network that has no share is not run."""
+    joint, runs = JointVocabulary(sweep.spec, ngram), ngram.weight < 1
+    oov = np.concatenate([streams["oov"] for _, streams in _targets(sweep.examples)])
+    both = joint.both_models(_sentences(sweep.corpus), _own_log_probs(sweep) if runs else np.zeros(len(oov)))
     impossible = both.ngram_oov & ngram.is_closed
-    if ngram.weight == 1 and impossible.any():
+    if not runs and impossible.any():
         raise InputError(
             f"{ngram.path} has no {UNKNOWN}, so alone it gives {impossible.sum():,} of these tokens "
             "no probability; give a weight below 1"
         )
     mixed = both.mixed(ngram.weight)
-    report = MixtureReport(
+    report = (TwoNgramsReport if isinstance(sweep, NgramSweep) else MixtureReport)(
         tokens=len(mixed),
         oov=int(oov.sum()),
         log_prob=float(mixed.sum()),
         perplexity=_perplexity_of(mixed),
         perplexity_without_oov=_perplexity_of(mixed[~oov]),
         ngram_weight=ngram.weight,
-        perplexity_neural=_perplexity_of(both.neural),
+        perplexity_neural=_perplexity_of(both.neural) if runs else None,
         perplexity_ngram=_perplexity_of(both.ngram[~impossible]),
         ngram_left_out=int(impossible.sum()),
     )
-    sequences = int(np.count_nonzero(np.diff(sweep.examples.offsets)))
-    return Evaluation(
-        {sweep.output: report}, Headline("perplexity", report.perplexity), sweep.mode, sequences
-    )
+    return _evaluation(sweep, report)

@@ -45,9 +45,9 @@ class Mixture(LanguageModel):
     def __init__(
         self, components: Sequence[Component], units: Units, also_known: Set[str] = frozenset()
     ) -> None:
-        self._components, self.units = components, units
+        self._components, self.units = [each for each in components if each.share], units  # those that run
         self.name = " with ".join(each.model.name for each in components)
-        self._log_shares = [math.log(each.share) if each.share else -math.inf for each in components]
+        self._log_shares = [math.log(each.share) for each in self._components]
         self._listing = [each for each in components if not self._spells_out(each.model)]
         self.symbols = frozenset(also_known).union(*(each.model.symbols for each in self._listing))
 

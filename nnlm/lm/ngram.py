@@ -1,102 +1,69 @@
-"""An ARPA or KenLM model."""
+"""An ARPA file or a KenLM binary as a language model."""
 
-import math
-import mmap
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Sequence
 from copy import copy
-from itertools import repeat
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.errors import InputError, import_extra
-from nnlm.files import scratch_folder
+from nnlm.data.corpus.schema import StreamSpec
+from nnlm.data.text.units import Units
+from nnlm.errors import InputError
 from nnlm.formats import arpa
-from nnlm.formats.text import START, UNKNOWN
-from nnlm.lm.base import LanguageModel, Tree
+from nnlm.formats.text import END, START, UNKNOWN, split_words, without_markers
+from nnlm.lm.base import LanguageModel, ScoredText, Tree
+from nnlm.lm.kenlm_binary import KenlmBinary, is_kenlm_binary
+from nnlm.lm.ngram_table import NgramTable
 from nnlm.outputs import note_input
 
-_BINARY_START = b"mmap lm "
-_CLOSED_BELOW = -90  # a base-10 log-probability of <unk> that stands for zero
+_CLOSED_BELOW = 1e-90  # a probability of <unk> that stands for zero
 _UNSEEN_FREQUENCY = 1e-7  # that of <unk> will not do, since it may stand for thousands of words
-# What KenLM puts around the cause: the path, and a place in its C++.
-_WRAPPING = re.compile(r"^Cannot read model '.*?' \((.* threw \w+( because `.*?'\.)?)?|( Byte: \d+)?\)$")
+_LINES_AT_ONCE = 2000
+_NOMINAL_TOKENS = 1e12  # a file does not say how long its training text was
 
 
-@contextmanager
-def _without_stderr() -> Iterator[None]:
-    """KenLM writes straight to the descriptor that a file has no <unk>. nnlm says what that means instead."""
-    with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original.fileno(), 2)
+def is_ngram_file(path: Path) -> bool:
+    return path.is_file() and (is_kenlm_binary(path) or arpa.is_arpa(path))
 
 
-def _load(path: Path, name: Path, quietly: bool = False) -> Any:
-    kenlm = import_extra("kenlm", "ngram")
-    config = kenlm.Config()
-    config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+def _open(path: Path) -> tuple[NgramTable | KenlmBinary, Units | None]:
+    """Return the model, and the units that its file states."""
+    if is_kenlm_binary(path):
+        return KenlmBinary(path), None
+    reader = arpa.ArpaReader(path)
     try:
-        with _without_stderr() if quietly else nullcontext():
-            return kenlm.Model(os.fsencode(path), config)
-    except (OSError, UnicodeDecodeError) as error:
-        cause = _WRAPPING.sub("", " ".join(str(error).split())).strip(" .")[:300]
-        raise InputError(
-            f"KenLM cannot read {name}: {cause!r}; give an ARPA file or a KenLM binary"
-        ) from None
-
-
-def _binary_words(path: Path) -> list[str] | None:
-    """A KenLM binary ends with its words, <unk> first. None for any other file."""
-    with path.open("rb") as file:
-        if file.read(len(_BINARY_START)) != _BINARY_START:
-            return None
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.rfind(UNKNOWN.encode() + b"\0")
-            if start < 0:
-                raise InputError(f"{path} is truncated, or was built without its words; build it again")
-            return content[start:].decode(errors="replace").split("\0")[:-1]
-
-
-def _open(path: Path) -> tuple[Any, list[str]]:
-    """KenLM's model, and its words."""
-    if words := _binary_words(path):
-        return _load(path, path), words
-    words = arpa.read_words(path)
-    with suppress(InputError):
-        return _load(path, path, quietly=UNKNOWN not in words), words
-    # KenLM reads a strict file many times faster than Python, and in less memory. Any other is rewritten.
-    ngrams = {(UNKNOWN,): (arpa.NEVER, 0.0)} | arpa.read_arpa(path)
-    with scratch_folder() as folder:
-        with (folder / "strict.arpa").open("w", encoding="utf-8") as file:
-            arpa.write_arpa(ngrams, file)
-        return _load(folder / "strict.arpa", path), words
+        units = None if reader.frontend is None else Units(reader.frontend)
+    except InputError as error:
+        raise InputError(f"{path}, after '{arpa.UNITS_COMMENT}': {error}") from None
+    return NgramTable(reader, units.unknown if units else UNKNOWN), units
 
 
 @final
 class Ngram(LanguageModel):
-    """`weight` is its share of each probability, and `unknown` how it spells a literal `<unk>`."""
+    """Mixed with a network, `weight` is its share of each probability, and `unknown` its literal `<unk>`.
+
+    A file that states no units is taken for one of plain words or, in a mixture, of the network's symbols.
+    """
 
     def __init__(self, path: str | os.PathLike[str], weight: float = 0.5, unknown: str = UNKNOWN) -> None:
-        self._new_state = import_extra("kenlm", "ngram").State
         if not 0 <= weight <= 1:
             raise InputError(f"the n-gram's weight is {weight}; give one from 0 to 1")
         self.path, self.name, self.weight, self.unknown = Path(path), str(path), weight, unknown
         if not self.path.is_file():
             raise InputError(f"the n-gram model {path} is not a file; check the path")
         note_input(self.path)
-        self._model, words = _open(self.path)
-        self.symbols = frozenset(words) - {START, UNKNOWN}
+        self._model, stated = _open(self.path)
+        own_unknown, *words = self._model.words
+        self.states_units, self.units = bool(stated), stated or Units.of("words", unknown=own_unknown)
+        self.symbols = frozenset(words) - {START}
         self._check_unknown()
-        self.order: int = self._model.order
-        self.is_closed: bool = self._model.score(UNKNOWN, bos=False, eos=False) < _CLOSED_BELOW
+        self.order, self.counts = self._model.order, self._model.counts
+        self.is_closed = bool(self._unigrams([own_unknown]) < _CLOSED_BELOW)
 
     @staticmethod
     def of(given: "Ngram | str | os.PathLike[str]", weight: float | None, unknown: str | None) -> "Ngram":
@@ -113,32 +80,62 @@ class Ngram(LanguageModel):
         return self._model, self.weight, self.unknown
 
     def _check_unknown(self) -> None:
-        if self.unknown not in (UNKNOWN, "<UNK>") and self.unknown not in self._model:
+        if self.unknown not in (*arpa.UNKNOWNS, self.units.unknown) and self.unknown not in self.symbols:
             raise InputError(
                 f"{self.path} has no word '{self.unknown}'; give its own spelling of a literal {UNKNOWN}"
             )
 
+    @cached_property
+    def spec(self) -> StreamSpec:
+        """What a network's checkpoint would say of its tokens. The 1-grams stand in for their counts."""
+        listed = (word for word in self._model.words[1:] if word != START)
+        words = list(dict.fromkeys([self.units.unknown, *listed]))
+        counts = np.ceil(_NOMINAL_TOKENS * self._unigrams(words)).astype(np.int64)
+        return StreamSpec(len(words), words, counts, frontend=self.units.frontend)
+
     def start(self) -> Any:
-        state = self._new_state()
-        self._model.BeginSentenceWrite(state)
-        return state
+        return self._model.start
 
     def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
-        new_state = self._new_state
-        after = [new_state() for _ in tree.labels]  # KenLM fills each in, before its children read it
-        states = [*tree.roots, *after]
-        log_10 = self._log_10(map(states.__getitem__, tree.parents), tree.labels, after)
-        return math.log(10) * log_10, [states[node] for node in keep]
+        return self._model.score(*tree, keep)
 
-    def _log_10(self, before: Iterable[Any], symbols: Sequence[str], after: Iterable[Any]) -> HostArray:
-        """Some tools write "never" as -inf, and not as ARPA's -99."""
-        scores = map(self._model.BaseScore, before, symbols, after)
-        return np.maximum(np.fromiter(scores, np.float64, len(symbols)), arpa.NEVER)
+    def _unigrams(self, symbols: Sequence[str]) -> HostArray:
+        return np.exp(self.score(Tree([self._model.empty], [0] * len(symbols), symbols))[0])
 
     def frequencies(self, symbols: Sequence[str]) -> HostArray:
-        nothing = self._new_state()
-        self._model.NullContextWrite(nothing)
-        unigrams = 10 ** self._log_10(repeat(nothing), symbols, repeat(self._new_state()))
+        unigrams = self._unigrams(symbols)
         for at in np.flatnonzero(self.lacks(symbols)).tolist():
-            unigrams[at] = unigrams[at] if symbols[at] == UNKNOWN else _UNSEEN_FREQUENCY
-        return np.asarray(unigrams)
+            unigrams[at] = unigrams[at] if symbols[at] == self.units.unknown else _UNSEEN_FREQUENCY
+        return unigrams
+
+    def score_sentences(
+        self, states: Sequence[Any], sentences: Iterable[Sequence[str]], keep_ends: bool = False
+    ) -> ScoredText:
+        """A table scores a word faster than Python could find that two sentences share it."""
+        table, sentences = self._model, list(sentences)
+        if isinstance(table, NgramTable):
+            spelled, symbols = list(map(self.units.encode, sentences)), list[str]()
+            for each in spelled:
+                symbols += each
+                symbols.append(END)
+            ids, bounds = table.index.number_sentences(list(map(" ".join, spelled)))
+            if (np.diff(bounds) - 1).tolist() == list(map(len, spelled)):  # no symbol holds a space
+                log_probs, ends = table.score_chains(states, ids, bounds, keep_ends)
+                return ScoredText(symbols, log_probs, ids < arpa.END_ID, bounds, ends)
+        return super().score_sentences(states, sentences, keep_ends)
+
+    def score_lines(self, lines: Iterable[str]) -> list[float]:
+        """Return each line's log-probability. Lines of plain words are split in compiled code."""
+        waiting, totals = iter(lines), list[float]()
+        while batch := list(islice(waiting, _LINES_AT_ONCE)):
+            totals += self._totals(batch).tolist()
+        return totals
+
+    def _totals(self, lines: Sequence[str]) -> HostArray:
+        table, states = self._model, [self.start()] * len(lines)
+        if isinstance(table, NgramTable) and not self.states_units:
+            ids, bounds = table.index.number_sentences(lines)
+            if np.count_nonzero((ids == arpa.START_ID) | (ids == arpa.END_ID)) == len(lines):  # no markers
+                return np.add.reduceat(table.score_chains(states, ids, bounds)[0], bounds[:-1])
+        scored = self.score_sentences(states, (without_markers(split_words(line)) for line in lines))
+        return np.add.reduceat(scored.log_probs, scored.bounds[:-1])

@@ -41,15 +41,19 @@ class TextReport(PerplexityReport):
     ln_z_std: float
 
 
-@final
 @dataclass(frozen=True)
 class MixtureReport(PerplexityReport):
     """These are the figures of a network mixed with an n-gram."""
 
     ngram_weight: float
-    perplexity_neural: float | None
+    perplexity_neural: float | None  # None at a weight of 1, where the network is not run
     perplexity_ngram: float | None
     ngram_left_out: int  # tokens that an n-gram without <unk> cannot score, and perplexity_ngram skips
+
+
+@final
+class TwoNgramsReport(MixtureReport):
+    """Here `perplexity_neural` is that of the n-gram in the network's place."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,10 @@ def _clauses(report: OutputReport, mode: str | None = None) -> Iterator[str]:
         if isinstance(report, TextReport):
             yield f"ln Z {report.ln_z_mean:.3f} +- {report.ln_z_std:.3f}"
         if isinstance(report, MixtureReport):
-            parts = f"network {report.perplexity_neural:.2f}, n-gram {report.perplexity_ngram:.2f}"
+            parts = f"n-gram {report.perplexity_ngram:.2f}"
+            if report.perplexity_neural is not None:
+                main = "main model" if isinstance(report, TwoNgramsReport) else "network"
+                parts = f"{main} {report.perplexity_neural:.2f}, {parts}"
             if report.ngram_left_out:
                 parts += f" (without {report.ngram_left_out:,} tokens that it cannot score)"
             yield f"{parts} at weight {report.ngram_weight:.3f}"
@@ -259,7 +266,8 @@ class Evaluation(_KeysAsAttributes):
         """Put all the figures in one line."""
         clauses, per_word, cache = list(_clauses(self.first, self.mode)), self.per_word, self.cache
         if per_word and per_word.perplexity_per_word:
-            clauses.insert(-1, f"{per_word.perplexity_per_word:.2f} a word, over {per_word.words:,}")
+            at = len(clauses) - isinstance(self.first, TextReport | MixtureReport)  # before their last clause
+            clauses.insert(at, f"{per_word.perplexity_per_word:.2f} a word, over {per_word.words:,}")
         if cache:
             clauses.append(f"{cache.perplexity_with_cache:.2f} with a cache of {cache.cache_size:,}")
         if self.dynamic:

@@ -87,7 +87,7 @@ def _is_a(value: object, kind: Any) -> bool:
     if kind in (int, float):
         return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
     if kind in _OWN_TYPES:
-        return bool(type(value).__name__ == kind.__name__)
+        return any(each.__name__ == kind.__name__ for each in type(value).__mro__)
     if kind is bool:
         return isinstance(value, int) and value in (True, False)
     is_plain = isinstance(value, Real | str | bytes | None)

@@ -127,8 +127,10 @@ class RescoreRequest(SetOptions, TermOptions, NgramOptions):
 class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
     """How a CTC recognizer's scores are read and searched. The device is for models given by their paths."""
 
-    lm: "Name | Model | None" = setting(None, "An nnlm model of words, pieces or characters.", "CHECKPOINT")
-    ngram: "Name | Ngram | None" = setting(None, "An ARPA or KenLM model of words.")
+    lm: "Name | Model | None" = setting(
+        None, "A language model of words, pieces or characters.", "CHECKPOINT"
+    )
+    ngram: "Name | Ngram | None" = setting(None, "An ARPA or KenLM model, alone or mixed with that.")
     ngram_weight: float | None = setting(
         None, "Its share beside the network; by default 0.5.", least=0, most=1, needs=["lm", "ngram"]
     )

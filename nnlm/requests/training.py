@@ -36,7 +36,7 @@ class TrainRequest(DeviceOptions):
 
 @final
 class InfoRequest(Request):
-    """Describe a config, a corpus, a checkpoint or a run folder.
+    """Describe a config, a corpus, a checkpoint, a run folder or an n-gram model.
 
     Example:
       nnlm info config.yaml --json

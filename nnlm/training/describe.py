@@ -13,6 +13,7 @@ from nnlm.data.corpus.reader import Corpus, Stream, is_corpus
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError, option
 from nnlm.formats.tensor_file import is_tensor_file
+from nnlm.lm.ngram import Ngram, is_ngram_file
 from nnlm.network.checkpoint import is_checkpoint, load_model
 from nnlm.network.graph import Graph
 from nnlm.report import Report
@@ -87,14 +88,37 @@ class ModelInfo(Report):
         return "\n".join([*_lines(facts), *loops, "", *_table(self.layers)])
 
 
-def describe(request: InfoRequest) -> ModelInfo | CorpusInfo:
+@final
+@dataclass(frozen=True)
+class NgramInfo(Report):
+    kind: Literal["ngram"]
+    order: int
+    ngrams: list[int] | None  # of each order; KenLM does not tell those of a binary
+    vocabulary_size: int
+    units: str
+    unknown_word: str | None
+
+    def summary(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def _ngram_info(ngram: Ngram) -> NgramInfo:
+    unknown = None if ngram.is_closed else ngram.units.unknown
+    return NgramInfo("ngram", ngram.order, ngram.counts, ngram.spec.width, ngram.units.kind, unknown)
+
+
+def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo:
     source = request.path if isinstance(request.path, Mapping) else Path(request.path)
-    is_model = isinstance(source, Path) and (source.is_dir() or is_tensor_file(source))
+    is_model = isinstance(source, Path) and (
+        source.is_dir() or is_tensor_file(source) or is_ngram_file(source)
+    )
     if isinstance(source, Mapping) or not (is_model or is_corpus(source)):
         config = load_config(source, request.settings)
         return _model_info("config", config, config_graph(Start(config)), {})
     if request.settings:
         raise InputError(f"{option('settings')} changes a config, which {source} is not")
+    if is_ngram_file(source):
+        return _ngram_info(Ngram(source))
     if is_model or is_checkpoint(source):
         checkpoint = load_model(source)
         return _model_info("checkpoint", checkpoint.config, checkpoint.graph, checkpoint.progress)

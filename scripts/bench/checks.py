@@ -16,6 +16,7 @@ import numpy as np
 
 from bench.decoding import decoding
 from bench.feeding import feeding
+from bench.ngrams import ngrams
 from bench.remote import NNLM, Remote, medians
 from bench.runtime import lengths, stepping
 from bench.start import start
@@ -146,5 +147,5 @@ def profile(options):
 GPU_CHECKS = {"billion-words": billion_words, "profile": profile}
 CHECKS = {
     check.__name__: check
-    for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start, decoding)
+    for check in (vocabulary, evaluation, prepare, feeding, ranks, stepping, lengths, start, decoding, ngrams)
 }

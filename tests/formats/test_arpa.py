@@ -1,13 +1,18 @@
 """ARPA files as toolkits write them, against the backoff formula itself."""
 
+import gzip
 import itertools
+import lzma
 import re
+import tracemalloc
 from pathlib import Path
 
+import kenlm
 import numpy as np
 import pytest
 
 from nnlm import InputError, Ngram
+from nnlm.lm.base import Tree
 
 WORDS = ["a", "b", "é", "<unk>"]
 
@@ -49,7 +54,12 @@ VARIANTS = {
     "capitals": lambda text: text.replace("data", "DATA").replace("grams", "GRAMS").replace("<unk>", "<UNK>"),
     "blank-rows": lambda text: text.replace("\n", "\n\n"),
     "no-blank-rows": lambda text: text.replace("\n\n", "\n").rstrip(),
-    "wrong-counts": lambda text: text.replace("ngram 1=6", "ngram  1 = 5"),
+    "spaced-counts": lambda text: text.replace("ngram 1=6", "ngram  1 = 6"),
+    "old-mac": lambda text: text.replace("\n", "\r"),
+    "exponents": lambda text: re.sub(r"-0\.\d+", lambda number: f"{float(number[0]):e}", text),
+    "odd-numbers": lambda text: re.sub(r"-0\.([1-4]\d*)", r"-.\1E+0", text).replace(
+        "\t<s>", "0" * 400 + "\t<s>"
+    ),
 }
 
 
@@ -63,6 +73,7 @@ def check(tmp_path, text, model, order):
     expected = np.concatenate([by_formula(model, order, sentence) for sentence in sentences])
     assert log_probs(ngram, sentences) == pytest.approx(expected, abs=1e-5)
     assert ngram.symbols == {"a", "b", "é", "</s>"}
+    return ngram
 
 
 @pytest.mark.parametrize("order", [2, 3, 4])
@@ -85,6 +96,78 @@ def test_unigrams_alone_and_a_model_without_a_start_are_read(tmp_path):
     check(tmp_path, arpa(model), model, 3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_table_grows_as_chunks_come(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("nnlm.formats.text.BLOCK_CHARACTERS", 37)
+    monkeypatch.setattr("nnlm.formats.arpa._CHUNK_BYTES", 50)
+    monkeypatch.setattr("nnlm.lm.ngram_table._LEAST_BYTES", 1000)
+    model = random_model(seed, 4, share=0.3)
+    check(tmp_path, VARIANTS["odd-numbers"](arpa(model)), model, 4)
+
+
+def test_any_tree_is_scored_and_states_merge_where_nothing_differs(tmp_path):
+    random = np.random.default_rng(0)
+    model = {
+        words: (probability, backoff * (random.random() < 0.3))
+        for words, (probability, backoff) in random_model(0, 4, share=0.1).items()
+    }
+    ngram, paths, parents = check(tmp_path, arpa(model), model, 4), [()], []
+    for count in range(1, 3000):  # more than the table keeps room for
+        parents.append(int(random.integers(count)))
+        paths.append((*paths[parents[-1]], WORDS[random.integers(4)]))
+    scores, states = ngram.score(
+        Tree([ngram.start()], parents, [path[-1] for path in paths[1:]]), range(3000)
+    )
+    assert scores == pytest.approx([by_formula(model, 4, path)[-2] for path in paths[1:]], abs=1e-5)
+
+    matter = {words[:n] for words in model for n in range(len(words))}
+    matter |= {words for words in model if model[words][1] and len(words) < 4}
+    endings = [[("<s>", *path)[n:] for n in range(len(path) + 2)] for path in paths]
+    contexts = [next(filter(matter.__contains__, each)) for each in endings]
+    assert len(set(zip(states, contexts, strict=True))) == len(set(states)) == len(set(contexts)) > 20
+
+
+def test_scores_equal_kenlms_for_words_that_are_nearly_alike(tmp_path):
+    random = np.random.default_rng(0)
+    words = ["".join(each) + end for each in itertools.product("aé", repeat=5) for end in ("", "12345678")]
+    text = [["<s>", *random.choice(words[:50], random.integers(12)).tolist(), "</s>"] for _ in range(400)]
+    listed = [("<unk>",), *(tuple(each[at : at + n]) for each in text for n in (1, 2, 3) for at in range(13))]
+    model = {each: (-3 * random.random(), -random.random() * (len(each) < 3)) for each in listed if each}
+    (tmp_path / "lm.arpa").write_text(arpa(model), "utf-8")
+    sentences = [random.choice(words, 8).tolist() + each[1:-1] for each in text]
+    lines = list(map(" ".join, sentences))
+    ngram, rival = Ngram(tmp_path / "lm.arpa"), kenlm.Model(str(tmp_path / "lm.arpa"))
+    expected, _, oovs = zip(*(each for line in lines for each in rival.full_scores(line)), strict=True)
+    scored = ngram.score_sentences([ngram.start()] * len(lines), sentences)
+    assert scored.log_probs / np.log(10) == pytest.approx(expected, abs=1e-5)
+    assert scored.oov.tolist() == list(oovs) and any(oovs)
+    assert ngram.score_lines(lines) == pytest.approx(
+        [np.log(10) * rival.score(line) for line in lines], rel=1e-6
+    )
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".xz", lzma.compress)])
+def test_a_file_that_is_cut_anywhere_is_refused(tmp_path, suffix, pack):
+    path, whole = tmp_path / f"lm.arpa{suffix}", pack(arpa(random_model(0, 2)).replace("é", "e").encode())
+    path.write_bytes(whole)
+    assert Ngram(path).order == 2
+    for size in range(8, len(whole) - 1, 3):
+        path.write_bytes(whole[:size])
+        with pytest.raises(InputError, match=r"truncated|damaged"):
+            Ngram(path)
+
+
+def test_a_wrong_count_in_a_compressed_file_takes_no_memory(tmp_path):
+    text = re.sub("ngram 2=.*", "ngram 2=2000000", arpa(random_model(0, 2)))
+    (tmp_path / "lm.arpa.gz").write_bytes(gzip.compress(text.encode()))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="of its 2,000,000 2-grams"):
+        Ngram(tmp_path / "lm.arpa.gz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20
+
+
 def test_a_kenlm_binary_gives_its_words():
     """KenLM's build_binary made it from `arpa` of the unigrams and bigrams of language_rig.py."""
     ngram = Ngram(Path(__file__).with_name("bigram.klm"))
@@ -95,7 +178,12 @@ def test_a_kenlm_binary_gives_its_words():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-30], "truncated|is not a 2-gram"),
+        (lambda text: text.replace("ngram 1=6", "ngram 1=5"), "has 6, not 5, 1-grams.*'ngram 1=6'"),
+        (lambda text: re.sub("ngram 2=.*", "ngram 2=1", text), r"has \d+, not 1, 2-grams"),
+        (lambda text: re.sub("ngram 2=.*", "", text), r"has \d+, not 0, 2-grams"),
+        (lambda text: text.replace("\n\n", "\nngram 3=2\n\n", 1), "has 0 of its 2 3-grams"),
+        (lambda text: text.replace("\n-0.", "\nnan", 1), "line 6: .* is not a 1-gram"),
+        (lambda text: f"# nnlm units: {{}}\n{text}", "lm.arpa, after '# nnlm units:'"),
         (lambda text: text.replace("\\data\\", ""), r"no line \\data"),
         (lambda text: text.replace("\ta\t", "\tc\t"), "line \\d+: 'a' is not among the 1-grams"),
         (lambda text: text.replace("</s>", "end"), "no 1-gram </s>"),

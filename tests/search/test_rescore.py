@@ -111,7 +111,6 @@ def test_hypotheses_go_to_standard_output_without_references(trained):
 
 @pytest.mark.parametrize(("unigrams", "best"), [("-1 a\n-3 b", "a"), ("-3 a\n-1 b", "b")])
 def test_an_ngram_with_all_the_weight_decides(trained, unigrams, best):
-    pytest.importorskip("kenlm")
     text = "\\data\\\nngram 1=5\nngram 2=1\n\n\\1-grams:\n-9 <unk>\n-99 <s> 0\n-1 </s>\n"
     text += f"{unigrams}\n\n\\2-grams:\n-1 <s> </s>\n\n\\end\\\n"
     Path("lm.arpa").write_text(re.sub(r"(?<=\d) | (?=0)", "\t", text))
@@ -335,7 +334,6 @@ def test_scores_in_place_of_costs_are_refused(trained):
 
 
 def test_a_word_that_the_mixed_in_ngram_knows_pays_no_oov_penalty(trained):
-    pytest.importorskip("kenlm")
     Path("lm.arpa").write_text(arpa(), "utf-8")
     command = [*one_list(["zebra", "yak", "<unk>", "a"], "zebra"), "--lm-weight=0", "--oov-penalty=9", "-o-"]
     assert report(*command)["best"] == {"u": "a"}

@@ -1,0 +1,285 @@
+"""An ARPA model as flat arrays, and the compiled loops that fill and query them.
+
+A *context* is an n-gram that matters to what follows it: it has a backoff weight, or begins a longer n-gram.
+Contexts are numbered, and 0 is the empty one. A state is the longest context that the words so far end with.
+An n-gram is found by its context's number and its last word, so no two can be mistaken for each other.
+
+Nearly every lookup misses the processor's cache. So the loops first read where a batch of lookups will
+start, which lets memory serve them all at once.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple, TypeAlias, final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnlm.compiler.library import bind, helper
+from nnlm.errors import InputError
+from nnlm.formats.arpa import NEVER, START_ID, UNKNOWN_ID, ArpaReader, Ngrams
+from nnlm.formats.text import START
+
+Array: TypeAlias = NDArray[Any]
+
+CONTEXT, WORD, STATE, LOG_PROB = range(4)  # an n-gram's columns; STATE is the one after it
+SHORTER, BACKOFF = range(2)  # a context's columns; SHORTER is the longest other context that it ends with
+_NGRAMS, _CONTEXTS, _READ = range(3)  # counters. The last only keeps reads from being optimized away
+_PARENT, _LABEL, _AFTER, _CHILD, _SIBLING = range(5)  # the columns of a tree's node
+
+_MIXER = -0x61C8864680B583EB  # 2**64 over the golden ratio
+_LN_10 = math.log(10)
+_BATCH = 64
+_USUAL_LOAD, _MOST_LOAD = 0.72, 0.85  # of the hash table
+_MOST_ROWS = 2**31 - 1
+_LEAST_BYTES = 4  # that an n-gram usually takes, even compressed
+
+
+class Arrays(NamedTuple):
+    """Numbers are base-10 logs. Each array of floats is a view of the integers before it."""
+
+    ngrams: Array  # [rows, 4]: a row for each word, and then a hash table whose empty rows have CONTEXT 0
+    ngram_floats: Array
+    contexts: Array  # [contexts, 2]
+    context_floats: Array
+    words: int
+
+
+@helper
+def _first_row(arrays: Arrays, context: int, word: int) -> int:
+    digest = (context << 32 | word) * _MIXER
+    digest = ((digest ^ digest >> 32) * _MIXER >> 32) & 0xFFFFFFFF
+    return arrays.words + (digest * (len(arrays.ngrams) - arrays.words) >> 32) if context else word
+
+
+@helper
+def find_row(arrays: Arrays, context: int, word: int) -> int:
+    """Return an n-gram's row. If it is not listed, that is an empty one, whose CONTEXT is not `context`."""
+    ngrams, row = arrays.ngrams, _first_row(arrays, context, word)
+    while ngrams[row, CONTEXT] and (ngrams[row, CONTEXT] != context or ngrams[row, WORD] != word):
+        row = row + 1 if row + 1 < len(ngrams) else arrays.words
+    return row
+
+
+@helper
+def _touch(arrays: Arrays, context: int, word: int) -> int:
+    """Read the two cache lines in which `find_row` usually ends."""
+    row = _first_row(arrays, context, word)
+    return int(arrays.ngrams[row, WORD] + arrays.ngrams[min(row + 4, len(arrays.ngrams) - 1), WORD])
+
+
+@helper
+def _as_context(arrays: Arrays, lengths: Array, counters: Array, row: int, length: int) -> int:
+    if not arrays.ngrams[row, STATE]:
+        counters[_CONTEXTS] += 1
+        arrays.ngrams[row, STATE], lengths[counters[_CONTEXTS]] = counters[_CONTEXTS], length
+    return int(arrays.ngrams[row, STATE])
+
+
+def _add(arrays: Arrays, lengths: Array, counters: Array, ids: Array, numbers: Array) -> None:
+    """Add n-grams, and with a LOG_PROB of NaN their beginnings that were pruned. `ids` is overwritten.
+
+    Until the table is linked, STATE is an n-gram's own number as a context, or 0.
+    """
+    order = ids.shape[1]
+    for first in range(0, len(ids), _BATCH):
+        stop, read = min(first + _BATCH, len(ids)), 0
+        for column in range(1, order):  # ids[:, 0] has the rows of the words before this column
+            for at in range(first, stop):
+                ids[at, 0] = _as_context(arrays, lengths, counters, ids[at, 0], column)
+            for at in range(first, stop):
+                read += _touch(arrays, ids[at, 0], ids[at, column])
+            for at in range(first, stop):
+                row = find_row(arrays, ids[at, 0], ids[at, column])
+                if not arrays.ngrams[row, CONTEXT]:
+                    arrays.ngrams[row, CONTEXT], arrays.ngrams[row, WORD] = ids[at, 0], ids[at, column]
+                    arrays.ngram_floats[row, LOG_PROB] = math.nan
+                    counters[_NGRAMS] += 1
+                ids[at, 0] = row
+        for at in range(first, stop):
+            arrays.ngram_floats[ids[at, 0], LOG_PROB] = numbers[at, 0]
+            if numbers[at, 1]:
+                context = _as_context(arrays, lengths, counters, ids[at, 0], order)
+                arrays.context_floats[context, BACKOFF] = numbers[at, 1]
+        counters[_READ] += read
+
+
+def _move(old: Array, arrays: Arrays) -> None:
+    for at in range(len(old)):
+        if at < arrays.words or old[at, CONTEXT]:
+            row = find_row(arrays, old[at, CONTEXT], at if at < arrays.words else old[at, WORD])
+            for column in range(4):
+                arrays.ngrams[row, column] = old[at, column]
+
+
+def _link(arrays: Arrays, lengths: Array, counters: Array, order: int, rows: Array) -> None:
+    """Set each n-gram's STATE and each context's SHORTER, from those of shorter ones."""
+    ngrams, contexts = arrays.ngrams, arrays.contexts
+    for length in range(1, order):
+        scanned = arrays.words
+        while scanned < len(ngrams):
+            count = read = 0
+            while scanned < len(ngrams) and count < len(rows):  # the n-grams after contexts of this length
+                rows[count] = scanned
+                count += lengths[ngrams[scanned, CONTEXT]] == length
+                scanned += 1
+            for row in rows[:count]:
+                read += contexts[ngrams[row, CONTEXT], SHORTER] + contexts[ngrams[row, STATE], SHORTER]
+            for row in rows[:count]:
+                read += _touch(arrays, contexts[ngrams[row, CONTEXT], SHORTER], ngrams[row, WORD])
+            for row in rows[:count]:
+                context, backoff = ngrams[row, CONTEXT], 0.0
+                while True:
+                    backoff += arrays.context_floats[context, BACKOFF]
+                    context = contexts[context, SHORTER]
+                    ending = find_row(arrays, context, ngrams[row, WORD])
+                    if ngrams[ending, CONTEXT] == context:
+                        break
+                if math.isnan(arrays.ngram_floats[row, LOG_PROB]):
+                    arrays.ngram_floats[row, LOG_PROB] = backoff + arrays.ngram_floats[ending, LOG_PROB]
+                if ngrams[row, STATE]:
+                    contexts[ngrams[row, STATE], SHORTER] = ngrams[ending, STATE]
+                else:
+                    ngrams[row, STATE] = ngrams[ending, STATE]
+            counters[_READ] += read
+
+
+def _score(arrays: Arrays, sizes: Array, nodes: Array, queue: Array, log_probs: Array) -> None:
+    """Score a tree of sizes[0] roots and sizes[1] nodes in all. The roots' states are in _AFTER.
+
+    A queue holds the nodes whose parent is done. In its turn, a node tries the context in its own _AFTER.
+    """
+    roots, size, mask = sizes[0], sizes[1], len(queue) - 1
+    head = tail = waiting = 0
+    for node in range(size):
+        nodes[node, _CHILD] = 0
+    for node in range(size - 1, roots - 1, -1):
+        parent, log_probs[node] = nodes[node, _PARENT], 0.0
+        if parent < roots:
+            nodes[node, _SIBLING], nodes[node, _AFTER], waiting = waiting, nodes[parent, _AFTER], node
+        else:
+            nodes[node, _SIBLING], nodes[parent, _CHILD] = nodes[parent, _CHILD], node
+    while head < tail or waiting:
+        while waiting and tail - head < _BATCH:  # few paths at a time, so that their nodes stay in cache
+            queue[tail & mask], waiting = waiting, nodes[waiting, _SIBLING]
+            tail += 1
+        stop, read = min(head + _BATCH, tail), 0
+        for turn in range(head, stop):
+            context, word = nodes[queue[turn & mask], _AFTER], nodes[queue[turn & mask], _LABEL]
+            read += _touch(arrays, context, word) + arrays.contexts[context, SHORTER]
+        for turn in range(head, stop):
+            node = queue[turn & mask]
+            context, word = nodes[node, _AFTER], nodes[node, _LABEL]
+            row = find_row(arrays, context, word)
+            if arrays.ngrams[row, CONTEXT] != context:
+                log_probs[node] += arrays.context_floats[context, BACKOFF]
+                nodes[node, _AFTER], row = arrays.contexts[context, SHORTER], word
+                if nodes[node, _AFTER]:
+                    queue[tail & mask] = node
+                    tail += 1
+                    continue
+            log_probs[node] = _LN_10 * max(log_probs[node] + arrays.ngram_floats[row, LOG_PROB], NEVER)
+            nodes[node, _AFTER], child = arrays.ngrams[row, STATE], nodes[node, _CHILD]
+            while child:
+                queue[tail & mask], nodes[child, _AFTER] = child, nodes[node, _AFTER]
+                tail, child = tail + 1, nodes[child, _SIBLING]
+        head, sizes[_READ] = stop, read
+
+
+@final
+class _Builder:
+    def __init__(self, reader: ArpaReader, unigrams: Ngrams) -> None:
+        self._path, self._words, self.order = reader.path, len(unigrams.ids), max(reader.counts)
+        self._counters = np.zeros(3, np.int64)
+        # The counts may be wrong, so they get no more room at first than the file's size makes likely.
+        likely = min(sum(reader.counts.values()), self._path.stat().st_size // _LEAST_BYTES)
+        self._allocate(likely / _USUAL_LOAD)
+        for ngrams in chain([unigrams], reader.longer_ngrams()):
+            self._add(ngrams)
+        self._run(_link, self.order, np.empty(_BATCH, np.int64))
+
+    def _allocate(self, hashed: float) -> None:
+        """Any n-gram may become a context. The room for those that don't is never touched."""
+        if (rows := self._words + int(hashed) + 1) > _MOST_ROWS:
+            raise InputError(f"{self._path} has too many n-grams; prune it, or make it a KenLM binary")
+        ngrams, contexts = np.zeros((rows, 4), np.int32), np.zeros((rows + 1, 2), np.int32)
+        self.arrays = Arrays(
+            ngrams, ngrams.view(np.float32), contexts, contexts.view(np.float32), self._words
+        )
+        self._lengths = np.zeros(rows + 1, np.uint8)  # of each context
+
+    def _run(self, loop: Any, *arguments: Any) -> None:
+        bind(__name__, loop.__name__, self.arrays, self._lengths, self._counters, *arguments)()
+
+    def _add(self, ngrams: Ngrams) -> None:
+        count, order = ngrams.ids.shape
+        if order >= self.order:  # nothing backs off from the longest n-grams
+            ngrams.numbers[:, 1] = 0
+        most = self._counters[_NGRAMS] + count * (order - 1)
+        if most > _MOST_LOAD * (len(self.arrays.ngrams) - self._words):
+            old, lengths, used = self.arrays, self._lengths, self._counters[_CONTEXTS] + 1
+            self._allocate(1.25 * most / _USUAL_LOAD)
+            self.arrays.contexts[:used], self._lengths[:used] = old.contexts[:used], lengths[:used]
+            bind(__name__, _move.__name__, old.ngrams, self.arrays)()
+        self._run(_add, *ngrams)
+
+
+@final
+class _Scratch(threading.local):
+    """Each thread keeps the arguments of `_score`, since binding them takes longer than a small tree."""
+
+    room = 0
+
+    def make_room(self, arrays: Arrays, size: int) -> None:
+        self.room = 1 << max(size, 1000).bit_length()
+        self.sizes, nodes = np.zeros(3, np.int64), np.empty((self.room, 5), np.int32)
+        self.parents, self.labels, self.after = nodes[:, _PARENT], nodes[:, _LABEL], nodes[:, _AFTER]
+        queue, self.log_probs = np.empty(self.room, np.int32), np.empty(self.room)
+        self.score = bind(__name__, _score.__name__, arrays, self.sizes, nodes, queue, self.log_probs)
+
+
+@final
+class NgramTable:
+    """An ARPA file's model. Its scores are natural logs, and never below that of `arpa.NEVER`."""
+
+    empty = 0  # the state without any context
+
+    def __init__(self, reader: ArpaReader, unknown: str) -> None:
+        built = _Builder(reader, reader.unigrams(unknown))
+        self.arrays, self.order, self.index = built.arrays, built.order, reader.index
+        self.words, self.counts = self.index.words, [reader.counts.get(n + 1, 0) for n in range(self.order)]
+        self.start = int(self.arrays.ngrams[START_ID, STATE])
+        self._ids = dict(zip(self.words, range(len(self.words)), strict=True))
+        del self._ids[START]  # it is never predicted, and its probability means nothing
+        self._scratch = _Scratch()
+
+    def score(
+        self, roots: Sequence[int], parents: Sequence[int], labels: Sequence[str], keep: Sequence[int]
+    ) -> tuple[Array, list[int]]:
+        """Do what `LanguageModel.score` does."""
+        ids = np.fromiter(map(self._ids.get, labels, repeat(UNKNOWN_ID)), np.int32, len(labels))
+        return self.score_ids(roots, parents, ids, keep)
+
+    def score_ids(
+        self, roots: Sequence[int], parents: ArrayLike, ids: Array, keep: Sequence[int] = ()
+    ) -> tuple[Array, list[int]]:
+        scratch, first, size = self._scratch, len(roots), len(roots) + len(ids)
+        if size >= scratch.room:
+            scratch.make_room(self.arrays, size)
+        sizes, after = scratch.sizes, scratch.after
+        sizes[0], sizes[1] = first, size
+        after[:first], scratch.parents[first:size], scratch.labels[first:size] = roots, parents, ids
+        scratch.score()
+        return scratch.log_probs[first:size].copy(), list(map(after.item, keep))
+
+    def score_chains(
+        self, states: Sequence[int], ids: Array, bounds: Array, keep_ends: bool = False
+    ) -> tuple[Array, list[int]]:
+        """Score sentences that lie end to end, each after its own state."""
+        first = len(states)
+        parents = np.arange(first - 1, first - 1 + len(ids), dtype=np.int32)
+        parents[bounds[:-1]] = np.arange(first)
+        ends = (first - 1 + bounds[1:]).tolist() if keep_ends else ()
+        return self.score_ids(states, parents, np.where(ids == START_ID, UNKNOWN_ID, ids), ends)
