@@ -1,6 +1,7 @@
 """What a job returns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -21,3 +22,10 @@ class Report(dict[str, Any], ABC):
     @abstractmethod
     def summary(self) -> str:
         """The text that the command prints without --json."""
+
+
+def table_lines(rows: Sequence[Sequence[str]], numbers: Container[int] = ()) -> list[str]:
+    """Align rows of cells. The columns whose indexes are in `numbers` are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = ([(c.rjust if i in numbers else c.ljust)(widths[i]) for i, c in enumerate(row)] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in aligned]

@@ -102,7 +102,7 @@ def _scored(
         log_probs -= oov_penalty * is_oov
         for words, (start, stop) in zip(batch, pairwise(bounds.tolist()), strict=True):
             if per_word:
-                log_probs[start:stop] /= count_words(words) + 1
+                log_probs[start:stop] /= count_words(model.units.clean(words)) + 1
             yield Scored(symbols[start:stop], log_probs[start:stop], is_oov[start:stop])
 
 

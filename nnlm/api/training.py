@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from nnlm.api.model import Model
+    from nnlm.training.comparison import RunsInfo
     from nnlm.training.describe import CorpusInfo, ModelInfo, NgramInfo
     from nnlm.training.run import TrainingReport
 
@@ -76,8 +77,11 @@ def run_training(request: TrainRequest) -> TrainingReport:
 
 
 @takes(InfoRequest)
-def info(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo:
-    """Describe a config, which may be a dictionary, or a corpus, a checkpoint or a run folder."""
+def info(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsInfo:
+    """Describe a config, which may be a dictionary, or a corpus, a checkpoint or a run folder.
+
+    Given a list of several runs, compare them.
+    """
     from nnlm.training.describe import describe
 
     return describe(request)

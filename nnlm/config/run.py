@@ -176,6 +176,7 @@ class TrainingSettings(Settings):
     validate_every: Count | None = None
     validate_epochs: Count = 1
     log_every: Count = 200
+    tensorboard: bool = False
     seed: Natural = 0
     optimizer: OptimizerSettings = AdamW()
     clip: Annotated[Clipping | None, _default_type("norm")] = Clipping()

@@ -79,7 +79,7 @@ def read_metrics(run: Path) -> Metrics:
         if not line.strip():
             continue
         try:
-            row = dict(_figures(json.loads(line)))
+            row = dict(flat_figures(json.loads(line)))
         except ValueError:
             row = {}
         if not {"epoch", "step", "seconds"} <= row.keys():
@@ -91,10 +91,10 @@ def read_metrics(run: Path) -> Metrics:
     return rows
 
 
-def _figures(value: object, name: str = "") -> Iterator[tuple[str, float]]:
+def flat_figures(value: object, name: str = "") -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, part in value.items():
-            yield from _figures(part, f"{name}.{key}" if name else key)
+            yield from flat_figures(part, f"{name}.{key}" if name else key)
     elif isinstance(value, int | float) and math.isfinite(value):
         yield name, value
 

@@ -36,13 +36,14 @@ class TrainRequest(DeviceOptions):
 
 @final
 class InfoRequest(Request):
-    """Describe a config, a corpus, a checkpoint, a run folder or an n-gram model.
+    """Describe a config, a corpus, a checkpoint, a run folder or an n-gram model, or compare several runs.
 
-    Example:
+    Examples:
       nnlm info config.yaml --json
+      nnlm info exp/*
     """
 
-    path: ConfigSource = required(metavar="PATH")
+    path: ConfigSource | Sequence[Name] = required(metavar="PATH...")
     settings: KeyValues = _key_values()
 
 

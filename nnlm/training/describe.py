@@ -16,8 +16,10 @@ from nnlm.formats.tensor_file import is_tensor_file
 from nnlm.lm.ngram import Ngram, is_ngram_file
 from nnlm.network.checkpoint import is_checkpoint, load_model
 from nnlm.network.graph import Graph
-from nnlm.report import Report
+from nnlm.report import Report, table_lines
+from nnlm.requests.base import as_paths
 from nnlm.requests.training import InfoRequest
+from nnlm.training.comparison import RunsInfo, compare_runs
 from nnlm.training.datasets import config_graph
 from nnlm.training.start import Start
 
@@ -107,8 +109,13 @@ def _ngram_info(ngram: Ngram) -> NgramInfo:
     return NgramInfo("ngram", ngram.order, ngram.counts, ngram.spec.width, ngram.units.kind, unknown)
 
 
-def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo:
-    source = request.path if isinstance(request.path, Mapping) else Path(request.path)
+def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsInfo:
+    paths = [] if isinstance(request.path, Mapping) else as_paths(request.path)
+    if len(paths) > 1:
+        if request.settings:
+            raise InputError(f"{option('settings')} changes one config; leave it out to compare runs")
+        return compare_runs(paths)
+    source = request.path if isinstance(request.path, Mapping) else paths[0]
     is_model = isinstance(source, Path) and (
         source.is_dir() or is_tensor_file(source) or is_ngram_file(source)
     )
@@ -180,7 +187,7 @@ def _lines(facts: Mapping[str, Any], indent: str = "") -> Iterator[str]:
             yield f"{indent}{key}: {value:,}" if type(value) is int else f"{indent}{key}: {value}"
 
 
-def _table(layers: Sequence[LayerInfo]) -> Iterator[str]:
+def _table(layers: Sequence[LayerInfo]) -> list[str]:
     rows = [["layer", "type", "from", "width", "parameters", "multiply-adds", "loop", "shapes"]]
     for layer in layers:
         numbers = [f"{number:,}" for number in (layer.width, layer.parameters, layer.multiply_adds_per_frame)]
@@ -188,7 +195,4 @@ def _table(layers: Sequence[LayerInfo]) -> Iterator[str]:
         rows.append(
             [layer.name, layer.type, ", ".join(layer.inputs), *numbers, str(layer.loop or ""), shapes]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [cell.rjust(widths[i]) if 2 < i < 7 else cell.ljust(widths[i]) for i, cell in enumerate(row)]
-        yield "  ".join(cells).rstrip()
+    return table_lines(rows, numbers=range(3, 7))

@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,8 +20,10 @@ from nnlm.config.run import Config
 from nnlm.config.yaml_text import read_yaml
 from nnlm.errors import InputError, RunError, option
 from nnlm.files import atomic_write, remove_leftovers
+from nnlm.formats.tensorboard import event_files
 
 _log_file = ContextVar[logging.Handler | None]("file", default=None)  # each thread has its own run's
+FAILED = "failed: "  # begins the last line in the log of a run that has failed
 _MARK_PREFIX = ".srun-"
 _WAIT_SECONDS = 5.0  # srun's tasks start together, but not all load Python equally fast
 
@@ -35,7 +38,7 @@ class RunFolder:
         self.data = path / "data"
         self.test = path / "test.json"
         self.log = path / "train.log"
-        self._config = path / "config.yaml"
+        self.config = path / "config.yaml"
         self._metrics = path / "metrics.jsonl"
 
     @contextmanager
@@ -67,23 +70,40 @@ class RunFolder:
             remove_leftovers(self.data)
             yield
 
+    def is_locked(self) -> bool:
+        """Whether a trainer has the folder, as far as the file system can tell."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        finally:
+            os.close(descriptor)
+        return False
+
+    def failure(self) -> str | None:
+        """Return the error that the log ends with, if it does."""
+        text = self.log.read_text("utf-8", "replace") if self.log.exists() else ""
+        *_, last = "", *re.findall(r"^[\d-]{10} [\d:]{8} (.*)", text, re.MULTILINE)
+        return last.removeprefix(FAILED) if last.startswith(FAILED) else None
+
     def check_unused(self, source: Path | None) -> None:
         """A new run must not replace files that the user wrote."""
         foreign = []
-        if self._has_users_config() and not (source and self._config.samefile(source)):
-            foreign.append(self._config)
-        if not self.log.exists() and not written_by_train(self._config):
+        if self._has_users_config() and not (source and self.config.samefile(source)):
+            foreign.append(self.config)
+        if not self.log.exists() and not written_by_train(self.config):
             foreign += [path for path in (self.test, self._metrics) if path.exists() and path.stat().st_size]
         if foreign:
             raise not_own_file(foreign[0])
 
     def check_inputs(self, inputs: Mapping[str, Path]) -> None:
         """Refuse a run that would replace one of its inputs. `Datasets` guards the files in `data`."""
-        for written in self.best, self.last, self.log, self.test, self._metrics:
+        for written in self.best, self.last, self.log, self.test, self._metrics, *event_files(self.path):
             refuse_to_replace(written, inputs)
 
     def _has_users_config(self) -> bool:
-        return self._config.exists() and not written_by_train(self._config)
+        return self.config.exists() and not written_by_train(self.config)
 
     def begin(self, config: Config, validations: int) -> None:
         """Make the small files match a run that goes on after so many validations."""
@@ -97,10 +117,10 @@ class RunFolder:
         for layers in (plain["model"]["layers"], *plain["model"]["blocks"].values()):
             layers[:] = map(_without_unset, layers)
         with suppress(OSError, InputError):
-            if read_yaml(self._config).data == plain:
+            if read_yaml(self.config).data == plain:
                 return  # which keeps the comments of a user who has edited it
         text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-        write_text(self._config, RUN_CONFIG_HEADER + text)
+        write_text(self.config, RUN_CONFIG_HEADER + text)
 
     def write_metrics(self, keep: int, *more: dict[str, Any]) -> None:
         """Lines past `keep` are from steps that a killed run made after its last checkpoint."""

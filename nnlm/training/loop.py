@@ -19,6 +19,8 @@ from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.formats.tensorboard import EventFile, event_files
+from nnlm.metrics.curves import flat_figures
 from nnlm.metrics.reports import Evaluation, TextReport
 from nnlm.network.checkpoint import Checkpoint, NestedArrays, load_checkpoint, save_checkpoint
 from nnlm.network.graph import Graph
@@ -27,6 +29,7 @@ from nnlm.progress import ProgressBar
 from nnlm.signals import deferred_signals
 from nnlm.training.adapt import load_source, starting_weights
 from nnlm.training.folder import RunFolder, RunLogger
+from nnlm.training.forecast import Forecast
 from nnlm.training.learning import CLEAR_GAIN, LEAST_GAIN, SETTLING_STEPS, LearningCheck, Standing
 from nnlm.training.memory import planned_evaluator
 from nnlm.training.progress import RECOVERY_RATE, Progress
@@ -116,6 +119,12 @@ def _validation_metrics(evaluations: Mapping[str, Evaluation]) -> dict[str, Any]
     return metrics | {"valid": sets} if sets and "valid" not in evaluations else metrics
 
 
+def _validation_scalars(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what TensorBoard shows of a line of metrics.jsonl. Named sets stand only under their names."""
+    first = {key.removeprefix("valid_"): value for key, value in metrics.items() if key.startswith("valid_")}
+    return {"epoch": metrics["epoch"], "valid": metrics.get("valid", first)}
+
+
 class _Totals(NamedTuple):
     """These are the sums over a stretch of training."""
 
@@ -171,6 +180,8 @@ class Trainer:
         self._rate = 0.0
         self._clock = 0.0
         self._logged = _Totals()  # at the last log line
+        self._forecast = Forecast(settings)
+        self._events: EventFile | None = None
 
     def load(self, start: Start) -> None:
         """Set the weights, and whatever else training goes on from."""
@@ -198,11 +209,23 @@ class Trainer:
                     "whether the model learns is not checked, as its targets hardly vary; give data.valid"
                 )
             self._tick(training=False)
+        self._begin_attempt()
         with deferred_signals() as received_signal:
             while cause := self._try_to_finish(received_signal):
                 self._recover(cause)
         if self.ranks.leads:
             self.folder.interim.unlink(missing_ok=True)
+
+    def _begin_attempt(self) -> None:
+        """Drop the points of later steps from TensorBoard's file, even if no new ones will be written."""
+        self._forecast.skip_to(self.progress)
+        if self.ranks.leads and (self.settings.tensorboard or event_files(self.folder.path)):
+            self._events = EventFile(self.folder.path, self.progress.step)
+
+    def _add_scalars(self, figures: Mapping[str, Any]) -> None:
+        if self._events and self.settings.tensorboard:
+            tagged = {name.replace(".", "/"): value for name, value in flat_figures(figures)}
+            self._events.add(self.progress.step, tagged)
 
     def _try_to_finish(self, received_signal: Callable[[], int]) -> str | None:
         """Train up to the horizon, or return the cause of a setback."""
@@ -242,6 +265,7 @@ class Trainer:
         self._save_last()
         if self.ranks.leads:
             self.folder.write_metrics(progress.validations)
+        self._begin_attempt()
 
     def _run_epoch(self, chunks: ReadAhead, received_signal: Callable[[], int]) -> None:
         progress = self.progress
@@ -257,7 +281,7 @@ class Trainer:
             while True:
                 self._take_step(chunks, chunks_in_epoch, bar.update)
                 if _due(progress.step, self.settings.log_every):
-                    self._log_step()
+                    self._log_step(chunks_in_epoch)
                 self._between_steps(chunks_in_epoch, received_signal)
                 if progress.chunk == 0 or progress.at_horizon(self.settings):
                     return
@@ -282,13 +306,8 @@ class Trainer:
     def _between_steps(self, chunks_in_epoch: int, received_signal: Callable[[], int]) -> None:
         """Validate, save and stop, whichever are due."""
         progress, settings = self.progress, self.settings
-        validating = (
-            self._ends_round()
-            or progress.at_horizon(settings)
-            or _due(progress.step, settings.validate_every)
-        )
-        if validating:
-            self._validate(progress.epochs_done(chunks_in_epoch))
+        if validating := self._validates():
+            self._validate(chunks_in_epoch)
         elif _due(progress.step, settings.checkpoint_every):
             self._totals()  # which fails if a step has
             self._save(self.folder.interim, training_state={})
@@ -298,6 +317,11 @@ class Trainer:
             self._save_last()
         if signal:
             raise Interrupted(signal, f"saved at step {progress.step}; the same command resumes")
+
+    def _validates(self) -> bool:
+        """Whether a validation is due after this step."""
+        is_last = self.progress.at_horizon(self.settings)
+        return is_last or self._ends_round() or _due(self.progress.step, self.settings.validate_every)
 
     def _ends_round(self) -> bool:
         """Whether this is a validation that newbob and patience go by."""
@@ -326,12 +350,21 @@ class Trainer:
         self.progress.seconds_since_validation = 0.0
         self._logged = _Totals()
 
-    def _log_step(self) -> None:
-        totals = self._totals()
-        recent = totals.since(self._logged)
-        self._logged = totals
+    def _note_steps(self, totals: _Totals) -> _Totals:
+        """Time and chart the steps since the last log line, and return their totals."""
+        recent, self._logged = totals.since(self._logged), totals
+        if self.progress.step > self._forecast.step:
+            self._forecast.add_steps(self.progress)
+            loss = recent.mean_loss if recent.targets else None
+            figures = {"loss": loss, "learning_rate": self._rate, "tokens_per_second": recent.speed}
+            self._add_scalars({"train": figures})
+        return recent
+
+    def _log_step(self, chunks_in_epoch: int) -> None:
+        recent = self._note_steps(self._totals())
         line = f"loss {recent.mean_loss:.5g}, rate {self._rate:.3g}, {recent.speed:,.0f} tokens/s"
-        log.info("step %d: %s", self.progress.step, line)
+        left = self._forecast.clause(self.progress, chunks_in_epoch, self._validates())
+        log.info("step %d: %s%s", self.progress.step, line, left)
 
     def _evaluation(self, key: str) -> Evaluation:
         whole = self._evaluators[key].evaluate()
@@ -352,15 +385,17 @@ class Trainer:
                 raise Setback(f"training diverged: {flaw} at step {self.progress.step}")
         return evaluations
 
-    def _validate(self, epoch: float) -> None:
-        progress = self.progress
-        totals, evaluations = self._totals(), self._evaluations()
+    def _validate(self, chunks_in_epoch: int) -> None:
+        progress, totals = self.progress, self._totals()
+        self._note_steps(totals)
+        epoch, evaluations = progress.epochs_done(chunks_in_epoch), self._evaluations()
         first = next(iter(evaluations.values()), None)  # it steers the run
         figure = first.headline.value if first else None
         running = totals.mean_loss if totals.targets else math.inf
         standing = self._check.judge(first, running, progress) if self._check else Standing()
         standing = self.ranks.share(standing)
         self._tick(training=False)
+        self._forecast.add_validation(progress)
         metrics = {
             "epoch": round(epoch, 4),
             "step": progress.step,
@@ -372,6 +407,7 @@ class Trainer:
         }
         line = f"train loss {totals.mean_loss:.5g}"
         line += "".join(f"; {key} {each.summary()}" for key, each in evaluations.items())
+        line += self._forecast.clause(progress, chunks_in_epoch)
         log.info("epoch %g, step %d: %s", round(epoch, 2), progress.step, line)
         progress.has_interim = False  # from here on, finite weights are not good enough
         if not standing.fits and progress.best_gain >= CLEAR_GAIN and progress.step >= SETTLING_STEPS:
@@ -389,6 +425,7 @@ class Trainer:
             self._save(self.folder.best, training_state={})
         if self.ranks.leads:
             self.folder.write_metrics(progress.validations, metrics)
+        self._add_scalars(_validation_scalars(metrics))
         progress.validations += 1
         self._clear_totals()
         if figure is not None and self._ends_round():

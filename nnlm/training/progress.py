@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import final
 
-from nnlm.config.run import Decay, Newbob, TrainingSettings
+from nnlm.config.run import FEWEST_STEPS, Decay, Newbob, TrainingSettings
 
 _WARMUP_STEPS = 100
 RECOVERY_RATE = 0.25  # what each recovery multiplies the rate by
@@ -28,6 +28,7 @@ class Progress:
     seconds: float = 0.0
     validations: int = 0  # the lines of metrics.jsonl
     seconds_since_validation: float = 0.0  # of training alone
+    validation_seconds: float | None = None  # that the latest one took
     best: float | None = None
     best_step: int = 0
     # These go by whole epochs only, so that stopping at max_steps and going on does not disturb them.
@@ -53,6 +54,10 @@ class Progress:
             or self.epoch >= settings.epochs
             or self.step >= (settings.max_steps or math.inf)
         )
+
+    def has_not_learned(self, settings: TrainingSettings) -> bool:
+        """Whether a run that ends here has failed. A short one is only a trial."""
+        return bool(self.best_flaw and settings.check_learning and self.step >= FEWEST_STEPS)
 
     def learning_rate(self, settings: TrainingSettings, chunks_in_epoch: int) -> float:
         """Return the rate of the next step."""

@@ -15,7 +15,7 @@ from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import join_ranks
 from nnlm.backend.select import open_device
 from nnlm.config.load import load_config
-from nnlm.config.run import FEWEST_STEPS, Config, TrainingSettings
+from nnlm.config.run import Config, TrainingSettings
 from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.corpus.reader import Corpus
@@ -30,7 +30,8 @@ from nnlm.report import Report
 from nnlm.requests.base import as_path
 from nnlm.requests.training import TrainRequest
 from nnlm.training.datasets import Datasets, input_files
-from nnlm.training.folder import RunFolder, RunLogger, logging_to, write_text
+from nnlm.training.folder import FAILED, RunFolder, RunLogger, logging_to, write_text
+from nnlm.training.forecast import plan_summary
 from nnlm.training.loop import Trainer
 from nnlm.training.memory import (
     check_room_to_save,
@@ -226,6 +227,8 @@ def _run(trainer: Trainer) -> None:
         settings.mode,
         device.description,
     )
+    chunks = trainer.source.count(progress.epoch)
+    log.info("%s", plan_summary(progress, settings, chunks))
     if progress.recoveries:
         log.info("after its recoveries, it runs at 1/%d of the rate", RECOVERY_RATE**-progress.recoveries)
     if trainer.config.data.is_mixture:
@@ -236,14 +239,15 @@ def _run(trainer: Trainer) -> None:
         log.info(
             "training.precision: this processor has no fast %s, so it computes in float32", settings.precision
         )
-    _warn_of_waste(trainer)
+    _warn_of_waste(trainer, chunks)
     for part in trainer.parts:
         _warn_of_lengths(part, settings.batch_frames)
     try:
         trainer.run()
         _refuse_unlearned(trainer.progress, settings)
-    except (RunError, Interrupted) as error:
-        log.error("%s", error, extra={"file_only": True})
+    except Exception as error:
+        kind = "" if isinstance(error, Interrupted) else FAILED
+        log.error("%s%s", kind, str(error) or type(error).__name__, extra={"file_only": True})
         raise
     progress = trainer.progress
     if progress.best is None:
@@ -258,7 +262,7 @@ def _run(trainer: Trainer) -> None:
 
 def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
     """Fail at the end of a run that learned nothing, and that a lower rate would not help."""
-    if not (progress.best_flaw and settings.check_learning and progress.step >= FEWEST_STEPS):
+    if not progress.has_not_learned(settings):
         return
     advice = progress.advice or (
         "Check that the validation data is like the training data; "
@@ -268,10 +272,9 @@ def _refuse_unlearned(progress: Progress, settings: TrainingSettings) -> None:
     raise RunError(f"training gave no useful model: {flaw}. {advice}")
 
 
-def _warn_of_waste(trainer: Trainer) -> None:
-    """Warn of settings that work, but badly."""
+def _warn_of_waste(trainer: Trainer, chunks: int) -> None:
+    """Warn of settings that work, but badly. An epoch has so many chunks."""
     settings = trainer.settings
-    chunks = trainer.source.count(0)
     if settings.chunk_size and not trainer.parameters.graph.trains_on_whole_sequences and chunks > 1:
         room = chunks * settings.batch_size * settings.chunk_size
         if 2 * sum(trainer.frames) < room:

@@ -32,6 +32,7 @@ _MAY_CHANGE = {
     "checkpoint_every",
     "validate_every",
     "log_every",
+    "tensorboard",
     "recoveries",
     "check_learning",
 }

@@ -236,3 +236,8 @@ def test_the_manuals_selection_picks_the_in_domain_lines_and_no_junk():
     chosen = Path("chosen.txt").read_text().splitlines()
     assert set(chosen).isdisjoint(junk)
     assert len(set(wanted) & set(chosen)) >= 0.85 * max(len(wanted), len(chosen))
+
+
+def test_what_cleaning_removes_does_not_count_as_words():
+    model = build("config.yaml", ["data.text.punctuation=remove"], **CPU)
+    assert model.score(["a - - - b"], per_word=True) == approx(model.score(["a b"], per_word=True))

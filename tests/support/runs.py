@@ -91,6 +91,19 @@ def signal_in_step(step, *numbers):
     return mock.patch.object(TrainingStep, "step", signalling)
 
 
+def spoiling(step, value):
+    """In this block, the first attempt at that step sets every weight to the value."""
+    take = TrainingStep.step
+
+    def spoil(self, chunk, done, rate):
+        take(self, chunk, done, rate)
+        if done + 1 == step and rate == 0.02:
+            flat = self.optimizer.parameters.flat
+            self.optimizer.ops.write(flat, np.full(flat.size, value))
+
+    return mock.patch.object(TrainingStep, "step", spoil)
+
+
 def refusal(*arguments):
     """The one message of a command that must refuse its input, and leave the working folder as it was."""
     before = snapshot()

@@ -41,8 +41,11 @@ def test_two_ranks_mix_corpora_as_one_does():
     data = "data.train=[{path: train.txt, weight: 0.3}, {path: news.txt, weight: 1.5}]"
     sets = "data.valid={news: news.txt, chain: valid.txt}"
     train(data, sets, "output=one", optimizer=SGD)
-    on_two_ranks(*train_arguments(data, sets, optimizer=SGD))
+    _, log = on_two_ranks(*train_arguments(data, sets, optimizer=SGD, tensorboard=True))
     assert_same_weights("one", "run")
+    (events,) = Path("run").glob("*tfevents*")
+    assert events.read_bytes().count(b"train/loss") == len(metrics())
+    assert (log.count("steps in all"), log.count(" left")) == (1, 1)
 
 
 def test_in_python_every_rank_gets_the_trained_model():

@@ -4,7 +4,6 @@ import shutil
 import signal
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from runs import (
     nnlm,
     refusal,
     signal_in_step,
+    spoiling,
     train,
     train_arguments,
 )
@@ -25,7 +25,6 @@ from series import LINEAR, integers, noise, write_corpus, write_series
 
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.network.checkpoint import load_checkpoint
-from nnlm.training.step import TrainingStep
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -35,19 +34,6 @@ TOO_FAST = {"optimizer": "{type: sgd, learning_rate: 60}", **LONG}
 
 def progress(path="run/last.h5"):
     return load_checkpoint(Path(path)).progress
-
-
-def spoiling(step, value):
-    """In this block, the first attempt at that step sets every weight to the value."""
-    take = TrainingStep.step
-
-    def spoil(self, chunk, done, rate):
-        take(self, chunk, done, rate)
-        if done + 1 == step and rate == 0.02:
-            flat = self.optimizer.parameters.flat
-            self.optimizer.ops.write(flat, np.full(flat.size, value))
-
-    return mock.patch.object(TrainingStep, "step", spoil)
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ def test_a_corpus_from_a_pipe_is_named_as_such(trained):
         ("data.train", "last.h5"),
         ("data.valid", "best.h5"),
         ("data.test", "train.log"),
+        ("data.test", "events.out.tfevents.0000000001.nnlm"),
         ("data.vocabulary.file", "test.json"),
         ("data.train", "metrics.jsonl"),
     ],

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import logging
-from collections.abc import Container, Iterable, Iterator, Sequence, Set
+from collections.abc import Container, Iterable, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
@@ -14,6 +14,7 @@ from pydantic import model_validator
 from nnlm.data.text.cleaning import TextSettings, speller
 from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
+from nnlm.formats.protobuf import fields, sized_field
 from nnlm.formats.text import END, START, UNKNOWN
 from nnlm.outputs import note_input
 from nnlm.settings import Count, Settings
@@ -31,7 +32,6 @@ UnitKind: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece
 # By the field numbers of sentencepiece_model.proto: the trainer's input, model_prefix and
 # seed_sentencepieces_file, and the normalizer's and denormalizer's normalization_rule_tsv.
 _PATHS = {2: (1, 2, 54), 3: (6,), 5: (6,)}
-_VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 log = logging.getLogger("nnlm")
 
@@ -252,36 +252,10 @@ def _without_file_names(model: bytes) -> bytes:
     A damaged model is a ValueError. SentencePiece's own parser needs protobuf, which it does not install.
     """
     parts = []
-    for number, whole, content in _fields(model):
+    for number, whole, content in fields(model):
         if number in _PATHS:
-            kept = b"".join(field for inner, field, _ in _fields(content) if inner not in _PATHS[number])
-            parts.append(_varint(number << 3 | _SIZED) + _varint(len(kept)) + kept)
+            kept = b"".join(field for inner, field, _ in fields(content) if inner not in _PATHS[number])
+            parts.append(sized_field(number, kept))
         else:
             parts.append(whole)
     return b"".join(parts)
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each one's number, all of its bytes, and those after its length."""
-    file = io.BytesIO(message)
-    while (start := file.tell()) < len(message):
-        number, kind = divmod(_read_varint(file), 8)
-        size = _read_varint(file) if kind in (_VARINT, _SIZED) else _FIXED_BYTES.get(kind, len(message))
-        if kind != _VARINT and file.tell() + size > len(message):
-            raise ValueError("a field overruns the model")
-        content = b"" if kind == _VARINT else file.read(size)
-        yield number, message[start : file.tell()], content
-
-
-def _read_varint(file: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = file.read(1) or b"\xff"
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise ValueError("a number has no end")
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
