@@ -9,13 +9,15 @@ import logging
 import math
 import os
 from pathlib import Path
+from string import digits
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES, TOKENS, StreamSpec
 from nnlm.data.speech.frontend import INT16_SCALE, Frontend
-from nnlm.data.text.units import SPACE
+from nnlm.data.text.cleaning import speller
+from nnlm.data.text.units import SPACE, tags_among
 from nnlm.errors import InputError, option
 from nnlm.export.onnx import check
 from nnlm.export.onnx.model import OnnxJob
@@ -82,13 +84,31 @@ def _next_token_output(job: OnnxJob) -> str:
             f"training text with the recognizer's {option('vocab')} or {option('sentencepiece')}, "
             "or use plain ONNX"
         )
+    if unseen := _cleaned_away(spec):
+        raise InputError(
+            f"sherpa-onnx cannot clean text, so this model would suppress the recognizer's "
+            f"{' '.join(unseen[:5])}, which cleaning kept out of its training; "
+            "train it with a data.text that keeps those, or use plain ONNX"
+        )
     return output
+
+
+def _cleaned_away(spec: StreamSpec) -> list[str]:
+    """The recognizer's symbols that are in another case, digits that are spelled, or dropped marks."""
+    text = spec.units.text
+    lost = set(",.?!\uff0c\u3002" * (text.punctuation == "remove") + digits * (text.numbers == "spell"))
+    in_case = speller(text).in_case if text.cleans else str
+    symbols = [each for each in spec.symbols if not tags_among([each]) and each != spec.units.unknown]
+    return [each for each in symbols if each.lstrip(_SPACE) in lost or in_case(each) != each]
 
 
 def _finish_lm(job: OnnxJob, main: Main, **more: int) -> bytes:
     spec = job.graph.schema[TOKENS]
     facts = {"vocabulary": spec.symbols, "units": spec.units.kind, "unknown": spec.units.unknown, **more}
-    return main.finish({key: json.dumps(value) for key, value in facts.items()}, job.request.int8)
+    cleaning = {"text": spec.units.text.plain()} if spec.units.cleans else {}
+    return main.finish(
+        {key: json.dumps(value) for key, value in (facts | cleaning).items()}, job.request.int8
+    )
 
 
 def _check_offline(model: bytes, runtime: Runtime, output: str, end: int) -> float:

@@ -43,6 +43,16 @@ def number_distinct(states: Iterable[Hashable]) -> tuple[list[Any], list[int]]:
     return list(places), numbers
 
 
+def _sums(owners: HostArray, values: HostArray, count: int) -> HostArray:
+    return np.bincount(owners, values, count).astype(float, copy=False)  # without values, it gives integers
+
+
+class _Unstarted(NamedTuple):
+    """The state after a sentence's first words, all of which were cleaned away."""
+
+    state: Any
+
+
 class _TreeBuilder:
     """It grows a tree in which paths that start alike share nodes."""
 
@@ -111,7 +121,8 @@ class LanguageModel(ABC):
         return self.units.kind == "words"
 
     def knows(self, word: str) -> bool:
-        return all(symbol in self.symbols for symbol in self.units.encode([word]))
+        symbols = self._spell_word(word, True)
+        return self.symbols.issuperset(symbols) or not self.lacks(symbols).any()
 
     def lacks(self, symbols: Sequence[str]) -> HostArray:
         known = self.symbols
@@ -147,21 +158,46 @@ class LanguageModel(ABC):
         """As `score`, for a tree of words, and between its results the number of each word's OOV symbols.
 
         `opens` says which roots are at a sentence's start, where a word needs no space before it.
+        Each word is cleaned by itself, and may become none or several.
         """
-        if self.lists_words:
-            log_probs, states = self.score(tree, keep)
-            return log_probs, self.lacks(tree.labels), states
-        first, count = len(tree.roots), len(tree.labels)
+        if not self.lists_words:
+            return self._score_spelled(tree, opens, keep)
+        if self.units.cleans:
+            cleaned = [self._spell_word(word, False) for word in tree.labels]
+            if not set(map(len, cleaned)) <= {1}:
+                return self._score_spelled(tree, [False] * len(opens), keep)
+            tree = tree._replace(labels=[word for (word,) in cleaned])
+        log_probs, states = self.score(tree, keep)
+        return log_probs, self.lacks(tree.labels), states
+
+    def _score_spelled(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
+    ) -> tuple[HostArray, HostArray, list[Any]]:
+        first, count, may_vanish = len(tree.roots), len(tree.labels), self.units.cleans
+        if may_vanish:
+            opens = [each or type(root) is _Unstarted for each, root in zip(opens, tree.roots, strict=True)]
+            tree = tree._replace(
+                roots=[each.state if type(each) is _Unstarted else each for each in tree.roots]
+            )
         builder, last, lengths = _TreeBuilder(tree.roots), list(range(first)), []  # each word's last node
         for parent, word in zip(tree.parents, tree.labels, strict=True):
-            symbols = self._spell_word(word, parent < first and opens[parent])
-            last.append(builder.add(last[parent], symbols))
+            before = last[parent]
+            symbols = self._spell_word(word, before < first and opens[before])
+            last.append(builder.add(before, symbols))
             lengths.append(len(symbols))
-        spelled = builder.tree()
-        log_probs, states = self.score(spelled, [last[node] for node in keep])
+        spelled, kept = builder.tree(), [last[node] for node in keep]
+        if not spelled.labels:
+            log_probs, states = np.zeros(0), [tree.roots[node] for node in kept]
+        else:
+            log_probs, states = self.score(spelled, kept)
+        if may_vanish:
+            states = [
+                _Unstarted(state) if node < first and opens[node] else state
+                for node, state in zip(kept, states, strict=True)
+            ]
         owners, places = np.arange(count).repeat(lengths), np.array(builder.path, np.int64) - first
         oovs = self.lacks(spelled.labels)[places]
-        return np.bincount(owners, log_probs[places], count), np.bincount(owners, oovs, count), states
+        return _sums(owners, log_probs[places], count), _sums(owners, oovs, count), states
 
     @cached_property
     def _spell_word(self) -> Any:
@@ -171,6 +207,8 @@ class LanguageModel(ABC):
         def spell(word: str, is_first: bool) -> Sequence[str]:
             if word == END:
                 return [END]
-            return units.encode([word]) if is_first else units.split(word)
+            if is_first:
+                return units.encode([word])
+            return [symbol for each in units.clean([word]) for symbol in units.split(each)]
 
         return spell

@@ -19,6 +19,7 @@ class Component(NamedTuple):
     share: float
     unknown_cost: Callable[[str], float]
     spellings: Mapping[str, str] = {}  # the model's own, where they differ from the mixture's
+    cleans: bool = False  # whether the model cleans the mixture's words for itself
 
     def respelled(self, symbols: Sequence[str]) -> Sequence[str]:
         return list(map(self.spellings.get, symbols, symbols)) if self.spellings else symbols
@@ -26,6 +27,15 @@ class Component(NamedTuple):
     def unknown_costs(self, symbols: Sequence[str]) -> list[float]:
         known, cost, own = self.model.symbols, self.unknown_cost, self.respelled(symbols)
         return [0.0 if own[at] in known else cost(symbol) for at, symbol in enumerate(symbols)]
+
+    def score_words(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
+    ) -> tuple[HostArray, list[Any]]:
+        log_probs, oovs, states = self.model.score_words(tree, opens, keep)
+        if self.model.lists_words:
+            for at in np.flatnonzero(oovs).tolist():
+                log_probs[at] -= self.unknown_cost(tree.labels[at])
+        return log_probs, states
 
     def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
         own = tree._replace(labels=self.respelled(tree.labels)) if self.spellings else tree
@@ -49,7 +59,16 @@ class Mixture(LanguageModel):
         self.name = " with ".join(each.model.name for each in components)
         self._log_shares = [math.log(each.share) for each in self._components]
         self._listing = [each for each in components if not self._spells_out(each.model)]
-        self.symbols = frozenset(also_known).union(*(each.model.symbols for each in self._listing))
+        self.cleaning = [each.model for each in self._listing if each.cleans]
+        self.symbols = frozenset(also_known).union(
+            *(each.spellings if each.cleans else each.model.symbols for each in self._listing)
+        )
+
+    def lacks(self, symbols: Sequence[str]) -> HostArray:
+        lacking = super().lacks(symbols)
+        for at in np.flatnonzero(lacking).tolist() if self.cleaning else ():
+            lacking[at] = not any(model.knows(symbols[at]) for model in self.cleaning)
+        return lacking
 
     def _spells_out(self, model: LanguageModel) -> bool:
         return self.lists_words and not model.lists_words
@@ -62,8 +81,8 @@ class Mixture(LanguageModel):
         all_log_probs, kept = [], [[node < len(opens) and opens[node] for node in keep]]
         for component, log_share, roots in zip(self._components, self._log_shares, all_roots, strict=True):
             own = Tree(roots, tree.parents, tree.labels)
-            if self._spells_out(component.model):
-                log_probs, _, states = component.model.score_words(own, opens, keep)
+            if component.cleans or self._spells_out(component.model):
+                log_probs, states = component.score_words(own, opens, keep)
             else:
                 log_probs, states = component.score(own, keep)
             all_log_probs.append(log_probs + log_share if log_share else log_probs)
@@ -82,8 +101,9 @@ class Mixture(LanguageModel):
         """A guess at each symbol's cost without any context, by the component that likes it best."""
         costs = []
         for each in self._listing:
-            own = -np.log(each.model.frequencies([*symbols, each.model.units.unknown]))
-            for at in np.flatnonzero(each.model.lacks(symbols)).tolist():
+            respelled = each.respelled(symbols)
+            own = -np.log(each.model.frequencies([*respelled, each.model.units.unknown]))
+            for at in np.flatnonzero(each.model.lacks(respelled)).tolist():
                 own[at] = own[-1] + each.unknown_cost(symbols[at])
             costs.append(own[:-1])
         return np.asarray(np.min(costs, axis=0))

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.mixture import Mixture
 
 _RETURNS = 1e-3  # about how often a word or pair that was seen comes back
 
@@ -23,6 +24,8 @@ class RecordingCache(LanguageModel):
     """
 
     def __init__(self, model: LanguageModel) -> None:
+        if isinstance(model, Mixture) and model.cleaning:  # remember words as that model spells them
+            model = model.cleaning[0]
         self._model, self.name, self.units, self.symbols = model, "the cache", model.units, model.symbols
 
     def start(self) -> _State:

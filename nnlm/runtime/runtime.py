@@ -1,6 +1,6 @@
 """A trained model on a device. Evaluating, predicting, scoring and searching are functions over it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import final
 
@@ -54,11 +54,20 @@ class InputEncoder:
             return np.empty(0, np.int32) if spec.symbolic else np.empty((0, spec.width))
         return self._symbols(name, values) if spec.symbolic else self._numbers(name, values)
 
+    def cleaned(self, symbol: str) -> Sequence[str]:
+        """The symbols of a text model that stand for this one."""
+        return [symbol] if symbol in self._ids[TOKENS] else self._schema[TOKENS].units.clean_symbol(symbol)
+
     def _symbols(self, name: str, values: HostArray) -> HostArray:
         ids, width = self._ids[name], self._schema[name].width
         if values.dtype.kind == "U" and values.ndim == 1:
             unknown = ids.get(self._schema[name].units.unknown if name == TOKENS else UNKNOWN, -1)
-            values = np.array([ids.get(word, unknown) for word in values.tolist()])
+            symbols = values.tolist()
+            if name == TOKENS:
+                symbols = [each for symbol in symbols for each in self.cleaned(symbol)]
+            values = np.array([ids.get(symbol, unknown) for symbol in symbols], np.int64)
+            if not symbols:
+                return values.astype(np.int32)
         if values.ndim != 1 or not are_ids(values, width):
             raise InputError(f"'{name}' takes a list of the model's symbols, or of ids below {width}")
         return values.astype(np.int32)

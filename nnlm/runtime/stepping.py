@@ -97,6 +97,9 @@ def step_many(
     output, width = runtime.language_output(normalized), runtime.graph.schema[TOKENS].width
     if runtime.graph.latency != 0:
         raise InputError("a model that looks ahead answers late, so it cannot step many; use step")
+    for word in np.ravel(symbols).tolist() if runtime.graph.schema[TOKENS].units.cleans else ():
+        if isinstance(word, str) and len(cleaned := runtime.inputs.cleaned(word)) != 1:
+            raise InputError(f"the model cleans {word!r:.60} to {cleaned}, which is not one symbol; use step")
     ids = runtime.inputs.encode({TOKENS: symbols})[TOKENS]
     if not isinstance(states, Sequence | np.ndarray) or len(states) != len(ids):
         raise InputError(f"give a list of {len(ids)} states, one for each symbol; None is the start")

@@ -11,6 +11,7 @@ from nnlm.config.load import load_config
 from nnlm.config.run import Config
 from nnlm.data.corpus.reader import Corpus, Stream, is_corpus
 from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.text.units import Units
 from nnlm.errors import InputError, option
 from nnlm.formats.tensor_file import is_tensor_file
 from nnlm.lm.ngram import Ngram, is_ngram_file
@@ -73,6 +74,7 @@ class ModelInfo(Report):
     vocabulary_size: int | None
     units: str | None
     unknown_word: str | None
+    text: dict[str, str] | None  # how it is cleaned, if at all
     parameters: int
     multiply_adds_per_frame: int
     latency_frames: int | Literal["whole sequence"]
@@ -131,7 +133,9 @@ def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsI
         return _model_info("checkpoint", checkpoint.config, checkpoint.graph, checkpoint.progress)
     with Corpus(source) as corpus:
         streams = {name: _stream_info(stream) for name, stream in corpus.streams.items()}
-        return CorpusInfo("corpus", corpus.sequences, streams, corpus.attributes)
+        units = Units(corpus.streams[TOKENS].frontend if TOKENS in corpus.streams else None)
+        attributes = {**corpus.attributes, **({"text": str(units.text)} if units.cleans else {})}
+        return CorpusInfo("corpus", corpus.sequences, streams, attributes)
 
 
 def _stream_info(stream: Stream) -> StreamInfo:
@@ -171,6 +175,7 @@ def _model_info(
         vocabulary_size=tokens.width if tokens else None,
         units=tokens.units.kind if tokens else None,
         unknown_word=tokens.units.unknown if tokens else None,
+        text=tokens.units.text.changes() if tokens and tokens.units.cleans else None,
         parameters=graph.parameter_count,
         multiply_adds_per_frame=graph.multiply_adds,
         latency_frames="whole sequence" if graph.latency is None else graph.latency,

@@ -70,9 +70,14 @@ class AlignedExamples:
         if TOKENS in needs.targets:
             self._text = TextExamples(corpus, schema[TOKENS].text_vocabulary, schema[TOKENS].backward)
             self.offsets: Indices = self._text.offsets
-            if not schema[TOKENS].units.splits_like(Units(corpus.streams[TOKENS].frontend)):
+            units, theirs = schema[TOKENS].units, Units(corpus.streams[TOKENS].frontend)
+            if not units.splits_like(theirs):
                 raise self._error(
                     TOKENS, "its words were split into other units than the model's; give the text itself"
+                )
+            if not units.is_clean(theirs, corpus.streams[TOKENS].vocabulary or ()):
+                raise self._error(
+                    TOKENS, f"it was not cleaned as the model's text is ({units.text}); give the text itself"
                 )
         else:
             streams = map(self._stream, needs.inputs + present or needs.targets)

@@ -16,11 +16,9 @@ class _Language(NamedTuple):
 
 LANGUAGES = {
     "ar": _Language(".", "فاصلة", "{} بالمئة", "دولار يورو جنيه"),
-    "ca": _Language(",", "coma", "{} per cent", "dòlar/dòlars euro/euros lliura/lliures"),
     "cs": _Language(",", "čárka", "{} procent"),
     "da": _Language(",", "komma", "{} procent", "dollar euro pund"),
     "de": _Language(",", "Komma", "{} Prozent", "Dollar Euro Pfund"),
-    "el": _Language(",", "κόμμα", "{} τοις εκατό"),
     "en": _Language(".", "point", "{} percent", "dollar/dollars euro/euros pound/pounds"),
     "es": _Language(",", "coma", "{} por ciento", "dólar/dólares euro/euros libra/libras"),
     "fa": _Language(".", "ممیز", "{} درصد"),
@@ -37,7 +35,6 @@ LANGUAGES = {
     "no": _Language(",", "komma", "{} prosent", "dollar euro pund"),
     "pl": _Language(",", "przecinek", "{} procent"),
     "pt": _Language(",", "vírgula", "{} por cento", "dólar/dólares euro/euros libra/libras"),
-    "ro": _Language(",", "virgulă", "{} la sută"),
     "ru": _Language(",", "запятая", "{} процентов", "доллар/долларов евро фунт/фунтов"),
     "sv": _Language(",", "komma", "{} procent", "dollar euro pund"),
     "th": _Language(".", "จุด", "{}เปอร์เซ็นต์"),
@@ -58,6 +55,7 @@ _ABBREVIATIONS = {
     "es": {"sr": "Señor", "sra": "Señora", "dr": "Doctor", "etc": "etcétera", "&": "y"},
 }
 _GERMAN_MONTHS = "Januar|Februar|März|April|Mai|Ju[nl]i|August|September|Oktober|November|Dezember"
+_AS_USUALLY_WRITTEN = str.maketrans("-\u02bc\u3007", " '零", ",\u200b")
 _ROMAN = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100}
 _DIGIT = regex.compile(r"\d")
 
@@ -73,7 +71,7 @@ class Numerals:
         names = "|".join(filter(str.isalpha, self._abbreviations)) or "(?!)"
         letter = r"[\p{L}\p{N}\p{M}]"
         self._abbreviation = regex.compile(
-            rf"(?i)(?<!{letter}['\u00b7\u200c\u200d]*)({names})(?!{letter})\.?|&"
+            rf"(?i)(?<!{letter}|(?!\p{{Han}}){letter}'|{letter}[\u200c\u200d]+)({names})(?!{letter})\.?|&"
         )
         group = r"[,\u066c]" if self._language.decimal_mark == "." else r"[.']"
         self._number = regex.compile(
@@ -91,15 +89,13 @@ class Numerals:
     def _engine(self) -> Any:
         from unicode_rbnf import RbnfEngine
 
-        return RbnfEngine.for_language("nb" if self._code == "no" else self._code)
+        return RbnfEngine.for_language(self._code)
 
     def _by_rules(self, number: int, rules: str = "numbering") -> str:
         if self._code == "en" and "year" not in rules:
             rules += "-verbose"  # "one hundred and one"
         spoken: str = self._engine.format_number(number, ruleset_names=[f"spellout-{rules}"]).text
-        spoken = spoken.replace(",", "").replace("\u200b", "")
-        spoken = spoken.replace("\u3007", "零") if self._code == "zh" else spoken
-        return " ".join(spoken.replace("-", " ").split())
+        return " ".join(spoken.translate(_AS_USUALLY_WRITTEN).split())
 
     def spell(self, word: str) -> str:
         if not word.isalpha() and _DIGIT.search(word):
@@ -130,7 +126,7 @@ class Numerals:
         ):
             spoken = self._one_by_one(digits)
         elif match["ordinal"] and not fraction:
-            spoken = self._ordinal(int(digits), match["ordinal"])
+            spoken = self._whole(int(digits), "ordinal-masculine" if self._code == "fr" else "ordinal")
         elif is_plain and int(digits) in _YEARS.get(self._code, ()):
             spoken = self._whole(int(digits), "numbering-year")
         elif (
@@ -157,11 +153,6 @@ class Numerals:
 
     def _one_by_one(self, digits: str) -> str:
         return self._join(*(self._whole(int(digit)) for digit in digits))
-
-    def _ordinal(self, number: int, ending: str) -> str:
-        if self._code == "fr":
-            return self._whole(number, "ordinal-masculine")
-        return self._whole(number, "ordinal")
 
     def _time(self, hour: int, minute: int) -> str:
         between = ""

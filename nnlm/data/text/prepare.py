@@ -190,6 +190,14 @@ def _choose(
     if pieces := units.inventory():
         if rule != VocabularyRule(unknown=rule.unknown):
             raise InputError("a SentencePiece model sets the vocabulary; give no size, count or list with it")
+        cased = [piece for piece in pieces if piece.lower() != piece.upper() and not tags_among([piece])]
+        if units.cleans and 10 * sum(units.clean_symbol(piece) != [piece] for piece in cased) > 9 * len(
+            cased
+        ):
+            raise InputError(
+                f"the text is cleaned to {units.text.case} case, but the SentencePiece model's pieces are in "
+                f"the other; change {option('case')}, or data.text.case in a config"
+            )
         return Vocabulary(pieces, rule.unknown)
     return Vocabulary(listed, rule.unknown) if listed else rule.choose(words, counts)
 

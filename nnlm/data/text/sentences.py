@@ -138,7 +138,7 @@ def _unwrapped(lines: list[str], language: str) -> list[str]:
     joined = [[lines[0]]]
     for index, line in enumerate(lines[1:]):
         if index in full:
-            joined[-1].append(line.lstrip(" \t>\u3000"))
+            joined[-1].append(line.lstrip().lstrip("> "))
         else:
             joined.append([line])
     return [_join(parts) for parts in joined]

@@ -17,7 +17,7 @@ TERMINAL_CODES = regex.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # colours, mostly
 _SPACES = regex.compile(r"[\u200b\p{Cc}]")  # besides those that `str.split` knows
 # Soft hyphens, marks of direction, Arabic's filler and the like. The two joiners are part of a spelling.
 _INVISIBLE = regex.compile(r"(?![\u200c\u200d])[\p{Default_Ignorable_Code_Point}\u0640]")
-_TAG = regex.compile(r"(</?[A-Za-z_][A-Za-z0-9_-]*>|\[[A-Za-z_][A-Za-z0-9_-]+\])")
+_TAG = regex.compile(r"(</?[A-Za-z_][A-Za-z0-9_-]*>|\[(?:[a-z_][a-z0-9_-]+|[A-Z_][A-Z0-9_-]+)\])")
 _MARKUP = regex.compile(
     r"\]\([^()]*\)"  # a link's target
     r"|\[\^?\d+\]"  # a footnote's number
@@ -27,7 +27,8 @@ _APOSTROPHES = regex.compile(r"[\u2018\u2019\u02bc\uff07\u00b4]|(?<=\p{L})`(?=\p
 _SMALL_DIGITS = regex.compile(r"(?<=\d)(?=\p{No})|(?<=\p{No})(?=\d)")  # NFKC would make 102 of ten squared
 # Letters and digits with their marks, joined by an apostrophe or its like, or by the marks inside a number.
 _RUN = r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*"
-_WORD = rf"{_RUN}(?:(?:['\u00b7\u05f3\u05f4](?<!\p{{Han}}.)|[\u200c\u200d]+|(?<=\d)[.,:](?=\d)){_RUN})*"
+_JOINER = r"(?<!\p{Han})['\u05f3\u05f4](?!\p{Han})|[\u200c\u200d]+|(?<=\d)[.,:](?=\d)|(?<=[lL])\u00b7(?=[lL])"
+_WORD = rf"{_RUN}(?:(?:{_JOINER}){_RUN})*"
 _PIECES = {
     "keep": regex.compile(r"\S+"),
     "remove": regex.compile(_WORD),

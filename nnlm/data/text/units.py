@@ -104,6 +104,12 @@ class Units:
         )
         return alike and (self.kind == "words" or self.unknown == other.unknown)
 
+    def is_clean(self, other: "Units", symbols: Sequence[str]) -> bool:
+        """Whether a corpus with these units and symbols needs no more cleaning."""
+        if not self.cleans or self.text == other.text:
+            return True
+        return self.kind == "words" and self.clean(symbols) == list(symbols)
+
     def inventory(self) -> list[str] | None:
         """All symbols, if they are known beforehand."""
         if self._pieces is None:
@@ -114,14 +120,29 @@ class Units:
         """A sentence's words after cleaning, which may be more or fewer. It stays one sentence."""
         return speller(self.text, self.unknown).sentence(words) if self.cleans else words
 
+    def clean_symbol(self, symbol: str) -> Sequence[str]:
+        """What a symbol becomes. Of characters and pieces, only the case is changed."""
+        if self.kind == "words":
+            return self.clean([symbol])
+        if not self.cleans or symbol in self._whole or tags_among([symbol]):
+            return [symbol]
+        return [speller(self.text, self.unknown).in_case(symbol)]
+
     def clean_list(self, listed: list[str]) -> list[str]:
-        """A list of symbols, as the cleaned text would have them."""
+        """A list of symbols as the cleaned text has them, and with their ids.
+
+        An entry that becomes another entry, or not one symbol, stays unused. New symbols are appended.
+        """
         if not self.cleans:
             return listed
-        spell, tags = speller(self.text, self.unknown), self._whole | tags_among(listed)
-        if self.kind == "words":
-            return list(dict.fromkeys(word for each in listed for word in spell[each].split()))
-        return list(dict.fromkeys(each if each in tags else spell.in_case(each) for each in listed))
+        taken, kept, further = set(listed), [], list[str]()
+        for entry in listed:
+            cleaned = self.clean_symbol(entry)
+            new = [symbol for symbol in dict.fromkeys(cleaned) if symbol not in taken]
+            kept.append(new.pop() if new and len(cleaned) == 1 else entry)
+            taken.update([kept[-1], *new])
+            further += new
+        return kept + further
 
     def split(self, word: str, whole: Container[str] | None = None) -> list[str]:
         """A clean word's symbols, as after another word. Markers and tags, or those in `whole`, are one."""

@@ -114,6 +114,8 @@ def _names(graph: Graph, interface: Interface) -> dict[str, Any]:
         if stream == TOKENS:
             names[f"{prefix}units"] = spec.units.kind
             names[f"{prefix}unknown"] = spec.units.unknown
+            if spec.units.cleans:
+                names[f"{prefix}text"] = spec.units.text.plain()
             if spec.backward:
                 names[f"{prefix}backward"] = True
         elif stream in graph.needs.transcripts:

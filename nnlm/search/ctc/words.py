@@ -8,7 +8,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
-from nnlm.data.text.units import Units
+from nnlm.data.text.units import Units, tags_among
 from nnlm.errors import InputError
 from nnlm.formats.text import END, START, UNKNOWN
 from nnlm.lm.base import LanguageModel, Tree
@@ -78,6 +78,27 @@ class Hotwords:
         return unfinished[0], earned, max(self._provisional[ending] for ending in unfinished)
 
 
+def _written_forms(model: LanguageModel, alphabet: Alphabet) -> dict[str, str]:
+    """How the recognizer may write the words of a model that cleans them, with the model's word for each.
+
+    Scores need none of this. It lets the search guess a word's cost, and so keep `Word,` in the beam.
+    """
+    if not model.units.cleans or not model.lists_words:
+        return {}
+    text, forms = model.units.text, {word: word for word in model.symbols}
+    if text.case != "keep":
+        listed = sorted(model.symbols - tags_among(model.symbols))
+        for spell in alphabet.respelled, str.capitalize, str.lower:
+            forms |= {
+                form: word
+                for word in listed
+                if (form := spell(word)) not in forms and alphabet.can_spell(form)
+            }
+    marks = [mark for mark in ",.?!" if text.punctuation == "remove" and alphabet.can_spell(mark)]
+    spellable = {form: word for form, word in forms.items() if word == END or alphabet.can_spell(form)}
+    return spellable | {form + mark: word for mark in marks for form, word in spellable.items()}
+
+
 def open_vocabulary(
     shares: Mapping[LanguageModel, float], alphabet: Alphabet, hotwords: Hotwords
 ) -> LanguageModel:
@@ -86,12 +107,18 @@ def open_vocabulary(
         listed = model.symbols - {START, END}
         if model.lists_words and 10 * sum(word.startswith(WORD_START) for word in listed) > len(listed):
             raise InputError(f"{model.name} lists pieces as if they were words; give a model of words")
-        alphabet.check_letters([each.lstrip(WORD_START) or each for each in listed], model.name)
+        letters = [each.lstrip(WORD_START) or each for each in listed]
+        is_folded = model.units.text.case != "keep"
+        alphabet.check_letters(list(map(alphabet.respelled, letters)) if is_folded else letters, model.name)
 
     def spelling_cost(word: str) -> float:
         return 0.0 if word in hotwords.shares else alphabet.spelling.cost(word)
 
-    components = [Component(model, share, spelling_cost) for model, share in shares.items() if share]
+    components = [
+        Component(model, share, spelling_cost, _written_forms(model, alphabet), model.units.cleans)
+        for model, share in shares.items()
+        if share
+    ]
     if not any(each.model.lists_words for each in components):
         return components[0].model
     return Mixture(components, Units(), also_known=hotwords.shares.keys())
