@@ -21,9 +21,9 @@ from nnlm.formats import text as reading
 
 SPEECH = {"case": "lower", "punctuation": "remove", "sentences": "split", "unicode": "nfkc"}
 PROSE = (
-    "Mr. Brown, who had kept the mill since 1871, came down to the river every morning before the bells rang. "
+    "Mr. Brown, who had kept the mill since 1871, came down to the river every day before the bells rang. "
     '"Is the water high?" asked he. Nobody answered him, for it was a well-known thing that he never '
-    "listened to Dr. Grey or to anyone else. They paid him $5 million for it! So the story goes in the valley."
+    "listened to Dr. Grey or to anyone else. They paid him $5 million for it! So the story goes down there."
 )
 
 
