@@ -73,8 +73,7 @@ def ngram(request: NgramRequest) -> NgramReport:
         )
         frontend = units.without_paths().frontend
         write_model(model, words, f"# nnlm units: {frontend}\n" if frontend else "", file, pool, threads)
-    sentences, tokens = int(np.count_nonzero(np.diff(text.offsets))), int(text.offsets[-1])
-    return NgramReport(output, sentences, tokens, model.sizes, list(map(list, model.discounts)))
+    return NgramReport(output, text.sentences, text.frames, model.sizes, list(map(list, model.discounts)))
 
 
 def _network_tokens(path: Path) -> StreamSpec:
@@ -103,8 +102,7 @@ def _symbols(corpus: Corpus, like: StreamSpec | None) -> tuple[Units, Vocabulary
 
 def _tokens(text: TextExamples, start: int) -> Iterator[NDArray[np.int32]]:
     """An n-gram never predicts <s>, so one inside a line is left out. A </s> there ends a sentence."""
-    total = int(text.offsets[-1])
-    with ProgressBar(total=total, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
+    with ProgressBar(total=text.frames, unit=" tokens", unit_scale=True, disable=None, leave=False) as bar:
         for block in text.targets():
             yield block[block != start]
             bar.update(len(block))

@@ -1,6 +1,7 @@
 """What a model reads and predicts at each frame of a corpus."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Protocol, final
 
 import numpy as np
@@ -55,8 +56,14 @@ class TextExamples:
         self._model_ids = np.where(self._unseen, np.int32(vocabulary.unknown), ids)
         if self._replaced and (own := Units(tokens.frontend).unknown) in tokens.vocabulary:
             self._model_ids[tokens.vocabulary.index(own)] = vocabulary.unknown  # however each spells it
-        self.offsets: NDArray[np.int64] = tokens.offsets.copy()
-        self.offsets[1:] += np.cumsum(tokens.offsets[1:] > tokens.offsets[:-1])
+        self.sentences = int(np.count_nonzero(tokens.offsets[1:] > tokens.offsets[:-1]))  # with words
+        self.frames = tokens.frames + self.sentences
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        offsets = self._tokens.offsets.copy()
+        offsets[1:] += np.cumsum(offsets[1:] > offsets[:-1])
+        return offsets
 
     def fetch(self, sequence: NDArray[np.int64], frame: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
         start, stop = self._tokens.offsets.take(sequence), self._tokens.offsets[1:].take(sequence)
@@ -89,7 +96,7 @@ class TextExamples:
         counts = np.zeros(len(self._vocabulary), np.int64)
         for block in self._tokens.blocks():
             np.add.at(counts, self._model_ids[block], 1)
-        counts[self._vocabulary.end] += self.offsets[-1] - self._tokens.frames
+        counts[self._vocabulary.end] += self.sentences
         return counts
 
 
