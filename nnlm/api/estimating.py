@@ -16,6 +16,7 @@ from nnlm.data.text.units import Units
 from nnlm.data.text.vocabulary import Vocabulary
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
+from nnlm.formats.arpa import UNITS_COMMENT
 from nnlm.formats.text import START, split_words
 from nnlm.lm.estimation.arpa_text import write_model
 from nnlm.lm.estimation.kneser_ney import KneserNey
@@ -72,7 +73,7 @@ def ngram(request: NgramRequest) -> NgramReport:
             sorter=Sorter(len(words), memory, folder, pool, threads),
         )
         frontend = units.without_paths().frontend
-        write_model(model, words, f"# nnlm units: {frontend}\n" if frontend else "", file, pool, threads)
+        write_model(model, words, f"{UNITS_COMMENT} {frontend}\n" if frontend else "", file, pool, threads)
     return NgramReport(output, text.sentences, text.frames, model.sizes, list(map(list, model.discounts)))
 
 

@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
 # Adapt a model of novels to 50,000 words of news, and compare it with a model of the news alone and with n-grams.
 # DATA_FOLDER holds novels/novels.{train,valid}.txt.xz and ptb/ptb.{train,valid,test}.txt.
-# $LM may name the model of configs/novels.yaml, if it is trained already. The n-grams need KenLM's lmplz.
+# $LM may name the model of configs/novels.yaml, if it is trained already.
 # Stages: 0 train on the novels, 1 adapt, 2 train on the news alone, 3 make the n-grams, 4 evaluate.
 set -euo pipefail
-extras=(ngram)
 # shellcheck source=recipes/common.sh
 . "$(dirname "$0")/../common.sh"
 here=$root/recipes/adapt
@@ -30,14 +29,9 @@ if [ "$stage" -le 2 ]; then
   train "$here/alone.yaml" --output "$out/alone" --set "data.vocabulary.file=$out/words.txt" "${news[@]}"
 fi
 
-ngram() { # the order, then a name. lmplz refuses a literal <unk>.
-  sed 's/<unk>/UNK/g' | lmplz --order "$1" --vocab_pad "$(wc -l <"$out/words.txt")" --discount_fallback \
-    --memory 1G --temp_prefix "$out/" >"$out/$2.part"
-  mv "$out/$2.part" "$out/$2.arpa"
-}
-if [ "$stage" -le 3 ] && command -v lmplz >/dev/null; then
-  xz -dc "$novels" | ngram 4 novels
-  ngram 4 news <"$out/news.txt"
+if [ "$stage" -le 3 ]; then
+  nnlm ngram "$novels" --like "$out/adapted" -o "$out/novels.arpa" >&2
+  nnlm ngram "$out/news.txt" --like "$out/adapted" -o "$out/news.arpa" >&2
 fi
 
 texts=("$data/ptb/ptb.valid.txt" "$data/ptb/ptb.test.txt")
@@ -47,9 +41,7 @@ for name in adapted alone; do
   echo "== $name"
   for text in "${texts[@]}"; do nnlm eval "$out/$name" "$text"; done
 done
-if [ -f "$out/news.arpa" ]; then
-  echo "== n-grams"
-  "$python" "$here/mix_ngrams.py" "$out/words.txt" "$out/novels.arpa" "$out/news.arpa" "${texts[@]}"
-else
-  echo "warning: lmplz (github.com/kpu/kenlm) is not on the PATH, so there are no n-grams" >&2
-fi
+echo "== n-grams"
+for text in "${texts[@]}"; do
+  nnlm eval "$out/novels.arpa" "$text" --ngram "$out/news.arpa" --ngram-fit "${texts[0]}"
+done

@@ -1,23 +1,26 @@
 #!/usr/bin/env bash
 # Decode LibriSpeech recordings with wav2vec2 and a language model of novels: tune on dev, and report WER on test.
-# DATA_FOLDER holds librispeech-ctc/{audio.tar,dev.ref,test.ref} and novels/trigram.arpa.gz, or $NGRAM names another
-# n-gram. The archive has a KEY.flac for each line of the references, which are 'KEY lower-case words'.
+# DATA_FOLDER holds librispeech-ctc/{audio.tar,dev.ref,test.ref} and novels/novels.{train,valid}.txt.xz.
+# The archive has a KEY.flac for each line of the references, which are 'KEY lower-case words'.
 # Stage 0 needs PyTorch and transformers. It downloads facebook/wav2vec2-base-960h, or loads what $RECOGNIZER names.
-# The network is trained on novels/novels.{train,valid}.txt.xz, unless $LM names one.
-# Stages: 0 make the posteriors, 1 train the network, 2 decode.
+# A trigram and a network are trained on the novels, unless $NGRAM and $LM name others.
+# Stages: 0 make the posteriors, 1 train the language models, 2 decode.
 set -euo pipefail
-extras=(ngram speech)
+extras=(speech)
 # shellcheck source=recipes/common.sh
 . "$(dirname "$0")/../common.sh"
 
 speech=$data/librispeech-ctc
-ngram=${NGRAM:-$data/novels/trigram.arpa.gz}
+ngram=${NGRAM:-$out/trigram.arpa.gz}
 lm=${LM:-$out/lm}
 
 if [ "$stage" -le 0 ]; then
   "$python" "$(dirname "$0")/posteriors.py" "${RECOGNIZER:-facebook/wav2vec2-base-960h}" "$speech" "$out/scores"
 fi
 
+if [ "$stage" -le 1 ] && [ -z "${NGRAM:-}" ]; then
+  nnlm ngram "$data/novels/novels.train.txt.xz" --order 3 --prune 0 2 3 -o "$ngram" >&2
+fi
 if [ "$stage" -le 1 ] && [ -z "${LM:-}" ]; then
   train "$root/configs/novels.yaml" --output "$lm" \
     --set "data.train=$data/novels/novels.train.txt.xz" --set "data.valid=$data/novels/novels.valid.txt.xz"

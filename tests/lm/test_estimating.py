@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from runs import nnlm, refusal, report
+from runs import evaluate, nnlm, refusal, report, train
 
 import nnlm as api
 from nnlm.api import estimating
@@ -222,6 +222,25 @@ def test_like_a_network_it_has_exactly_that_vocabulary(prune):
     assert model["b",] > model["é",] == model["d",]
     assert model["<unk>",] > model["d",]  # it was seen twice
     assert_sums_to_one(model)
+
+
+@pytest.mark.parametrize("units", ["words", "chars", "{type: sentencepiece, size: 14}"])
+def test_like_a_network_it_evaluates_raw_text_over_the_same_tokens(units):
+    settings = ["data.text={case: lower, punctuation: remove}", f"data.units={units}"]
+    train(*settings, *["data.vocabulary.size=5"] * (units == "words"), max_steps=1)
+    Path("raw.txt").write_text(Path("valid.txt").read_text("utf-8").upper().replace("B", "B, ZZ!"), "utf-8")
+    nnlm("ngram", "raw.txt", "--like", "run", "-o", "lm.arpa")
+    assert {word for word, *longer in read("lm.arpa") if not longer} == {"<s>", *api.load("run").vocabulary}
+    network, ngram = evaluate("run", "raw.txt"), evaluate("lm.arpa", "raw.txt")
+    assert ngram["tokens"] == network["tokens"] and ngram["oov"] == network["oov"] > 0
+    assert 1 < ngram["perplexity"] < network["perplexity"]
+
+
+def test_its_own_cleaning_travels_with_the_file():
+    Path("raw.txt").write_text("A b, c. B a!")
+    nnlm("ngram", "raw.txt", "--case=lower", "--punctuation=remove", "--sentences=split", "-o", "raw.arpa")
+    assert_same(read("raw.arpa"), estimate(["a b c", "b a"]))
+    assert api.load("raw.arpa").score(["B, A."]) == api.load("lm.arpa").score(["b a"])
 
 
 def test_a_listed_word_is_never_pruned_away():

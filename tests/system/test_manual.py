@@ -224,10 +224,9 @@ def test_a_recipe_takes_paths_with_spaces_and_may_be_run_again():
     recipe = ROOT / "recipes/ptb/run.sh"
     command = [recipe, "--model", "fast-unordered", "--output", "my runs", "my data", "--"]
     command.append("--set=training.max_steps=2")
-    without_lmplz = WITH_NNLM | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-    first, before = subprocess.check_output(command, env=without_lmplz), snapshot("my runs/fast-unordered")
-    assert first.count(b"tokens, unordered") >= 2
-    assert subprocess.check_output(command, env=without_lmplz) == first
+    first, before = subprocess.check_output(command, env=WITH_NNLM), snapshot("my runs/fast-unordered")
+    assert first.count(b"tokens, unordered") == 4 and first.count(b"n-gram") == 2
+    assert subprocess.check_output(command, env=WITH_NNLM) == first
     assert snapshot("my runs/fast-unordered") == before
 
 
