@@ -89,8 +89,10 @@ def _network_tokens(path: Path) -> StreamSpec:
 def _symbols(corpus: Corpus, like: StreamSpec | None) -> tuple[Units, Vocabulary]:
     tokens = corpus.streams.get(TOKENS)
     units = Units(tokens.frontend if tokens else None)
-    if like and tokens and not like.units.splits_like(units):
-        raise InputError(f"{corpus.path} was split into other units than the model's; give the text itself")
+    if like and tokens and not (like.units.splits_like(units) and like.units.text == units.text):
+        raise InputError(
+            f"{corpus.path} has other units or another cleaning than the model; give the text itself"
+        )
     for mask in set(MASKS).intersection(corpus.streams):
         raise InputError(f"{corpus.path} has the mask '{mask}'; give only the text to learn from")
     own_words = tokens.vocabulary if tokens else None  # `TextExamples` refuses a corpus without them

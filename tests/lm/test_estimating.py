@@ -224,7 +224,7 @@ def test_like_a_network_it_has_exactly_that_vocabulary(prune):
     assert_sums_to_one(model)
 
 
-@pytest.mark.parametrize("units", ["words", "chars", "{type: sentencepiece, size: 14}"])
+@pytest.mark.parametrize("units", ["words", "chars", "{type: sentencepiece, size: 12}"])
 def test_like_a_network_it_evaluates_raw_text_over_the_same_tokens(units):
     settings = ["data.text={case: lower, punctuation: remove}", f"data.units={units}"]
     train(*settings, *["data.vocabulary.size=5"] * (units == "words"), max_steps=1)
@@ -237,7 +237,7 @@ def test_like_a_network_it_evaluates_raw_text_over_the_same_tokens(units):
 
 
 def test_its_own_cleaning_travels_with_the_file():
-    Path("raw.txt").write_text("A b, c. B a!")
+    Path("raw.txt").write_text("A b, c! B a?")
     nnlm("ngram", "raw.txt", "--case=lower", "--punctuation=remove", "--sentences=split", "-o", "raw.arpa")
     assert_same(read("raw.arpa"), estimate(["a b c", "b a"]))
     assert api.load("raw.arpa").score(["B, A."]) == api.load("lm.arpa").score(["b a"])
@@ -260,6 +260,7 @@ def test_a_listed_word_is_never_pruned_away():
         ("train.txt --like run --vocab-size 5", "--like and --vocab-size cannot be combined"),
         ("chars.h5 --min-count 2", "--min-count applies to text"),
         ("chars.h5 --like run", "other units"),
+        ("upper.h5 --like run", "another cleaning"),
         ("chars.h5 train.txt", "give it alone"),
         ("spaced.h5", "cannot hold the word 'new york'"),
         ("masked.h5", "has the mask 'valid'"),
@@ -270,6 +271,7 @@ def test_a_listed_word_is_never_pruned_away():
 )
 def test_bad_input_is_named_and_nothing_changes(arguments, cause):
     nnlm("prepare", "text", "train.txt", "--units=chars", "-o", "chars.h5")
+    nnlm("prepare", "text", "train.txt", "--case=upper", "-o", "upper.h5")
     for name, word in ("spaced.h5", "new york"), ("masked.h5", "york"):
         with h5py.File(name, "w") as file:
             file["tokens/data"], file["tokens/offsets"], file["tokens/vocabulary"] = [0], [0, 1], [word]
