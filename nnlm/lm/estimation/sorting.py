@@ -1,7 +1,6 @@
 """Tables of word ids that are too large for memory: a stack of blocks on disk, and a stable sort."""
 
 import os
-import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
@@ -96,11 +95,12 @@ class Sorter:
     def sorted(self, blocks: Iterable[Rows], width: int, keys: int) -> Iterator[Rows]:
         """Sort by the first `keys` columns. Ties keep their order, so memory and threads change nothing.
 
-        Each block that is yielded is overwritten by the next.
+        Each block that is yielded is overwritten by the next. Only one sort may be under way.
         """
         rows = np.empty((max(1, self.memory // (2 * width * _ID_BYTES)), width), np.int32)
         spare, held, runs = np.empty_like(rows), 0, list[_Run]()
-        with tempfile.TemporaryFile(dir=self.folder) as file:
+        path = self.folder / "runs"  # it outlasts a failure, so that a full folder is known as the cause
+        with path.open("w+b") as file:
             for block in blocks:
                 while len(block):
                     if held == len(rows):
@@ -109,11 +109,9 @@ class Sorter:
                     taken = min(len(block), len(rows) - held)
                     rows[held : held + taken], block = block[:taken], block[taken:]
                     held += taken
-            if not runs:
-                yield self._sort(rows[:held], spare, keys)
-                return
-            runs.append(_Run(file, self._sort(rows[:held], spare, keys)))
-            yield from self._merged(runs, rows, spare, keys)
+            last = self._sort(rows[:held], spare, keys)
+            yield from self._merged([*runs, _Run(file, last)], rows, spare, keys) if runs else [last]
+        path.unlink()
 
     def _sort(self, rows: Rows, spare: Rows, keys: int) -> Rows:
         """A counting sort for each key, from the last to the first. The result lies in either array."""
