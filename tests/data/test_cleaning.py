@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import tracemalloc
+import unicodedata
 from itertools import product
 from pathlib import Path
 
@@ -110,6 +111,19 @@ def test_a_wrapped_paragraph_gives_the_sentences_of_an_unwrapped_one(width):
     assert whole.count("|") == 4
     raw = f"CHAPTER ONE\n{wrapped}\n    -- A. Miller\n%\n# The next one\n{wrapped}"
     assert cleaned(raw, spoken()) == f"chapter one | {whole} | a miller | the next one | {whole}"
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_a_wrapped_line_may_end_with_an_abbreviation_or_an_initial(form):
+    raw = "Élodie était déjà là, très gênée, with our Mrs.\nMoffat. Then she saw the good young Mr. É.\nZola."
+    assert cleaned(unicodedata.normalize(form, raw), spoken()) == (
+        "élodie était déjà là très gênée with our missus moffat | then she saw the good young mister é zola"
+    )
+
+
+def test_a_wrapped_paragraph_need_not_end_a_sentence():
+    raw = 'Her father, who loved her, replied, "Ah!\nmy dear," and he then began to read out\nthis letter:'
+    assert "|" not in cleaned(raw, spoken())
 
 
 def test_wrapped_chinese_and_broken_words_are_joined_without_a_space():

@@ -78,7 +78,7 @@ class Numerals:
             r"(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?![\d:])"
             r"|(?P<above>[1-9])[/\u2044](?P<below>[2-9])(?![\d/])(?<!/...)"
             rf"|(?P<sign>[{_CURRENCIES}%])?"
-            rf"(?P<whole>[1-9]\d{{0,2}}(?:(?:,\d\d)*{group}\d{{3}})+(?!\d)|\d+)"
+            rf"(?P<whole>[1-9]\d{{0,2}}(?:(?:,\d\d){{0,6}}{group}\d{{3}})+(?!\d)|\d+)"
             r"(?:(?<!\d[.,]\d+)[.,\u066b](?P<fraction>\d+)(?![.,]?\d))?"  # but not in a date or a version
             rf"(?:(?P<sign>[{_CURRENCIES}%\u066a])"
             rf"|(?i:(?P<ordinal>{_ORDINAL_ENDINGS.get(code, '(?!)')})|(?P<plural>'?s))(?!\p{{L}}))?"
@@ -98,7 +98,9 @@ class Numerals:
         return " ".join(spoken.translate(_AS_USUALLY_WRITTEN).split())
 
     def spell(self, word: str) -> str:
-        if not word.isalpha() and _DIGIT.search(word):
+        if word.isalpha():
+            return self._abbreviations.get(word.casefold(), word)
+        if _DIGIT.search(word):
             word = self._number.sub(lambda match: self._apart(match, self._spoken(match)), word)
         if self._abbreviations:
             word = self._abbreviation.sub(self._in_full, word)
@@ -109,7 +111,8 @@ class Numerals:
 
     def _apart(self, match: regex.Match[str], spoken: str) -> str:
         """Set the words apart from letters and numbers, but not from punctuation."""
-        before, after = match.string[: match.start()][-1:], match.string[match.end() :][:2]
+        text, (start, end) = match.string, match.span()
+        before, after = text[max(start - 1, 0) : start], text[end : end + 2]
         joins = after[:1].isalnum() or after[1:].isdecimal()
         return self._space * before.isalnum() + spoken + self._space * joins
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 import regex
 import sentencex
@@ -15,6 +16,7 @@ from nnlm.formats.text import UNSPACED_SCRIPT, SentenceReader, display_name, rea
 PASSAGE_CHARACTERS = 1 << 18
 _WRAPPED_COLUMNS = range(30, 161)
 _FULL_LINE = 0.75  # of a paragraph's width, with the next line's first word
+_OPEN_ENDS = tuple(':,-"\u2014\u201d\uff1a')  # of a paragraph that leads into the next, or breaks off
 _ORDINAL_DOT = ("cs", "da", "de", "et", "fi", "hr", "hu", "is", "lv", "no", "pl", "sk", "sl", "sr", "tr")
 
 _CLOSERS = r"""[\p{Pe}\p{Pf}"'*_\u201c\u2018\u00ab\u2039]"""  # German closes with what English opens with
@@ -31,6 +33,11 @@ _HAS_WORD = regex.compile(r"[\p{L}\p{N}]")
 # How a heading, a list's item, a table's row or an author's name under a quotation starts.
 _OWN_LINE = regex.compile(r"\s*(?:#+ |[*+\u2022|] |\d{1,2}\) )|\s+--|\s*[-\u2013\u2014]+ \P{Ll}")
 _WIDE = regex.compile(r"[\p{East_Asian_Width=W}\p{East_Asian_Width=F}]")
+_MARK = regex.compile(r"\p{Mn}")
+_BEYOND_ALPHABETS = regex.compile(
+    r"[\u0300-\u036f\u0590-\U0010ffff]"
+)  # where those two are; a quicker search
+_FIRST_WORD = regex.compile(r"[\p{L}\p{N}]{1,20}")
 _BROKEN_WORD = regex.compile(r"(?<=\p{Ll})[-\u00ad]\n(?=\p{Ll})(?!(?:and|or|und|oder)\b)")
 # Where to cut a text, the best first. Only the first two are sure to leave all sentences as they are.
 _CUTS = [
@@ -88,11 +95,12 @@ def _ends_sentence(end: regex.Match[str], language: str) -> bool:
     if end[0] != ".":
         return True
     word = _LAST_WORD.match(end.string, 0, end.start())
-    return bool(word and _is_full_stop(word[0].lstrip(".'\u2019"), following, language))
+    return bool(word and _is_full_stop(word[0], following, language))
 
 
 def _is_full_stop(word: str, following: str, language: str) -> bool:
     """Whether the dot between two words ends a sentence, rather than an abbreviation or an ordinal."""
+    word = normalize("NFC", word.lstrip(".'\u2019"))
     if word.isdecimal():
         return len(word) > 2 or language not in _ORDINAL_DOT
     if len(word) == 1 and word.lower() != word.upper() and (word, language) != ("I", "en"):  # an initial
@@ -110,11 +118,12 @@ def _splits(word: str, following: str, language: str) -> bool:
 
 def _unwrapped(lines: list[str], language: str) -> list[str]:
     """Join a paragraph's lines, if they are filled to one width and its sentences run across them."""
-    widths = [len(line) if line.isascii() else len(line) + len(_WIDE.findall(line)) for line in lines]
+    widths = list(map(_columns, lines))
     width = sorted(widths)[len(lines) * 19 // 20]
     if width not in _WRAPPED_COLUMNS:
         return lines
     closed = [_is_closed(line, after, language) for line, after in pairwise([*lines, ""])]
+    closed[-1] |= lines[-1].endswith(_OPEN_ENDS)
     inner = sum(
         _ends_sentence(end, language)
         for line in lines
@@ -123,32 +132,37 @@ def _unwrapped(lines: list[str], language: str) -> list[str]:
     )
     if 20 * (inner + sum(closed)) < len(lines) or sum(closed) > 3 * (inner + 1):
         return lines  # it has hardly any punctuation, or has that only at the ends of lines
-    unclosed = [
-        index
-        for index, (line, after) in enumerate(pairwise(lines))
-        if not closed[index] and not line.startswith("#") and not _OWN_LINE.match(after)
+
+    # Each of these numbers is that of a line, and stands for the break after it.
+    first_words = [line.split()[0][:20] for line in lines[1:]]
+    joinable = [
+        at for at, after in enumerate(lines[1:]) if lines[at][0] != "#" and not _OWN_LINE.match(after)
     ]
-    full = {
-        index
-        for index in unclosed
-        if widths[index] + len(lines[index + 1].split()[0][:20]) > _FULL_LINE * width
-    }
-    if 2 * len(full) < len(unclosed):
+    unclosed = [at for at in joinable if not closed[at]]
+    wraps = {at for at in unclosed if widths[at] + _columns(first_words[at]) > _FULL_LINE * width}
+    if not wraps or 2 * len(wraps) < len(unclosed):
         return lines
+    wraps.update(at for at in joinable if first_words[at][0].islower())
     joined = [[lines[0]]]
-    for index, line in enumerate(lines[1:]):
-        if index in full:
-            joined[-1].append(line.lstrip().lstrip("> "))
+    for at, after in enumerate(lines[1:]):
+        if at in wraps:
+            joined[-1].append(after.lstrip().lstrip("> "))
         else:
-            joined.append([line])
+            joined.append([after])
     return [_join(parts) for parts in joined]
+
+
+def _columns(line: str) -> int:
+    if line.isascii() or not _BEYOND_ALPHABETS.search(line):
+        return len(line)
+    return len(line) + len(_WIDE.findall(line)) - len(_MARK.findall(line))
 
 
 def _is_closed(line: str, after: str, language: str) -> bool:
     """Whether a sentence ends with the line."""
     if not (mark := _FINAL_MARK.match(line)):
         return False
-    following = "".join(after.split()[:1])
+    following = first[0] if (first := _FIRST_WORD.search(after)) else ""
     if mark[2]:
         return not following[:1].islower()
     word = _LAST_WORD.match(line, 0, mark.start())

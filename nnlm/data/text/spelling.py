@@ -14,6 +14,8 @@ _LONGEST_CACHED = 40  # characters; longer ones, such as Chinese phrases, hardly
 _BREAK = "\0"  # stands for a line's end among words, since text has no NULs
 
 TERMINAL_CODES = regex.compile(r"\x1b\[[0-9;]*[A-Za-z]")  # colours, mostly
+# All but the commonest Latin and Cyrillic characters, which need no normalizing.
+_UNUSUAL = regex.compile(r"[^!-_a-~\u00c0-\u00ff\u0400-\u045f]")
 _SPACES = regex.compile(r"[\u200b\p{Cc}]")  # besides those that `str.split` knows
 # Soft hyphens, marks of direction, Arabic's filler and the like. The two joiners are part of a spelling.
 _INVISIBLE = regex.compile(r"(?![\u200c\u200d])[\p{Default_Ignorable_Code_Point}\u0640]")
@@ -68,14 +70,12 @@ class Speller(dict[str, str]):
 
     def _clean(self, word: str) -> list[str]:
         keeps_marks = self._settings.punctuation == "keep"
-        if not (word.isascii() and word.isprintable()):
+        if _UNUSUAL.search(word):
             word = _SPACES.sub(" ", _INVISIBLE.sub("", TERMINAL_CODES.sub("", word)))
             word = word if keeps_marks else _APOSTROPHES.sub("'", word)
             word = self._normalized(
                 _SMALL_DIGITS.sub(" ", word) if self._settings.unicode == "nfkc" else word
             )
-        elif "`" in word and not keeps_marks:
-            word = _APOSTROPHES.sub("'", word)
         if "<" not in word and "]" not in word and "&" not in word:
             return self._pieces(word)
         parts = _TAG.split(word if keeps_marks else _MARKUP.sub(" ", word))  # every second one is a tag
