@@ -151,7 +151,9 @@ def decode(request: DecodeRequest) -> SearchReport:
     if ctm:
         check_suffix(ctm, "CTM", ".ctm", ".txt")
     rules = ErrorRules(request)
-    references, tuning_references = (read_references(each, rules) for each in (request.ref, request.tune_ref))
+    references, tuning_references = (
+        read_references(each, rules, request.missing) for each in (request.ref, request.tune_ref)
+    )
 
     # Outputs are opened first, so that a name that cannot be written costs no work.
     with ExitStack() as stack:
@@ -182,7 +184,7 @@ def decode(request: DecodeRequest) -> SearchReport:
                 ", ".join(map(str, paths)),
                 references,
                 settings,
-                _read(model, alphabet, paths, speech, request.probabilities),
+                _read(model, alphabet, paths, speech, request.probabilities, references),
                 stack.enter_context(open_spool()),
                 request.nbest_size if nbest or references else 1,
                 partial(find_recordings, path=paths[0], segments=as_path(segments))
@@ -192,17 +194,28 @@ def decode(request: DecodeRequest) -> SearchReport:
             )
 
         tuning = search([Path(request.tune)], tuning_references, None, Writers()) if request.tune else None
-        return run_search(search(data, references, request.segments, writers), tuning, request, ngram_share)
+        report = run_search(search(data, references, request.segments, writers), tuning, request, ngram_share)
+        if writers.nbest and references and request.missing == "deletions":
+            for key in references.missing_from(report.best, report.data):
+                writers.nbest.write(key, [])  # only its reference, so that `rescore` misses it too
+        return report
 
 
 def _read(
-    model: Model | None, alphabet: Alphabet, paths: list[Path], speech: SpeechOptions, probabilities: bool
+    model: Model | None,
+    alphabet: Alphabet,
+    paths: list[Path],
+    speech: SpeechOptions,
+    probabilities: bool,
+    references: References | None,
 ) -> Iterator[Posteriors]:
     if model is None:
         yield from from_files(paths, alphabet, probabilities, speech.skip_bad, speech.allow_pipes)
         return
     name = ctc_output(model.graph)
     with open_for(model, paths, speech) as corpus:
+        if references and (keys := list(corpus.keys() or ())):  # refuse before the work
+            references.missing_from(keys, ", ".join(map(str, paths)))
         yield from from_model(predict_pieces(model, corpus, output=name), name, corpus.keys(), alphabet)
 
 
@@ -277,7 +290,7 @@ class Decoder:
         name, weights = "the scores", self._settings.weights
         held = {term: weight for term, weight in weights.items() if term.startswith(tuple(request.hold))}
         rules = ErrorRules(request)
-        references = References(request.references, "the references", rules)
+        references = References(request.references, "the references", rules, "skip")  # no rate is given
         recordings = partial(find_recordings, path=Path(name)) if self._request.context else None
         with open_spool() as spool:
             utterances = self._checked(request.scores.items())

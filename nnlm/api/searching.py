@@ -23,7 +23,7 @@ from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.oov import OovCounter
 from nnlm.outputs import check_suffix, is_stdout, note_input, open_output
 from nnlm.requests.base import Name, as_path
-from nnlm.requests.searching import RescoreRequest, TermOptions
+from nnlm.requests.searching import Missing, RescoreRequest, TermOptions
 from nnlm.search.lattice.expansion import Limits
 from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
 from nnlm.search.nbest import ListSearch, check_first_pass
@@ -77,7 +77,8 @@ def run_search(
         if note:
             note(found.before)
     figures, keywords = tally.report(), as_keywords(weights)
-    tally.warn_of_unused_references()
+    if isinstance(options, RescoreRequest) and ngram_weight is not None:  # it may have been fitted
+        keywords["ngram_weight"] = ngram_weight
     if figures.acoustic_scale is not None:
         keywords = {"acoustic_scale": figures.acoustic_scale} | keywords
     return SearchReport(
@@ -85,8 +86,8 @@ def run_search(
     )
 
 
-def read_references(file: Name | None, rules: ErrorRules) -> References | None:
-    return References(read_sentences(Path(file)), display_name(Path(file)), rules) if file else None
+def read_references(file: Name | None, rules: ErrorRules, missing: Missing) -> References | None:
+    return References(read_sentences(Path(file)), display_name(Path(file)), rules, missing) if file else None
 
 
 def hypotheses_path(output: Name | None) -> Path | None:
@@ -181,7 +182,8 @@ def _list_searches(
     language = build_language(request, [language_model(models[0], request.normalized, ngram), *further])
 
     def search(nbest: Nbest) -> Search:
-        references = References(nbest.references, nbest.reference_file, rules) if nbest.references else None
+        texts = nbest.references
+        references = References(texts, nbest.reference_file, rules, request.missing) if texts else None
         return ListSearch(nbest, references, language, rules)
 
     return search(lists), search(tuning) if tuning else None, ngram.weight if ngram else None
@@ -204,7 +206,7 @@ def _lattice_searches(
     reader = LatticeReader(table, request.acoustic_scale, limits, rules)
 
     def search(path: Name, ref: Name | None, written: Name | None = None) -> Search:
-        references = read_references(ref or find_references(Path(path)), rules)
+        references = read_references(ref or find_references(Path(path)), rules, request.missing)
         writer = (
             stack.enter_context(open_lattices(parse_destination(Path(written)), table)) if written else None
         )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nnlm.lm.ngram import Ngram
 
 TunedWeight: TypeAlias = Literal["lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight"]
+Missing: TypeAlias = Literal["refuse", "deletions", "skip"]
 
 _MOST = 1e12  # for a weight, so that no sum overflows
 _SIGNED = Rules(least=-_MOST, most=_MOST)
@@ -88,6 +89,7 @@ class SetOptions(ErrorOptions, kw_only=True):
     """The references of the set to search, the set to tune on, and where the best hypotheses go."""
 
     ref: Name | None = setting(None, "References, as lines of 'key words', for the error rate.")
+    missing: Missing = setting("refuse", "What to do about references that have no utterance.")
     tune: Name | None = setting(None, "Tune the weights not given on this set.", "DEV")
     tune_ref: Name | None = setting(None, "Its references.", needs=["tune"])
     output: Name | None = setting(None, "Write the best hypotheses, 'key words'.", "FILE|-", short="-o")

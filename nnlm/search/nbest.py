@@ -48,6 +48,7 @@ class ListSearch(Search):
         language.refuse_foreign_words(Counter(chain(*map(self._spoken, sample.values()))), self.name)
         if references:
             references.check_case(sample, self.name)
+            references.missing_from(nbest.lists, self.name)  # refuse before the work
 
     def _spoken(self, text: str) -> list[str]:
         return self._rules.spoken(split_words(text))

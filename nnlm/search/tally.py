@@ -1,8 +1,7 @@
 """What every search gives, how its errors are counted, and the report."""
 
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.errors import InputError, option
+from nnlm.errors import InputError, first_few, option
 from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.report import Report
+from nnlm.requests.searching import Missing
 from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, Costs, Weights
-
-log = logging.getLogger(__name__)
 
 _RESAMPLES = 2000
 _LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
@@ -42,8 +40,25 @@ class Outcome(NamedTuple):
 class References:
     """Each utterance's right words. `source` names them in messages."""
 
-    def __init__(self, texts: Mapping[str, str], source: object, rules: ErrorRules) -> None:
-        self.texts, self.source, self.rules = texts, source, rules
+    def __init__(self, texts: Mapping[str, str], source: object, rules: ErrorRules, missing: Missing) -> None:
+        self.texts, self.source, self.rules, self.missing = texts, source, rules, missing
+
+    def missing_from(self, keys: Collection[str], name: str) -> list[str]:
+        """Return the keys that the set of this name lacks, if it may lack any.
+
+        A file that is named after its one utterance is no set, and is only looked up in the references.
+        """
+        absent = sorted(self.texts.keys() - keys)
+        if not absent or self.missing != "refuse":
+            return absent
+        if len(keys) == 1 and Path(name).is_file() and f"{Path(name).name}.".startswith(f"{min(keys)}."):
+            return absent
+        raise InputError(
+            f"{name} has no utterance for {len(absent):,} of the {len(self.texts):,} references in "
+            f"{self.source} ({first_few([f'{key!r:.100}' for key in absent], 3)}), and an error rate without "
+            f"them could flatter. Give {option('missing', 'deletions')} to count their words as errors, or "
+            f"{option('missing', 'skip')} if this is only a part of the set"
+        )
 
     def units(self, key: str, where: str = "") -> list[str]:
         if key not in self.texts:
@@ -87,6 +102,8 @@ class SetReport(Report):
     bounded: int | None = None  # lattices that reached the bound on the work
     empty: int | None = None  # lattices without a path
     acoustic_scale: float | None = None  # of lattices
+    missing: int | None = None  # references that have no utterance
+    missing_words: int | None = None  # theirs, as far as they are counted: in `words`, and as deletions
     error_unit: str = "word"
     words: int | None = None
     errors_before: int | None = None
@@ -103,6 +120,9 @@ class SetReport(Report):
         changes = f"{self.data}{role}: {self.changed:,} of {self.utterances:,} utterances changed{where}"
         if self.gain is None:
             return changes
+        if self.missing:
+            fate = f"{self.missing_words:,} deletions" if self.missing_words else "not counted"
+            changes += f"; {self.missing:,} missing ({fate})"
         rate, units = _RATE_NAMES.get(self.error_unit, ("WER", "words"))
         bounds = " to ".join(f"{bound:.2f}" for bound in self.gain_interval or ())
         interval = f"95% interval {bounds}" if bounds else "too few changes for an interval"
@@ -199,13 +219,17 @@ class Tally:
         )
 
     def _error_figures(self, references: References) -> dict[str, Any]:
-        rows = [row[1:] for row in sorted(self._rows)]  # the bootstrap depends on their order
+        missing = references.missing_from(self.best, self._name)
+        deleted = {key: len(references.units(key)) for key in missing if references.missing == "deletions"}
+        keyed = self._rows + [(key, count, count, count, count) for key, count in deleted.items()]
+        rows = [row[1:] for row in sorted(keyed)]  # the bootstrap depends on their order
         words, *stages = np.array(rows, np.int64).reshape(-1, 4).T
         if not words.any():
             raise InputError(f"{references.source} has no words that count, so there is no error rate")
         references.check_case(self._sample, self._name)
         figures: dict[str, Any] = {"words": int(words.sum())}
-        figures["error_unit"] = references.rules.unit_of(references.texts[key] for key in self.best)
+        figures |= {"missing": len(missing), "missing_words": sum(deleted.values())}
+        figures["error_unit"] = references.rules.unit_of(references.texts[key] for key, *_ in keyed)
         for stage, errors in zip(("before", "after", "oracle"), stages, strict=True):
             figures[f"errors_{stage}"] = int(errors.sum())
             figures[f"wer_{stage}"] = float(100 * errors.sum() / words.sum())
@@ -215,16 +239,6 @@ class Tally:
             low, high = gain_interval(saved, words)
             figures["gain_interval"] = [low, high] if low < high else None
         return figures
-
-    def warn_of_unused_references(self) -> None:
-        """A file of one utterance is often looked up in a whole set's references, so it gets no warning."""
-        references = self._references
-        is_set = len(self.best) > 1 or Path(self._name).is_dir()
-        if references and is_set and (unused := sorted(references.texts.keys() - self.best)):
-            log.warning(
-                "%s: %d of %d references, such as '%s', have no utterance in %s, and are left out",
-                *(references.source, len(unused), len(references.texts), unused[0], self._name),
-            )
 
 
 def gain_interval(saved: HostArray, words: HostArray) -> list[float]:

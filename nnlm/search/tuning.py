@@ -51,16 +51,16 @@ def tune(search: Search, given: Weights) -> tuple[Weights, SetReport]:
                 listed[found.texts[at]] = rows[at], errors[at]
             tally.add(found, errors)
         report = tally.report()
+        words = (report.words or 0) - (report.missing_words or 0)
         if not new_winners or round_number == _ROUNDS:  # the pool foretold this search
             break
         costs, counts = zip(*(each for listed in pool.values() for each in listed.values()), strict=True)
         lists = Lists(terms, np.array(costs).T, np.array(counts), list(map(len, pool.values())))
-        fitted = fit(lists, search.untuned, given, may_reward_oovs=(report.words or 0) >= _ENOUGH_WORDS)
+        fitted = fit(lists, search.untuned, given, may_reward_oovs=words >= _ENOUGH_WORDS)
         if fitted == weights:
             break
         weights = fitted
-    tally.warn_of_unused_references()
-    if (report.words or 0) < _ENOUGH_WORDS:
+    if words < _ENOUGH_WORDS:
         log.info(
             "the tuning set has under %d words, which draws the weights to the untuned ones", _ENOUGH_WORDS
         )

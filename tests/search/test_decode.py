@@ -345,9 +345,20 @@ def test_bad_scores_are_named(change, options, message):
 def test_references_in_another_case_are_refused_also_for_tuning():
     Path("upper").write_text("u1 ZEBRA A\nu2 A B\nu3\nu4 A\n")
     for options in ["--ref=upper"], ["--tune=scores.npz", "--tune-ref=upper"]:
-        assert "--fold-case" in refusal(*DECODE, "scores.npz", *options)
-    result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--fold-case")
-    assert "50.00% after" in result.stdout and "1 of 4 references, such as 'u4'" in result.stderr
+        assert "--fold-case" in refusal(*DECODE, "scores.npz", *options, "--missing=skip")
+    result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--fold-case", "--missing=skip")
+    assert "50.00% after" in result.stdout and "1 missing (not counted)" in result.stdout
+
+
+def test_a_dropped_utterance_is_refused_or_counted_also_in_the_lists_that_are_written(trained):
+    np.savez("scores.npz", **SCORES | {"u1": np.full((3, len(SYMBOLS)), np.nan)})
+    command = *DECODE, "scores.npz", *FUSED, "--ref=ref", "--skip-bad", "--nbest=lists"
+    assert "1 of the 3 references in ref ('u1')" in nnlm(*command, code=2).stderr
+    assert not list(Path().glob("lists/*"))
+    assert report(*command, "--missing=deletions")["wer_after"] == 50
+    assert "('u1')" in refusal("rescore", "run", "lists", *ONE_CORE)
+    assert report(*command, "--missing=skip")["wer_after"] == 0
+    assert report("rescore", "run", "lists", *ONE_CORE)["missing"] == 0
 
 
 @pytest.mark.parametrize(

@@ -207,13 +207,39 @@ def test_ignored_words_count_neither_in_scores_nor_in_errors(trained):
     assert "has no words that count" in refusal(*command, *everything)
 
 
-def test_extra_references_are_left_out_with_a_count(trained):
+def test_references_without_a_list_are_refused_unless_they_are_counted_or_skipped(trained):
     write("plain", SMALL)
-    write("extra", SMALL | {"ref": SMALL["ref"] + "z a\nzz b\n"})
+    write("extra", SMALL | {"ref": SMALL["ref"] + "z a\nzz b c\n"})
+    more = {"text": "z-1\nzz-1\n", "ac_cost": "z-1 0\nzz-1 0\n", "ref": "z a\nzz b c\n"}
+    write("empty", {name: SMALL[name] + more[name] for name in SMALL})
     command = "rescore", "run", "--lm-weight=0.3", *ONE_CORE
-    found, expected = (report(*command, folder) for folder in ("extra", "plain"))
-    assert found | {"data": "plain"} == expected
-    assert "2 of 4 references, such as 'z'" in nnlm(*command, "extra").stderr
+    for arguments in ["extra", "-o", "best"], ["plain", "--tune=extra"]:
+        message = refusal(*command, *arguments)
+        assert "2 of the 4 references in extra/ref ('z'; 'zz')" in message and "--missing skip" in message
+    skipped, counted = (report(*command, "extra", f"--missing={each}") for each in ("skip", "deletions"))
+    assert skipped == report(*command, "plain") | {"data": "extra", "missing": 2}
+    sizes = {"data": "extra", "utterances": 2, "hypotheses": 4, "missing": 2, "missing_words": 3}
+    assert counted == report(*command, "empty") | sizes
+    assert "2 missing (3 deletions)" in nnlm(*command, "extra", "--missing=deletions").stdout
+    assert report(*command, "plain", "--tune=extra", "--missing=deletions")["tune"]["words"] == 6
+
+
+def test_only_a_file_that_is_named_after_its_utterance_is_no_set(trained):
+    write("lists", {"y.nbest": "-1 -2 1 d\n"})
+    Path("ref").write_text(SMALL["ref"])
+    assert report("rescore", "run", "lists/y.nbest", "--ref=ref", *ONE_CORE)["wer_after"] == 0
+    Path("words.txt").write_text("<eps> 0\nd 1\n")
+    Path("lat.ark").write_text("y \n0 1 1 1,2,3\n1\n\n")
+    for arguments in ["lists"], ["lat.ark", "--words=words.txt", "--acoustic-scale=1", "-o", "best"]:
+        assert "('x-1')" in refusal("rescore", "run", *arguments, "--ref=ref", *ONE_CORE)
+
+
+def test_the_reports_weights_repeat_a_search_with_a_fitted_ngram(trained, lists):
+    Path("lm.arpa").write_text(arpa(), "utf-8")
+    model = load("run", device="cpu", threads=1)
+    fitted = model.rescore("kaldi", ngram="lm.arpa", ngram_fit="valid.txt", lm_weight=2, lm_cost_weight=1)
+    again = model.rescore("kaldi", ngram="lm.arpa", **fitted.weights)
+    assert again == fitted and again.best == fitted.best and again.ngram_weight != 0.5
 
 
 def test_a_negative_weight_subtracts_the_first_passs_model(trained):
@@ -284,7 +310,7 @@ def test_an_interval_needs_enough_utterances_that_differ(saved, has_interval):
 
 def tallied(truths, before):
     """The report of a search that finds each reference."""
-    references = References(truths, "ref", ErrorRules(ErrorOptions()))
+    references = References(truths, "ref", ErrorRules(ErrorOptions()), "refuse")
     tally = Tally(SimpleNamespace(name="set", references=references, list_size=None, facts=dict))
     for key, text in truths.items():
         tally.add(Outcome(key, before[key], [text], {}))
