@@ -307,7 +307,8 @@ def figures(printed):
     """Without the names of inputs, or counts of what was skipped."""
     if not printed.startswith("{"):
         return printed.removesuffix("\n").removesuffix("; 1 left out")
-    return json.loads(printed, object_hook=lambda fields: fields | {"data": None, "path": None})
+    unnamed = {"data": None, "path": None}
+    return [json.loads(line, object_hook=lambda fields: fields | unnamed) for line in printed.splitlines()]
 
 
 def content_of(path):
