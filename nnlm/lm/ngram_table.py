@@ -9,13 +9,14 @@ start, which lets memory serve them all at once.
 """
 
 import math
+import struct
 import threading
 from collections.abc import Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from nnlm.compiler.library import bind, helper
 from nnlm.errors import InputError
@@ -27,7 +28,7 @@ Array: TypeAlias = NDArray[Any]
 CONTEXT, WORD, STATE, LOG_PROB = range(4)  # an n-gram's columns; STATE is the one after it
 SHORTER, BACKOFF = range(2)  # a context's columns; SHORTER is the longest other context that it ends with
 _NGRAMS, _CONTEXTS, _READ = range(3)  # counters. The last only keeps reads from being optimized away
-_PARENT, _LABEL, _AFTER, _CHILD, _SIBLING = range(5)  # the columns of a tree's node
+_LABEL, _AFTER, _CHILD, _SIBLING = range(4)  # the columns of a tree's node
 
 _MIXER = -0x61C8864680B583EB  # 2**64 over the golden ratio
 _LN_10 = math.log(10)
@@ -146,17 +147,17 @@ def _link(arrays: Arrays, lengths: Array, counters: Array, order: int, rows: Arr
             counters[_READ] += read
 
 
-def _score(arrays: Arrays, sizes: Array, nodes: Array, queue: Array, log_probs: Array) -> None:
-    """Score a tree of sizes[0] roots and sizes[1] nodes in all. The roots' states are in _AFTER.
+def _score(arrays: Arrays, tree: Array, nodes: Array, queue: Array, log_probs: Array) -> None:
+    """`tree` has the numbers of roots and of labels, and then the roots' states, the parents and the words.
 
     A queue holds the nodes whose parent is done. In its turn, a node tries the context in its own _AFTER.
     """
-    roots, size, mask = sizes[0], sizes[1], len(queue) - 1
+    roots, labels, mask = tree[0], tree[1], len(queue) - 1
     head = tail = waiting = 0
-    for node in range(size):
-        nodes[node, _CHILD] = 0
-    for node in range(size - 1, roots - 1, -1):
-        parent, log_probs[node] = nodes[node, _PARENT], 0.0
+    for node in range(roots + labels):
+        nodes[node, _AFTER], nodes[node, _CHILD] = tree[2 + node], 0
+    for node in range(roots + labels - 1, roots - 1, -1):
+        parent, nodes[node, _LABEL], log_probs[node] = tree[2 + node], tree[2 + node + labels], 0.0
         if parent < roots:
             nodes[node, _SIBLING], nodes[node, _AFTER], waiting = waiting, nodes[parent, _AFTER], node
         else:
@@ -185,7 +186,7 @@ def _score(arrays: Arrays, sizes: Array, nodes: Array, queue: Array, log_probs: 
             while child:
                 queue[tail & mask], nodes[child, _AFTER] = child, nodes[node, _AFTER]
                 tail, child = tail + 1, nodes[child, _SIBLING]
-        head, sizes[_READ] = stop, read
+        head, tree[0] = stop, read  # so that the reads are not optimized away
 
 
 @final
@@ -227,17 +228,15 @@ class _Builder:
 
 
 @final
-class _Scratch(threading.local):
-    """Each thread keeps the arguments of `_score`, since binding them takes longer than a small tree."""
+class _Scorer:
+    """It keeps the arguments of `_score`, since binding them takes longer than a small tree does."""
 
-    room = 0
-
-    def make_room(self, arrays: Arrays, size: int) -> None:
+    def __init__(self, arrays: Arrays, size: int) -> None:
         self.room = 1 << max(size, 1000).bit_length()
-        self.sizes, nodes = np.zeros(3, np.int64), np.empty((self.room, 5), np.int32)
-        self.parents, self.labels, self.after = nodes[:, _PARENT], nodes[:, _LABEL], nodes[:, _AFTER]
+        self.tree, nodes = np.empty(2 * self.room + 2, np.int32), np.empty((self.room, 4), np.int32)
         queue, self.log_probs = np.empty(self.room, np.int32), np.empty(self.room)
-        self.score = bind(__name__, _score.__name__, arrays, self.sizes, nodes, queue, self.log_probs)
+        self.state_at = nodes[:, _AFTER].data.__getitem__
+        self.run = bind(__name__, _score.__name__, arrays, self.tree, nodes, queue, self.log_probs)
 
 
 @final
@@ -253,33 +252,33 @@ class NgramTable:
         self.start = int(self.arrays.ngrams[START_ID, STATE])
         self._ids = dict(zip(self.words, range(len(self.words)), strict=True))
         del self._ids[START]  # it is never predicted, and its probability means nothing
-        self._scratch = _Scratch()
+        self._threads_own = threading.local()
+
+    def _scorer(self, size: int) -> _Scorer:
+        scorer = getattr(self._threads_own, "scorer", None)
+        if scorer is None or scorer.room <= size:
+            scorer = self._threads_own.scorer = _Scorer(self.arrays, size)
+        return scorer
 
     def score(
         self, roots: Sequence[int], parents: Sequence[int], labels: Sequence[str], keep: Sequence[int]
     ) -> tuple[Array, list[int]]:
         """Do what `LanguageModel.score` does."""
-        ids = np.fromiter(map(self._ids.get, labels, repeat(UNKNOWN_ID)), np.int32, len(labels))
-        return self.score_ids(roots, parents, ids, keep)
-
-    def score_ids(
-        self, roots: Sequence[int], parents: ArrayLike, ids: Array, keep: Sequence[int] = ()
-    ) -> tuple[Array, list[int]]:
-        scratch, first, size = self._scratch, len(roots), len(roots) + len(ids)
-        if size >= scratch.room:
-            scratch.make_room(self.arrays, size)
-        sizes, after = scratch.sizes, scratch.after
-        sizes[0], sizes[1] = first, size
-        after[:first], scratch.parents[first:size], scratch.labels[first:size] = roots, parents, ids
-        scratch.score()
-        return scratch.log_probs[first:size].copy(), list(map(after.item, keep))
+        first, count, ids = len(roots), len(labels), map(self._ids.get, labels, repeat(UNKNOWN_ID))
+        scorer = self._scorer(first + count)
+        struct.pack_into(f"{2 + first + 2 * count}i", scorer.tree, 0, first, count, *roots, *parents, *ids)
+        scorer.run()
+        return scorer.log_probs[first : first + count].copy(), list(map(scorer.state_at, keep))
 
     def score_chains(
         self, states: Sequence[int], ids: Array, bounds: Array, keep_ends: bool = False
     ) -> tuple[Array, list[int]]:
         """Score sentences that lie end to end, each after its own state."""
-        first = len(states)
-        parents = np.arange(first - 1, first - 1 + len(ids), dtype=np.int32)
+        first, count = len(states), len(ids)
+        scorer, parents = self._scorer(first + count), np.arange(first - 1, first - 1 + count, dtype=np.int32)
         parents[bounds[:-1]] = np.arange(first)
+        parts = [first, count, *states], parents, np.where(ids == START_ID, UNKNOWN_ID, ids)
+        np.concatenate(parts, out=scorer.tree[: 2 + first + 2 * count])
+        scorer.run()
         ends = (first - 1 + bounds[1:]).tolist() if keep_ends else ()
-        return self.score_ids(states, parents, np.where(ids == START_ID, UNKNOWN_ID, ids), ends)
+        return scorer.log_probs[first : first + count].copy(), list(map(scorer.state_at, ends))
