@@ -8,12 +8,14 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.core import cgutils
+from numba.extending import intrinsic, overload, register_jitable
 from numba.np.arrayobj import populate_array
 
-from nnlm.compiler.library import ENTRY, HELPERS, NONE, PART
+from nnlm.compiler.library import ENTRY, HELPERS, NONE, PART, prefetch
 from nnlm.compiler.target import Target, host
 
 # Sums may be reordered so that they vectorize, but NaN and infinity keep their meaning.
@@ -22,6 +24,28 @@ OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_mo
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 _I64 = ir.IntType(64)
+
+
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for_reading, for_long, as_data = map(ir.IntType(32), (0, 3, 1))
+        arguments = builder.inttoptr(values[0], cgutils.voidptr_t), for_reading, for_long, as_data
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+
+    return types.void(address), generate
+
+
+_prefetch_address = intrinsic(_prefetch)
+
+
+def _prefetch_row(array: Any, row: Any) -> None:
+    _prefetch_address(np.int64(array.ctypes.data) + row * array.strides[0])
+
+
+overload(prefetch, jit_options=OPTIONS | {"forceinline": True}, strict=False)(
+    lambda array, row: _prefetch_row
+)
 
 
 def _type_of(kind: str, module: ModuleType) -> Any:

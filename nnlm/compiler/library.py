@@ -55,6 +55,10 @@ def helper(function: Helper) -> Helper:
     return function
 
 
+def prefetch(array: Any, row: int) -> None:
+    """In compiled code, start to bring an array's row into the cache. A row beyond its end does no harm."""
+
+
 @functools.cache
 def _source_digest(module: str) -> str:
     """A hash of all that a module's code may depend on: its own files, the constants and the compiler."""

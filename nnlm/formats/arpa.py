@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, final
@@ -48,13 +49,19 @@ class Spellings(NamedTuple):
 
 
 @helper
+def _byte(text: Array, at: int) -> int:
+    """An unsigned index spares the check for a negative one."""
+    return int(np.int64(text[np.uint64(at)]))
+
+
+@helper
 def _is_space(byte: int) -> bool:
     return byte <= _SPACE and (byte == _SPACE or _TAB <= byte <= _RETURN)
 
 
 @helper
 def _skip_spaces(text: Array, at: int) -> int:
-    while _is_space(text[at]) and text[at] != _NEWLINE:
+    while _is_space(_byte(text, at)) and _byte(text, at) != _NEWLINE:
         at += 1
     return at
 
@@ -63,8 +70,8 @@ def _skip_spaces(text: Array, at: int) -> int:
 def _find_word(spellings: Spellings, text: Array, start: int) -> tuple[int, int, int]:
     """Return the slot of the word at `start`, or the empty one for it; its last 8 bytes; and its end."""
     stop, tail, digest = start, 0, 0
-    while not _is_space(text[stop]):
-        tail = tail << 8 | text[stop]
+    while not _is_space(_byte(text, stop)):
+        tail = tail << 8 | _byte(text, stop)
         digest = digest * 31 + tail
         stop += 1
     slots, length = spellings.slots, stop - start
@@ -92,7 +99,7 @@ def _number_sentences(spellings: Spellings, text: Array, ids: Array, bounds: Arr
     at = count = 0
     for sentence in range(1, len(bounds)):
         at = _skip_spaces(text, at)
-        while text[at] != _NEWLINE:
+        while _byte(text, at) != _NEWLINE:
             slot, _, at = _find_word(spellings, text, at)
             ids[count] = spellings.slots[slot, 1] & 0xFFFFFFFF  # an empty slot gives UNKNOWN_ID
             count += 1
@@ -106,8 +113,8 @@ def _number_sentences(spellings: Spellings, text: Array, ids: Array, bounds: Arr
 def _digits(text: Array, at: int, value: float) -> tuple[float, float, int]:
     """Append digits to `value`. Return it, 10 to the power of their number, and their end."""
     scale = 1.0
-    while _ZERO <= text[at] <= _NINE:
-        value, scale = 10 * value + (text[at] - _ZERO), 10 * scale
+    while _ZERO <= _byte(text, at) <= _NINE:
+        value, scale = 10 * value + (_byte(text, at) - _ZERO), 10 * scale
         at += 1
     return value, scale, at
 
@@ -115,16 +122,16 @@ def _digits(text: Array, at: int, value: float) -> tuple[float, float, int]:
 @helper
 def _number(text: Array, start: int) -> tuple[float, int]:
     """Return a number and its end. It is NaN unless it is written like -1.25 or -1.25e-05."""
-    value, whole, at = _digits(text, start + (text[start] == _MINUS), 0.0)
-    if text[at] == _POINT:
+    value, whole, at = _digits(text, start + (_byte(text, start) == _MINUS), 0.0)
+    if _byte(text, at) == _POINT:
         value, scale, at = _digits(text, at + 1, value)
         value = value / scale if scale < _LARGEST else math.nan
-    if text[at] == _SMALL_E and text[at + 1] == _MINUS:
+    if _byte(text, at) == _SMALL_E and _byte(text, at + 1) == _MINUS:
         exponent, scale, at = _digits(text, at + 2, 0.0)
         value = value / 10.0 ** int(exponent) if 1 < scale <= 100 else math.nan
-    if whole == 1 or not _is_space(text[at]):
+    if whole == 1 or not _is_space(_byte(text, at)):
         value = math.nan
-    return -value if text[start] == _MINUS else value, at
+    return -value if _byte(text, start) == _MINUS else value, at
 
 
 def _read_lines(spellings: Spellings, text: Array, ids: Array, numbers: Array, place: Array) -> None:
@@ -132,7 +139,7 @@ def _read_lines(spellings: Spellings, text: Array, ids: Array, numbers: Array, p
     order = ids.shape[1]
     while place[0] < len(text):
         at, row = _skip_spaces(text, place[0]), place[2]
-        if text[at] != _NEWLINE:
+        if _byte(text, at) != _NEWLINE:
             probability, at = _number(text, at)
             for column in range(order):
                 start = _skip_spaces(text, at)
@@ -141,10 +148,10 @@ def _read_lines(spellings: Spellings, text: Array, ids: Array, numbers: Array, p
                     return
                 ids[row, column] = spellings.slots[slot, 1] & 0xFFFFFFFF
             backoff, at = 0.0, _skip_spaces(text, at)
-            if text[at] != _NEWLINE:
+            if _byte(text, at) != _NEWLINE:
                 backoff, at = _number(text, at)
                 at = _skip_spaces(text, at)
-            if not (probability < _ROUNDING and backoff < _LARGEST and text[at] == _NEWLINE):
+            if not (probability < _ROUNDING and backoff < _LARGEST and _byte(text, at) == _NEWLINE):
                 return
             numbers[row, 0], numbers[row, 1] = min(max(probability, NEVER), 0.0), max(backoff, NEVER)
             place[2] += 1
@@ -205,12 +212,21 @@ def _chunks(path: Path) -> Iterator[bytes]:
     yield from filter(None, [whole + newline, rest])
 
 
+def _read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Another thread unpacks and checks the next chunk while this one is parsed."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, chunks, b"")
+        while chunk := coming.result():
+            coming = pool.submit(next, chunks, b"")
+            yield chunk
+
+
 @final
 class ArpaReader:
     """It reads the header at once. `unigrams` and then `longer_ngrams` read the rest, and check it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._chunks = path, _chunks(path)
+        self.path, self._chunks = path, _read_ahead(_chunks(path))
         self._text, self._at, self._line = b"", 0, 0  # a chunk, its next byte, and the lines before that
         self._order = 0  # of the section being read; 0 before the first and after the last
         self.frontend: str | None = None

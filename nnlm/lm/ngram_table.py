@@ -4,21 +4,21 @@ A *context* is an n-gram that matters to what follows it: it has a backoff weigh
 Contexts are numbered, and 0 is the empty one. A state is the longest context that the words so far end with.
 An n-gram is found by its context's number and its last word, so no two can be mistaken for each other.
 
-Nearly every lookup misses the processor's cache. So the loops first read where a batch of lookups will
-start, which lets memory serve them all at once.
+Nearly every lookup misses the processor's cache. So the loops first prefetch the rows of a batch of lookups,
+which lets memory serve them all at once.
 """
 
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.compiler.library import bind, helper
+from nnlm.compiler.library import bind, helper, prefetch
 from nnlm.errors import InputError
 from nnlm.formats.arpa import NEVER, START_ID, UNKNOWN_ID, ArpaReader, Ngrams
 from nnlm.formats.text import START
@@ -27,12 +27,14 @@ Array: TypeAlias = NDArray[Any]
 
 CONTEXT, WORD, STATE, LOG_PROB = range(4)  # an n-gram's columns; STATE is the one after it
 SHORTER, BACKOFF = range(2)  # a context's columns; SHORTER is the longest other context that it ends with
-_NGRAMS, _CONTEXTS, _READ = range(3)  # counters. The last only keeps reads from being optimized away
+_NGRAMS, _CONTEXTS = range(2)  # counters
 _LABEL, _AFTER, _CHILD, _SIBLING = range(4)  # the columns of a tree's node
 
 _MIXER = -0x61C8864680B583EB  # 2**64 over the golden ratio
 _LN_10 = math.log(10)
 _BATCH = 64
+_WORD_BITS = 27  # above them, WORD has the length of its context
+_WORD_MASK = (1 << _WORD_BITS) - 1
 _USUAL_LOAD, _MOST_LOAD = 0.72, 0.85  # of the hash table
 _MOST_ROWS = 2**31 - 1
 _LEAST_BYTES = 4  # that an n-gram usually takes, even compressed
@@ -59,83 +61,86 @@ def _first_row(arrays: Arrays, context: int, word: int) -> int:
 def find_row(arrays: Arrays, context: int, word: int) -> int:
     """Return an n-gram's row. If it is not listed, that is an empty one, whose CONTEXT is not `context`."""
     ngrams, row = arrays.ngrams, _first_row(arrays, context, word)
-    while ngrams[row, CONTEXT] and (ngrams[row, CONTEXT] != context or ngrams[row, WORD] != word):
+    while ngrams[row, CONTEXT] and (
+        ngrams[row, CONTEXT] != context or ngrams[row, WORD] & _WORD_MASK != word
+    ):
         row = row + 1 if row + 1 < len(ngrams) else arrays.words
     return row
 
 
 @helper
-def _touch(arrays: Arrays, context: int, word: int) -> int:
-    """Read the two cache lines in which `find_row` usually ends."""
+def _prefetch_row(arrays: Arrays, context: int, word: int) -> None:
+    """Ask for the cache lines that `find_row` is likely to read. Each has four rows."""
     row = _first_row(arrays, context, word)
-    return int(arrays.ngrams[row, WORD] + arrays.ngrams[min(row + 4, len(arrays.ngrams) - 1), WORD])
+    for line in range(3):
+        prefetch(arrays.ngrams, row + 4 * line)
 
 
 @helper
-def _as_context(arrays: Arrays, lengths: Array, counters: Array, row: int, length: int) -> int:
+def _as_context(arrays: Arrays, counters: Array, row: int) -> int:
     if not arrays.ngrams[row, STATE]:
         counters[_CONTEXTS] += 1
-        arrays.ngrams[row, STATE], lengths[counters[_CONTEXTS]] = counters[_CONTEXTS], length
+        arrays.ngrams[row, STATE] = counters[_CONTEXTS]
     return int(arrays.ngrams[row, STATE])
 
 
-def _add(arrays: Arrays, lengths: Array, counters: Array, ids: Array, numbers: Array) -> None:
+def _add(arrays: Arrays, counters: Array, ids: Array, numbers: Array) -> None:
     """Add n-grams, and with a LOG_PROB of NaN their beginnings that were pruned. `ids` is overwritten.
 
     Until the table is linked, STATE is an n-gram's own number as a context, or 0.
     """
     order = ids.shape[1]
     for first in range(0, len(ids), _BATCH):
-        stop, read = min(first + _BATCH, len(ids)), 0
+        stop = min(first + _BATCH, len(ids))
         for column in range(1, order):  # ids[:, 0] has the rows of the words before this column
             for at in range(first, stop):
-                ids[at, 0] = _as_context(arrays, lengths, counters, ids[at, 0], column)
-            for at in range(first, stop):
-                read += _touch(arrays, ids[at, 0], ids[at, column])
+                ids[at, 0] = _as_context(arrays, counters, ids[at, 0])
+                _prefetch_row(arrays, ids[at, 0], ids[at, column])
             for at in range(first, stop):
                 row = find_row(arrays, ids[at, 0], ids[at, column])
                 if not arrays.ngrams[row, CONTEXT]:
-                    arrays.ngrams[row, CONTEXT], arrays.ngrams[row, WORD] = ids[at, 0], ids[at, column]
+                    arrays.ngrams[row, CONTEXT] = ids[at, 0]
+                    arrays.ngrams[row, WORD] = column << _WORD_BITS | ids[at, column]
                     arrays.ngram_floats[row, LOG_PROB] = math.nan
                     counters[_NGRAMS] += 1
                 ids[at, 0] = row
         for at in range(first, stop):
             arrays.ngram_floats[ids[at, 0], LOG_PROB] = numbers[at, 0]
             if numbers[at, 1]:
-                context = _as_context(arrays, lengths, counters, ids[at, 0], order)
+                context = _as_context(arrays, counters, ids[at, 0])
                 arrays.context_floats[context, BACKOFF] = numbers[at, 1]
-        counters[_READ] += read
 
 
 def _move(old: Array, arrays: Arrays) -> None:
     for at in range(len(old)):
         if at < arrays.words or old[at, CONTEXT]:
-            row = find_row(arrays, old[at, CONTEXT], at if at < arrays.words else old[at, WORD])
+            row = find_row(arrays, old[at, CONTEXT], at if at < arrays.words else old[at, WORD] & _WORD_MASK)
             for column in range(4):
                 arrays.ngrams[row, column] = old[at, column]
 
 
-def _link(arrays: Arrays, lengths: Array, counters: Array, order: int, rows: Array) -> None:
+def _link(arrays: Arrays, order: int, rows: Array) -> None:
     """Set each n-gram's STATE and each context's SHORTER, from those of shorter ones."""
     ngrams, contexts = arrays.ngrams, arrays.contexts
     for length in range(1, order):
         scanned = arrays.words
         while scanned < len(ngrams):
-            count = read = 0
+            count = 0
             while scanned < len(ngrams) and count < len(rows):  # the n-grams after contexts of this length
                 rows[count] = scanned
-                count += lengths[ngrams[scanned, CONTEXT]] == length
+                count += ngrams[scanned, WORD] >> _WORD_BITS == length
                 scanned += 1
             for row in rows[:count]:
-                read += contexts[ngrams[row, CONTEXT], SHORTER] + contexts[ngrams[row, STATE], SHORTER]
+                prefetch(contexts, ngrams[row, CONTEXT])
+                prefetch(contexts, ngrams[row, STATE])
             for row in rows[:count]:
-                read += _touch(arrays, contexts[ngrams[row, CONTEXT], SHORTER], ngrams[row, WORD])
+                _prefetch_row(arrays, contexts[ngrams[row, CONTEXT], SHORTER], ngrams[row, WORD] & _WORD_MASK)
             for row in rows[:count]:
                 context, backoff = ngrams[row, CONTEXT], 0.0
                 while True:
                     backoff += arrays.context_floats[context, BACKOFF]
                     context = contexts[context, SHORTER]
-                    ending = find_row(arrays, context, ngrams[row, WORD])
+                    ending = find_row(arrays, context, ngrams[row, WORD] & _WORD_MASK)
                     if ngrams[ending, CONTEXT] == context:
                         break
                 if math.isnan(arrays.ngram_floats[row, LOG_PROB]):
@@ -144,7 +149,6 @@ def _link(arrays: Arrays, lengths: Array, counters: Array, order: int, rows: Arr
                     contexts[ngrams[row, STATE], SHORTER] = ngrams[ending, STATE]
                 else:
                     ngrams[row, STATE] = ngrams[ending, STATE]
-            counters[_READ] += read
 
 
 def _score(arrays: Arrays, tree: Array, nodes: Array, queue: Array, log_probs: Array) -> None:
@@ -166,10 +170,12 @@ def _score(arrays: Arrays, tree: Array, nodes: Array, queue: Array, log_probs: A
         while waiting and tail - head < _BATCH:  # few paths at a time, so that their nodes stay in cache
             queue[tail & mask], waiting = waiting, nodes[waiting, _SIBLING]
             tail += 1
-        stop, read = min(head + _BATCH, tail), 0
+        stop = min(head + _BATCH, tail)
         for turn in range(head, stop):
             context, word = nodes[queue[turn & mask], _AFTER], nodes[queue[turn & mask], _LABEL]
-            read += _touch(arrays, context, word) + arrays.contexts[context, SHORTER]
+            _prefetch_row(arrays, context, word)
+            prefetch(arrays.contexts, context)
+            prefetch(arrays.ngrams, word)
         for turn in range(head, stop):
             node = queue[turn & mask]
             context, word = nodes[node, _AFTER], nodes[node, _LABEL]
@@ -186,33 +192,33 @@ def _score(arrays: Arrays, tree: Array, nodes: Array, queue: Array, log_probs: A
             while child:
                 queue[tail & mask], nodes[child, _AFTER] = child, nodes[node, _AFTER]
                 tail, child = tail + 1, nodes[child, _SIBLING]
-        head, tree[0] = stop, read  # so that the reads are not optimized away
+        head = stop
+
+
+def _run(loop: Callable[..., None], *arguments: object) -> None:
+    bind(__name__, loop.__name__, *arguments)()
 
 
 @final
 class _Builder:
     def __init__(self, reader: ArpaReader, unigrams: Ngrams) -> None:
         self._path, self._words, self.order = reader.path, len(unigrams.ids), max(reader.counts)
-        self._counters = np.zeros(3, np.int64)
+        self._counters = np.zeros(2, np.int64)
         # The counts may be wrong, so they get no more room at first than the file's size makes likely.
         likely = min(sum(reader.counts.values()), self._path.stat().st_size // _LEAST_BYTES)
         self._allocate(likely / _USUAL_LOAD)
         for ngrams in chain([unigrams], reader.longer_ngrams()):
             self._add(ngrams)
-        self._run(_link, self.order, np.empty(_BATCH, np.int64))
+        _run(_link, self.arrays, self.order, np.empty(_BATCH, np.int64))
 
     def _allocate(self, hashed: float) -> None:
         """Any n-gram may become a context. The room for those that don't is never touched."""
-        if (rows := self._words + int(hashed) + 1) > _MOST_ROWS:
+        if (rows := self._words + int(hashed) + 1) > _MOST_ROWS or self._words > _WORD_MASK:
             raise InputError(f"{self._path} has too many n-grams; prune it, or make it a KenLM binary")
         ngrams, contexts = np.zeros((rows, 4), np.int32), np.zeros((rows + 1, 2), np.int32)
         self.arrays = Arrays(
             ngrams, ngrams.view(np.float32), contexts, contexts.view(np.float32), self._words
         )
-        self._lengths = np.zeros(rows + 1, np.uint8)  # of each context
-
-    def _run(self, loop: Any, *arguments: Any) -> None:
-        bind(__name__, loop.__name__, self.arrays, self._lengths, self._counters, *arguments)()
 
     def _add(self, ngrams: Ngrams) -> None:
         count, order = ngrams.ids.shape
@@ -220,11 +226,11 @@ class _Builder:
             ngrams.numbers[:, 1] = 0
         most = self._counters[_NGRAMS] + count * (order - 1)
         if most > _MOST_LOAD * (len(self.arrays.ngrams) - self._words):
-            old, lengths, used = self.arrays, self._lengths, self._counters[_CONTEXTS] + 1
+            old, used = self.arrays, self._counters[_CONTEXTS] + 1
             self._allocate(1.25 * most / _USUAL_LOAD)
-            self.arrays.contexts[:used], self._lengths[:used] = old.contexts[:used], lengths[:used]
-            bind(__name__, _move.__name__, old.ngrams, self.arrays)()
-        self._run(_add, *ngrams)
+            self.arrays.contexts[:used] = old.contexts[:used]
+            _run(_move, old.ngrams, self.arrays)
+        _run(_add, self.arrays, self._counters, *ngrams)
 
 
 @final

@@ -1,4 +1,4 @@
-"""Loading and querying an ARPA file: nnlm and KenLM's Python module, in CPU time."""
+"""Loading and querying an ARPA file: nnlm and KenLM's Python module. Queries are in CPU time."""
 
 import importlib.util
 import math
@@ -46,9 +46,9 @@ class Contestant:
                 getattr(self, name)()
 
     def time_load(self, path):
-        before, start = resident_megabytes(), time.process_time()
+        before, start, cpu_start = resident_megabytes(), time.perf_counter(), time.process_time()
         self.load(path)
-        return time.process_time() - start, resident_megabytes() - before
+        return time.perf_counter() - start, time.process_time() - cpu_start, resident_megabytes() - before
 
     def nanoseconds(self, query):
         tokens = len(self.whole.labels) if "tree" in query else sum(len(each) + 1 for each in self.words)
@@ -107,8 +107,8 @@ def ngrams(options):
     with Remote(f"{__name__}:Nnlm", options.text) as own, Remote(f"{__name__}:Kenlm", options.text) as rival:
         both = own, rival
         for name, each in ("nnlm", own), ("KenLM", rival):
-            seconds, megabytes = each("time_load", options.ngram)
-            yield f"{name} loads it in {seconds:.2f} s, into {megabytes:.0f} MB"
+            seconds, cpu, megabytes = each("time_load", options.ngram)
+            yield f"{name} loads it in {seconds:.2f} s ({cpu:.2f} s of CPU), into {megabytes:.0f} MB"
         difference = np.abs(np.array(own("lines")) / math.log(10) - rival("lines")).max()
         yield f"a sentence's base-10 score differs from KenLM's by {difference:.1e} at most"
         for query, label in QUERIES.items():
