@@ -31,7 +31,7 @@ def resident_megabytes():
 
 
 class Contestant:
-    """Each query returns the tokens' or the sentences' scores. Trees also make every node's state."""
+    """Trees are scored as `LanguageModel.score` does, and give every node's state."""
 
     def __init__(self, text):
         self.texts = list(each_line(text))
@@ -57,26 +57,26 @@ class Contestant:
         return 1e9 * (time.process_time() - start) / tokens
 
     def tree(self):
-        return self.score_tree(self.whole.parents, self.whole.labels)
+        return self.score_all(self.whole.parents, self.whole.labels)
 
     def small_trees(self):
-        return [self.score_tree([0] * len(labels), labels) for labels in self.parts]
+        return [self.score_all([0] * len(labels), labels) for labels in self.parts]
+
+    def score_all(self, parents, labels):
+        return self.score(Tree([self.start], parents, labels), range(1, len(labels) + 1))
 
 
 class Nnlm(Contestant):
     def load(self, path):
         self.model = nnlm.load(path)
         self.ngram = self.model._ngram
+        self.start, self.score = self.ngram.start(), self.ngram.score
 
     def lines(self):
         return self.model.score(self.texts)
 
     def sentences(self):
-        return self.ngram.score_sentences([self.ngram.start()] * len(self.words), self.words)
-
-    def score_tree(self, parents, labels):
-        tree = Tree([self.ngram.start()], parents, labels)
-        return self.ngram.score(tree, range(1, len(labels) + 1))
+        return self.ngram.score_sentences([self.start] * len(self.words), self.words)
 
 
 class Kenlm(Contestant):
@@ -94,10 +94,11 @@ class Kenlm(Contestant):
     def sentences(self):
         return list(map(self.model.score, map(" ".join, self.words)))
 
-    def score_tree(self, parents, labels):
-        after = [self.new_state() for _ in labels]
-        before = map([self.start, *after].__getitem__, parents)
-        return np.fromiter(map(self.model.BaseScore, before, labels, after), float, len(labels)), after
+    def score(self, tree, keep):
+        after = [self.new_state() for _ in tree.labels]
+        states = [*tree.roots, *after]
+        scores = map(self.model.BaseScore, map(states.__getitem__, tree.parents), tree.labels, after)
+        return math.log(10) * np.fromiter(scores, float, len(after)), list(map(states.__getitem__, keep))
 
 
 def ngrams(options):
