@@ -6,9 +6,9 @@ Compiled code reads the usual lines. It stops at any other, which Python then re
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, final
 
@@ -197,7 +197,7 @@ def is_arpa(path: Path) -> bool:
     return format_suffix(path) == ".arpa"
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def _chunks(path: Path) -> Generator[bytes, None, None]:
     """Yield whole lines. A last one without its newline comes by itself."""
     blocks, size = list[bytes](), 0
     for block in read_blocks(path):
@@ -212,21 +212,26 @@ def _chunks(path: Path) -> Iterator[bytes]:
     yield from filter(None, [whole + newline, rest])
 
 
-def _read_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Another thread unpacks and checks the next chunk while this one is parsed."""
-    with ThreadPoolExecutor(1) as pool:
+@contextmanager
+def open_arpa(path: Path) -> Iterator["ArpaReader"]:
+    """Another thread unpacks and checks the next chunk while one is parsed."""
+
+    def read_ahead() -> Iterator[bytes]:
         coming = pool.submit(next, chunks, b"")
         while chunk := coming.result():
             coming = pool.submit(next, chunks, b"")
             yield chunk
+
+    with closing(_chunks(path)) as chunks, ThreadPoolExecutor(1) as pool:
+        yield ArpaReader(path, read_ahead())
 
 
 @final
 class ArpaReader:
     """It reads the header at once. `unigrams` and then `longer_ngrams` read the rest, and check it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._chunks = path, _read_ahead(_chunks(path))
+    def __init__(self, path: Path, chunks: Iterator[bytes]) -> None:
+        self.path, self._chunks = path, chunks
         self._text, self._at, self._line = b"", 0, 0  # a chunk, its next byte, and the lines before that
         self._order = 0  # of the section being read; 0 before the first and after the last
         self.frontend: str | None = None

@@ -71,9 +71,7 @@ class JointVocabulary:
             word in self._network_words and word not in self._ngram_words for word in spec.vocabulary or []
         ]
         self._lacking = 0.0 if spec.counts is None else spec.counts[unknown].sum() / spec.counts.sum()
-        is_alike = (
-            spec.units.splits_like(ngram.units) and spec.units.text.changes() == ngram.units.text.changes()
-        )
+        is_alike = spec.units.splits_like(ngram.units) and spec.units.text == ngram.units.text
         if ngram.states_units and not is_alike:
             raise InputError(
                 f"{ngram.path} has other units or other cleaning than the model that it is mixed with; "

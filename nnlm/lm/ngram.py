@@ -35,12 +35,12 @@ def _open(path: Path) -> tuple[NgramTable | KenlmBinary, Units | None]:
     """Return the model, and the units that its file states."""
     if is_kenlm_binary(path):
         return KenlmBinary(path), None
-    reader = arpa.ArpaReader(path)
-    try:
-        units = None if reader.frontend is None else Units(reader.frontend)
-    except InputError as error:
-        raise InputError(f"{path}, after '{arpa.UNITS_COMMENT}': {error}") from None
-    return NgramTable(reader, units.unknown if units else UNKNOWN), units
+    with arpa.open_arpa(path) as reader:
+        try:
+            units = None if reader.frontend is None else Units(reader.frontend)
+        except InputError as error:
+            raise InputError(f"{path}, after '{arpa.UNITS_COMMENT}': {error}") from None
+        return NgramTable(reader, units.unknown if units else UNKNOWN), units
 
 
 @final

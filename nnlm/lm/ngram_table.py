@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from nnlm.compiler.library import bind, helper, prefetch
 from nnlm.errors import InputError
+from nnlm.files import is_compressed
 from nnlm.formats.arpa import NEVER, START_ID, UNKNOWN_ID, ArpaReader, Ngrams
 from nnlm.formats.text import START
 
@@ -37,7 +38,7 @@ _WORD_BITS = 27  # above them, WORD has the length of its context
 _WORD_MASK = (1 << _WORD_BITS) - 1
 _USUAL_LOAD, _MOST_LOAD = 0.72, 0.85  # of the hash table
 _MOST_ROWS = 2**31 - 1
-_LEAST_BYTES = 4  # that an n-gram usually takes, even compressed
+_LEAST_BYTES, _LEAST_COMPRESSED_BYTES = 12, 4  # that an n-gram usually takes
 
 
 class Arrays(NamedTuple):
@@ -205,8 +206,10 @@ class _Builder:
         self._path, self._words, self.order = reader.path, len(unigrams.ids), max(reader.counts)
         self._counters = np.zeros(2, np.int64)
         # The counts may be wrong, so they get no more room at first than the file's size makes likely.
-        likely = min(sum(reader.counts.values()), self._path.stat().st_size // _LEAST_BYTES)
-        self._allocate(likely / _USUAL_LOAD)
+        least_bytes = _LEAST_COMPRESSED_BYTES if is_compressed(self._path) else _LEAST_BYTES
+        self._allocate(
+            min(sum(reader.counts.values()), self._path.stat().st_size / least_bytes) / _USUAL_LOAD
+        )
         for ngrams in chain([unigrams], reader.longer_ngrams()):
             self._add(ngrams)
         _run(_link, self.arrays, self.order, np.empty(_BATCH, np.int64))
@@ -241,7 +244,7 @@ class _Scorer:
         self.room = 1 << max(size, 1000).bit_length()
         self.tree, nodes = np.empty(2 * self.room + 2, np.int32), np.empty((self.room, 4), np.int32)
         queue, self.log_probs = np.empty(self.room, np.int32), np.empty(self.room)
-        self.state_at = nodes[:, _AFTER].data.__getitem__
+        self.buffer, self.state_at = self.tree.data, nodes[:, _AFTER].data.__getitem__
         self.run = bind(__name__, _score.__name__, arrays, self.tree, nodes, queue, self.log_probs)
 
 
@@ -272,7 +275,7 @@ class NgramTable:
         """Do what `LanguageModel.score` does."""
         first, count, ids = len(roots), len(labels), map(self._ids.get, labels, repeat(UNKNOWN_ID))
         scorer = self._scorer(first + count)
-        struct.pack_into(f"{2 + first + 2 * count}i", scorer.tree, 0, first, count, *roots, *parents, *ids)
+        struct.pack_into(f"{2 + first + 2 * count}i", scorer.buffer, 0, first, count, *roots, *parents, *ids)
         scorer.run()
         return scorer.log_probs[first : first + count].copy(), list(map(scorer.state_at, keep))
 

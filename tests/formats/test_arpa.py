@@ -5,6 +5,7 @@ import itertools
 import lzma
 import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kenlm
@@ -166,6 +167,21 @@ def test_a_wrong_count_in_a_compressed_file_takes_no_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10 << 20
+
+
+def test_threads_share_a_model(tmp_path):
+    model = random_model(0, 3)
+    ngram, texts = check(tmp_path, arpa(model), model, 3), [[[word, "a", word]] * 200 for word in WORDS]
+    expected = [log_probs(ngram, text).tolist() for text in texts]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda text: log_probs(ngram, text).tolist(), texts * 50)) == expected * 50
+
+
+def test_unk_in_capitals_is_a_word_of_its_own_beside_unk(tmp_path):
+    model = {("</s>",): (-1, 0), ("<UNK>",): (-2, 0), ("<unk>",): (-3, 0), ("<UNK>", "</s>"): (-0.5, 0)}
+    (tmp_path / "lm.arpa").write_text(arpa(model))
+    found = log_probs(Ngram(tmp_path / "lm.arpa"), [["<UNK>"], ["yak"]])
+    assert found / np.log(10) == pytest.approx([-2, -0.5, -3, -1])
 
 
 def test_a_kenlm_binary_gives_its_words():
