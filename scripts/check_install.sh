@@ -91,7 +91,7 @@ END
 exec "$prefix/bin/python" -m nnlm "\$@"
 END
   chmod +x "$prefix/bin/python" "$prefix/bin/nnlm"
-  compare -k 'not ngram and not ranks' # KenLM and MPI would need more than Python emulated
+  compare -k 'not ranks' # MPI would need more than Python emulated
 }
 
 for stage in "${stages[@]}"; do

@@ -138,11 +138,7 @@ def test_audio_formats():
 
 
 def test_ngram():
-    command = "eval", "run", "--ngram=lm.arpa"
-    if run("python", "-c", "import sys; print(sys.version_info < (3, 13))").stdout == "True\n":
-        assert_same(*command)
-    else:
-        assert "Python 3.11 or 3.12" in run("nnlm", *command, code=2).stderr
+    assert_same("eval", "run", "--ngram=lm.arpa")
 
 
 def test_ranks():
