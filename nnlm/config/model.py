@@ -4,16 +4,15 @@ from typing import Annotated, Any, Literal, TypeAlias, final
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SerializeAsAny, StrictFloat
 
-from nnlm.layers.base import Entry, Identifier
+from nnlm.layers.base import Block, Entry, Identifier
 from nnlm.layers.registry import layer_type
-from nnlm.settings import Count, Natural, Settings
+from nnlm.settings import Natural, Settings
 
 
 @final
-class BlockUse(Entry):
+class BlockUse(Block):
     type: Literal["block"] = Field(default="block", exclude=True)
     block: str
-    repeat: Count = 1
 
     def default_name(self) -> str:
         return self.block

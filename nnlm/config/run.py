@@ -159,6 +159,7 @@ class TrainingSettings(Settings):
     mode: Literal["unordered", "streamed"] = "unordered"
     reset: Literal["epoch", "never"] = "epoch"
     random_offset: bool = False
+    reset_share: Fraction = 0.0  # of the sequence starts, at which a streamed lane jumps and is reset
     batch_size: Count = 32
     batch_frames: Count | None = None  # the most in a batch of whole sequences, holes included
     chunk_size: Count | None = 32  # None for whole sequences
@@ -189,6 +190,8 @@ class TrainingSettings(Settings):
     def _check_mode(self) -> Self:
         if self.mode != "streamed" and (self.reset == "never" or self.random_offset):
             raise ValueError("'reset' and 'random_offset' apply only with mode: streamed")
+        if self.reset_share and (self.mode != "streamed" or self.reset == "never"):
+            raise ValueError("'reset_share' applies only with mode: streamed, and not with reset: never")
         if self.error_clip and self.gradient == "rtrl":
             raise ValueError(
                 "'error_clip' bounds errors passed back through time, and rtrl passes none; use 'clip'"

@@ -19,7 +19,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import Schema
 from nnlm.layers.buffers import LayerIO, OnnxIO, Span
 from nnlm.layers.registry import register
-from nnlm.settings import UpdateOverrides
+from nnlm.settings import Count, UpdateOverrides
 
 UNBOUNDED = 1 << 30  # the lookahead of a layer that may read any later frame
 
@@ -125,6 +125,12 @@ class Entry(UpdateOverrides):
     def expand(self) -> list["Entry"]:
         """The block of simpler layers that this one stands for, if it does."""
         return []
+
+
+class Block(Entry):
+    """An entry that may stand several times in a row, each time with its own parameters."""
+
+    repeat: Count = 1
 
 
 def reads_from(*sources: str) -> dict[str, Any]:

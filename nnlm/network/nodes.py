@@ -16,7 +16,7 @@ from typing import NamedTuple, final
 from nnlm.config.model import BlockUse, ModelSettings
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema
 from nnlm.errors import InputError, suggest
-from nnlm.layers.base import Entry, Layer, Reads
+from nnlm.layers.base import Block, Entry, Layer, Reads
 from nnlm.layers.implied import Taps, Teacher
 from nnlm.layers.output import FIRST_OUTPUT, Output
 from nnlm.settings import UpdateOverrides
@@ -92,7 +92,7 @@ class _Flattener:
         taken = {entry.name for entry in entries}
         for entry in entries:
             texts = entry.sources or [previous]
-            repeat = entry.repeat if isinstance(entry, BlockUse) else 1
+            repeat = entry.repeat if isinstance(entry, Block) else 1
             stem = entry.name or entry.default_name()
             for _ in range(repeat):
                 previous = stem

@@ -58,6 +58,7 @@ def training_chunker(
         seed=settings.seed,
         reset=settings.reset,
         random_offset=settings.random_offset,
+        reset_share=settings.reset_share,
         hole_value=settings.hole_value,
         own=own,
         limit=settings.batch_frames,

@@ -49,6 +49,7 @@ def contents(chunks):
         {"mode": "unordered", "seed": 0},
         {"mode": "streamed", "seed": 0, "random_offset": True},
         {"mode": "streamed", "seed": 0, "random_offset": True, "reset": "never"},
+        {"mode": "streamed", "seed": 0, "reset_share": 0.4},
     ],
 )
 def test_every_frame_comes_once_and_epochs_resume(case, options):
@@ -108,6 +109,27 @@ def test_lanes_that_never_reset_go_on_where_they_stopped(case):
         read = [index for epoch in indices for index in epoch[lane]]
         assert read == [(read[0] + step) % examples.offsets[-1] for step in range(len(read))]
         assert [position for epoch in positions for position in epoch[lane]] == list(range(len(read)))
+
+
+def test_a_lane_that_jumps_is_reset_and_jumps_only_to_a_sequence_s_start(case):
+    examples, shape = case
+    chunker = Chunker(examples, **shape, mode="streamed", seed=0, reset_share=0.4)
+    positions = by_lane(chunker, 1, lambda chunk: chunk.position)
+    for indices, own in zip(by_lane(chunker, 1), positions, strict=True):
+        assert own[:1] in ([], [0])
+        for (before, was), (index, now) in itertools.pairwise(zip(indices, own, strict=True)):
+            assert (index, now) == (before + 1, was + 1) or (now == 0 and index in examples.offsets)
+
+
+def test_the_share_of_resets_is_the_one_asked_for_and_each_epoch_draws_its_own():
+    chunker = Chunker(Numbered([3] * 4000), lanes=2, frames=50, mode="streamed", seed=0, reset_share=0.25)
+    first, second = (
+        np.concatenate([chunk.sequence[chunk.position == 0] for chunk in chunker.epoch(epoch)])
+        for epoch in (0, 1)
+    )
+    assert len(first) == pytest.approx(1000, rel=0.1)
+    assert len(np.intersect1d(first, second)) == pytest.approx(250, rel=0.2)
+    assert abs(np.corrcoef(first, np.arange(len(first)))[0, 1]) < 0.1
 
 
 def test_position_is_capped():

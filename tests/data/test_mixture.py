@@ -14,6 +14,7 @@ MODES = {
     "whole": {"mode": "unordered", "frames": None},
     "limited": {"mode": "unordered", "frames": None, "limit": 40},
     "streamed": {"mode": "streamed", "frames": 5, "random_offset": True},
+    "passages": {"mode": "streamed", "frames": 5, "reset_share": 0.3},
     "never reset": {"mode": "streamed", "frames": 5, "reset": "never"},
 }
 

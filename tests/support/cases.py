@@ -108,6 +108,10 @@ TEXT_CASES = {
         "type: attention, heads: 2, order: 6", "type: attention, heads: 1, order: 2, size: 3, bias: false"
     ),
     "pointer": _around(_A, "name: p, type: pointer, order: 6, words: e", "type: add, from: [a, p]"),
+    "gated-fsmn": _around(
+        "type: gated-fsmn, size: 4, hidden: 3, order: 2, dropout: 0.2",
+        "type: topic, size: 4, order: 1, words: e",
+    ),
     "norms": _around("type: rmsnorm, epsilon: 0.1", "type: layernorm"),
     "dropout": _around("type: dropout, rate: 0.4", "type: memory, order: 3", "type: dropout, rate: 0"),
     **{

@@ -35,6 +35,7 @@ pytestmark = pytest.mark.usefixtures("project")
         {"mode": "unordered"},
         {"mode": "streamed"},
         {"mode": "streamed", "reset": "never", "random_offset": "true"},
+        {"mode": "streamed", "reset_share": 0.3},
         {"optimizer": "{type: sgd, momentum: 0.9, learning_rate: 0.1}"},
         {"optimizer": "muon"},
         {"chunk_size": "null", "batch_frames": 30},

@@ -21,6 +21,7 @@ from nnlm.data.batching.lanes import (
     most_rows,
     padded_length,
     part_of,
+    plan_passages,
     plan_streamed,
     plan_unordered,
     plan_whole,
@@ -71,6 +72,7 @@ class Chunker:
         seed: int | None,
         reset: Literal["epoch", "never"] = "epoch",
         random_offset: bool = False,
+        reset_share: float = 0.0,
         hole_value: float = 0.0,
         slab_bytes: int | None = None,
         own: range | None = None,
@@ -85,6 +87,7 @@ class Chunker:
         self._seed = seed
         self._reset = reset
         self._random_offset = random_offset
+        self._reset_share = reset_share
         self._hole_value = hole_value
         self._own = own or range(lanes)
         self._limit = limit
@@ -128,6 +131,9 @@ class Chunker:
             return plan_whole(offsets, self.lanes, skip=start, random=self._random(number), limit=self._limit)
         if self.mode == "unordered":
             return plan_unordered(offsets, self.lanes, times, skip=skip, random=self._random(number))
+        if self._reset_share and self._total and (random := self._random(number)):
+            share = self._reset_share
+            return plan_passages(offsets, self.lanes, times, skip=skip, share=share, random=random)
         turn = number if self._reset == "never" else 0
         # Lanes that never reset can't jump, so they keep the first epoch's rotation.
         random = self._random(number - turn) if self._random_offset else None

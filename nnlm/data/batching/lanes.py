@@ -44,6 +44,28 @@ def plan_streamed(
         yield Plan(sequence, frame, position)
 
 
+def plan_passages(
+    offsets: Indices, lanes: int, times: int, *, skip: int, share: float, random: np.random.Generator
+) -> Iterator[Plan]:
+    """As `plan_streamed`, after the corpus is cut into passages at a `share` of its sequences' starts.
+
+    The passages are shuffled, and the state is reset at each.
+    """
+    cuts = offsets[:-1][random.random(len(offsets) - 1) < share]
+    bounds = np.unique(np.concatenate([[0], cuts, offsets[-1:]]))
+    shuffled = np.concatenate(list(_windows(bounds, random)))
+    # They are dealt like cards, so that all lanes read from about the same window at a time.
+    order = np.concatenate([shuffled[lane::lanes] for lane in range(lanes)])
+    starts, laid_out = bounds[order], np.append(0, np.cumsum(np.diff(bounds)[order]))
+    rotation = int(random.integers(offsets[-1] // lanes + 1))  # or one long sequence is always cut alike
+    for plan in plan_streamed(laid_out, lanes, times, skip=skip, turn=0, rotation=rotation):
+        index = starts[plan.sequence] + plan.frame
+        sequence = np.searchsorted(offsets, index.T, side="right").T - 1  # fastest lane by lane
+        holes = plan.sequence < 0
+        frame = np.where(holes, -1, index - offsets[sequence])
+        yield Plan(np.where(holes, -1, sequence), frame, np.minimum(plan.position, plan.frame))
+
+
 def plan_unordered(
     offsets: Indices, lanes: int, times: int, *, skip: int, random: np.random.Generator | None
 ) -> Iterator[Plan]:
