@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.model import load as load
     from nnlm.api.training import build as build
     from nnlm.api.training import info as info
+    from nnlm.api.training import init as init
     from nnlm.api.training import plot as plot
     from nnlm.api.training import run_training as run_training
     from nnlm.api.training import schema as schema
@@ -23,7 +24,6 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.data.speech.kaldi import prepare_kaldi as prepare_kaldi
     from nnlm.data.tables import prepare_table as prepare_table
     from nnlm.data.text.prepare import prepare_text as prepare_text
-    from nnlm.data.text.starter import init as init
     from nnlm.detection.events import Event as Event
     from nnlm.detection.report import DetectionInterrupted as DetectionInterrupted
     from nnlm.detection.report import DetectionReport as DetectionReport
@@ -40,12 +40,11 @@ _MODULES = {
     "api.detector": ["Detector"],
     "api.estimating": ["ngram"],
     "api.model": ["Model", "load"],
-    "api.training": ["build", "info", "plot", "run_training", "schema", "train"],
+    "api.training": ["build", "info", "init", "plot", "run_training", "schema", "train"],
     "data.speech.audio": ["prepare_audio"],
     "data.speech.kaldi": ["prepare_kaldi"],
     "data.tables": ["prepare_table"],
     "data.text.prepare": ["prepare_text"],
-    "data.text.starter": ["init"],
     "detection.events": ["Event"],
     "detection.report": ["DetectionInterrupted", "DetectionReport"],
     "export.job": ["ExportReport"],

@@ -193,6 +193,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def remove_leftovers(folder: Path) -> None:
     """Delete the temporaries of a process that was killed while writing into `folder`."""
     for leftover in Path(folder).glob(f".*{TEMPORARY_SUFFIX}"):

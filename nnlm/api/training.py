@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nnlm.errors import InputError
 from nnlm.requests.base import takes
+from nnlm.requests.preparing import InitRequest
 from nnlm.requests.training import (
     ConfigSource,
     InfoRequest,
@@ -21,9 +23,25 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from nnlm.api.model import Model
+    from nnlm.data.text.starter import InitReport
     from nnlm.training.comparison import RunsInfo
     from nnlm.training.describe import CorpusInfo, ModelInfo, NgramInfo
     from nnlm.training.run import TrainingReport
+
+
+@takes(InitRequest)
+def init(request: InitRequest) -> InitReport:
+    """Write a config for this text, time and device, or a demo. The report's `config` is ready to train."""
+    folder = Path(request.folder)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; give a folder")
+    if request.text:
+        from nnlm.training.project import write_project
+
+        return write_project(request)
+    from nnlm.data.text.starter import write_starter
+
+    return write_starter(folder)
 
 
 def build(

@@ -39,7 +39,7 @@ def main() -> None:
     """
 
 
-@command(main)
+@command(main, ["as_json"])
 def init(request: preparing.InitRequest, shell: Shell) -> None:
     shell.show(nnlm.init(**vars(request)))
 

@@ -43,6 +43,7 @@ class Output(Layer):
     target: str | None = None
     weight: NonNegative = 1.0
     error_weights: str | None = None  # a stream, or "none"
+    auxiliary: bool = False  # whether it only helps to train the others, and runs nowhere else
 
     def default_name(self) -> str:
         return FIRST_OUTPUT

@@ -1,5 +1,6 @@
 """A model's settings, checked and sized against its data. Nothing here touches a device."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import final
 
@@ -28,9 +29,11 @@ class Graph:
         builder = NodeBuilder(model, schema, feedback or Feedback())
         self.nodes, self.warmup, self.taught = builder.nodes, builder.warmup, builder.taught
         self.target_lag = max((builder.lags.get(stream, 0) for stream in builder.predictors), default=0)
-        self.outputs = {
+        self.losses = {
             name: node.layer for name, node in self.nodes.items() if isinstance(node.layer, Output)
         }
+        self.outputs = {name: layer for name, layer in self.losses.items() if not layer.auxiliary}
+        self._check_auxiliary()
         self._check_all_used()
         self.stages = schedule(self.nodes)
         self._infer_widths()
@@ -44,10 +47,18 @@ class Graph:
             self._add_initial_state(name, builder.lags[name])
 
     def for_inference(self, closed_after: int | None = None, dense: bool = False) -> "Graph":
-        """The same model, reading back its own predictions where past targets are missing or not allowed."""
-        if not self.target_lag and closed_after is None and not dense:
+        """The same model, reading back its own predictions where past targets are missing or not allowed.
+
+        It has all the parameters, but does not run what only the auxiliary outputs need.
+        """
+        auxiliary = self.losses.keys() - self.outputs.keys()
+        if not self.target_lag and closed_after is None and not dense and not auxiliary:
             return self
-        return Graph(self.model, self.schema, Feedback(fills_gaps=True, closed_after=closed_after), dense)
+        graph = Graph(self.model, self.schema, Feedback(fills_gaps=True, closed_after=closed_after), dense)
+        idle = graph._with_upstream(auxiliary) - graph._with_upstream(graph.outputs)
+        graph.nodes = {name: node for name, node in graph.nodes.items() if name not in idle}
+        graph.losses, graph.stages = graph.outputs, schedule(graph.nodes)
+        return graph
 
     def target(self, output: str) -> StreamSpec:
         return self.schema[self.outputs[output].stream]
@@ -102,8 +113,17 @@ class Graph:
     def multiply_adds(self) -> int:
         return sum(node.layer.multiply_adds(self.sizing(node)) for node in self.nodes.values())
 
+    def _with_upstream(self, names: Collection[str]) -> set[str]:
+        return set(names).union(*map(self.upstream, names))
+
+    def _check_auxiliary(self) -> None:
+        is_language_model = any(output.stream == TOKENS for output in self.outputs.values())
+        for name, output in self.losses.items():
+            if output.auxiliary and not (is_language_model and output.stream == TOKENS):
+                raise model_error(name, f"an auxiliary output predicts '{TOKENS}', beside another that does")
+
     def _check_all_used(self) -> None:
-        used = set(self.outputs).union(*map(self.upstream, self.outputs))
+        used = self._with_upstream(self.losses)
         for name, node in self.nodes.items():
             if name not in used and not node.implied_by:
                 raise model_error(name, "no output depends on it; read it in a 'from', or remove it")
@@ -129,7 +149,7 @@ class Graph:
                 if loop and node.layer.future():
                     raise model_error(node.name, "a layer on a feedback loop cannot look ahead")
                 ahead[node.name] = inherited + node.layer.future()
-        for name, output in self.outputs.items():
+        for name, output in self.losses.items():
             if output.stream == TOKENS and ahead[name]:
                 upstream = self.upstream(name)
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
@@ -182,7 +202,7 @@ class Graph:
                 fix = f"give {' or '.join(map(str, allowed))}, or set error_weights: none"
                 raise model_error(name, f"{cause}; {fix}")
         targets = {output.stream: 0 for output in self.outputs.values()}
-        weights_used = {output.error_weights: 0 for output in self.outputs.values() if output.error_weights}
+        weights_used = {output.error_weights: 0 for output in self.losses.values() if output.error_weights}
         transcribing = [name for name in self.outputs if self.task(name) is Task.TRANSCRIPT]
         transcripts = [self.outputs[name].stream for name in transcribing]
         for name, output in self.outputs.items():

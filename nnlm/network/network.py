@@ -84,7 +84,7 @@ class Network:
                 if not source.stream:
                     lags[source.name].update(node.layer.input_lags(index))
         for name, node in nodes.items():
-            if name not in graph.outputs or graph.outputs[name].readable:
+            if name not in graph.losses or graph.losses[name].readable:
                 learns = self._input_errors or any(nodes[n].parameters for n in graph.upstream(name) | {name})
                 cleared = name in piecewise or self.space.history_errors
                 self.space.values[name] = self.space.new_value(
@@ -162,7 +162,7 @@ class Network:
         if seed:
             seed()
         else:
-            for name, output in self.graph.outputs.items():
+            for name, output in self.graph.losses.items():
                 output.inject(self._io(self.graph.nodes[name]), self.span)
         values = self.space.values
         for stage in reversed(self.graph.stages):

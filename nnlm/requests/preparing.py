@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, final
 
 from nnlm.errors import InputError, option
 from nnlm.requests.base import Name, Names, Request, required, setting
-from nnlm.requests.shared import SpeechOptions, TableOptions, ThreadOptions
+from nnlm.requests.shared import DeviceOptions, SpeechOptions, TableOptions, ThreadOptions
 
 UnitName: TypeAlias = Literal["words", "chars", "unspaced-chars", "sentencepiece"]
 Case: TypeAlias = Literal["keep", "lower", "upper"]
@@ -23,14 +23,29 @@ _ANY = -math.inf
 
 
 @final
-class InitRequest(Request):
-    """Write DIR/config.yaml and a small real corpus, ready to train.
+class InitRequest(DeviceOptions):
+    """Write DIR/config.yaml for a language model of your text, which trains in the time that you have.
 
-    Example:
-      nnlm init demo && nnlm train demo/config.yaml
+    It chooses the cleaning, the vocabulary and held-out texts, and times this machine to choose the model
+    and its steps. FILE may be plain, .gz or .xz, or - for standard input. Without a text, it writes a demo.
+
+    Examples:
+      nnlm init lm --text books/*.txt --minutes 3 && nnlm train lm/config.yaml
+      nnlm init demo
     """
 
     folder: Name = required(metavar="DIR")
+    _: KW_ONLY
+    text: Names = setting((), "Raw text to learn from.", "FILE...")
+    minutes: float = setting(
+        3.0, "How long `train` is to take.", "N", least=0.001, most=100_000, needs=["text"]
+    )
+    valid: Name | None = setting(None, "Validate on this, and hold nothing out.", needs=["text"])
+    as_is: bool = setting(False, "Do not clean: the text has one sentence a line.", needs=["text"])
+    vocab: Name | None = setting(
+        None, "A recognizer's words or characters.", needs=["text"], excludes=["sentencepiece"]
+    )
+    sentencepiece: Name | None = setting(None, "A recognizer's pieces.", "MODEL", needs=["text"])
 
 
 class _PrepareRequest(Request):

@@ -19,7 +19,7 @@ from nnlm.config.load import RUN_CONFIG_HEADER, written_by_train
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import read_yaml
 from nnlm.errors import InputError, RunError, option
-from nnlm.files import atomic_write, remove_leftovers
+from nnlm.files import atomic_write, remove_if_empty, remove_leftovers
 from nnlm.formats.tensorboard import event_files
 
 _log_file = ContextVar[logging.Handler | None]("file", default=None)  # each thread has its own run's
@@ -49,7 +49,7 @@ class RunFolder:
         with ExitStack() as stack:
             for folder in reversed([self.data, self.path, *self.path.parents]):
                 if not folder.exists():
-                    stack.callback(_remove_if_empty, folder)
+                    stack.callback(remove_if_empty, folder)
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(self.path, os.O_RDONLY)
@@ -149,11 +149,6 @@ def write_text(path: Path, text: str) -> None:
 def _without_unset(layer: dict[str, Any]) -> dict[str, Any]:
     kept = {key: _without_unset(v) if isinstance(v, dict) else v for key, v in layer.items() if v is not None}
     return {key: kept[key] for key in ("name", "type", "block") if key in kept} | kept
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
 
 
 @final

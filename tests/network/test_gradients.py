@@ -6,6 +6,7 @@ from case_data import chunks, recordings
 from cases import CASES, REAL_CASES, WHOLE_CASES, chunks_of, every_case, for_cases
 from network_rig import Rig, assert_close, check_against_oracle, check_finite_differences, random_parameters
 
+from nnlm.errors import InputError
 from nnlm.layers.buffers import Span
 
 
@@ -85,3 +86,30 @@ def test_a_second_pass_gives_the_same_and_adds_its_gradient(cpu, case):
         rig.backward()
     assert any(gradient.any() for gradient in once.values())
     assert_close(rig.gradients.take(), {name: 2 * gradient for name, gradient in once.items()})
+
+
+AHEAD = (
+    "name: e, type: embedding, size: 4",
+    "name: last, type: linear, size: 4, activation: tanh",
+    "type: nce, noise: 5, tie: true",
+    "name: ahead, type: linear, size: 4, from: last@-1",
+    "type: nce, noise: 3, tie: true, weight: 0.3",
+)
+AUXILIARY = (*AHEAD[:-1], f"{AHEAD[-1]}, auxiliary: true")
+
+
+def test_an_auxiliary_output_gives_the_gradient_of_an_ordinary_one(cpu):
+    expected = check_against_oracle(random_parameters(cpu, AHEAD), data := chunks_of(AHEAD))
+    rig = Rig(random_parameters(cpu, AUXILIARY), len(data))
+    for step, chunk in enumerate(data):
+        assert list(rig.run(chunk, step)) == ["output"]
+    assert_close(rig.gradients.take(), expected)
+
+
+def test_an_auxiliary_output_and_its_layers_run_only_in_training(cpu):
+    graph = random_parameters(cpu, AUXILIARY).graph
+    inference = graph.for_inference()
+    assert [node.name for stage in inference.stages for node in stage.nodes] == ["e", "last", "output"]
+    assert inference.parameters.keys() == graph.parameters.keys()
+    with pytest.raises(InputError, match="beside another"):
+        random_parameters(cpu, (AHEAD[0], AUXILIARY[-1]))

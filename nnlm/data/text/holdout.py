@@ -1,5 +1,6 @@
 """Dividing raw text into a training, a validation and a test text, in bounded memory."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,16 +30,17 @@ class RawText:
     """The user's files, end to end in `spool`, with their line ends made alike."""
 
     def __init__(self, inputs: Sequence[Path], spool: IO[bytes]) -> None:
-        self._spool = spool
+        self._spool, digest = spool, hashlib.sha256()
         for path in inputs:
             has_words = False
             for block in read_blocks(path):
                 has_words = has_words or bool(block.strip())
                 spool.write(block)
+                digest.update(block)
             if not has_words:
                 raise InputError(f"{display_name(path)} is empty: it has no words")
             spool.write(b"\n\n")
-        self.size = spool.tell()
+        self.size, self.digest = spool.tell(), digest.hexdigest()
 
     def _break_after(self, position: int, reach: int) -> int:
         if position <= 0:

@@ -205,6 +205,10 @@ def _choose(
 def check_paths(inputs: Sequence[Path], output: Path) -> None:
     """Refuse now what would otherwise fail only after the earlier files have been read."""
     check_hdf5_output(output)
+    check_inputs(inputs)
+
+
+def check_inputs(inputs: Sequence[Path]) -> None:
     for path in inputs:
         if str(path) == STDIN:
             continue

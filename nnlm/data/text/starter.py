@@ -10,14 +10,12 @@ from pydoc_data.topics import topics
 from nnlm.errors import InputError
 from nnlm.files import atomic_write
 from nnlm.report import Report
-from nnlm.requests.base import takes
-from nnlm.requests.preparing import InitRequest
 
 _PARAGRAPHS_A_PASSAGE = 5
 
 
 @dataclass(frozen=True)
-class StarterReport(Report):
+class InitReport(Report):
     folder: Path
     config: Path
 
@@ -40,20 +38,16 @@ def _paragraphs() -> list[list[str]]:
     return paragraphs
 
 
-@takes(InitRequest)
-def init(request: InitRequest) -> StarterReport:
-    """Write a config and a small real corpus into the folder. The report's `config` is ready to train."""
-    folder = Path(request.folder)
+def write_starter(folder: Path) -> InitReport:
+    """Write a config and a small real corpus into the folder."""
     texts = {"config.yaml": resources.files(__package__).joinpath("starter.yaml").read_text("utf-8")}
     for index, sentences in enumerate(_paragraphs()):
         name = {4: "valid.txt", 9: "test.txt"}.get(index // _PARAGRAPHS_A_PASSAGE % 10, "train.txt")
         texts[name] = texts.get(name, "") + "".join(f"{sentence}\n" for sentence in sentences)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; give a folder")
     for name, text in texts.items():
         if (folder / name).exists() and (folder / name).read_bytes() != text.encode():
             raise InputError(f"{folder / name} exists, and would be replaced; give another folder")
     for name, text in texts.items():
         with atomic_write(folder / name) as file:
             file.write(text.encode())
-    return StarterReport(folder, folder / "config.yaml")
+    return InitReport(folder, folder / "config.yaml")

@@ -1,0 +1,234 @@
+"""`nnlm init` for a user's text: from raw files and a time to a folder that is ready to train."""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any, final
+
+from nnlm.backend.device import Device
+from nnlm.backend.select import open_device
+from nnlm.config.load import load_config
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.text.cleaning import TextSettings, clean_text, suggest
+from nnlm.data.text.holdout import RawText
+from nnlm.data.text.prepare import check_inputs
+from nnlm.data.text.starter import InitReport
+from nnlm.data.text.units import AS_IT_IS, UNSPACED, UnitSettings
+from nnlm.data.text.vocabulary import Spacing, own_unknown, read_symbols
+from nnlm.errors import InputError, option
+from nnlm.files import TEMPORARY_SUFFIX, atomic_write, remove_if_empty, scratch
+from nnlm.formats.text import read_blocks, split_words
+from nnlm.requests.base import as_path, as_paths
+from nnlm.requests.preparing import InitRequest
+from nnlm.training.datasets import Datasets
+from nnlm.training.planning import Plan, Planner
+from nnlm.training.start import Start
+
+log = logging.getLogger(__name__)
+
+FEWEST_TOKENS = 2000
+_SAMPLE_BYTES = 1 << 18
+_HELD_SHARE, _HELD_TOKENS = 0.05, (15_000, 200_000)  # the first for one minute; it grows with the root
+_MOST_REPEATED = 0.8  # of the held-out text
+_MOST_SYMBOLS = 200_000
+_NEVER_THINNED = 5e6  # tokens
+_SPARE_TEXT = 1.3  # times what a first timing says that training will read
+_IMPORT_SECONDS = 1.0
+_STAND_IN_MODEL = {"layers": [{"type": "embedding", "size": 1}, {"type": "softmax"}]}
+
+
+@final
+@dataclass(frozen=True)
+class ProjectReport(InitReport):
+    tokens: int  # of the training text, with `</s>`
+    vocabulary_size: int
+    parameters: int
+    steps: int
+    minutes: float  # that `train` should take
+
+    def summary(self) -> str:
+        return (
+            f"{self.tokens:,} tokens, {self.vocabulary_size:,} symbols; a model of {self.parameters:,} "
+            f"parameters, {self.steps:,} steps, about {self.minutes:.2g} min\n{super().summary()}"
+        )
+
+
+def _flow(value: Any) -> str:
+    """Write a mapping of plain words on one line, as a person would."""
+    items = (f"{key}: {json.dumps(each) if each == 'no' else each}" for key, each in value.items())
+    return "{" + ", ".join(items) + "}"
+
+
+def _text_rules(request: InitRequest, sample: str) -> str:
+    """Write the lines of `data` that say how text becomes symbols."""
+    listed = read_symbols(Path(request.vocab)) if request.vocab else []
+    pieces = _pieces(Path(request.sentencepiece)) if request.sentencepiece else []
+    cleaning: TextSettings = AS_IT_IS if request.as_is else suggest(sample, listed or pieces)
+    lines = [f"text: {_flow(cleaning.changes())}  # for all commands"] if cleaning.cleans else []
+    sentences = [split_words(line) for line in clean_text(sample, cleaning).split("\n") if line.strip()]
+    counts = Counter(word for sentence in sentences for word in sentence)
+    if pieces:
+        lines.append("units: {type: sentencepiece, model: text/pieces.model}")
+    elif listed:
+        is_characters = 10 * sum(len(symbol) == 1 for symbol in listed) > 7 * len(listed)
+        lines += [f"units: {'chars' if is_characters else 'words'}", "vocabulary: {file: text/vocab.txt}"]
+    else:
+        is_unspaced = Spacing.of(counts.items(), len(sentences)).run_together
+        lines.append(f"units: {UNSPACED if is_unspaced else 'words'}")
+        if 1000 * counts[own_unknown(counts, ())] > counts.total():
+            lines.append(f"vocabulary: {{size: {_MOST_SYMBOLS}}}  # the text has its own unknown word")
+        else:
+            rule = f"{{min_count: 2, size: {_MOST_SYMBOLS}}}"
+            lines.append(f"vocabulary: {rule}  # the rarest teach the model when to expect <unk>")
+    return "".join(f"  {line}\n" for line in lines)
+
+
+def _pieces(model: Path) -> list[str]:
+    return UnitSettings(type="sentencepiece", model=model).learn([], []).inventory() or []
+
+
+@final
+class _Draft:
+    """The project is made in a hidden folder, so that a refusal or a failure leaves nothing."""
+
+    def __init__(self, request: InitRequest, folder: Path, stack: ExitStack) -> None:
+        self.request, self.folder, self._stack = request, folder, stack
+        self.texts = folder / "text"
+        self.texts.mkdir(parents=True)
+        self.raw = RawText(as_paths(request.text), stack.enter_context((folder / "raw.txt").open("w+b")))
+        if request.valid:
+            with (self.texts / "valid.txt").open("wb") as file:
+                RawText([Path(request.valid)], file)
+        self._sample = self.raw.sample(_SAMPLE_BYTES)
+        self.rules = _text_rules(request, self._sample)
+        if request.vocab:
+            (self.texts / "vocab.txt").write_bytes(b"".join(read_blocks(Path(request.vocab))))
+        if request.sentencepiece:
+            (self.texts / "pieces.model").write_bytes(Path(request.sentencepiece).read_bytes())
+
+    def fingerprint(self) -> str:
+        """Hash all that was given, but not the machine."""
+        digest = hashlib.sha256(f"{self.request.minutes} {self.request.as_is} {self.raw.digest}".encode())
+        for path in sorted(self.texts.iterdir()):
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:16]
+
+    def _prepare(self, data: str, output: Path) -> dict[str, Corpus]:
+        """Prepare the texts as `train` does. It later finds the corpora in its folder."""
+        path = self.folder / "draft.yaml"
+        path.write_text(f"model: {json.dumps(_STAND_IN_MODEL)}\n{data}", "utf-8")
+        try:
+            datasets = Datasets(Start(load_config(path, output=output)), self._stack, self.request.threads)
+        except InputError as error:
+            raise InputError(self._with_given_names(str(error))) from None
+        datasets.keep()
+        return datasets.corpora
+
+    def _with_given_names(self, message: str) -> str:
+        """The user knows their own files, and not the copies."""
+        request = self.request
+        given = {
+            "valid.txt": request.valid,
+            "vocab.txt": request.vocab,
+            "pieces.model": request.sentencepiece,
+        }
+        copy = re.compile(rf"{re.escape(os.path.realpath(self.folder))}/(?:text/)?(\w+\.\w+)")
+        return copy.sub(lambda found: str(given.get(found[1]) or "the text"), message)
+
+    def divide(self, device: Device) -> str:
+        """Write the texts, and return the config's `data` section."""
+        request = self.request
+        (self.folder / "sample.txt").write_text(self._sample, "utf-8")
+        sample = self._prepare(f"data:\n  train: sample.txt\n{self.rules}", self.folder / "sample")["train"]
+        bytes_a_token = len(self._sample.encode()) / _tokens(sample)
+        tokens = round(self.raw.size / bytes_a_token)
+        if tokens < FEWEST_TOKENS:
+            cause = "to learn from" if request.valid else "to hold any out"
+            raise InputError(
+                f"the text has about {tokens:,} words, which is too little {cause}; "
+                f"give {FEWEST_TOKENS:,} or more"
+            )
+        least, most = _HELD_TOKENS
+        held = round(min(_HELD_SHARE * tokens, least * math.sqrt(request.minutes), most))
+        most_bytes = math.inf
+        if tokens > _NEVER_THINNED:
+            plan = Planner(device, sample, {"train": tokens, "valid": held}, request.minutes, 0).choose_size()
+            most_bytes = _SPARE_TEXT * plan.design.read_tokens * bytes_a_token
+        repeated = self.raw.split(self.texts, 0 if request.valid else round(held * bytes_a_token), most_bytes)
+        if repeated > _MOST_REPEATED:
+            raise InputError(
+                f"the text repeats itself: {repeated:.0%} of what would be held out is in the rest too; "
+                f"give each file once, or other text as {option('valid')}"
+            )
+        if repeated >= 0.01:
+            log.info(
+                "%.0f%% of the held-out lines are in the training text too, and are left out", 100 * repeated
+            )
+        share = (self.texts / "train.txt").stat().st_size / self.raw.size
+        note = f"  # {share:.1%} of the text, as there is no time to read more" if share < 0.8 else ""
+        test = "" if request.valid else "  test: text/test.txt\n"
+        return f"data:\n  train: text/train.txt{note}\n  valid: text/valid.txt\n{test}{self.rules}"
+
+    def plan(self, data: str, device: Device) -> Plan:
+        corpora = self._prepare(data, self.folder / "run")
+        # `train` will check the texts against their corpora, and count the words.
+        start = perf_counter()
+        for corpus in self._prepare(data, self.folder / "run").values():
+            corpus.digest()
+        starting_seconds = _IMPORT_SECONDS + 2 * (perf_counter() - start)
+        tokens = {key: _tokens(corpus) for key, corpus in corpora.items()}
+        return Planner(device, corpora["train"], tokens, self.request.minutes, starting_seconds).plan()
+
+
+def _tokens(corpus: Corpus) -> int:
+    stream = corpus.streams[TOKENS]
+    return stream.frames + len(stream.offsets) - 1
+
+
+def write_project(request: InitRequest) -> InitReport:
+    folder = Path(request.folder)
+    config, is_new = folder / "config.yaml", not folder.exists()
+    given = [*as_paths(request.text), *map(as_path, (request.valid, request.vocab, request.sentencepiece))]
+    check_inputs([path for path in given if path])
+    taken = next((path for path in (config, folder / "text", folder / "run") if path.exists()), None)
+    refusal = InputError(f"{taken} exists, and would be replaced; give another folder")
+    if taken and taken != config:
+        raise refusal
+    device = open_device(request.device, request.threads)
+    with ExitStack() as stack:
+        if is_new:
+            stack.callback(remove_if_empty, folder)
+        hidden = folder / f".{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
+        draft = _Draft(request, stack.enter_context(scratch(hidden)), stack)
+        mark = f"# Made from {draft.fingerprint()}."
+        if taken:  # a recipe may run again, and must then go on with the same run
+            if mark.encode() not in config.read_bytes():
+                raise refusal
+            log.info("%s was made from the same text and options, and is kept", config)
+            return InitReport(folder, config)
+        data = draft.divide(device)
+        plan = draft.plan(data, device)
+        heading = (
+            f"# nnlm init chose this to train for {plan.seconds / 60:.2g} min on {device.description}. "
+            f"Paths are relative to this file.\n{mark}\n"
+        )
+        for name in "text", "run":
+            (draft.folder / name).rename(folder / name)
+        with atomic_write(config) as file:
+            file.write(f"{heading}{data}{plan.sections()}output: run\n".encode())
+    if plan.seconds < 0.75 * 60 * request.minutes:
+        log.info("the text is small, so training for longer would gain nothing")
+    design = plan.design
+    return ProjectReport(
+        folder, config, design.text_tokens, design.symbols, plan.parameters, plan.steps, plan.seconds / 60
+    )
