@@ -26,7 +26,7 @@ from nnlm.data.text.units import AS_IT_IS, UNSPACED, UnitSettings
 from nnlm.data.text.vocabulary import Spacing, own_unknown, read_symbols
 from nnlm.errors import InputError, option
 from nnlm.files import TEMPORARY_SUFFIX, atomic_write, remove_if_empty, scratch
-from nnlm.formats.text import read_blocks, split_words
+from nnlm.formats.text import display_name, read_blocks, split_words
 from nnlm.requests.base import as_path, as_paths
 from nnlm.requests.preparing import InitRequest
 from nnlm.training.datasets import Datasets
@@ -39,6 +39,7 @@ FEWEST_TOKENS = 2000
 _SAMPLE_BYTES = 1 << 18
 _HELD_SHARE, _HELD_TOKENS = 0.05, (15_000, 200_000)  # the first for one minute; it grows with the root
 _MOST_REPEATED = 0.8  # of the held-out text
+_NOTABLY_SHARED, _MOST_SHARED = 0.05, 0.5  # of a given validation text, with the training text
 _MOST_SYMBOLS = 200_000
 _NEVER_THINNED = 5e6  # tokens
 _SPARE_TEXT = 1.3  # times what a first timing says that training will read
@@ -106,14 +107,23 @@ class _Draft:
         self.texts.mkdir(parents=True)
         self.raw = RawText(as_paths(request.text), stack.enter_context((folder / "raw.txt").open("w+b")))
         if request.valid:
-            with (self.texts / "valid.txt").open("wb") as file:
-                RawText([Path(request.valid)], file)
+            self._copy_validation_text(Path(request.valid))
         self._sample = self.raw.sample(_SAMPLE_BYTES)
         self.rules = _text_rules(request, self._sample)
         if request.vocab:
             (self.texts / "vocab.txt").write_bytes(b"".join(read_blocks(Path(request.vocab))))
         if request.sentencepiece:
             (self.texts / "pieces.model").write_bytes(Path(request.sentencepiece).read_bytes())
+
+    def _copy_validation_text(self, path: Path) -> None:
+        """It is kept whole, since the user may compare its figures with others'."""
+        with (self.texts / "valid.txt").open("w+b") as file:
+            repeated = self.raw.share_repeated(RawText([path], file).sample(_SAMPLE_BYTES))
+        overlap = f"{repeated:.0%} of {display_name(path)} is in the training text too"
+        if repeated > _MOST_SHARED:
+            raise InputError(f"{overlap}; take it out of {option('text')}, or leave out {option('valid')}")
+        if repeated > _NOTABLY_SHARED:
+            log.warning("%s, so its perplexity will be lower than that of new text", overlap)
 
     def fingerprint(self) -> str:
         """Hash all that was given, but not the machine."""

@@ -1,5 +1,7 @@
 import io
 import math
+import re
+import textwrap
 from collections import Counter
 
 import numpy as np
@@ -49,9 +51,39 @@ def test_a_file_s_last_line_does_not_run_into_the_next_file(tmp_path):
     assert not (tmp_path / "valid.txt").exists()
 
 
-def test_long_lines_that_the_training_text_repeats_are_not_held_out(tmp_path):
+@pytest.mark.parametrize("words", [3000, 20_000])
+@pytest.mark.parametrize("words_a_line", [30, 200, 1000])
+def test_long_lines_leave_most_of_a_small_text_for_training(tmp_path, words, words_a_line):
+    text = "".join(f"w{at}" + (" " if (at + 1) % words_a_line else "\n") for at in range(words))
+    raw_text(tmp_path, text).split(tmp_path, len(text) // 20, math.inf)
+    train, valid, test = ((tmp_path / name).read_text().split() for name in NAMES)
+    assert sorted(train + valid + test) == sorted(text.split())
+    assert len(train) > 0.84 * words and min(len(valid), len(test)) > 0.04 * words
+
+
+@pytest.mark.parametrize(
+    "edition",
+    [
+        lambda text: textwrap.fill(text, 30),
+        lambda text: text.replace("\n", " "),
+        lambda text: text.replace("x", "X").replace(".", "\u201d."),
+    ],
+    ids=["short lines", "one line", "other case and marks"],
+)
+def test_another_edition_of_the_training_text_is_not_held_out(tmp_path, edition):
     text = numbered(0, "\n", "\n")
-    again = text[: len(text) // 3].rpartition("\n")[0]
+    raw = raw_text(tmp_path, text, edition(text[: len(text) // 3]))
+    assert 0.3 < raw.split(tmp_path, len(text) // 20, math.inf) < 0.6
+    train, valid, test = (
+        re.findall(r"\d+x\d+", (tmp_path / name).read_text("utf-8").lower()) for name in NAMES
+    )
+    for held in valid, test:
+        assert len(set(train).intersection(held)) < 0.05 * len(held)
+
+
+def test_single_long_lines_that_the_training_text_repeats_are_not_held_out(tmp_path):
+    text = numbered(0, "\n", "\n")
+    again = "\n".join(np.random.default_rng(0).permutation(text.split("\n")[:1000]))
     dropped = raw_text(tmp_path, text, again).split(tmp_path, len(text) // 20, math.inf)
     train, valid, test = (set((tmp_path / name).read_text("utf-8").split("\n")) for name in NAMES)
     assert 0.3 < dropped < 0.6

@@ -150,6 +150,7 @@ def test_a_recognizer_s_pieces_are_the_units(known_speed):
         (book(100), [], "too little to hold any out"),
         (book(), ["--minutes", "0.02"], "--minutes 0.02 is too short"),
         (book(), ["book.txt"] * 2, "the text repeats itself"),
+        (book(), ["train.txt", "--valid", "book.txt"], "of book.txt is in the training text too"),
         (book(), ["missing.txt"], "missing.txt does not exist"),
         (" \n", [], "book.txt is empty"),
         ("... !!! ???\n" * 900, [], "the text is empty"),
