@@ -28,6 +28,8 @@ from nnlm.report import Report
 from nnlm.requests.base import takes
 from nnlm.requests.preparing import NgramRequest
 
+_KALDI_SYMBOLS = "<eps>", "#0"  # words.txt has them, and arpa2fst refuses a model that does
+
 
 @dataclass(frozen=True)
 class NgramReport(Report):
@@ -96,6 +98,8 @@ def _symbols(corpus: Corpus, like: StreamSpec | None) -> tuple[Units, Vocabulary
     for mask in set(MASKS).intersection(corpus.streams):
         raise InputError(f"{corpus.path} has the mask '{mask}'; give only the text to learn from")
     own_words = tokens.vocabulary if tokens else None  # `TextExamples` refuses a corpus without them
+    if own_words and own_words[0] == _KALDI_SYMBOLS[0]:
+        own_words = [word for word in own_words if word not in _KALDI_SYMBOLS]
     vocabulary = like.text_vocabulary if like else Vocabulary(own_words or (), units.unknown)
     for word in vocabulary.words:
         if split_words(word) != [word]:

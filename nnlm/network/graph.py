@@ -51,11 +51,11 @@ class Graph:
 
         It has all the parameters, but does not run what only the auxiliary outputs need.
         """
-        auxiliary = self.losses.keys() - self.outputs.keys()
-        if not self.target_lag and closed_after is None and not dense and not auxiliary:
+        has_auxiliary = len(self.losses) > len(self.outputs)
+        if not self.target_lag and closed_after is None and not dense and not has_auxiliary:
             return self
         graph = Graph(self.model, self.schema, Feedback(fills_gaps=True, closed_after=closed_after), dense)
-        idle = graph._with_upstream(auxiliary) - graph._with_upstream(graph.outputs)
+        idle = graph._with_upstream(graph.losses) - graph._with_upstream(graph.outputs)
         graph.nodes = {name: node for name, node in graph.nodes.items() if name not in idle}
         graph.losses, graph.stages = graph.outputs, schedule(graph.nodes)
         return graph

@@ -137,7 +137,7 @@ def test_bad_paths_are_explained(tmp_path, monkeypatch, source, output, message)
 
 def test_markers_inside_a_line_draw_a_warning(tmp_path, caplog):
     assert prepared(tmp_path, "<s> a </s> <s> b </s>")[1] == [["a", "</s>", "<s>", "b"]]
-    assert "2 <s> or </s> inside lines" in caplog.text
+    assert "2 <s> or </s> stand inside lines" in caplog.text
 
 
 def test_a_list_that_matches_nothing_is_refused(tmp_path):

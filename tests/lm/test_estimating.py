@@ -243,6 +243,14 @@ def test_its_own_cleaning_travels_with_the_file():
     assert api.load("raw.arpa").score(["B, A."]) == api.load("lm.arpa").score(["b a"])
 
 
+def test_the_symbols_of_kaldi_s_graphs_are_not_words():
+    symbols = ["<eps>", "a", "b", "unseen", "#0", "<s>", "</s>"]
+    Path("words.txt").write_text("".join(f"{symbol} {at}\n" for at, symbol in enumerate(symbols)))
+    model = estimate(["a b", "b b a"], vocab="words.txt", order=1)
+    assert model.keys() == {(word,) for word in ("a", "b", "unseen", "<unk>", "<s>", "</s>")}
+    assert sum(10**cost for cost, _ in model.values()) == pytest.approx(2, abs=1e-5)  # with <s>
+
+
 def test_a_listed_word_is_never_pruned_away():
     Path("words").write_text("<s>\na\nb\nunseen\n")
     model = estimate(["a a b c"], vocab="words", prune=[1], order=2)

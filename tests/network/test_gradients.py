@@ -111,5 +111,6 @@ def test_an_auxiliary_output_and_its_layers_run_only_in_training(cpu):
     inference = graph.for_inference()
     assert [node.name for stage in inference.stages for node in stage.nodes] == ["e", "last", "output"]
     assert inference.parameters.keys() == graph.parameters.keys()
+    assert inference.for_inference(dense=True).nodes.keys() == inference.nodes.keys()
     with pytest.raises(InputError, match="beside another"):
         random_parameters(cpu, (AHEAD[0], AUXILIARY[-1]))

@@ -159,8 +159,7 @@ def write_text_corpus(
             spacing.check(source, units)
         if counts[START_ID] > _FEW_INNER_STARTS + word_count / 100 and for_training:
             raise InputError(
-                f"{source} has {counts[START_ID]:,} <s> inside its lines, which would be predicted as words; "
-                "give one sentence a line"
+                f"{source} has {counts[START_ID]:,} <s> inside its lines; give one sentence a line"
             )
         if units.kind != "words":
             words, counts, blocks = _split(units, words, counts, sentences, blocks)
@@ -176,7 +175,7 @@ def write_text_corpus(
                 f"or {option('units', 'chars')} for a list of characters"
             )
         if markers:
-            log.warning("%d <s> or </s> inside lines are kept as words; give one sentence a line", markers)
+            log.warning("%d <s> or </s> stand inside lines; give one sentence a line", markers)
         if listed and units.kind == "words" and for_training:
             refuse_character_list(str(rule.file), listed, zip(words, counts.tolist(), strict=True))
         _write_streams(blocks, writer, vocabulary, units, final_ids, mark_oov=oov > 0)
