@@ -1,7 +1,9 @@
 """The residual blocks of the gated FSMN, the language model that `nnlm init` chooses."""
 
 import math
-from typing import Literal, final
+from typing import Literal, Self, final
+
+from pydantic import model_validator
 
 from nnlm.layers.base import Block, Entry, reads_from
 from nnlm.layers.fsmn import Memory
@@ -60,6 +62,12 @@ class Topic(_Residual):
     type: Literal["topic"] = "topic"
     words: str  # the layer that has each frame's own word vector
     order: Natural = 15  # taps, of a dozen frames each
+
+    @model_validator(mode="after")
+    def _check_words(self) -> Self:
+        if any(entry.name == self.words for entry in self.expand()):
+            raise ValueError(f"the block has a layer '{self.words}' of its own; rename the one in 'words'")
+        return self
 
     def expand(self) -> list[Entry]:
         dozen = Memory(

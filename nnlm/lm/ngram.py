@@ -13,6 +13,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import StreamSpec
 from nnlm.data.text.units import Units
+from nnlm.data.text.vocabulary import VocabularyRule
 from nnlm.errors import InputError
 from nnlm.formats import arpa
 from nnlm.formats.text import END, START, UNKNOWN, split_words, without_markers
@@ -38,9 +39,10 @@ def _open(path: Path) -> tuple[NgramTable | KenlmBinary, Units | None]:
     with arpa.open_arpa(path) as reader:
         try:
             units = None if reader.frontend is None else Units(reader.frontend)
+            rule = VocabularyRule(unknown=units.unknown if units else UNKNOWN)  # which checks that word
         except InputError as error:
             raise InputError(f"{path}, after '{arpa.UNITS_COMMENT}': {error}") from None
-        return NgramTable(reader, units.unknown if units else UNKNOWN), units
+        return NgramTable(reader, rule.unknown), units
 
 
 @final

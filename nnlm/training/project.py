@@ -7,7 +7,8 @@ import math
 import os
 import re
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -69,10 +70,10 @@ def _flow(value: Any) -> str:
     return "{" + ", ".join(items) + "}"
 
 
-def _text_rules(request: InitRequest, sample: str) -> str:
+def _text_rules(request: InitRequest, sample: str, copies: Path) -> str:
     """Write the lines of `data` that say how text becomes symbols."""
-    listed = read_symbols(Path(request.vocab)) if request.vocab else []
-    pieces = _pieces(Path(request.sentencepiece)) if request.sentencepiece else []
+    listed = read_symbols(copies / "vocab.txt") if request.vocab else []
+    pieces = _pieces(copies / "pieces.model") if request.sentencepiece else []
     cleaning: TextSettings = AS_IT_IS if request.as_is else suggest(sample, listed or pieces)
     lines = [f"text: {_flow(cleaning.changes())}  # for all commands"] if cleaning.cleans else []
     sentences = [split_words(line) for line in clean_text(sample, cleaning).split("\n") if line.strip()]
@@ -109,11 +110,12 @@ class _Draft:
         if request.valid:
             self._copy_validation_text(Path(request.valid))
         self._sample = self.raw.sample(_SAMPLE_BYTES)
-        self.rules = _text_rules(request, self._sample)
-        if request.vocab:
+        if request.vocab:  # it may be a pipe, so only the copy is read again
             (self.texts / "vocab.txt").write_bytes(b"".join(read_blocks(Path(request.vocab))))
         if request.sentencepiece:
             (self.texts / "pieces.model").write_bytes(Path(request.sentencepiece).read_bytes())
+        with self._naming_given_files():
+            self.rules = _text_rules(request, self._sample, self.texts)
 
     def _copy_validation_text(self, path: Path) -> None:
         """It is kept whole, since the user may compare its figures with others'."""
@@ -137,14 +139,13 @@ class _Draft:
         """Prepare the texts as `train` does. It later finds the corpora in its folder."""
         path = self.folder / "draft.yaml"
         path.write_text(f"model: {json.dumps(_STAND_IN_MODEL)}\n{data}", "utf-8")
-        try:
+        with self._naming_given_files():
             datasets = Datasets(Start(load_config(path, output=output)), self._stack, self.request.threads)
-        except InputError as error:
-            raise InputError(self._with_given_names(str(error))) from None
         datasets.keep()
         return datasets.corpora
 
-    def _with_given_names(self, message: str) -> str:
+    @contextmanager
+    def _naming_given_files(self) -> Iterator[None]:
         """The user knows their own files, and not the copies."""
         request = self.request
         given = {
@@ -152,8 +153,12 @@ class _Draft:
             "vocab.txt": request.vocab,
             "pieces.model": request.sentencepiece,
         }
-        copy = re.compile(rf"{re.escape(os.path.realpath(self.folder))}/(?:text/)?(\w+\.\w+)")
-        return copy.sub(lambda found: str(given.get(found[1]) or "the text"), message)
+        copy = re.compile(rf"{re.escape(str(self.folder))}/(?:text/)?(\w+\.\w+)")
+        try:
+            yield
+        except InputError as error:
+            message = copy.sub(lambda found: str(given.get(found[1]) or "the text"), str(error))
+            raise InputError(message) from None
 
     def divide(self, device: Device) -> str:
         """Write the texts, and return the config's `data` section."""
@@ -218,7 +223,7 @@ def write_project(request: InitRequest) -> InitReport:
     with ExitStack() as stack:
         if is_new:
             stack.callback(remove_if_empty, folder)
-        hidden = folder / f".{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
+        hidden = folder.resolve() / f".{os.urandom(4).hex()}{TEMPORARY_SUFFIX}"
         draft = _Draft(request, stack.enter_context(scratch(hidden)), stack)
         mark = f"# Made from {draft.fingerprint()}."
         if taken:  # a recipe may run again, and must then go on with the same run

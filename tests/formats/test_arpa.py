@@ -200,6 +200,7 @@ def test_a_kenlm_binary_gives_its_words():
         (lambda text: text.replace("\n\n", "\nngram 3=2\n\n", 1), "has 0 of its 2 3-grams"),
         (lambda text: text.replace("\n-0.", "\nnan", 1), "line 6: .* is not a 1-gram"),
         (lambda text: f"# nnlm units: {{}}\n{text}", "lm.arpa, after '# nnlm units:'"),
+        (lambda text: f'# nnlm units: {{"units": "words", "unknown": "</s>"}}\n{text}', "another meaning"),
         (lambda text: text.replace("\\data\\", ""), r"no line \\data"),
         (lambda text: text.replace("\ta\t", "\tc\t"), "line \\d+: 'a' is not among the 1-grams"),
         (lambda text: text.replace("</s>", "end"), "no 1-gram </s>"),

@@ -217,3 +217,8 @@ def test_the_fast_model_costs_no_more_than_the_plain_gated_one():
         return Graph(config.model, schema(10_000)).multiply_adds * config.training.epochs
 
     assert cost("configs/ptb-fast.yaml") <= cost("scripts/bench/configs/ptb-gated.yaml") == 5 * 662_976
+
+
+def test_a_topic_block_does_not_take_a_layer_of_its_own_for_the_words():
+    with pytest.raises(ValueError, match="has a layer 'z' of its own"):
+        graph("name: z, type: embedding, size: 4", "type: topic, size: 4, words: z", OUT)

@@ -61,7 +61,7 @@ def parts_of(path):
         return safetensors.numpy.load_file(path)
     if path.suffix == ".onnx":
         return {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
-    if path.name in ("new.txt", "new.ctm", "new.csv"):
+    if path.name in ("new.txt", "new.ctm", "new.csv", "new.arpa"):
         return parts_of_text(path.read_text("utf-8"))
     return {"has content": np.array(path.stat().st_size > 0)}
 

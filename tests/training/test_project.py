@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,16 @@ def test_a_recognizer_s_list_sets_the_units_and_the_case(known_speed, symbols, u
     assert list(package.build("lm/config.yaml").vocabulary)[: len(symbols.split())] == symbols.split()
 
 
+def test_a_list_may_come_through_a_pipe(known_speed):
+    reading, writing = os.pipe()
+    os.write(writing, b"the\ngirl\n")
+    os.close(writing)
+    with os.fdopen(reading):
+        assert (
+            data_of("book.txt", "--vocab", f"/dev/fd/{reading}").vocabulary.file.read_text() == "the\ngirl\n"
+        )
+
+
 def test_a_recognizer_s_pieces_are_the_units(known_speed):
     import sentencepiece
 
@@ -155,12 +166,15 @@ def test_a_recognizer_s_pieces_are_the_units(known_speed):
         (" \n", [], "book.txt is empty"),
         ("... !!! ???\n" * 900, [], "the text is empty"),
         (book(), ["--valid", "marks.txt"], "marks.txt is empty"),
+        (book(), ["--vocab", "pieces.txt"], "give their model as --sentencepiece"),
+        (book(), ["--vocab", "book.txt"], "error: book.txt, line 1"),
     ],
     ids=lambda value: str(value)[:12],
 )
 def test_bad_input_is_named_and_leaves_nothing(known_speed, text, options, cause):
     Path("book.txt").write_text(text, "utf-8")
     Path("marks.txt").write_text("?!\n")
+    Path("pieces.txt").write_text("a\ning\n\u2581the\n\u2581gi\nrl\n", "utf-8")
     assert cause in refusal("init", "lm", "--text", "book.txt", *options)
     assert not Path("lm").exists()
 

@@ -69,7 +69,7 @@ def _repeated_lines(held: bytes, blocks: Iterable[bytes]) -> NDArray[np.bool_]:
     edges[starts] += 1
     edges[starts + _TELLING_STRETCH] -= 1
     covered = np.diff(np.append(0, np.cumsum(edges.cumsum() > 0))[bounds])
-    return (2 * covered > np.diff(bounds)) | np.array([line in found_lines for line in lines])
+    return np.where(2 * covered > np.diff(bounds), True, [line in found_lines for line in lines])
 
 
 def _share(lines: Sequence[bytes], chosen: NDArray[np.bool_]) -> float:

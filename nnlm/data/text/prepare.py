@@ -23,6 +23,7 @@ from nnlm.data.text.vocabulary import (
     own_unknown,
     read_symbols,
     refuse_character_list,
+    refuse_piece_list,
 )
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
@@ -154,6 +155,8 @@ def write_text_corpus(
                     log.info("%s: the unknown word is %s", source, unknown)
             units = settings.learn(words, counts.tolist(), unknown).cleaning(text)
             units = units.keeping_whole(tags_among(listed or ()).intersection(compress(words, counts)))
+        if listed and units.kind == "words" and for_training:
+            refuse_piece_list(str(rule.file), listed, words)
         listed = listed and units.clean_list(listed)
         if for_training:
             spacing.check(source, units)

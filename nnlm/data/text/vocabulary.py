@@ -163,6 +163,16 @@ def refuse_character_list(source: str, listed: Sequence[str], counted: Iterable[
         raise InputError(f"{source} lists characters, so longer words would be unknown; give the units chars")
 
 
+def refuse_piece_list(source: str, listed: Sequence[str], words: Iterable[str]) -> None:
+    """If a list that was taken for words is a recognizer's pieces, and the text is not split into them."""
+    marked = {symbol for symbol in listed if symbol.startswith("\u2581")}
+    if 10 * len(marked) > len(listed) and marked.isdisjoint(words):
+        raise InputError(
+            f"{source} lists SentencePiece's pieces, so most words would be unknown; "
+            f"give their model as {option('sentencepiece')}, or as data.units.model in a config"
+        )
+
+
 def rival_unknown(words: Iterable[str], unknown: str) -> str | None:
     """Another usual spelling of the unknown word, such as Kaldi's <UNK>, among these words."""
     return next((word for word in words if word != unknown and _UNKNOWN_SPELLING.fullmatch(word)), None)
