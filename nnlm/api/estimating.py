@@ -46,7 +46,7 @@ class NgramReport(Report):
 
 @takes(NgramRequest)
 def ngram(request: NgramRequest) -> NgramReport:
-    """Estimate an ARPA model from text files, a corpus or `sentences`, as `nnlm ngram` does."""
+    """Estimate an ARPA model from text files, a corpus or `lines`, as `nnlm ngram` does."""
     output, threads = Path(request.output), request.threads or usable_cores()
     check_suffix(output, "an ARPA model", ".arpa")
     inputs, rule, settings, cleaning = text_rules(request)

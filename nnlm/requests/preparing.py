@@ -59,10 +59,7 @@ class TextRequest(_PrepareRequest, ThreadOptions):
 
     inputs: Names = setting((), metavar="INPUT...")
     _: KW_ONLY
-    # In Python, other strings than the flag's two stand in place of files.
-    sentences: Sentences | Iterable[str] | None = setting(
-        None, "A sentence is a line, or is found by its marks."
-    )
+    lines: Iterable[str] | None = setting(None)  # in place of files
     vocab_size: int | None = setting(None, "Keep N symbols: </s>, <unk> and the commonest words.", least=_ANY)
     min_count: int = setting(1, "Keep the words seen at least N times.", least=_ANY)
     vocab: Name | None = setting(None, "Keep these words: one a line, or 'word id' lines.")
@@ -71,25 +68,21 @@ class TextRequest(_PrepareRequest, ThreadOptions):
     sentencepiece: Name | None = setting(None, "Split words with this model.", "MODEL")
     case: Case = setting("keep", "The case of the letters.")
     punctuation: Punctuation = setting("keep", "Leave the marks, drop them, or make them words.")
+    sentences: Sentences = setting("lines", "A sentence is a line, or is found by its marks.")
     numbers: Numbers = setting("keep", "Leave digits, or write them as they are spoken.", needs=["language"])
     unicode: UnicodeForm = setting("keep", "The normalization form.")
     language: str | None = setting(None, "For numbers, abbreviations and case, as in en or de.", "CODE")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.strings is not None and self.inputs:
-            raise InputError(f"give either files or {option('sentences')}, not both")
+        if self.lines is not None and self.inputs:
+            raise InputError(f"give either files or {option('lines')}, not both")
         size, is_pieces = self.trained_pieces, self.unit_name == "sentencepiece"
         if (size is not None and size < 3) or bool(size) + bool(self.sentencepiece) != is_pieces:
             raise InputError(
                 f"{option('units', 'sentencepiece')} takes either {option('vocab_size')}, of 3 or more, "
                 f"or {option('sentencepiece')}"
             )
-
-    @property
-    def strings(self) -> Iterable[str] | None:
-        """The text itself, if it is given in place of files."""
-        return None if isinstance(self.sentences, str) else self.sentences
 
     @property
     def unit_name(self) -> UnitName:
@@ -154,7 +147,7 @@ class NgramRequest(TextRequest, kw_only=True):
     @property
     def text_options(self) -> list[str]:
         """Those that were given, of the options that a network or a corpus has settled already."""
-        own = ["inputs", "output", "threads", *([] if self.strings is None else ["sentences"])]
+        own = "inputs", "lines", "output", "threads"
         return [name for name in TextRequest.options() if name not in own and self.is_given(name)]
 
     @property

@@ -40,7 +40,7 @@ def test_init_says_where_the_config_is():
 def test_sentences_give_the_corpus_of_a_file_that_holds_them(container):
     lines = Path("train.txt").read_text("utf-8").splitlines(keepends=True) * 20  # several blocks
     Path("long.txt").write_text("".join(lines), "utf-8")
-    report = nnlm.prepare_text(sentences=container(lines), output="out.h5", vocab_size=5)
+    report = nnlm.prepare_text(lines=container(lines), output="out.h5", vocab_size=5)
     assert (report.sentences, report.words) == (
         sum(map(bool, map(str.split, lines))),
         len("".join(lines).split()),
@@ -49,7 +49,7 @@ def test_sentences_give_the_corpus_of_a_file_that_holds_them(container):
 
 
 def test_a_string_is_one_sentence_and_never_a_path():
-    report = nnlm.prepare_text(sentences=["train.txt", "a\nb\r\n", ""], output="out.h5")
+    report = nnlm.prepare_text(lines=["train.txt", "a\nb\r\n", ""], output="out.h5")
     assert (report["sentences"], report["words"]) == (2, 3)
     assert b"train.txt" in contents("out.h5")["tokens/vocabulary"]
 
@@ -57,12 +57,12 @@ def test_a_string_is_one_sentence_and_never_a_path():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"sentences": "a b"}, "`sentences` is 'a b'; give a list of strings"),
-        ({"sentences": [["a", "b"]]}, "give each sentence as one string"),
-        ({"sentences": ["a", "b\0"]}, "sentences, line 2: a NUL"),
-        ({"sentences": ["a \ud800"]}, "sentences, line 1: .* not UTF-8"),
-        ({"sentences": []}, "sentences is empty"),
-        ({"sentences": ["a"], "inputs": "train.txt"}, "either files or `sentences`"),
+        ({"lines": "a b"}, "`lines` is 'a b'; give a list of strings"),
+        ({"lines": [["a", "b"]]}, "give each sentence as one string"),
+        ({"lines": ["a", "b\0"]}, "sentences, line 2: a NUL"),
+        ({"lines": ["a \ud800"]}, "sentences, line 1: .* not UTF-8"),
+        ({"lines": []}, "sentences is empty"),
+        ({"lines": ["a"], "inputs": "train.txt"}, "either files or `lines`"),
         ({}, "no text to prepare"),
         ({"inputs": "train.txt", "units": "sentencepiece"}, "`vocab_size`"),
         ({"inputs": "out.h5"}, "also an input"),

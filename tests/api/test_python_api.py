@@ -116,7 +116,7 @@ def test_no_output_replaces_a_models_file_from_another_folder_or_an_open_file(tr
         Path(shutil.copy("test.txt", "text")).open() as lines,
         pytest.raises(nnlm.InputError, match="also an input"),
     ):
-        nnlm.prepare_text(sentences=lines, output="text")
+        nnlm.prepare_text(lines=lines, output="text")
     monkeypatch.chdir("run")
     with pytest.raises(nnlm.InputError, match="also an input"):
         model.export("../model.bin", format="word2vec")

@@ -240,7 +240,11 @@ def test_prepare_cleans_the_text_and_a_list_keeps_its_ids(project):
         assert tokens.vocabulary[:8] == ["<eps>", "the", "The", "WELL-KNOWN", "...", "UNK", "well", "known"]
         assert np.concatenate(list(tokens.blocks())).tolist() == [1, 6, 7, 5, 1, 5]
     assert "case: lower" in report("info", "a.h5")["attributes"]["text"]
-    assert nnlm.prepare_text(sentences=["A b", "a B"], output="b.h5", case="upper").vocabulary_size == 4
+    assert nnlm.prepare_text(lines=["A b", "a B"], output="b.h5", case="upper").vocabulary_size == 4
+
+
+def test_strings_can_be_split_into_sentences(project):
+    assert nnlm.prepare_text(lines=["It is. It was.", "Why?"], output="a.h5", sentences="split").sentences == 3
 
 
 def test_bad_settings_and_texts_are_named(project):

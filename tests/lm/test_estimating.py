@@ -44,7 +44,7 @@ def read(path):
 
 
 def estimate(sentences, **options):
-    api.ngram(sentences=sentences, output="lm.arpa", **options)
+    api.ngram(lines=sentences, output="lm.arpa", **options)
     return read("lm.arpa")
 
 
@@ -142,12 +142,12 @@ def test_a_discount_of_zero_is_not_used():
 @pytest.mark.parametrize(("memory", "threads", "prune"), [(600, 1, []), (5000, 3, [0, 1]), (40_000, 4, [])])
 def test_the_file_does_not_depend_on_memory_threads_or_blocks(monkeypatch, memory, threads, prune):
     sentences = made_up(1, sentences=400, words=12)
-    api.ngram(sentences=sentences, output="whole.arpa", prune=prune, threads=1)
+    api.ngram(lines=sentences, output="whole.arpa", prune=prune, threads=1)
     monkeypatch.setattr(estimating, "usable_memory", lambda: 2 * memory)
     monkeypatch.setattr(kneser_ney, "_NODE_NUMBERS", 100)
     monkeypatch.setattr(kneser_ney, "_BLOCK_ROWS", 37)
     monkeypatch.setattr(reader, "BLOCK_BYTES", 100)
-    api.ngram(sentences=sentences, output="parts.arpa.gz", prune=prune, threads=threads)
+    api.ngram(lines=sentences, output="parts.arpa.gz", prune=prune, threads=threads)
     assert gzip.decompress(Path("parts.arpa.gz").read_bytes()) == Path("whole.arpa").read_bytes()
 
 
@@ -172,7 +172,7 @@ def test_memory_does_not_grow_with_the_text(monkeypatch):
     peaks = []
     for sentences in 10, 500, 4000:  # the first only loads the code
         words = np.random.default_rng(0).integers(100, size=(sentences, 100)).astype(str)
-        api.prepare_text(sentences=map(" ".join, words.tolist()), output="text.h5")
+        api.prepare_text(lines=map(" ".join, words.tolist()), output="text.h5")
         tracemalloc.start()
         api.ngram("text.h5", output="lm.arpa", threads=1)
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -69,7 +69,7 @@ class TextCorpusReport(Report):
 
 @takes(PrepareTextRequest)
 def prepare_text(request: PrepareTextRequest) -> TextCorpusReport:
-    """Build a corpus from text files, or from `sentences`, which may be any iterable of strings."""
+    """Build a corpus from text files, or from `lines`, which may be any iterable of strings."""
     inputs, rule, units, text = text_rules(request)
     return write_text_corpus(inputs, Path(request.output), rule, {}, units, True, text, request.threads)
 
@@ -81,13 +81,12 @@ def text_rules(
     size = None if pieces else request.vocab_size
     rule = VocabularyRule(size, request.min_count, as_path(request.vocab), request.unk)
     units = UnitSettings(type=request.unit_name, size=pieces, model=as_path(request.sentencepiece))
-    inputs = as_paths(request.inputs) if request.strings is None else [SentenceReader(request.strings)]
+    inputs = as_paths(request.inputs) if request.lines is None else [SentenceReader(request.lines)]
     return inputs, rule, units, _text_settings(request)
 
 
 def _text_settings(request: TextRequest) -> TextSettings:
     given = {name: getattr(request, name) for name in TextSettings.model_fields}
-    given["sentences"] = request.sentences if isinstance(request.sentences, str) else "lines"
     try:
         return TextSettings.model_validate(given)
     except ValidationError as invalid:
