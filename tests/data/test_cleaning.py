@@ -58,6 +58,8 @@ def read(path, settings, threads=1):
         ("en", "$1, $2.50, £3 million", "one dollar two dollars fifty cents three million pounds"),
         ("en", "007 at 9:05, v1.2.3", "zero zero seven at nine oh five v one two three"),
         ("en", "## CHAPTER XIV\n\n**A** _b_ [link](http://x.y/z)[2]", "chapter fourteen | a b link"),
+        ("en", "BOOK I\nFOR MY PART I READ PART IV", "book one | for my part i read part four"),
+        ("en", "PART I'LL TAKE, THE BOOK CIVIL WAR", "part i'll take the book civil war"),
         ("en", "<s> A <unk>, [noise] <UNK> <i>Tag</i> </s>", "<s> a <unk> [noise] <UNK> tag </s>"),
         ("en", "\ufb01ne\u00a0ＡＢ soft\u00adly \x1b[1;32mgreen\x1b[m", "fine ab softly green"),
         ("de", "Am 3. Mai kam z. B. Dr. Weiß. Gut.", "am dritten mai kam zum beispiel doktor weiß | gut"),
@@ -102,6 +104,10 @@ def test_each_language_spells_different_numbers_differently(language):
     spelled = [cleaned(str(number), spoken(language)) for number in numbers]
     assert len(set(spelled)) == len(numbers)
     assert not any(map(str.isdecimal, cleaned("1.5 2,5 3% $4.20 1/2 5e 9:30 " + "9" * 40, spoken(language))))
+
+
+def test_digits_that_are_newer_than_python_do_no_harm():
+    assert cleaned("am \U00011f51. Mai \U0001ccf1 2", spoken("de")).endswith(" zwei")
 
 
 @pytest.mark.parametrize("width", [40, 56, 72, 100])
@@ -244,7 +250,9 @@ def test_prepare_cleans_the_text_and_a_list_keeps_its_ids(project):
 
 
 def test_strings_can_be_split_into_sentences(project):
-    assert nnlm.prepare_text(lines=["It is. It was.", "Why?"], output="a.h5", sentences="split").sentences == 3
+    assert (
+        nnlm.prepare_text(lines=["It is. It was.", "Why?"], output="a.h5", sentences="split").sentences == 3
+    )
 
 
 def test_bad_settings_and_texts_are_named(project):

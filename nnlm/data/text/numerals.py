@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple, final
 
 import regex
@@ -57,6 +58,9 @@ _ABBREVIATIONS = {
 _GERMAN_MONTHS = "Januar|Februar|März|April|Mai|Ju[nl]i|August|September|Oktober|November|Dezember"
 _AS_USUALLY_WRITTEN = str.maketrans("-\u02bc\u3007", " '零", ",\u200b")
 _ROMAN = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100}
+_ROMAN_NUMERAL = regex.compile(r"C{0,3}(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0,3})")
+_DIVISION = r"(?:CHAPTER|Chapter|VOLUME|Volume|BOOK|PART)"
+_HEADING = regex.compile(rf"(?rm)^[^\w\n]{{0,80}}{_DIVISION} ")
 _DIGIT = regex.compile(r"\d")
 
 
@@ -100,7 +104,7 @@ class Numerals:
     def spell(self, word: str) -> str:
         if word.isalpha():
             return self._abbreviations.get(word.casefold(), word)
-        if _DIGIT.search(word):
+        if "".join(_DIGIT.findall(word)).isdecimal():  # `regex` also knows digits that are too new for Python
             word = self._number.sub(lambda match: self._apart(match, self._spoken(match)), word)
         if self._abbreviations:
             word = self._abbreviation.sub(self._in_full, word)
@@ -204,16 +208,13 @@ class Numerals:
                 ),
                 (r"St(?<=(?:\b[A-Z][a-z]+|\d[a-z]{2}) St)\b(?!\.? [A-Z])", "Street"),
                 (r"No(?<!\w..)\. ?(?=\d)", "Number "),
-                (
-                    r"[IVXLC](?<=\b(?:CHAPTER|Chapter|VOLUME|Volume|BOOK|PART) .)[IVXLC]*\b",
-                    lambda found: str(_roman(found[0])),
-                ),
+                (rf"[IVXLC](?<=\b{_DIVISION} .)[IVXLC]*\b(?!['\u2019])", _division_number),
             ]
         if self._code == "de":
             articles = r"(?<=\b(?i:([aiv]o?m|zu[mr]|beim|de[mns])|(der|die|das)) \d)"
             phrases += [
                 (
-                    rf"\d(?<![\d.].)(?:{articles}\d?\.(?= \w)|\d?\.(?= (?:{_GERMAN_MONTHS})))",
+                    rf"[0-9](?<![\d.].)(?:{articles}[0-9]?\.(?= \w)|[0-9]?\.(?= (?:{_GERMAN_MONTHS})))",
                     self._german_ordinal,
                 ),
                 (r"z(?<!\w.)\. ?B\.", "zum Beispiel"),
@@ -226,8 +227,11 @@ class Numerals:
         return self._whole(int(match[0][:-1]), "ordinal") + ("n" if match[1] else "" if match[2] else "r")
 
 
-def _roman(numeral: str) -> int:
+def _division_number(match: regex.Match[str]) -> str:
+    """The digits of a Roman numeral. Outside a heading, a lone I is the pronoun: "FOR MY PART I AGREE"."""
+    numeral = match[0]
+    is_pronoun = numeral == "I" and not _HEADING.match(match.string, 0, match.start())
+    if is_pronoun or not _ROMAN_NUMERAL.fullmatch(numeral):
+        return numeral
     values = [_ROMAN[letter] for letter in numeral]
-    return sum(
-        -value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True)
-    )
+    return str(sum(-value if value < after else value for value, after in pairwise([*values, 0])))

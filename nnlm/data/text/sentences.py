@@ -22,7 +22,7 @@ _ORDINAL_DOT = ("cs", "da", "de", "et", "fi", "hr", "hu", "is", "lv", "no", "pl"
 _CLOSERS = r"""[\p{Pe}\p{Pf}"'*_\u201c\u2018\u00ab\u2039]"""  # German closes with what English opens with
 _WIDE_MARKS = r"[\u3002\uff01\uff1f\uff61]"  # no space follows them
 _END = regex.compile(
-    rf"\p{{Sentence_Terminal}}++(?:"
+    r"\p{Sentence_Terminal}(?<!\p{Sentence_Terminal}.)\p{Sentence_Terminal}*+(?:"  # a run is tried once
     rf"(?<={_WIDE_MARKS})(?:(?<=\u3002)[\p{{Pe}}\p{{Pf}}]*+|(?![\p{{Pe}}\p{{Pf}}]))"
     rf"|(?P<closers>{_CLOSERS}*+(?:[ \u00a0\u202f]\u00bb(?!\w))?+)(?=\s)"
     r"(?=[^\p{L}\p{N}\n]{0,20}+(?P<next>[\p{L}\p{N}]{0,20})))"
