@@ -101,14 +101,16 @@ class NgramInfo(Report):
     vocabulary_size: int
     units: str
     unknown_word: str | None
+    text: dict[str, str] | None  # how it is cleaned, if at all
 
     def summary(self) -> str:
         return "\n".join(_lines(self))
 
 
 def _ngram_info(ngram: Ngram) -> NgramInfo:
-    unknown = None if ngram.is_closed else ngram.units.unknown
-    return NgramInfo("ngram", ngram.order, ngram.counts, ngram.spec.width, ngram.units.kind, unknown)
+    units = ngram.units
+    unknown, text = None if ngram.is_closed else units.unknown, units.text.changes() or None
+    return NgramInfo("ngram", ngram.order, ngram.counts, ngram.spec.width, units.kind, unknown, text)
 
 
 def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsInfo:
