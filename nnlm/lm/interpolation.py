@@ -15,7 +15,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import AlignedExamples, Needs
-from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.examples import Examples, corpus_sentences
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import NEXT, TOKENS, StreamSpec
 from nnlm.errors import InputError, option
@@ -134,13 +134,6 @@ class JointVocabulary:
         return BothModels(neural - shared, np.concatenate(counted), np.concatenate(ngram_oov))
 
 
-def _sentences(corpus: Corpus) -> Iterator[list[str]]:
-    stream = corpus.streams[TOKENS]
-    words, ids = stream.vocabulary or [], (index for block in stream.blocks() for index in block.tolist())
-    for length in filter(None, np.diff(stream.offsets).tolist()):
-        yield [words[next(ids)] for _ in range(length)]
-
-
 def _targets(examples: Examples) -> Iterator[tuple[HostArray, dict[str, HostArray]]]:
     """Yield the positions and the streams of whole sentences' tokens, in order."""
     for first in range(0, len(examples.offsets) - 1, _SENTENCES_AT_ONCE):
@@ -187,7 +180,9 @@ def _own_log_probs(sweep: TokenSweep | NgramSweep) -> HostArray:
 
 
 def fitted_weight(sweep: TokenSweep | NgramSweep, ngram: Ngram) -> float:
-    both = JointVocabulary(sweep.spec, ngram).both_models(_sentences(sweep.corpus), _own_log_probs(sweep))
+    both = JointVocabulary(sweep.spec, ngram).both_models(
+        corpus_sentences(sweep.corpus), _own_log_probs(sweep)
+    )
     return best_weight(both.neural, both.ngram)
 
 
@@ -220,7 +215,9 @@ def interpolated(sweep: TokenSweep | NgramSweep, ngram: Ngram) -> Evaluation:
     """A network that has no share is not run."""
     joint, runs = JointVocabulary(sweep.spec, ngram), ngram.weight < 1
     oov = np.concatenate([streams["oov"] for _, streams in _targets(sweep.examples)])
-    both = joint.both_models(_sentences(sweep.corpus), _own_log_probs(sweep) if runs else np.zeros(len(oov)))
+    both = joint.both_models(
+        corpus_sentences(sweep.corpus), _own_log_probs(sweep) if runs else np.zeros(len(oov))
+    )
     impossible = both.ngram_oov & ngram.is_closed
     if not runs and impossible.any():
         raise InputError(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import chdir
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,12 @@ def test_training_gives_the_same_bits():
     assert bits("raw") == bits("run")
     assert report("info", "raw")["text"] == {"case": "lower", "punctuation": "remove", "sentences": "split"}
     assert report("info", "run")["text"] is None
+
+
+def test_an_ngram_shows_the_cleaning_that_it_has_taken_over():
+    command("ngram", "train.md", "--like=raw", "--order=2", "-o", "like.arpa")
+    assert report("info", "like.arpa")["text"] == report("info", "raw")["text"]
+    assert report("info", "lm.arpa")["text"] is None
 
 
 @pytest.mark.parametrize("options", [[], ["--ngram=lm.arpa"], ["--dynamic"]])
@@ -112,6 +119,26 @@ def test_rescoring_keeps_the_spelling_of_the_lists():
         assert best("raw", shout, *options) == list(map(shout, best("run", str, *options)))
 
 
+@pytest.mark.parametrize("run", ["raw", "raw-chars"])
+def test_a_lattice_gives_the_path_that_scores_best_as_a_line_and_keeps_its_spelling(run):
+    model, random = nnlm.load(run, **CPU), np.random.default_rng(0)
+    words = ["A", "b-C,", "--", "D.", "É", "c"]
+    Path("words.txt").write_text(
+        "".join(f"{word} {at}\n" for at, word in enumerate(["<eps>", *words])), "utf-8"
+    )
+    lattices, expected = "", {}
+    for key in "uvwxyz":
+        choices = [random.choice(len(words), 2, replace=False).tolist() for _ in range(3)]
+        arcs = (f"{at} {at + 1} {word + 1} 0,0,1\n" for at, each in enumerate(choices) for word in each)
+        lattices += f"{key} \n{''.join(arcs)}3\n\n"
+        paths = [" ".join(words[word] for word in path) for path in product(*choices)]
+        expected[key] = dict(zip(paths, model.score(paths), strict=True))
+    Path("lat.ark").write_text(lattices)
+    found = model.rescore("lat.ark", words="words.txt", acoustic_scale=1, lm_weight=1, word_penalty=0).best
+    for key, paths in expected.items():
+        assert paths[found[key]] == pytest.approx(max(paths.values()))
+
+
 @pytest.mark.parametrize("options", [{}, {"also": ["raw-chars"]}, {"context": True}])
 def test_decoding_keeps_the_spelling_of_the_recognizer(options):
     logits = 2 * np.random.default_rng(0).normal(size=(4, 14, 7)) + [1, 2, 0, 0, 0, 0, 0]
@@ -141,11 +168,27 @@ def test_several_texts_are_cleaned_alike():
     assert bits("both") == bits("twin")
 
 
-def test_a_corpus_must_be_clean_and_a_run_keeps_its_cleaning():
-    command("prepare", "text", "test.md", "-o", "dirty.h5")
+@pytest.mark.parametrize(("run", "units"), [("raw", "words"), ("raw-chars", "chars")])
+def test_a_corpus_of_clean_text_is_taken_and_one_of_raw_text_is_not(run, units):
+    def prepared(text, *options):
+        command("prepare", "text", text, f"--units={units}", *options, "-o", "corpus.h5")
+        return "corpus.h5"
+
+    assert evaluate(run, prepared("test.txt")) | {"data": "test.md"} == evaluate(run, "test.md")
+    Path("known").write_text("\n".join(nnlm.load(run, **CPU).vocabulary), "utf-8")
+    for options in [], ["--vocab=known"]:  # which leaves no unclean word to be seen
+        assert "was not cleaned as the model's text is" in refusal("eval", run, prepared("test.md", *options))
+
+
+def test_a_corpus_of_paragraphs_is_refused_by_a_model_that_splits_them():
+    model = nnlm.build("config.yaml", ["data.text.sentences=split"], **CPU)
+    nnlm.prepare_text(lines=["a b", "a b! A c"], output="corpus.h5")
+    with pytest.raises(InputError, match="was not cleaned"):
+        model.evaluate("corpus.h5")
+
+
+def test_a_run_keeps_its_cleaning_and_cannot_clean_a_corpus():
     command("prepare", "text", "test.txt", "-o", "clean.h5")
-    assert "it was not cleaned as the model's text is" in refusal("eval", "raw", "dirty.h5")
-    assert evaluate("raw", "clean.h5") == evaluate("run", "clean.h5")
     assert "data.text applies to text" in refusal(
         *train_arguments("data.train=clean.h5", CLEANING, "output=x")
     )

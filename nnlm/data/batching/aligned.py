@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.batching.examples import Examples, TextExamples, Transcripts
+from nnlm.data.batching.examples import Examples, TextExamples, Transcripts, corpus_sentences
 from nnlm.data.batching.lanes import Indices
 from nnlm.data.batching.mixture import Excerpts
 from nnlm.data.corpus.reader import Corpus, Stream
@@ -70,15 +70,7 @@ class AlignedExamples:
         if TOKENS in needs.targets:
             self._text = TextExamples(corpus, schema[TOKENS].text_vocabulary, schema[TOKENS].backward)
             self.offsets: Indices = self._text.offsets
-            units, theirs = schema[TOKENS].units, Units(corpus.streams[TOKENS].frontend)
-            if not units.splits_like(theirs):
-                raise self._error(
-                    TOKENS, "its words were split into other units than the model's; give the text itself"
-                )
-            if not units.is_clean(theirs, corpus.streams[TOKENS].vocabulary or ()):
-                raise self._error(
-                    TOKENS, f"it was not cleaned as the model's text is ({units.text}); give the text itself"
-                )
+            self._check_units(schema[TOKENS].units)
         else:
             streams = map(self._stream, needs.inputs + present or needs.targets)
             self.offsets = max(streams, key=lambda stream: stream.frames).offsets
@@ -125,6 +117,21 @@ class AlignedExamples:
     def columns(self, name: str) -> list[int] | slice:
         """Which of a stream's columns the model's are."""
         return self._orders.get(name, slice(None))
+
+    def _check_units(self, units: Units) -> None:
+        """Refuse a corpus of text that the model would have split or cleaned in another way."""
+        theirs = Units(self.corpus.streams[TOKENS].frontend)
+        if not units.splits_like(theirs):
+            raise self._error(
+                TOKENS, "its words were split into other units than the model's; give the text itself"
+            )
+        if not units.cleans or units.text == theirs.text:
+            return
+        cause = f"it was not cleaned as the model's text is ({units.text})"
+        if "oov" in self.corpus.streams:  # `The,` may have become the unknown word, which is easy to predict
+            raise self._error(TOKENS, f"{cause} before its rare words were replaced; give the text itself")
+        if not units.is_clean(corpus_sentences(self.corpus)):
+            raise self._error(TOKENS, f"{cause}; give the text itself")
 
     def _error(self, name: str, cause: str) -> InputError:
         return InputError(f"{self.corpus.path}, stream '{name}': {cause}")

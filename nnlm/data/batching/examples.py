@@ -24,6 +24,14 @@ class Examples(Protocol):
         """Each stream's [n] or [n, width] values at n frames, counted within their sequences. n may be 0."""
 
 
+def corpus_sentences(corpus: Corpus) -> Iterator[list[str]]:
+    """Yield the symbols of each sentence that has any, as the corpus spells them."""
+    stream = corpus.streams["tokens"]
+    words, ids = stream.vocabulary or [], (index for block in stream.blocks() for index in block.tolist())
+    for length in filter(None, np.diff(stream.offsets).tolist()):
+        yield [words[next(ids)] for _ in range(length)]
+
+
 class TextExamples:
     """A sentence of n words as n + 1 frames. An empty sentence has none.
 

@@ -4,14 +4,15 @@ import base64
 import io
 import json
 import logging
-from collections.abc import Container, Iterable, Sequence, Set
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final, Literal, Self, TypeAlias, final, get_args
 
 from pydantic import model_validator
 
-from nnlm.data.text.cleaning import TextSettings, speller
+from nnlm.data.text.cleaning import TextSettings, clean_text, speller
 from nnlm.errors import InputError, import_extra
 from nnlm.files import scratch_folder
 from nnlm.formats.protobuf import fields, sized_field
@@ -23,6 +24,7 @@ SPACE = "<space>"  # between words, when the symbols are characters
 UNSPACED: Final = "unspaced-chars"  # characters without it, as Chinese is written
 _WORD_START = "\u2581"  # SentencePiece's mark
 _MARKERS = frozenset((UNKNOWN, START, END))
+_SENTENCES_AT_ONCE = 2000
 AS_IT_IS = TextSettings.model_construct()
 _DAMAGED = "the text's units or its cleaning are damaged, or unknown to this nnlm; check the file"
 
@@ -104,11 +106,14 @@ class Units:
         )
         return alike and (self.kind == "words" or self.unknown == other.unknown)
 
-    def is_clean(self, other: "Units", symbols: Sequence[str]) -> bool:
-        """Whether a corpus with these units and symbols needs no more cleaning."""
-        if not self.cleans or self.text == other.text:
-            return True
-        return self.kind == "words" and self.clean(symbols) == list(symbols)
+    def is_clean(self, sentences: Iterator[Sequence[str]]) -> bool:
+        """Whether cleaning would neither change nor split any of these sentences of symbols."""
+        while batch := list(map(self.words, islice(sentences, _SENTENCES_AT_ONCE))):
+            paragraphs = "".join(f"{' '.join(words)}\n\n" for words in batch)
+            cleaned = clean_text(paragraphs, self.text, self.unknown).split("\n")
+            if list(filter(None, map(str.split, cleaned))) != list(filter(None, batch)):
+                return False
+        return True
 
     def inventory(self) -> list[str] | None:
         """All symbols, if they are known beforehand."""
