@@ -269,7 +269,9 @@ class ArpaReader:
             if line.startswith(UNITS_COMMENT):
                 self.frontend = line.removeprefix(UNITS_COMMENT).strip()
             elif split_words(line)[:1] in (["iARPA"], ["qARPA"]):
-                raise InputError(f"{self.path} is IRSTLM's {line[:5]}; convert it with compile-lm --text=yes")
+                raise InputError(
+                    f"{self.path} is IRSTLM's {line[:5]}; convert it with `compile-lm --text=yes`"
+                )
         raise InputError(f"{self.path} has no line \\data\\; give an ARPA file or a KenLM binary")
 
     def _read_counts(self) -> None:

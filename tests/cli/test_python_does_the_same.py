@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from every_command import COMMANDS, PARAMETERS, arguments, write_inputs
 from manual import REFERENCE
 from runs import bits
+from speed import fix_speed
 
 import nnlm
 from nnlm.cli.main import main
@@ -38,7 +39,8 @@ COMMAND_LINE = re.compile(r"`[^`]* [^`]*`")  # a whole command in backticks keep
 
 
 @pytest.fixture(autouse=True)
-def _inputs(trained):
+def _inputs(trained, monkeypatch):
+    fix_speed(monkeypatch)
     write_inputs()
 
 

@@ -17,6 +17,7 @@ from every_command import COMMANDS, LATTICES, PARAMETERS, TAKE_CTC, WRITTEN, goo
 from recorded import record, sweep, wav_bytes, write_wav_archive
 from runs import ONE_CORE, nnlm, refusal, train
 from speech import write_config
+from speed import fix_speed
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -25,6 +26,7 @@ KINDS = {
     "checkpoint": ["model"],
     "data": ["text", "recordings", "features"],
     "text": ["text"],
+    "valid": ["text"],
     "ngram_fit": ["text"],
     "cache_fit": ["text"],
     "dynamic_fit": ["text"],
@@ -234,7 +236,8 @@ def _files(tmp_path_factory):
 
 
 @pytest.fixture
-def files(_files, trained):
+def files(_files, trained, monkeypatch):
+    fix_speed(monkeypatch)
     shutil.copytree(_files, ".", dirs_exist_ok=True)
     shutil.copy("run/best.h5", "copied")
 
@@ -256,6 +259,8 @@ def other_inputs(command, name, kind):
     """What the command needs beside the input under test, by parameter."""
     if command == "decode":
         return decoding_inputs(name, kind)
+    if command == "init":
+        return {"folder": "new", "text": "train.txt", "output": "new/config.yaml"}
     if command == "detect":
         return {"checkpoint": "detector", "data": "stdin.wav", "output": "new.txt"}
     given = good(command) | {"path": "run", "seed": "1", "text": "short.txt", "data": "short.txt"}
@@ -290,6 +295,9 @@ def run(command, name, kind, form):
         os.write(writer, Path(form.split()[1]).read_bytes())
         form = f"/dev/fd/{reader}"
     os.close(writer)
+    if (command, name) == ("init", "text"):
+        form += " train.txt"  # alone it would be too little
+    shutil.rmtree("new", ignore_errors=True)
     given, words = other_inputs(command, name, kind) | {name: form}, command.split()
     for parameter in COMMANDS[command].params:
         if parameter.name in given and (parameter.required or parameter.name != "output"):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from runs import nnlm, refusal
+from speed import fix_speed, seconds_a_step
 
 import nnlm as package
 from nnlm.config.load import load_config
@@ -29,17 +30,9 @@ def book(sentences=1200, seed=0):
     return "\n\n".join(" ".join(lines[at : at + 6]) for at in range(0, sentences, 6))
 
 
-def seconds_a_step(design):
-    return design.step_tokens * design.size.blocks * design.size.width**2 * 1e-10
-
-
 @pytest.fixture
 def known_speed(monkeypatch):
-    def measure(_, design, seconds):
-        return planning.Costs(seconds_a_step(design), evaluated_token=2e-5, save=0.1), 1000
-
-    monkeypatch.setattr(planning.Planner, "_measure", measure)
-    monkeypatch.setattr("nnlm.training.project.perf_counter", lambda: 0.0)
+    fix_speed(monkeypatch)
     Path("book.txt").write_text(book(), "utf-8")
 
 
