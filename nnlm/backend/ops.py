@@ -452,6 +452,10 @@ class Ops(Recorder):
         """out[i] = scale * table[ids[i]], or zero."""
 
     @operation
+    def hash_pairs(self, codes: Reals, factor: int, buckets: int, ids: Out[Ints]) -> None:
+        """ids[i] = (factor * codes[i, 0] + codes[i, 1]) % buckets, in 64 bits; -1 if the second code is 0."""
+
+    @operation
     def claim_rows(self, ids: Ints, slot_of: Out[Ints], claimed: Out[Ints], count: Out[Ints]) -> None:
         """Give each id a slot, unless it has one: slot_of[id] = count++ and claimed[slot] = id."""
 

@@ -21,7 +21,7 @@ from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
-from nnlm.training.design import MOST_EPOCHS, SIZES, Design
+from nnlm.training.design import Design, most_epochs, sizes_for
 from nnlm.training.memory import check_weights_fit
 from nnlm.training.step import TrainingStep, training_chunker
 
@@ -82,14 +82,15 @@ class Planner:
     def choose_size(self) -> Plan:
         """Go up the sizes while there is time to train them. The steps are only roughly right."""
         text, symbols = self._tokens["train"], self._schema[TOKENS].width
-        first = Design(SIZES[0], text, symbols, min(_FIRST_GUESS, MOST_EPOCHS * text), self._precision)
+        smallest, *others = sizes_for(text)
+        first = Design(smallest, text, symbols, min(_FIRST_GUESS, most_epochs(text) * text), self._precision)
         plan = self._timed(self._timed(first, _GLANCE_SECONDS).design, _GLANCE_SECONDS)
-        for size in SIZES[1:]:
-            if text < size.least_text or plan.design.read_tokens < size.least_read:
+        for size in others:
+            if plan.design.read_tokens < size.least_read:
                 break
             try:
                 larger = self._timed(replace(plan.design, size=size), _GLANCE_SECONDS)
-            except MemoryError:
+            except (MemoryError, InputError):  # it does not fit
                 break
             if larger.design.read_tokens < size.least_read:
                 break
@@ -110,7 +111,7 @@ class Planner:
         return plan
 
     def _most_steps(self, design: Design) -> int:
-        return MOST_EPOCHS * math.ceil(design.text_tokens / design.step_tokens)
+        return most_epochs(design.text_tokens) * math.ceil(design.text_tokens / design.step_tokens)
 
     def _timed(self, design: Design, trial_seconds: float) -> Plan:
         """Count the steps that fit. The plan's design is the one that suits that many."""

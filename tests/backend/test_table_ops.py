@@ -12,6 +12,14 @@ def test_gather_rows(bench, count, words, width):
     bench.check(out, 0.5 * table[ids] * (ids >= 0)[:, None])
 
 
+def test_hash_pairs(bench):
+    codes = np.random.default_rng(0).integers(0, 1 << 24, (301, 2)) * (np.arange(301) % 7 > 0)[:, None]
+    ids = bench.ints([-7] * 301)
+    bench.ops.hash_pairs(bench.ops.array(codes), 16_777_213, 1000, ids)
+    expected = [(16_777_213 * first + second) % 1000 if second else -1 for first, second in codes.tolist()]
+    assert bench.ops.read(ids).tolist() == expected
+
+
 def test_claim_rows_gives_each_id_one_slot_for_good(bench):
     ops, words = bench.ops, 997
     slots = slot_of, claimed, count = bench.ints([-1] * words), bench.ints([-7] * words), bench.ints([0])

@@ -89,6 +89,9 @@ TEXT_CASES = {
     "embedding-two": _around(
         "name: f, type: embedding, size: 3, from: tokens, scale: 2", "type: linear, size: 4, from: [e, f]"
     ),
+    "bigram": _around(
+        "name: b, type: bigram, size: 4, buckets: 7, scale: 2, from: tokens", "type: add, from: [e, b]"
+    ),
     "fofe": _around("type: fofe", "type: fofe, alpha: [0, 0.5, 0.9]"),
     "linear-relu": _around("type: linear, size: 5, activation: relu"),
     "linear-smooth": _around(

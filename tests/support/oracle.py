@@ -5,6 +5,7 @@ its name, which returns the output at frame t and asks for whatever that depends
 """
 
 import itertools
+import zlib
 from collections import defaultdict
 from functools import partial
 
@@ -134,6 +135,14 @@ class _Sequence:
         table, words = self.weights[f"{name}.table"], self.streams[self.layers[name].sources[0].name]
         lags = reversed(range(layer.context))
         return layer.scale * torch.cat([self._earlier(lambda at: table[words[at]], t, lag) for lag in lags])
+
+    def bigram(self, name, layer, t):
+        words, prime = self.schema["tokens"].symbols, 2**24 - 3
+        first, second = (
+            1 + zlib.crc32(words[self.streams["tokens"][at]].encode()) % prime if at >= 0 else 0
+            for at in (t - 1, t)
+        )
+        return layer.scale * self.weights[f"{name}.table"][(first * prime + second) % layer.buckets]
 
     def fofe(self, name, layer, t):
         x, before = self._input(name, t), self._previous(name, t).chunk(len(layer.alpha))

@@ -14,7 +14,7 @@ import nnlm as package
 from nnlm.config.load import load_config
 from nnlm.data.corpus.reader import Corpus
 from nnlm.training import planning
-from nnlm.training.design import MOST_EPOCHS, SIZES
+from nnlm.training.design import most_epochs
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -69,10 +69,10 @@ def test_a_plan_fills_the_time_unless_the_text_is_worn_out(known_speed, cpu, min
     validations = math.ceil(training.max_steps / training.validate_every)
     seconds = 2 + training.max_steps * seconds_a_step(plan.design) + validations * 0.28 + 0.18
     assert seconds <= 60 * minutes
-    assert seconds > 0.98 * 60 * minutes or training.max_steps == MOST_EPOCHS * steps_an_epoch
+    assert seconds > 0.98 * 60 * minutes or training.max_steps == most_epochs(tokens) * steps_an_epoch
     assert tokens >= plan.design.size.least_text
     if (tokens, minutes) == (10**9, 10_000):
-        assert SIZES.index(plan.design.size) >= len(SIZES) - 3 and plan.design.dropout < 0.05
+        assert plan.design.size.width >= 512 and plan.design.dropout < 0.05
 
 
 def test_python_writes_the_same_project_and_a_second_call_keeps_it(known_speed):

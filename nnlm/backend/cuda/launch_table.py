@@ -122,6 +122,7 @@ LAYOUTS = {
     "store_frames": Layout(lambda a: _cells_of(a.x)),
     # tables.cu
     "gather_rows": Layout(lambda a: cells(a.ids.rows, a.out.columns), "table out"),
+    "hash_pairs": Layout(lambda a: each(a.ids.rows)),
     "claim_rows": Layout(lambda a: each(a.ids.rows)),
     "scatter_rows": Layout(lambda a: cells(a.ids.rows, a.out.columns)),
     "release_rows": Layout(lambda a: each(a.claimed.rows)),

@@ -4,6 +4,13 @@ KERNEL(gather_rows) {
     FOR_ROWS(i, ids.rows) FOR_COLUMNS(j, out.columns) out(i, j) = ids[i] < 0 ? 0 : scale * table(ids[i], j);
 }
 
+KERNEL(hash_pairs) {
+    FOR_EACH(i, ids.rows) {
+        long long first = codes(i, 0), second = codes(i, 1);
+        ids[i] = second ? (factor * first + second) % buckets : -1;
+    }
+}
+
 // Of the threads that hold an id, the first to mark it gives it a slot. The order of slots varies.
 KERNEL(claim_rows) {
     constexpr int FREE = -1, MARKED = -2;

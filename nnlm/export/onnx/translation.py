@@ -62,7 +62,7 @@ class Streams:
     """
 
     def __init__(self, main: Main, graph: Graph, interface: Interface, given: Mapping[str, str]) -> None:
-        self._main, self._interface = main, interface
+        self._main, self._interface, self.schema = main, interface, graph.schema
         self.streaming = interface.streaming  # false for a bidirectional model, which takes whole utterances
         columns = {
             name: main.op("Unsqueeze", given[name], [2]) if spec.symbolic else given[name]

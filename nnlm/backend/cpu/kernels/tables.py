@@ -12,6 +12,12 @@ def gather_rows(part: Part, table: Floats, ids: Ints, scale: Real, out: Floats) 
 
 
 @kernel
+def hash_pairs(part: Part, codes: Floats, factor: int, buckets: int, ids: Ints) -> None:
+    for i in range(*share(len(ids), part)):
+        ids[i] = (factor * int(codes[i, 0]) + int(codes[i, 1])) % buckets if codes[i, 1] else -1
+
+
+@kernel
 def claim_rows(part: Part, ids: Ints, slot_of: Ints, claimed: Ints, count: Ints) -> None:
     for i in range(len(ids)):
         if ids[i] >= 0 and slot_of[ids[i]] < 0:
