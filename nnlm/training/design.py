@@ -124,12 +124,13 @@ class Design:
         heading = "model:  # a gated FSMN. The topic block and the pointer remember earlier sentences\n"
         return f"{heading}  layers:\n" + "".join(f"    - {{{layer}}}\n" for layer in self._layers())
 
-    def training(self, steps: int, validations: int) -> str:
-        """Write the config's `training` section."""
+    def training(self, steps: int, validations: int, saves: int) -> str:
+        """Write the config's `training` section. Each validation falls on one of the `saves`."""
         rate = _rounded(8e-3 * min(1, (self.read_tokens / 3e7) ** -0.25))
         # The weights' memory, 1 / (rate x decay) steps, is a fifth of the run, or less than an epoch.
         decay = _rounded(max(5.5, 1.3 * self.epochs) / (rate * steps))
         epochs = math.ceil(steps / math.ceil(self.text_tokens / self.step_tokens))
+        interval = math.ceil(steps / saves)
         return f"""\
 training:
   mode: streamed
@@ -140,7 +141,8 @@ training:
   max_steps: {steps}  # a count and not a time, so that the run repeats to the bit
   epochs: {epochs}
   validate_epochs: {epochs}
-  validate_every: {math.ceil(steps / validations)}
+  validate_every: {interval * (saves // validations)}
+  checkpoint_every: {interval}
   optimizer: {{type: muon, learning_rate: {rate}, weight_decay: {decay}, iterations: 3}}
   schedule: {{type: linear, decay_fraction: 0.8}}
 """

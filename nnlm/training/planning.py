@@ -33,6 +33,7 @@ _WARM_STEPS = 3
 _MARGIN = 1.3  # on the shortest time that a message advises, since the next timing will differ
 _EVALUATED_TOKENS = 2048
 _MOST_VALIDATIONS, _VALIDATION_SHARE = 5, 0.03
+_SAVE_SECONDS = 300  # between checkpoints, unless they would take over 1% of the time
 _SAVED_BYTES_A_SECOND = 5e8
 _SAVED_COPIES = 4  # of the weights: best.h5, and last.h5 with the optimizer's two moments
 
@@ -51,12 +52,13 @@ class Plan:
     design: Design
     steps: int
     validations: int
+    saves: int
     seconds: float  # that `train` should take
     step_seconds: float
     parameters: int
 
     def sections(self) -> str:
-        return self.design.model() + self.design.training(self.steps, self.validations)
+        return self.design.model() + self.design.training(self.steps, self.validations, self.saves)
 
 
 @final
@@ -123,13 +125,16 @@ class Planner:
         # The check that the model learns evaluates three samples.
         other_tokens = self._tokens.get("test", 0) + 3 * _EVALUATED_TOKENS
         fixed = self._starting_seconds + validations * validation + other_tokens * costs.evaluated_token
+        longest = min(seconds, self._most_steps(design) * costs.step)
+        saves = validations * math.ceil(longest / validations / max(_SAVE_SECONDS, 100 * costs.save))
+        fixed += (saves - validations) * costs.save
         steps = max(1, min(self._most_steps(design), int((seconds - fixed) / costs.step)))
         suited = replace(design, read_tokens=steps * design.step_tokens)
-        return Plan(suited, steps, validations, fixed + steps * costs.step, costs.step, parameters)
+        return Plan(suited, steps, validations, saves, fixed + steps * costs.step, costs.step, parameters)
 
     def _measure(self, design: Design, seconds: float) -> tuple[Costs, int]:
         """Return the design's costs, and its number of parameters."""
-        sections = parse_yaml(design.model() + design.training(FEWEST_STEPS, 1), "the design").data
+        sections = parse_yaml(design.model() + design.training(FEWEST_STEPS, 1, 1), "the design").data
         config = load_config(sections | {"data": {"train": str(self._corpus.path)}})
         graph, settings = Graph(config.model, self._schema), config.training
         check_weights_fit(graph, settings, self._ops.device)

@@ -9,8 +9,9 @@ import onnx
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from manual import GUIDES, REFERENCE, ROOT, blocks, example, run_script
+from prose import book
 from recorded import RATE, record, sweep
-from runs import ONE_CORE, metrics, nnlm, report, train
+from runs import ONE_CORE, nnlm, report, train
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -64,16 +65,19 @@ def test_the_demo_model_chooses_what_the_reference_says(demo, name):
 
 
 def test_the_readme():
+    write("books/first.txt", book())
     printed = run_script(STAND_INS + example(ROOT / "README.md", "sh", "nnlm init"))
     assert "perplexity" in printed and float(printed.splitlines()[-1]) < 0
     assert Path("model.onnx").exists()
 
 
 def test_training_a_language_model():
+    write("books/first.txt", book())
     printed = follow("language-model.md").splitlines()
-    assert sum(line.startswith("the value") for line in printed) == 3
-    assert report("info", "demo/wide")["parameters"] > report("info", "demo/run")["parameters"]
-    assert printed[-1].startswith(f"valid.txt: perplexity {metrics('exp/lm')[-1]['valid_perplexity']:.2f}")
+    assert sum(line.startswith("the girl") for line in printed) == 3
+    network, ngram = (line for line in printed if line.startswith("lm/text/test.txt: perplexity"))
+    assert network.split()[4] == ngram.split()[4]  # their tokens
+    assert "0.004" in printed[-1] or "0.004" in printed[-2]
 
 
 def write_lists():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from prose import book
 from runs import nnlm, refusal
 from speed import fix_speed, seconds_a_step
 
@@ -17,17 +18,6 @@ from nnlm.training import planning
 from nnlm.training.design import most_epochs
 
 pytestmark = pytest.mark.usefixtures("project")
-
-SUBJECTS = "Mr. Brown", "The girl", "Her brother", "An old sailor"
-VERBS = "bought", "painted", "didn\u2019t find", "counted"
-THINGS = "12 apples", "the green door", "a well-known boat", "nothing at all"
-
-
-def book(sentences=1200, seed=0):
-    """Prose in paragraphs. A sentence is one of 64, so its entropy is ln 64."""
-    picks = np.random.default_rng(seed).integers(4, size=(sentences, 3))
-    lines = [f"{SUBJECTS[a]} {VERBS[b]} {THINGS[c]}." for a, b, c in picks]
-    return "\n\n".join(" ".join(lines[at : at + 6]) for at in range(0, sentences, 6))
 
 
 @pytest.fixture
@@ -67,7 +57,8 @@ def test_a_plan_fills_the_time_unless_the_text_is_worn_out(known_speed, cpu, min
     steps_an_epoch = math.ceil(tokens / training.batch_size / training.chunk_size)
     assert (training.epochs - 1) * steps_an_epoch < training.max_steps <= training.epochs * steps_an_epoch
     validations = math.ceil(training.max_steps / training.validate_every)
-    seconds = 2 + training.max_steps * seconds_a_step(plan.design) + validations * 0.28 + 0.18
+    seconds = 2 + training.max_steps * seconds_a_step(plan.design) + (validations + 1) * 0.18
+    seconds += 0.1 * math.ceil(training.max_steps / training.checkpoint_every)
     assert seconds <= 60 * minutes
     assert seconds > 0.98 * 60 * minutes or training.max_steps == most_epochs(tokens) * steps_an_epoch
     assert tokens >= plan.design.size.least_text
