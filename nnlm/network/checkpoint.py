@@ -71,6 +71,8 @@ def checkpoint_path(path: Path) -> Path:
         fix = "name a run folder or a file"
         if (path / "last.h5").exists():
             fix = f"no model has been validated; see its train.log, or name {path / 'last.h5'}"
+        elif (path / "run").is_dir():
+            fix = f"did you mean {path / 'run'}?"
         raise InputError(f"{path} has no best.h5; {fix}")
     return path / "best.h5"
 

@@ -41,6 +41,7 @@ class InitRequest(DeviceOptions):
         3.0, "How long `train` is to take.", "N", least=0.001, most=100_000, needs=["text"]
     )
     valid: Name | None = setting(None, "Validate on this, and hold nothing out.", needs=["text"])
+    keys: bool = setting(False, "Drop the utterance id that starts each line.", needs=["text"])
     as_is: bool = setting(False, "Do not clean: the text has one sentence a line.", needs=["text"])
     vocab: Name | None = setting(
         None, "A recognizer's words or characters.", needs=["text"], excludes=["sentencepiece"]

@@ -92,6 +92,7 @@ class Design:
         inner = f", dropout: {round(0.6 * dropout, 2)}" if dropout else ""
         gated = f"type: gated-fsmn, size: {width}, hidden: {hidden}, order: {7 if is_small else 15}{inner}"
         vectors = f"size: {width}, scale: {math.sqrt(width):.1f}, init_std: {0.01 if is_small else 0.03}"
+        vectors += "" if rereads else ", learning_rate_scale: 0.6"
         layers, words = [f"name: vectors, type: embedding, {vectors}, {update}"], "vectors"
         if dropout:
             layers, words = [*layers, f"name: words, type: dropout, rate: {dropout}"], "words"
@@ -113,7 +114,7 @@ class Design:
         if dropout:
             layers.append(f"type: dropout, rate: {dropout}")
         nce = f"type: nce, draw: even, tie: true, {update}"
-        layers.append(f"{nce}, noise: {min(512, 4 * self.symbols)}")
+        layers.append(f"{nce}, noise: {min(512, 4 * self.symbols)}, power: {0.75 if rereads else 0.6}")
         if rereads and not is_small:
             layers.append(f"name: ahead, type: linear, size: {width}, from: last@-1")
             layers.append(f"{nce}, noise: 128, weight: 0.3, auxiliary: true")
@@ -130,6 +131,7 @@ class Design:
         # The weights' memory, 1 / (rate x decay) steps, is a fifth of the run, or less than an epoch.
         decay = _rounded(max(5.5, 1.3 * self.epochs) / (rate * steps))
         epochs = math.ceil(steps / math.ceil(self.text_tokens / self.step_tokens))
+        momentum = 0.9 if self.epochs > _MANY_EPOCHS else 0.8
         interval = math.ceil(steps / saves)
         return f"""\
 training:
@@ -143,6 +145,6 @@ training:
   validate_epochs: {epochs}
   validate_every: {interval * (saves // validations)}
   checkpoint_every: {interval}
-  optimizer: {{type: muon, learning_rate: {rate}, weight_decay: {decay}, iterations: 3}}
+  optimizer: {{type: muon, learning_rate: {rate}, weight_decay: {decay}, betas: [{momentum}, 0.99], iterations: 3}}
   schedule: {{type: linear, decay_fraction: 0.8}}
 """

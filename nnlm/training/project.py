@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from nnlm.data.text.cleaning import TextSettings, clean_text, suggest
 from nnlm.data.text.holdout import RawText
 from nnlm.data.text.prepare import check_inputs
 from nnlm.data.text.starter import InitReport
-from nnlm.data.text.units import AS_IT_IS, UNSPACED, UnitSettings
+from nnlm.data.text.units import AS_IT_IS, SPACE, UNSPACED, UnitSettings
 from nnlm.data.text.vocabulary import Spacing, own_unknown, read_symbols
 from nnlm.errors import InputError, option
 from nnlm.files import TEMPORARY_SUFFIX, atomic_write, remove_if_empty, scratch
@@ -41,6 +41,8 @@ _SAMPLE_BYTES = 1 << 18
 _HELD_SHARE, _HELD_TOKENS = 0.05, (15_000, 200_000)  # the first for one minute; it grows with the root
 _MOST_REPEATED = 0.8  # of the held-out text
 _NOTABLY_SHARED, _MOST_SHARED = 0.05, 0.5  # of a given validation text, with the training text
+_WORD_SEPARATOR = re.compile(rb"(?m)^\|(?!\S)")  # as wav2vec2 spells the space
+_NOTABLY_UNKNOWN, _MOST_UNKNOWN = 0.1, 0.5  # of the text, in a recognizer's symbols
 _MOST_SYMBOLS = 200_000
 _NEVER_THINNED = 5e6  # tokens
 _SPARE_TEXT = 1.3  # times what a first timing says that training will read
@@ -81,8 +83,8 @@ def _text_rules(request: InitRequest, sample: str, copies: Path) -> str:
     if pieces:
         lines.append("units: {type: sentencepiece, model: text/pieces.model}")
     elif listed:
-        is_characters = 10 * sum(len(symbol) == 1 for symbol in listed) > 7 * len(listed)
-        lines += [f"units: {'chars' if is_characters else 'words'}", "vocabulary: {file: text/vocab.txt}"]
+        kind = "words" if not _are_characters(listed) else "chars" if SPACE in listed else UNSPACED
+        lines += [f"units: {kind}", "vocabulary: {file: text/vocab.txt}"]
     else:
         is_unspaced = Spacing.of(counts.items(), len(sentences)).run_together
         lines.append(f"units: {UNSPACED if is_unspaced else 'words'}")
@@ -92,6 +94,11 @@ def _text_rules(request: InitRequest, sample: str, copies: Path) -> str:
             rule = f"{{min_count: 2, size: {_MOST_SYMBOLS}}}"
             lines.append(f"vocabulary: {rule}  # the rarest teach the model when to expect <unk>")
     return "".join(f"  {line}\n" for line in lines)
+
+
+def _are_characters(symbols: Sequence[str]) -> bool:
+    """A list of characters has some tags too."""
+    return 10 * sum(len(symbol) == 1 for symbol in symbols) > 7 * len(symbols)
 
 
 def _pieces(model: Path) -> list[str]:
@@ -106,12 +113,18 @@ class _Draft:
         self.request, self.folder, self._stack = request, folder, stack
         self.texts = folder / "text"
         self.texts.mkdir(parents=True)
-        self.raw = RawText(as_paths(request.text), stack.enter_context((folder / "raw.txt").open("w+b")))
+        spool = stack.enter_context((folder / "raw.txt").open("w+b"))
+        self.raw = RawText(as_paths(request.text), spool, request.keys)
         if request.valid:
             self._copy_validation_text(Path(request.valid))
         self._sample = self.raw.sample(_SAMPLE_BYTES)
         if request.vocab:  # it may be a pipe, so only the copy is read again
-            (self.texts / "vocab.txt").write_bytes(b"".join(read_blocks(Path(request.vocab))))
+            listed = b"".join(read_blocks(Path(request.vocab)))
+            if SPACE.encode() not in listed.split() and _are_characters(
+                re.findall(r"(?m)^\S+", listed.decode())
+            ):
+                listed = _WORD_SEPARATOR.sub(SPACE.encode(), listed, count=1)
+            (self.texts / "vocab.txt").write_bytes(listed)
         if request.sentencepiece:
             (self.texts / "pieces.model").write_bytes(Path(request.sentencepiece).read_bytes())
         with self._naming_given_files():
@@ -120,7 +133,7 @@ class _Draft:
     def _copy_validation_text(self, path: Path) -> None:
         """It is kept whole, since the user may compare its figures with others'."""
         with (self.texts / "valid.txt").open("w+b") as file:
-            repeated = self.raw.share_repeated(RawText([path], file).sample(_SAMPLE_BYTES))
+            repeated = self.raw.share_repeated(RawText([path], file, self.request.keys).sample(_SAMPLE_BYTES))
         overlap = f"{repeated:.0%} of {display_name(path)} is in the training text too"
         if repeated > _MOST_SHARED:
             raise InputError(f"{overlap}; take it out of {option('text')}, or leave out {option('valid')}")
@@ -160,11 +173,24 @@ class _Draft:
             message = copy.sub(lambda found: str(given.get(found[1]) or "the text"), str(error))
             raise InputError(message) from None
 
+    def _check_coverage(self, sample: Corpus) -> None:
+        """A text that is mostly `<unk>` has a perplexity that looks good."""
+        given, replaced = self.request.vocab or self.request.sentencepiece, sample.streams.get("oov")
+        if not given or not replaced:
+            return
+        share = sum(int(block.sum()) for block in replaced.blocks()) / replaced.frames
+        lack = f"{given} lacks {share:.0%} of the text's tokens"
+        if share > _MOST_UNKNOWN:
+            raise InputError(f"{lack}; check that it is for this language and script")
+        if share > _NOTABLY_UNKNOWN:
+            log.warning("%s, which lowers the perplexity but not the errors", lack)
+
     def divide(self, device: Device) -> str:
         """Write the texts, and return the config's `data` section."""
         request = self.request
         (self.folder / "sample.txt").write_text(self._sample, "utf-8")
         sample = self._prepare(f"data:\n  train: sample.txt\n{self.rules}", self.folder / "sample")["train"]
+        self._check_coverage(sample)
         bytes_a_token = len(self._sample.encode()) / _tokens(sample)
         tokens = round(self.raw.size / bytes_a_token)
         if tokens < FEWEST_TOKENS:

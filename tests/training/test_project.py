@@ -109,7 +109,10 @@ def test_chinese_gets_characters(known_speed):
 
 @pytest.mark.parametrize(
     ("symbols", "units"),
-    [("<space> ' A B C D E G H I L N O R S T W", "chars"), ("THE GIRL BOUGHT A", "words")],
+    [
+        ("<space> ' A B C D E G H I L N O R S T W", "chars"),
+        ("THE GIRL BOUGHT A AN OLD SAILOR HER BROTHER GREEN DOOR MISTER BROWN NOTHING AT ALL", "words"),
+    ],
 )
 def test_a_recognizer_s_list_sets_the_units_and_the_case(known_speed, symbols, units):
     Path("tokens.txt").write_text("".join(f"{each} {at}\n" for at, each in enumerate(symbols.split())))
@@ -120,12 +123,34 @@ def test_a_recognizer_s_list_sets_the_units_and_the_case(known_speed, symbols, u
 
 def test_a_list_may_come_through_a_pipe(known_speed):
     reading, writing = os.pipe()
-    os.write(writing, b"the\ngirl\n")
+    listed = "\n".join(sorted(set(book().lower().replace(".", "").split())))
+    os.write(writing, listed.encode())
     os.close(writing)
     with os.fdopen(reading):
-        assert (
-            data_of("book.txt", "--vocab", f"/dev/fd/{reading}").vocabulary.file.read_text() == "the\ngirl\n"
-        )
+        data = data_of("book.txt", "--vocab", f"/dev/fd/{reading}")
+    assert data.vocabulary.file.read_text("utf-8") == listed
+
+
+def test_wav2vec2_s_bar_separates_words(known_speed):
+    Path("tokens.txt").write_text("\n".join(["<pad>", "|", *"'ABCDEFGHIJKLMNOPRSTUVWY"]))
+    assert data_of("book.txt", "--vocab", "tokens.txt").units.type == "chars"
+    assert list(package.build("lm/config.yaml").vocabulary)[:3] == ["<pad>", "<space>", "'"]
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("spk1-utt{0:04} {1}\n", ["--keys"]),
+        ("{0}\r\n00:00:01,000 --> 00:00:{0:02},500\r\n<i>{1}</i>\r\n\r\n", []),
+        ("00:01.000 --> 00:{0:02}.500 align:start\n<v Ann>{1}\n\n", []),
+    ],
+    ids=["kaldi", "srt", "vtt"],
+)
+def test_ids_and_cue_times_are_not_learned(known_speed, form, options):
+    lines = book().split("\n\n")
+    Path("book.txt").write_text("".join(form.format(*each) for each in enumerate(lines)), "utf-8")
+    data = data_of("book.txt", *options, "--valid", "test.txt")
+    assert [line for line in data.train.read_text("utf-8").split("\n") if line] == lines
 
 
 def test_a_recognizer_s_pieces_are_the_units(known_speed):
@@ -147,6 +172,8 @@ def test_a_recognizer_s_pieces_are_the_units(known_speed):
         (book(), ["book.txt"] * 2, "the text repeats itself"),
         (book(), ["train.txt", "--valid", "book.txt"], "of book.txt is in the training text too"),
         (book(), ["missing.txt"], "missing.txt does not exist"),
+        ("".join(f"utt{at} a b c\n" for at in range(900)), [], "give --keys"),
+        ("один два три четыре\n" * 900, ["--vocab", "letters.txt"], "letters.txt lacks"),
         (" \n", [], "book.txt is empty"),
         ("... !!! ???\n" * 900, [], "the text is empty"),
         (book(), ["--valid", "marks.txt"], "marks.txt is empty"),
@@ -157,6 +184,7 @@ def test_a_recognizer_s_pieces_are_the_units(known_speed):
 )
 def test_bad_input_is_named_and_leaves_nothing(known_speed, text, options, cause):
     Path("book.txt").write_text(text, "utf-8")
+    Path("letters.txt").write_text("\n".join(["<space>", *"abcdefgh"]))
     Path("marks.txt").write_text("?!\n")
     Path("pieces.txt").write_text("a\ning\n\u2581the\n\u2581gi\nrl\n", "utf-8")
     assert cause in refusal("init", "lm", "--text", "book.txt", *options)

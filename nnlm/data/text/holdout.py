@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.errors import InputError
-from nnlm.formats.text import display_name, read_blocks
+from nnlm.formats.text import display_name
+from nnlm.formats.transcripts import read_words_only
 
 Passage: TypeAlias = tuple[int, int]  # its first byte, and the one after its last
 
@@ -81,11 +82,11 @@ def _share(lines: Sequence[bytes], chosen: NDArray[np.bool_]) -> float:
 class RawText:
     """The user's files, end to end in `spool`, with their line ends made alike."""
 
-    def __init__(self, inputs: Sequence[Path], spool: IO[bytes]) -> None:
+    def __init__(self, inputs: Sequence[Path], spool: IO[bytes], keys: bool = False) -> None:
         self._spool, digest = spool, hashlib.sha256()
         for path in inputs:
             has_words = False
-            for block in read_blocks(path):
+            for block in read_words_only(path, keys):
                 has_words = has_words or bool(block.strip())
                 spool.write(block)
                 digest.update(block)

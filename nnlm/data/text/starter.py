@@ -20,7 +20,7 @@ class InitReport(Report):
     config: Path
 
     def summary(self) -> str:
-        return f"wrote {self.folder}; next: nnlm train {shlex.quote(str(self.config))}"
+        return f"{self.folder} is ready; next: nnlm train {shlex.quote(str(self.config))}"
 
 
 def _paragraphs() -> list[list[str]]:
