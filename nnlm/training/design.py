@@ -132,6 +132,7 @@ class Design:
         decay = _rounded(max(5.5, 1.3 * self.epochs) / (rate * steps))
         epochs = math.ceil(steps / math.ceil(self.text_tokens / self.step_tokens))
         momentum = 0.9 if self.epochs > _MANY_EPOCHS else 0.8
+        updates = f"learning_rate: {rate}, weight_decay: {decay}, betas: [{momentum}, 0.99]"
         interval = math.ceil(steps / saves)
         return f"""\
 training:
@@ -145,6 +146,6 @@ training:
   validate_epochs: {epochs}
   validate_every: {interval * (saves // validations)}
   checkpoint_every: {interval}
-  optimizer: {{type: muon, learning_rate: {rate}, weight_decay: {decay}, betas: [{momentum}, 0.99], iterations: 3}}
+  optimizer: {{type: muon, {updates}, iterations: 3}}
   schedule: {{type: linear, decay_fraction: 0.8}}
 """
