@@ -48,6 +48,11 @@ class InitRequest(DeviceOptions):
     )
     sentencepiece: Name | None = setting(None, "A recognizer's pieces.", "MODEL", needs=["text"])
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in filter(self.is_given, () if self.text else ("device", "threads")):
+            raise InputError(f"{option(name)} needs {option('text')}")
+
 
 class _PrepareRequest(Request):
     inputs: Names = required(metavar="INPUT...")

@@ -81,7 +81,7 @@ class Design:
     def dropout(self) -> float:
         """It grows with the times that the text is read, and a little faster for a small text."""
         doublings = max(0.0, math.log2(self.epochs / 2))
-        return round(0.08 * doublings * (1e6 / self.text_tokens) ** 0.08, 2)
+        return round(0.08 * doublings * math.pow(1e6 / self.text_tokens, 0.08), 2)
 
     def _layers(self) -> list[str]:
         """Return the inside of each layer's mapping."""

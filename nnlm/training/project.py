@@ -24,10 +24,10 @@ from nnlm.data.text.holdout import RawText
 from nnlm.data.text.prepare import check_inputs
 from nnlm.data.text.starter import InitReport
 from nnlm.data.text.units import AS_IT_IS, SPACE, UNSPACED, UnitSettings
-from nnlm.data.text.vocabulary import Spacing, own_unknown, read_symbols
+from nnlm.data.text.vocabulary import own_unknown, read_symbols
 from nnlm.errors import InputError, option
 from nnlm.files import TEMPORARY_SUFFIX, atomic_write, remove_if_empty, scratch
-from nnlm.formats.text import display_name, read_blocks, split_words
+from nnlm.formats.text import UNSPACED_SCRIPT, display_name, read_blocks, split_words
 from nnlm.requests.base import as_path, as_paths
 from nnlm.requests.preparing import InitRequest
 from nnlm.training.datasets import Datasets
@@ -43,6 +43,7 @@ _MOST_REPEATED = 0.8  # of the held-out text
 _NOTABLY_SHARED, _MOST_SHARED = 0.05, 0.5  # of a given validation text, with the training text
 _WORD_SEPARATOR = re.compile(rb"(?m)^\|(?!\S)")  # as wav2vec2 spells the space
 _NOTABLY_UNKNOWN, _MOST_UNKNOWN = 0.1, 0.5  # of the text, in a recognizer's symbols
+_UNSPACED_SHARE = 0.2  # of a text's characters, from which it is modelled by character
 _MOST_SYMBOLS = 200_000
 _NEVER_THINNED = 5e6  # tokens
 _SPARE_TEXT = 1.3  # times what a first timing says that training will read
@@ -78,15 +79,16 @@ def _text_rules(request: InitRequest, sample: str, copies: Path) -> str:
     pieces = _pieces(copies / "pieces.model") if request.sentencepiece else []
     cleaning: TextSettings = AS_IT_IS if request.as_is else suggest(sample, listed or pieces)
     lines = [f"text: {_flow(cleaning.changes())}  # for all commands"] if cleaning.cleans else []
-    sentences = [split_words(line) for line in clean_text(sample, cleaning).split("\n") if line.strip()]
-    counts = Counter(word for sentence in sentences for word in sentence)
+    words = split_words(clean_text(sample, cleaning))
+    cleaned, counts = " ".join(words), Counter(words)
     if pieces:
         lines.append("units: {type: sentencepiece, model: text/pieces.model}")
     elif listed:
         kind = "words" if not _are_characters(listed) else "chars" if SPACE in listed else UNSPACED
         lines += [f"units: {kind}", "vocabulary: {file: text/vocab.txt}"]
     else:
-        is_unspaced = Spacing.of(counts.items(), len(sentences)).run_together
+        # Spaces say little here: they also stand around Latin words, and where punctuation was.
+        is_unspaced = len(UNSPACED_SCRIPT.findall(cleaned)) > _UNSPACED_SHARE * len(cleaned)
         lines.append(f"units: {UNSPACED if is_unspaced else 'words'}")
         if 1000 * counts[own_unknown(counts, ())] > counts.total():
             lines.append(f"vocabulary: {{size: {_MOST_SYMBOLS}}}  # the text has its own unknown word")

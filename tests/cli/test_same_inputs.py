@@ -260,7 +260,9 @@ def other_inputs(command, name, kind):
     if command == "decode":
         return decoding_inputs(name, kind)
     if command == "init":
-        return {"folder": "new", "text": "train.txt", "output": "new/config.yaml"}
+        text = "listed.txt" if name == "vocab" else "train.txt"
+        Path("listed.txt").write_text("a no a\n" * 800)  # a list must cover most of the text
+        return {"folder": "new", "text": text, "output": "new/config.yaml"}
     if command == "detect":
         return {"checkpoint": "detector", "data": "stdin.wav", "output": "new.txt"}
     given = good(command) | {"path": "run", "seed": "1", "text": "short.txt", "data": "short.txt"}

@@ -12,6 +12,11 @@ from nnlm.data.text.holdout import RawText
 NAMES = "train.txt", "valid.txt", "test.txt"
 
 
+@pytest.fixture(autouse=True)
+def _numbered_words_are_no_ids(monkeypatch):
+    monkeypatch.setattr("nnlm.formats.transcripts._FEWEST_KEYS", math.inf)
+
+
 def raw_text(folder, *contents):
     paths = [folder / f"{number}.raw" for number in range(len(contents))]
     for path, content in zip(paths, contents, strict=True):

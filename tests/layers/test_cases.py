@@ -14,6 +14,7 @@ from nnlm.layers.registry import is_built_in, layer_types
 BUILT_IN = [kind for kind in layer_types() if is_built_in(kind) and kind is not BlockUse]
 USED = [entry for case in CASES.values() for entry in model(*case).layers]
 NOT_IN_THE_PASSES = {*Entry.model_fields, "init_mean", "init_std", "init_decay", "filter_updates"} - {"type"}
+NOT_IN_THE_PASSES.add("auxiliary")  # it is left out of inference; test_gradients.py has its tests
 REFUSED = {"Ctc": {"tie"}, "MaxPool": {"tie"}}
 
 

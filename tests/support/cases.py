@@ -112,8 +112,8 @@ TEXT_CASES = {
     ),
     "pointer": _around(_A, "name: p, type: pointer, order: 6, words: e", "type: add, from: [a, p]"),
     "gated-fsmn": _around(
-        "type: gated-fsmn, size: 4, hidden: 3, order: 2, dropout: 0.2",
-        "type: topic, size: 4, order: 1, words: e",
+        "type: gated-fsmn, size: 4, hidden: 3, order: 2, dropout: 0.2, repeat: 2",
+        "type: topic, size: 4, order: 1, words: e, dropout: 0.1, repeat: 2",
     ),
     "norms": _around("type: rmsnorm, epsilon: 0.1", "type: layernorm"),
     "dropout": _around("type: dropout, rate: 0.4", "type: memory, order: 3", "type: dropout, rate: 0"),

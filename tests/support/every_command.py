@@ -126,6 +126,8 @@ def arguments(command, **given):
         given = LATTICES | given
     if command == "rescore" and "tune_ref" in given:
         given = {"tune": GOOD["lists"]} | given
+    if command == "init" and given.keys() - {"folder"}:
+        given = {"text": "train.txt"} | given
     if command == "detect" and "region_label" in given:
         given = {"references": "sound.regions"} | given
     if command == "decode":

@@ -100,6 +100,13 @@ def test_as_is_with_a_validation_text_trains_on_every_line_and_word(known_speed)
     assert "once" in package.build("lm/config.yaml").vocabulary
 
 
+def test_chinese_in_short_phrases_among_latin_words_gets_characters(known_speed):
+    picks = np.random.default_rng(0).choice(list("今天气很好我们去学校看书"), (800, 3, 3))
+    lines = ("\uff0c".join(map("".join, each)) + " linux ls\n" for each in picks)
+    Path("book.txt").write_text("".join(lines), "utf-8")
+    assert data_of("book.txt").units.type == "unspaced-chars"
+
+
 def test_chinese_gets_characters(known_speed):
     picks = np.random.default_rng(0).choice(list("今天气很好我们去学校看书"), (400, 12))
     Path("book.txt").write_text("".join("".join(each) + "。" for each in picks), "utf-8")
