@@ -165,9 +165,6 @@ class WordNumbering:
     def words(self) -> list[str]:
         return [word.decode() for word in self._ids]
 
-    def read(self, path: Path | SentenceReader) -> Iterator[NDArray[np.int32]]:
-        return self.number(read_blocks(path))
-
     def number(self, blocks: Iterable[bytes]) -> Iterator[NDArray[np.int32]]:
         """Yield blocks of ids, with BREAK_ID after each sentence, and no blank lines or sentence markers."""
         after_break = True

@@ -181,7 +181,7 @@ def _status(folder: RunFolder, progress: Progress, config: Config | None) -> tup
 def _conditions(saved: Checkpoint, progress: Progress) -> dict[str, Any]:
     """Return all that a validation figure depends on, apart from how good the model is."""
     graph, data = saved.graph, saved.config.data
-    targets = [graph.schema[output.stream] for output in graph.outputs.values()]
+    targets = list(map(graph.target, graph.outputs))
     is_text = goes_by_perplexity(graph)
     units = [each.transcript_units for each in targets if each.vocabulary]
     losses = [(each.type, each.target, each.weight, each.error_weights) for each in graph.outputs.values()]

@@ -120,15 +120,14 @@ def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsI
             raise InputError(f"{option('settings')} changes one config; leave it out to compare runs")
         return compare_runs(paths)
     source = request.path if isinstance(request.path, Mapping) else paths[0]
-    is_model = isinstance(source, Path) and (
-        source.is_dir() or is_tensor_file(source) or is_ngram_file(source)
-    )
-    if isinstance(source, Mapping) or not (is_model or is_corpus(source)):
+    is_ngram = isinstance(source, Path) and is_ngram_file(source)
+    is_model = isinstance(source, Path) and (source.is_dir() or is_tensor_file(source))
+    if isinstance(source, Mapping) or not (is_ngram or is_model or is_corpus(source)):
         config = load_config(source, request.settings)
         return _model_info("config", config, config_graph(Start(config)), {})
     if request.settings:
         raise InputError(f"{option('settings')} changes a config, which {source} is not")
-    if is_ngram_file(source):
+    if is_ngram:
         return _ngram_info(Ngram(source))
     if is_model or is_checkpoint(source):
         checkpoint = load_model(source)

@@ -64,6 +64,10 @@ class Design:
         return self.read_tokens / self.text_tokens
 
     @property
+    def rereads(self) -> bool:
+        return self.epochs > _MANY_EPOCHS
+
+    @property
     def chunk_size(self) -> int:
         return 32 if self.read_tokens < 2e6 else 48 if self.read_tokens < 1e7 else 64
 
@@ -86,7 +90,7 @@ class Design:
     def _layers(self) -> list[str]:
         """Return the inside of each layer's mapping."""
         (width, hidden, blocks, *_), dropout = self.size, self.dropout
-        is_small, rereads = self.text_tokens < _SMALL_TEXT, self.epochs > _MANY_EPOCHS
+        is_small, rereads = self.text_tokens < _SMALL_TEXT, self.rereads
         # Only dense updates decay the vectors of rare words.
         update = f"update: {'dense' if rereads and self.symbols <= _DENSE_SYMBOLS else 'rows'}"
         inner = f", dropout: {round(0.6 * dropout, 2)}" if dropout else ""
@@ -131,7 +135,7 @@ class Design:
         # The weights' memory, 1 / (rate x decay) steps, is a fifth of the run, or less than an epoch.
         decay = _rounded(max(5.5, 1.3 * self.epochs) / (rate * steps))
         epochs = math.ceil(steps / math.ceil(self.text_tokens / self.step_tokens))
-        momentum = 0.9 if self.epochs > _MANY_EPOCHS else 0.8
+        momentum = 0.9 if self.rereads else 0.8
         updates = f"learning_rate: {rate}, weight_decay: {decay}, betas: [{momentum}, 0.99]"
         interval = math.ceil(steps / saves)
         return f"""\
