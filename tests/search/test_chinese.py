@@ -122,6 +122,15 @@ def test_chinese_is_not_trained_as_phrases(corpora):
     assert "unspaced-chars" in refusal(*train_arguments(f"data.train={corpora}"))
 
 
+@pytest.mark.parametrize("cleaning", [[], ["--punctuation=remove"]])
+def test_phrases_among_latin_words_are_not_taken_for_words(cleaning):
+    Path("mixed.txt").write_text("run ls -l 列出目录里的文件 or use cd 切换\n" * 50, "utf-8")
+    arguments = "prepare", "text", "mixed.txt", "-o", "mixed.h5", *cleaning
+    assert "unspaced-chars" in refusal(*arguments)
+    Path("mixed.txt").write_text("run ls -l 列出 目录 里 的 文件 or use cd 切换\n" * 50, "utf-8")
+    nnlm(*arguments)
+
+
 def test_a_model_of_words_refuses_text_that_is_not_segmented():
     write_texts(" ")
     train(max_steps=1)

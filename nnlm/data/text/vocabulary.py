@@ -20,6 +20,8 @@ _OTHER_SPACE = re.compile(r"[^\S\x00-\x7f]|\u200b")
 _UNKNOWN_SPELLING = re.compile(r"<(unk|unknown|oov)>|\[(unk|unknown|oov)\]", re.IGNORECASE)
 _LONG_WORD = 6  # characters; in those scripts, words are shorter on average
 _LONG_LINE = 4  # characters; shorter lines may be a list of words
+_HAN_PHRASE = re.compile("[\u3400-\u9fff]{7,}")  # hardly any word is so long
+_MOST_IN_PHRASES = 0.1  # of a segmented text's characters
 _USUAL_UNKNOWN_SHARE = 0.001  # of a text whose rare words were replaced
 BLANKS = ("<blank>", "<blk>", "<pad>", "[pad]", "<eps>")  # as recognizers spell it, the likeliest first
 
@@ -113,17 +115,19 @@ class Spacing:
     other_space: str | None = None  # the name of a character that does so instead
     run_together: bool = False  # whether nothing does, as is usual in Chinese
     word_length: float = 0.0  # on average
+    has_phrases: bool = False  # whether much of it is unsegmented Chinese, whatever spaces stand around that
 
     @classmethod
     def of(cls, counted: Iterable[tuple[str, int]], sentences: int) -> "Spacing":
         """From each word and its count."""
         spaces: Counter[str] = Counter()
-        words = characters = unspaced = 0
+        words = characters = unspaced = in_phrases = 0
         for word, count in counted:
             words += count
             characters += count * len(word)
             if not word.isascii():
                 unspaced += count * len(UNSPACED_SCRIPT.findall(word))
+                in_phrases += count * sum(map(len, _HAN_PHRASE.findall(word)))
                 for space in _OTHER_SPACE.findall(word):
                     spaces[space] += count
         gaps = words - sentences
@@ -132,7 +136,9 @@ class Spacing:
             return cls(other_space=f"U+{ord(space):04X} ({unicodedata.name(space, 'a control character')})")
         few_gaps = 2 * gaps < sentences or characters > _LONG_WORD * words
         return cls(
-            run_together=2 * unspaced > characters and few_gaps, word_length=characters / max(words, 1)
+            run_together=2 * unspaced > characters and few_gaps,
+            word_length=characters / max(words, 1),
+            has_phrases=in_phrases > _MOST_IN_PHRASES * characters,
         )
 
     @property
@@ -146,9 +152,10 @@ class Spacing:
                 f"{source} has {self.other_space} between words, but only ASCII spaces and tabs divide them; "
                 "replace it"
             )
-        if self.run_together and self.word_length > _LONG_LINE and units.kind == "words":
+        is_unsegmented = self.has_phrases or (self.run_together and self.word_length > _LONG_LINE)
+        if is_unsegmented and units.kind == "words":
             raise InputError(
-                f"{source} has hardly any spaces, so whole phrases would be words; "
+                f"{source} has hardly any spaces between its words, so whole phrases would be words; "
                 f"segment it, or give the units {UNSPACED} ({option('units')}, or data.units in a config)"
             )
 
