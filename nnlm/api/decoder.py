@@ -44,6 +44,7 @@ from nnlm.search.align import ctc_output, frame_seconds
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all
 from nnlm.search.ctc.decoding import CtcSearch, Writers, untuned_weights
+from nnlm.search.ctc.hotwords import Hotwords
 from nnlm.search.ctc.scores import (
     Posteriors,
     as_frames,
@@ -52,7 +53,7 @@ from nnlm.search.ctc.scores import (
     log_posteriors,
     padding_start,
 )
-from nnlm.search.ctc.words import Hotwords, WordCosts, open_vocabulary
+from nnlm.search.ctc.words import WordCosts, open_vocabulary
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, SearchReport
 

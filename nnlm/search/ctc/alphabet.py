@@ -116,6 +116,7 @@ class Alphabet:
             kept = (b"" if each == SPACE.encode() else each for each in self.spellings)
             self.printed = [b" %s " % each if len(each.decode()) > 1 else each for each in kept]
         self.opens = np.array([spelling.startswith(b" ") for spelling in marked], np.uint8)
+        self.closes = np.zeros_like(self.opens)  # whether the word ends after it
         self.letters = np.frombuffer(b"".join(self.spellings), np.uint8)
         self.ends = np.cumsum([0, *map(len, self.spellings)])
         tags = tags_among(each.decode(errors="replace") for each in self.spellings)
