@@ -7,6 +7,7 @@ symbol of every later frame. So it never drops the best path, and the better the
 fewer states it keeps.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, final
@@ -17,7 +18,6 @@ from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.problems import BadUtterance
-from nnlm.search.ctc import kernels
 
 _BLOCK = 256  # frames from one pruning to the next
 _NARROW = 1024  # states that the first search keeps on each side of its best
@@ -104,6 +104,22 @@ def timed_words(
     return words
 
 
+def viterbi(frames: HostArray, columns: HostArray, skips: HostArray, rows: HostArray) -> None:
+    """Compiled: from the states' scores in rows[0], those after each frame.
+
+    State 2k is the blank before label k, and the blank is column 0 of `frames`. skips[k] is 0 if label k may
+    follow the one before without a blank, and else -inf. The rows are used in turn, so two are enough.
+    """
+    for time in range(len(frames)):
+        frame, old, new = frames[time], rows[time % len(rows)], rows[(time + 1) % len(rows)]
+        in_blank, label_before = frame[0], -math.inf
+        for k in range(len(columns)):
+            blank, label = old[2 * k], old[2 * k + 1]
+            new[2 * k] = max(blank, label_before) + in_blank
+            new[2 * k + 1] = max(label, blank, label_before + skips[k]) + frame[columns[k]]
+            label_before = label
+
+
 @final
 class _Trellis:
     def __init__(self, log_probs: HostArray, labels: HostArray, blank: int) -> None:
@@ -141,7 +157,7 @@ class _Trellis:
         pairs = slice(band.first // 2, highest // 2 + 1)
         rows = np.full((count, 2 * (pairs.stop - pairs.start)), -np.inf)
         rows[0, band.first % 2 :][: len(scores)] = scores
-        bind(kernels.__name__, "viterbi", frames, self._columns[pairs], self._skips[pairs], rows)()
+        bind(__name__, "viterbi", frames, self._columns[pairs], self._skips[pairs], rows)()
         return 2 * pairs.start, rows
 
     def _after_block(self, band: _Band, goal: _Goal) -> _Band:

@@ -1,4 +1,4 @@
-"""The compiled loops of the beam search and of forced alignment. They know no language model."""
+"""The compiled loops of the beam search. They know no language model."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -348,19 +348,3 @@ def _keep(candidates: Hypotheses, chosen: Array, beam: Hypotheses, trace: Array,
             trace[counters[TRACED], 0], trace[counters[TRACED], 1] = rows[i, TRACE], rows[i, LAST]
             rows[i, TRACE], rows[i, UNTRACED] = counters[TRACED], 0
             counters[TRACED] += 1
-
-
-def viterbi(frames: Array, columns: Array, skips: Array, rows: Array) -> None:
-    """Forced alignment: from the states' scores in rows[0], those after each frame.
-
-    State 2k is the blank before label k, and the blank is column 0 of `frames`. skips[k] is 0 if label k may
-    follow the one before without a blank, and else -inf. The rows are used in turn, so two are enough.
-    """
-    for time in range(len(frames)):
-        frame, old, new = frames[time], rows[time % len(rows)], rows[(time + 1) % len(rows)]
-        in_blank, label_before = frame[0], -math.inf
-        for k in range(len(columns)):
-            blank, label = old[2 * k], old[2 * k + 1]
-            new[2 * k] = max(blank, label_before) + in_blank
-            new[2 * k + 1] = max(label, blank, label_before + skips[k]) + frame[columns[k]]
-            label_before = label
