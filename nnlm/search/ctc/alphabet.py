@@ -1,9 +1,11 @@
-"""A recognizer's symbols: which is the blank, and what each of the others spells."""
+"""A recognizer's symbols: which is the blank, what the others spell, and where the search cuts words."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
 from typing import NamedTuple, final
 
 import numpy as np
@@ -13,13 +15,19 @@ from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
-from nnlm.formats.text import END, START, as_one_word
+from nnlm.formats.text import UNSPACED_SCRIPT, split_words
 from nnlm.search.ctc.forced_path import timed_words
+from nnlm.search.ctc.markings import BYTE_PIECE, WORDS, Marking, find_marking, separated_by
+from nnlm.search.ctc.markings import WORD_START as WORD_START
 
-WORD_START = "\u2581"  # SentencePiece's mark
-_BOUNDARIES = (SPACE, " ", WORD_START, "|")
-_SILENT = re.compile(rf"{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|\[pad]|#\d+", re.IGNORECASE)
-_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+AFTER_LAST = "after-last"  # as the blank: it has a column, but no symbol
+_WIDE_PUNCTUATION = "[\u3001-\u3004\u3008-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
+_ALONE = f"{UNSPACED_SCRIPT.pattern}|{_WIDE_PUNCTUATION}"
+# Chinese and Japanese. Thai and its neighbours have spaces that matter, and letters too small to be timed.
+_CJK = f"(?![\u0e00-\u17ff])(?:{_ALONE})"
+_SPACE_IN_CJK = re.compile(f"(?<={_CJK}) (?={_CJK})")
+_UNIT = re.compile(rf"{_ALONE}|(?:(?!{_ALONE})\S)+", re.ASCII)
+_TIMED_WORD = re.compile(rf"{_CJK}|(?:(?!{_CJK})\S)+", re.ASCII)
 _SPELLING_COST, _USUAL_LETTERS = 15.0, 8  # about 2 nats a letter
 
 
@@ -51,39 +59,54 @@ def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
             return lowered.index(blank)
     raise InputError(
         f"{source} has no blank ({', '.join(BLANKS[:3])}); "
-        f"give {option('blank')}, or list <blank> in its place"
+        f"give its symbol as {option('blank')} or, if it follows the list as in NeMo, "
+        f"{option('blank', AFTER_LAST)}"
     )
 
 
-def _find_boundary(symbols: Sequence[str], given: str | None, source: str) -> str | None:
-    def marks(boundary: str) -> bool:
-        is_prefix = boundary in (WORD_START, given)
-        return any(symbol.startswith(boundary) for symbol in symbols) if is_prefix else boundary in symbols
-
-    if given is not None and not (given and marks(given)):
-        raise InputError(
-            f"no symbol of {source} is or starts with {given!r}; check {option('word_boundary')}"
-        )
-    return given or next(filter(marks, _BOUNDARIES), None)
+def split_units(text: str) -> list[str]:
+    """Return the words, and each character of a script without spaces. No cutting changes these."""
+    return text.split() if text.isascii() else _UNIT.findall(text)
 
 
-def _spelling(symbol: str, boundary: str | None) -> bytes:
-    """With a space in front if it starts a word."""
-    if _SILENT.fullmatch(symbol):
-        return b""
-    if boundary is None:
-        return b" " + as_one_word(symbol).encode()
-    if byte := _BYTE.fullmatch(symbol):
-        return bytes.fromhex(byte[1]).strip() or b" "
-    rest = symbol
-    while rest.startswith(boundary):
-        rest = rest.removeprefix(boundary)
-    return (b"" if rest == symbol else b" ") + as_one_word(rest).encode()
+def _marking(symbols: Sequence[str], boundary: str | None, units: Units | None, source: str) -> Marking:
+    if units is None or boundary is not None:
+        return find_marking(symbols, boundary, source)
+    own = {"chars": SPACE, "sentencepiece": WORD_START}.get(units.kind)
+    return separated_by(own) if own else WORDS
+
+
+@cache
+def _starts_unspaced(start: bytes) -> bool:
+    """Whether a character that starts with these bytes, or with some of them, must be an unspaced one."""
+    size = 4 if start >= b"\xf0" else 3
+    try:
+        first, last = (ord(start[:size].ljust(size, fill).decode()) for fill in (b"\x80", b"\xbf"))
+    except (TypeError, UnicodeDecodeError):  # several shorter characters, or none
+        return False
+    return all(UNSPACED_SCRIPT.match(chr(code)) for code in range(first, last + 1))
+
+
+def _is_text(spelling: bytes) -> bool:
+    return spelling.decode(errors="ignore").encode() == spelling
+
+
+def _opens(marked: bytes) -> bool:
+    return marked.startswith(b" ") or (marked >= b"\xe0" and _starts_unspaced(marked[:4]))
+
+
+def _closes(marked: bytes) -> bool:
+    last = marked[-4:].decode(errors="replace")[-1:]
+    return bool(marked.strip()) and (last == " " or bool(UNSPACED_SCRIPT.match(last)))
 
 
 @final
 class Alphabet:
-    """Without a word boundary among the symbols, each is a word. `units` are those of an nnlm model."""
+    """`units` are those of an nnlm model.
+
+    The search scores the text between two boundaries as a word. In a script without spaces, there is a
+    boundary around each symbol. So its words may be characters or longer pieces, and are not those written.
+    """
 
     def __init__(
         self,
@@ -94,37 +117,40 @@ class Alphabet:
         units: Units | None = None,
     ) -> None:
         self.symbols, self.source = list(symbols), source
+        if blank == AFTER_LAST and blank not in self.symbols:
+            self.symbols.append(blank)
         self.blank = _find_blank(self.symbols, blank, source)
         others = self.symbols[: self.blank] + self.symbols[self.blank + 1 :]
         if not others:
             raise InputError(f"{source} lists only the blank; give all the symbols, one a line")
-        if units and word_boundary is None:
-            boundary = {"chars": SPACE, "sentencepiece": WORD_START}.get(units.kind)
-        else:
-            boundary = _find_boundary(others, word_boundary, source)
-        if boundary == WORD_START and (odd := [s for s in others if WORD_START in s.lstrip(WORD_START)]):
-            raise InputError(f"{source}: {odd[0]!r} has {WORD_START} after its start, which is not supported")
-        self.spells_words = boundary is not None
-        self.has_bytes = any(map(_BYTE.fullmatch, others))
+        marking = _marking(others, word_boundary, units, source)
+        self.spells_words, self._spaces_characters = marking.spells_words, marking.spaces_characters
 
-        marked = [_spelling(symbol, boundary) for symbol in self.symbols]
+        marked = list(map(marking.spelling, self.symbols))
         marked[self.blank] = b""
-        self.spellings = [spelling.lstrip() for spelling in marked]
-        # Unspaced characters are searched as words, and written without spaces. Tags stay words.
-        self.printed = marked
-        if units and units.kind == UNSPACED and not self.spells_words:
-            kept = (b"" if each == SPACE.encode() else each for each in self.spellings)
-            self.printed = [b" %s " % each if len(each.decode()) > 1 else each for each in kept]
-        self.opens = np.array([spelling.startswith(b" ") for spelling in marked], np.uint8)
-        self.closes = np.zeros_like(self.opens)  # whether the word ends after it
+        self.spellings = [spelling.strip() for spelling in marked]  # a piece of two words keeps its space
         self.letters = np.frombuffer(b"".join(self.spellings), np.uint8)
         self.ends = np.cumsum([0, *map(len, self.spellings)])
-        tags = tags_among(each.decode(errors="replace") for each in self.spellings)
+        self.opens = np.array(list(map(_opens, marked)), np.uint8)  # whether it starts a word
+        self.closes = np.array(list(map(_closes, marked)), np.uint8)  # whether the word ends after it
+        self.printed = marked
+        if units and units.kind == UNSPACED and not self.spells_words:  # no spaces, except around tags
+            kept = (b"" if each == SPACE.encode() else each for each in self.spellings)
+            self.printed = [b" %s " % each if len(each.decode()) > 1 else each for each in kept]
+
+        # Bytes to fall back on, and parts of characters, do not tell which letters the recognizer writes.
+        pairs = zip(self.symbols, self.spellings, strict=True)
+        whole = {each for symbol, each in pairs if _is_text(each) and not BYTE_PIECE.fullmatch(symbol)}
+        self.pieces, self.has_bytes = set(map(bytes.decode, whole)), whole != set(self.spellings)
+        tags = tags_among(self.pieces)
         self._tags = {tag.encode() for tag in tags}
         self._bytes = bytes(set(b"".join(set(self.spellings) - self._tags)))
-        pairs = zip(self.symbols, self.spellings, strict=True)
-        self._pieces = {each.decode() for symbol, each in pairs if not _BYTE.fullmatch(symbol)}
-        self._characters = set("".join(self._pieces - tags)) if self.spells_words else self._pieces
+        letters = "".join(self.pieces - tags)
+        self._characters = set(letters if self.spells_words else UNSPACED_SCRIPT.findall(letters))
+        self._characters.update(piece for piece in self.pieces if len(piece) == 1)
+        self.is_cased = any(each.islower() and each.upper() in self._characters for each in self._characters)
+        # Whether a word of the search can hold several units, so that one text can be cut in several ways.
+        self.cuts_vary = self.has_bytes or any(len(split_units(piece)) > 1 for piece in self.pieces)
         self.spelling = Spelling()
         if self.spells_words:
             characters = set(b" ".join(set(self.spellings) - self._tags).decode(errors="replace")) | {" "}
@@ -134,36 +160,71 @@ class Alphabet:
             )
 
     def words(self, symbols: Iterable[int]) -> list[str]:
-        text = b"".join((b" " if self.opens[symbol] else b"") + self.spellings[symbol] for symbol in symbols)
-        return [word.decode(errors="replace") for word in text.split()]
+        """As the search cuts them."""
+        opens, closes, spellings = self.opens.item, self.closes.item, self.spellings
+        text = b"".join(b"\n" * opens(each) + spellings[each] + b"\n" * closes(each) for each in symbols)
+        return [word.decode(errors="replace") for word in text.split(b"\n") if word]
 
-    def timed_words(self, scores: HostArray, symbols: list[int], frame_seconds: float) -> list[CtmWord]:
-        columns = {self.symbols[symbol]: symbol for symbol in symbols}
-        return timed_words(
-            scores,
-            np.array(symbols, np.int64),
-            [self.symbols[symbol] for symbol in symbols],
-            lambda names: self.words(map(columns.__getitem__, names)),
-            frame_seconds,
-            self.blank,
-        )
+    def text(self, printed: bytes | bytearray) -> str:
+        """What users read, from the `printed` forms of some symbols."""
+        text = b" ".join(printed.split()).decode(errors="replace")
+        return _SPACE_IN_CJK.sub("", text) if self._spaces_characters else text
 
     def written(self, symbols: Iterable[int]) -> list[str]:
-        text = b"".join(self.printed[symbol] for symbol in symbols)
-        return [word.decode(errors="replace") for word in text.split()]
-
-    def searched(self, words: Sequence[str]) -> Sequence[str]:
-        """Without a word boundary, a word that is no symbol stands for its characters."""
-        if self.spells_words:
-            return words
-        return [part for word in words for part in ([word] if word in self._pieces else word)]
+        return split_words(self.text(b"".join(self.printed[symbol] for symbol in symbols)))
 
     def greedy(self, scores: HostArray) -> list[str]:
         best = scores.argmax(axis=1)
         return self.written(best[np.diff(best, prepend=-1) != 0].tolist())
 
+    def _word_groups(self, symbols: Sequence[int]) -> Iterator[tuple[range, list[str]]]:
+        """The places of some symbols, and the word that they spell, or the words if these share a symbol."""
+        spaced = self.printed if self.spells_words else [b" " + each for each in self.spellings]
+        printed = [spaced[symbol] for symbol in symbols]
+        owners = np.repeat(np.arange(len(printed)), list(map(len, printed))).tolist()  # of each byte
+        data, stop, places, words = b"".join(printed), 0, range(0), list[str]()
+        for word in _TIMED_WORD.findall(data.decode(errors="surrogateescape")):
+            spelling = word.encode(errors="surrogateescape")
+            start = data.index(spelling, stop)
+            stop = start + len(spelling)
+            if words and owners[start] not in places:
+                yield places, words
+                words = []
+            places = range(places.start if words else owners[start], owners[stop - 1] + 1)
+            words.append(spelling.decode(errors="replace"))
+        if words:
+            yield places, words
+
+    def timed_words(self, scores: HostArray, symbols: list[int], frame_seconds: float) -> list[CtmWord]:
+        """Each Chinese or Japanese character is one. Words that share a symbol divide its time evenly."""
+        groups, names = list(self._word_groups(symbols)), [""] * len(symbols)
+        for number, (places, _) in enumerate(groups):
+            for place in places:
+                names[place] = str(number) if self.spellings[symbols[place]] else ""
+        timed = timed_words(
+            scores,
+            np.array(symbols, np.int64),
+            names,
+            lambda names: [name for name, _ in groupby(filter(None, names))],
+            frame_seconds,
+            self.blank,
+        )
+        return [
+            whole._replace(word=word, start=whole.start + at * part, duration=part)
+            for whole, (_, words) in zip(timed, groups, strict=True)
+            for part in [whole.duration / len(words)]
+            for at, word in enumerate(words)
+        ]
+
+    def units(self, typed: str) -> list[str]:
+        """As the recognizer would write them. If its symbols are words, any other is spelled out."""
+        units = split_units(" ".join(map(self.respelled, typed.split())))
+        if self.spells_words:
+            return units
+        return [part for unit in units for part in ([unit] if unit in self.pieces else unit)]
+
     def _lists(self, word: str) -> bool:
-        return self._characters.issuperset(word) or word in self._pieces
+        return self._characters.issuperset(word) or word in self.pieces
 
     def can_spell(self, word: str) -> bool:
         return self._lists(word) or (self.has_bytes and self.has_letters(word))
@@ -172,10 +233,12 @@ class Alphabet:
         """In the recognizer's letter case, Unicode form and apostrophe, if it lacks those typed."""
         if self._lists(word):
             return word
+        if len(units := split_units(word)) > 1 and "".join(units) == word:
+            return "".join(map(self.respelled, units))
         plain = word.replace("\u2019", "'")
         cases = plain, plain.lower(), plain.upper()
-        forms = (unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD"))
-        return next(filter(self._lists, forms), word)
+        forms = [unicodedata.normalize(form, each) for each in cases for form in ("NFC", "NFD")]
+        return next(filter(self._lists, forms), None) or next(filter(self.can_spell, [word, *forms]), word)
 
     def has_letters(self, word: str) -> bool:
         return not word.encode().translate(None, self._bytes) or word.encode() in self._tags

@@ -1,20 +1,23 @@
-"""Words and phrases that the beam search is to favour."""
+"""Words and phrases that the beam search is to favor, in any script and wherever it cuts the text."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeAlias, final
 
 from nnlm.errors import InputError
-from nnlm.search.ctc.alphabet import Alphabet
+from nnlm.search.ctc.alphabet import Alphabet, split_units
 
 Words: TypeAlias = tuple[str, ...]
 
 _LARGEST_BOOST = 1e6
 _MOST_WORDS = 50  # in a phrase
+_PUNCTUATION = '.,!?;:"()\u00a1\u00ab\u00bb\u00bf\u060c\u061f\u0964\u2013\u2014\u201c\u201d\u201e\u2026'
+_MOST_MARKS = 4  # at one end of a word
 
 
-def _spelled(phrase: str, alphabet: Alphabet) -> Words:
-    words = tuple(alphabet.searched([alphabet.respelled(word) for word in phrase.split()]))
+def _spelled(phrase: str, alphabet: Alphabet) -> list[str]:
+    words = alphabet.units(phrase)
     if len(words) > _MOST_WORDS:
         raise InputError(
             f"the hotword {phrase!r:.60} has {len(words):,} words, and at most {_MOST_WORDS} are allowed; "
@@ -31,32 +34,52 @@ def _spelled(phrase: str, alphabet: Alphabet) -> Words:
     raise InputError(f"the symbols of {alphabet.source} cannot spell the hotword {phrase!r:.100}; {fix}")
 
 
+@lru_cache(1 << 14)
+def _typed_forms(unit: str) -> frozenset[str]:
+    """How a hotword may have it: also in lower case, and with less of the punctuation around it."""
+    before, after = (len(unit) - len(strip(_PUNCTUATION)) for strip in (unit.lstrip, unit.rstrip))
+    cuts = (
+        unit[start : len(unit) - cut]
+        for start in range(min(before, _MOST_MARKS) + 1)
+        for cut in range(min(after, _MOST_MARKS) + 1)
+    )
+    return frozenset(form for each in cuts if each for form in (each, each.lower()))
+
+
 @final
 class Hotwords:
     """A phrase earns its boost when it is complete. Its start gets a part, to stay in the beam."""
 
     def __init__(self, boosts: Mapping[str, float], alphabet: Alphabet) -> None:
-        # Whether only the words in `shares`, and those that hold more than letters, can begin a match.
-        self.exact_words = True
-        self._boosts: dict[Words, float] = {}
-        self._provisional: defaultdict[Words, float] = defaultdict(float)
+        # Phrases and their starts are units with a space before each.
+        self._boosts: dict[str, float] = {}
+        self._provisional: dict[str, float] = {}
         self.shares: defaultdict[str, float] = defaultdict(float)  # of each word, in its best phrase
         for phrase, boost in boosts.items():
-            words = _spelled(phrase, alphabet)
+            units, start = _spelled(phrase, alphabet), ""
             if not abs(boost) <= _LARGEST_BOOST:
                 raise InputError(f"the hotword {phrase!r:.100} has a boost of {boost}; give one such as 5")
-            self._boosts[words] = boost
-            for count, word in enumerate(words):
-                self.shares[word] = max(self.shares[word], boost / len(words))
-                self._provisional[words[:count]] = max(
-                    self._provisional[words[:count]], boost * count / len(words)
-                )
+            for count, unit in enumerate(units):
+                if start:
+                    part = boost * count / len(units)
+                    self._provisional[start] = max(self._provisional.get(start, 0.0), part)
+                start += f" {unit}"
+                cases = (unit.capitalize(), unit.upper()) if alphabet.is_cased and unit.islower() else ()
+                for form in unit, *filter(alphabet.can_spell, cases):
+                    self.shares[form] = max(self.shares[form], boost / len(units))
+            self._boosts[start] = boost
+        # Whether only the words in `shares`, and those that hold more than letters, can begin a match.
+        self.exact_words = not boosts or not (alphabet.is_cased or alphabet.cuts_vary)
 
     def follow(self, begun: Words, word: str) -> tuple[Words, float, float]:
-        """The last words that begin a phrase after one more, its boost, and a provisional one."""
-        if word not in self.shares:
-            return (), 0.0, 0.0
-        endings = [(*begun[start:], word) for start in range(len(begun) + 1)]
-        earned = sum(self._boosts.get(ending, 0.0) for ending in endings)
-        unfinished = [ending for ending in endings if ending in self._provisional] or [()]
-        return unfinished[0], earned, max(self._provisional[ending] for ending in unfinished)
+        """The phrases that are begun after one more word, the boost that it earns, and a provisional one."""
+        earned = 0.0
+        for unit in split_units(word):
+            endings = [f"{start} {form}" for start in ("", *begun) for form in _typed_forms(unit)]
+            begun = tuple(sorted(ending for ending in endings if ending in self._provisional))
+            # A phrase that is listed in two spellings counts once.
+            whole = sorted(
+                (ending.count(" "), self._boosts[ending]) for ending in endings if ending in self._boosts
+            )
+            earned += sum(dict(whole).values())
+        return begun, earned, max((self._provisional[start] for start in begun), default=0.0)
