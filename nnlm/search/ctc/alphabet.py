@@ -11,14 +11,14 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.text.markings import BYTE_PIECE, WORDS, Marking, find_marking, separated_by
+from nnlm.data.text.markings import WORD_START as WORD_START
 from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import UNSPACED_SCRIPT, split_words
 from nnlm.search.ctc.forced_path import timed_words
-from nnlm.search.ctc.markings import BYTE_PIECE, WORDS, Marking, find_marking, separated_by
-from nnlm.search.ctc.markings import WORD_START as WORD_START
 
 AFTER_LAST = "after-last"  # as the blank: it has a column, but no symbol
 _WIDE_PUNCTUATION = "[\u3001-\u3004\u3008-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"

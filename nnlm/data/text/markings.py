@@ -4,7 +4,7 @@ import base64
 import codecs
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from nnlm.errors import InputError, option
 from nnlm.formats.text import END, START, as_one_word
 
 WORD_START = "\u2581"  # SentencePiece's mark
-_BYTE_SPACE = "\u0120"  # GPT-2's letter for a space
+BYTE_SPACE = "\u0120"  # GPT-2's letter for a space
 _SILENT = re.compile(
     rf"|{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|\[(pad|cls|sep|mask)]|#\d+|<\|.+\|>", re.IGNORECASE
 )
@@ -26,7 +26,7 @@ _MARKED = {
     "##": re.compile(r"##[^#].*"),
     "@@": re.compile(r".*[^@]@@"),
     "</w>": re.compile(r".*</w>"),
-    _BYTE_SPACE: re.compile(rf"{_BYTE_SPACE}[!-\u0143]+"),
+    BYTE_SPACE: re.compile(rf"{BYTE_SPACE}[!-\u0143]+"),
 }
 _LEAST_MARKED = 0.05  # of the pieces. Real lists mark a third or more
 _CONTINUATIONS = bytes(range(0x80, 0xC0))  # the bytes that cannot start a character
@@ -102,7 +102,7 @@ _BY_MARK = {
     "##": Marking(_word_piece, spaces_characters=True),
     "@@": Marking(_continued_piece, spaces_characters=True),
     "</w>": Marking(_ended_piece, spaces_characters=True),
-    _BYTE_SPACE: Marking(partial(_from_table, _GPT2_BYTES)),
+    BYTE_SPACE: Marking(partial(_from_table, _GPT2_BYTES)),
 }
 
 
@@ -123,20 +123,29 @@ def _are_icefall_bytes(pieces: Sequence[str]) -> bool:
     return whole > 10 * broken or (not broken and 2 * continuations > len(_CONTINUATIONS))
 
 
-def _find_mark(pieces: Sequence[str], source: str) -> str | None:
+def is_marked(piece: str, mark: str) -> bool:
+    return piece == mark or bool(_MARKED[mark].fullmatch(piece))
+
+
+def common_marks(pieces: Collection[str]) -> dict[str, str]:
+    """The marks that many of the pieces show, each with an example."""
     marked = {mark: list(filter(pattern.fullmatch, pieces)) for mark, pattern in _MARKED.items()}
     # Single characters say nothing, and may be thousands beside a few English pieces.
     least = max(1, _LEAST_MARKED * sum(len(piece) > 1 for piece in pieces))
-    common = [mark for mark in marked if len(marked[mark]) >= least]
-    if len(common) > 1:
+    return {mark: found[0] for mark, found in marked.items() if len(found) >= least}
+
+
+def _find_mark(pieces: Sequence[str], source: str) -> str | None:
+    if len(common := common_marks(pieces)) > 1:
+        one, other, *_ = common.values()
         raise InputError(
-            f"{source} marks words in more than one way, as in {marked[common[0]][0]!r:.40} and "
-            f"{marked[common[1]][0]!r:.40}; give the right mark as {option('word_boundary')}"
+            f"{source} marks words in more than one way, as in {one!r:.40} and {other!r:.40}; "
+            f"give the right mark as {option('word_boundary')}"
         )
     if common:
-        return common[0]
+        return next(iter(common))
     if _GPT2_BYTES.keys() <= set(pieces) and sum(len(piece) == 1 for piece in pieces) == len(_GPT2_BYTES):
-        return _BYTE_SPACE
+        return BYTE_SPACE
     if alone := next((space for space in (SPACE, " ") if space in pieces), None):
         return alone
     if any(piece.startswith(WORD_START) for piece in pieces):
