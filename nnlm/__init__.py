@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.estimating import ngram as ngram
     from nnlm.api.model import Model as Model
     from nnlm.api.model import load as load
+    from nnlm.api.searching import rescore as rescore
     from nnlm.api.training import build as build
     from nnlm.api.training import info as info
     from nnlm.api.training import init as init
@@ -40,6 +41,7 @@ _MODULES = {
     "api.detector": ["Detector"],
     "api.estimating": ["ngram"],
     "api.model": ["Model", "load"],
+    "api.searching": ["rescore"],
     "api.training": ["build", "info", "init", "plot", "run_training", "schema", "train"],
     "data.speech.audio": ["prepare_audio"],
     "data.speech.kaldi": ["prepare_kaldi"],

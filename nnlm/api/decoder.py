@@ -29,8 +29,11 @@ from nnlm.data.corpus.reader import is_corpus
 from nnlm.data.speech.score_files import read_tokens
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.errors import InputError, option
+from nnlm.files import format_suffix
 from nnlm.formats.ctm import CtmWord
-from nnlm.formats.nbest import NBEST_FILES, find_recordings, open_nbest
+from nnlm.formats.nbest import NBEST_FILES, FolderWriter, open_nbest
+from nnlm.formats.nbest_json import JSON_SUFFIXES, JsonWriter
+from nnlm.formats.recordings import find_recordings, stated_places
 from nnlm.formats.word_lists import read_hotwords, read_word_list
 from nnlm.layers.softmax import BLANK
 from nnlm.lm.base import LanguageModel
@@ -151,18 +154,16 @@ def decode(request: DecodeRequest) -> SearchReport:
     refuse_shared_places(output, ctm, *([nbest, *(nbest / name for name in NBEST_FILES)] if nbest else ()))
     if ctm:
         check_suffix(ctm, "CTM", ".ctm", ".txt")
-    rules = ErrorRules(request)
+    rules = ErrorRules(request, request.strict)
     references, tuning_references = (
         read_references(each, rules, request.missing) for each in (request.ref, request.tune_ref)
     )
 
     # Outputs are opened first, so that a name that cannot be written costs no work.
     with ExitStack() as stack:
-        is_own_ref = nbest and request.ref and same_place(nbest / "ref", Path(request.ref))
-        copied = references.texts if references and not is_own_ref else None
         writers = Writers(
             stack.enter_context(open_output(output)) if output else None,
-            stack.enter_context(open_nbest(nbest, copied)) if nbest else None,
+            _open_lists(nbest, data[0], request, references, stack) if nbest else None,
             stack.enter_context(open_output(ctm)) if ctm else None,
             channel=request.channel,
         )
@@ -200,6 +201,19 @@ def decode(request: DecodeRequest) -> SearchReport:
             for key in references.missing_from(report.best, report.data):
                 writers.nbest.write(key, [])  # only its reference, so that `rescore` misses it too
         return report
+
+
+def _open_lists(
+    output: Path, data: Path, request: DecodeRequest, references: References | None, stack: ExitStack
+) -> FolderWriter | JsonWriter:
+    """The lists get the references and the segments, unless those lie in their folder already."""
+    texts, segments = references.texts if references else None, as_path(request.segments)
+    places = stated_places(data, segments)
+    if format_suffix(output) in JSON_SUFFIXES:
+        return JsonWriter(stack.enter_context(open_output(output)), texts, places)
+    has_ref = request.ref and same_place(output / "ref", Path(request.ref))
+    has_segments = same_place(output / "segments", segments or data.parent / "segments")
+    return stack.enter_context(open_nbest(output, None if has_ref else texts, {} if has_segments else places))
 
 
 def _read(
@@ -290,7 +304,7 @@ class Decoder:
 
         name, weights = "the scores", self._settings.weights
         held = {term: weight for term, weight in weights.items() if term.startswith(tuple(request.hold))}
-        rules = ErrorRules(request)
+        rules = ErrorRules(request, request.strict)
         references = References(request.references, "the references", rules, "skip")  # no rate is given
         recordings = partial(find_recordings, path=Path(name)) if self._request.context else None
         with open_spool() as spool:

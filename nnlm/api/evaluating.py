@@ -46,7 +46,8 @@ def evaluate(model: Model, request: EvaluateRequest) -> EvaluationReport:
     graph, rules = model.graph, ErrorRules(request)
     if not rules.is_plain and not graph.needs.transcripts:
         raise InputError(
-            f"{option('error_unit')}, {option('ignore')} and {option('fold_case')} are for transcripts, "
+            f"{option('error_unit')}, {option('ignore')}, {option('ignore_punctuation')} and "
+            f"{option('fold_case')} are for transcripts, "
             "and this model has no ctc output"
         )
     if request.oov_penalty and TOKENS not in graph.needs.targets:

@@ -145,9 +145,9 @@ class Model:
     @method_takes(RescoreRequest)
     def rescore(self, request: RescoreRequest) -> SearchReport:
         """Do what `nnlm rescore` does. The report's `best` has each utterance's words."""
-        from nnlm.api.searching import rescore
+        from nnlm.api.searching import rescore_with
 
-        return rescore(self, request)
+        return rescore_with(self, request)
 
     @method_takes(RescoreRequest)
     def rescore_lattices(self, request: RescoreRequest) -> tuple[dict[str, str], SearchReport]:

@@ -5,34 +5,40 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from nnlm.api.evaluating import open_ngram
 from nnlm.api.model import Model, load_beside
 from nnlm.api.scoring import language_model
 from nnlm.errors import InputError, option
+from nnlm.files import format_suffix
 from nnlm.formats.ark import parse_destination
 from nnlm.formats.lattice import open_lattices, read_words
 from nnlm.formats.lattice_files import holds_lattices
-from nnlm.formats.nbest import Nbest, find_references, read_nbest, read_sentences
+from nnlm.formats.nbest import Nbest, find_references, read_sentences
+from nnlm.formats.nbest_files import read_nbest
+from nnlm.formats.nbest_json import JSON_SUFFIXES, JsonWriter
+from nnlm.formats.recordings import stated_places
 from nnlm.formats.text import display_name, split_words
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.recording_cache import RecordingCache
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.oov import OovCounter
-from nnlm.outputs import check_suffix, is_stdout, note_input, open_output
-from nnlm.requests.base import Name, as_path
+from nnlm.outputs import HDF5, check_suffix, is_stdout, note_input, open_output
+from nnlm.requests.base import Name, as_path, takes
 from nnlm.requests.searching import Missing, RescoreRequest, TermOptions
 from nnlm.search.lattice.expansion import Limits
 from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
 from nnlm.search.nbest import ListSearch, check_first_pass
+from nnlm.search.outside import choose_terms
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, Search, SearchReport, Tally
-from nnlm.search.terms import ALSO, CACHE, LM, Language, Weights
+from nnlm.search.terms import ALSO, CACHE, LM, OUTSIDE, Language, Weights
 
 _FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
 _FOR_MIXING = "ngram_weight", "ngram_fit", "ngram_unk"
+_NEED_A_MODEL = "lm_weight", "oov_penalty", "also", "context", "ngram", "normalized"
 
 
 def build_language(
@@ -48,14 +54,19 @@ def given_weights(options: TermOptions) -> Weights:
     """A field that has a term's name fixes that term's weight."""
     named = {name: value for name, value in vars(options).items() if name.endswith(("_weight", "_penalty"))}
     named |= {f"{ALSO}_{number}": weight for number, weight in enumerate(named.pop(ALSO), 1)}
+    outside = options.outside_weights
+    named |= {OUTSIDE * (name in outside) + name: weight for name, weight in options.named_weights.items()}
     return {name: float(value) for name, value in named.items() if value is not None}
 
 
 def as_keywords(weights: Weights) -> dict[str, Any]:
     """The options that fix these weights."""
     also = [weight for name, weight in weights.items() if name.startswith(ALSO)]
-    named = {name: weight for name, weight in weights.items() if not name.startswith(ALSO)}
-    return named | {ALSO: also} if also else named
+    outside = {
+        name.removeprefix(OUTSIDE): weight for name, weight in weights.items() if name.startswith(OUTSIDE)
+    }
+    named = {name: weight for name, weight in weights.items() if not name.startswith((ALSO, OUTSIDE))}
+    return named | {name: value for name, value in {ALSO: also, "weight": outside}.items() if value}
 
 
 def run_search(
@@ -72,7 +83,7 @@ def run_search(
 
         weights, tuning_report = tune(tuning, given_weights(options))
     tally = Tally(search)
-    for found in search.outcomes(weights, tuning=False):
+    for found in search.countable_outcomes(weights, tuning=False):
         tally.add(found)
         if note:
             note(found.before)
@@ -97,6 +108,10 @@ def hypotheses_path(output: Name | None) -> Path | None:
     destination = parse_destination(Path(output))
     if destination.script:
         raise InputError(f"{output}: hypotheses are lines of text, which need no scp; give ark,t:FILE")
+    if not destination.is_table and format_suffix(destination.path) == JSON_SUFFIXES[0]:
+        raise InputError(
+            f"{output} would hold lines of 'utt words'; for JSON lists, give {option('nbest', output)}"
+        )
     if not destination.is_table:
         check_suffix(destination.path, "lines of 'utt words'", ".txt", ".ark")
     return destination.path
@@ -113,21 +128,37 @@ def refuse_shared_places(*outputs: Path | None) -> None:
             raise InputError(f"two outputs would be written to {place}; give each its own name")
 
 
-def rescore(model: Model, request: RescoreRequest) -> SearchReport:
+@takes(RescoreRequest)
+def rescore(request: RescoreRequest) -> SearchReport:
+    """Do what `nnlm rescore` does without a model: weigh the lists' own scores. See also `Model.rescore`."""
+    path = Path(request.lists)
+    if format_suffix(path) in (*HDF5, ".arpa", ".safetensors") or (path / "best.h5").exists():
+        raise InputError(f"{path} is a model; give the lists to rescore as well")
+    if _holds_lattices(path, request):
+        raise InputError(f"{path} holds lattices, which have no further scores to weigh; give a model too")
+    for name in _NEED_A_MODEL:
+        if request.is_given(name) and (name == "normalized" or getattr(request, name)):
+            raise InputError(f"{option(name)} needs a model to rescore with, which may be an ARPA file")
+    return rescore_with(None, request)
+
+
+def rescore_with(model: Model | None, request: RescoreRequest) -> SearchReport:
     path, tuning_path, output = Path(request.lists), as_path(request.tune), hypotheses_path(request.output)
     are_lattices = _holds_lattices(path, request)
     both_exist = path.exists() and tuning_path and tuning_path.exists()
     if tuning_path and both_exist and _holds_lattices(tuning_path, request) != are_lattices:
         one, other = (path, tuning_path) if are_lattices else (tuning_path, path)
         raise InputError(f"{one} holds lattices, but {other} does not; tune on the same kind")
-    refuse_shared_places(
-        output, parse_destination(Path(request.write_lattices)).path if request.write_lattices else None
-    )
-    models = [model, *(load_beside(model, each) for each in request.also)]
+    reranked = as_path(request.nbest)
+    lattices = parse_destination(Path(request.write_lattices)).path if request.write_lattices else None
+    refuse_shared_places(output, reranked, lattices)
+    if reranked:
+        check_suffix(reranked, "JSON lists", *JSON_SUFFIXES)
+    models = [model, *(load_beside(model, each) for each in request.also)] if model else []
     for each in models:
         note_input(each._file)
         language_model(each, request.normalized)  # refuse any other model before a long load
-    rules = ErrorRules(request)
+    rules = ErrorRules(request, request.strict)
     oovs = [OovCounter(each._tokens) for each in models]
 
     def count_oovs(text: str) -> None:
@@ -139,7 +170,8 @@ def rescore(model: Model, request: RescoreRequest) -> SearchReport:
         if are_lattices:
             search, tuning, ngram_weight = *_lattice_searches(models, request, rules, stack), None
         else:
-            search, tuning, ngram_weight = _list_searches(models, request, rules)
+            lists_file = stack.enter_context(open_output(reranked)) if reranked else None
+            search, tuning, ngram_weight = _list_searches(models, request, rules, lists_file)
         report = run_search(search, tuning, request, ngram_weight, count_oovs)
         if file:
             file.write(report.best_lines())
@@ -160,12 +192,13 @@ def _refuse_options(request: RescoreRequest, names: Iterable[str], reason: str) 
 
 def _no_references(path: Name) -> InputError:
     return InputError(
-        f"{path} has no references to tune on; add a file 'ref' to it, or give {option('tune_ref')}"
+        f"{path} has no references to tune on; add a file 'ref' to a folder or a 'reference' to each JSON "
+        f"line, or give {option('tune_ref')}"
     )
 
 
 def _list_searches(
-    models: list[Model], request: RescoreRequest, rules: ErrorRules
+    models: list[Model], request: RescoreRequest, rules: ErrorRules, reranked: IO[bytes] | None
 ) -> tuple[Search, Search | None, float | None]:
     lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
     _refuse_options(
@@ -176,17 +209,22 @@ def _list_searches(
     )
     if tuning and not tuning.references:
         raise _no_references(tuning.path)
-    check_first_pass(lists, tuning, given_weights(request))
-    ngram = open_ngram(models[0], request, "unordered")
+    outside = choose_terms(lists, tuning, given_weights(request))
+    check_first_pass(lists, tuning, given_weights(request), bool(models))
+    ngram = open_ngram(models[0], request, "unordered") if models else None
+    first = [language_model(each, request.normalized, ngram) for each in models[:1]]
     further = (language_model(each, request.normalized) for each in models[1:])
-    language = build_language(request, [language_model(models[0], request.normalized, ngram), *further])
+    language = build_language(request, [*first, *further])
+    new_references = None if lists.reference_file == lists.path else lists.references
+    places = {} if lists.places or not reranked else stated_places(lists.path)
+    writer = JsonWriter(reranked, new_references, places) if reranked else None
 
-    def search(nbest: Nbest) -> Search:
+    def search(nbest: Nbest, writer: JsonWriter | None = None) -> Search:
         texts = nbest.references
         references = References(texts, nbest.reference_file, rules, request.missing) if texts else None
-        return ListSearch(nbest, references, language, rules)
+        return ListSearch(nbest, references, language, rules, outside, writer)
 
-    return search(lists), search(tuning) if tuning else None, ngram.weight if ngram else None
+    return search(lists, writer), search(tuning) if tuning else None, ngram.weight if ngram else None
 
 
 def _lattice_searches(
@@ -196,6 +234,8 @@ def _lattice_searches(
         f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
     )
     _refuse_options(request, _FOR_MIXING, f"not for lattices, {reason}")
+    _refuse_options(request, ["nbest"], f"for lists; lattices have {option('write_lattices')}")
+    request.refuse_outside_weights()
     for each in models:
         each._refuse_backward("the search of a lattice")
     ngram = Ngram.of(request.ngram, None, None) if request.ngram else None

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING
 from os import PathLike
@@ -23,6 +24,8 @@ _renamed: dict[str, str] = {}  # the flags that are not their fields' names, not
 def flag(name: str, value: object = None) -> str:
     """A field, perhaps with a value, as the user of the command line would type it."""
     spelled = _renamed.get(name, f"--{name.replace('_', '-')}")
+    if isinstance(value, dict):
+        value = [shlex.quote(f"{key}={each}") for key, each in value.items()]
     if isinstance(value, list):
         return " ".join(f"{spelled} {each}" for each in value)
     if value is False and name not in _renamed:
@@ -75,6 +78,12 @@ class _Command(click.Command):
         return super().parse_args(ctx, spread)
 
 
+def _at_most_one(_: click.Context, __: click.Parameter, values: Sequence[Path]) -> Name:
+    if len(values) > 1:
+        raise click.UsageError(f"Got unexpected extra argument ({values[-1]})")
+    return values[0] if values else ""
+
+
 def _parameter(field: Option, default: object) -> click.Parameter:
     """Click only converts the values. The request checks them, as it does for Python."""
     types = field.item_types or field.types
@@ -83,6 +92,10 @@ def _parameter(field: Option, default: object) -> click.Parameter:
     if kind is Literal:
         value_type = click.Choice(types[kind])
     given: dict[str, Any] = {"required": True} if default is MISSING else {"default": default}
+    if field.name == "checkpoint" and default is None:  # Click has no optional argument before a required one
+        return click.Argument(
+            [field.name], type=value_type, metavar="[CHECKPOINT]", nargs=-1, callback=_at_most_one
+        )
     if not field.help:
         nargs = -1 if field.item_types else 1
         return click.Argument([field.name], type=value_type, metavar=field.metavar, nargs=nargs, **given)

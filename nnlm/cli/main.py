@@ -164,18 +164,21 @@ def score(request: searching.ScoreRequest, shell: Shell) -> None:
         sys.stdout.buffer.flush()  # a program at the other end of a pipe may wait for each answer
 
 
-@command(main, _MODEL + _JSON)
+@command(main, _MODEL + _JSON, checkpoint=None)
 def rescore(request: searching.RescoreRequest, shell: Shell) -> None:
-    prints_best, prints_lattices = _is_stdout(request.output), _is_stdout(request.write_lattices)
-    if prints_lattices and (shell.as_json or prints_best):
+    prints_best = _is_stdout(request.output)
+    prints_all = _is_stdout(request.write_lattices) or _is_stdout(request.nbest)
+    if prints_all and (shell.as_json or prints_best):
         raise InputError(
-            "standard output can take only the lattices; leave out --json, and give --output a file"
+            f"standard output can take only the {'lists' if request.nbest else 'lattices'}; "
+            "leave out --json, and give --output a file"
         )
-    report = shell.load().rescore(**vars(replace(request, output=None) if prints_best else request))
-    prints_best |= request.output is None and report.words is None and not prints_lattices
+    options = vars(replace(request, output=None) if prints_best else request)
+    report = shell.load().rescore(**options) if shell.checkpoint else nnlm.rescore(**options)
+    prints_best |= request.output is None and report.words is None and not prints_all
     if prints_best and not shell.as_json:
         sys.stdout.buffer.write(report.best_lines())
-    shell.show(report, prints_best or prints_lattices, **({"best": report.best} if prints_best else {}))
+    shell.show(report, prints_best or prints_all, **({"best": report.best} if prints_best else {}))
 
 
 @command(main, _JSON)

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -35,6 +35,30 @@ def read_table(path: Path, name: str | None = None) -> Iterator[TableEntry]:
             yield TableEntry(fields[0].decode(), b"".join(fields[1:]).decode(), f"{name}, line {number}")
     if is_empty:
         raise InputError(f"{name} is empty; give a line for each utterance, starting with its key")
+
+
+def find_table(folder: Path, name: str) -> Path | None:
+    candidates = (folder / f"{name}{suffix}" for suffix in ("", ".gz", ".xz"))
+    return next((path for path in candidates if path.exists() or path.is_symlink()), None)
+
+
+def read_keyed(path: Path) -> dict[str, TableEntry]:
+    entries: dict[str, TableEntry] = {}
+    for entry in read_table(path):
+        if (first := entries.setdefault(entry.key, entry)) is not entry:
+            raise InputError(
+                f"{entry.where}: the key {entry.key!r:.100} is also at {first.where}; keep one of them"
+            )
+    return entries
+
+
+def require_keys(origins: Mapping[str, str], present: Mapping[str, object], path: Path) -> None:
+    """`origins` says where each required key was seen."""
+    if missing := [key for key in origins if key not in present]:
+        others = f", nor are {len(missing) - 1:,} more" if missing[1:] else ""
+        raise InputError(
+            f"{origins[missing[0]]}: {missing[0]!r:.100} is not in {path}{others}; both need the same keys"
+        )
 
 
 def split_specifier(path: Path) -> tuple[str | None, str]:

@@ -3,16 +3,21 @@
 import csv
 import itertools
 import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnlm.errors import InputError, option
+from nnlm.files import uncompressed
 from nnlm.formats.labels import Segment
 from nnlm.formats.problems import BadUtterance, Problems
 from nnlm.formats.text import each_line
+
+log = logging.getLogger(__name__)
 
 _HEADER_LINES = 5  # a title may stand above the header
 _TIME_COLUMNS = ("start", "start_time", "begin", "offset", "end", "end_time", "channel")
@@ -258,3 +263,47 @@ def _lhotse_recording(fields: dict[str, Any], wanted: list[int]) -> Utterance:
     location = source["source"] + " |" if source["type"] == "command" else source["source"]
     in_file = source["channels"].index(wanted[0]) if len(wanted) == 1 else None
     return Utterance(str(fields["id"]), location, None, channel=in_file)
+
+
+def as_key_word(name: str) -> str:
+    """A key is one word of UTF-8, which a file's name need not be."""
+    return re.sub(r"[\0- ]", "_", name.encode(errors="replace").decode())
+
+
+def with_keys(utterances: Sequence[Utterance]) -> list[Utterance]:
+    """Those without a key are named after their file and, if it holds several, their start in ms."""
+    counts = Counter(utterance.location for utterance in utterances if not utterance.key)
+    names = _file_names(list(counts))
+
+    def named(utterance: Utterance) -> Utterance:
+        key = names[utterance.location]
+        if counts[utterance.location] > 1 and not utterance.is_whole:
+            key += f"-{round(1000 * utterance.start):08}"
+        return utterance._replace(key=key, recording=names[utterance.location])
+
+    return [utterance if utterance.key else named(utterance) for utterance in utterances]
+
+
+def _file_names(locations: Sequence[str]) -> dict[str, str]:
+    """Each file's stem. Files that share one get as much of their paths as tells them apart."""
+    by_stem = defaultdict(list)
+    for location in locations:
+        by_stem[as_key_word(uncompressed(Path(location)).stem)].append(location)
+    names: dict[str, str] = {}
+    for stem, namesakes in by_stem.items():
+        names |= _told_apart(namesakes) if len(namesakes) > 1 else {namesakes[0]: stem}
+    if shared := [location for group in by_stem.values() if len(group) > 1 for location in group]:
+        log.info(
+            "%s files share names, so have longer keys, such as %s", f"{len(shared):,}", names[shared[0]]
+        )
+    return names
+
+
+def _told_apart(locations: Sequence[str]) -> dict[str, str]:
+    paths = [os.path.abspath(location) for location in locations]  # noqa: PTH100 (links keep their names)
+    folder = os.path.commonpath([Path(path).parent for path in paths])
+    names = [os.path.relpath(path, folder) for path in paths]
+    without_suffixes = [name.removesuffix(Path(name).suffix) for name in names]
+    if len(set(without_suffixes)) == len(set(names)):
+        names = without_suffixes
+    return dict(zip(locations, map(as_key_word, names), strict=True))

@@ -44,6 +44,11 @@ class Problems:
                 f"{self._listing()}\nFix the input, or give {option('skip_bad', True)} to leave these out"
             )
 
+    def refuse_any(self) -> None:
+        """For a job that cannot leave an utterance out."""
+        if self.count:
+            raise InputError(self._listing())
+
     def finish(self, kept: int) -> None:
         self.stop_if_fatal()
         if not kept:

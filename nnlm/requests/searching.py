@@ -1,10 +1,11 @@
 """The requests of the jobs that score sentences or search for words."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Literal, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, final
 
-from nnlm.errors import InputError, option
+from nnlm.errors import InputError, option, suggest
 from nnlm.requests.base import Name, Names, Request, Rules, required, setting
 from nnlm.requests.shared import DeviceOptions, ErrorOptions, NgramOptions, SpeechOptions, frame_shift_setting
 
@@ -75,8 +76,12 @@ class TermOptions(NceOptions, kw_only=True):
     also_weight: Sequence[float] = setting((), "Its weight, once for each.", **_SIGNED)
     context: bool = setting(False, "Carry the models' state and a cache through each recording.")
     cache_weight: float | None = setting(None, "That cache's weight.", least=0, most=_MOST, needs=["context"])
+    weight: Mapping[str, float] | Sequence[str] = setting(
+        (), "Fix a term's weight: one of these, or a further score of the lists.", "NAME=X", checked=False
+    )
 
     def __post_init__(self) -> None:
+        self._sort_weights()
         super().__post_init__()
         if len(self.also_weight) not in (0, len(self.also)):
             raise InputError(
@@ -84,11 +89,70 @@ class TermOptions(NceOptions, kw_only=True):
                 "give one weight for each, or none"
             )
 
+    def _sort_weights(self) -> None:
+        """Hand each of `weight` that has a field to that field. A dictionary of the others stays."""
+        others, also = {}, [f"also_weight_{number + 1}" for number in range(len(self.also or ()))]
+        for name, value in _named_numbers(self.weight).items():
+            own = name.replace("-", "_")
+            own = {"also_weight": "also_weight_1", "lm_cost": "lm_cost_weight"}.get(own, own)
+            is_field = own.endswith(("_weight", "_penalty")) and own in self.options()
+            if (is_field and self.is_given(own)) or (own in also and self.is_given("also_weight")):
+                raise InputError(f"the weight {name} is given twice; leave it out of {option('weight')}")
+            if is_field:
+                object.__setattr__(self, own, value)
+            else:
+                others[own if own in also else name] = value
+        object.__setattr__(self, "weight", others)
 
-class SetOptions(ErrorOptions, kw_only=True):
+    @property
+    def named_weights(self) -> dict[str, float]:
+        """Those of `weight` that have no field: the further models', and the `outside_weights`."""
+        return _named_numbers(self.weight)
+
+    @property
+    def outside_weights(self) -> dict[str, float]:
+        also = [f"also_weight_{number + 1}" for number in range(len(self.also))]
+        return {name: value for name, value in self.named_weights.items() if name not in also}
+
+    def refuse_outside_weights(self) -> None:
+        """Only lists have further scores."""
+        for name in self.outside_weights:
+            terms = [each for each in self.options() if each.endswith(("_weight", "_penalty"))]
+            raise InputError(f"{option('weight')}: there is no term {name!r:.60}; {suggest(name, terms)}")
+
+
+def _named_numbers(given: Mapping[str, float] | Sequence[str] | None) -> dict[str, float]:
+    """A dictionary, or the command line's NAME=X."""
+    if isinstance(given, Mapping):
+        pairs: list[tuple[Any, Any]] = list(given.items())
+    else:
+        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        pairs = [str(each).rpartition("=")[::2] for each in listed]
+    numbers: dict[str, float] = {}
+    for name, value in pairs:
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not (name and isinstance(name, str) and abs(number) <= _MOST) or isinstance(value, bool):
+            shown = f"{name}={value}" if name else value
+            raise InputError(
+                f"{option('weight')} has {shown!r:.60}; give a name and a finite number, as in gpt2=0.3"
+            )
+        if name in numbers:
+            raise InputError(f"the weight {name} is given twice; keep one")
+        numbers[name] = number
+    return numbers
+
+
+class MatchOptions(ErrorOptions, kw_only=True):
+    strict: bool = setting(False, "Count letter case and punctuation even if only one side has them.")
+
+
+class SetOptions(MatchOptions, kw_only=True):
     """The references of the set to search, the set to tune on, and where the best hypotheses go."""
 
-    ref: Name | None = setting(None, "References, as lines of 'key words', for the error rate.")
+    ref: Name | None = setting(None, "References: lines of 'key words', or a JSON manifest.")
     missing: Missing = setting("refuse", "What to do about references that have no utterance.")
     tune: Name | None = setting(None, "Tune the weights not given on this set.", "DEV")
     tune_ref: Name | None = setting(None, "Its references.", needs=["tune"])
@@ -99,8 +163,10 @@ class SetOptions(ErrorOptions, kw_only=True):
 class RescoreRequest(SetOptions, TermOptions, NgramOptions):
     """Rescore n-best lists or lattices, and report the word error rate where there are references.
 
-    NBEST is a folder with 'text' (utt-K words), 'ac_cost' and optionally 'lm_cost' (utt-K cost) and 'ref'; or
-    an SRILM n-best file, or a folder of them. LATTICES is a Kaldi archive with --words, or a folder of HTK
+    NBEST is a file of JSON lines like {"id": "utt7", "hypotheses": [{"text": "a b", "score": -1.5}]}; a
+    folder with 'text' (utt-K words), 'ac_cost' (utt-K cost) and optionally 'ref'; ESPnet's decoding folder;
+    NeMo's TSV, with its manifest as --ref; or SRILM's files. Further numbers and NAME_cost files are terms
+    too, and need no CHECKPOINT. LATTICES is a Kaldi archive with --words, or a folder of HTK
     .slf or .lat files; for these, --ngram is the first pass's model, which is taken out.
     The lowest weighted sum of costs, in natural logs, wins. Without references and --output, the best
     hypotheses go to standard output.
@@ -108,11 +174,13 @@ class RescoreRequest(SetOptions, TermOptions, NgramOptions):
     Examples:
       nnlm rescore exp/lm nbest/test --tune nbest/dev -o best.txt
       nnlm rescore exp/lm nbest/test --tune nbest/dev --also exp/backward --context
+      nnlm rescore test.jsonl --weight gpt2=0.3 --nbest reranked.jsonl
       nnlm rescore exp/lm lat.1.gz --words words.txt --acoustic-scale 0.1 --write-lattices new.gz
     """
 
     lists: Name = required(metavar="NBEST|LATTICES")
     _: KW_ONLY
+    nbest: Name | None = setting(None, "Write the reranked lists as JSON, with each term's score.", "FILE|-")
     lm_cost_weight: float | None = setting(None, "The weight of the first pass's LM cost.", **_SIGNED)
     words: Name | None = setting(None, "Lattices: Kaldi's words.txt.")
     acoustic_scale: float | None = setting(
@@ -150,6 +218,7 @@ class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.refuse_outside_weights()
         for name in filter(self.is_given, ("also", "context")):
             if self.lm is None and self.ngram is None:
                 raise InputError(f"{option(name)} needs {option('lm')} or {option('ngram')}")
@@ -163,7 +232,7 @@ class DecoderRequest(BeamOptions):
 
 
 @final
-class TuneRequest(ErrorOptions):
+class TuneRequest(MatchOptions):
     """Utterances' scores and references by their keys. The weights named in `hold` stay as they are."""
 
     scores: "Mapping[str, ArrayLike]" = required()
@@ -188,7 +257,7 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
     data: Names = setting((), metavar="[DATA]...")
     _: KW_ONLY
     tokens: Name | None = setting(None, "The symbols of SCORES: 'symbol [id]' lines, or a vocab.json.")
-    nbest: Name | None = setting(None, "Write n-best lists, as `rescore` reads them.", "FOLDER")
+    nbest: Name | None = setting(None, "Write n-best lists: a .jsonl file, or a Kaldi-style folder.", "OUT")
     nbest_size: int = setting(10, "For those, and for the oracle.")
     ctm: Name | None = setting(None, "Write each word's time and confidence.")
     frame_shift: float | None = frame_shift_setting(

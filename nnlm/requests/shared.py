@@ -42,6 +42,7 @@ class ErrorOptions(Request, kw_only=True):
     )
     ignore: Sequence[str] = setting((), "Leave out a word such as [laugh].", "WORD")
     fold_case: bool = setting(False, "Letter case makes no error.")
+    ignore_punctuation: bool = setting(False, "Punctuation makes no error.")
 
 
 class NgramOptions(Request, kw_only=True):

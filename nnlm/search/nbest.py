@@ -1,24 +1,29 @@
 """Reranking n-best lists."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice, pairwise
+from itertools import chain, count, islice, pairwise
 from typing import Any, final
 
 import numpy as np
 
 from nnlm.errors import InputError, option
 from nnlm.formats.nbest import FirstPass, Nbest
+from nnlm.formats.nbest_json import JsonWriter, as_fields, as_score
 from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules
 from nnlm.progress import ProgressBar
+from nnlm.search.outside import costs_of, warn_of_leak
 from nnlm.search.tally import CHECKED_UTTERANCES, Outcome, References, Search
 from nnlm.search.terms import (
     ACOUSTIC,
     END_TO_END_LM_WEIGHT,
     FIRST_PASS,
     LM,
+    OOVS,
+    OUTSIDE,
     SPELLING_COST,
     WORDS,
     Context,
@@ -32,6 +37,11 @@ _HYPOTHESES_AT_ONCE = 2000
 # The share of neighbours that a first pass's weight must put in order. Chance gives half.
 _LEAST_IN_ORDER = 0.8
 _MOST_DOUBT = 2  # the ratio of the highest weight that fits to the lowest
+_FEWEST_LISTS = 10  # to judge their scores by
+_WRITTEN = (
+    "nnlm"  # the fields that reranking adds are nnlm_lm, nnlm_oov and so on, and a second time nnlm2_lm
+)
+_WRITTEN_MODEL = re.compile(rf"{_WRITTEN}\d*_(lm|also_\d+)")
 
 
 @final
@@ -39,15 +49,23 @@ class ListSearch(Search):
     """The lists are taken in context if they have recordings."""
 
     def __init__(
-        self, nbest: Nbest, references: References | None, language: Language, rules: ErrorRules
+        self,
+        nbest: Nbest,
+        references: References | None,
+        language: Language,
+        rules: ErrorRules,
+        outside: Sequence[str] = (),
+        writer: JsonWriter | None = None,
     ) -> None:
+        """`outside` names those of the lists' further scores that are terms."""
         self._nbest, self._language, self._rules = nbest, language, rules
+        self._outside, self._writer = {OUTSIDE + name: name for name in outside}, writer
         self.name, self.references = str(nbest.path), references
         self._found: dict[str, Outcome] = {}
-        sample = {key: listed[0].text for key, listed in islice(nbest.lists.items(), CHECKED_UTTERANCES)}
-        language.refuse_foreign_words(Counter(chain(*map(self._spoken, sample.values()))), self.name)
+        sample = [listed[0].text for listed in islice(nbest.lists.values(), CHECKED_UTTERANCES)]
+        language.refuse_foreign_words(Counter(chain(*map(self._spoken, sample))), self.name)
         if references:
-            references.check_case(sample, self.name)
+            references.settle_rules(listed[0].text for listed in nbest.lists.values())
             references.missing_from(nbest.lists, self.name)  # refuse before the work
 
     def _spoken(self, text: str) -> list[str]:
@@ -60,10 +78,20 @@ class ListSearch(Search):
     def untuned(self, given: Weights) -> Weights:
         """The models take half of the first pass's LM weight, and its own LM keeps at least the rest."""
         first, language = self._first_pass, self._language
-        models_weight = first.lm_weight / 2 or END_TO_END_LM_WEIGHT
+        # In lists that nnlm has reranked, its models are a part of the first pass.
+        earlier = (weight for name, weight in first.outside.items() if _WRITTEN_MODEL.fullmatch(name))
+        held = max(first.lm_weight + sum(earlier), 0.0)
+        models_weight = held / 2 or END_TO_END_LM_WEIGHT
         weights = language.untuned({WORDS: first.word_penalty} | given, models_weight, SPELLING_COST)
-        kept = max(round(first.lm_weight - language.models_weight(weights), 12), first.lm_weight / 2)
-        return {LM: weights[LM], FIRST_PASS: given.get(FIRST_PASS, kept)} | weights
+        share = max(1 - language.models_weight(weights) / held, 0.5) if held else 1.0
+        weights = {
+            LM: weights[LM],
+            FIRST_PASS: given.get(FIRST_PASS, round(share * first.lm_weight, 12)),
+        } | weights
+        for term, name in self._outside.items():
+            kept = share if name.startswith(_WRITTEN) else 1.0
+            weights[term] = given.get(term, round(kept * first.outside.get(name, 0.0), 12))
+        return {name: weight for name, weight in weights.items() if language.models or name not in (LM, OOVS)}
 
     def facts(self) -> dict[str, Any]:
         return {"recordings": self._nbest.recordings and len(self._nbest.recordings)}
@@ -82,6 +110,11 @@ class ListSearch(Search):
 
             with bar:
                 search_in_context(self._language, recordings or ([key] for key in lists), search, at_once)
+        if self.references and not tuning:
+            for term in filter(weights.get, self._outside):
+                warn_of_leak(self._nbest, self._outside[term], self.references)
+        if self._writer:
+            self._write(self._writer, weights)
         return (self._choose(key, weights) for key in lists)
 
     def _choose(self, key: str, weights: Weights) -> Outcome:
@@ -98,23 +131,73 @@ class ListSearch(Search):
         costs |= {ACOUSTIC: np.array(acoustic), FIRST_PASS: np.array(first_pass)}
         for key, (start, stop) in zip(keys, pairwise(np.cumsum([0, *map(len, lists)]).tolist()), strict=True):
             own = {name: values[start:stop] for name, values in costs.items()}
+            # A score that is lacking here has been refused, unless its term is to be left out.
+            own |= {
+                term: np.nan_to_num(costs_of(self._nbest, name, key)) for term, name in self._outside.items()
+            }
             self._found[key] = Outcome(key, texts[start], list(texts[start:stop]), own)
             yield ends[start:stop]
 
+    def _write(self, writer: JsonWriter, weights: Weights) -> None:
+        """Write the lists in their own order, each ranked by these weights, and with the models' scores."""
+        nbest, with_lm = self._nbest, _has_lm_costs(self._nbest)
+        prefixes = (f"{_WRITTEN}{number if number > 1 else ''}_" for number in count(1))
+        prefix = next(each for each in prefixes if not any(name.startswith(each) for name in nbest.outside))
+        added = {
+            term: prefix + re.sub("_weight|_penalty", "", term)
+            for term in weights
+            if term not in (FIRST_PASS, WORDS, *self._outside)
+        }
+        named = {name: weights[term] for term, name in (self._outside | added).items()}
+        writer.write_first_pass(FirstPass(weights[FIRST_PASS], weights[WORDS], named))
+        counted = self.references.texts if self.references and self.references.missing == "deletions" else ()
+        for key in dict.fromkeys([*nbest.json_lines, *nbest.origins, *counted]):
+            read = nbest.json_lines.get(key, {})
+            if key not in nbest.lists:
+                writer.write_fields(key, [], [], read)
+                continue
+            listed = read.get("hypotheses") or [
+                as_fields(each, with_lm)
+                | {name: as_score(costs_of(nbest, name, key)[at]) for name in nbest.outside}
+                for at, each in enumerate(nbest.lists[key])
+            ]
+            costs = self._found[key].costs
+            totals = total_cost(costs, weights)
+            order = totals.argsort(kind="stable").tolist()
+            ranked = [
+                listed[at] | {name: as_score(costs[term][at]) for term, name in added.items()} for at in order
+            ]
+            writer.write_fields(key, ranked, totals[order].tolist(), read)
 
-def check_first_pass(nbest: Nbest, tuning: Nbest | None, given: Weights) -> None:
+
+def check_first_pass(nbest: Nbest, tuning: Nbest | None, given: Weights, has_model: bool) -> None:
     """Refuse lists whose first pass would be lost, since nothing tells what weight it needs."""
-    needed = [LM, FIRST_PASS] if _has_lm_costs(nbest) else [LM]
+    needed = [LM] * has_model + [FIRST_PASS] * _has_lm_costs(nbest)
     if tuning and FIRST_PASS in needed and FIRST_PASS not in given and not _has_lm_costs(tuning):
         raise InputError(
             f"{nbest.path} has LM costs and {tuning.path} has none, so their weight cannot be tuned; "
             f"tune on lists from the same recognizer, or give {option(FIRST_PASS)}"
         )
-    if not tuning and not given.keys() >= set(needed) and find_first_pass(nbest) is None:
+    if tuning or (given and given.keys() >= set(needed)):
+        return
+    advice = f"give {option('tune')}, or {' and '.join(map(option, needed or ['weight']))}"
+    if find_first_pass(nbest) is None:
         raise InputError(
             f"{nbest.path}: the costs do not show how the recognizer ranked these hypotheses, so default "
-            f"weights could undo its work; give {option('tune')}, or {' and '.join(map(option, needed))}"
+            f"weights could undo its work; {advice}"
         )
+    if has_model and nbest.json_lines and not nbest.first_pass and _are_means(nbest):
+        raise InputError(
+            f"{nbest.path}: a list's probabilities add up to far more than 1, so its scores seem to be means "
+            f"per token, which the default weights would drown; write their sums, or {advice}"
+        )
+
+
+def _are_means(nbest: Nbest) -> bool:
+    """Whisper's `avg_logprob` and transformers' `sequences_scores` are."""
+    costs = [list({each.text: each.ac_cost for each in listed}.values()) for listed in nbest.lists.values()]
+    too_likely = sum(min(each) > 0 and np.exp(np.negative(each)).sum() > 2 for each in costs)
+    return bool(too_likely >= max(_FEWEST_LISTS, len(costs) / 2))
 
 
 def _has_lm_costs(nbest: Nbest) -> bool:

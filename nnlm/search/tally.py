@@ -1,9 +1,9 @@
 """What every search gives, how its errors are counted, and the report."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
@@ -15,11 +15,11 @@ from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.report import Report
 from nnlm.requests.searching import Missing
-from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, Costs, Weights
+from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LM, OOVS, Costs, Weights
 
 _RESAMPLES = 2000
 _LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
-CHECKED_UTTERANCES = 200  # in which letter case is looked at
+CHECKED_UTTERANCES = 200  # in which the hypotheses' spelling is looked at
 _RATE_NAMES = {"char": ("CER", "characters"), "mixed": ("MER", "characters and words")}
 
 
@@ -42,6 +42,12 @@ class References:
 
     def __init__(self, texts: Mapping[str, str], source: object, rules: ErrorRules, missing: Missing) -> None:
         self.texts, self.source, self.rules, self.missing = texts, source, rules, missing
+        self._is_settled = False
+
+    def settle_rules(self, hypotheses: Iterable[str]) -> None:
+        """Suit the rules to how these are spelled. Later calls change nothing, so all are counted alike."""
+        if not self._is_settled:
+            self.rules, self._is_settled = self.rules.relaxed_for(self.texts.values(), hypotheses), True
 
     def missing_from(self, keys: Collection[str], name: str) -> list[str]:
         """Return the keys that the set of this name lacks, if it may lack any.
@@ -71,24 +77,6 @@ class References:
         truth = self.units(key)
         return [edit_errors(truth, self.rules.units(split_words(text))) for text in texts]
 
-    def check_case(self, texts: Mapping[str, str], name: object) -> None:
-        """Refuse these utterances if one side has only one case. Between cased texts, it is a real error."""
-        expected = list(chain(*map(self.units, texts)))
-        found = {unit for text in texts.values() for unit in self.rules.units(split_words(text))}
-        folded = {word.casefold(): word for word in sorted(found)}
-        differing = [word for word in expected if word not in found and word.casefold() in folded]
-        if len(differing) > 0.01 * len(expected) and (_is_uncased(expected) or _is_uncased(found)):
-            raise InputError(
-                f"{name}: the references and the hypotheses differ in letter case, as in "
-                f"{differing[0]!r:.60} and {folded[differing[0].casefold()]!r:.60}; "
-                f"give {option('fold_case', True)}"
-            )
-
-
-def _is_uncased(words: Iterable[str]) -> bool:
-    text = "".join(word for word in words if word[0] not in "<[")  # tags have a case of their own
-    return text.islower() or text.isupper()
-
 
 @dataclass(frozen=True, kw_only=True)
 class SetReport(Report):
@@ -105,6 +93,7 @@ class SetReport(Report):
     missing: int | None = None  # references that have no utterance
     missing_words: int | None = None  # theirs, as far as they are counted: in `words`, and as deletions
     error_unit: str = "word"
+    ignored: list[str] | None = None  # "letter case" and "punctuation", if they made no errors
     words: int | None = None
     errors_before: int | None = None
     errors_after: int | None = None
@@ -126,6 +115,8 @@ class SetReport(Report):
         rate, units = _RATE_NAMES.get(self.error_unit, ("WER", "words"))
         bounds = " to ".join(f"{bound:.2f}" for bound in self.gain_interval or ())
         interval = f"95% interval {bounds}" if bounds else "too few changes for an interval"
+        if self.ignored:
+            changes += f"; {' and '.join(self.ignored)} ignored"
         return (
             f"{changes}\n  {rate} {self.wer_before:.2f}% before, {self.wer_after:.2f}% after, "
             f"{self.wer_oracle:.2f}% oracle over {self.words:,} {units}; gain {self.gain:.2f} ({interval})"
@@ -144,7 +135,8 @@ class SearchReport(SetReport):
 
     def plain(self) -> dict[str, Any]:
         """Each weight has a key of its own, and the words are left out."""
-        plain = super().plain() | {FIRST_PASS: 0.0, CACHE: None} | self.weights
+        absent: dict[str, Any] = {LM: None, FIRST_PASS: 0.0, OOVS: None, CACHE: None, "weight": {}}
+        plain = super().plain() | absent | self.weights
         plain["also_weights"] = plain.pop(ALSO, [])
         del plain["weights"], plain["best"]
         return plain
@@ -179,6 +171,16 @@ class Search(ABC):
         """The fields of `SetReport` that only this kind of search has."""
         return {}
 
+    @final
+    def countable_outcomes(self, weights: Weights, tuning: bool) -> Iterator[Outcome]:
+        """The outcomes, of which the first have shown the references how hypotheses are spelled."""
+        found = iter(self.outcomes(weights, tuning))
+        if not self.references:
+            return found
+        first = list(islice(found, CHECKED_UTTERANCES))
+        self.references.settle_rules(each.before for each in first)
+        return chain(first, found)
+
 
 @final
 class Tally:
@@ -189,7 +191,6 @@ class Tally:
         self.best: dict[str, str] = {}
         self._hypotheses = self._changed = 0
         self._rows: list[tuple[str, int, int, int, int]] = []  # key, words, and errors of the three stages
-        self._sample: dict[str, str] = {}
 
     def add(self, found: Outcome, errors: Sequence[int] = ()) -> None:
         """`errors` are those of its hypotheses, if they have been counted already."""
@@ -203,10 +204,6 @@ class Tally:
         oracle = min(errors) if found.oracle_errors is None else found.oracle_errors
         words, (before,) = len(references.units(key)), references.errors(key, [found.before])
         self._rows.append((key, words, before, errors[found.best], oracle))
-        if words and len(self._sample) < CHECKED_UTTERANCES:
-            self._sample[key] = found.before
-            if len(self._sample) == CHECKED_UTTERANCES:  # now, and not after hours of search
-                references.check_case(self._sample, self._name)
 
     def report(self) -> SetReport:
         figures = self._search.facts() | (self._error_figures(self._references) if self._references else {})
@@ -226,8 +223,7 @@ class Tally:
         words, *stages = np.array(rows, np.int64).reshape(-1, 4).T
         if not words.any():
             raise InputError(f"{references.source} has no words that count, so there is no error rate")
-        references.check_case(self._sample, self._name)
-        figures: dict[str, Any] = {"words": int(words.sum())}
+        figures: dict[str, Any] = {"words": int(words.sum()), "ignored": references.rules.disregarded}
         figures |= {"missing": len(missing), "missing_words": sum(deleted.values())}
         figures["error_unit"] = references.rules.unit_of(references.texts[key] for key, *_ in keyed)
         for stage, errors in zip(("before", "after", "oracle"), stages, strict=True):

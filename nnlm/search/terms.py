@@ -20,6 +20,7 @@ ACOUSTIC = "ac_cost"  # the recognizer's own cost, whose weight is always 1
 FIRST_PASS = "lm_cost_weight"  # the cost that the recognizer's own language model gave
 LM, WORDS, OOVS, CACHE = "lm_weight", "word_penalty", "oov_penalty", "cache_weight"
 ALSO = "also_weight"  # the terms of further models are also_weight_1, also_weight_2 and so on
+OUTSIDE = "outside:"  # and a name: a further score that came with a list
 
 END_TO_END_LM_WEIGHT = 0.3  # suits a recognizer whose cost is a sum of log-posteriors
 # `<unk>` stands for all unknown words, so one of them costs this much more.

@@ -37,18 +37,20 @@ def tune(search: Search, given: Weights) -> tuple[Weights, SetReport]:
     references, weights = search.references, search.untuned(given)
     assert references
     terms = [ACOUSTIC, *weights]
-    pool: dict[str, dict[str, tuple[HostArray, int]]] = {}  # by key and text: the costs, and the errors
+    pool: dict[str, dict[str, tuple[HostArray, int]]] = {}  # by key and words: the costs, and the errors
     for round_number in range(1, _ROUNDS + 1):
         tally, new_winners = Tally(search), 0
-        for found in search.outcomes(weights, tuning=True):
+        for found in search.countable_outcomes(weights, tuning=True):
             listed = pool.setdefault(found.key, {})
-            new_winners += found.texts[found.best] not in listed
-            fresh = [text for text in found.texts if text not in listed]
-            counted = dict(zip(fresh, references.errors(found.key, fresh), strict=True))
-            errors = [counted[text] if text in counted else listed[text][1] for text in found.texts]
+            # Of spellings that count as the same words only the cheapest can win, so only that one is kept.
+            said = [" ".join(references.rules.units([text], "word")) for text in found.texts]
+            new_winners += said[found.best] not in listed
+            fresh = {each: text for each, text in zip(said, found.texts, strict=True) if each not in listed}
+            counted = dict(zip(fresh, references.errors(found.key, fresh.values()), strict=True))
+            errors = [counted[each] if each in counted else listed[each][1] for each in said]
             rows = np.column_stack([found.costs[name] for name in terms])
-            for at in np.argsort(-total_cost(found.costs, weights)).tolist():  # a text's cheapest comes last
-                listed[found.texts[at]] = rows[at], errors[at]
+            for at in np.argsort(-total_cost(found.costs, weights)).tolist():  # the cheapest comes last
+                listed[said[at]] = rows[at], errors[at]
             tally.add(found, errors)
         report = tally.report()
         words = (report.words or 0) - (report.missing_words or 0)
@@ -157,7 +159,11 @@ class _Moves:
     """
 
     def __init__(self, start: Weights, free: Collection[str], may_reward_oovs: bool) -> None:
-        self._start, self.names = start, [name for name in start if name in free]
+        # Lists may state a negative weight, which has no log and so stays.
+        self.names = [
+            name for name in start if name in free and (name in _PENALTY_STRIDES or start[name] >= 0)
+        ]
+        self._start = start
         self._faint = _FAINT * (_lm_weights(start) or 1)
         self._unit = self._faint + _lm_weights(start)
         lowest = [*(self._lowest(name, may_reward_oovs) for name in self.names), -_MOST_STRIDES]

@@ -53,7 +53,9 @@ def files_read(command):
     return [
         Path(good(command)[parameter.name], inside.get(parameter.name, ""))
         for parameter in COMMANDS[command].params
-        if parameter.required and isinstance(parameter.type, click.Path) and parameter.name not in WRITTEN
+        if (parameter.required or parameter.name == "checkpoint")
+        and isinstance(parameter.type, click.Path)
+        and parameter.name not in WRITTEN
     ]
 
 

@@ -15,7 +15,7 @@ from series import integers
 from speech import KEYS, predict_text, write_config, write_utterances
 
 import nnlm as api
-from nnlm.formats.nbest import read_nbest
+from nnlm.formats.nbest_files import read_nbest
 from nnlm.formats.word_lists import read_hotwords
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -123,7 +123,7 @@ def test_lists_keep_the_first_passs_weights_and_so_its_ranking(trained):
     options = {"lm_weight": 0.05, "word_penalty": 0.7, "oov_penalty": -0.4, "margin": 30}
     decoder = api.Decoder("tokens.txt", ngram=api.Ngram("lm.arpa"), hotwords={"a c": 0.3}, **options)
     lists = read_nbest(Path("lists"))
-    assert lists.first_pass == (0.05, 0.7)
+    assert lists.first_pass == (0.05, 0.7, {})
     for key, found in zip(SCORES, decoder.decode_many(SCORES.values(), 10), strict=True):
         totals = [ac + 0.05 * lm + 0.7 * len(text.split()) for text, ac, lm in lists.lists[key]]
         assert totals == pytest.approx([each.cost for each in found], abs=1e-3)
@@ -342,11 +342,11 @@ def test_bad_scores_are_named(change, options, message):
     assert message in refusal(*DECODE, "bad.npz", *options, "-o", "best", "--ctm", "ctm", "--frame-shift=10")
 
 
-def test_references_in_another_case_are_refused_also_for_tuning():
+def test_references_in_another_case_are_folded_also_for_tuning():
     Path("upper").write_text("u1 ZEBRA A\nu2 A B\nu3\nu4 A\n")
-    for options in ["--ref=upper"], ["--tune=scores.npz", "--tune-ref=upper"]:
-        assert "--fold-case" in refusal(*DECODE, "scores.npz", *options, "--missing=skip")
-    result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--fold-case", "--missing=skip")
+    tuned = report(*DECODE, "scores.npz", "--tune=scores.npz", "--tune-ref=upper", "--missing=skip")["tune"]
+    assert (tuned["wer_after"], tuned["ignored"]) == (50, ["letter case"])
+    result = nnlm(*DECODE, "scores.npz", "--ref=upper", "--missing=skip")
     assert "50.00% after" in result.stdout and "1 missing (not counted)" in result.stdout
 
 

@@ -11,7 +11,8 @@ from language_rig import arpa
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api.model import load
-from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest, read_nbest
+from nnlm.formats.nbest import FirstPass, Hypothesis, open_nbest
+from nnlm.formats.nbest_files import read_nbest
 from nnlm.metrics.errors import ErrorRules
 from nnlm.requests.shared import ErrorOptions
 from nnlm.search.tally import Outcome, References, Tally, gain_interval
@@ -105,7 +106,7 @@ def test_hypotheses_go_to_standard_output_without_references(trained):
     found = report(*command)
     assert (found["best"], found["wer_after"]) == ({"x-1": "a b", "y": "d"}, None)
     Path("truth").write_text(SMALL["ref"].upper().replace("X", "x").replace("Y", "y"))
-    assert "'A' and 'a'; give --fold-case" in refusal(*command, "--ref=truth")
+    assert [report(*command, "--ref=truth", *more)["wer_after"] for more in ([], ["--strict"])] == [0, 100]
     assert nnlm(*command, "--ref=truth", "--fold-case", "-o", "-").stdout == "x-1 a b\ny d\n"
 
 

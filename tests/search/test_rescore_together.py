@@ -10,7 +10,7 @@ import pytest
 from runs import ONE_CORE, nnlm, refusal, report, train
 
 from nnlm.api.model import load
-from nnlm.formats.nbest import read_nbest
+from nnlm.formats.nbest_files import read_nbest
 from nnlm.search import nbest
 
 pytestmark = pytest.mark.usefixtures("project")

@@ -135,7 +135,7 @@ def arguments(command, **given):
         given = {"data": "spoken.h5"} | beside | given
     words = command.split()
     for parameter in COMMANDS[command].params:
-        if parameter.required or parameter.name in given:
+        if parameter.required or parameter.name in {"checkpoint", *given}:
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
     needed = {"ngram_": "--ngram=lm.arpa", "dynamic_": "--dynamic", "also_": "--also=run"}

@@ -18,12 +18,11 @@ from nnlm.data.speech.extraction import Extent, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.importer import Importer, SpeechCorpusReport, open_inputs
 from nnlm.data.speech.sound import open_sound
-from nnlm.data.speech.sources import as_key_word, list_recordings
+from nnlm.data.speech.sources import list_recordings
 from nnlm.errors import InputError, option
-from nnlm.files import uncompressed
 from nnlm.formats.kaldi_tables import TableEntry, is_command, note_locations, read_table
 from nnlm.formats.labels import NO_LABEL, UNSCORED
-from nnlm.formats.manifests import Utterance
+from nnlm.formats.manifests import Utterance, as_key_word, with_keys
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import as_one_word
 from nnlm.progress import ProgressBar
@@ -88,7 +87,7 @@ class AudioImporter(Importer):
                 utterances += self._read_segments(source.segments, recordings)
             else:
                 utterances += recordings
-        utterances = _with_keys(utterances)
+        utterances = with_keys(utterances)
         if segments:
             utterances = list(self._read_segments(segments, utterances))
         return [each._replace(channel=channel) if each.channel is None else each for each in utterances]
@@ -232,45 +231,6 @@ class _RegionTargets:
 
 def _folder_label(utterance: Utterance) -> str:
     return as_key_word(Path(os.path.abspath(utterance.location)).parent.name)  # noqa: PTH100 (links keep their names)
-
-
-def _with_keys(utterances: Sequence[Utterance]) -> list[Utterance]:
-    """Those without a key are named after their file and, if it holds several, their start in ms."""
-    counts = Counter(utterance.location for utterance in utterances if not utterance.key)
-    names = _file_names(list(counts))
-
-    def named(utterance: Utterance) -> Utterance:
-        key = names[utterance.location]
-        if counts[utterance.location] > 1 and not utterance.is_whole:
-            key += f"-{round(1000 * utterance.start):08}"
-        return utterance._replace(key=key, recording=names[utterance.location])
-
-    return [utterance if utterance.key else named(utterance) for utterance in utterances]
-
-
-def _file_names(locations: Sequence[str]) -> dict[str, str]:
-    """Each file's stem. Files that share one get as much of their paths as tells them apart."""
-    by_stem = defaultdict(list)
-    for location in locations:
-        by_stem[as_key_word(uncompressed(Path(location)).stem)].append(location)
-    names: dict[str, str] = {}
-    for stem, namesakes in by_stem.items():
-        names |= _told_apart(namesakes) if len(namesakes) > 1 else {namesakes[0]: stem}
-    if shared := [location for group in by_stem.values() if len(group) > 1 for location in group]:
-        log.info(
-            "%s files share names, so have longer keys, such as %s", f"{len(shared):,}", names[shared[0]]
-        )
-    return names
-
-
-def _told_apart(locations: Sequence[str]) -> dict[str, str]:
-    paths = [os.path.abspath(location) for location in locations]  # noqa: PTH100 (links keep their names)
-    folder = os.path.commonpath([Path(path).parent for path in paths])
-    names = [os.path.relpath(path, folder) for path in paths]
-    without_suffixes = [name.removesuffix(Path(name).suffix) for name in names]
-    if len(set(without_suffixes)) == len(set(names)):
-        names = without_suffixes
-    return dict(zip(locations, map(as_key_word, names), strict=True))
 
 
 def _segment(entry: TableEntry, locations: dict[str, list[str]]) -> Utterance:

@@ -33,7 +33,7 @@ from nnlm.formats.kaldi_tables import (
     split_specifier,
     without_range,
 )
-from nnlm.formats.manifests import Utterance, is_manifest, read_manifest
+from nnlm.formats.manifests import Utterance, as_key_word, is_manifest, read_manifest
 from nnlm.formats.problems import Problems
 from nnlm.formats.text import STDIN, display_name
 from nnlm.hdf5 import is_hdf5
@@ -144,11 +144,6 @@ def list_recordings(
 
 def _listed(entry: TableEntry) -> Utterance:
     return Utterance(entry.key, entry.value, where=entry.where)
-
-
-def as_key_word(name: str) -> str:
-    """A key is one word of UTF-8, which a file's name need not be."""
-    return re.sub(r"[\0- ]", "_", name.encode(errors="replace").decode())
 
 
 def read_matrices(

@@ -7,7 +7,8 @@ import numpy as np
 
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import ctm_lines
-from nnlm.formats.nbest import FirstPass, Hypothesis, NbestWriter
+from nnlm.formats.nbest import FirstPass, FolderWriter, Hypothesis
+from nnlm.formats.nbest_json import JsonWriter
 from nnlm.formats.problems import BadUtterance
 from nnlm.progress import ProgressBar
 from nnlm.search.ctc.beam import BeamSettings, Transcript, search_all
@@ -31,7 +32,7 @@ _ENOUGH_WORDS = 1000  # to judge the language model by, before the set ends
 
 class Writers(NamedTuple):
     text: IO[bytes] | None = None
-    nbest: NbestWriter | None = None
+    nbest: FolderWriter | JsonWriter | None = None
     ctm: IO[bytes] | None = None
     frame_seconds: float = 0.0
     channel: int | None = None

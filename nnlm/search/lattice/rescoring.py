@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise, repeat
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
@@ -14,7 +14,7 @@ from nnlm.backend.device import HostArray
 from nnlm.errors import InputError, option
 from nnlm.formats.lattice import Arcs, Lattice, LatticeWriter
 from nnlm.formats.lattice_files import read_lattices
-from nnlm.formats.nbest import find_recordings
+from nnlm.formats.recordings import find_recordings
 from nnlm.formats.text import END, START, split_words
 from nnlm.lm.base import Tree
 from nnlm.metrics.errors import ErrorRules
@@ -73,20 +73,30 @@ class LatticeReader:
         return KALDI_ACOUSTIC_SCALE if self._scale is None else self._scale
 
     def read(self, path: Path, references: References | None) -> Iterator[_Expanded]:
-        found = read_lattices(path, self._words)
-        for lattice in map(
-            ordered, ProgressBar(found, path.name, unit=" lattices", leave=False, disable=None)
-        ):
-            arcs, oracle = lattice.arcs, None
+        found = ProgressBar(
+            read_lattices(path, self._words), path.name, unit=" lattices", leave=False, disable=None
+        )
+        passes: Iterator[tuple[Lattice, HostArray, str]] = map(self._first_pass, map(ordered, found))
+        if references:  # the oracle needs their rules
+            first = list(islice(passes, _LATTICES_AT_ONCE))
+            references.settle_rules(before for *_, before in first)
+            passes = chain(first, passes)
+        for lattice, cost, before in passes:
+            oracle = None
             if references:
-                spellings = [self.rules.units(_sentence([word])) for word in lattice.words]
-                oracle = oracle_errors(arcs, spellings, references.units(lattice.key, f"{lattice.where}: "))
-            if not self._is_scale_given and len(arcs.source):
-                self._take_scale(lattice)
-            cost = self.acoustic_scale * arcs.acoustic + arcs.graph
-            before = _path_text(lattice, best_path(arcs.source, arcs.target, cost)[0])
+                spellings = [references.rules.units(_sentence([word])) for word in lattice.words]
+                truth = references.units(lattice.key, f"{lattice.where}: ")
+                oracle = oracle_errors(lattice.arcs, spellings, truth)
             spoken = np.array([bool(self.rules.spoken(_sentence([word]))) for word in lattice.words])
             yield _Expanded(expand(lattice, cost, spoken, self._limits), before, oracle)
+
+    def _first_pass(self, lattice: Lattice) -> tuple[Lattice, HostArray, str]:
+        """The lattice, its arcs' costs, and its best path's words."""
+        arcs = lattice.arcs
+        if not self._is_scale_given and len(arcs.source):
+            self._take_scale(lattice)
+        cost = self.acoustic_scale * arcs.acoustic + arcs.graph
+        return lattice, cost, _path_text(lattice, best_path(arcs.source, arcs.target, cost)[0])
 
     def _take_scale(self, lattice: Lattice) -> None:
         own = KALDI_ACOUSTIC_SCALE if lattice.acoustic_scale is None else lattice.acoustic_scale
