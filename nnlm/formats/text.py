@@ -34,6 +34,8 @@ UNSPACED_SCRIPT = re.compile(
     "\u3040-\u30ff\uff66-\uff9f"  # kana
     "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"  # Han
 )
+_WIDE_PUNCTUATION = "[\u3001-\u3004\u3008-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
+STANDS_ALONE = re.compile(f"{UNSPACED_SCRIPT.pattern}|{_WIDE_PUNCTUATION}")  # it needs no space beside it
 
 # The ids that every WordNumbering starts with. Text has no NULs, so one can stand for a line's end.
 END_ID, UNKNOWN_ID, START_ID, BREAK_ID = range(4)
@@ -51,6 +53,7 @@ _NOT_TEXT = (
     (rb"\xfd7zXZ", "compressed with xz; end its name in .xz, or pipe it through xzcat"),
 )
 _WORD = re.compile(r"\S+", re.ASCII)
+_UNIT = re.compile(rf"{STANDS_ALONE.pattern}|(?:(?!{STANDS_ALONE.pattern})\S)+", re.ASCII)
 
 
 @final
@@ -79,6 +82,11 @@ class SentenceReader:
 def split_words(line: str) -> list[str]:
     """Split at ASCII whitespace only."""
     return line.split() if line.isprintable() else _WORD.findall(line)  # no other space is printable
+
+
+def split_units(text: str) -> list[str]:
+    """Return the words, and each character of a script without spaces. No cutting changes these."""
+    return text.split() if text.isascii() else _UNIT.findall(text)
 
 
 def as_one_word(symbol: str) -> str:

@@ -17,16 +17,13 @@ from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
-from nnlm.formats.text import UNSPACED_SCRIPT, split_words
+from nnlm.formats.text import STANDS_ALONE, UNSPACED_SCRIPT, split_units, split_words
 from nnlm.search.ctc.forced_path import timed_words
 
 AFTER_LAST = "after-last"  # as the blank: it has a column, but no symbol
-_WIDE_PUNCTUATION = "[\u3001-\u3004\u3008-\u301f\uff01\uff08\uff09\uff0c\uff1a\uff1b\uff1f]"
-_ALONE = f"{UNSPACED_SCRIPT.pattern}|{_WIDE_PUNCTUATION}"
 # Chinese and Japanese. Thai and its neighbours have spaces that matter, and letters too small to be timed.
-_CJK = f"(?![\u0e00-\u17ff])(?:{_ALONE})"
+_CJK = f"(?![\u0e00-\u17ff])(?:{STANDS_ALONE.pattern})"
 _SPACE_IN_CJK = re.compile(f"(?<={_CJK}) (?={_CJK})")
-_UNIT = re.compile(rf"{_ALONE}|(?:(?!{_ALONE})\S)+", re.ASCII)
 _TIMED_WORD = re.compile(rf"{_CJK}|(?:(?!{_CJK})\S)+", re.ASCII)
 _SPELLING_COST, _USUAL_LETTERS = 15.0, 8  # about 2 nats a letter
 
@@ -62,11 +59,6 @@ def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
         f"give its symbol as {option('blank')} or, if it follows the list as in NeMo, "
         f"{option('blank', AFTER_LAST)}"
     )
-
-
-def split_units(text: str) -> list[str]:
-    """Return the words, and each character of a script without spaces. No cutting changes these."""
-    return text.split() if text.isascii() else _UNIT.findall(text)
 
 
 def _marking(symbols: Sequence[str], boundary: str | None, units: Units | None, source: str) -> Marking:

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import TypeAlias, final
 
 from nnlm.errors import InputError
-from nnlm.search.ctc.alphabet import Alphabet, split_units
+from nnlm.formats.text import split_units
+from nnlm.search.ctc.alphabet import Alphabet
 
 Words: TypeAlias = tuple[str, ...]
 
