@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +27,7 @@ from nnlm.api.searching import (
 )
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import is_corpus
-from nnlm.data.speech.score_files import read_tokens
+from nnlm.data.speech.recognizer_files import folder_ngram, read_tokens, stated_frame_shift
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
@@ -60,6 +61,8 @@ from nnlm.search.ctc.words import WordCosts, open_vocabulary
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, SearchReport
 
+Options = TypeVar("Options", bound=BeamOptions)
+
 log = logging.getLogger(__name__)
 
 _WAV2VEC2_FRAME_SHIFT = 20.0  # milliseconds
@@ -88,6 +91,19 @@ def _alphabet(recognizer: Model | Sequence[str] | Mapping[str, int] | Name, opti
             raise InputError(f"give each symbol its own column, from 0 to {len(recognizer) - 1}")
         recognizer = sorted(recognizer, key=recognizer.__getitem__)
     return Alphabet(recognizer, "the list of symbols", blank, boundary)
+
+
+def _with_folder_ngram(options: Options, recognizer: object) -> Options:
+    """The recognizer's folder gives the language model, unless the user names one."""
+    if options.lm is not None or options.ngram is not None:
+        return options
+    folder = Path(recognizer) if isinstance(recognizer, str | PathLike) else None
+    if folder and options.folder_ngram and (ngram := folder_ngram(folder)):
+        log.info("the n-gram is %s; to decode without it, give %s", ngram, option("folder_ngram", False))
+        return replace(options, ngram=ngram)
+    for name in filter(options.is_given, ("also", "context")):
+        raise InputError(f"{option(name)} needs {option('lm')} or {option('ngram')}")
+    return options
 
 
 def _load(given: Name | Model, options: BeamOptions) -> Model:
@@ -143,6 +159,7 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
 @takes(DecodeRequest)
 def decode(request: DecodeRequest) -> SearchReport:
     """Do what `nnlm decode` does. The report's `best` has each utterance's words."""
+    request = _with_folder_ngram(request, request.tokens)
     data, output = as_paths(request.data), hypotheses_path(request.output)
     ctm, nbest = as_path(request.ctm), as_path(request.nbest)
     if request.tokens:
@@ -170,7 +187,7 @@ def decode(request: DecodeRequest) -> SearchReport:
         model = None if request.tokens else _load(request.checkpoint, request)
         alphabet = _alphabet(model or request.tokens or "", request)
         if ctm:
-            writers = writers._replace(frame_seconds=_frame_seconds(model, alphabet, request.frame_shift))
+            writers = writers._replace(frame_seconds=_frame_seconds(model, alphabet, request))
         settings, ngram_share = _settings(alphabet, request)
 
         def search(
@@ -234,11 +251,14 @@ def _read(
         yield from from_model(predict_pieces(model, corpus, output=name), name, corpus.keys(), alphabet)
 
 
-def _frame_seconds(model: Model | None, alphabet: Alphabet, frame_shift: float | None) -> float:
+def _frame_seconds(model: Model | None, alphabet: Alphabet, request: DecodeRequest) -> float:
     if model:
-        return frame_seconds(model.graph, frame_shift)
-    if frame_shift:
-        return frame_shift / 1000
+        return frame_seconds(model.graph, request.frame_shift)
+    if request.frame_shift:
+        return request.frame_shift / 1000
+    if stated := stated_frame_shift(Path(request.tokens or "")):
+        log.info("the frames are %g ms apart, as the model's config.json says", stated)
+        return stated / 1000
     if "|" not in alphabet.symbols:
         raise InputError(
             f"the scores do not say how far apart their frames are, which {option('ctm')} needs; give "
@@ -258,6 +278,7 @@ class Decoder:
 
     @method_takes(DecoderRequest)
     def __init__(self, request: DecoderRequest) -> None:
+        request = _with_folder_ngram(request, request.recognizer)
         self.alphabet, self._request = _alphabet(request.recognizer, request), request
         self._settings, _ = _settings(self.alphabet, request)
 

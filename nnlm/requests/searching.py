@@ -204,6 +204,9 @@ class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
     ngram_weight: float | None = setting(
         None, "Its share beside the network; by default 0.5.", least=0, most=1, needs=["lm", "ngram"]
     )
+    folder_ngram: bool = setting(
+        True, "Leave out the n-gram of the recognizer's folder.", flag="--no-folder-ngram"
+    )
     words: Name | Collection[str] | None = setting(None, "Spell only these, one a line.")
     hotwords: Name | Mapping[str, float] | None = setting(
         None, "Favor these: 'words [:boost]' lines.", checked=False
@@ -211,22 +214,19 @@ class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
     hotword_boost: float = setting(5, "For lines without one.", needs=["hotwords"])
     beam: int = setting(32, "Hypotheses kept.", most=10_000)
     margin: float = setting(10, "Drop those that cost this much more than the best.", least=1e-9)
-    blank: str | None = setting(None, "If it is not <blank>, <blk> or <pad>.", "SYMBOL")
-    word_boundary: str | None = setting(None, "If it is not <space>, | or SentencePiece's mark.", "SYMBOL")
+    blank: str | None = setting(None, "If it is not <blank>, <blk> or <pad>; or after-last.", "SYMBOL")
+    word_boundary: str | None = setting(None, "If it is not <space>, | or a usual mark of pieces.", "SYMBOL")
     target_lang: str | None = setting(None, "Of a vocab.json that holds several languages.", "CODE")
     probabilities: bool = setting(False, "The scores are posteriors, not logs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_outside_weights()
-        for name in filter(self.is_given, ("also", "context")):
-            if self.lm is None and self.ngram is None:
-                raise InputError(f"{option(name)} needs {option('lm')} or {option('ngram')}")
 
 
 @final
 class DecoderRequest(BeamOptions):
-    """The recognizer is an nnlm CTC model, or another's symbols: a list, their columns, or a file."""
+    """The recognizer is an nnlm CTC model, or another's symbols: a list, their columns, or their path."""
 
     recognizer: "Model | Sequence[str] | Mapping[str, int] | Name" = required()
 
@@ -256,12 +256,12 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
     checkpoint: "Name | Model" = required(metavar="CHECKPOINT|SCORES")
     data: Names = setting((), metavar="[DATA]...")
     _: KW_ONLY
-    tokens: Name | None = setting(None, "The symbols of SCORES: 'symbol [id]' lines, or a vocab.json.")
+    tokens: Name | None = setting(None, "The symbols of SCORES: a list, a tokenizer or a model's folder.")
     nbest: Name | None = setting(None, "Write n-best lists: a .jsonl file, or a Kaldi-style folder.", "OUT")
     nbest_size: int = setting(10, "For those, and for the oracle.")
     ctm: Name | None = setting(None, "Write each word's time and confidence.")
     frame_shift: float | None = frame_shift_setting(
-        "Of SCORES (20 for wav2vec2's), or of features that nnlm did not make (10).", needs=["ctm"]
+        "Of SCORES (unless their folder says), or of features that nnlm did not make (10).", needs=["ctm"]
     )
 
     def __post_init__(self) -> None:

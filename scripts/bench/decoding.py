@@ -9,7 +9,7 @@ import numpy as np
 
 import nnlm
 from bench.remote import medians
-from nnlm.data.speech.score_files import read_tokens
+from nnlm.data.speech.recognizer_files import read_tokens
 from nnlm.metrics.errors import edit_errors
 from nnlm.search.tally import gain_interval
 

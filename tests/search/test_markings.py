@@ -54,3 +54,43 @@ def test_text_and_times(symbols, said, text, times):
     timed = decoder.timed_words(scores, 1)
     assert "".join(each.word for each in timed) == text.replace(" ", "")
     assert [each.start for each in timed] == times
+
+
+@pytest.mark.parametrize(
+    ("symbols", "said", "hotword", "times"),
+    [
+        (["今", "天", "气", "<space>"], "今 天 <space> 气 天 气", "天气", 2),
+        (["▁", "今天", "气很", "好"], "今天 气很 好", "天气", 1),
+        (["今天", "气很", "好"], "今天 气很 好", "天 气", 1),
+        (["打", "开", "wi@@", "fi", "s"], "打 开 wi@@ fi 打 开 wi@@ s", "打开WiFi", 1),
+        (["打", "开", *"wif"], "打 开 w i f i", "打开wifi", 1),
+        (["打", "开", "\uff0c", "▁o", "k"], "打 \uff0c 开 ▁o k \uff0c k", "打开", 0),
+        (["打", "开", "\uff0c", "▁o", "k"], "打 \uff0c 开 ▁o k \uff0c k", "开ok", 1),
+        (ICEFALL, "▁WI FI ▁ƌ Ĵ Ĥ ▁ƎĽĥ", "wifi呃的", 1),
+        (GPT2, "ä»Ĭ å¤ © ok", "天ok", 1),
+        (["▁Paris", "▁paris", "▁PARIS", ",", "ian"], "▁Paris , ▁paris ▁PARIS ▁Paris ian", "paris", 3),
+        (["▁Paris", "▁paris", "▁PARIS", ",", "ian"], "▁Paris , ▁paris ▁PARIS ▁Paris ian", "Paris", 1),
+        (["▁Mr", ".", '▁"', "Mr"], '▁Mr ▁Mr . ▁" Mr . .', "Mr.", 2),
+        (["▁in▁the", "▁end"], "▁in▁the ▁end", "the end", 1),
+    ],
+)
+def test_a_hotword_is_found_wherever_the_text_is_cut(symbols, said, hotword, times):
+    best = nnlm.Decoder(["<blank>", *symbols], hotwords={hotword: 0.5}).decode(heard(symbols, said.split()))
+    assert best.boost == 0.5 * times
+
+
+def test_a_hotword_in_two_spellings_counts_once():
+    symbols = ["▁Paris", "▁paris"]
+    decoder = nnlm.Decoder(["<blank>", *symbols], hotwords={"paris": 1, "Paris": 2})
+    assert decoder.decode(heard(symbols, symbols)).boost == 3
+
+
+def test_a_list_with_two_markings_is_refused_unless_one_is_named():
+    symbols = ["walk@@", "ing", "##s"]
+    with pytest.raises(nnlm.InputError, match=r"more than one way, as in '##s' and 'walk@@'"):
+        nnlm.Decoder(["<blank>", *symbols])
+    for mark, text in ("@@", "walking ##s"), ("##", "walk@@ ings"):
+        assert (
+            nnlm.Decoder(["<blank>", *symbols], word_boundary=mark).decode(heard(symbols, symbols)).text
+            == text
+        )

@@ -1,12 +1,11 @@
-"""Another recognizer's output: a matrix of scores for each utterance, and the list of its symbols."""
+"""Another recognizer's output: a matrix of scores for each utterance."""
 
-import json
 import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,17 +13,13 @@ from numpy.typing import NDArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.speech.hdf5_layouts import holds_foreign_features
 from nnlm.data.speech.sources import SourceKind, open_sources, read_matrices
-from nnlm.data.text.units import tags_among
-from nnlm.data.text.vocabulary import read_recognizer_symbols
 from nnlm.errors import InputError, option
-from nnlm.files import READ_ERRORS, format_suffix, scratch_folder
+from nnlm.files import READ_ERRORS, scratch_folder
 from nnlm.formats.problems import Problems
-from nnlm.formats.text import read_blocks
 from nnlm.outputs import note_input
 
 Matrices: TypeAlias = Iterator[tuple[str, str, NDArray[Any]]]  # a key, where it is, and its matrix
 
-_TOKENIZER_FILES = ("added_tokens.json", "special_tokens_map.json", "tokenizer_config.json")
 _NPZ_DAMAGE = (
     *READ_ERRORS,
     zipfile.BadZipFile,
@@ -34,87 +29,6 @@ _NPZ_DAMAGE = (
     TokenError,
     SyntaxError,
 )
-
-
-class SymbolList(NamedTuple):
-    """A symbol for each column, and the blank and the word boundary if the files name them."""
-
-    symbols: list[str]
-    blank: str | None = None
-    word_boundary: str | None = None
-
-
-def read_tokens(path: Path, language: str | None = None) -> SymbolList:
-    """Read `symbol id` or `symbol` lines, or Hugging Face's vocab.json with the files beside it."""
-    if format_suffix(path) != ".json":
-        if language:
-            raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
-        return SymbolList(read_recognizer_symbols(path))
-    try:
-        ids = _of_language(_read_json(path), language, path)
-        if sorted(ids.values()) == list(range(len(ids))) and "".join(ids).encode():
-            symbols = sorted(ids, key=ids.__getitem__)
-            return _with_tokenizer_files(symbols, path) if path.name == "vocab.json" else SymbolList(symbols)
-    except InputError:
-        raise
-    except (AttributeError, TypeError, ValueError):
-        pass
-    raise InputError(f'{path} should give each symbol an id from 0 up, as in {{"<pad>": 0, "a": 1}}')
-
-
-def _read_json(path: Path) -> Any:
-    text = b"".join(read_blocks(path))
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path} is nested too deeply or holds an endless number; check the file") from None
-
-
-def _of_language(vocabulary: dict[str, Any], language: str | None, path: Path) -> dict[str, int]:
-    """MMS nests a vocabulary under each language. Which of several made the scores, no file says."""
-    if not vocabulary or not all(isinstance(each, dict) for each in vocabulary.values()):
-        if language:
-            raise InputError(f"{path} holds no languages; leave out {option('target_lang')}")
-        return vocabulary
-    if language is None and len(vocabulary) == 1:
-        (language,) = vocabulary
-    if language not in vocabulary:
-        raise InputError(
-            f"{path} holds the symbols of {', '.join(vocabulary):.100}; "
-            f"give {option('target_lang')} with the language of the scores"
-        )
-    return dict(vocabulary[language])
-
-
-def _with_tokenizer_files(symbols: list[str], path: Path) -> SymbolList:
-    """Added tokens follow the vocabulary. The padding token is the blank."""
-    files = [path.with_name(name) for name in _TOKENIZER_FILES]
-    saved: list[Any] = [_read_json(file) if file.is_file() else {} for file in files]
-    added, special, config = saved
-
-    def content(token: Any) -> str | None:
-        return None if token is None else str(token["content"] if isinstance(token, dict) else token)
-
-    try:
-        config = special | config
-        later = {int(at): str(symbol) for symbol, at in added.items()}
-        later |= {int(at): str(content(each)) for at, each in config.get("added_tokens_decoder", {}).items()}
-        "".join(later.values()).encode()
-        named = [content(config.get(name)) for name in ("pad_token", "word_delimiter_token")]
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        raise InputError(
-            f"beside {path}, one of {', '.join(_TOKENIZER_FILES)} is not as a tokenizer saves it; "
-            "save them again"
-        ) from None
-    listed = set(symbols)
-    while len(symbols) in later and later[len(symbols)] not in listed:
-        symbols.append(later[len(symbols)])
-    if config.get("do_lower_case"):
-        whole = tags_among(symbols).union(named)
-        symbols = [symbol if symbol in whole else symbol.lower() for symbol in symbols]
-    return SymbolList(symbols, *(name if name in listed else None for name in named))
 
 
 def read_scores(paths: Sequence[Path], problems: Problems, allow_pipes: bool) -> Matrices:
