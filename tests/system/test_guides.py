@@ -106,6 +106,7 @@ def test_decoding(demo):
     for split in "dev", "test":
         np.savez(f"{split}.npz", utt=scores)
         write(f"{split}.ref", "utt the value")
+    write("my-wav2vec2/vocab.json", json.dumps({each: at for at, each in enumerate(symbols)}))
     assert "0.00% after" in follow("decoding.md")
     assert lines("best.txt") == ["utt the value"]
     assert [line.split()[2:5] for line in lines("test.ctm")] == [
