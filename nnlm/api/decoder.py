@@ -39,6 +39,7 @@ from nnlm.formats.word_lists import read_hotwords, read_word_list
 from nnlm.layers.softmax import BLANK
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
+from nnlm.lm.open_vocabulary import Recognizer, WordMixture, open_vocabulary
 from nnlm.metrics.errors import ErrorRules
 from nnlm.outputs import check_suffix, note_input, open_output
 from nnlm.requests.base import Name, as_path, as_paths, method_takes, takes
@@ -47,7 +48,7 @@ from nnlm.requests.shared import SpeechOptions
 from nnlm.search.align import ctc_output, frame_seconds
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all
-from nnlm.search.ctc.decoding import CtcSearch, Writers, untuned_weights
+from nnlm.search.ctc.decoding import CtcSearch, Writers
 from nnlm.search.ctc.hotwords import Hotwords
 from nnlm.search.ctc.scores import (
     Posteriors,
@@ -57,9 +58,10 @@ from nnlm.search.ctc.scores import (
     log_posteriors,
     padding_start,
 )
-from nnlm.search.ctc.words import WordCosts, open_vocabulary
+from nnlm.search.ctc.words import WordCosts
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, SearchReport
+from nnlm.search.terms import END_TO_END_LM_WEIGHT
 
 Options = TypeVar("Options", bound=BeamOptions)
 
@@ -101,7 +103,7 @@ def _with_folder_ngram(options: Options, recognizer: object) -> Options:
     if folder and options.folder_ngram and (ngram := folder_ngram(folder)):
         log.info("the n-gram is %s; to decode without it, give %s", ngram, option("folder_ngram", False))
         return replace(options, ngram=ngram)
-    for name in filter(options.is_given, ("also", "context")):
+    for name in filter(options.is_given, ("also", "subtract", "context")):
         raise InputError(f"{option(name)} needs {option('lm')} or {option('ngram')}")
     return options
 
@@ -136,7 +138,8 @@ def _word_list(alphabet: Alphabet, options: BeamOptions) -> list[str] | None:
     if not len(words) or any(word.split() != [word] for word in words):
         raise InputError("give the words as a list, each by itself")
     words = [alphabet.respelled(word) for word in words]
-    alphabet.check_letters(words, "the word list")
+    if not any(map(alphabet.has_letters, words)):
+        raise InputError(f"the symbols of {alphabet.source} spell no word of the word list; check both")
     return words
 
 
@@ -147,9 +150,13 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
     ngram = Ngram.of(options.ngram, options.ngram_weight, None) if options.ngram else None
     if ngram:
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
-    mixed = [shares, *({_language_model(each, options): 1.0} for each in options.also)] if shares else []
-    language = build_language(options, (open_vocabulary(each, alphabet, hotwords) for each in mixed))
-    weights = untuned_weights(language, given_weights(options))
+    recognizer = Recognizer(symbols=alphabet.symbols, hotwords=hotwords.shares.keys(), spelling_weight=1.0)
+    parts = {open_vocabulary(model, recognizer): share for model, share in shares.items() if share}
+    main = [WordMixture(parts)] if len(parts) > 1 else list(parts)
+    language = build_language(
+        options, recognizer, [*main, *(_language_model(each, options) for each in options.also)]
+    )
+    weights = language.untuned(given_weights(options), END_TO_END_LM_WEIGHT)
     settings = BeamSettings(
         WordCosts(language, alphabet, hotwords, only), weights, options.beam, options.margin
     )

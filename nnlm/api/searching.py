@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from nnlm.formats.recordings import stated_places
 from nnlm.formats.text import display_name, split_words
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
+from nnlm.lm.open_vocabulary import Recognizer, open_vocabulary, parts_of
 from nnlm.lm.recording_cache import RecordingCache
 from nnlm.metrics.errors import ErrorRules
 from nnlm.metrics.oov import OovCounter
@@ -33,8 +35,8 @@ from nnlm.search.lattice.rescoring import LatticeReader, LatticeSearch
 from nnlm.search.nbest import ListSearch, check_first_pass
 from nnlm.search.outside import choose_terms
 from nnlm.search.spool import open_spool
-from nnlm.search.tally import References, Search, SearchReport, Tally
-from nnlm.search.terms import ALSO, CACHE, LM, OUTSIDE, Language, Weights
+from nnlm.search.tally import CHECKED_UTTERANCES, References, Search, SearchReport, Tally
+from nnlm.search.terms import ALSO, CACHE, LM, OUTSIDE, SUBTRACT, Language, Weights
 
 _FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
 _FOR_MIXING = "ngram_weight", "ngram_fit", "ngram_unk"
@@ -42,12 +44,22 @@ _NEED_A_MODEL = "lm_weight", "oov_penalty", "also", "context", "ngram", "normali
 
 
 def build_language(
-    options: TermOptions, models: Iterable[LanguageModel], subtracted: LanguageModel | None = None
+    options: TermOptions,
+    recognizer: Recognizer,
+    models: Iterable[LanguageModel],
+    first_pass: LanguageModel | None = None,
 ) -> Language:
     """The terms that a request asks for. `models` are the main one, and then those of `also`."""
-    named = {f"{ALSO}_{number}" if number else LM: model for number, model in enumerate(models)}
-    extras = {CACHE: RecordingCache(named[LM])} if options.context else {}
-    return Language(named, extras, subtracted)
+    named = {
+        f"{ALSO}_{number}" if number else LM: open_vocabulary(model, recognizer)
+        for number, model in enumerate(models)
+    }
+    extras: dict[str, LanguageModel] = {}
+    if options.context:
+        extras[CACHE] = RecordingCache(parts_of(named[LM])[0])
+    if options.subtract:
+        extras[SUBTRACT] = open_vocabulary(Ngram.of(options.subtract, None, None), recognizer)
+    return Language(named, extras, first_pass)
 
 
 def given_weights(options: TermOptions) -> Weights:
@@ -214,7 +226,9 @@ def _list_searches(
     ngram = open_ngram(models[0], request, "unordered") if models else None
     first = [language_model(each, request.normalized, ngram) for each in models[:1]]
     further = (language_model(each, request.normalized) for each in models[1:])
-    language = build_language(request, [*first, *further])
+    texts = (each.text for listed in islice(lists.lists.values(), CHECKED_UTTERANCES) for each in listed)
+    recognizer = Recognizer(rules.spoken(split_words(" ".join(texts))))
+    language = build_language(request, recognizer, [*first, *further])
     new_references = None if lists.reference_file == lists.path else lists.references
     places = {} if lists.places or not reranked else stated_places(lists.path)
     writer = JsonWriter(reranked, new_references, places) if reranked else None
@@ -239,8 +253,10 @@ def _lattice_searches(
     for each in models:
         each._refuse_backward("the search of a lattice")
     ngram = Ngram.of(request.ngram, None, None) if request.ngram else None
-    language = build_language(request, (language_model(each, request.normalized) for each in models), ngram)
     table = read_words(Path(request.words)) if request.words else None
+    recognizer = Recognizer(rules.spoken(table.values()) if table else ())
+    scorers = (language_model(each, request.normalized) for each in models)
+    language = build_language(request, recognizer, scorers, ngram)
     beam = math.inf if request.lattice_beam is None else request.lattice_beam
     limits = Limits(request.max_histories, request.merge, beam, least_merge=ngram.order - 1 if ngram else 0)
     reader = LatticeReader(table, request.acoustic_scale, limits, rules)

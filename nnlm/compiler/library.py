@@ -66,6 +66,11 @@ def _source_digest(module: str) -> str:
     assert spec and spec.origin
     origin, own = Path(spec.origin), Path(__file__).parent
     files = sorted(origin.parent.glob("*.py")) if spec.submodule_search_locations else [origin]
+    if not spec.submodule_search_locations:
+        borrowed = getattr(
+            importlib.import_module(module), "COMPILED_WITH", ()
+        )  # modules whose helpers it calls
+        files += [Path(each.__file__) for each in borrowed]
     files += [own.parent / "backend" / "codes.py", *sorted(own.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -120,6 +120,15 @@ class LanguageModel(ABC):
         """Whether its symbols are whole words. Otherwise they can spell any word."""
         return self.units.kind == "words"
 
+    @property
+    def cleans(self) -> bool:
+        """Whether `clean` may change anything."""
+        return self.units.cleans
+
+    def clean(self, words: Sequence[str]) -> Sequence[str]:
+        """The words as the model's text would have them, which may be more or fewer."""
+        return self.units.clean(words)
+
     def knows(self, word: str) -> bool:
         symbols = self._spell_word(word, True)
         return self.symbols.issuperset(symbols) or not self.lacks(symbols).any()
@@ -132,7 +141,7 @@ class LanguageModel(ABC):
 
     def spell_sentence(self, words: Sequence[str]) -> list[str]:
         """Its symbols in the order of reading, and `</s>`."""
-        symbols = self.units.encode(words)
+        symbols = self.units.symbols(self.clean(words))
         return [*(reversed(symbols) if self.backward else symbols), END]
 
     def score_sentences(
@@ -162,7 +171,7 @@ class LanguageModel(ABC):
         """
         if not self.lists_words:
             return self._score_spelled(tree, opens, keep)
-        if self.units.cleans:
+        if self.cleans:
             cleaned = [self._spell_word(word, False) for word in tree.labels]
             if not set(map(len, cleaned)) <= {1}:
                 return self._score_spelled(tree, [False] * len(opens), keep)
@@ -173,7 +182,7 @@ class LanguageModel(ABC):
     def _score_spelled(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
     ) -> tuple[HostArray, HostArray, list[Any]]:
-        first, count, may_vanish = len(tree.roots), len(tree.labels), self.units.cleans
+        first, count, may_vanish = len(tree.roots), len(tree.labels), self.cleans
         if may_vanish:
             opens = [each or type(root) is _Unstarted for each, root in zip(opens, tree.roots, strict=True)]
             tree = tree._replace(
@@ -208,7 +217,7 @@ class LanguageModel(ABC):
             if word == END:
                 return [END]
             if is_first:
-                return units.encode([word])
-            return [symbol for each in units.clean([word]) for symbol in units.split(each)]
+                return units.symbols(self.clean([word]))
+            return [symbol for each in self.clean([word]) for symbol in units.split(each)]
 
         return spell

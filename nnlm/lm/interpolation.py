@@ -119,7 +119,7 @@ class JointVocabulary:
     def mixture(self, network: LanguageModel) -> Mixture:
         shared = math.log(self._network_sharers)
         own = Component(network, 1 - self._ngram.weight, lambda _: shared)
-        return Mixture([own, self._ngram_component()], network.units)
+        return Mixture([own, self._ngram_component()])
 
     def both_models(self, sentences: Iterator[Sequence[str]], neural: HostArray) -> BothModels:
         """`neural` has the network's own log-probabilities of the sentences' words, each then its `</s>`."""

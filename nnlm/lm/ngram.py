@@ -81,6 +81,11 @@ class Ngram(LanguageModel):
         """It is equal for copies that mix alike."""
         return self._model, self.weight, self.unknown
 
+    @property
+    def table(self) -> NgramTable | None:
+        """What compiled code can query. A KenLM binary has none."""
+        return self._model if isinstance(self._model, NgramTable) else None
+
     def _check_unknown(self) -> None:
         if self.unknown not in (*arpa.UNKNOWNS, self.units.unknown) and self.unknown not in self.symbols:
             raise InputError(

@@ -70,6 +70,17 @@ def find_row(arrays: Arrays, context: int, word: int) -> int:
 
 
 @helper
+def score_word(arrays: Arrays, state: int, word: int) -> tuple[float, int]:
+    """Return one word's natural log-probability, and the state after it."""
+    log_10, row = 0.0, find_row(arrays, state, word)
+    while arrays.ngrams[row, CONTEXT] != state:
+        log_10 += arrays.context_floats[state, BACKOFF]
+        state = arrays.contexts[state, SHORTER]
+        row = find_row(arrays, state, word)
+    return _LN_10 * max(log_10 + arrays.ngram_floats[row, LOG_PROB], NEVER), arrays.ngrams[row, STATE]
+
+
+@helper
 def _prefetch_row(arrays: Arrays, context: int, word: int) -> None:
     """Ask for the cache lines that `find_row` is likely to read. Each has four rows."""
     row = _first_row(arrays, context, word)
@@ -262,6 +273,9 @@ class NgramTable:
         self._ids = dict(zip(self.words, range(len(self.words)), strict=True))
         del self._ids[START]  # it is never predicted, and its probability means nothing
         self._threads_own = threading.local()
+
+    def ids(self, words: Sequence[str]) -> list[int]:
+        return list(map(self._ids.get, words, repeat(UNKNOWN_ID)))
 
     def _scorer(self, size: int) -> _Scorer:
         scorer = getattr(self._threads_own, "scorer", None)

@@ -8,7 +8,6 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.lm.base import LanguageModel, Tree
-from nnlm.lm.mixture import Mixture
 
 _RETURNS = 1e-3  # about how often a word or pair that was seen comes back
 
@@ -24,9 +23,14 @@ class RecordingCache(LanguageModel):
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        if isinstance(model, Mixture) and model.cleaning:  # remember words as that model spells them
-            model = model.cleaning[0]
         self._model, self.name, self.units, self.symbols = model, "the cache", model.units, model.symbols
+
+    @property
+    def cleans(self) -> bool:
+        return self._model.cleans
+
+    def clean(self, words: Sequence[str]) -> Sequence[str]:
+        return self._model.clean(words)
 
     def start(self) -> _State:
         return frozenset(), None
@@ -41,7 +45,7 @@ class RecordingCache(LanguageModel):
         return gains, [states[node] for node in keep]
 
     def after(self, states: Sequence[_State], sentences: Sequence[Sequence[str]]) -> list[_State]:
-        spelled = map(self.units.encode, sentences)
+        spelled = (self.spell_sentence(words)[:-1] for words in sentences)
         return [
             (seen.union(each, pairwise(each)), None) for (seen, _), each in zip(states, spelled, strict=True)
         ]

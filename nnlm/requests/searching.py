@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from nnlm.api.model import Model
     from nnlm.lm.ngram import Ngram
 
-TunedWeight: TypeAlias = Literal["lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight"]
+TunedWeight: TypeAlias = Literal[
+    "lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight", "subtract_weight"
+]
 Missing: TypeAlias = Literal["refuse", "deletions", "skip"]
 
 _MOST = 1e12  # for a weight, so that no sum overflows
@@ -74,6 +76,10 @@ class TermOptions(NceOptions, kw_only=True):
     oov_penalty: float | None = setting(None, "The further cost of each OOV.", **_SIGNED)
     also: "Sequence[Name | Model]" = setting((), "A further language model.", "CHECKPOINT")
     also_weight: Sequence[float] = setting((), "Its weight, once for each.", **_SIGNED)
+    subtract: "Name | Ngram | None" = setting(None, "An n-gram of the recognizer's own transcripts (LODR).")
+    subtract_weight: float | None = setting(
+        None, "How much of it is taken off.", least=0, most=_MOST, needs=["subtract"]
+    )
     context: bool = setting(False, "Carry the models' state and a cache through each recording.")
     cache_weight: float | None = setting(None, "That cache's weight.", least=0, most=_MOST, needs=["context"])
     weight: Mapping[str, float] | Sequence[str] = setting(

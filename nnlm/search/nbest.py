@@ -24,7 +24,6 @@ from nnlm.search.terms import (
     LM,
     OOVS,
     OUTSIDE,
-    SPELLING_COST,
     WORDS,
     Context,
     Language,
@@ -82,7 +81,7 @@ class ListSearch(Search):
         earlier = (weight for name, weight in first.outside.items() if _WRITTEN_MODEL.fullmatch(name))
         held = max(first.lm_weight + sum(earlier), 0.0)
         models_weight = held / 2 or END_TO_END_LM_WEIGHT
-        weights = language.untuned({WORDS: first.word_penalty} | given, models_weight, SPELLING_COST)
+        weights = language.untuned({WORDS: first.word_penalty} | given, models_weight)
         share = max(1 - language.models_weight(weights) / held, 0.5) if held else 1.0
         weights = {
             LM: weights[LM],

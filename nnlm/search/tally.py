@@ -15,7 +15,7 @@ from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.report import Report
 from nnlm.requests.searching import Missing
-from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LM, OOVS, Costs, Weights
+from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LM, OOVS, SUBTRACT, Costs, Weights
 
 _RESAMPLES = 2000
 _LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
@@ -135,7 +135,14 @@ class SearchReport(SetReport):
 
     def plain(self) -> dict[str, Any]:
         """Each weight has a key of its own, and the words are left out."""
-        absent: dict[str, Any] = {LM: None, FIRST_PASS: 0.0, OOVS: None, CACHE: None, "weight": {}}
+        absent: dict[str, Any] = {
+            LM: None,
+            FIRST_PASS: 0.0,
+            OOVS: None,
+            CACHE: None,
+            SUBTRACT: None,
+            "weight": {},
+        }
         plain = super().plain() | absent | self.weights
         plain["also_weights"] = plain.pop(ALSO, [])
         del plain["weights"], plain["best"]

@@ -15,19 +15,20 @@ from nnlm.backend.device import HostArray
 from nnlm.errors import InputError, RunError
 from nnlm.formats.text import END
 from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.open_vocabulary import parts_of
 
 ACOUSTIC = "ac_cost"  # the recognizer's own cost, whose weight is always 1
 FIRST_PASS = "lm_cost_weight"  # the cost that the recognizer's own language model gave
 LM, WORDS, OOVS, CACHE = "lm_weight", "word_penalty", "oov_penalty", "cache_weight"
+SUBTRACT = "subtract_weight"  # the log-probability under a model of the recognizer's own transcripts
 ALSO = "also_weight"  # the terms of further models are also_weight_1, also_weight_2 and so on
 OUTSIDE = "outside:"  # and a name: a further score that came with a list
 
 END_TO_END_LM_WEIGHT = 0.3  # suits a recognizer whose cost is a sum of log-posteriors
-# `<unk>` stands for all unknown words, so one of them costs this much more.
-# Lists of LibriSpeech's dev sets do best from 5 to 8. The beam search, which makes up words, charges more.
-SPELLING_COST = 8.0
+_OOV_COST = 5.0  # beyond its spelling, since a word that a large vocabulary lacks is usually misheard
+_SUBTRACTED_SHARE = 0.3  # of the models' weight
 
-_ENOUGH_WORDS, _LEAST_KNOWN = 50, 0.1
+_ENOUGH_WORDS, _LEAST_KNOWN = 50, 0.02
 _RECORDINGS_AT_ONCE = 64
 
 Weights: TypeAlias = dict[str, float]
@@ -46,8 +47,8 @@ def total_cost(costs: Costs, weights: Weights) -> HostArray:
 class Language:
     """`models` has the model of each term, `LM` first. Their OOVs and the words are two more terms.
 
-    `extras` are terms that are no probabilities, such as the cache. `subtracted` is the first pass's model,
-    whose cost is taken off that of each of the `models`.
+    `extras` are the cache and the recognizer's internal model, whose OOVs do not count. `subtracted` is the
+    first pass's model, whose cost is taken off that of each of the `models`.
     """
 
     def __init__(
@@ -61,15 +62,18 @@ class Language:
         self._scored_terms = [*models, *extras]
         self.terms = list(dict.fromkeys([LM, WORDS, OOVS, *models, *extras]))
 
-    def untuned(self, given: Weights, models_weight: float, oov_cost: float) -> Weights:
+    def untuned(self, given: Weights, models_weight: float) -> Weights:
         """Fill in the weights not given. The models share `models_weight` alike.
 
-        Each OOV costs `oov_cost` more, and each extra term counts in full, for all the models together.
+        The other weights are in proportion to that of the models together.
         """
         share = models_weight / max(1, len(self.models))
         weights = {name: given.get(name, share) for name in (LM, *self.models)}
         together = self.models_weight(weights)
-        weights |= {WORDS: 0.0, OOVS: round(oov_cost * together, 6)} | dict.fromkeys(self._extras, together)
+        parts = parts_of(self.models.get(LM))
+        coverage = 1 - 2 * min((part.unknown_share for part in parts), default=0.0)
+        shares = {WORDS: 0.0, OOVS: round(_OOV_COST * coverage), CACHE: 1.0, SUBTRACT: _SUBTRACTED_SHARE}
+        weights |= {name: round(share * together, 6) + 0.0 for name, share in shares.items()}
         return {name: float(given.get(name, weights[name])) for name in self.terms}
 
     def models_weight(self, weights: Weights) -> float:
@@ -127,31 +131,23 @@ class Language:
                 raise RunError(
                     f"some scores of {self._all[at].name} are not finite; check it with `nnlm eval`"
                 )
-            costs[name] = -log_probs[at]
+            costs[name] = log_probs[at] if name == SUBTRACT else -log_probs[at]
             if name in self.models:
                 costs[OOVS] = np.maximum(costs[OOVS], oovs[at]) if at else oovs[at]
                 if self.subtracted:
                     costs[name] += log_probs[-1]
         return costs
 
-    def refuse_foreign_words(self, words: Counter[str], where: object) -> None:
+    def refuse_foreign_words(
+        self, words: Counter[str], where: object, fix: str = "give words, not ids, in its language and units"
+    ) -> None:
         """A model that lacks nearly all the hypotheses' words would only choose the shortest hypothesis."""
-        named = {
-            model.name if len(self.models) > 1 else "the model": model for model in self.models.values()
-        } | ({self.subtracted.name: self.subtracted} if self.subtracted else {})
-        for name, model in named.items():
+        for model in [*self.models.values(), *filter(None, [self._extras.get(SUBTRACT)])]:
             unknown = Counter({word: times for word, times in words.items() if not model.knows(word)})
-            for case, convert in (("upper", str.upper), ("lower", str.lower)):
-                converted = [word for word in unknown if model.knows(convert(word))]
-                if 2 * sum(words[word] for word in converted) > words.total():
-                    raise InputError(
-                        f"{where}: {name} is in {case} case, but these words are not, as in "
-                        f"{max(converted, key=words.__getitem__)!r:.100}; change their letter case"
-                    )
             if words.total() >= _ENOUGH_WORDS and unknown.total() > (1 - _LEAST_KNOWN) * words.total():
                 raise InputError(
-                    f"{where}: {name} lacks {unknown.total() / words.total():.0%} of these words, such as "
-                    f"{unknown.most_common(1)[0][0]!r:.100}; give words, not ids, in its language and units"
+                    f"{where}: {model.name} lacks {unknown.total() / words.total():.0%} of the words, like "
+                    f"{unknown.most_common(1)[0][0]!r:.100}; {fix}"
                 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from every_command import TAKE_CTC, TAKE_SPEECH, commands_with
-from language_rig import generate, score, vocabulary
+from language_rig import Opened, generate, score, vocabulary
 from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, train
 
@@ -48,10 +48,11 @@ def by_rescore(words, options):
     """Each word's hypothesis has rivals of known total, a little above and below what it should have."""
     lines = [f"a {word} a" for word in words]
     tokens = np.loadtxt(score("\n".join(lines), "--per-token", *options).stdout.splitlines())
-    rival, steps = float(score("\n", *options).stdout), np.arange(-10, 11) * 1e-3
+    opened, steps = Opened.network(more_words=NGRAM if options else ()), np.arange(-10, 11) * 1e-3
+    rival = opened([], [float(score("\n", *options).stdout)]).sum()
     Path("lists").mkdir()
     cases = [
-        (f"u{at}_{k}", line, tokens[at].sum() - rival + step)
+        (f"u{at}_{k}", line, opened(line.split(), tokens[at]).sum() - rival + step)
         for at, line in enumerate(lines)
         for k, step in enumerate(steps)
     ]
@@ -104,8 +105,13 @@ def test_a_decoders_mixture_sums_to_one_with_what_it_keeps_for_unknown_words():
     language = Decoder(["<blank>", "|", *"abcdégknuy"], lm=model, ngram=ngram)._settings.words.language
     words = ["</s>", *OUTCOMES[1:-1], "yak", "gnu"]
     costs, _ = language.word_costs(Tree([language.start()], [0] * len(words), words), [True])
-    kept = 0.7 * np.exp(by_score(OUTCOMES[-1:], [])[0]) + 0.3 * NGRAM["<unk>"]
-    assert np.exp(-costs["lm_weight"]).sum() + kept == approx(1, abs=1e-4)
+    left = 1.0  # for the words that neither model lists
+    for part, share in zip(language.models["lm_weight"].models, (0.7, 0.3), strict=True):
+        (log_prob,), _ = part.score(Tree([part.start()], [0], ["nuy"]))
+        unknown = np.exp(log_prob + part.spelling.cost("nuy"))
+        spelled = sum(np.exp(-part.spelling.cost(word)) for word in words if word not in part.symbols)
+        left -= share * unknown * (1 - spelled)
+    assert np.exp(-costs["lm_weight"]).sum() == approx(left, abs=1e-4)
 
 
 def test_a_mixture_keeps_what_the_network_gives_to_a_listed_start_marker():

@@ -13,6 +13,8 @@ from runs import ONE_CORE, bits, evaluate, nnlm, refusal, report, train, train_a
 from safetensors import safe_open
 
 from nnlm import load
+from nnlm.api.scoring import language_model
+from nnlm.lm.open_vocabulary import OpenVocabulary, Recognizer
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -53,9 +55,10 @@ def test_every_command_reads_an_unseen_word_as_it(also_listed, capsys):
     assert np.array_equal(model.step_many(["zebra"], [None])[0], model.step_many(["<UNK>"], [None])[0])
     assert "as <UNK>: zebra" in nnlm("generate", "run", "--prompt=zebra", *ONE_CORE).stderr
 
+    dearer = 15 - OpenVocabulary(language_model(model), Recognizer()).spelling.cost("zebra")  # than the tag
     Path("lists").mkdir()
     Path("lists/text").write_text("u-1 a zebra b\nu-2 a <UNK> b\nv-1 a zebra b\nv-2 a <UNK> b\n")
-    Path("lists/ac_cost").write_text("u-1 0\nu-2 0.01\nv-1 0.01\nv-2 0\n")
+    Path("lists/ac_cost").write_text(f"u-1 0\nu-2 {0.01 - dearer}\nv-1 0.01\nv-2 {-dearer}\n")
     best = report("rescore", "run", "lists", "--lm-weight=1", *ONE_CORE)["best"]
     assert best == {"u": "a zebra b", "v": "a <UNK> b"}
 

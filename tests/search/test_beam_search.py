@@ -1,5 +1,6 @@
 """The beam search against brute force, and what must not change its result."""
 
+import functools
 import itertools
 import math
 import tracemalloc
@@ -9,7 +10,7 @@ from pathlib import Path
 import kenlm
 import numpy as np
 import pytest
-from language_rig import CPU, UNIGRAMS, arpa
+from language_rig import CPU, UNIGRAMS, Opened, arpa, large_arpa
 from scipy.special import log_softmax, logsumexp
 
 import nnlm
@@ -46,24 +47,20 @@ def acoustic_costs(scores, alphabet):
     return {text: -np.logaddexp.reduce(each) for text, each in paths.items()}
 
 
-def spelling_costs(text, known, alphabet):
-    """For each word, and the end."""
-    cost = 0 if alphabet is WORDS else 15  # no word here has more than eight letters
-    return np.array([0 if word in known else cost for word in text.split()] + [0])
-
-
-def ngram_log_probs(model, text, alphabet, known=UNIGRAMS):
+def ngram_log_probs(model, text, hotwords=()):
     own = math.log(10) * np.array([score for score, _, _ in model.full_scores(text)])
-    return own - spelling_costs(text, known, alphabet)
+    return opened_ngram(frozenset(hotwords))(text.split(), own)
 
 
-def network_log_probs(lm, texts, alphabet, normalized=True):
+@functools.cache
+def opened_ngram(hotwords):
+    return Opened(UNIGRAMS, 10 ** UNIGRAMS["<unk>"][0], "beam", hotwords)
+
+
+def network_log_probs(lm, texts, normalized=True):
     """Of a model of words."""
-    scored = lm.score_tokens(texts, normalized=normalized)
-    return [
-        each.log_probs - spelling_costs(text, lm.vocabulary, alphabet)
-        for text, each in zip(texts, scored, strict=True)
-    ]
+    opened, scored = Opened.network("beam"), lm.score_tokens(texts, normalized=normalized)
+    return [opened(text.split(), each.log_probs) for text, each in zip(texts, scored, strict=True)]
 
 
 def assert_equal_to(costs, decoder, scores):
@@ -100,7 +97,7 @@ def test_an_ngram_and_hotwords_give_what_brute_force_does(ngram, kind, closed):
             runs = (" ".join(words[a:b]) for a, b in itertools.combinations(range(len(words) + 1), 2))
             costs[text] = (
                 cost
-                - weights["lm_weight"] * ngram_log_probs(model, text, alphabet, known).sum()
+                - weights["lm_weight"] * ngram_log_probs(model, text, boosted).sum()
                 + weights["word_penalty"] * len(words)
                 + weights["oov_penalty"] * sum(word not in known for word in words)
                 - sum(hotwords.get(run, 0) for run in runs)
@@ -116,9 +113,9 @@ def test_a_network_of_words_gives_what_brute_force_does(trained, ngram, normaliz
     lm, model = nnlm.load("run", **CPU), kenlm.Model("lm.arpa")
     scores = random_scores(np.random.default_rng(2), 6, LETTERS)
     costs = acoustic_costs(scores, LETTERS)
-    for text, log_probs in zip(costs, network_log_probs(lm, list(costs), LETTERS, normalized), strict=True):
+    for text, log_probs in zip(costs, network_log_probs(lm, list(costs), normalized), strict=True):
         if with_ngram:
-            log_probs = logsumexp([log_probs, ngram_log_probs(model, text, LETTERS)], 0, [[0.7], [0.3]])
+            log_probs = logsumexp([log_probs, ngram_log_probs(model, text)], 0, [[0.7], [0.3]])
         costs[text] -= 0.8 * log_probs.sum()
     options = {"lm": lm, "ngram": ngram if with_ngram else None, "normalized": normalized, "lm_weight": 0.8}
     assert_equal_to(costs, nnlm.Decoder(list(LETTERS), **options, **WIDE), scores)
@@ -190,10 +187,11 @@ def test_a_streams_text_is_that_of_its_leading_hypothesis(kind, monkeypatch):
     assert len(text) > 20
 
 
-def test_a_long_unknown_word_pays_for_its_letters(ngram):
-    decoder = nnlm.Decoder(list(LETTERS), ngram=ngram, lm_weight=1)
-    short, long = (decoder.decode(heard("ab" * count)).lm_cost for count in (4, 6))
-    assert long - short == pytest.approx(4 * math.log(3))
+def test_a_long_unknown_word_pays_for_its_letters():
+    Path("lm.arpa").write_text(large_arpa(), "utf-8")
+    decoder = nnlm.Decoder(list(LETTERS), ngram="lm.arpa", lm_weight=1)
+    short, middle, long = (decoder.decode(heard("ab" * count)).lm_cost for count in (4, 6, 8))
+    assert long - middle == pytest.approx(middle - short) and long - middle > 2
     text = "a|b|" * 40  # without any of its boundaries it is one word, which <unk> alone would make cheaper
     assert decoder.decode(np.logaddexp(heard(text), heard(text.replace("|", "_")))).words == ["a", "b"] * 40
 
@@ -238,7 +236,7 @@ def test_a_long_stream_keeps_little_more_than_its_text(ngram):
     stream, rng = nnlm.Decoder(list(LETTERS), ngram=ngram, beam=16).stream(), np.random.default_rng(6)
     stream.feed(heard("_"))
     peak = peak_bytes(lambda: [len(stream.feed(random_scores(rng, 100, LETTERS))) for _ in range(30)])
-    assert peak < 2000 * len(stream.finish()[0].words)
+    assert peak < 1000 * len(stream.finish()[0].text)
 
 
 def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():

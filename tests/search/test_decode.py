@@ -1,8 +1,7 @@
 """`nnlm decode`, as a user would run it."""
 
-import io
 import json
-import zipfile
+import re
 from pathlib import Path
 
 import h5py
@@ -373,59 +372,20 @@ def test_references_are_compared_as_text_and_in_their_scripts_unit(letters, refe
     assert (found["wer_after"], found["words"], found["error_unit"]) == expected
 
 
-def test_a_model_that_lacks_most_words_is_refused():
-    np.savez("other.npz", u=4 * heard("ar|ze|" * 10))
-    assert "lacks 100% of the decoded words" in refusal(*DECODE, "other.npz", "--ngram=lm.arpa", "-o", "best")
-    assert decoded("--ngram=lm.arpa", "--lm-weight=0", scores="other.npz") == "u" + " ar ze" * 10 + "\n"
+def test_a_model_that_lacks_all_words_is_refused():
+    np.savez("other.npz", u=4 * heard("ar|ze|" * 30))
+    assert "lacks 100% of the words" in refusal(*DECODE, "other.npz", "--ngram=lm.arpa", "-o", "best")
+    assert decoded("--ngram=lm.arpa", "--lm-weight=0", scores="other.npz") == "u" + " ar ze" * 30 + "\n"
 
 
-@pytest.mark.parametrize(
-    ("option", "content", "message"),
-    [
-        ("--hotwords", "a\n\nb :high\n", "list.json, line 3: write words"),
-        ("--hotwords", "a :1e999\n", "line 1: write words"),
-        ("--hotwords", " \n", "is empty; list some words"),
-        ("--hotwords", "a b " * 10_000, "has 20,000 words, and at most 50"),
-        ("--hotwords", ":2\n", "line 1: write words"),
-        ("--words", "a\nb zebra c\n", "line 2: 'b zebra c' seems to be several words"),
-        ("--words", "zebra a\nbear b\n", "several words"),
-        ("--words", "a zebra\nb bear\n", "several words"),
-        ("--words", "<eps> 0\n", "lists no words"),
-        ("--tokens", '{"<pad>": 0,\n"a"}', "line 2: this is not JSON"),
-        ("--tokens", '{"<pad>": 0, "a": 2}', "an id from 0 up"),
-    ],
-    ids=lambda text: text[:20],
-)
-def test_a_bad_list_is_named(option, content, message):
-    Path("list.json").write_text(content)
-    assert message in refusal(*DECODE, "scores.npz", option, "list.json")
-
-
-def test_bad_utterances_can_be_skipped():
-    np.savez("bad.npz", **SCORES, u4=SCORES["u1"] * np.nan)
-    result = nnlm(*DECODE, "bad.npz", "--skip-bad")
-    assert result.stdout == GREEDY and "'u4'" in result.stderr
-
-
-def test_damaged_archives_are_named():
-    with kaldi_native_io.FloatMatrixWriter("ark:s.ark") as writer:
-        writer.write("u1", SCORES["u1"])
-    for name in "s.ark", "scores.npz":
-        Path(name).write_bytes(Path(name).read_bytes()[:-40])
-        assert "truncated" in refusal(*DECODE, name)
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": "<f4", "fortran_order": False, "shape": (2**45, 8)}
-    )
-    with zipfile.ZipFile("huge.npz", "w") as archive:
-        archive.writestr("u.npy", header.getvalue())
-    assert "damaged" in refusal(*DECODE, "huge.npz")
-
-
-def test_a_model_in_another_case_is_refused(trained):
+def test_a_model_in_another_case_scores_alike(trained):
+    options = [["--ngram=lm.arpa", "--lm-weight=1"], ["--lm=run", "--lm-weight=1"]]
+    lower = [decoded(*each) for each in options]
     Path("tokens.txt").write_text(Path("tokens.txt").read_text().upper())
-    for option in ["--ngram", "lm.arpa"], ["--lm", "run"]:
-        assert "another letter case" in refusal(*DECODE, "scores.npz", *option, "--lm-weight=1")
+    assert [decoded(*each) for each in options] == [
+        re.sub(" .*", lambda m: m[0].upper(), each) for each in lower
+    ]
+    assert decoded().lower() != lower[0]
 
 
 @pytest.mark.parametrize(

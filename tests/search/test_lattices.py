@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from edit_distance import distance
-from language_rig import BIGRAMS, CPU, UNIGRAMS, Reference, arpa
+from language_rig import BIGRAMS, CPU, UNIGRAMS, Opened, Reference, arpa
 from lattice_rig import (
     WORDS,
     Arc,
@@ -57,8 +57,8 @@ def language_cost(log_prob):
 
 
 def network():
-    reference = Reference()
-    return lambda words: reference.log_probs(words).sum()
+    reference, opened = Reference(), Opened.network()
+    return lambda words: opened(words, reference.log_probs(words)).sum()
 
 
 def first_pass(route):
@@ -114,17 +114,19 @@ def test_other_models_give_the_scores_of_whole_sentences(settings):
     for arcs in lattices.values():
         arcs[0] = arcs[0]._replace(word="zebra")
     write(lattices)
+    opened = None if "units" in settings[0] else Opened.network()
 
     def cost(route):
         (scored,) = model.score_tokens([" ".join(route.words)])
-        return -0.7 * scored.total + 0.4 * route.graph - 1.5 * len(route.words) + 0.8 * scored.oov.sum()
+        total = opened(route.words, scored.log_probs).sum() if opened else scored.total
+        return -0.7 * total + 0.4 * route.graph - 1.5 * len(route.words) + 0.8 * scored.oov.sum()
 
     assert_exact(lattices, cost)
 
 
 def test_unnormalized_scores_are_those_of_whole_sentences(trained):
-    model = load("run", **CPU)
-    cost = language_cost(lambda words: model.score([" ".join(words)], normalized=False)[0])
+    model, opened = load("run", **CPU), Opened.network()
+    cost = language_cost(lambda words: opened.total(model, words, normalized=False))
     assert_exact(write(random_lattices(3, 5)), cost, "--unnormalized")
 
 
@@ -260,13 +262,17 @@ def test_the_python_call_gives_what_the_command_does(trained):
             model.rescore_lattices("lat.ark", **options, **wrong)
 
 
-def test_models_in_another_letter_case_are_refused(trained):
+def test_the_model_may_have_another_letter_case_but_not_the_first_passs(trained):
     write(random_lattices(3, 5))
     upper = re.sub(r"(?<=\s)([abcdé]|zebra)(?=\s)", lambda word: word[0].upper(), arpa())
     Path("upper.arpa").write_text(upper, "utf-8")
-    assert "upper.arpa is in upper case" in refusal("rescore", "run", "lat.ark", "--ngram=upper.arpa", *KALDI)
+    assert "upper.arpa lacks the lattices' word" in refusal(
+        "rescore", "run", "lat.ark", "--ngram=upper.arpa", *KALDI
+    )
+    lower = report("rescore", "run", "lat.ark", *KALDI)
     Path("words.txt").write_text(Path("words.txt").read_text("utf-8").upper(), "utf-8")
-    assert "the model is in lower case" in refusal("rescore", "run", "lat.ark", *KALDI)
+    upper = report("rescore", "run", "lat.ark", *KALDI)["best"]
+    assert lower["changed"] and upper == {key: text.upper() for key, text in lower["best"].items()}
 
 
 def test_an_ngram_that_cannot_be_the_first_passes_is_named(trained):
@@ -282,8 +288,8 @@ def test_an_ngram_that_cannot_be_the_first_passes_is_named(trained):
 
 
 def test_an_unknown_word_pays_for_its_spelling(trained):
-    unknown, known = load("run", **CPU).score(["zebra", "c"])
-    for lead, best in (7.9, "c"), (8.1, "zebra"):  # of the unknown word, in the model's own nats
+    unknown, known = (Opened.network().total(load("run", **CPU), [word]) for word in ("zebra", "c"))
+    for lead, best in (-0.1, "c"), (0.1, "zebra"):  # of the unknown word
         arcs = [Arc(0, 1, "zebra", 0, 0, ()), Arc(0, 1, "c", 0, lead + known - unknown, ())]
         write({"u": [*arcs, Arc(1, None, "<eps>", 0, 0, ())]})
         assert rescored()[0]["best"] == {"u": best}
@@ -294,4 +300,4 @@ def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained):
     write({"u": arcs, "v": [arcs[0]._replace(acoustic=-30), *arcs[1:]]})
     write_references({"u": ["zebra"], "v": ["zebra"]})
     found = rescored("--tune=lat.ark", "--tune-ref=ref")[0]
-    assert [found[name] for name in ("lm_weight", "oov_penalty")] == approx([0.5, 4], rel=0.1)
+    assert [found[name] for name in ("lm_weight", "oov_penalty")] == approx([0.5, 0], abs=0.05)

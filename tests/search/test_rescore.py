@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from edit_distance import distance
-from language_rig import arpa
+from language_rig import Opened, arpa, large_arpa
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api.model import load
@@ -65,11 +65,11 @@ def lists():
 @pytest.mark.parametrize(("folder", "normalized"), [("kaldi", True), ("srilm", True), ("kaldi", False)])
 def test_choices_and_error_rates_match_a_plain_computation(trained, lists, folder, normalized):
     lists, references = lists
-    model = load("run", device="cpu", threads=1)
+    model, opened = load("run", device="cpu", threads=1), Opened.network()
 
     def total(hypothesis):
         words, ac, lm = hypothesis
-        (score,) = model.score([" ".join(words)], normalized=normalized)
+        score = opened.total(model, words, normalized=normalized)
         return ac - 0.7 * score + 0.4 * lm - 1.5 * len(words) + 2 * words.count("zz")
 
     def wer(choose):
@@ -252,11 +252,11 @@ def test_a_negative_weight_subtracts_the_first_passs_model(trained):
 def test_an_unknown_word_pays_for_its_spelling(trained):
     command = one_list(["zz", "d d d d d"], "a")
     model = load("run", device="cpu", threads=1)
-    unknown, known = model.score(["zz", "d d d d d"])
-    for lead, changed in (7.9, 1), (8.1, 0):  # of the unknown word, in the model's own nats
+    unknown, known = (Opened.network().total(model, words) for words in (["zz"], "ddddd"))
+    for lead, changed in (-0.1, 1), (0.1, 0):  # of the unknown word
         Path("one/ac_cost").write_text(f"u-1 0\nu-2 {0.5 * (lead + known - unknown)}\n")
         assert report(*command, "--lm-weight=0.5")["changed"] == changed
-    assert report(*command, "--lm-weight=0.5", "--oov-penalty=0")["oov_penalty"] == 0
+    assert report(*command, "--lm-weight=0.5", "--oov-penalty=0.1")["changed"] == 1
 
 
 def ranked_lists(lm_weight, word_penalty=0.0):
@@ -282,7 +282,7 @@ def test_untuned_weights_keep_the_first_passs_model(trained):
     assert report(*command, "--lm-weight=0")["changed"] == 0
     assert [
         report(*command)[name] for name in ("lm_weight", "lm_cost_weight", "word_penalty", "oov_penalty")
-    ] == [0.2, 0.2, -1, 1.6]
+    ] == [0.2, 0.2, -1, 0]
     assert report(*command, "--lm-weight=5")["lm_cost_weight"] == 0.2
     Path("ranked/first_pass").write_text("lm-weight 1\n")
     assert "first_pass, line 1: 'lm-weight' is neither" in refusal(*command)
@@ -331,14 +331,16 @@ def test_one_utterance_gets_no_interval(trained):
 
 
 @pytest.mark.parametrize("options", [[], ["--context"]])
-def test_tuning_on_one_rare_word_does_not_reward_unknown_words(trained, options):
-    command = [*one_list(["a b", "a zz"], "a zz"), "--tune=one", *options]
-    found = report(*command)
-    assert [found[name] for name in ("lm_weight", "oov_penalty")] == pytest.approx([0.3, 2.4], rel=0.1)
+def test_tuning_on_one_rare_word_does_not_reward_unknown_words(options):
+    Path("lm.arpa").write_text(large_arpa(), "utf-8")
+    found = report("rescore", "lm.arpa", *one_list(["a b", "a zz"], "a zz")[2:], "--tune=one", *options)
+    assert [found[name] for name in ("lm_weight", "oov_penalty")] == pytest.approx([0.3, 1.2], rel=0.1)
 
 
-def test_a_tuning_set_without_unknown_words_leaves_them_their_cost(trained):
-    assert report(*one_list(["a b", "a c"], "a c"), "--tune=one", "--lm-weight=2")["oov_penalty"] == 16
+def test_a_tuning_set_without_unknown_words_leaves_them_their_cost():
+    Path("lm.arpa").write_text(large_arpa(), "utf-8")
+    command = "rescore", "lm.arpa", *one_list(["a b", "a c"], "a c")[2:]
+    assert report(*command, "--tune=one", "--lm-weight=2")["oov_penalty"] == 8
 
 
 def test_a_weight_that_the_tuning_set_cannot_tell_is_asked_for(trained):
@@ -346,12 +348,8 @@ def test_a_weight_that_the_tuning_set_cannot_tell_is_asked_for(trained):
     assert "or give --lm-cost-weight" in refusal(*ranked_lists(0.4), "--tune=plain")
 
 
-@pytest.mark.parametrize(
-    ("hypothesis", "cause"),
-    [("A B", "the model is in lower case"), ("17 4 " * 25, "lacks 100% of these words")],
-)
-def test_words_that_the_model_cannot_judge_are_refused(trained, hypothesis, cause):
-    assert cause in refusal(*one_list([hypothesis, ""], hypothesis))
+def test_words_that_the_model_cannot_judge_are_refused(trained):
+    assert "lacks 100% of the words" in refusal(*one_list(["17 4 " * 25, ""], "17"))
 
 
 def test_scores_in_place_of_costs_are_refused(trained):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from language_rig import Opened
 from runs import ONE_CORE, nnlm, refusal, report, train
 
 from nnlm.api.model import load
@@ -51,9 +52,13 @@ def test_each_model_counts_with_its_weight(trained):
     lists, weights = random_lists(0), {"run": 0.2, "back": 0.9, "chars": 0.1}
     models = {name: load(name, device="cpu", threads=1) for name in weights}
 
+    opened = Opened.network()
+
     def total(hypothesis):
         words, cost = hypothesis
-        return cost - sum(weights[name] * models[name].score([" ".join(words)])[0] for name in weights)
+        scores = {name: opened.total(models[name], words) for name in ("run", "back")}
+        scores["chars"] = models["chars"].score([" ".join(words)])[0]
+        return cost - sum(weights[name] * scores[name] for name in weights)
 
     found = chosen("--lm-weight=0.2", "--also=back", "--also=chars", "--also-weight=0.9", "--also-weight=0.1")
     assert found == {key: min(each, key=total)[0] for key, each in lists.items()}
@@ -71,7 +76,7 @@ def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_
     model.save("run/best.h5")
     lines = Path("train.txt").read_text("utf-8").splitlines()
     counts = Counter(word for line in lines if line for word in [*line.split(), "</s>"])
-    lists, expected, alone = random_lists(1), {}, {}
+    lists, expected, alone, opened = random_lists(1), {}, {}, Opened.network()
 
     def lm_cost(history, words):
         ids = [model.vocabulary.index(w if w in counts else "<unk>") for w in [*history, *words, "</s>"]]
@@ -79,7 +84,7 @@ def test_context_is_the_hypotheses_chosen_so_far(project, monkeypatch, mode, at_
         for symbol, target in pairwise(ids):
             log_probs, (state,) = model.step_many([symbol], [state])
             costs.append(-log_probs[0, target])
-        return sum(costs[len(history) - 1 :])
+        return -opened(words, -np.array(costs[len(history) - 1 :])).sum()
 
     def total(said, words, cost, carried):
         history = ["</s>", *(word for each in said for word in [*each, "</s>"] if carried)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from language_rig import CPU, arpa
+from language_rig import CPU, Opened, arpa
 from lattice_rig import kaldi_binary, random_lattices, read_kaldi_text, routes, write_words
 from runs import ONE_CORE, refusal, report, train
 from test_beam_search import WIDE, WORDS, acoustic_costs, random_scores
@@ -32,9 +32,9 @@ def models():
     return streamed, chars
 
 
-def brute_force(models, candidates, context):
+def brute_force(models, candidates, context, search="lists"):
     """Each utterance's best text and its cost. `candidates` has each one's texts, with their own costs."""
-    streamed, chars = models
+    (streamed, chars), opened = models, Opened.network(search)
     lines = Path("train.txt").read_text("utf-8").splitlines()
     counts = Counter(word for line in lines if line for word in [*line.split(), "</s>"])
 
@@ -44,7 +44,9 @@ def brute_force(models, candidates, context):
         ids = list(map(streamed.vocabulary.index, symbols))
         log_probs = streamed.step(symbols[:-1])[0][np.arange(len(ids) - 1), ids[1:]]
         (spelled,) = chars.score_tokens([" ".join(words)])
-        total = -0.8 * log_probs[len(history) - 1 :].sum() - 0.3 * spelled.total - 3 * len(words)
+        total = (
+            -0.8 * opened(words, log_probs[len(history) - 1 :]).sum() - 0.3 * spelled.total - 3 * len(words)
+        )
         for before, word in itertools.pairwise([None, *words]):
             hits = any(word in each for each in said)
             hits += any((before, word) in itertools.pairwise(each) for each in said)
@@ -104,7 +106,7 @@ def test_the_beam_search(models):
     np.savez("scores.npz", **scores)
     Path("tokens.txt").write_text("\n".join(WORDS))
     candidates = {key: acoustic_costs(each, WORDS) for key, each in scores.items()}
-    expected = [brute_force(models, candidates, context) for context in (False, True)]
+    expected = [brute_force(models, candidates, context, "beam") for context in (False, True)]
     assert texts(expected[0]) != texts(expected[1])
     for context, best in enumerate(expected):
         given = {"lm": models[0], **options(context), **WIDE, **CPU}
@@ -118,8 +120,10 @@ def test_the_beam_search(models):
 
 def test_an_ngram_alone_has_a_cache_and_segments_give_the_order():
     Path("lm.arpa").write_text(arpa(), "utf-8")
-    Path("tokens.txt").write_text("<blank>\nyak\ngnu\n")
-    np.savez("scores.npz", doubtful=np.log([[0.01, 0.6, 0.39]]), clear=np.log([[0.001, 0.001, 0.998]]))
+    Path("tokens.txt").write_text("<blank>\nyak\ngnu\na\n")
+    np.savez(
+        "scores.npz", doubtful=np.log([[0.01, 0.6, 0.39, 1e-9]]), clear=np.log([[0.001, 0.001, 0.998, 1e-9]])
+    )
     command = "decode", "--tokens=tokens.txt", "scores.npz", "--ngram=lm.arpa", "--context", *ONE_CORE
     for start, word in (0, "gnu"), (9, "yak"):
         Path("segments").write_text(f"clear talk {start} {start + 1}\ndoubtful talk 5 6\n")

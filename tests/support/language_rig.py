@@ -6,6 +6,7 @@ import numpy as np
 from runs import ONE_CORE, nnlm
 from series import weights
 
+from nnlm.lm.spelling import Spelling, folded
 from nnlm.network.checkpoint import load_checkpoint
 
 CPU = {"device": "cpu", "threads": 1}
@@ -21,6 +22,39 @@ def arpa(unigrams=UNIGRAMS):
     lines += [f"{p}\t{word}\t{backoff}" for word, (p, backoff) in unigrams.items()]
     lines += ["", "\\2-grams:", *(f"{p}\t{pair}" for pair, p in BIGRAMS.items()), "", "\\end\\", ""]
     return "\n".join(lines)
+
+
+def large_arpa():
+    return arpa(UNIGRAMS | {f"w{number}": (-6, 0) for number in range(10_000)})
+
+
+class Opened:
+    """The manual's rule for unknown words, for under 196 words, among which <unk> has a share of `own`."""
+
+    def __init__(self, known, own, search="lists", hotwords=()):
+        self.known, self._hotwords = set(known) - {"<unk>", "<s>"}, hotwords
+        self._added = 0.5 - own
+        words = sorted({folded(word) for word in self.known - {"</s>"}})
+        self._spelling = Spelling(words, 0.5 if search == "beam" else 0.25)
+
+    @classmethod
+    def network(cls, search="lists", more_words=()):
+        spec = load_checkpoint(Path("run")).graph.schema["tokens"]
+        own = (spec.counts[spec.vocabulary.index("<unk>")] + 0.5) / spec.counts.sum()
+        return cls([*spec.vocabulary, *more_words], own, search)
+
+    def __call__(self, words, log_probs):
+        """What a search makes of the model's own scores of these words and `</s>`."""
+        opened = np.log(1 - self._added) + np.asarray(log_probs, float)
+        for at, word in enumerate(words):
+            if word not in self.known:
+                spelling = min(self._spelling.cost(word), 11.5 if word in self._hotwords else np.inf)
+                opened[at] = np.log(np.exp(opened[at]) + self._added) - spelling
+        return opened
+
+    def total(self, model, words, **options):
+        (scored,) = model.score_tokens([" ".join(words)], **options)
+        return self(words, scored.log_probs).sum()
 
 
 def score(text, *options, run="run"):

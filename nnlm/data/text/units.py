@@ -165,8 +165,10 @@ class Units:
 
     def encode(self, words: Sequence[str], whole: Container[str] | None = None) -> Sequence[str]:
         """The symbols of a sentence, which is cleaned first."""
-        if self.cleans:
-            words = self.clean(words)
+        return self.symbols(self.clean(words) if self.cleans else words, whole)
+
+    def symbols(self, words: Sequence[str], whole: Container[str] | None = None) -> Sequence[str]:
+        """The symbols of a clean sentence."""
         if self.kind == "words":
             return words
         symbols = [symbol for word in words for symbol in self.split(word, whole)]

@@ -1,12 +1,11 @@
 """A recognizer's symbols: which is the blank, what the others spell, and where the search cuts words."""
 
-import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
-from typing import NamedTuple, final
+from typing import final
 
 import numpy as np
 
@@ -25,22 +24,6 @@ AFTER_LAST = "after-last"  # as the blank: it has a column, but no symbol
 _CJK = f"(?![\u0e00-\u17ff])(?:{STANDS_ALONE.pattern})"
 _SPACE_IN_CJK = re.compile(f"(?<={_CJK}) (?={_CJK})")
 _TIMED_WORD = re.compile(rf"{_CJK}|(?:(?!{_CJK})\S)+", re.ASCII)
-_SPELLING_COST, _USUAL_LETTERS = 15.0, 8  # about 2 nats a letter
-
-
-class Spelling(NamedTuple):
-    """What it costs to spell out a word that a model lacks.
-
-    Beyond the usual length, all letters are taken as equally likely. Without that, one long unknown word
-    would be cheaper than the known words that it runs together.
-    """
-
-    usual_cost: float = 0.0
-    usual_bytes: int = 0
-    byte_cost: float = 0.0
-
-    def cost(self, word: str) -> float:
-        return self.usual_cost + self.byte_cost * max(0, len(word.encode()) - self.usual_bytes)
 
 
 def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
@@ -143,13 +126,6 @@ class Alphabet:
         self.is_cased = any(each.islower() and each.upper() in self._characters for each in self._characters)
         # Whether a word of the search can hold several units, so that one text can be cut in several ways.
         self.cuts_vary = self.has_bytes or any(len(split_units(piece)) > 1 for piece in self.pieces)
-        self.spelling = Spelling()
-        if self.spells_words:
-            characters = set(b" ".join(set(self.spellings) - self._tags).decode(errors="replace")) | {" "}
-            width = len("".join(characters).encode()) / len(characters)
-            self.spelling = Spelling(
-                _SPELLING_COST, round(_USUAL_LETTERS * width), math.log(len(characters)) / width
-            )
 
     def words(self, symbols: Iterable[int]) -> list[str]:
         """As the search cuts them."""
@@ -234,17 +210,3 @@ class Alphabet:
 
     def has_letters(self, word: str) -> bool:
         return not word.encode().translate(None, self._bytes) or word.encode() in self._tags
-
-    def check_letters(self, words: Collection[str], source: object) -> None:
-        """Refuse a model or a list of which hardly a word can be spelled."""
-        spelled = sum(map(self.has_letters, words))
-        if 2 * spelled >= len(words):
-            return
-        for case, convert in (("upper", str.upper), ("lower", str.lower)):
-            if sum(self.has_letters(convert(word)) for word in words) > 4 * spelled:
-                raise InputError(
-                    f"{source} is in another letter case than {self.source}, which is in {case} case; "
-                    "convert one of them"
-                )
-        if not spelled:
-            raise InputError(f"the symbols of {self.source} spell no word of {source}; check both")

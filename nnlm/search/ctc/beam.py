@@ -12,7 +12,7 @@ from nnlm.formats.text import END
 from nnlm.lm.base import number_distinct
 from nnlm.search.ctc import kernels as k
 from nnlm.search.ctc.scores import Posteriors
-from nnlm.search.ctc.words import BOOST, Answers, Question, WordCosts, WordHistory
+from nnlm.search.ctc.words import BOOST, NO_WORDS, Answers, Question, WordCosts, WordHistory
 from nnlm.search.terms import LM, OOVS, Context, Weights
 
 T = TypeVar("T")
@@ -63,11 +63,13 @@ class Beam:
 
     def __init__(self, settings: BeamSettings, context: Context | None = None) -> None:
         self._settings, self._words, self._alphabet = settings, settings.words, settings.words.alphabet
-        self._number_histories([(None, self._words.language.start() if context is None else context)])
+        self._clear_histories()
         self._counters = np.zeros(5, np.int64)
         self._counters[k.SIZE] = 1
         self._beam = np.zeros((settings.width, k.INTEGERS), np.int64)
         self._beam[0, [k.LAST, k.STEP, k.TRACE]] = self._alphabet.blank, -1, -1
+        start = None, self._words.language.start() if context is None else context
+        self._beam[0, k.CONTEXT] = self._numbers_of([start])[0]
         self._scores = np.zeros((settings.width, k.COST + 1 + len(self._words.terms)))
         self._scores[0, k.IN_SYMBOL] = -np.inf
         self._trace = np.empty((_FIRST_TRACE * settings.width, 2), np.int32)
@@ -75,17 +77,24 @@ class Beam:
         self._shown, self._shown_lengths = bytearray(), {-1: 0}
         self._clear_steps()
 
-    def _number_histories(self, histories: list[WordHistory]) -> None:
+    def _clear_histories(self) -> None:
         """Equal histories get one number, so that hypotheses which differ only long ago share their steps."""
-        self._histories, self._numbers = histories, {history: at for at, history in enumerate(histories)}
+        self._histories, self._numbers = list[WordHistory](), dict[WordHistory, int]()
 
     def _numbers_of(self, histories: list[WordHistory]) -> list[int]:
+        """Their CONTEXTs: the n-gram's own states, or else their places counted from -1 down."""
         numbers = []
         for history in histories:
-            numbers.append(number := self._numbers.setdefault(history, len(self._histories)))
-            if number == len(self._histories):
-                self._histories.append(history)
+            if (number := self._words.ngram_state(history)) is None:
+                number = ~self._numbers.setdefault(history, len(self._histories))
+                if ~number == len(self._histories):
+                    self._histories.append(history)
+            numbers.append(number)
         return numbers
+
+    def _history(self, row: list[int]) -> WordHistory:
+        number = row[k.CONTEXT]
+        return self._histories[~number] if number < 0 else (NO_WORDS, (number,))
 
     def _clear_steps(self) -> None:
         self._steps = k.Steps(
@@ -104,8 +113,10 @@ class Beam:
             "advance",
             frames,
             float(self._settings.margin),
-            k.Symbols(alphabet.blank, alphabet.opens, alphabet.letters, alphabet.ends),
-            self._words.lexicon(self._settings.weights),
+            self._words.symbols,
+            self._words.lexicon,
+            self._words.ngram,
+            self._words.kernel_weights(self._settings.weights),
             k.Hypotheses(self._beam, self._scores),
             k.Hypotheses(np.empty((most, k.INTEGERS), np.int64), np.empty((most, columns))),
             self._steps,
@@ -122,11 +133,10 @@ class Beam:
             advance()
             if count := counters.item(k.ASKED):
                 rows = self._beam.take(self._steps.asked[:count], axis=0).tolist()
-                floats, after = yield [
-                    (self._histories[row[k.CONTEXT]], self._open_word(row)) for row in rows
-                ]
-                steps = self._steps.rows[counters.item(k.STEPS) - count :][:count]
-                steps[:, k.NEXT_CONTEXT], steps[:, 1:] = self._numbers_of(after), floats
+                floats, after = yield [(self._history(row), self._open_word(row)) for row in rows]
+                steps = [row[k.STEP] for row in rows]
+                self._steps.rows[steps, k.NEXT_CONTEXT] = self._numbers_of(after)
+                self._steps.rows[steps, 1:] = floats
             elif counters[k.FRAME] < len(frames):
                 self._forget()
                 advance = self._bind(frames)
@@ -146,13 +156,14 @@ class Beam:
         beam[:, k.TRACE] = renumbered[beam[:, k.TRACE]]
         self._trace, self._counters[k.TRACED] = trace, len(kept)
 
-        used, beam[:, k.CONTEXT] = np.unique(beam[:, k.CONTEXT], return_inverse=True)
-        self._number_histories([self._histories[number] for number in used.tolist()])
+        histories = list(map(self._history, beam.tolist()))
+        self._clear_histories()
+        beam[:, k.CONTEXT] = self._numbers_of(histories)
         self._clear_steps()
         self._shown_lengths = {-1: 0}
 
     def _open_word(self, row: list[int]) -> str:
-        return self._words.word_at[row[k.NODE]] or self._spell_back(row)[0]
+        return self._spell_back(row)[0]
 
     def _spell_back(self, row: list[int]) -> tuple[str, int]:
         """The open word, and the trace's entry before it."""
@@ -195,8 +206,9 @@ class Beam:
             self._key_by_text(rows)
         if not self._words.is_closed:
             return rows
+        words = self._words.lexicon.tree[:, k.WORD]
         if whole := {
-            i: row for i, row in rows.items() if not row[k.LENGTH] or self._words.word_at[row[k.NODE]]
+            i: row for i, row in rows.items() if not row[k.LENGTH] or words[row[k.NODE]] != k.NO_WORD
         }:
             return whole
         for row in rows.values():
@@ -208,7 +220,7 @@ class Beam:
         """The `count` best transcripts. The beam stays as it is."""
         # 1. Each hypothesis ends its open word, and then the sentence.
         rows, sums = self._endable(), self._scores[:, k.COST :].copy()
-        histories = {i: self._histories[row[k.CONTEXT]] for i, row in rows.items()}
+        histories = {i: self._history(row) for i, row in rows.items()}
         last_words = {i: self._open_word(row) for i, row in rows.items() if row[k.LENGTH]}
         for words in last_words, dict.fromkeys(rows, END):
             questions, places = number_distinct((histories[i], word) for i, word in words.items())

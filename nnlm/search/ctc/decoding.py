@@ -1,5 +1,6 @@
 """Decoding a set of utterances, and writing what is asked for as each one ends."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, final
 
@@ -21,7 +22,6 @@ from nnlm.search.terms import (
     LM,
     WORDS,
     Context,
-    Language,
     Weights,
     search_in_context,
 )
@@ -39,11 +39,6 @@ class Writers(NamedTuple):
 
 
 _NO_WRITERS = Writers()
-
-
-def untuned_weights(language: Language, given: Weights) -> Weights:
-    """OOVs have no penalty, since they pay for their spelling anyway."""
-    return language.untuned(given, END_TO_END_LM_WEIGHT, oov_cost=0.0)
 
 
 @final
@@ -68,7 +63,7 @@ class CtcSearch(Search):
         self._language, self._alphabet = settings.words.language, settings.words.alphabet
 
     def untuned(self, given: Weights) -> Weights:
-        return untuned_weights(self._language, given)
+        return self._language.untuned(given, END_TO_END_LM_WEIGHT)
 
     def facts(self) -> dict[str, Any]:
         return {"recordings": len(self._recordings) or None}
@@ -78,20 +73,19 @@ class CtcSearch(Search):
             self._writers.nbest.write_first_pass(
                 FirstPass(weights[LM] if self._language.models else 0.0, weights[WORDS])
             )
-        words = oovs = 0
+        first_words = Counter[str]()
         for (key, scores), found in ProgressBar(
             self._transcripts(weights, tuning), unit=" utterances", leave=False, disable=None
         ):
             costs = {name: np.array([each.terms[name] for each in found]) for name in weights}
             costs[ACOUSTIC] = np.array([each.ac_cost - each.boost for each in found])
             yield Outcome(key, " ".join(self._alphabet.greedy(scores)), [each.text for each in found], costs)
-            if main := self._language.models.get(LM):
-                chosen = self._alphabet.words(found[0].symbols)
-                words, oovs = words + len(chosen), oovs + sum(not main.knows(word) for word in chosen)
-            if words >= _ENOUGH_WORDS:
-                self._check_oovs(weights, words, oovs)
+            if first_words.total() < _ENOUGH_WORDS:
+                first_words.update(self._alphabet.words(found[0].symbols))
+                if first_words.total() >= _ENOUGH_WORDS:
+                    self._check_words(first_words, weights)
             self._write(Posteriors(key, scores), found, weights)
-        self._check_oovs(weights, words, oovs)
+        self._check_words(first_words, weights)
 
     def _transcripts(self, weights: Weights, tuning: bool) -> Iterator[tuple[Posteriors, list[Transcript]]]:
         """Each utterance's best transcripts, in the order of reading."""
@@ -120,14 +114,13 @@ class CtcSearch(Search):
         search_in_context(self._language, self._recordings, search)
         return ((utterance, found(utterance.key)) for utterance in replayed(self._origins))
 
-    def _check_oovs(self, weights: Weights, words: int, oovs: int) -> None:
-        """Such a model only runs words together, as one unknown word is cheaper than two."""
-        if 2 * oovs > words + 10 and weights[LM] and not self._settings.words.is_closed:
-            raise InputError(
-                f"{self._language.models[LM].name} lacks {oovs / words:.0%} of the decoded words; check its "
-                f"language, its units, the order of the symbols, {option('blank')} and "
+    def _check_words(self, words: Counter[str], weights: Weights) -> None:
+        if weights[LM] and not self._settings.words.is_closed:
+            fix = (
+                f"check its language, the order of the symbols, {option('blank')} and "
                 f"{option('word_boundary')}, or decode without it"
             )
+            self._language.refuse_foreign_words(words, self.name, fix)
 
     def _write(self, utterance: Posteriors, found: list[Transcript], weights: Weights) -> None:
         (key, scores), writers = utterance, self._writers

@@ -1,4 +1,4 @@
-"""The compiled loops of the beam search. They know no language model."""
+"""The beam search's compiled loop. It queries an n-gram of words itself, and asks its caller the rest."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -6,31 +6,44 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy.typing import NDArray
 
 from nnlm.compiler.library import helper
+from nnlm.formats.arpa import UNKNOWN_ID
+from nnlm.lm import ngram_table
+from nnlm.lm.ngram_table import Arrays, score_word
+from nnlm.lm.spelling import WORD_END
 
 Array: TypeAlias = NDArray[Any]
+COMPILED_WITH = [ngram_table]
 
 # A node of the lexicon's tree: the byte that leads to it, its first child, its next sibling, and its word.
 BYTE, CHILD, SIBLING, WORD = range(4)
+NO_WORD, ASK = -1, -2  # any other WORD is an n-gram's id
 # What the words below a node hold out: the least unigram cost, and a part of the greatest hotword boost.
 UNIGRAM, PROMISE = range(2)
 ROOT, NOWHERE, FORBIDDEN = 0, -1, -2  # a spelling that leaves the tree is NOWHERE
+
+# What a model may do to a word with some symbol: only fold it, also split it unless it is known, or anything.
+ONLY_LETTERS, WHOLE_IF_KNOWN, ANYTHING = range(3)
 
 # A hypothesis is some whole words, and the spelling of one more. Its integers:
 KEY, WORD_KEY = 0, 1  # hashes of its text, and of the open word
 LAST = 2  # its last symbol
 NODE = 3  # where the open word is in the lexicon
 LENGTH = 4  # of the open word, in bytes
-CONTEXT = 5  # the caller's number for what the models remember of the whole words
-STEP = 6  # the row of steps for the open word in that context; -1 until it is needed
-TRACE = 7  # its last entry in the trace, where a row is (the entry before, a symbol)
-UNTRACED = 8  # of a candidate: whether LAST is not in the trace yet
-INTEGERS = 9
+SPELLING = 5  # the open word's state in the model of spelling
+DOUBT = 6  # the greatest of the open word's symbols
+CONTEXT = 7  # of the whole words: the n-gram's state or, if negative, the caller's number for their history
+STEP = 8  # the row of steps for the open word in that context; -1 until it is needed
+TRACE = 9  # its last entry in the trace, where a row is (the entry before, a symbol)
+UNTRACED = 10  # of a candidate: whether LAST is not in the trace yet
+INTEGERS = 11
 # Its floats:
 IN_BLANK, IN_SYMBOL, IN_EITHER = 0, 1, 2  # log-probabilities of its paths, by whether they end in a blank
 TOTAL = 3  # its score, with a guess for the open word
 LARGEST = 4  # of a candidate: the largest term of its sums, whose trace it keeps
-PROVISIONAL = 5  # the boost of a hotword that has begun, which only the last word's step gives
-COST = 6  # the weighted cost of its whole words. Any further columns are sums too: one for each term
+SPELLED = 5  # the open word's cost so far in the model of spelling
+PROVISIONAL = 6  # the boost of a hotword that has begun, which only the last word's step gives
+COST = 7  # the weighted cost of its whole words. Any further columns are sums too: one for each term
+LM_COST, WORD_COUNT, OOV_COUNT = 8, 9, 10  # the first three of those
 # A step ends a word. It has the next context, and then the floats from PROVISIONAL on.
 NEXT_CONTEXT, STEP_SHIFT = 0, PROVISIONAL - 1
 
@@ -40,21 +53,33 @@ FRAME, SIZE, TRACED, STEPS, ASKED = range(5)  # the counters
 class Symbols(NamedTuple):
     blank: int
     opens: Array  # [symbols]: whether it starts a new word
+    closes: Array  # whether the word ends after it
+    doubts: Array
     letters: Array  # symbol s spells letters[ends[s]:ends[s + 1]]
     ends: Array
+    folded: Array  # the same, as the lexicon spells them
+    folded_ends: Array
 
 
 class Lexicon(NamedTuple):
-    """The words that the search expects, and what it guesses a word will cost before the word ends."""
+    """The words that the search expects, and the model of all others' spelling."""
 
     tree: Array
     outlook: Array
     is_closed: int  # whether only the tree's words may be spelled
-    unigram_weight: float
-    word_penalty: float
-    unknown_cost: float  # of a word outside the tree, weighted
-    byte_cost: float  # and of each of its bytes beyond the usual
-    usual_bytes: float
+    byte_columns: Array
+    spelling_costs: Array  # [states, columns]
+    spelling_after: Array
+    unknown_guess: float  # the cost of being unknown, without any context
+    log_kept: float  # the n-gram's share of each probability
+    log_added: float  # the rest, which goes to the unknown words
+
+
+class Weights(NamedTuple):
+    lm: float
+    guess: float  # of the lexicon's costs
+    word: float
+    oov: float
 
 
 class Hypotheses(NamedTuple):
@@ -63,11 +88,11 @@ class Hypotheses(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """The caller's answers so far, each for a word in a context."""
+    """The answers so far, each for a word in a context."""
 
     rows: Array  # as many as the trace has
     table: Array  # a hash table of (key, row), whose size is a power of two
-    asked: Array  # [beam]: a hypothesis for each of the newest rows, which the caller must fill in
+    asked: Array  # [beam]: the hypotheses whose steps the caller must fill in
 
 
 class Scratch(NamedTuple):
@@ -76,7 +101,9 @@ class Scratch(NamedTuple):
     order: Array  # [beam]: the best candidates
 
 
-def build_tree(text: Array, ends: Array, values: Array, tree: Array, outlook: Array, used: Array) -> None:
+def build_tree(
+    text: Array, ends: Array, ids: Array, values: Array, tree: Array, outlook: Array, used: Array
+) -> None:
     """Word i is text[ends[i]:ends[i + 1]]. `values` has its unigram cost and boost. `tree` starts as -1."""
     for word in range(len(ends) - 1):
         node, length = ROOT, ends[word + 1] - ends[word]
@@ -92,7 +119,7 @@ def build_tree(text: Array, ends: Array, values: Array, tree: Array, outlook: Ar
             node = child
             outlook[node, UNIGRAM] = min(outlook[node, UNIGRAM], values[word, UNIGRAM])
             outlook[node, PROMISE] = max(outlook[node, PROMISE], values[word, PROMISE] * (depth + 1) / length)
-        tree[node, WORD] = word
+        tree[node, WORD] = ids[word]
 
 
 def advance(
@@ -100,6 +127,8 @@ def advance(
     margin: float,
     symbols: Symbols,
     lexicon: Lexicon,
+    ngram: Arrays,  # it is read only for a CONTEXT that is not negative
+    weights: Weights,
     beam: Hypotheses,  # the best first
     candidates: Hypotheses,  # room for the next frame's
     steps: Steps,
@@ -116,12 +145,20 @@ def advance(
         least = _best_allowed(frame, symbols, lexicon, beam) - margin
         tried = scratch.tried[: _choose_symbols(frame, symbols.blank, least, scratch.tried)]
         floor = beam.floats[0, TOTAL] + least
+        if not len(tried):  # as in most frames
+            _stay_in_place(frame, symbols.blank, beam, size)
+            counters[FRAME] += 1
+            continue
 
-        # 2. Stop to ask about the words that may end here, unless their steps are known.
+        # 2. Find the steps of the words that may end here, and stop if the caller must give some.
+        opening = -math.inf
         for symbol in tried:
             if symbols.opens[symbol]:
-                _find_steps(floor - frame[symbol], lexicon, beam, steps, counters)
-                break
+                opening = max(opening, frame[symbol])
+        for i in range(size):
+            ending = frame[tried[0]] if symbols.closes[beam.integers[i, LAST]] else opening
+            if beam.floats[i, TOTAL] + ending >= floor:
+                _find_step(lexicon, ngram, weights, beam, i, steps, counters)
         if counters[ASKED]:
             return
 
@@ -139,7 +176,7 @@ def advance(
                 count = _gain(frame, symbol, symbols, lexicon, beam, i, steps, candidates, count, table)
 
         # 4. The best candidates become the beam.
-        best = _total_scores(candidates, count, lexicon)
+        best = _total_scores(candidates, count, lexicon, weights)
         size = _choose_candidates(candidates.floats, count, best - margin, scratch.order)
         _keep(candidates, scratch.order[:size], beam, trace, counters)
         counters[FRAME], counters[SIZE] = counters[FRAME] + 1, size
@@ -158,27 +195,29 @@ def _hashed(key: int, value: int) -> int:
 
 
 @helper
-def _node_after(node: int, symbol: int, symbols: Symbols, lexicon: Lexicon) -> int:
-    tree = lexicon.tree
-    if symbols.opens[symbol]:
-        if lexicon.is_closed and node != ROOT and tree[node, WORD] < 0:
+def _node_after(rows: Array, i: int, symbol: int, symbols: Symbols, lexicon: Lexicon) -> int:
+    tree, node = lexicon.tree, rows[i, NODE]
+    if symbols.opens[symbol] or symbols.closes[rows[i, LAST]]:
+        if lexicon.is_closed and node != ROOT and tree[node, WORD] == NO_WORD:
             return FORBIDDEN
         node = ROOT
-    for at in range(symbols.ends[symbol], symbols.ends[symbol + 1]):
+    for at in range(symbols.folded_ends[symbol], symbols.folded_ends[symbol + 1]):
         if node != NOWHERE:
             node = tree[node, CHILD]
-            while node != NOWHERE and tree[node, BYTE] != symbols.letters[at]:
+            while node != NOWHERE and tree[node, BYTE] != symbols.folded[at]:
                 node = tree[node, SIBLING]
-    return FORBIDDEN if lexicon.is_closed and node == NOWHERE else node
+    return FORBIDDEN if lexicon.is_closed and node == NOWHERE else int(node)
 
 
 @helper
 def _best_allowed(frame: Array, symbols: Symbols, lexicon: Lexicon, beam: Hypotheses) -> Any:
     """The score of the best symbol that the leading hypothesis may take."""
-    best, last, node = frame[symbols.blank], beam.integers[0, LAST], beam.integers[0, NODE]
+    best, rows = frame[symbols.blank], beam.integers
     for symbol in range(len(frame)):
         if frame[symbol] > best and (
-            symbol == last or _node_after(node, symbol, symbols, lexicon) != FORBIDDEN
+            not lexicon.is_closed
+            or symbol == rows[0, LAST]
+            or _node_after(rows, 0, symbol, symbols, lexicon) != FORBIDDEN
         ):
             best = frame[symbol]
     return best
@@ -207,23 +246,48 @@ def _choose_symbols(frame: Array, blank: int, least: float, tried: Array) -> int
 
 
 @helper
-def _find_steps(least: float, lexicon: Lexicon, beam: Hypotheses, steps: Steps, counters: Array) -> None:
-    """Give a step to the open word of each hypothesis whose total is at least `least`."""
+def _find_step(
+    lexicon: Lexicon, ngram: Arrays, weights: Weights, beam: Hypotheses, i: int, steps: Steps, counters: Array
+) -> None:
+    """Give a step to hypothesis i's open word, if that may end."""
     rows, table = beam.integers, steps.table
-    for i in range(counters[SIZE]):
-        if beam.floats[i, TOTAL] < least:
-            break
-        may_end = not lexicon.is_closed or lexicon.tree[rows[i, NODE], WORD] >= 0
-        if rows[i, LENGTH] and rows[i, STEP] < 0 and may_end:
-            key = _hashed(_hashed(0, rows[i, CONTEXT]), rows[i, WORD_KEY])
-            slot = key & (len(table) - 1)
-            while table[slot, 1] >= 0 and table[slot, 0] != key:
-                slot = (slot + 1) & (len(table) - 1)
-            if table[slot, 1] < 0:
-                table[slot, 0], table[slot, 1], steps.asked[counters[ASKED]] = key, counters[STEPS], i
-                counters[STEPS] += 1
-                counters[ASKED] += 1
-            rows[i, STEP] = table[slot, 1]
+    if not rows[i, LENGTH] or rows[i, STEP] >= 0:
+        return
+    word = NO_WORD if rows[i, NODE] == NOWHERE else lexicon.tree[rows[i, NODE], WORD]
+    if lexicon.is_closed and word == NO_WORD:
+        return
+    key = _hashed(_hashed(0, rows[i, CONTEXT]), rows[i, WORD_KEY])
+    slot = key & (len(table) - 1)
+    while table[slot, 1] >= 0 and table[slot, 0] != key:
+        slot = (slot + 1) & (len(table) - 1)
+    if table[slot, 1] < 0:
+        table[slot, 0], table[slot, 1] = key, counters[STEPS]
+        counters[STEPS] += 1
+        most_doubt = ONLY_LETTERS if word == NO_WORD else WHOLE_IF_KNOWN
+        if rows[i, CONTEXT] >= 0 and word != ASK and rows[i, DOUBT] <= most_doubt:
+            _query(lexicon, ngram, weights, beam, i, word, steps.rows[table[slot, 1]])
+        else:
+            steps.asked[counters[ASKED]] = i
+            counters[ASKED] += 1
+    rows[i, STEP] = table[slot, 1]
+
+
+@helper
+def _query(
+    lexicon: Lexicon, ngram: Arrays, weights: Weights, beam: Hypotheses, i: int, word: int, step: Array
+) -> None:
+    """Fill in a step from the n-gram, as `OpenVocabulary` would score the word."""
+    is_unknown = word == NO_WORD
+    log_prob, state = score_word(ngram, beam.integers[i, CONTEXT], UNKNOWN_ID if is_unknown else word)
+    log_prob += lexicon.log_kept
+    if is_unknown:
+        spelled = beam.floats[i, SPELLED] + lexicon.spelling_costs[beam.integers[i, SPELLING], WORD_END]
+        log_prob = _log_add(log_prob, lexicon.log_added) - spelled
+    for column in range(len(step)):
+        step[column] = 0.0
+    step[NEXT_CONTEXT], step[LM_COST - STEP_SHIFT] = state, -log_prob
+    step[WORD_COUNT - STEP_SHIFT], step[OOV_COUNT - STEP_SHIFT] = 1.0, is_unknown
+    step[COST - STEP_SHIFT] = weights.word + weights.oov * is_unknown - weights.lm * log_prob
 
 
 @helper
@@ -244,6 +308,18 @@ def _copy(source: Hypotheses, i: int, target: Hypotheses, j: int) -> None:
         target.integers[j, column] = source.integers[i, column]
     for column in range(source.floats.shape[1]):
         target.floats[j, column] = source.floats[i, column]
+
+
+@helper
+def _stay_in_place(frame: Array, blank: int, beam: Hypotheses, size: int) -> None:
+    """Where only the blank is likely, all hypotheses lose nearly the same, and keep their order."""
+    rows, floats = beam
+    for i in range(size):
+        before = floats[i, IN_EITHER]
+        floats[i, IN_BLANK] = before + frame[blank]
+        floats[i, IN_SYMBOL] += frame[rows[i, LAST]]
+        floats[i, IN_EITHER] = _log_add(floats[i, IN_BLANK], floats[i, IN_SYMBOL])
+        floats[i, TOTAL] += floats[i, IN_EITHER] - before
 
 
 @helper
@@ -278,12 +354,12 @@ def _gain(
     """Add a symbol to hypothesis i, and return the new number of candidates. Paths that agree are summed."""
     old, (rows, floats) = beam.integers, candidates
     score = frame[symbol] + beam.floats[i, IN_BLANK if symbol == old[i, LAST] else IN_EITHER]
-    node = _node_after(old[i, NODE], symbol, symbols, lexicon)
+    node = _node_after(old, i, symbol, symbols, lexicon)
     if node == FORBIDDEN or score == -math.inf:
         return count
 
     key, word_key, length = old[i, KEY], old[i, WORD_KEY], old[i, LENGTH]
-    ends_word = symbols.opens[symbol] != 0 and length > 0
+    ends_word = length > 0 and (symbols.opens[symbol] != 0 or symbols.closes[old[i, LAST]] != 0)
     if ends_word:
         word_key, length = 0, 0
     for at in range(symbols.ends[symbol], symbols.ends[symbol + 1]):
@@ -305,6 +381,7 @@ def _gain(
             rows[j, CONTEXT], floats[j, PROVISIONAL] = int(steps.rows[old[i, STEP], NEXT_CONTEXT]), 0.0
             for column in range(PROVISIONAL, floats.shape[1]):
                 floats[j, column] += steps.rows[old[i, STEP], column - STEP_SHIFT]
+        _spell(symbol, symbols, lexicon, candidates, j, ends_word or not old[i, LENGTH])
     floats[j, IN_SYMBOL] = _log_add(floats[j, IN_SYMBOL], score)
     if score > floats[j, LARGEST]:
         floats[j, LARGEST], rows[j, TRACE], rows[j, UNTRACED] = score, old[i, TRACE], 1
@@ -312,18 +389,36 @@ def _gain(
 
 
 @helper
-def _total_scores(candidates: Hypotheses, count: int, lexicon: Lexicon) -> float:
-    """Fill in the candidates' totals, and return the best."""
+def _spell(
+    symbol: int, symbols: Symbols, lexicon: Lexicon, candidates: Hypotheses, j: int, anew: bool
+) -> None:
+    """Take a symbol into the spelling of candidate j's open word."""
+    rows, floats = candidates
+    if anew:
+        rows[j, SPELLING], rows[j, DOUBT] = lexicon.spelling_after[0, WORD_END], ONLY_LETTERS
+        floats[j, SPELLED] = 0.0
+    rows[j, DOUBT] = max(rows[j, DOUBT], symbols.doubts[symbol])
+    for at in range(symbols.folded_ends[symbol], symbols.folded_ends[symbol + 1]):
+        column = lexicon.byte_columns[symbols.folded[at]]
+        floats[j, SPELLED] += lexicon.spelling_costs[rows[j, SPELLING], column]
+        rows[j, SPELLING] = lexicon.spelling_after[rows[j, SPELLING], column]
+
+
+@helper
+def _total_scores(candidates: Hypotheses, count: int, lexicon: Lexicon, weights: Weights) -> float:
+    """Fill in the candidates' totals, and return the best. An open word is guessed at its cheapest."""
     rows, floats = candidates
     best = -math.inf
     for j in range(count):
         cost, node = floats[j, COST] - floats[j, PROVISIONAL], rows[j, NODE]
-        if node == NOWHERE:
-            cost += lexicon.word_penalty + lexicon.unknown_cost
-            cost += lexicon.byte_cost * max(0.0, rows[j, LENGTH] - lexicon.usual_bytes)
-        elif node != ROOT:
-            cost += lexicon.word_penalty + lexicon.unigram_weight * lexicon.outlook[node, UNIGRAM]
-            cost -= lexicon.outlook[node, PROMISE]
+        if rows[j, LENGTH]:
+            guess = math.inf
+            if not lexicon.is_closed:
+                guess = weights.guess * (lexicon.unknown_guess + floats[j, SPELLED]) + weights.oov
+            if node != NOWHERE:
+                guess = min(guess, weights.guess * lexicon.outlook[node, UNIGRAM])
+                guess -= lexicon.outlook[node, PROMISE]
+            cost += weights.word + guess
         floats[j, IN_EITHER] = _log_add(floats[j, IN_BLANK], floats[j, IN_SYMBOL])
         floats[j, TOTAL] = floats[j, IN_EITHER] - cost
         best = max(best, floats[j, TOTAL])

@@ -1,19 +1,24 @@
 """What words cost in the beam search: by the language and the hotwords, and before they end by a guess."""
 
-from collections.abc import Collection, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from typing import TypeAlias, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
-from nnlm.data.text.units import Units, tags_among
+from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
-from nnlm.formats.text import END, START, UNKNOWN
+from nnlm.formats.text import UNSPACED_SCRIPT
 from nnlm.lm.base import LanguageModel, Tree
-from nnlm.lm.mixture import Component, Mixture
+from nnlm.lm.ngram import Ngram
+from nnlm.lm.ngram_table import Arrays, NgramTable
+from nnlm.lm.open_vocabulary import OpenVocabulary, parts_of
+from nnlm.lm.spelling import Spelling, folded
+from nnlm.metrics.errors import count_words
 from nnlm.search.ctc import kernels
-from nnlm.search.ctc.alphabet import WORD_START, Alphabet
+from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.hotwords import Hotwords, Words
 from nnlm.search.terms import LM, OOVS, WORDS, Context, Language, Weights
 
@@ -26,52 +31,38 @@ Question: TypeAlias = tuple[WordHistory, str]  # a next word, or `</s>`
 Answers: TypeAlias = tuple[HostArray, list[WordHistory]]
 
 NO_WORDS: Words = ()
+_NO_ROWS = np.zeros((0, 4), np.int32)
+_NO_NGRAM = Arrays(_NO_ROWS, _NO_ROWS.view(np.float32), _NO_ROWS, _NO_ROWS.view(np.float32), words=0)
 
 
-def _written_forms(model: LanguageModel, alphabet: Alphabet) -> dict[str, str]:
-    """How the recognizer may write the words of a model that cleans them, with the model's word for each.
-
-    Scores need none of this. It lets the search guess a word's cost, and so keep `Word,` in the beam.
-    """
-    if not model.units.cleans or not model.lists_words:
-        return {}
-    text, forms = model.units.text, {word: word for word in model.symbols}
-    if text.case != "keep":
-        listed = sorted(model.symbols - tags_among(model.symbols))
-        for spell in alphabet.respelled, str.capitalize, str.lower:
-            forms |= {
-                form: word
-                for word in listed
-                if (form := spell(word)) not in forms and alphabet.can_spell(form)
-            }
-    marks = [mark for mark in ",.?!" if text.punctuation == "remove" and alphabet.can_spell(mark)]
-    spellable = {form: word for form, word in forms.items() if word == END or alphabet.can_spell(form)}
-    return spellable | {form + mark: word for mark in marks for form, word in spellable.items()}
+def _end_to_end(spellings: Sequence[bytes]) -> tuple[HostArray, HostArray]:
+    return np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
 
 
-def open_vocabulary(
-    shares: Mapping[LanguageModel, float], alphabet: Alphabet, hotwords: Hotwords
-) -> LanguageModel:
-    """The models mixed word by word. To one that lists words, any other is `<unk>` and then its spelling."""
-    for model in shares:
-        listed = model.symbols - {START, END}
-        if model.lists_words and 10 * sum(word.startswith(WORD_START) for word in listed) > len(listed):
-            raise InputError(f"{model.name} lists pieces as if they were words; give a model of words")
-        letters = [each.lstrip(WORD_START) or each for each in listed]
-        is_folded = model.units.text.case != "keep"
-        alphabet.check_letters(list(map(alphabet.respelled, letters)) if is_folded else letters, model.name)
+def _folded_symbol(spelling: bytes, stands_alone: bool, model: OpenVocabulary | None) -> tuple[bytes, int]:
+    """Return a symbol's letters as the lexicon has them, and how far the model may change a word with it."""
+    try:
+        text = spelling.decode()
+    except UnicodeDecodeError:
+        return spelling, kernels.WHOLE_IF_KNOWN
+    own = folded(text)
+    if model is None or not text:
+        return own.encode(), kernels.ONLY_LETTERS
+    if not model.clean([text]) and not model.letters.issuperset(own):  # a mark that no word has
+        return b"", kernels.ANYTHING
+    cleaned = folded("".join(model.model.clean([text])))
+    if text.isalpha() and cleaned != own:
+        return cleaned.encode(), kernels.ANYTHING
+    may_split = UNSPACED_SCRIPT.search(text) and not (len(text) == 1 and stands_alone)
+    is_whole = text.isalpha() and not may_split and unicodedata.is_normalized("NFKC", text)
+    return own.encode(), kernels.ONLY_LETTERS if is_whole else kernels.WHOLE_IF_KNOWN
 
-    def spelling_cost(word: str) -> float:
-        return 0.0 if word in hotwords.shares else alphabet.spelling.cost(word)
 
-    components = [
-        Component(model, share, spelling_cost, _written_forms(model, alphabet), model.units.cleans)
-        for model, share in shares.items()
-        if share
-    ]
-    if not any(each.model.lists_words for each in components):
-        return components[0].model
-    return Mixture(components, Units(), also_known=hotwords.shares.keys())
+def _refuse_other_letters(model: LanguageModel, alphabet: Alphabet) -> None:
+    for part in parts_of(model):
+        listed = part.symbols - tags_among(part.symbols) if part.lists_words else part.letters
+        if not any(alphabet.can_spell(alphabet.respelled(each)) for each in listed):
+            raise InputError(f"the symbols of {alphabet.source} spell no word of {part.name}; check both")
 
 
 @final
@@ -83,38 +74,107 @@ class WordCosts:
     ) -> None:
         self.language, self.alphabet, self._hotwords = language, alphabet, hotwords
         self.terms, self.is_closed = [*language.terms, BOOST], only is not None
-        # The main model guesses a word's cost before it ends, if it lists whole words.
-        self._guesser = main if isinstance(main := language.models.get(LM), Mixture) else None
-        if only is None:
-            only = self._guesser.symbols - {START, END} if self._guesser else ()
-        words = sorted({*only, *hotwords.shares})
+        for model in language.models.values():
+            _refuse_other_letters(model, alphabet)
+        # The main model guesses a word's cost before it ends, as far as it lists whole words.
+        self._guessers = [each for each in parts_of(language.models.get(LM)) if each.lists_words]
+        first = self._guessers[0] if self._guessers else None
+        self._table = self._compiled_ngram()
+        self.ngram = self._table.arrays if self._table else _NO_NGRAM
 
-        spellings = [word.encode() for word in words]
-        text, ends = np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
-        values = np.column_stack([self._guesses(words), [hotwords.shares.get(word, 0.0) for word in words]])
+        if only is None:
+            alone = (alphabet.opens & alphabet.closes).tolist()
+            spellings, doubts = zip(
+                *(_folded_symbol(*each, first) for each in zip(alphabet.spellings, alone, strict=True)),
+                strict=True,
+            )
+        else:
+            spellings, doubts = tuple(alphabet.spellings), (kernels.ONLY_LETTERS,) * len(alphabet.spellings)
+        if hotwords.shares:  # a word with a mark may hold one
+            doubts = tuple(doubt and kernels.ANYTHING for doubt in doubts)
+        self.symbols = kernels.Symbols(
+            alphabet.blank,
+            alphabet.opens,
+            alphabet.closes,
+            np.array(doubts, np.uint8),
+            alphabet.letters,
+            alphabet.ends,
+            *_end_to_end(spellings),
+        )
+        spelling = first.spelling if first else Spelling([])
+        self.lexicon = kernels.Lexicon(
+            *self._tree(only),
+            self.is_closed,
+            spelling.columns,
+            spelling.costs,
+            spelling.after,
+            first.unknown_guess if first else 0.0,
+            first.log_kept if first else 0.0,
+            first.log_added if first else 0.0,
+        )
+
+    def _compiled_ngram(self) -> NgramTable | None:
+        """The kernel scores words itself if the whole language is one ARPA model of words."""
+        model = self.language.models.get(LM)
+        if len(self.language.start()) == 1 and self._guessers == [model] and self._hotwords.exact_words:
+            inner = self._guessers[0].model
+            return inner.table if isinstance(inner, Ngram) else None
+        return None
+
+    def _tree(self, only: Collection[str] | None) -> tuple[HostArray, HostArray]:
+        """An open lexicon has the models' words, folded. A closed one has its own as they are spelled."""
+        shares = self._hotwords.shares
+        keys, costs, ids = list[str](), [np.zeros(0)], list[int]()
+        if only is None:
+            for model in self._guessers:
+                keys += model.variants
+                words = [each[0] for each in model.variants.values()]
+                costs.append(model.guesses(words))
+                ids += self._ids(words, [model.is_sole_reading(key) for key in model.variants])
+        listed = sorted({*(only or ()), *shares})
+        readings = [self._guessers[0].clean([word]) for word in listed] if self._table else [[]] * len(listed)
+        is_own = [
+            len(each) == 1 and word not in shares and each[0] in self._guessers[0].symbols
+            for word, each in zip(listed, readings, strict=True)
+        ]
+        keys += listed if self.is_closed else map(folded, listed)
+        costs.append(self._guesses(listed))
+        ids += self._ids(["".join(each) for each in readings], is_own)
+
+        values = np.zeros((len(keys), 2))
+        values[:, kernels.UNIGRAM] = np.concatenate(costs)
+        values[len(keys) - len(listed) :, kernels.PROMISE] = [shares.get(word, 0.0) for word in listed]
+        text, ends = _end_to_end([key.encode(errors="replace") for key in keys])
         tree, outlook = np.full((ends[-1] + 1, 4), -1, np.int32), np.zeros((ends[-1] + 1, 2), np.float32)
         used = np.ones(1, np.int64)
-        bind(kernels.__name__, "build_tree", text, ends, values, tree, outlook, used)()
-        self._tree, self._outlook = tree[: used[0]].copy(), outlook[: used[0]].copy()
-        # The word that ends at each node, if any. The last entry is that of NOWHERE.
-        self.word_at = np.array([*words, None], object)[np.append(self._tree[:, kernels.WORD], -1)].tolist()
-        self._unknown_guess = self._guesses([UNKNOWN]).item()
+        bind(
+            kernels.__name__, "build_tree", text, ends, np.array(ids, np.int32), values, tree, outlook, used
+        )()
+        return tree[: used[0]].copy(), outlook[: used[0]].copy()
+
+    def _ids(self, words: Sequence[str], is_certain: Sequence[bool]) -> list[int]:
+        ids = self._table.ids(words) if self._table else [kernels.ASK] * len(words)
+        return [each if certain else kernels.ASK for each, certain in zip(ids, is_certain, strict=True)]
 
     def _guesses(self, words: Sequence[str]) -> HostArray:
-        return self._guesser.least_costs(words) if self._guesser else np.zeros(len(words))
+        """Of the recognizer's words, by the model that likes each best."""
+        costs = []
+        for model in self._guessers if words else ():
+            readings = [model.clean([word]) for word in words]
+            owners = np.arange(len(words)).repeat(list(map(len, readings)))
+            costs.append(
+                np.bincount(owners, model.guesses([w for each in readings for w in each]), len(words))
+            )
+        return np.min(costs, axis=0) if costs else np.zeros(len(words))
 
-    def lexicon(self, weights: Weights) -> kernels.Lexicon:
-        lm_weight = self.language.models_weight(weights) if self._guesser else 0.0
-        return kernels.Lexicon(
-            self._tree,
-            self._outlook,
-            self.is_closed,
-            lm_weight,
-            weights[WORDS],
-            unknown_cost=lm_weight * self._unknown_guess + (weights[OOVS] if self._guesser else 0.0),
-            byte_cost=lm_weight * self.alphabet.spelling.byte_cost,
-            usual_bytes=float(self.alphabet.spelling.usual_bytes),
-        )
+    def kernel_weights(self, weights: Weights) -> kernels.Weights:
+        guess, oov = (self.language.models_weight(weights), weights[OOVS]) if self._guessers else (0.0, 0.0)
+        return kernels.Weights(weights[LM], float(guess), weights[WORDS], oov)
+
+    def ngram_state(self, history: WordHistory) -> int | None:
+        """The kernel's own CONTEXT for this history, if it has one."""
+        begun, context = history
+        return context[0] if self._table and not begun else None
 
     def answer(self, questions: Sequence[Question], weights: Weights) -> Answers:
         """All are scored in one batch."""
@@ -127,6 +187,8 @@ class WordCosts:
         tree = Tree(contexts, [places[id(history)] for history in histories], words)
         leaves = range(len(roots), len(roots) + len(words))
         costs, after = self.language.word_costs(tree, [each is None for each in begun], leaves)
+        if not "".join(words).isascii():  # a penalty must not depend on how unspaced text was cut
+            costs[WORDS] = costs[WORDS] * [count_words([word]) for word in words]
 
         phrases, floats = [NO_WORDS] * len(words), np.zeros((2 + len(self.terms), len(words)))
         if self._hotwords.shares:

@@ -28,7 +28,6 @@ from nnlm.search.terms import (
     FIRST_PASS,
     LM,
     OOVS,
-    SPELLING_COST,
     WORDS,
     Context,
     Costs,
@@ -134,7 +133,7 @@ class LatticeSearch(Search):
 
     def untuned(self, given: Weights) -> Weights:
         """The first pass's model makes as much room as the new ones take: as an n-gram, or as graph cost."""
-        weights = self._language.untuned(given, _MODELS_WEIGHT, SPELLING_COST)
+        weights = self._language.untuned(given, _MODELS_WEIGHT)
         rest = max(0.0, round(1 - self._language.models_weight(weights), 12))
         kept = 1.0 if self._language.subtracted else rest
         return {LM: weights[LM], FIRST_PASS: given.get(FIRST_PASS, kept)} | weights

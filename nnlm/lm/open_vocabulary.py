@@ -1,0 +1,245 @@
+"""A language model as the searches use it: it takes a recognizer's words, and gives each a fair probability.
+
+A word is respelled to the model's case, punctuation and script. If the model still lacks it, it has the
+probability of the unknown words together, times that of its spelling.
+"""
+
+import math
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, lru_cache, reduce
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from nnlm.backend.device import HostArray
+from nnlm.data.text.cleaning import TextSettings, speller
+from nnlm.data.text.units import AS_IT_IS, tags_among
+from nnlm.formats.text import END, UNSPACED_SCRIPT
+from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.spelling import Spelling, folded
+
+# A vocabulary of V words lacks about this over the root of V of a new text's words: 7% for 10,000.
+_ZIPF_RATE, _MOST_UNKNOWN = 7.0, 0.5
+_UNKNOWN_SYMBOLS = 1e-5  # the least share of unknown letters or pieces
+_TAG_COST = 15.0  # for the spelling of <unk> or [noise], whose letters nobody said
+_HOTWORD_COST = 11.5  # as one of 100,000 words
+_SOME = 0.05  # of a vocabulary's words
+_CACHED_WORDS = 1 << 16
+_MARKS_APART = TextSettings(punctuation="separate")
+
+
+class Recognizer(NamedTuple):
+    """What is known of its output: a sample of its `words`, or its `symbols`, or neither."""
+
+    words: Collection[str] = ()
+    symbols: Sequence[str] = ()
+    hotwords: Collection[str] = ()
+    # Lists and lattices hold words that their recognizer has already judged, so their spelling counts half.
+    spelling_weight: float = 0.5
+
+    @property
+    def has_one_case(self) -> bool:
+        return _one_case([*self.words, *self.symbols]) is not None
+
+
+def _one_case(symbols: Collection[str]) -> str | None:
+    """Return `lower` or `upper` if all their letters are so. Tags have a case of their own."""
+    text = "".join(set(symbols) - tags_among(symbols))
+    return "lower" if text.islower() else "upper" if text.isupper() else None
+
+
+@final
+class OpenVocabulary(LanguageModel):
+    """Hotwords need no spelling, and are no OOVs."""
+
+    def __init__(self, model: LanguageModel, recognizer: Recognizer) -> None:
+        self.model, self.name, self.symbols = model, model.name, model.symbols
+        self.units, self.backward, self.reads_on = (
+            model.units.cleaning(AS_IT_IS),
+            model.backward,
+            model.reads_on,
+        )
+        self._recognizer, self._hotwords = recognizer, set(map(folded, recognizer.hotwords))
+        self._respelled = lru_cache(_CACHED_WORDS)(self._as_words if self.lists_words else self._as_letters)
+        self._unknown_cost = lru_cache(_CACHED_WORDS)(self._cost_beyond_unknown)
+
+        # An n-gram's <unk> is one unseen word, or has no probability at all. Here it stands for them all, and
+        # gets what it lacks of their usual share from the other words.
+        usual = min(_MOST_UNKNOWN, _ZIPF_RATE / math.sqrt(len(self.symbols) or 1))
+        self.unknown_share = usual if self.lists_words else _UNKNOWN_SYMBOLS
+        own = model.frequencies([self.units.unknown]).item()
+        added = max(self.unknown_share - own, _UNKNOWN_SYMBOLS * self.lists_words, 0.0)
+        self.log_added, self.log_kept = math.log(added) if added else -math.inf, math.log1p(-added)
+        self.unknown_guess = -math.log((1 - added) * own + added)  # its cost without any context
+
+    def start(self) -> Any:
+        return self.model.start()
+
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        log_probs, states = self.model.score(tree, keep)
+        log_probs = log_probs + self.log_kept
+        if unknown := np.flatnonzero(self.model.lacks(tree.labels)).tolist():
+            spelling = [self._unknown_cost(tree.labels[at]) for at in unknown]
+            log_probs[unknown] = np.logaddexp(log_probs[unknown], self.log_added) - spelling
+        return log_probs, states
+
+    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
+        return self.model.after(states, list(map(self.clean, sentences)))
+
+    def frequencies(self, symbols: Sequence[str]) -> HostArray:
+        return self.model.frequencies(symbols)
+
+    def lacks(self, symbols: Sequence[str]) -> HostArray:
+        lacking = self.model.lacks(symbols)
+        for at in np.flatnonzero(lacking).tolist() if self._hotwords and self.lists_words else ():
+            lacking[at] = folded(symbols[at]) not in self._hotwords
+        return lacking
+
+    @property
+    def cleans(self) -> bool:
+        return True
+
+    def clean(self, words: Sequence[str]) -> Sequence[str]:
+        return [own for word in self.model.clean(words) for own in self._respelled(word)]
+
+    @cached_property
+    def variants(self) -> dict[str, list[str]]:
+        """The model's words by their folded spelling, the commonest first."""
+        words, found = sorted(self.symbols - {END}), dict[str, list[str]]()
+        for key, word in zip(folded("\n".join(words)).split("\n"), words, strict=False):
+            found.setdefault(key, []).append(word)
+        alike = [word for each in found.values() if len(each) > 1 for word in each]
+        if alike:
+            frequency = dict(zip(alike, self.model.frequencies(alike).tolist(), strict=True))
+            for each in found.values():
+                each.sort(key=lambda word: -frequency.get(word, 0))
+        return found
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        """It counts less for a small vocabulary, which shows little, and lacks many true words."""
+        weight = self._recognizer.spelling_weight * (1 - self.unknown_share)
+        return Spelling([key for key in self.variants if key[:1] not in "<["], weight)
+
+    @cached_property
+    def _ignores_case(self) -> bool:
+        """Whether a word's own case says nothing: `i` from such a recognizer is a cased model's `I`."""
+        lower = sum(map(str.islower, self.symbols)) / (len(self.symbols) or 1)
+        return self._recognizer.has_one_case and _SOME < lower < 1 - _SOME
+
+    def _as_words(self, word: str) -> Sequence[str]:
+        if word == self.units.unknown or (word in self.symbols and not self._ignores_case):
+            return (word,)
+        if known := self.variants.get(folded(word)):
+            return known[:1]
+        parts = [word] if word.isalpha() else speller(_MARKS_APART, self.units.unknown).sentence([word])
+        if not word.isascii():
+            parts = UNSPACED_SCRIPT.sub(r" \g<0> ", " ".join(parts)).split()
+        if parts != [word]:
+            return [own for part in parts for own in self._as_part(part)]
+        return self._as_part(word)
+
+    def _as_part(self, part: str) -> Sequence[str]:
+        """A word, a character of a script without spaces, or a mark, which goes if the model lacks it."""
+        if known := self.variants.get(folded(part)):
+            return (part,) if part in known and not self._ignores_case else known[:1]
+        if tags_among([part]):
+            return (part,)
+        return () if all(map(_is_mark, part)) else (unicodedata.normalize("NFC", folded(part)),)
+
+    def is_sole_reading(self, key: str) -> bool:
+        """Whether every word that folds to this one of `variants` is scored as its first."""
+        first, *others = self.variants[key]
+        is_clean = first.isalpha() or self.model.clean([first]) == [first]
+        is_one = first.isascii() or len(first) == 1 or not UNSPACED_SCRIPT.search(first)
+        return is_clean and is_one and (not others or (self._ignores_case and not self.model.cleans))
+
+    @cached_property
+    def letters(self) -> frozenset[str]:
+        """Those of the model's symbols."""
+        return frozenset("".join(self.symbols - tags_among(self.symbols)))
+
+    @cached_property
+    def _case(self) -> str | None:
+        return _one_case(self.symbols)
+
+    def _as_letters(self, word: str) -> Sequence[str]:
+        letters, case = self.letters, self._case
+        if tags_among([word]) or word == self.units.unknown:
+            return (word,)
+        if case == "upper":
+            word = word.upper()
+        elif case == "lower" or (self._recognizer.has_one_case and word.isupper()):
+            word = word.lower()
+        if letters.issuperset(word):
+            return (word,)
+        word = unicodedata.normalize("NFC", word).replace("\u2019", "'")
+        kept = (each if each in letters or not _is_mark(each) else " " * (each != "'") for each in word)
+        return "".join(kept).split()
+
+    def _cost_beyond_unknown(self, symbol: str) -> float:
+        if not self.lists_words:
+            return 0.0
+        if symbol == self.units.unknown or tags_among([symbol]):
+            return _TAG_COST
+        cost = self.spelling.cost(symbol)
+        return min(cost, _HOTWORD_COST) if folded(symbol) in self._hotwords else cost
+
+    def guesses(self, words: Sequence[str]) -> HostArray:
+        """What each of its own words, or an unknown one, costs without any context."""
+        costs = -np.log(self.model.frequencies(words)) - self.log_kept
+        for at in np.flatnonzero(self.model.lacks(words)).tolist():
+            costs[at] = self.unknown_guess + self._unknown_cost(words[at])
+        return np.asarray(costs)
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character)[0] in "PS"
+
+
+@final
+class WordMixture(LanguageModel):
+    """Models of any units, mixed word by word. A state has each one's own. An OOV is one for them all."""
+
+    def __init__(self, shares: Mapping[LanguageModel, float]) -> None:
+        self.models, self._log_shares = list(shares), list(map(math.log, shares.values()))
+        self.name, self.symbols = " with ".join(each.name for each in shares), self.models[0].symbols
+
+    def start(self) -> tuple[Any, ...]:
+        return tuple(model.start() for model in self.models)
+
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        log_probs, _, states = self.score_words(tree, [False] * len(tree.roots), keep)
+        return log_probs, states
+
+    def score_words(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
+    ) -> tuple[HostArray, HostArray, list[Any]]:
+        scored = (
+            model.score_words(tree._replace(roots=roots), opens, keep)
+            for model, roots in zip(self.models, zip(*tree.roots, strict=True), strict=True)
+        )
+        log_probs, oovs, states = zip(*scored, strict=True)
+        listed = [each for each, model in zip(oovs, self.models, strict=True) if model.lists_words]
+        mixed = reduce(np.logaddexp, map(np.add, log_probs, self._log_shares))
+        return mixed, reduce(np.minimum, listed or oovs), list(zip(*states, strict=True))
+
+    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
+        before = zip(self.models, zip(*states, strict=True), strict=True)
+        return list(zip(*(model.after(own, sentences) for model, own in before), strict=True))
+
+    def knows(self, word: str) -> bool:
+        return any(model.knows(word) for model in self.models)
+
+
+def open_vocabulary(model: LanguageModel, recognizer: Recognizer) -> LanguageModel:
+    """The model, ready for this recognizer's words."""
+    return model if parts_of(model) else OpenVocabulary(model, recognizer)
+
+
+def parts_of(model: LanguageModel | None) -> list[OpenVocabulary]:
+    """The one or more models that `open_vocabulary` made of this."""
+    if isinstance(model, WordMixture):
+        return [part for each in model.models for part in parts_of(each)]
+    return [model] if isinstance(model, OpenVocabulary) else []
