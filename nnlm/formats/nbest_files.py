@@ -261,7 +261,7 @@ def _nemo_rows(path: Path) -> list[tuple[str, Hypothesis]]:
     for number, line in enumerate(each_line(path), 1):
         text, tab, score = line.rstrip().rpartition("\t")
         where = f"{path}, line {number}"
-        if not rows and score.strip('" ').lower() == "score":  # a header
+        if not rows and (not tab or score.strip('" ').lower() == "score"):  # a title or a header
             continue
         if re.fullmatch(r'"([^"]|"")*"', text) and ('""' in text or score.startswith('"')):  # a spreadsheet's
             text = text[1:-1].replace('""', '"')
@@ -269,7 +269,7 @@ def _nemo_rows(path: Path) -> list[tuple[str, Hypothesis]]:
             raise InputError(f"{where} is not NeMo's 'text score', with one tab between them")
         if score:
             cost = -_number(score.strip('" '), where, "text<tab>score")
-            rows.append((where, Hypothesis(as_sentence(split_words(text)), cost, 0.0)))
+            rows.append((where, Hypothesis(as_sentence(text.split()), cost, 0.0)))
     return rows
 
 

@@ -22,6 +22,11 @@ Missing: TypeAlias = Literal["refuse", "deletions", "skip"]
 
 _MOST = 1e12  # for a weight, so that no sum overflows
 _SIGNED = Rules(least=-_MOST, most=_MOST)
+_OTHER_NAMES = {
+    "also_weight": "also_weight_1",
+    "lm_cost": "lm_cost_weight",
+    "first_pass_lm": "lm_cost_weight",
+}
 
 
 class NceOptions(Request, kw_only=True):
@@ -95,12 +100,16 @@ class TermOptions(NceOptions, kw_only=True):
                 "give one weight for each, or none"
             )
 
+    def _also_terms(self) -> list[str]:
+        count = len(self.also) if isinstance(self.also, Sequence) else 0  # it may not have been checked yet
+        return [f"also_weight_{number + 1}" for number in range(count)]
+
     def _sort_weights(self) -> None:
         """Hand each of `weight` that has a field to that field. A dictionary of the others stays."""
-        others, also = {}, [f"also_weight_{number + 1}" for number in range(len(self.also or ()))]
+        others, also = {}, self._also_terms()
         for name, value in _named_numbers(self.weight).items():
             own = name.replace("-", "_")
-            own = {"also_weight": "also_weight_1", "lm_cost": "lm_cost_weight"}.get(own, own)
+            own = _OTHER_NAMES.get(own, own)
             is_field = own.endswith(("_weight", "_penalty")) and own in self.options()
             if (is_field and self.is_given(own)) or (own in also and self.is_given("also_weight")):
                 raise InputError(f"the weight {name} is given twice; leave it out of {option('weight')}")
@@ -117,8 +126,7 @@ class TermOptions(NceOptions, kw_only=True):
 
     @property
     def outside_weights(self) -> dict[str, float]:
-        also = [f"also_weight_{number + 1}" for number in range(len(self.also))]
-        return {name: value for name, value in self.named_weights.items() if name not in also}
+        return {name: value for name, value in self.named_weights.items() if name not in self._also_terms()}
 
     def refuse_outside_weights(self) -> None:
         """Only lists have further scores."""

@@ -37,9 +37,7 @@ _HYPOTHESES_AT_ONCE = 2000
 _LEAST_IN_ORDER = 0.8
 _MOST_DOUBT = 2  # the ratio of the highest weight that fits to the lowest
 _FEWEST_LISTS = 10  # to judge their scores by
-_WRITTEN = (
-    "nnlm"  # the fields that reranking adds are nnlm_lm, nnlm_oov and so on, and a second time nnlm2_lm
-)
+_WRITTEN = "nnlm"  # reranking adds the fields nnlm_lm, nnlm_oov and so on, and a second time nnlm2_lm
 _WRITTEN_MODEL = re.compile(rf"{_WRITTEN}\d*_(lm|also_\d+)")
 
 
@@ -83,10 +81,8 @@ class ListSearch(Search):
         models_weight = held / 2 or END_TO_END_LM_WEIGHT
         weights = language.untuned({WORDS: first.word_penalty} | given, models_weight)
         share = max(1 - language.models_weight(weights) / held, 0.5) if held else 1.0
-        weights = {
-            LM: weights[LM],
-            FIRST_PASS: given.get(FIRST_PASS, round(share * first.lm_weight, 12)),
-        } | weights
+        own = given.get(FIRST_PASS, round(share * first.lm_weight, 12))
+        weights = {LM: weights[LM], FIRST_PASS: own} | weights
         for term, name in self._outside.items():
             kept = share if name.startswith(_WRITTEN) else 1.0
             weights[term] = given.get(term, round(kept * first.outside.get(name, 0.0), 12))

@@ -17,19 +17,22 @@ log = logging.getLogger(__name__)
 
 # Names of numbers that are no scores. The first kind is made from the references, so tuning would flatter.
 _FROM_REFERENCES = re.compile(
-    r"(.*[\W_])?(s?wer|[cmst]er|errs?|errors?|edits?|edit\W?distance|levenshtein|dist(ance)?|sub(stitution)?s"
-    r"|insertions|deletions|acc(uracy)?|bleu|chrf|correct|oracle|label|ref(erence)?)([\W_].*)?",
-    re.IGNORECASE,
+    r"(.*_)?(s?wer|[cmst]er|errs?|errors?|edits?|levenshtein|dist(ance)?|substitutions|insertions|deletions"
+    r"|acc(uracy)?|bleu|chrf|correct|oracle|label|ref(erence)?)(_.*)?"
 )
 _BOOKKEEPING = re.compile(
-    r"(.*[\W_])?(rank|index|idx|id|start|begin|end|offset|time|duration|length|len|count|words|tokens"
-    r"|conf(idence)?|temperature|ratio)|no_speech_prob",
-    re.IGNORECASE,
+    r"(.*_)?(rank|index|idx|id|start|begin|end|offset|time|duration|length|len|count|words|tokens"
+    r"|conf(idence)?|temperature|ratio)(_m?s|_seconds)?|no_speech_prob"
 )
 _ENOUGH_LISTS, _TOO_GOOD = (
     20,
     0.97,
 )  # a score that is right in this share of so many lists has seen the answers
+
+
+def _is_named(pattern: re.Pattern[str], name: str) -> bool:
+    """`wordErrors` and `Word errors` are taken as `word_errors`."""
+    return bool(pattern.fullmatch(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def costs_of(nbest: Nbest, name: str, key: str) -> HostArray:
@@ -55,37 +58,39 @@ def choose_terms(nbest: Nbest, tuning: Nbest | None, given: Weights) -> list[str
             choices = [*nbest.outside, "lm_weight", "lm_cost_weight", "word_penalty", "oov_penalty"]
             raise InputError(f"{nbest.path} has no score {name!r:.60}; {suggest(name, choices)}")
     stated = nbest.first_pass.outside if nbest.first_pass else {}
+    both = tuning.outside if tuning else nbest.outside
     chosen, unused = [], []
     for name in nbest.outside:
-        is_score = not (_FROM_REFERENCES.fullmatch(name) or _BOOKKEEPING.fullmatch(name))
+        is_score = not (_is_named(_FROM_REFERENCES, name) or _is_named(_BOOKKEEPING, name))
         if name in fixed or stated.get(name) or (tuning and is_score and _varies(nbest, name)):
             chosen.append(name)
         elif _varies(nbest, name) and name not in stated:
             unused.append(name)
+    for name in chosen:
+        if fixed.get(name) != 0:
+            _check(nbest, tuning, name, has_weight=name in fixed or bool(stated.get(name) and name in both))
     if tuning:
         unused += [name for name in tuning.outside if name not in nbest.outside and _varies(tuning, name)]
     if unused := [name for name in unused if name not in fixed]:
         cause = "no log-scores by their names, or only in the tuning set" if tuning else "without a weight"
-        ways = [option("tune")] * (not tuning) + [option("weight", {unused[0]: 0.3})]
+        ways = [option("tune")] * (not tuning) + [option("weight", {"NAME": 0.3})]
         log.warning(
             f"{nbest.path}: these numbers are {cause}, and so do not count: {', '.join(unused):.300}; "
             f"to use one, give {' or '.join(ways)}"
         )
-    for name in chosen:
-        if fixed.get(name) != 0:
-            _check(nbest, tuning, name, name in fixed)
     return chosen
 
 
-def _check(nbest: Nbest, tuning: Nbest | None, name: str, is_fixed: bool) -> None:
+def _check(nbest: Nbest, tuning: Nbest | None, name: str, has_weight: bool) -> None:
     leave_out = option("weight", {name: 0})
     if tuning and not _varies(tuning, name):
-        if not is_fixed:
+        if not has_weight:
             raise InputError(
                 f"{nbest.path} has the score {name!r:.60} and {tuning.path} has none, so its weight cannot "
                 f"be tuned; add it there, or fix the weight, as with {leave_out}"
             )
-        log.warning(f"{tuning.path} lacks the score {name!r:.60}, so the other weights are tuned without it")
+        if name not in tuning.outside:
+            log.warning(f"{tuning.path} lacks the score {name!r:.60}, so the others are tuned without it")
         tuning = None
     for lists in filter(None, (nbest, tuning)):
         for key in lists.lists:
@@ -94,7 +99,7 @@ def _check(nbest: Nbest, tuning: Nbest | None, name: str, is_fixed: bool) -> Non
                     f"{lists.origins[key]}: a hypothesis has no finite {name!r:.60}; "
                     f"give each of them one, or leave that score out with {leave_out}"
                 )
-    if not is_fixed and all(max(costs) < 0 for costs in nbest.outside[name].values()):
+    if not has_weight and all(max(costs) < 0 for costs in nbest.outside[name].values()):
         log.warning(
             f"{nbest.path}: {name!r:.60} may have the wrong sign, and would then get no weight; "
             "in JSON the higher number is better, and in a NAME_cost file the lower"
@@ -111,7 +116,7 @@ def warn_of_leak(nbest: Nbest, name: str, references: References) -> None:
         )
         if np.ptp(errors):
             is_right.append(errors[costs == costs.min()].max(initial=0) == errors.min())
-    if _FROM_REFERENCES.fullmatch(name) or (
+    if _is_named(_FROM_REFERENCES, name) or (
         len(is_right) >= _ENOUGH_LISTS and np.mean(is_right) >= _TOO_GOOD
     ):
         log.warning(

@@ -1,5 +1,6 @@
 """What counts as an error in a transcript."""
 
+import json
 import unicodedata
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, refusal
 from series import write_corpus
 
-from nnlm import build, load
+from nnlm import build, load, rescore
 from nnlm.metrics.errors import ErrorRules
 from nnlm.requests.shared import ErrorOptions
 
@@ -102,3 +103,42 @@ def test_equal_text_is_equal(unit, fold_case):
 def test_the_default_unit_follows_the_script(text, units, name):
     rules = ErrorRules(ErrorOptions())
     assert (rules.units(text.split()), rules.unit_of([text])) == (units.split(), name)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "errors", "ignored"),
+    [
+        ("see him", "See him.", 0, ["letter case", "punctuation"]),
+        ("SEE HIM", "see him", 0, ["letter case"]),
+        ("it's well known", "\u201cit\u2019s well-known \u2014\u201d,", 0, ["punctuation"]),
+        ("we'll pay 3.5", "Well, pay 35.", 2, ["letter case", "punctuation"]),
+        ("mr. li <UNK> left", "Mr. Li <UNK> left.", 0, ["letter case", "punctuation"]),
+        ("你好 世界", "你好\uff0c世界\u3002", 0, ["punctuation"]),
+        ("See Him", "See him.", 1, ["punctuation"]),
+        ("see him!", "See him.", 1, ["letter case"]),
+        ("See Him!", "See him.", 1, []),
+        ("boys' uh-huh", "boys uh huh", 3, []),
+    ],
+)
+def test_a_search_ignores_what_only_one_side_has(one, other, errors, ignored):
+    for reference, hypothesis in (one, other), (other, one):
+        line = {"id": "u", "hypotheses": [{"text": hypothesis, "score": 0}], "reference": reference}
+        Path("lists.jsonl").write_text(json.dumps(line))
+        found = rescore("lists.jsonl")
+        assert (found.errors_after, found.ignored, found.best) == (errors, ignored, {"u": hypothesis})
+        assert (f"{' and '.join(ignored)} ignored" in found.summary()) == bool(ignored)
+        assert rescore("lists.jsonl", strict=True).ignored == []
+        assert len(rescore("lists.jsonl", fold_case=True, ignore_punctuation=True).ignored) == 2
+
+
+def test_a_stray_capital_does_not_make_references_cased():
+    rules = ErrorRules(ErrorOptions(ignore=["uh"])).relaxed_for(["on TV", *["so"] * 20], ["So."] * 21)
+    assert rules.units(["Uh,", "on", "TV."]) == ["on", "tv"]
+
+
+def test_a_lattices_oracle_is_counted_as_its_best_path(trained):
+    Path("words").write_text("<eps> 0\na 1\nb 2\n")
+    Path("lat.ark").write_text("u \n0 1 1 1,0,\n0 1 2 50,0,\n1\n\n")
+    Path("ref").write_text("u B.\n")
+    found = load("run", **CPU).rescore("lat.ark", words="words", ref="ref", acoustic_scale=1)
+    assert (found.errors_after, found.errors_oracle) == (1, 0)

@@ -112,6 +112,21 @@ def test_untuned_weights_prefer_a_word_to_its_misspelling_but_spell_a_clear_name
     assert result.stdout == "u zebra\nv a bare\n" and "warning" not in result.stderr
 
 
+@pytest.mark.parametrize("lists", ["lists", "lists.jsonl"])
+def test_lists_keep_the_ranking_the_recordings_and_the_missing(lists):
+    Path("order").write_text("u1 talk 7 9\nu2 talk 1.5 3\nu3 call 0 1\n")
+    Path("ref").write_text(BEST + "u4 a b\n")
+    counting = "--missing=deletions", "--json"
+    options = "--context", "--segments=order", "--word-penalty=0.7", "--ref=ref", f"--nbest={lists}"
+    first = json.loads(decoded(*FUSED, *options, *counting))
+    again = json.loads(nnlm("rescore", lists, "--nbest=again.jsonl", *counting).stdout)
+    assert (again["changed"], again["errors_after"], first["errors_after"]) == (0, 2, 2)
+    for name in lists, "again.jsonl":
+        found = read_nbest(Path(name), in_context=True)
+        assert found.recordings == [["u3"], ["u2", "u1"]]
+        assert (found.first_pass, found.references["u4"]) == ((1, 0.7, {}), "a b")
+
+
 def test_lists_keep_the_first_passs_weights_and_so_its_ranking(trained):
     Path("hot").write_text("a c :0.3\n")
     weights = "--lm-weight=0.05", "--word-penalty=0.7", "--oov-penalty=-0.4", "--hotwords=hot"

@@ -90,12 +90,15 @@ def write_lists():
 def test_rescoring(demo):
     train("data.reverse=true", "output=exp/backward", config="demo/config.yaml", max_steps=3)
     write("words.txt", "<eps> 0", "the 1", "value 2", "of 3")
-    write_lists()
     for split in "dev", "test":
+        listed = (
+            '{"text": "the of", "score": -10, "gpt2": -9}, {"text": "the value", "score": -10.2, "gpt2": -5}'
+        )
+        write(f"{split}.jsonl", f'{{"id": "utt", "hypotheses": [{listed}], "reference": "the value"}}')
         write(f"{split}.ref", "utt the value")
         write(f"decode_{split}/lat.1", "utt", "0 1 1 0,20,1", "1 2 3 0,30,1", "1 2 2 0,30.2,1", "2", "")
         run_script(f"gzip decode_{split}/lat.1")
-    assert follow("rescoring.md").count("% oracle") == 7  # three runs with a tuning set, and one without
+    assert follow("rescoring.md").count("% oracle") == 11  # five runs with a tuning set, and one without
     assert lines("best.txt") == ["utt the value"]
 
 
