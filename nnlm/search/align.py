@@ -1,7 +1,8 @@
 """Forced alignment of a corpus's transcripts with a CTC model's outputs."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -17,9 +18,12 @@ from nnlm.formats.problems import BadUtterance
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.runtime.sweep import Prediction
-from nnlm.search.ctc.forced_path import timed_words
+from nnlm.search.ctc.word_times import Alignment, align_words, find_words
 
 log = logging.getLogger(__name__)
+
+_LOW_CONFIDENCE = 0.5
+_NOTABLE_SPEECH = 0.1  # seconds passed over in one utterance
 
 
 def ctc_output(graph: Graph) -> str:
@@ -37,7 +41,7 @@ def frame_seconds(graph: Graph, frame_shift: float | None = None) -> float:
 def _columns(stream: Stream, names: list[str], target: StreamSpec, where: object) -> HostArray:
     """The output's column for each of the corpus's symbols. Those that the model lacks come after its own."""
     own = {symbol: column for column, symbol in enumerate(target.symbols, 1)}
-    columns = np.array([own.get(name, target.width + 1) for name in names])
+    columns = np.array([own.get(name, target.width + 1 + at) for at, name in enumerate(names)])
     counts = np.zeros(len(names), np.int64)
     for block in stream.blocks():
         if block.min(initial=0) < 0 or block.max(initial=0) >= len(names):
@@ -69,21 +73,55 @@ def align(
         )
     names, keys, units = stream.vocabulary or target.symbols, corpus.keys(), target.transcript_units
     columns = _columns(stream, names, target, corpus.path)
-    spell = list if units.kind == UNSPACED else units.words  # without spaces, each character gets a time
+    symbols = dict(enumerate(target.symbols, 1)) | dict(zip(columns.tolist(), names, strict=True))
 
-    for sequence, parts in groupby(pieces, lambda piece: piece.sequence):
-        key = keys[sequence] if keys else str(sequence)
-        ids = stream.take(np.arange(*stream.offsets[sequence : sequence + 2]))
-        log_probs, labels = np.concatenate([part.outputs[name] for part in parts]), columns[ids]
-        log_probs = np.column_stack([log_probs, log_probs[:, 1:].max(axis=1)])  # for those that it lacks
+    def spell(labels: Sequence[int]) -> list[str]:
+        named = [symbols[label] for label in labels]
+        return named if units.kind == UNSPACED else units.words(named)  # each character gets a time
+
+    def utterances() -> Iterator[tuple[str, Callable[[], Alignment]]]:
+        for sequence, parts in groupby(pieces, lambda piece: piece.sequence):
+            labels = columns[stream.take(np.arange(*stream.offsets[sequence : sequence + 2]))].tolist()
+            words = list(find_words(labels, spell))
+            log_probs = np.concatenate([part.outputs[name] for part in parts])
+            yield (
+                keys[sequence] if keys else str(sequence),
+                partial(align_words, log_probs, labels, words, spell, seconds),
+            )
+
+    return _reported(utterances(), corpus.path, skip_bad)
+
+
+def _reported(
+    utterances: Iterable[tuple[str, Callable[[], Alignment]]], where: object, skip_bad: bool
+) -> Iterator[tuple[str, list[CtmWord]]]:
+    """Run each alignment, and log those that match badly."""
+    count, bad, seconds = 0, 0, 0.0
+    for key, aligned in utterances:
         try:
-            words = timed_words(log_probs, labels, [names[at] for at in ids], spell, seconds)
+            alignment = aligned()
         except BadUtterance as problem:
             if not skip_bad:
                 raise InputError(
-                    f"{corpus.path}: '{key}' {problem}; "
-                    f"correct it, or leave it out with {option('skip_bad', True)}"
+                    f"{where}: '{key}' {problem}; correct it, or leave it out with {option('skip_bad', True)}"
                 ) from None
             log.warning("'%s' %s; it is left out", key, problem)
-        else:
-            yield key, words
+            continue
+        if faults := _faults(alignment):
+            log.warning("'%s' matches its transcript badly: %s", key, "; ".join(faults))
+        count, bad = count + 1, bad + bool(faults)
+        seconds += sum(duration for _, duration in alignment.passed_over)
+        yield key, alignment.words
+    log.info(f"utterances that match badly: {bad:,} of {count:,}; speech passed over: {seconds:,.2f} s")
+
+
+def _faults(alignment: Alignment) -> list[str]:
+    words, passed_over = alignment
+    faults = []
+    if 2 * (low := sum(word.confidence < _LOW_CONFIDENCE for word in words)) >= max(1, len(words)):
+        faults.append(f"the confidence is under {_LOW_CONFIDENCE} for {low:,} of {len(words):,} words")
+    if (seconds := sum(duration for _, duration in passed_over)) >= _NOTABLE_SPEECH:
+        start, duration = max(passed_over, key=lambda stretch: stretch[1])
+        longest = f"{start:.2f} to {start + duration:.2f} s"
+        faults.append(f"{seconds:,.2f} s of speech were passed over, the most from {longest}")
+    return faults

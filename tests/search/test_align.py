@@ -1,6 +1,7 @@
 """Forced alignment: against brute force, and on a model that hears exactly what its features say."""
 
 import itertools
+import re
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from test_beam_search import peak_bytes
 import nnlm as api
 from nnlm.data.text.units import UnitSettings
 from nnlm.search.ctc import forced_path as search
-from nnlm.search.ctc.forced_path import forced_path, frames_needed
+from nnlm.search.ctc.forced_path import BLANK, GARBAGE, forced_path, frames_needed
+from nnlm.search.ctc.word_times import align_words, find_words
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -28,42 +30,76 @@ def shrink(monkeypatch, block):
         monkeypatch.setattr(search, name, value)
 
 
+def free_path(log_probs, labels):
+    """Where each label is a word."""
+    return forced_path(log_probs, labels, np.ones(len(labels) + 1, bool), np.zeros(len(log_probs)))
+
+
+def aligned(log_probs, labels, spell, seconds):
+    return align_words(log_probs, labels, list(find_words(labels, spell)), spell, seconds)
+
+
+def random_gaps(rng, labels):
+    gaps = rng.random(len(labels) + 1) < 0.4
+    gaps[[0, -1]] = True
+    return gaps
+
+
+def path_score(path, log_probs, labels, gaps, pause_costs, blank):
+    """Of a frame-by-frame path as `forced_path` returns it, or -inf if it breaks a rule."""
+    if [each for each, _ in itertools.groupby(path) if each >= 0] != list(range(len(labels))):
+        return -np.inf
+    score, done = 0.0, 0
+    for frame, pause_cost, before, now in zip(log_probs, pause_costs, [BLANK, *path], path, strict=False):
+        if now == GARBAGE:
+            score += max(frame[blank], frame.max() - search._GARBAGE_FRAME) if gaps[done] else -np.inf
+            score -= search._GARBAGE_ENTRY * (before != GARBAGE)
+        elif now == BLANK:
+            score += frame[blank] - (0 if gaps[done] else pause_cost)
+        elif before == now - 1 >= 0 and labels[before] == labels[now]:
+            return -np.inf
+        else:
+            score, done = score + frame[labels[now]], now + 1
+    return score
+
+
 @pytest.mark.parametrize("block", [1, 2, 256])
-def test_the_path_is_the_best_that_spells_the_labels(block, monkeypatch):
+def test_the_path_is_the_best_of_all(block, monkeypatch):
     shrink(monkeypatch, block)
-    rng = np.random.default_rng(block)
-    for _ in range(60):
-        blank = int(rng.integers(3))
+    monkeypatch.setattr(search, "_GARBAGE_ENTRY", 1.0)
+    rng, with_garbage = np.random.default_rng(block), 0
+    for _ in range(40):
+        blank = int(rng.integers(4))
         labels = rng.choice([each for each in range(3) if each != blank], rng.integers(4))
-        frames = frames_needed(labels) + int(rng.integers(3))
-        log_probs = log_softmax(3 * rng.normal(size=(frames + 1, 3)), axis=1)[:frames]
-        paths = [p for p in itertools.product(range(3), repeat=frames) if spelled(p, blank) == list(labels)]
-        best = max(paths, key=lambda path, log_probs=log_probs: log_probs[range(len(path)), path].sum())
-        found = forced_path(log_probs, labels, blank)
-        assert tuple(np.append(labels, blank)[found]) == best
+        frames = min(5, frames_needed(labels) + int(rng.integers(4)))
+        log_probs = log_softmax(5 * rng.normal(size=(frames + 1, 4)), axis=1)[:frames]
+        given = log_probs, labels, random_gaps(rng, labels), 3 * rng.random(frames), blank
+        paths = itertools.product(range(GARBAGE, len(labels)), repeat=frames)
+        found = forced_path(*given).tolist()
+        assert path_score(found, *given) == pytest.approx(max(path_score(path, *given) for path in paths))
+        with_garbage += GARBAGE in found
+    assert 5 < with_garbage < 35
 
 
 def test_a_label_that_is_never_heard_is_still_placed():
-    log_probs = np.array([[0, -np.inf, -9]] * 3, np.float32)
-    assert sorted(forced_path(log_probs, np.array([1, 2]))) == [-1, 0, 1]
+    log_probs, labels = np.array([[0, -np.inf, -9]] * 3, np.float32), np.array([1, 2])
+    assert sorted(free_path(log_probs, labels)) == [-1, 0, 1]
     log_probs = np.array([[0, -np.inf, -9], [0, -np.inf, -9], [-9, -np.inf, 0], [0, -np.inf, -9]])
-    assert forced_path(log_probs, np.array([1, 2]))[2:].tolist() == [1, -1]  # and the others keep their place
+    assert free_path(log_probs, labels)[2:].tolist() == [1, -1]  # the rest stay in place
 
 
-def by_whole_table(log_probs, labels):
-    """Viterbi without pruning. Of equal ways into a state, it takes the one that moves least."""
-    columns = np.insert(labels, np.arange(len(labels) + 1), 0)
-    may_skip = np.append([False, False], columns[2:] != columns[:-2])[: len(columns)]
-    scores, moves = np.where(np.arange(len(columns)), -np.inf, 0), []
-    for frame in log_probs:
-        padded = np.append([-np.inf, -np.inf], scores)
-        ways = np.array([scores, padded[1:-1], np.where(may_skip, padded[:-2], -np.inf)])
-        moves.append(ways.argmax(axis=0))
-        scores = ways.max(axis=0) + frame[columns]
-    states = [len(columns) - 1 - scores[::-1][:2].argmax()]
-    for move in moves[:0:-1]:
-        states.append(states[-1] - move[states[-1]])
-    return [state // 2 if state % 2 else -1 for state in reversed(states)]
+def by_whole_table(log_probs, labels, gaps, pause_costs):
+    """The best path's score, by Viterbi without pruning."""
+    label, blank, garbage = np.full((3, len(labels) + 1), -np.inf)  # after that many labels
+    blank[0], repeats = 0, np.diff(labels, prepend=0) == 0
+    for frame, pause_cost in zip(log_probs, pause_costs, strict=True):
+        onward = np.max([blank[:-1], garbage[:-1], np.where(repeats, -np.inf, label[:-1])], axis=0)
+        blank = np.maximum(blank, label)
+        garbage = np.maximum(garbage, np.where(gaps, blank - search._GARBAGE_ENTRY, -np.inf))
+        garbage += max(frame[0], frame.max() - search._GARBAGE_FRAME)
+        blank += frame[0] - np.where(gaps, 0, pause_cost)
+        label[1:] = np.maximum(label[1:], onward) + frame[labels]
+    return max(label[-1], blank[-1], garbage[-1])
 
 
 def recording(rng, frames, width=6):
@@ -84,17 +120,20 @@ MISMATCHES = {
 
 
 @pytest.mark.parametrize("mismatch", MISMATCHES)
-def test_pruning_never_changes_the_path(mismatch, monkeypatch):
+def test_pruning_never_loses_the_best_path(mismatch, monkeypatch):
     shrink(monkeypatch, 7)
     rng = np.random.default_rng(0)
     for _ in range(3):
         log_probs, said = recording(rng, 300)
         labels = MISMATCHES[mismatch](said)
+        log_probs, gaps = log_probs.astype(float), random_gaps(rng, labels)
         for scores in log_probs, log_probs.round(), log_probs[: frames_needed(labels) + 2]:  # ties; no room
-            assert forced_path(scores, labels).tolist() == by_whole_table(scores, labels)
+            given = scores, labels, gaps, rng.random(len(scores)) < 0.1
+            found = path_score(forced_path(*given).tolist(), *given, 0)
+            assert found == pytest.approx(by_whole_table(*given), abs=1e-7)
 
 
-def test_a_long_utterance_takes_work_and_memory_in_proportion(monkeypatch):
+def test_a_long_utterance_takes_memory_in_proportion_and_little_more_work(monkeypatch):
     bind, cells = search.bind, []
 
     def counting(module, name, frames, columns, *rest):
@@ -107,19 +146,19 @@ def test_a_long_utterance_takes_work_and_memory_in_proportion(monkeypatch):
     for frames in 6000, 24_000:
         log_probs, said = recording(np.random.default_rng(1), frames)
         cells.clear()
-        costs.append((peak_bytes(partial(forced_path, log_probs, said)), sum(cells)))
-    assert (np.divide(*costs[::-1]) < 5.5).all()  # the whole table grows 16 times
+        costs.append((peak_bytes(partial(free_path, log_probs, said)), sum(cells)))
+    assert (np.divide(*costs[::-1]) < [5.5, 9]).all()  # the whole table grows 16 times
 
 
 def test_a_long_word_is_not_spelled_again_at_each_letter():
-    letters, counts = ["a", "b"] * 200, []
+    counts = []
 
-    def spell(symbols):
-        counts.append(len(symbols))
-        return ["".join(symbols)]
+    def spell(labels):
+        counts.append(len(labels))
+        return ["".join("_ab"[label] for label in labels)]
 
-    (word,) = search.timed_words(np.zeros((400, 3)), np.array([1, 2] * 200), letters, spell, 1)
-    assert word.word == "ab" * 200 and sum(counts) < 10 * len(letters)
+    (word,) = aligned(np.zeros((400, 3)), [1, 2] * 200, spell, 1).words
+    assert word.word == "ab" * 200 and sum(counts) < 4000
 
 
 def test_pieces_and_bytes_make_words():
@@ -128,11 +167,55 @@ def test_pieces_and_bytes_make_words():
     symbols = trained.encode(words)
     assert len(symbols) > len(words)
     heard = np.log(np.eye(len(symbols) + 1)[1:] + 1e-9)
-    found = search.timed_words(heard, 1 + np.arange(len(symbols)), symbols, trained.words, 1)
+    labels = range(1, len(symbols) + 1)
+    found = aligned(heard, labels, lambda own: trained.words(symbols[at - 1] for at in own), 1).words
     assert [each.word for each in found] == words
     assert [each.start + each.duration for each in found] == list(
         np.cumsum([len(trained.split(w)) for w in words])
     )
+
+
+def clearly_heard(frames, text, symbols="_ abcd"):
+    """Align the text with frames of 0.1 s, each given by its symbol. Capitals start words, like pieces."""
+    log_probs = log_softmax(12 * np.eye(len(symbols))[[symbols.index(each) for each in frames]], axis=1)
+
+    def spell(labels):
+        return re.sub("([A-Z])", r" \1", "".join(symbols[label] for label in labels)).split()
+
+    words, passed_over = aligned(log_probs, [symbols.index(each) for each in text], spell, 0.1)
+    spans = [(round(10 * word.start), round(10 * (word.start + word.duration))) for word in words]
+    return spans, [word.confidence for word in words], np.round(np.multiply(passed_over, 10)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("frames", "spans", "passed_over"),
+    [
+        ("ab cd  ___", [(0, 2), (3, 5)], []),
+        ("ab cd ______ba ad", [(0, 2), (3, 5)], [[12, 5]]),
+        ("ab cd" + 30 * "_" + "ad", [(0, 2), (3, 5)], [[35, 2]]),
+        ("ac da ___ab cd", [(9, 11), (12, 14)], [[0, 5]]),
+        ("ab db______ca cd", [(0, 2), (14, 16)], [[3, 2], [11, 2]]),
+    ],
+)
+def test_untranscribed_speech_is_passed_over(frames, spans, passed_over):
+    assert clearly_heard(frames, "ab cd") == (spans, pytest.approx([1, 1], abs=1e-3), passed_over)
+
+
+def test_a_word_is_not_stretched_over_a_long_pause_to_a_letter_that_fits_better():
+    assert clearly_heard("ab ca" + 30 * "_" + "d", "ab cd")[0] == [(0, 2), (3, 5)]
+
+
+@pytest.mark.parametrize("said", ["cad", "_____", "cdcda", "acdc", "cdaaac", "cd___________c"])
+def test_only_the_word_that_was_not_said_so_has_a_low_confidence(said):
+    spans, confidences, _ = clearly_heard(f"ab {said} ba", "ab cdc ba")
+    assert spans[0] == (0, 2) and spans[2] == (len(said) + 4, len(said) + 6)
+    assert confidences[1] < 0.5 and min(confidences[::2]) > 0.99
+
+
+def test_a_piece_beside_a_word_counts_against_it_only_if_it_lengthens_the_word():
+    assert min(clearly_heard("AbCdbAd", "AbAd", "_AbCd")[1]) > 0.99
+    first, second = clearly_heard("AbdbAd", "AbAd", "_AbCd")[1]
+    assert first < 0.5 and second > 0.99
 
 
 def write_ark(path, symbols, **utterances):
@@ -178,6 +261,18 @@ def test_words_get_their_times():
     assert found["silent"] == [] and found["u"][1] == ("bb", *map(pytest.approx, (0.2, 0.08, 0.9)))
 
 
+def test_the_log_names_the_utterances_that_match_badly():
+    perfect_model()
+    write_ark("test.ark", " ab", good="ab_", more="ab __" + "ba" * 15, other="bb_bb")
+    lines = align("good ab\nmore ab\nother aa\n").stderr.splitlines()
+    assert "'good'" not in str(lines)
+    assert (
+        "'more' matches" in lines[-3] and "0.30 s of speech were passed over, the most from 0.05" in lines[-3]
+    )
+    assert "'other' matches" in lines[-2] and "under 0.5 for 1 of 1 words" in lines[-2]
+    assert "match badly: 2 of 3; speech passed over: 0.30 s" in lines[-1]
+
+
 def test_times_are_those_of_the_input_when_it_is_subsampled():
     perfect_model("chars", "ab ba", " ab", "data.subsample=3")
     write_ark("test.ark", " ab", u="___aaabbb___")
@@ -204,7 +299,7 @@ def test_a_symbol_that_the_model_lacks_takes_what_is_heard():
     perfect_model()
     write_ark("test.ark", " ab", u="_a_ __b_")
     result = align("u a x\n")
-    assert result.stdout.splitlines()[1] == "u 1 0.060 0.010 x 0.900" and "lacks 1 of" in result.stderr
+    assert result.stdout.splitlines()[1] == "u 1 0.060 0.010 x 0.000" and "lacks 1 of" in result.stderr
     assert "letter case" in align("u A B\n", run=refusal)
 
 
@@ -229,7 +324,7 @@ def test_a_bad_match_is_refused_past_the_limit_and_a_good_one_is_not(monkeypatch
 
 def test_outputs_that_are_no_numbers_are_not_aligned():
     with pytest.raises(api.InputError, match="NaN"):
-        forced_path(np.array([[0, -9], [np.nan, np.nan]]), np.array([1]))
+        free_path(np.array([[0, -9], [np.nan, np.nan]]), np.array([1]))
 
 
 @pytest.mark.parametrize("command", [["align", "--references=text"], ["decode", "--ctm=ctm"]])

@@ -188,8 +188,8 @@ def test_words_have_times_and_confidences():
     lines = [line.split() for line in decoded(*FUSED, "--ctm", "-", "--frame-shift", "100").splitlines()]
     assert [" ".join(line) for line in lines] == [
         "u2 1 0.100 0.100 a 1.000",
-        "u2 1 0.300 0.200 b 0.400",
-        "u1 1 0.000 0.700 zebra 0.880",
+        "u2 1 0.300 0.200 b 0.267",
+        "u1 1 0.000 0.700 zebra 0.833",
         "u1 1 0.900 0.100 a 1.000",
     ]
 

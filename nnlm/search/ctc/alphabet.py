@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby
 from typing import final
 
 import numpy as np
@@ -17,13 +16,13 @@ from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
 from nnlm.formats.text import STANDS_ALONE, UNSPACED_SCRIPT, split_units, split_words
-from nnlm.search.ctc.forced_path import timed_words
+from nnlm.search.ctc.word_times import Word, align_words
 
 AFTER_LAST = "after-last"  # as the blank: it has a column, but no symbol
 # Chinese and Japanese. Thai and its neighbours have spaces that matter, and letters too small to be timed.
 _CJK = f"(?![\u0e00-\u17ff])(?:{STANDS_ALONE.pattern})"
 _SPACE_IN_CJK = re.compile(f"(?<={_CJK}) (?={_CJK})")
-_TIMED_WORD = re.compile(rf"{_CJK}|(?:(?!{_CJK})\S)+", re.ASCII)
+TIMED_WORD = re.compile(rf"{_CJK}|(?:(?!{_CJK})\S)+", re.ASCII)
 
 
 def _find_blank(symbols: Sequence[str], given: str | None, source: str) -> int:
@@ -145,44 +144,21 @@ class Alphabet:
         best = scores.argmax(axis=1)
         return self.written(best[np.diff(best, prepend=-1) != 0].tolist())
 
-    def _word_groups(self, symbols: Sequence[int]) -> Iterator[tuple[range, list[str]]]:
-        """The places of some symbols, and the word that they spell, or the words if these share a symbol."""
+    def _timed_units(self, symbols: Sequence[int]) -> Iterator[Word]:
         spaced = self.printed if self.spells_words else [b" " + each for each in self.spellings]
         printed = [spaced[symbol] for symbol in symbols]
         owners = np.repeat(np.arange(len(printed)), list(map(len, printed))).tolist()  # of each byte
-        data, stop, places, words = b"".join(printed), 0, range(0), list[str]()
-        for word in _TIMED_WORD.findall(data.decode(errors="surrogateescape")):
+        data, stop = b"".join(printed), 0
+        for word in TIMED_WORD.findall(data.decode(errors="surrogateescape")):
             spelling = word.encode(errors="surrogateescape")
             start = data.index(spelling, stop)
             stop = start + len(spelling)
-            if words and owners[start] not in places:
-                yield places, words
-                words = []
-            places = range(places.start if words else owners[start], owners[stop - 1] + 1)
-            words.append(spelling.decode(errors="replace"))
-        if words:
-            yield places, words
+            yield Word(spelling.decode(errors="replace"), owners[start], owners[stop - 1] + 1)
 
     def timed_words(self, scores: HostArray, symbols: list[int], frame_seconds: float) -> list[CtmWord]:
-        """Each Chinese or Japanese character is one. Words that share a symbol divide its time evenly."""
-        groups, names = list(self._word_groups(symbols)), [""] * len(symbols)
-        for number, (places, _) in enumerate(groups):
-            for place in places:
-                names[place] = str(number) if self.spellings[symbols[place]] else ""
-        timed = timed_words(
-            scores,
-            np.array(symbols, np.int64),
-            names,
-            lambda names: [name for name, _ in groupby(filter(None, names))],
-            frame_seconds,
-            self.blank,
-        )
-        return [
-            whole._replace(word=word, start=whole.start + at * part, duration=part)
-            for whole, (_, words) in zip(timed, groups, strict=True)
-            for part in [whole.duration / len(words)]
-            for at, word in enumerate(words)
-        ]
+        """Each Chinese or Japanese character is one."""
+        words = list(self._timed_units(symbols))
+        return align_words(scores, symbols, words, self.words, frame_seconds, self.blank).words
 
     def units(self, typed: str) -> list[str]:
         """As the recognizer would write them. If its symbols are words, any other is spelled out."""

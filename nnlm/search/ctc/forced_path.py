@@ -1,14 +1,14 @@
-"""CTC's likeliest path through a known transcript, and the times of its words.
+"""CTC's likeliest path through a known transcript.
 
-The table of all frames and states is never filled.
-State 2k + 1 is label k, and the even states are the blanks around the labels. A narrow search first finds
-some path. The exact search then drops each state that would stay behind that path even if it had the best
-symbol of every later frame. So it never drops the best path, and the better the transcript matches, the
-fewer states it keeps.
+Label k has three states: 3k is the blank before it, 3k + 1 is garbage before it, and 3k + 2 is the label.
+Garbage takes any speech at a cost, and may be left out like the blank.
+
+The table of all frames and states is never filled. A narrow search first finds some path. The exact search
+then drops each state that would stay behind that path even if it had the best symbol of every later frame.
+So it never drops the best path, and the better the transcript matches, the fewer states it keeps.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple, final
 
@@ -16,11 +16,14 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
-from nnlm.formats.ctm import CtmWord
 from nnlm.formats.problems import BadUtterance
 
+BLANK, GARBAGE = -1, -2  # in a path, where the others are labels' positions
+_GARBAGE_ENTRY = 10.0  # nats for each stretch of garbage, so that a word is not picked out of its middle
+_GARBAGE_FRAME = 1.0  # nats behind the frame's best symbol, unless the blank is closer
+
 _BLOCK = 256  # frames from one pruning to the next
-_NARROW = 1024  # states that the first search keeps on each side of its best
+_NARROW = 1536  # states that the first search keeps on each side of its best
 _MOST_LABELS = 100_000  # that the exact search keeps at once, which bounds its time for each frame
 _PARTS = 32  # scores are saved where each part of the frames starts, and the way back searches it again
 _NEVER = -1e6  # in place of the log of zero, so that such a path still beats no path
@@ -48,99 +51,67 @@ def frames_needed(labels: HostArray) -> int:
     return len(labels) + int((labels[1:] == labels[:-1]).sum())
 
 
-def forced_path(log_probs: HostArray, labels: HostArray, blank: int = 0) -> HostArray:
-    """For each frame, which of the labels it belongs to, or -1 for a blank.
+def forced_path(
+    log_probs: HostArray, labels: HostArray, gaps: HostArray, pause_costs: HostArray, blank: int = 0
+) -> HostArray:
+    """For each frame, which of the labels it belongs to, or BLANK or GARBAGE.
 
-    log_probs is [frames, symbols], and `labels` are its columns. A refusal's message follows the key.
+    log_probs is [frames, symbols], and `labels` are its columns. `gaps` is true before each label, and after
+    the last, unless that place is inside a word. There garbage is forbidden, and a blank costs its frame's
+    `pause_costs`. A refusal's message follows the key.
     """
     if len(log_probs) < (needed := frames_needed(labels)):
         raise BadUtterance(f"has {len(log_probs):,} frames, and its transcript needs {needed:,}")
     if np.isnan(log_probs.max(initial=0)):
         raise BadUtterance("has NaN among the model's outputs")
-    states = _Trellis(log_probs, labels, blank).best_states()
-    return np.where(states % 2, states // 2, -1)
+    label, kind = np.divmod(_Trellis(log_probs, labels, gaps, pause_costs, blank).best_states(), 3)
+    return np.choose(kind, [BLANK, GARBAGE, np.where(label < len(labels), label, BLANK)])
 
 
-def _word_ranges(symbols: Sequence[str], spell: Callable[[Iterable[str]], list[str]]) -> Iterator[slice]:
-    """Each word's symbols, without those that only separate words."""
-    start = stop = 0
-    for index, symbol in enumerate(symbols):
-        if not spell([symbol]):
-            continue
-        if start == stop:
-            start = index
-        elif len(spell(symbols[stop - 1 : index + 1])) > len(spell(symbols[stop - 1 : stop])):
-            yield slice(start, stop)
-            start = index
-        stop = index + 1
-    if stop > start:
-        yield slice(start, stop)
-
-
-def timed_words(
-    log_probs: HostArray,
-    labels: HostArray,
-    symbols: Sequence[str],
-    spell: Callable[[Iterable[str]], list[str]],
-    frame_seconds: float,
-    blank: int = 0,
-) -> list[CtmWord]:
-    """`symbols` names each of the labels, and `spell` makes words of symbols.
-
-    A word lasts from its first symbol's first frame to its last one's last. Its confidence is the mean of its
-    symbols' highest posteriors.
-    """
-    path = forced_path(log_probs, labels, blank)
-    frames = np.flatnonzero(path >= 0)
-    owners = path[frames]
-    bounds = np.searchsorted(owners, np.arange(len(labels) + 1))  # each label's part of `frames`
-    peaks = np.zeros(len(labels))
-    np.maximum.at(peaks, owners, np.exp(log_probs[frames, labels[owners]]))
-    words = []
-    for own in _word_ranges(symbols, spell):
-        start, stop = int(frames[bounds[own.start]]), int(frames[bounds[own.stop] - 1]) + 1
-        word, confidence = "".join(spell(symbols[own])), min(1.0, float(peaks[own].mean()))
-        words.append(CtmWord(word, start * frame_seconds, (stop - start) * frame_seconds, confidence))
-    return words
-
-
-def viterbi(frames: HostArray, columns: HostArray, skips: HostArray, rows: HostArray) -> None:
+def viterbi(
+    frames: HostArray, columns: HostArray, skips: HostArray, entries: HostArray, rows: HostArray
+) -> None:
     """Compiled: from the states' scores in rows[0], those after each frame.
 
-    State 2k is the blank before label k, and the blank is column 0 of `frames`. skips[k] is 0 if label k may
-    follow the one before without a blank, and else -inf. The rows are used in turn, so two are enough.
+    The first columns of `frames` are the blank, garbage, and the blank inside a word. skips[k] is the score
+    of going straight from the label before to label k, and entries[k] that of entering its garbage: -inf
+    inside a word. The rows are used in turn, so two are enough.
     """
     for time in range(len(frames)):
         frame, old, new = frames[time], rows[time % len(rows)], rows[(time + 1) % len(rows)]
-        in_blank, label_before = frame[0], -math.inf
+        in_gap, in_garbage, in_word, label_before = frame[0], frame[1], frame[2], -math.inf
         for k in range(len(columns)):
-            blank, label = old[2 * k], old[2 * k + 1]
-            new[2 * k] = max(blank, label_before) + in_blank
-            new[2 * k + 1] = max(label, blank, label_before + skips[k]) + frame[columns[k]]
+            blank, garbage, label = old[3 * k], old[3 * k + 1], old[3 * k + 2]
+            between = max(blank, label_before)
+            new[3 * k] = between + (in_word if entries[k] == -math.inf else in_gap)
+            new[3 * k + 1] = max(garbage, between + entries[k]) + in_garbage
+            new[3 * k + 2] = max(label, garbage, blank, label_before + skips[k]) + frame[columns[k]]
             label_before = label
 
 
 @final
 class _Trellis:
-    def __init__(self, log_probs: HostArray, labels: HostArray, blank: int) -> None:
-        # One more frame, in which all symbols score 0, takes every whole path to the last blank.
+    def __init__(
+        self, log_probs: HostArray, labels: HostArray, gaps: HostArray, pause_costs: HostArray, blank: int
+    ) -> None:
+        # One more label, which is a blank, ends every path. One more frame, of zeros, leaves room for it.
         used, columns = np.unique(labels, return_inverse=True)
-        self._frames = np.zeros((len(log_probs) + 1, 1 + len(used)), log_probs.dtype)
-        np.maximum(log_probs[:, [blank, *used]], _NEVER, out=self._frames[:-1])
+        self._frames = np.zeros((len(log_probs) + 1, 3 + len(used)), log_probs.dtype)
+        heard = self._frames[:-1]
+        np.maximum(log_probs[:, [blank, blank, blank, *used]], _NEVER, out=heard)
+        np.maximum(heard[:, 1], log_probs.max(axis=1) - _GARBAGE_FRAME, out=heard[:, 1])
+        heard[:, 2] -= pause_costs
         self._best_sums = np.append(0, self._frames.max(axis=1).cumsum(dtype=np.float64))
 
-        # The kernel takes pairs of a blank and a label, so the last blank gets a label that leads nowhere.
-        self._columns = np.append(columns + 1, 0).astype(np.uint32)
-        repeats = np.diff(self._columns, prepend=0) == 0
-        self._skips = np.where(repeats, -np.inf, 0)
+        self._columns = np.append(columns + 3, 0).astype(np.uint32)
+        repeats = np.diff(self._columns, prepend=1) == 0
+        self._skips, self._entries = np.where(repeats, -np.inf, 0), np.where(gaps, -_GARBAGE_ENTRY, -np.inf)
         # From one state to a later one, a path takes at least as many frames as their ranks differ by.
-        self._ranks = (np.cumsum(1 + repeats)[:, None] - [1, 0]).ravel()
-        self._last_blank = 2 * len(labels)
-        self._ranks[self._last_blank] = self._ranks[-1]
+        self._ranks = (np.cumsum(1 + repeats)[:, None] - [1, 1, 0]).ravel()
         self._states = np.empty(len(self._frames), np.int64)
 
     def best_states(self) -> HostArray:
-        start, goal = _Band(0, 0, np.zeros(1)), _Goal(len(self._frames), self._last_blank, -np.inf)
+        start, goal = _Band(0, 0, np.zeros(1)), _Goal(len(self._frames), len(self._ranks) - 1, -np.inf)
         band = start
         while band.frame < goal.frame:
             band = self._after_block(band, goal)
@@ -153,15 +124,15 @@ class _Trellis:
         """Search the next block. Returns the first state, and `count` rows as the kernel leaves them."""
         frames = self._frames[band.frame : min(band.frame + _BLOCK, goal.frame)].astype(np.float64)
         scores = band.scores[: goal.state + 1 - band.first]
-        highest = min(band.first + len(scores) - 1 + 2 * len(frames), goal.state)
-        pairs = slice(band.first // 2, highest // 2 + 1)
-        rows = np.full((count, 2 * (pairs.stop - pairs.start)), -np.inf)
-        rows[0, band.first % 2 :][: len(scores)] = scores
-        bind(__name__, "viterbi", frames, self._columns[pairs], self._skips[pairs], rows)()
-        return 2 * pairs.start, rows
+        highest = min(band.first + len(scores) - 1 + 3 * len(frames), goal.state)
+        own = slice(band.first // 3, highest // 3 + 1)
+        rows = np.full((count, 3 * (own.stop - own.start)), -np.inf)
+        rows[0, band.first % 3 :][: len(scores)] = scores
+        bind(__name__, "viterbi", frames, self._columns[own], self._skips[own], self._entries[own], rows)()
+        return 3 * own.start, rows
 
     def _after_block(self, band: _Band, goal: _Goal) -> _Band:
-        if len(band.scores) > 2 * _MOST_LABELS:
+        if len(band.scores) > 3 * _MOST_LABELS:
             raise BadUtterance(
                 f"matches its transcript too badly for its length: over {_MOST_LABELS:,} symbols "
                 f"could be the one at frame {band.frame:,}"
@@ -201,7 +172,19 @@ class _Trellis:
         state = goal.state
         for frame in reversed(range(band.frame, goal.frame)):
             self._states[frame] = state
-            may_skip = state % 2 and self._skips.item(state // 2) == 0
-            sources = range(state - first, max(-1, state - first - (3 if may_skip else 2)), -1)
-            state = first + max(sources, key=rows[frame - band.frame].item)
+            before = rows[frame - band.frame]
+            ways = [
+                (before.item(at - first) + score, at) for at, score in self._ways_into(state) if at >= first
+            ]
+            state = max(ways)[1]
         return state
+
+    def _ways_into(self, state: int) -> list[tuple[int, float]]:
+        """The kernel's moves: the states that lead to this one, each with the score of that move."""
+        label, kind = divmod(state, 3)
+        if kind == 0:
+            return [(state, 0), (state - 1, 0)]
+        if kind == 1:
+            entry = self._entries.item(label)
+            return [(state, 0), (state - 1, entry), (state - 2, entry)]
+        return [(state, 0), (state - 1, 0), (state - 2, 0), (state - 3, self._skips.item(label))]
