@@ -150,7 +150,7 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
     ngram = Ngram.of(options.ngram, options.ngram_weight, None) if options.ngram else None
     if ngram:
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
-    recognizer = Recognizer(symbols=alphabet.symbols, hotwords=hotwords.shares.keys(), spelling_weight=1.0)
+    recognizer = Recognizer(symbols=[*alphabet.pieces], hotwords=hotwords.shares.keys(), spelling_weight=1.0)
     parts = {open_vocabulary(model, recognizer): share for model, share in shares.items() if share}
     main = [WordMixture(parts)] if len(parts) > 1 else list(parts)
     language = build_language(

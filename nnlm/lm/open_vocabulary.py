@@ -195,7 +195,8 @@ class OpenVocabulary(LanguageModel):
 
 
 def _is_mark(character: str) -> bool:
-    return unicodedata.category(character)[0] in "PS"
+    """A broken character is none, or it would cost less than any whole one."""
+    return unicodedata.category(character)[0] in "PS" and character != "\ufffd"
 
 
 @final

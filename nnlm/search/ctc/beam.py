@@ -8,10 +8,11 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
-from nnlm.formats.text import END
+from nnlm.formats.text import END, split_units
 from nnlm.lm.base import number_distinct
 from nnlm.search.ctc import kernels as k
 from nnlm.search.ctc.scores import Posteriors
+from nnlm.search.ctc.word_graph import unfinished_bytes
 from nnlm.search.ctc.words import BOOST, NO_WORDS, Answers, Question, WordCosts, WordHistory
 from nnlm.search.terms import LM, OOVS, Context, Weights
 
@@ -191,27 +192,32 @@ class Beam:
         del self._shown[lengths[entry] :]
         for entry in reversed(fresh):
             printed = self._alphabet.printed[self._trace.item(entry, 1)]
-            self._shown += printed.lstrip() if self._shown.endswith(b" ") else printed
+            self._shown += printed
             lengths[entry] = len(self._shown)
-        return self._shown.decode(errors="replace").strip(" ")
+        return self._alphabet.text(self._shown)
 
     def _key_by_text(self, rows: dict[int, list[int]]) -> None:
         for row in rows.values():
-            row[k.KEY] = hash(tuple(self._alphabet.written(self._symbols(row[k.TRACE]))))
+            written = self._alphabet.written(self._symbols(row[k.TRACE]))
+            row[k.KEY] = hash(tuple(split_units(" ".join(written))))
 
     def _endable(self) -> dict[int, list[int]]:
         """The rows that may end here. If a closed lexicon allows none, each loses its unfinished word."""
         rows = dict(enumerate(self._beam[: self._counters[k.SIZE]].tolist()))
-        if self._alphabet.has_bytes:  # different broken characters read the same
+        if self._alphabet.cuts_vary and self._alphabet.spells_words:  # then different words may read the same
             self._key_by_text(rows)
         if not self._words.is_closed:
             return rows
-        words = self._words.lexicon.tree[:, k.WORD]
+        tree = self._words.lexicon.tree
         if whole := {
-            i: row for i, row in rows.items() if not row[k.LENGTH] or words[row[k.NODE]] != k.NO_WORD
+            i: row
+            for i, row in rows.items()
+            if row[k.NODE] == k.ROOT or tree[row[k.NODE], k.WORD] not in (k.NO_WORD, k.PART)
         }:
             return whole
         for row in rows.values():
+            row[k.TRACE] = self._spell_back(row)[1]
+            row[k.LENGTH] = unfinished_bytes(tree, self._alphabet.words(self._symbols(row[k.TRACE])))
             row[k.TRACE], row[k.LENGTH] = self._spell_back(row)[1], 0
         self._key_by_text(rows)
         return rows

@@ -56,6 +56,7 @@ class Hotwords:
         self._boosts: dict[str, float] = {}
         self._provisional: dict[str, float] = {}
         self.shares: defaultdict[str, float] = defaultdict(float)  # of each word, in its best phrase
+        self.words: list[list[str]] = []  # the units of each, which any word list allows
         for phrase, boost in boosts.items():
             units, start = _spelled(phrase, alphabet), ""
             if not abs(boost) <= _LARGEST_BOOST:
@@ -69,6 +70,7 @@ class Hotwords:
                 for form in unit, *filter(alphabet.can_spell, cases):
                     self.shares[form] = max(self.shares[form], boost / len(units))
             self._boosts[start] = boost
+            self.words += map(alphabet.units, phrase.split())
         # Whether only the words in `shares`, and those that hold more than letters, can begin a match.
         self.exact_words = not boosts or not (alphabet.is_cased or alphabet.cuts_vary)
 

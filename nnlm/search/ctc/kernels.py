@@ -16,7 +16,8 @@ COMPILED_WITH = [ngram_table]
 
 # A node of the lexicon's tree: the byte that leads to it, its first child, its next sibling, and its word.
 BYTE, CHILD, SIBLING, WORD = range(4)
-NO_WORD, ASK = -1, -2  # any other WORD is an n-gram's id
+NO_WORD, ASK, PART = -1, -2, -3  # the last two are asked about, and any other WORD is an n-gram's id
+SPACE = 32  # a closed lexicon may go on after this BYTE, from a PART of a word that a boundary cuts
 # What the words below a node hold out: the least unigram cost, and a part of the greatest hotword boost.
 UNIGRAM, PROMISE = range(2)
 ROOT, NOWHERE, FORBIDDEN = 0, -1, -2  # a spelling that leaves the tree is NOWHERE
@@ -195,17 +196,23 @@ def _hashed(key: int, value: int) -> int:
 
 
 @helper
+def find_child(tree: Array, parent: int, byte: int) -> int:
+    node = tree[parent, CHILD]
+    while node != NOWHERE and tree[node, BYTE] != byte:
+        node = tree[node, SIBLING]
+    return int(node)
+
+
+@helper
 def _node_after(rows: Array, i: int, symbol: int, symbols: Symbols, lexicon: Lexicon) -> int:
     tree, node = lexicon.tree, rows[i, NODE]
     if symbols.opens[symbol] or symbols.closes[rows[i, LAST]]:
         if lexicon.is_closed and node != ROOT and tree[node, WORD] == NO_WORD:
             return FORBIDDEN
-        node = ROOT
+        node = max(ROOT, find_child(tree, node, SPACE)) if lexicon.is_closed else ROOT
     for at in range(symbols.folded_ends[symbol], symbols.folded_ends[symbol + 1]):
         if node != NOWHERE:
-            node = tree[node, CHILD]
-            while node != NOWHERE and tree[node, BYTE] != symbols.folded[at]:
-                node = tree[node, SIBLING]
+            node = find_child(tree, node, symbols.folded[at])
     return FORBIDDEN if lexicon.is_closed and node == NOWHERE else int(node)
 
 
@@ -264,7 +271,7 @@ def _find_step(
         table[slot, 0], table[slot, 1] = key, counters[STEPS]
         counters[STEPS] += 1
         most_doubt = ONLY_LETTERS if word == NO_WORD else WHOLE_IF_KNOWN
-        if rows[i, CONTEXT] >= 0 and word != ASK and rows[i, DOUBT] <= most_doubt:
+        if rows[i, CONTEXT] >= 0 and word >= NO_WORD and rows[i, DOUBT] <= most_doubt:
             _query(lexicon, ngram, weights, beam, i, word, steps.rows[table[slot, 1]])
         else:
             steps.asked[counters[ASKED]] = i

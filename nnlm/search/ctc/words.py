@@ -10,16 +10,16 @@ from nnlm.backend.device import HostArray
 from nnlm.compiler.library import bind
 from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
-from nnlm.formats.text import UNSPACED_SCRIPT
+from nnlm.formats.text import STANDS_ALONE, UNSPACED_SCRIPT, split_units
 from nnlm.lm.base import LanguageModel, Tree
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.ngram_table import Arrays, NgramTable
 from nnlm.lm.open_vocabulary import OpenVocabulary, parts_of
 from nnlm.lm.spelling import Spelling, folded
-from nnlm.metrics.errors import count_words
 from nnlm.search.ctc import kernels
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.hotwords import Hotwords, Words
+from nnlm.search.ctc.word_graph import word_graph
 from nnlm.search.terms import LM, OOVS, WORDS, Context, Language, Weights
 
 BOOST = "boost"  # the hotwords' own term, which is taken off the cost
@@ -123,7 +123,10 @@ class WordCosts:
 
     def _tree(self, only: Collection[str] | None) -> tuple[HostArray, HostArray]:
         """An open lexicon has the models' words, folded. A closed one has its own as they are spelled."""
-        shares = self._hotwords.shares
+        shares, alphabet = self._hotwords.shares, self.alphabet
+        if only and (STANDS_ALONE.search("".join([*only, *shares])) or " " in "".join(alphabet.pieces)):
+            graph = word_graph([*map(alphabet.units, only), *self._hotwords.words])
+            return graph, np.zeros((len(graph), 2), np.float32)
         keys, costs, ids = list[str](), [np.zeros(0)], list[int]()
         if only is None:
             for model in self._guessers:
@@ -187,8 +190,8 @@ class WordCosts:
         tree = Tree(contexts, [places[id(history)] for history in histories], words)
         leaves = range(len(roots), len(roots) + len(words))
         costs, after = self.language.word_costs(tree, [each is None for each in begun], leaves)
-        if not "".join(words).isascii():  # a penalty must not depend on how unspaced text was cut
-            costs[WORDS] = costs[WORDS] * [count_words([word]) for word in words]
+        if not (text := "".join(words)).isascii() or " " in text:  # a penalty must not depend on the cuts
+            costs[WORDS] = costs[WORDS] * [len(split_units(word)) for word in words]
 
         phrases, floats = [NO_WORDS] * len(words), np.zeros((2 + len(self.terms), len(words)))
         if self._hotwords.shares:
