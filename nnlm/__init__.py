@@ -7,6 +7,7 @@ from nnlm.errors import InputError as InputError
 from nnlm.errors import RunError as RunError
 
 if TYPE_CHECKING:  # an editor reads these; a running program imports each name when it first uses it
+    from nnlm.api.aligning import write_word_times as write_word_times
     from nnlm.api.decoder import Decoder as Decoder
     from nnlm.api.decoder import decode as decode
     from nnlm.api.detector import Detector as Detector
@@ -37,6 +38,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.search.tally import SearchReport as SearchReport
 
 _MODULES = {
+    "api.aligning": ["write_word_times"],
     "api.decoder": ["Decoder", "decode"],
     "api.detector": ["Detector"],
     "api.estimating": ["ngram"],

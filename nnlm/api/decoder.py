@@ -1,7 +1,7 @@
 """Beam search over a CTC recognizer's scores: `decode` for files, and `Decoder` for arrays."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,8 +12,9 @@ from typing import Any, TypeVar, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlm.api.model import Model, load
+from nnlm.api.model import Model
 from nnlm.api.predicting import open_for, predict_pieces
+from nnlm.api.recognizers import loaded, model_and_inputs, output_seconds, read_alphabet
 from nnlm.api.scoring import language_model
 from nnlm.api.searching import (
     as_keywords,
@@ -27,7 +28,7 @@ from nnlm.api.searching import (
 )
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import is_corpus
-from nnlm.data.speech.recognizer_files import folder_ngram, read_tokens, stated_frame_shift
+from nnlm.data.speech.recognizer_files import folder_ngram
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
@@ -36,16 +37,15 @@ from nnlm.formats.nbest import NBEST_FILES, FolderWriter, open_nbest
 from nnlm.formats.nbest_json import JSON_SUFFIXES, JsonWriter
 from nnlm.formats.recordings import find_recordings, stated_places
 from nnlm.formats.word_lists import read_hotwords, read_word_list
-from nnlm.layers.softmax import BLANK
 from nnlm.lm.base import LanguageModel
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.open_vocabulary import Recognizer, WordMixture, open_vocabulary
 from nnlm.metrics.errors import ErrorRules
-from nnlm.outputs import check_suffix, note_input, open_output
-from nnlm.requests.base import Name, as_path, as_paths, method_takes, takes
+from nnlm.outputs import check_suffix, open_output
+from nnlm.requests.base import Name, as_path, method_takes, takes
 from nnlm.requests.searching import BeamOptions, DecodeRequest, DecoderRequest, TuneRequest
 from nnlm.requests.shared import SpeechOptions
-from nnlm.search.align import ctc_output, frame_seconds
+from nnlm.search.align import ctc_output
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all
 from nnlm.search.ctc.decoding import CtcSearch, Writers
@@ -67,33 +67,6 @@ Options = TypeVar("Options", bound=BeamOptions)
 
 log = logging.getLogger(__name__)
 
-_WAV2VEC2_FRAME_SHIFT = 20.0  # milliseconds
-
-
-def _alphabet(recognizer: Model | Sequence[str] | Mapping[str, int] | Name, options: BeamOptions) -> Alphabet:
-    blank, boundary = options.blank, options.word_boundary
-    if isinstance(recognizer, str | PathLike):
-        tokens = read_tokens(Path(recognizer), options.target_lang)
-        blank = tokens.blank if blank is None else blank
-        return Alphabet(
-            tokens.symbols, str(recognizer), blank, tokens.word_boundary if boundary is None else boundary
-        )
-    if options.target_lang:
-        raise InputError(
-            f"the language {options.target_lang!r} needs a vocab.json that holds it; leave it out"
-        )
-    if isinstance(recognizer, Model):
-        graph = recognizer.graph
-        target = graph.target(ctc_output(graph))
-        return Alphabet(
-            [BLANK, *target.symbols], str(recognizer.path), blank, boundary, target.transcript_units
-        )
-    if isinstance(recognizer, Mapping):  # a tokenizer's vocabulary, whose keys may come in any order
-        if set(recognizer.values()) != set(range(len(recognizer))):
-            raise InputError(f"give each symbol its own column, from 0 to {len(recognizer) - 1}")
-        recognizer = sorted(recognizer, key=recognizer.__getitem__)
-    return Alphabet(recognizer, "the list of symbols", blank, boundary)
-
 
 def _with_folder_ngram(options: Options, recognizer: object) -> Options:
     """The recognizer's folder gives the language model, unless the user names one."""
@@ -108,14 +81,8 @@ def _with_folder_ngram(options: Options, recognizer: object) -> Options:
     return options
 
 
-def _load(given: Name | Model, options: BeamOptions) -> Model:
-    model = given if isinstance(given, Model) else load(given, device=options.device, threads=options.threads)
-    note_input(model._file)
-    return model
-
-
 def _language_model(given: Name | Model, options: BeamOptions) -> LanguageModel:
-    model = _load(given, options)
+    model = loaded(given, options)
     model._refuse_backward("a search")
     return language_model(model, options.normalized)
 
@@ -167,12 +134,8 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
 def decode(request: DecodeRequest) -> SearchReport:
     """Do what `nnlm decode` does. The report's `best` has each utterance's words."""
     request = _with_folder_ngram(request, request.tokens)
-    data, output = as_paths(request.data), hypotheses_path(request.output)
+    (checkpoint, data), output = model_and_inputs(request), hypotheses_path(request.output)
     ctm, nbest = as_path(request.ctm), as_path(request.nbest)
-    if request.tokens:
-        if isinstance(request.checkpoint, Model):
-            raise InputError(f"a model knows its own symbols; leave out {option('tokens')}")
-        data.insert(0, Path(request.checkpoint))
     named = request.tokens, request.ref, request.tune, request.tune_ref, request.words, request.hotwords
     check_one_stdin([*data, *(Path(each) for each in named if isinstance(each, str | PathLike))])
     refuse_shared_places(output, ctm, *([nbest, *(nbest / name for name in NBEST_FILES)] if nbest else ()))
@@ -191,10 +154,10 @@ def decode(request: DecodeRequest) -> SearchReport:
             stack.enter_context(open_output(ctm)) if ctm else None,
             channel=request.channel,
         )
-        model = None if request.tokens else _load(request.checkpoint, request)
-        alphabet = _alphabet(model or request.tokens or "", request)
+        model = None if checkpoint is None else loaded(checkpoint, request)
+        alphabet = read_alphabet(model or request.tokens or "", request)
         if ctm:
-            writers = writers._replace(frame_seconds=_frame_seconds(model, alphabet, request))
+            writers = writers._replace(frame_seconds=output_seconds(model, alphabet, request))
         settings, ngram_share = _settings(alphabet, request)
 
         def search(
@@ -258,27 +221,6 @@ def _read(
         yield from from_model(predict_pieces(model, corpus, output=name), name, corpus.keys(), alphabet)
 
 
-def _frame_seconds(model: Model | None, alphabet: Alphabet, request: DecodeRequest) -> float:
-    if model:
-        return frame_seconds(model.graph, request.frame_shift)
-    if request.frame_shift:
-        return request.frame_shift / 1000
-    if stated := stated_frame_shift(Path(request.tokens or "")):
-        log.info("the frames are %g ms apart, as the model's config.json says", stated)
-        return stated / 1000
-    if "|" not in alphabet.symbols:
-        raise InputError(
-            f"the scores do not say how far apart their frames are, which {option('ctm')} needs; give "
-            f"{option('frame_shift')} in milliseconds, such as 40 for a model that subsamples 10 ms by 4"
-        )
-    log.info(
-        "taking the frames to be %g ms apart, as wav2vec2's; else give %s",
-        _WAV2VEC2_FRAME_SHIFT,
-        option("frame_shift"),
-    )
-    return _WAV2VEC2_FRAME_SHIFT / 1000
-
-
 @final
 class Decoder:
     """Scores are [frames, symbols] of logits or log-posteriors. The keywords are `nnlm decode`'s options."""
@@ -286,7 +228,7 @@ class Decoder:
     @method_takes(DecoderRequest)
     def __init__(self, request: DecoderRequest) -> None:
         request = _with_folder_ngram(request, request.recognizer)
-        self.alphabet, self._request = _alphabet(request.recognizer, request), request
+        self.alphabet, self._request = read_alphabet(request.recognizer, request), request
         self._settings, _ = _settings(self.alphabet, request)
 
     @property

@@ -83,7 +83,6 @@ class Model:
     predict = predicting.predict
     write_predictions = predicting.write_predictions
     align = predicting.align
-    write_word_times = predicting.write_word_times
 
     @property
     def vocabulary(self) -> list[str] | None:

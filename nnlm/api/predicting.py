@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -13,9 +12,9 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.errors import InputError, option
-from nnlm.formats.ctm import CtmWord, ctm_lines
+from nnlm.formats.ctm import CtmWord
 from nnlm.network.graph import Graph
-from nnlm.outputs import check_suffix, note_input, open_output
+from nnlm.outputs import note_input
 from nnlm.requests.base import Names, as_paths, method_takes
 from nnlm.requests.inference import PredictArraysRequest, PredictionOptions, PredictRequest, SweepOptions
 from nnlm.requests.searching import AlignRequest, WordTimesRequest
@@ -140,20 +139,10 @@ def write_predictions(model: Model, request: PredictRequest) -> None:
 @method_takes(WordTimesRequest)
 def align(model: Model, request: WordTimesRequest) -> Iterator[tuple[str, list[CtmWord]]]:
     """Yield each utterance's key, and its transcript's words with their times."""
-    return _word_times(model, request)
+    return word_times(model, request)
 
 
-@method_takes(AlignRequest)
-def write_word_times(model: Model, request: AlignRequest) -> None:
-    """Write the words' times as CTM, as `nnlm align` does."""
-    note_input(model._file)
-    check_suffix(output := Path(request.output), "CTM", ".ctm", ".txt")
-    with open_output(output, request.allow_pipes) as file:
-        for key, words in _word_times(model, request):
-            file.write(ctm_lines(key, words, request.channel).encode())
-
-
-def _word_times(model: Model, request: WordTimesRequest) -> Iterator[tuple[str, list[CtmWord]]]:
+def word_times(model: Model, request: WordTimesRequest | AlignRequest) -> Iterator[tuple[str, list[CtmWord]]]:
     from nnlm.search.align import align, ctc_output, frame_seconds
 
     name, seconds = ctc_output(model.graph), frame_seconds(model.graph, request.frame_shift)

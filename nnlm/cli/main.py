@@ -193,6 +193,6 @@ def decode(request: searching.DecodeRequest, shell: Shell) -> None:
     shell.show(report, prints_best or prints_times, **({"best": report.best} if prints_best else {}))
 
 
-@command(main, _MODEL)
-def align(request: searching.AlignRequest, shell: Shell) -> None:
-    shell.load().write_word_times(**vars(request))
+@command(main)
+def align(request: searching.AlignRequest, _: Shell) -> None:
+    nnlm.write_word_times(**vars(request))

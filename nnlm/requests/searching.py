@@ -208,8 +208,17 @@ class RescoreRequest(SetOptions, TermOptions, NgramOptions):
     )
 
 
-class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
-    """How a CTC recognizer's scores are read and searched. The device is for models given by their paths."""
+class RecognizerOptions(DeviceOptions, kw_only=True):
+    """How a CTC recognizer's scores are read. The device is for models given by their paths."""
+
+    blank: str | None = setting(None, "If it is not <blank>, <blk> or <pad>; or after-last.", "SYMBOL")
+    word_boundary: str | None = setting(None, "If it is not <space>, | or a usual mark of pieces.", "SYMBOL")
+    target_lang: str | None = setting(None, "Of a vocab.json that holds several languages.", "CODE")
+    probabilities: bool = setting(False, "The scores are posteriors, not logs.")
+
+
+class BeamOptions(TermOptions, RecognizerOptions, kw_only=True):
+    """How a CTC recognizer's scores are searched."""
 
     lm: "Name | Model | None" = setting(
         None, "A language model of words, pieces or characters.", "CHECKPOINT"
@@ -228,10 +237,6 @@ class BeamOptions(TermOptions, DeviceOptions, kw_only=True):
     hotword_boost: float = setting(5, "For lines without one.", needs=["hotwords"])
     beam: int = setting(32, "Hypotheses kept.", most=10_000)
     margin: float = setting(10, "Drop those that cost this much more than the best.", least=1e-9)
-    blank: str | None = setting(None, "If it is not <blank>, <blk> or <pad>; or after-last.", "SYMBOL")
-    word_boundary: str | None = setting(None, "If it is not <space>, | or a usual mark of pieces.", "SYMBOL")
-    target_lang: str | None = setting(None, "Of a vocab.json that holds several languages.", "CODE")
-    probabilities: bool = setting(False, "The scores are posteriors, not logs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -255,6 +260,17 @@ class TuneRequest(MatchOptions):
     hold: Sequence[TunedWeight] = setting(())
 
 
+_TOKENS_HELP = "The symbols of SCORES: a list, a tokenizer or a model's folder."
+_FRAME_SHIFT_HELP = "Of SCORES (unless their folder says), or of features that nnlm did not make (10)."
+
+
+def _check_recognizer(request: "DecodeRequest | AlignRequest") -> None:
+    if not request.tokens and not request.data:
+        raise InputError(
+            f"give a CTC model and its data or, if this file holds scores, {option('tokens', 'FILE')}"
+        )
+
+
 @final
 class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
     """Transcribe by CTC beam search with language models, and report the word error rate.
@@ -270,20 +286,15 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
     checkpoint: "Name | Model" = required(metavar="CHECKPOINT|SCORES")
     data: Names = setting((), metavar="[DATA]...")
     _: KW_ONLY
-    tokens: Name | None = setting(None, "The symbols of SCORES: a list, a tokenizer or a model's folder.")
+    tokens: Name | None = setting(None, _TOKENS_HELP)
     nbest: Name | None = setting(None, "Write n-best lists: a .jsonl file, or a Kaldi-style folder.", "OUT")
     nbest_size: int = setting(10, "For those, and for the oracle.")
     ctm: Name | None = setting(None, "Write each word's time and confidence.")
-    frame_shift: float | None = frame_shift_setting(
-        "Of SCORES (unless their folder says), or of features that nnlm did not make (10).", needs=["ctm"]
-    )
+    frame_shift: float | None = frame_shift_setting(_FRAME_SHIFT_HELP, needs=["ctm"])
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.tokens and not self.data:
-            raise InputError(
-                f"give a CTC model and its data or, if this file holds scores, {option('tokens', 'FILE')}"
-            )
+        _check_recognizer(self)
         for name, needed in (("tune", "tune_ref"), ("probabilities", "tokens"), ("normalized", "lm")):
             if self.is_given(name) and not self.is_given(needed) and not (needed == "lm" and self.also):
                 raise InputError(f"{option(name)} needs {option(needed)}")
@@ -293,6 +304,7 @@ class DecodeRequest(SetOptions, BeamOptions, SpeechOptions):
             )
 
 
+@final
 class WordTimesRequest(SpeechOptions):
     data: Names = required(metavar="DATA...")
     _: KW_ONLY
@@ -301,13 +313,30 @@ class WordTimesRequest(SpeechOptions):
 
 
 @final
-class AlignRequest(WordTimesRequest, kw_only=True):
-    """Find when each word of the transcripts is said, with a CTC model, and write that as CTM.
+class AlignRequest(RecognizerOptions, SpeechOptions):
+    """Find when each word of the transcripts is said, with a CTC recognizer, and write that as CTM.
 
-    DATA is as for `predict`. A line is `key channel start duration word confidence`, in seconds.
+    DATA is as for `predict`, and SCORES as for `decode`. A line is `key channel start duration word
+    confidence`, in seconds. Speech that a transcript lacks is passed over.
 
-    Example:
+    Examples:
       nnlm align exp/ctc data/test/wav.scp --references data/test/text -o test.ctm
+      nnlm align --tokens tokens.txt test.npz --references test.ref -o test.ctm
     """
 
+    checkpoint: "Name | Model" = required(metavar="CHECKPOINT|SCORES")
+    data: Names = setting((), metavar="[DATA]...")
+    _: KW_ONLY
+    references: Names = setting((), "'key words' lines, unless DATA has them.")
+    tokens: Name | None = setting(None, _TOKENS_HELP, needs=["references"])
+    frame_shift: float | None = frame_shift_setting(_FRAME_SHIFT_HELP)
     output: Name = setting("-", "The CTM file.", "OUT", short="-o")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_recognizer(self)
+        for name in filter(self.is_given, ("blank", "word_boundary", "target_lang", "probabilities")):
+            if not self.tokens:
+                raise InputError(f"{option(name, getattr(self, name))} needs {option('tokens')}")
+        for name in filter(self.is_given, ("segments", "channel") if self.tokens else ()):
+            raise InputError(f"{option(name)} goes only with recordings; leave it out")

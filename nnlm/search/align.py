@@ -1,7 +1,8 @@
-"""Forced alignment of a corpus's transcripts with a CTC model's outputs."""
+"""Forced alignment of transcripts, with an nnlm model's outputs or another CTC recognizer's scores."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -18,6 +19,9 @@ from nnlm.formats.problems import BadUtterance
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.runtime.sweep import Prediction
+from nnlm.search.ctc.alphabet import Alphabet
+from nnlm.search.ctc.scores import Posteriors
+from nnlm.search.ctc.transcripts import Cutter
 from nnlm.search.ctc.word_times import Alignment, align_words, find_words
 
 log = logging.getLogger(__name__)
@@ -47,16 +51,18 @@ def _columns(stream: Stream, names: list[str], target: StreamSpec, where: object
         if block.min(initial=0) < 0 or block.max(initial=0) >= len(names):
             raise InputError(f"{where}: a transcript has an id outside 0 to {len(names) - 1}; make it again")
         np.add.at(counts, block, 1)
-    lacking = np.where(columns > target.width, counts, 0)
-    if lacking.any():
-        commonest = ", ".join(names[at] for at in np.argsort(-lacking, kind="stable")[:5] if lacking[at])
-        problem = (
-            f"the model lacks {lacking.sum():,} of the transcripts' {counts.sum():,} symbols ({commonest})"
-        )
-        if 2 * lacking.sum() > counts.sum():
-            raise InputError(f"{where}: {problem}; check their letter case and units")
-        log.warning("%s; each is aligned with whatever the model hears there", problem)
+    lacking = {names[at]: counts.item(at) for at in np.flatnonzero((columns > target.width) & (counts > 0))}
+    _note_lacking(Counter(lacking), counts.sum(), where)
     return columns
+
+
+def _note_lacking(lacking: Counter[str], total: int, where: object) -> None:
+    commonest = ", ".join(symbol for symbol, _ in lacking.most_common(5))
+    problem = f"the model lacks {lacking.total():,} of the transcripts' {total:,} symbols ({commonest})"
+    if 2 * lacking.total() > total:
+        raise InputError(f"{where}: {problem}; check their script, letter case and units")
+    if lacking:
+        log.warning("%s; each is aligned with whatever the model hears there", problem)
 
 
 def align(
@@ -90,6 +96,37 @@ def align(
             )
 
     return _reported(utterances(), corpus.path, skip_bad)
+
+
+def align_scores(
+    utterances: Iterable[Posteriors],
+    transcripts: Mapping[str, str],
+    where: str,
+    alphabet: Alphabet,
+    seconds: float,
+    skip_bad: bool,
+) -> Iterator[tuple[str, list[CtmWord]]]:
+    """Each utterance's key and words, spelled as in the transcripts, which `where` names."""
+    cutter, lacking, total = Cutter(alphabet), Counter[str](), 0
+    for part, count in Counter(part for text in transcripts.values() for part in cutter.parts(text)).items():
+        lacking.update(cutter.lacking(part) * count)
+        total += len(part) * count
+    _note_lacking(lacking, total, where)
+
+    def aligned(key: str, scores: HostArray | None) -> Alignment:
+        if scores is None or key not in transcripts:
+            raise BadUtterance("has a transcript, but no scores" if scores is None else "has no transcript")
+        labels, words = cutter.cut(transcripts[key], scores)
+        return align_words(scores, labels, words, alphabet.words, seconds, alphabet.blank)
+
+    def pending() -> Iterator[tuple[str, Callable[[], Alignment]]]:
+        unused = dict.fromkeys(transcripts)
+        for key, scores in utterances:
+            unused.pop(key, None)
+            yield key, partial(aligned, key, scores)
+        yield from ((key, partial(aligned, key, None)) for key in unused)
+
+    return _reported(pending(), where, skip_bad)
 
 
 def _reported(

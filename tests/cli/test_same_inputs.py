@@ -259,6 +259,8 @@ def other_inputs(command, name, kind):
     """What the command needs beside the input under test, by parameter."""
     if command == "decode":
         return decoding_inputs(name, kind)
+    if (command, name) == ("align", "tokens"):
+        return {"checkpoint": "scores.ark", "references": "labels", "frame_shift": "10", "output": "new.ctm"}
     if command == "init":
         text = "listed.txt" if name == "vocab" else "train.txt"
         Path("listed.txt").write_text("a no a\n" * 800)  # a list must cover most of the text

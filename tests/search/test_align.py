@@ -332,3 +332,73 @@ def test_a_frame_shift_that_is_no_number_is_refused(command):
     perfect_model()
     result = nnlm(*command, "ctc.h5", "train.ark", "--frame-shift=nan", *ONE_CORE, code=2)
     assert "--frame-shift is nan; give a finite number" in result.stderr
+
+
+def align_scores(symbols, heard, text, *options, run=nnlm):
+    """`heard` has a symbol for each frame of 0.1 s, or _ for the blank."""
+    symbols = ["<blank>", *symbols.split()]
+    Path("tokens").write_text("\n".join(symbols), "utf-8")
+    path = [0 if each == "_" else symbols.index(each) for each in heard.split()]
+    np.savez("scores.npz", u=20.0 * np.eye(len(symbols))[path])
+    Path("text").write_text(text, "utf-8")
+    return run("align", "--tokens=tokens", "scores.npz", "--references=text", "--frame-shift=100", *options)
+
+
+def spans(result):
+    """Each word, with its first frame, its frames, and its rounded confidence."""
+    rows = map(str.split, result.stdout.splitlines())
+    return [
+        (word, round(10 * float(at)), round(10 * float(time)), round(float(p), 1))
+        for _, _, at, time, word, p in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("symbols", "heard"),
+    [
+        ("| A B C '", "A B C | C A |"),
+        ("▁ a b c ▁a ▁ab ▁abc ▁c ▁ca bc", "▁a _ bc _ ▁c a _"),  # not the longest pieces
+        ("a ab abc c ca ##a ##b ##c ##bc", "ab _ ##c _ c ##a _"),
+        ("a@@ ab@@ c@@ a c bc abc ca", "a@@ _ bc _ c@@ a _"),
+        ("a b c ab a</w> c</w> ca</w>", "a b c</w> _ ca</w> ca</w> _"),
+        ("abc ca cab", "abc abc abc _ ca ca _"),
+    ],
+)
+def test_another_recognizers_scores_time_the_words_as_they_are_typed(symbols, heard):
+    found = spans(align_scores(symbols, heard, "u \u2018Abc,\u2019 \u2014 CA!"))
+    assert found == [("\u2018Abc,\u2019", 0, 3, 1), ("CA!", 4, 2, 1)]
+
+
+def test_a_word_is_cut_as_it_was_heard_although_other_pieces_are_commoner():
+    heard = "▁a bc" + " ▁ab ▁c c" * 5
+    assert spans(align_scores("▁a ▁ab ▁c c bc", heard, "u abc" + " ab cc" * 5))[0] == ("abc", 0, 2, 1)
+
+
+def test_a_hyphen_separates_and_what_the_recognizer_lacks_takes_what_is_heard():
+    result = align_scores("| a b '", "a | b | b _ a | a ' b a", "u a-b 42 A\u2019bé")
+    assert spans(result) == [("a-b", 0, 3, 1), ("42", 4, 3, 0), ("A\u2019bé", 8, 4, 1)]
+    assert "lacks 3 of the transcripts' 8 symbols" in result.stderr
+    assert "check their script" in align_scores("| a b", "a b", "u да", run=refusal)
+
+
+@pytest.mark.parametrize(
+    ("symbols", "heard"),
+    [
+        ("你 好 们 ok", "你 好 _ ok ok ok 们"),
+        ("▁ 你 好 你好 们 ▁o k o", "你好 你好 _ o _ k 们"),
+        ("▁ 你 好 o k <0xE4> <0xBB> <0xAC>", "你 好 _ o k k <0xE4> <0xBB> <0xAC>"),
+    ],
+)
+def test_chinese_is_timed_by_character_in_any_symbols(symbols, heard):
+    found = spans(align_scores(symbols, heard, "u 你好OK们。"))
+    assert found == [("你", 0, 1, 1), ("好", 1, 1, 1), ("OK", 3, 3, 1), ("们", 6, len(heard.split()) - 6, 1)]
+
+
+def test_scores_and_transcripts_must_have_the_same_keys():
+    assert "'u' has no transcript" in align_scores("| a", "a", "v a", run=refusal)
+    assert "'v' has a transcript, but no scores" in align_scores(
+        "| a", "a", "u a\nv a", "-o", "ctm", run=refusal
+    )
+    assert spans(align_scores("| a", "a", "u a\nv a", "--skip-bad")) == [("a", 0, 1, 1)]
+    assert spans(align_scores("| a", "a", "u")) == []
+    assert "an earlier file" in align_scores("| a", "a", "u a", "--references=text", run=refusal)

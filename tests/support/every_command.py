@@ -133,6 +133,8 @@ def arguments(command, **given):
     if command == "decode":
         beside = {name: value for each in given for name, value in DECODE_NEEDS.get(each, {}).items()}
         given = {"data": "spoken.h5"} | beside | given
+    if command == "align":
+        given = {"data": "spoken.h5"} | ({"references": "spoken.ref"} if "tokens" in given else {}) | given
     words = command.split()
     for parameter in COMMANDS[command].params:
         if parameter.required or parameter.name in {"checkpoint", *given}:
