@@ -9,8 +9,7 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.text.markings import BYTE_PIECE, WORDS, Marking, find_marking, separated_by
-from nnlm.data.text.markings import WORD_START as WORD_START
+from nnlm.data.text.markings import BYTE_PIECE, WORD_START, WORDS, Marking, find_marking, separated_by
 from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
