@@ -70,6 +70,13 @@ def bench(request):
 
 
 @pytest.fixture
+def unpruned(monkeypatch):
+    """A text's probability is the sum over every one of its cuts."""
+    monkeypatch.setattr("nnlm.lm.cuts._BEAM", np.inf)
+    monkeypatch.setattr("nnlm.lm.cuts._MOST_CUTS", 10**6)
+
+
+@pytest.fixture
 def project(tmp_path, monkeypatch):
     """A working folder of the test's own, which holds a tiny project."""
     write_project(tmp_path)

@@ -30,6 +30,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.reader import is_corpus
 from nnlm.data.speech.recognizer_files import folder_ngram
 from nnlm.data.speech.sources import check_one_stdin
+from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
 from nnlm.formats.ctm import CtmWord
@@ -117,7 +118,10 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
     ngram = Ngram.of(options.ngram, options.ngram_weight, None) if options.ngram else None
     if ngram:
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
-    recognizer = Recognizer(symbols=[*alphabet.pieces], hotwords=hotwords.shares.keys(), spelling_weight=1.0)
+    words = () if alphabet.spells_words else alphabet.pieces - tags_among(alphabet.pieces) - {""}
+    recognizer = Recognizer(
+        words, [*alphabet.pieces], hotwords.shares.keys(), spelling_weight=1.0, tokens=alphabet.symbols
+    )
     parts = {open_vocabulary(model, recognizer): share for model, share in shares.items() if share}
     main = [WordMixture(parts)] if len(parts) > 1 else list(parts)
     language = build_language(

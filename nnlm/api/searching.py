@@ -15,13 +15,14 @@ from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
 from nnlm.formats.ark import parse_destination
 from nnlm.formats.lattice import open_lattices, read_words
-from nnlm.formats.lattice_files import holds_lattices
+from nnlm.formats.lattice_files import holds_lattices, read_lattices
 from nnlm.formats.nbest import Nbest, find_references, read_sentences
 from nnlm.formats.nbest_files import read_nbest
 from nnlm.formats.nbest_json import JSON_SUFFIXES, JsonWriter
 from nnlm.formats.recordings import stated_places
 from nnlm.formats.text import display_name, split_words
 from nnlm.lm.base import LanguageModel
+from nnlm.lm.cuts import Cuts, Letters
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.open_vocabulary import Recognizer, open_vocabulary, parts_of
 from nnlm.lm.recording_cache import RecordingCache
@@ -39,6 +40,7 @@ from nnlm.search.tally import CHECKED_UTTERANCES, References, Search, SearchRepo
 from nnlm.search.terms import ALSO, CACHE, LM, OUTSIDE, SUBTRACT, Language, Weights
 
 _FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
+_SAMPLED_LATTICES = 10  # to see the recognizer's words
 _FOR_MIXING = "ngram_weight", "ngram_fit", "ngram_unk"
 _NEED_A_MODEL = "lm_weight", "oov_penalty", "also", "context", "ngram", "normalized"
 
@@ -171,23 +173,26 @@ def rescore_with(model: Model | None, request: RescoreRequest) -> SearchReport:
         note_input(each._file)
         language_model(each, request.normalized)  # refuse any other model before a long load
     rules = ErrorRules(request, request.strict)
-    oovs = [OovCounter(each._tokens) for each in models]
+    oovs: list[tuple[Model, LanguageModel, OovCounter]] = []
 
     def count_oovs(text: str) -> None:
-        for counter in oovs:
-            counter.add_words(rules.spoken(split_words(text)))
+        for _, opened, counter in oovs:
+            counter.add_words(opened.clean(rules.spoken(split_words(text))))
 
     with ExitStack() as stack:  # an output that cannot be written should cost no work
         file = stack.enter_context(open_output(output)) if output else None
         if are_lattices:
-            search, tuning, ngram_weight = *_lattice_searches(models, request, rules, stack), None
+            language, search, tuning, ngram_weight = *_lattice_searches(models, request, rules, stack), None
         else:
             lists_file = stack.enter_context(open_output(reranked)) if reranked else None
-            search, tuning, ngram_weight = _list_searches(models, request, rules, lists_file)
+            language, search, tuning, ngram_weight = _list_searches(models, request, rules, lists_file)
+        for each, (opened,) in zip(models, map(parts_of, language.models.values()), strict=True):
+            if not isinstance(opened.model, Cuts | Letters):  # whose symbols are not the text's
+                oovs.append((each, opened, OovCounter(each._tokens)))
         report = run_search(search, tuning, request, ngram_weight, count_oovs)
         if file:
             file.write(report.best_lines())
-    for each, counter in zip(models, oovs, strict=True):
+    for each, _, counter in oovs:
         counter.report(f"for {each.path}, {path}" if request.also else str(path))
     return report
 
@@ -211,7 +216,7 @@ def _no_references(path: Name) -> InputError:
 
 def _list_searches(
     models: list[Model], request: RescoreRequest, rules: ErrorRules, reranked: IO[bytes] | None
-) -> tuple[Search, Search | None, float | None]:
+) -> tuple[Language, Search, Search | None, float | None]:
     lists = read_nbest(Path(request.lists), as_path(request.ref), request.context)
     _refuse_options(
         request, _FOR_LATTICES, f"for lattices, and {lists.path} holds n-best lists; leave it out"
@@ -238,12 +243,17 @@ def _list_searches(
         references = References(texts, nbest.reference_file, rules, request.missing) if texts else None
         return ListSearch(nbest, references, language, rules, outside, writer)
 
-    return search(lists, writer), search(tuning) if tuning else None, ngram.weight if ngram else None
+    return (
+        language,
+        search(lists, writer),
+        search(tuning) if tuning else None,
+        ngram.weight if ngram else None,
+    )
 
 
 def _lattice_searches(
     models: list[Model], request: RescoreRequest, rules: ErrorRules, stack: ExitStack
-) -> tuple[Search, Search | None]:
+) -> tuple[Language, Search, Search | None]:
     reason = (
         f"where {option('ngram')} is the first pass's model; {option('lm_weight')} is the network's share"
     )
@@ -254,7 +264,9 @@ def _lattice_searches(
         each._refuse_backward("the search of a lattice")
     ngram = Ngram.of(request.ngram, None, None) if request.ngram else None
     table = read_words(Path(request.words)) if request.words else None
-    recognizer = Recognizer(rules.spoken(table.values()) if table else ())
+    first = () if table else islice(read_lattices(Path(request.lists), None), _SAMPLED_LATTICES)
+    sample = table.values() if table else [word for lattice in first for word in lattice.words if word]
+    recognizer = Recognizer(rules.spoken(sample))
     scorers = (language_model(each, request.normalized) for each in models)
     language = build_language(request, recognizer, scorers, ngram)
     beam = math.inf if request.lattice_beam is None else request.lattice_beam
@@ -272,4 +284,4 @@ def _lattice_searches(
     tuning = search(request.tune, request.tune_ref) if request.tune else None
     if tuning and not tuning.references:
         raise _no_references(tuning.name)
-    return search(request.lists, request.ref, request.write_lattices), tuning
+    return language, search(request.lists, request.ref, request.write_lattices), tuning

@@ -17,6 +17,8 @@ from nnlm.data.text.cleaning import TextSettings, speller
 from nnlm.data.text.units import AS_IT_IS, tags_among
 from nnlm.formats.text import END, UNSPACED_SCRIPT
 from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.cuts import units_of
+from nnlm.lm.segmented import in_own_units
 from nnlm.lm.spelling import Spelling, folded
 
 # A vocabulary of V words lacks about this over the root of V of a new text's words: 7% for 10,000.
@@ -37,6 +39,7 @@ class Recognizer(NamedTuple):
     hotwords: Collection[str] = ()
     # Lists and lattices hold words that their recognizer has already judged, so their spelling counts half.
     spelling_weight: float = 0.5
+    tokens: Sequence[str] = ()  # its symbols in order and with their marks, as it lists them
 
     @property
     def has_one_case(self) -> bool:
@@ -217,6 +220,25 @@ class WordMixture(LanguageModel):
     def score_words(
         self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
     ) -> tuple[HostArray, HostArray, list[Any]]:
+        if "".join(tree.labels).isascii():
+            return self._mixed(tree, opens, keep)
+        # Unspaced text is mixed character by character, however it was cut into words.
+        first, parents, units = len(tree.roots), list[int](), list[str]()
+        last, starts = list(range(first)), list[int]()  # each word's last node, and its first unit
+        for parent, word in zip(tree.parents, tree.labels, strict=True):
+            own = units_of(word) or [word]
+            starts.append(len(units))
+            parents += [last[parent], *range(first + len(units), first + len(units) + len(own) - 1)]
+            units += own
+            last.append(first + len(units) - 1)
+        log_probs, oovs, states = self._mixed(
+            Tree(tree.roots, parents, units), opens, [last[n] for n in keep]
+        )
+        return np.add.reduceat(log_probs, starts), np.add.reduceat(oovs, starts, dtype=float), states
+
+    def _mixed(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
+    ) -> tuple[HostArray, HostArray, list[Any]]:
         scored = (
             model.score_words(tree._replace(roots=roots), opens, keep)
             for model, roots in zip(self.models, zip(*tree.roots, strict=True), strict=True)
@@ -236,7 +258,9 @@ class WordMixture(LanguageModel):
 
 def open_vocabulary(model: LanguageModel, recognizer: Recognizer) -> LanguageModel:
     """The model, ready for this recognizer's words."""
-    return model if parts_of(model) else OpenVocabulary(model, recognizer)
+    if parts_of(model):
+        return model
+    return OpenVocabulary(in_own_units(model, recognizer.words, recognizer.tokens), recognizer)
 
 
 def parts_of(model: LanguageModel | None) -> list[OpenVocabulary]:

@@ -7,6 +7,8 @@ from typing import TypeAlias, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
+from nnlm.data.text.units import UNSPACED, Units
+from nnlm.formats.text import UNSPACED_SCRIPT
 from nnlm.lm.base import LanguageModel, Tree
 
 _RETURNS = 1e-3  # about how often a word or pair that was seen comes back
@@ -24,6 +26,8 @@ class RecordingCache(LanguageModel):
 
     def __init__(self, model: LanguageModel) -> None:
         self._model, self.name, self.units, self.symbols = model, "the cache", model.units, model.symbols
+        if self.units.kind == "chars" and UNSPACED_SCRIPT.search("".join(self.symbols)):
+            self.units = Units.of(UNSPACED, unknown=self.units.unknown)  # there, spaces are optional
 
     @property
     def cleans(self) -> bool:

@@ -17,6 +17,7 @@ _LONGEST_CONTEXT = 5  # bytes
 _CONTEXTS = 2000  # of each length, at most
 _LEAST_COUNT = 8  # of a context
 _CAUTION = 3.0  # times Witten and Bell's weight on the shorter context
+_LETTER_COST, _SYLLABLE_COST = 2.0, 5.0
 _UNIFORM_SHARE = 0.05  # so that a foreign spelling is unlikely, but never hopeless
 
 
@@ -45,6 +46,17 @@ class Spelling:
         mixed = (1 - _UNIFORM_SHARE) * probabilities + _UNIFORM_SHARE / (len(seen) + 1)
         self.costs = (-weight * np.log(mixed)).astype(np.float32)
         self.start = self.after.item(0, WORD_END)
+
+    @classmethod
+    def even(cls) -> "Spelling":
+        """For a model that lists no words: each character costs what such models usually charge."""
+        spelling = cls([])
+        spelling.columns[:] = 1
+        spelling.columns[[WORD_END, *range(0x80, 0xC0)]] = 0  # a character pays at its first byte
+        spelling.columns[0xE3:] = 2  # kana, Han and Hangul
+        spelling.costs = np.array([[0, _LETTER_COST, _SYLLABLE_COST]], np.float32)
+        spelling.after, spelling.start = np.zeros((1, 3), np.int32), 0
+        return spelling
 
     def cost(self, word: str) -> float:
         state, total = self.start, 0.0

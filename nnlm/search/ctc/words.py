@@ -101,7 +101,8 @@ class WordCosts:
             alphabet.ends,
             *_end_to_end(spellings),
         )
-        spelling = first.spelling if first else Spelling([])
+        # Without a guess, putting off a word's end would put off its cost, and so win the beam.
+        spelling = first.spelling if first else Spelling.even()
         self.lexicon = kernels.Lexicon(
             *self._tree(only),
             self.is_closed,
@@ -171,7 +172,7 @@ class WordCosts:
         return np.min(costs, axis=0) if costs else np.zeros(len(words))
 
     def kernel_weights(self, weights: Weights) -> kernels.Weights:
-        guess, oov = (self.language.models_weight(weights), weights[OOVS]) if self._guessers else (0.0, 0.0)
+        guess, oov = self.language.models_weight(weights), weights[OOVS] if self._guessers else 0.0
         return kernels.Weights(weights[LM], float(guess), weights[WORDS], oov)
 
     def ngram_state(self, history: WordHistory) -> int | None:
