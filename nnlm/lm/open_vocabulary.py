@@ -21,9 +21,9 @@ from nnlm.lm.cuts import units_of
 from nnlm.lm.segmented import in_own_units
 from nnlm.lm.spelling import Spelling, folded
 
-# A vocabulary of V words lacks about this over the root of V of a new text's words: 7% for 10,000.
-_ZIPF_RATE, _MOST_UNKNOWN = 7.0, 0.5
-_UNKNOWN_SYMBOLS = 1e-5  # the least share of unknown letters or pieces
+_UNKNOWN_WORDS, _UNKNOWN_SYMBOLS = 0.03, 1e-5  # the least share of those, and of unknown letters or pieces
+_FEW_WORDS = 300
+_LEAST_SPELLING_WEIGHT = 0.6
 _TAG_COST = 15.0  # for the spelling of <unk> or [noise], whose letters nobody said
 _HOTWORD_COST = 11.5  # as one of 100,000 words
 _SOME = 0.05  # of a vocabulary's words
@@ -69,12 +69,19 @@ class OpenVocabulary(LanguageModel):
 
         # An n-gram's <unk> is one unseen word, or has no probability at all. Here it stands for them all, and
         # gets what it lacks of their usual share from the other words.
-        usual = min(_MOST_UNKNOWN, _ZIPF_RATE / math.sqrt(len(self.symbols) or 1))
-        self.unknown_share = usual if self.lists_words else _UNKNOWN_SYMBOLS
         own = model.frequencies([self.units.unknown]).item()
-        added = max(self.unknown_share - own, _UNKNOWN_SYMBOLS * self.lists_words, 0.0)
+        added = (
+            max(_UNKNOWN_WORDS - own, _UNKNOWN_SYMBOLS)
+            if self.lists_words
+            else max(_UNKNOWN_SYMBOLS - own, 0)
+        )
         self.log_added, self.log_kept = math.log(added) if added else -math.inf, math.log1p(-added)
         self.unknown_guess = -math.log((1 - added) * own + added)  # its cost without any context
+
+    @property
+    def coverage(self) -> float:
+        """From 0 to 1: how surely a word that it lacks was misheard. A small vocabulary lacks many true ones."""
+        return 1 - math.sqrt(_FEW_WORDS / max(len(self.symbols), _FEW_WORDS)) if self.lists_words else 1.0
 
     def start(self) -> Any:
         return self.model.start()
@@ -121,9 +128,10 @@ class OpenVocabulary(LanguageModel):
 
     @cached_property
     def spelling(self) -> Spelling:
-        """It counts less for a small vocabulary, which shows little, and lacks many true words."""
-        weight = self._recognizer.spelling_weight * (1 - self.unknown_share)
-        return Spelling([key for key in self.variants if key[:1] not in "<["], weight)
+        weight = _LEAST_SPELLING_WEIGHT + (1 - _LEAST_SPELLING_WEIGHT) * self.coverage
+        return Spelling(
+            [key for key in self.variants if key[:1] not in "<["], weight * self._recognizer.spelling_weight
+        )
 
     @cached_property
     def _ignores_case(self) -> bool:

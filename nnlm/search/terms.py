@@ -70,8 +70,7 @@ class Language:
         share = models_weight / max(1, len(self.models))
         weights = {name: given.get(name, share) for name in (LM, *self.models)}
         together = self.models_weight(weights)
-        parts = parts_of(self.models.get(LM))
-        coverage = 1 - 2 * min((part.unknown_share for part in parts), default=0.0)
+        coverage = max((part.coverage for part in parts_of(self.models.get(LM))), default=0.0)
         shares = {WORDS: 0.0, OOVS: round(_OOV_COST * coverage), CACHE: 1.0, SUBTRACT: _SUBTRACTED_SHARE}
         weights |= {name: round(share * together, 6) + 0.0 for name, share in shares.items()}
         return {name: float(given.get(name, weights[name])) for name in self.terms}

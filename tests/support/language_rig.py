@@ -29,13 +29,13 @@ def large_arpa():
 
 
 class Opened:
-    """The manual's rule for unknown words, for under 196 words, among which <unk> has a share of `own`."""
+    """The manual's rule for unknown words, for under 300 words, among which <unk> has a share of `own`."""
 
     def __init__(self, known, own, search="lists", hotwords=()):
         self.known, self._hotwords = set(known) - {"<unk>", "<s>"}, hotwords
-        self._added = 0.5 - own
+        self._added = max(0.03 - own, 1e-5)
         words = sorted({folded(word) for word in self.known - {"</s>"}})
-        self._spelling = Spelling(words, 0.5 if search == "beam" else 0.25)
+        self._spelling = Spelling(words, 0.6 if search == "beam" else 0.3)
 
     @classmethod
     def network(cls, search="lists", more_words=()):
