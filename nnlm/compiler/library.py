@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, final
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -135,6 +135,14 @@ def _array_kind(dtype: np.dtype[Any], dimensions: int) -> str:
     return f"{dtype.name}/{dimensions}"
 
 
+@final
+class Packed:
+    """Arguments that many calls share, packed once. It stands for them all in a list of arguments."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._alive, (self.kinds, self.words) = arguments, pack(arguments)
+
+
 def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ...], list[int]]:
     """Each argument's kind, and the words. Arrays are contiguous, and have an `address` or are NumPy's."""
     kinds, words = list[str](), list[int]()
@@ -147,6 +155,9 @@ def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ..
         elif isinstance(argument, int | np.generic):
             kinds.append(INTEGER)
             words.append(int(argument))
+        elif isinstance(argument, Packed):
+            kinds += argument.kinds
+            words += argument.words
         elif isinstance(argument, tuple):
             members, their_words = pack(argument, real)
             kinds.append(" ".join([type(argument).__name__, *members]))
@@ -166,7 +177,8 @@ def bind(module: str, name: str, *arguments: Any, parts: int = 0) -> Callable[..
     """
     kinds, words = pack(arguments)
     entry = _ENTRY_TYPE(address(Function(module, name, (PART, *kinds) if parts else kinds)))
-    table = (ctypes.c_int64 * (2 * len(words)))(*(each for word in words for each in (word, 0)))
+    table = (ctypes.c_int64 * (2 * len(words)))()
+    table[::2] = words
 
     def call(part: int = 0, _alive: object = arguments) -> None:
         entry(ctypes.addressof(table), 0, part, parts)

@@ -58,11 +58,8 @@ class OpenVocabulary(LanguageModel):
 
     def __init__(self, model: LanguageModel, recognizer: Recognizer) -> None:
         self.model, self.name, self.symbols = model, model.name, model.symbols
-        self.units, self.backward, self.reads_on = (
-            model.units.cleaning(AS_IT_IS),
-            model.backward,
-            model.reads_on,
-        )
+        self.units = model.units.cleaning(AS_IT_IS)  # `clean` does that
+        self.backward, self.reads_on = model.backward, model.reads_on
         self._recognizer, self._hotwords = recognizer, set(map(folded, recognizer.hotwords))
         self._respelled = lru_cache(_CACHED_WORDS)(self._as_words if self.lists_words else self._as_letters)
         self._unknown_cost = lru_cache(_CACHED_WORDS)(self._cost_beyond_unknown)
@@ -70,17 +67,15 @@ class OpenVocabulary(LanguageModel):
         # An n-gram's <unk> is one unseen word, or has no probability at all. Here it stands for them all, and
         # gets what it lacks of their usual share from the other words.
         own = model.frequencies([self.units.unknown]).item()
-        added = (
-            max(_UNKNOWN_WORDS - own, _UNKNOWN_SYMBOLS)
-            if self.lists_words
-            else max(_UNKNOWN_SYMBOLS - own, 0)
-        )
+        added = max(_UNKNOWN_SYMBOLS - own, 0.0)
+        if self.lists_words:  # always some, as a model may rule <unk> out in one context and not in all
+            added = max(_UNKNOWN_WORDS - own, _UNKNOWN_SYMBOLS)
         self.log_added, self.log_kept = math.log(added) if added else -math.inf, math.log1p(-added)
         self.unknown_guess = -math.log((1 - added) * own + added)  # its cost without any context
 
     @property
     def coverage(self) -> float:
-        """From 0 to 1: how surely a word that it lacks was misheard. A small vocabulary lacks many true ones."""
+        """From 0 to 1: how surely a word that it lacks was misheard. A small model lacks true ones too."""
         return 1 - math.sqrt(_FEW_WORDS / max(len(self.symbols), _FEW_WORDS)) if self.lists_words else 1.0
 
     def start(self) -> Any:
@@ -129,9 +124,8 @@ class OpenVocabulary(LanguageModel):
     @cached_property
     def spelling(self) -> Spelling:
         weight = _LEAST_SPELLING_WEIGHT + (1 - _LEAST_SPELLING_WEIGHT) * self.coverage
-        return Spelling(
-            [key for key in self.variants if key[:1] not in "<["], weight * self._recognizer.spelling_weight
-        )
+        words = [key for key in self.variants if key[:1] not in "<["]
+        return Spelling(words, weight * self._recognizer.spelling_weight)
 
     @cached_property
     def _ignores_case(self) -> bool:

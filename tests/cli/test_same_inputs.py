@@ -31,6 +31,7 @@ KINDS = {
     "cache_fit": ["text"],
     "dynamic_fit": ["text"],
     "ngram": ["ngram"],
+    "subtract": ["ngram"],
     "lists": ["nbest"],
     "tune": ["nbest"],
     "ref": ["words"],
@@ -246,11 +247,11 @@ def decoding_inputs(name, kind):
     given = {"checkpoint": "reads", "data": "plain.ark", "output": "new.txt", "word_penalty": "-9"}
     if kind in ("recordings", "segments"):
         given |= {"checkpoint": "hears", "data": "stdin.wav"}
-    if name == "also":
+    if name in ("also", "subtract"):
         given["lm"] = "run"
     if name.startswith("tune"):
         given |= {"tune": "plain.ark", "tune_ref": "labels"}
-    if name in ("tokens", "lm", "also", "ngram", "words", "hotwords"):
+    if name in ("tokens", "lm", "also", "subtract", "ngram", "words", "hotwords"):
         given |= {"tokens": "symbols", "checkpoint": "scores.ark", "data": ""}
     return given
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 import tracemalloc
 from collections import defaultdict
 from pathlib import Path
@@ -15,6 +16,7 @@ from scipy.special import log_softmax, logsumexp
 
 import nnlm
 from nnlm.search.ctc import beam
+from nnlm.search.ctc.words import WordCosts
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -258,3 +260,51 @@ def test_a_tokenizers_vocabulary_is_taken_by_its_columns_and_not_its_order():
 def test_an_argument_of_the_wrong_kind_is_named(keywords, fix):
     with pytest.raises(nnlm.InputError, match=fix):
         nnlm.Decoder(list(LETTERS), **keywords)
+
+
+CASED = {"<blk>": "", "|": " ", "A": "A", "a": "a", "B": "B", ",": ",", "'": "'"}
+
+
+def test_case_and_punctuation_give_what_brute_force_does(ngram):
+    model, scores = kenlm.Model("lm.arpa"), random_scores(np.random.default_rng(7), 4, CASED)
+    costs = acoustic_costs(scores, CASED)
+    for text in costs:
+        plain = " ".join(re.findall(r"[ab]+(?:'[ab]+)*", text.lower()))
+        costs[text] -= 0.7 * ngram_log_probs(model, plain).sum()
+    assert_equal_to(costs, nnlm.Decoder(list(CASED), ngram=ngram, lm_weight=0.7, **WIDE), scores)
+
+
+@pytest.mark.parametrize("symbols", ["AB'É", "abe\u0301'", "aAbBÉ,.'", "ab今天'"])
+@pytest.mark.parametrize("more", [["a'b", "ab", "abé", "今"], ["A", "Ab", "aB", "B'", ",", "a."]])
+def test_the_compiled_ngram_answers_as_the_python_one_does(symbols, more, monkeypatch):
+    Path("lm.arpa").write_text(arpa(UNIGRAMS | dict.fromkeys(more, (-1.2, -0.1))), "utf-8")
+    symbols, rng = ["<pad>", "|", *symbols], np.random.default_rng(9)
+    utterances = [random_scores(rng, 25, symbols) + 2 * (np.arange(len(symbols)) < 2) for _ in range(8)]
+    answer, asked = WordCosts.answer, []
+    monkeypatch.setattr(WordCosts, "answer", lambda *given: asked.extend(given[1]) or answer(*given))
+
+    def search():
+        asked.clear()
+        decoder = nnlm.Decoder(symbols, ngram="lm.arpa", lm_weight=0.8, word_penalty=-1, oov_penalty=0.5)
+        return list(decoder.decode_many(utterances, nbest=8)), len(asked)
+
+    compiled, few = search()
+    monkeypatch.setattr(nnlm.Ngram, "table", None)
+    for own, expected in zip(compiled, search()[0], strict=True):
+        assert {each.text: each.cost for each in own} == summary(expected)
+        assert own[0].terms == pytest.approx(expected[0].terms)
+    assert few < len(asked)
+
+
+def test_a_subtracted_ngram_gives_what_brute_force_does(ngram):
+    own = UNIGRAMS | {"a": (-0.2, -0.5), "ab": (-1, 0)}
+    Path("own.arpa").write_text(arpa(own), "utf-8")
+    model, internal, opened = kenlm.Model("lm.arpa"), kenlm.Model("own.arpa"), Opened(own, 0.01, "beam")
+    scores = random_scores(np.random.default_rng(10), 5, LETTERS)
+    costs = acoustic_costs(scores, LETTERS)
+    for text in costs:
+        log_probs = [math.log(10) * score for score, _, _ in internal.full_scores(text)]
+        costs[text] += 0.4 * opened(text.split(), log_probs).sum() - ngram_log_probs(model, text).sum()
+    options = {"ngram": ngram, "lm_weight": 1, "subtract": "own.arpa"}
+    assert_equal_to(costs, nnlm.Decoder(list(LETTERS), **options, subtract_weight=0.4, **WIDE), scores)
+    assert nnlm.Decoder(list(LETTERS), **options).weights["subtract_weight"] == 0.3

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from edit_distance import distance
-from language_rig import Opened, arpa, large_arpa
+from language_rig import UNIGRAMS, Opened, arpa, large_arpa
 from runs import ONE_CORE, nnlm, refusal, report
 
 from nnlm.api.model import load
@@ -368,3 +368,18 @@ def test_a_word_that_the_mixed_in_ngram_knows_pays_no_oov_penalty(trained):
 @pytest.mark.parametrize("name", ["best.ctm", "best.json.gz"])
 def test_a_suffix_of_another_format_is_refused(trained, name):
     assert "end it in .txt" in refusal(*one_list(["a"], "a"), "-o", name)
+
+
+def test_tuning_subtracts_what_the_recognizer_wrongly_prefers():
+    """Its transcripts had too many `c`, so it takes `d` for that. To the language model the two are alike."""
+    Path("lm.arpa").write_text(arpa(UNIGRAMS | {"c": (-1, 0)}), "utf-8")
+    Path("own.arpa").write_text(arpa(UNIGRAMS | {"c": (-0.1, 0)}), "utf-8")
+    rows = [(f"u{n}-{k}", word, k / 2) for n in range(60) for k, word in enumerate("cd", 1)]
+    files = {
+        name: "".join(f"{row[0]} {row[at]}\n" for row in rows) for at, name in ((1, "text"), (2, "ac_cost"))
+    }
+    write("biased", files | {"ref": "".join(f"u{n} d\n" for n in range(60))})
+    command = "rescore", "lm.arpa", "biased", "--lm-weight=0.3", "--subtract=own.arpa"
+    assert report(*command)["errors_after"] == 60
+    tuned = report(*command, "--tune=biased")
+    assert tuned["errors_after"] == 0 and tuned["subtract_weight"] > 0.5 / (0.9 * math.log(10))

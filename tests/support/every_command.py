@@ -54,6 +54,8 @@ DECODE_NEEDS = {
     "lm": {"lm_weight": "1"},
     "also": {"lm": "run", "lm_weight": "1"},
     "also_weight": {"lm": "run"},
+    "subtract": {"lm": "run", "lm_weight": "1"},
+    "subtract_weight": {"lm": "run"},
     "cache_weight": {"lm": "run"},
     "hotword_boost": {"hotwords": "spoken.ref"},
 }
@@ -141,5 +143,6 @@ def arguments(command, **given):
             words += parameter.opts[:1] if isinstance(parameter, click.Option) else []
             words.append(good(command, **given)[parameter.name])
     needed = {"ngram_": "--ngram=lm.arpa", "dynamic_": "--dynamic", "also_": "--also=run"}
+    needed["subtract_"] = "--subtract=lm.arpa"
     needed["cache_"] = "--context" if command in ("rescore", "decode") else "--cache=5"
     return words + [option for prefix, option in needed.items() if any(n.startswith(prefix) for n in given)]

@@ -1,5 +1,6 @@
 """The beam search. An utterance stops when it needs words scored, so that many can share a batch."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple, TypeAlias, TypeVar, final
@@ -20,7 +21,7 @@ T = TypeVar("T")
 Asking: TypeAlias = Generator[list[Question], Answers, T]
 
 _MOST_SYMBOLS = 64  # tried at one frame
-_FIRST_TRACE = 128  # entries for each place in the beam
+_FIRST_TRACE, _STEPS = 512, 64  # rows for each place in the beam
 _LANES = 64  # utterances that are searched side by side
 _HELD_SCORES = 1 << 24
 _WAITING = 4  # for each lane: utterances that have ended, and wait for an earlier one
@@ -80,7 +81,8 @@ class Beam:
 
     def _clear_histories(self) -> None:
         """Equal histories get one number, so that hypotheses which differ only long ago share their steps."""
-        self._histories, self._numbers = list[WordHistory](), dict[WordHistory, int]()
+        self._histories: list[WordHistory] = []
+        self._numbers: dict[WordHistory, int] = {}
 
     def _numbers_of(self, histories: list[WordHistory]) -> list[int]:
         """Their CONTEXTs: the n-gram's own states, or else their places counted from -1 down."""
@@ -98,9 +100,10 @@ class Beam:
         return self._histories[~number] if number < 0 else (NO_WORDS, (number,))
 
     def _clear_steps(self) -> None:
+        count = _STEPS * len(self._beam)
         self._steps = k.Steps(
-            rows=np.empty((len(self._trace), self._scores.shape[1] - k.STEP_SHIFT)),
-            table=np.full((1 << len(self._trace).bit_length(), 2), -1, np.int64),
+            rows=np.empty((count, self._scores.shape[1] - k.STEP_SHIFT)),
+            table=np.full((1 << count.bit_length(), 2), -1, np.int64),
             asked=np.empty(len(self._beam), np.int64),
         )
         self._beam[:, k.STEP], self._counters[k.STEPS] = -1, 0
@@ -114,9 +117,8 @@ class Beam:
             "advance",
             frames,
             float(self._settings.margin),
-            self._words.symbols,
-            self._words.lexicon,
-            self._words.ngram,
+            self._words.slack,
+            self._words.packed,
             self._words.kernel_weights(self._settings.weights),
             k.Hypotheses(self._beam, self._scores),
             k.Hypotheses(np.empty((most, k.INTEGERS), np.int64), np.empty((most, columns))),
@@ -238,9 +240,11 @@ class Beam:
         alike: dict[int, list[int]] = {}
         for i in sorted(rows, key=lambda i: -self._scores.item(i, k.IN_EITHER)):
             alike.setdefault(rows[i][k.KEY], []).append(i)
-        ac_costs = {
-            each[0]: -float(np.logaddexp.reduce(self._scores[each, k.IN_EITHER])) for each in alike.values()
-        }
+        either, ac_costs = self._scores[:, k.IN_EITHER].tolist(), {}
+        for first, *others in alike.values():
+            ac_costs[first] = -either[first] - math.log1p(
+                sum(math.exp(either[i] - either[first]) for i in others)
+            )
         costs = {i: ac_cost + sums.item(i, 0) for i, ac_cost in ac_costs.items()}
 
         transcripts = []
@@ -266,7 +270,7 @@ def answered(asking: Asking[T], settings: BeamSettings) -> T:
 @final
 class _Lane:
     def __init__(self, beam: Beam, utterance: Posteriors, count: int) -> None:
-        def search() -> Asking[list[Transcript]]:
+        def search() -> "Asking[list[Transcript]]":
             yield from beam.feed(utterance.scores)
             return (yield from beam.finish(count))
 

@@ -71,6 +71,7 @@ class Hotwords:
                     self.shares[form] = max(self.shares[form], boost / len(units))
             self._boosts[start] = boost
             self.words += map(alphabet.units, phrase.split())
+        self.largest_boost = float(max(map(abs, boosts.values()), default=0))
         # Whether only the words in `shares`, and those that hold more than letters, can begin a match.
         self.exact_words = not boosts or not (alphabet.is_cased or alphabet.cuts_vary)
 

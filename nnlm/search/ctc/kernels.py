@@ -91,7 +91,7 @@ class Hypotheses(NamedTuple):
 class Steps(NamedTuple):
     """The answers so far, each for a word in a context."""
 
-    rows: Array  # as many as the trace has
+    rows: Array
     table: Array  # a hash table of (key, row), whose size is a power of two
     asked: Array  # [beam]: the hypotheses whose steps the caller must fill in
 
@@ -126,6 +126,7 @@ def build_tree(
 def advance(
     scores: Array,  # [frames, symbols] of log-probabilities
     margin: float,
+    slack: float,  # what a symbol may win back, by the models and the hotwords
     symbols: Symbols,
     lexicon: Lexicon,
     ngram: Arrays,  # it is read only for a CONTEXT that is not negative
@@ -139,11 +140,16 @@ def advance(
 ) -> None:
     """Go on until the frames end, room runs out, or new steps must be filled in."""
     counters[ASKED], width = 0, len(beam.integers)
-    while counters[FRAME] < len(scores) and max(counters[TRACED], counters[STEPS]) + width <= len(trace):
+    while counters[FRAME] < len(scores):
+        if counters[TRACED] + width > len(trace) or counters[STEPS] + width > len(steps.rows):
+            return
         frame, size = scores[counters[FRAME]], counters[SIZE]
 
         # 1. Choose the symbols to try. No hypothesis may take one that would leave it below the floor.
-        least = _best_allowed(frame, symbols, lexicon, beam) - margin
+        reach = margin
+        if size == width:  # then a newcomer must also come near the last of the beam
+            reach = min(margin, beam.floats[0, TOTAL] - beam.floats[size - 1, TOTAL] + slack)
+        least = _best_allowed(frame, symbols, lexicon, beam) - reach
         tried = scratch.tried[: _choose_symbols(frame, symbols.blank, least, scratch.tried)]
         floor = beam.floats[0, TOTAL] + least
         if not len(tried):  # as in most frames
@@ -168,8 +174,7 @@ def advance(
         while slots <= 2 * size * (len(tried) + 1):
             slots *= 2
         table = scratch.table[:slots]
-        _stay(frame, symbols.blank, beam, size, candidates, table)
-        count = size
+        count = _stay(frame, symbols.blank, floor, beam, size, candidates, table)
         for i in range(size):
             for symbol in tried:
                 if beam.floats[i, TOTAL] + frame[symbol] < floor:
@@ -186,7 +191,7 @@ def advance(
 @helper
 def _log_add(a: float, b: float) -> float:
     high, low = max(a, b), min(a, b)
-    return high if low <= high - 36 else high + math.log1p(math.exp(low - high))
+    return high if low <= high - 17 else high + math.log(1 + math.exp(low - high))
 
 
 @helper
@@ -331,18 +336,23 @@ def _stay_in_place(frame: Array, blank: int, beam: Hypotheses, size: int) -> Non
 
 @helper
 def _stay(
-    frame: Array, blank: int, beam: Hypotheses, size: int, candidates: Hypotheses, table: Array
-) -> None:
+    frame: Array, blank: int, floor: float, beam: Hypotheses, size: int, candidates: Hypotheses, table: Array
+) -> int:
     """The first candidates are the hypotheses themselves, after a blank or their last symbol again."""
-    rows, floats = candidates
+    (rows, floats), count = candidates, 0
     for slot in range(len(table)):
         table[slot] = -1
     for i in range(size):
-        _copy(beam, i, candidates, i)
-        table[_slot_of(rows[i, KEY], rows[i, LAST], rows[i, LENGTH], rows, table)] = i
-        floats[i, IN_BLANK] = floats[i, IN_EITHER] + frame[blank]
-        floats[i, IN_SYMBOL] += frame[rows[i, LAST]]
-        floats[i, LARGEST] = max(floats[i, IN_BLANK], floats[i, IN_SYMBOL])
+        in_blank = beam.floats[i, IN_EITHER] + frame[blank]
+        in_symbol = beam.floats[i, IN_SYMBOL] + frame[beam.integers[i, LAST]]
+        largest = max(in_blank, in_symbol)
+        if i and beam.floats[i, TOTAL] - beam.floats[i, IN_EITHER] + largest < floor:
+            continue
+        j, count = count, count + 1
+        _copy(beam, i, candidates, j)
+        table[_slot_of(rows[j, KEY], rows[j, LAST], rows[j, LENGTH], rows, table)] = j
+        floats[j, IN_BLANK], floats[j, IN_SYMBOL], floats[j, LARGEST] = in_blank, in_symbol, largest
+    return count
 
 
 @helper

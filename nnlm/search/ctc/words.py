@@ -7,7 +7,7 @@ from typing import TypeAlias, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.compiler.library import bind
+from nnlm.compiler.library import Packed, bind
 from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
 from nnlm.formats.text import STANDS_ALONE, UNSPACED_SCRIPT, split_units
@@ -31,6 +31,7 @@ Question: TypeAlias = tuple[WordHistory, str]  # a next word, or `</s>`
 Answers: TypeAlias = tuple[HostArray, list[WordHistory]]
 
 NO_WORDS: Words = ()
+_SLACK = 1.0  # on LibriSpeech, neither 0 nor infinity changes the errors
 _NO_ROWS = np.zeros((0, 4), np.int32)
 _NO_NGRAM = Arrays(_NO_ROWS, _NO_ROWS.view(np.float32), _NO_ROWS, _NO_ROWS.view(np.float32), words=0)
 
@@ -80,7 +81,6 @@ class WordCosts:
         self._guessers = [each for each in parts_of(language.models.get(LM)) if each.lists_words]
         first = self._guessers[0] if self._guessers else None
         self._table = self._compiled_ngram()
-        self.ngram = self._table.arrays if self._table else _NO_NGRAM
 
         if only is None:
             alone = (alphabet.opens & alphabet.closes).tolist()
@@ -92,7 +92,7 @@ class WordCosts:
             spellings, doubts = tuple(alphabet.spellings), (kernels.ONLY_LETTERS,) * len(alphabet.spellings)
         if hotwords.shares:  # a word with a mark may hold one
             doubts = tuple(doubt and kernels.ANYTHING for doubt in doubts)
-        self.symbols = kernels.Symbols(
+        symbols = kernels.Symbols(
             alphabet.blank,
             alphabet.opens,
             alphabet.closes,
@@ -113,6 +113,8 @@ class WordCosts:
             first.log_kept if first else 0.0,
             first.log_added if first else 0.0,
         )
+        self.packed = Packed(symbols, self.lexicon, self._table.arrays if self._table else _NO_NGRAM)
+        self.slack = _SLACK + hotwords.largest_boost
 
     def _compiled_ngram(self) -> NgramTable | None:
         """The kernel scores words itself if the whole language is one ARPA model of words."""
