@@ -16,8 +16,8 @@ if [[ ${1:-} == --bundle ]]; then
     rm -f wheelhouse/*.whl  # two versions of a package would stop the install
     "$python" -m pip download --quiet --dest wheelhouse --only-binary=:all: \
         --python-version "${2:-3.12}" --implementation cp \
-        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 "pydantic>=2.9" "rapidfuzz>=3.9" \
-        "${extra[@]}"
+        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+        "py3langid>=0.4" "pydantic>=2.9" "rapidfuzz>=3.9" "sentencex>=1.0.32" "unicode-rbnf>=2.4.1" "${extra[@]}"
     rm -f wheelhouse/numpy-*.whl  # it would hide the node's own, which its Numba and CuPy fit
     exit
 fi
