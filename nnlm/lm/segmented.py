@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _BOUNDARIES = SPACE, WORD_START, "|", "_"
 _NEMO_OFFSET = 100  # NeMo's n-grams spell piece i as chr(100 + i)
 _NEARLY_ALL, _SOME = 0.9, 0.01
+_MOST_SMALL_UNITS = 100_000  # characters in all the letters, phones or codes of a model
 _FEWEST_LETTERS = 11  # of an alphabet, and more than the digits
 _LONGEST_SPELLING = 15  # letters in the mean sentence of a model of spelled names or codes
 
@@ -30,9 +31,9 @@ def in_own_units(model: LanguageModel, words: Collection[str], symbols: Sequence
 
     `words` is a sample of the recognizer's words, and `symbols` is its list of tokens. Either may be empty.
     """
-    names = {symbol: symbol for symbol in sorted(model.symbols - {START, END})}
-    if not names or model.units.kind == UNSPACED:
+    if model.units.kind == UNSPACED or _has_plain_words(model):
         return model
+    names = {symbol: symbol for symbol in sorted(model.symbols - {START, END})}
     is_heard = bool(UNSPACED_SCRIPT.search("".join([*words, *symbols])))
     if not model.lists_words:
         if not _has_unspaced(model, names, is_heard):
@@ -41,7 +42,7 @@ def in_own_units(model: LanguageModel, words: Collection[str], symbols: Sequence
             return _of_letters(model, names, SPACE if SPACE in names else None, has_unspaced=True)
         return _of_pieces(model, names, WORD_START)
 
-    if _share(words, names) < 0.5:
+    if names and _share(words, names) < 0.5:
         names = _recognizers_names(model, list(names), symbols) or names
     has_unspaced, spelled = _has_unspaced(model, names, is_heard), names.keys() - tags_among(names)
     marks = list(common_marks(list(spelled)))
@@ -65,6 +66,13 @@ def in_own_units(model: LanguageModel, words: Collection[str], symbols: Sequence
     if _share(_spaced(words), names) < _NEARLY_ALL and _runs_words_together(model, names, has_unspaced):
         return _of_letters(model, names, None, has_unspaced)
     return model if all(name == symbol for name, symbol in names.items()) else _of_words(model, names)
+
+
+def _has_plain_words(model: LanguageModel) -> bool:
+    """A quick look, which settles most large vocabularies."""
+    text = "".join(model.symbols)
+    is_large = len(text) > _MOST_SMALL_UNITS and not all(map(str.isdigit, model.symbols - {END}))
+    return is_large and not UNSPACED_SCRIPT.search(text) and not common_marks(model.symbols)
 
 
 def _share(words: Collection[str], listed: Iterable[str]) -> float:

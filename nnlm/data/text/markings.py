@@ -129,7 +129,8 @@ def is_marked(piece: str, mark: str) -> bool:
 
 def common_marks(pieces: Collection[str]) -> dict[str, str]:
     """The marks that many of the pieces show, each with an example."""
-    marked = {mark: list(filter(pattern.fullmatch, pieces)) for mark, pattern in _MARKED.items()}
+    text = "".join(pieces)  # a language model may list a million words
+    marked = {mark: list(filter(each.fullmatch, pieces)) for mark, each in _MARKED.items() if mark in text}
     # Single characters say nothing, and may be thousands beside a few English pieces.
     least = max(1, _LEAST_MARKED * sum(len(piece) > 1 for piece in pieces))
     return {mark: found[0] for mark, found in marked.items() if len(found) >= least}
