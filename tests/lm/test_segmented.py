@@ -142,6 +142,8 @@ def test_codes_of_a_recognizers_pieces_are_read_with_its_list(code, unpruned):
     coded = write_ngram([[code(tokens.index(piece)) for piece in line] for line in lines], "coded.arpa")
     texts = random_texts(kind, 9, 4)
     assert totals(opened(coded, symbols=tokens), texts) == approx(list(map(summed(kind), texts)), abs=1e-4)
+    said = 30 * np.eye(len(tokens))[[tokens.index("▁ab"), tokens.index("ba")]]
+    assert nnlm.Decoder(tokens, ngram=coded).decode(said).lm_cost == approx(-summed(kind)("abba"), abs=1e-3)
     for words, symbols, cause in [
         (["ab"], [], "without the recognizer's list"),
         ([], tokens[:50], "recognizer has 50"),
@@ -149,6 +151,13 @@ def test_codes_of_a_recognizers_pieces_are_read_with_its_list(code, unpruned):
     ]:
         with pytest.raises(nnlm.InputError, match=cause):
             in_own_units(coded, words, symbols)
+
+
+def test_a_large_vocabulary_is_still_told_by_its_marks(monkeypatch):
+    monkeypatch.setattr(segmented, "_MOST_SMALL_UNITS", 0)
+    for name in "sentencepiece", "chinese words":
+        assert in_own_units(ngram := write_ngram(split_texts(KINDS[name])), []) is not ngram
+    assert in_own_units(ngram := write_ngram(map(str.split, PROSE)), []) is ngram
 
 
 def test_pieces_of_two_tokenizers_are_refused():

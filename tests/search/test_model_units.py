@@ -1,6 +1,5 @@
 """A model in any units means the same in all three searches: each equals brute force."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,16 @@ pytestmark = pytest.mark.usefixtures("project", "unpruned")
 CHARACTERS = {"<blk>": "", "天": " 天", "气": " 气", "好": " 好"}
 
 
+@pytest.fixture(autouse=True)
+def _own_scores(monkeypatch):
+    """No text here has an unknown word, so none of the probability need be set aside for those."""
+    monkeypatch.setattr("nnlm.lm.open_vocabulary._UNKNOWN_WORDS", 0)
+
+
 def searched(name):
-    """A function from a text to its log-probability. A small model of words leaves half to unknown ones."""
-    ngram, of_cuts = write_ngram(split_texts(KINDS[name])), summed(KINDS[name])
-    kept = np.log(0.5 + ngram.frequencies(["<unk>"]).item()) if "words" in name else 0
-    return lambda text: of_cuts(text) + kept * (1 + len(re.findall(r"\S", text)))
+    """Write an n-gram, and return a function from a text to its log-probability."""
+    write_ngram(split_texts(KINDS[name]))
+    return summed(KINDS[name])
 
 
 def write_lists(candidates):
@@ -58,12 +62,17 @@ def test_lists_and_lattices(name):
     assert_both_searches_follow(searched(name), words)
 
 
+def test_the_log_names_the_units_and_takes_no_word_for_an_oov(caplog):
+    write_ngram(split_texts(KINDS["letters"]))
+    write_lists({"u": {"ab ba bb aa": 0}})
+    with caplog.at_level("INFO", "nnlm"):
+        nnlm.load("lm.arpa").rescore("lists")
+    assert "letters, with | between words" in caplog.text and "OOV" not in caplog.text
+
+
 def test_lists_and_lattices_of_pieces_are_scored_as_they_are():
     ngram = write_ngram(split_texts(KINDS["sentencepiece"]))
-    kept = np.log(0.5 + ngram.frequencies(["<unk>"]).item())
-    assert_both_searches_follow(
-        lambda text: ngram.score_lines([text])[0] + kept * len(text.split()), ["▁a", "▁ab", "b", "ba"]
-    )
+    assert_both_searches_follow(lambda text: ngram.score_lines([text])[0], ["▁a", "▁ab", "b", "ba"])
 
 
 @pytest.mark.parametrize("name", KINDS)
