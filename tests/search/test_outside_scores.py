@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from edit_distance import distance
-from language_rig import CPU
+from language_rig import CPU, Opened
 from runs import ONE_CORE, nnlm, refusal, report
 
 import nnlm as api
@@ -30,7 +30,7 @@ def noisy_lists(name, seed, **more):
     for number in random.permutation(60).tolist():
         truth, listed = random.choice([*"abcd"], 5).tolist(), []
         for _ in range(5):
-            words = np.where(random.random(5) < 0.7, truth, random.choice([*"abcd", "zz"], 5)).tolist()[
+            words = np.where(random.random(5) < 0.7, truth, random.choice([*"abcd"], 5)).tolist()[
                 : random.integers(4, 6)
             ]
             errors = distance(truth, words)
@@ -50,13 +50,15 @@ def test_json_and_cost_files_rank_as_a_plain_computation(trained, has_model):
     for file, field in {"text": "text", "ac_cost": "score", "big_cost": "big"}.items():
         values = (each[field] if file == "text" else -each[field] for each in rows.values())
         Path("kaldi", file).write_text("".join(map("{} {}\n".format, rows, values)))
-    lm = dict(zip(texts := [each["text"] for each in rows.values()], model.score(texts), strict=True))
+    texts, opened = [each["text"] for each in rows.values()], Opened.network()
+    scored = zip(texts, model.score_tokens(texts), strict=True)
+    lm = {text: opened(text.split(), each.log_probs).sum() for text, each in scored}
 
     def total(each):
         own = each["score"] + 0.8 * each["big"] + 0.5 * len(each["text"].split())
-        return own + has_model * (0.2 * lm[each["text"]] - each["text"].count("zz"))
+        return own + has_model * 0.2 * lm[each["text"]]
 
-    weight = {"big": 0.8, "word-penalty": -0.5} | ({"lm_weight": 0.2, "oov_penalty": 1} if has_model else {})
+    weight = {"big": 0.8, "word-penalty": -0.5} | ({"lm_weight": 0.2} if has_model else {})
     best = {line["id"]: max(line["hypotheses"], key=total)["text"] for line in lines}
     for lists in "lists.jsonl", "kaldi":
         assert (model.rescore if has_model else api.rescore)(

@@ -157,6 +157,15 @@ def test_bad_lists_are_refused(trained, files, message):
     assert message in refusal("rescore", "run", "good", "--tune=bad", "-o", "best")
 
 
+@pytest.mark.parametrize("spell", [str, str.capitalize, str.upper])
+def test_a_lower_case_model_judges_punctuated_hypotheses_by_their_words(spell):
+    Path("lm.arpa").write_text(arpa({**UNIGRAMS, "see": (-1, 0), "him": (-1, 0), "hymn": (-4, 0)}), "utf-8")
+    found = report(
+        "rescore", "lm.arpa", *one_list([spell("see hymn."), spell("see him.")], "see him")[2:], "-o-"
+    )
+    assert (found["best"], found["errors_before"], found["errors_after"]) == ({"u": spell("see him.")}, 1, 0)
+
+
 def test_an_input_is_not_overwritten(trained):
     write("lists", SMALL)
     assert "also an input" in refusal(

@@ -92,7 +92,7 @@ def test_rescoring(demo):
     write("words.txt", "<eps> 0", "the 1", "value 2", "of 3")
     for split in "dev", "test":
         listed = (
-            '{"text": "the of", "score": -10, "gpt2": -9}, {"text": "the value", "score": -10.2, "gpt2": -5}'
+            '{"text": "The of", "score": -1, "gpt2": -9}, {"text": "The value", "score": -1.2, "gpt2": -5}'
         )
         write(f"{split}.jsonl", f'{{"id": "utt", "hypotheses": [{listed}], "reference": "the value"}}')
         write(f"{split}.ref", "utt the value")
