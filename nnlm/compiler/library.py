@@ -178,7 +178,7 @@ def bind(module: str, name: str, *arguments: Any, parts: int = 0) -> Callable[..
     kinds, words = pack(arguments)
     entry = _ENTRY_TYPE(address(Function(module, name, (PART, *kinds) if parts else kinds)))
     table = (ctypes.c_int64 * (2 * len(words)))()
-    table[::2] = words
+    table[::2] = [*words]
 
     def call(part: int = 0, _alive: object = arguments) -> None:
         entry(ctypes.addressof(table), 0, part, parts)

@@ -345,7 +345,7 @@ def content_of(path):
     ("command", "name", "kind"), [(*reader, kind) for reader in READ for kind in kinds_of(*reader)]
 )
 def test_every_form_gives_what_the_plain_one_does(files, command, name, kind):
-    if command in TAKE_CTC and name not in ("lm", "also"):
+    if command in TAKE_CTC and name not in ("lm", "also", "subtract"):
         for model, place in ("hears", "hears/best.h5"), ("reads", "reads/best.h5"), ("reads", "run/best.h5"):
             shutil.copy(f"ctc/{model}/best.h5", place)
         shutil.copy("run/best.h5", "copied")
