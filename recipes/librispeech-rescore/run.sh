@@ -32,7 +32,7 @@ rescore() { # a name, then a model if there is one, and options
   nnlm rescore "${@:2}" "$lists/test_other" --tune "$lists/dev_other" --output "$out/$1.txt"
 }
 compare() {
-  "$python" "$(dirname "$0")/compare.py" "$lists/test_other/ref" "$@"
+  "$python" "$root/recipes/compare.py" "$lists/test_other/ref" "$@"
 }
 
 lists=$data/librispeech-nbest
