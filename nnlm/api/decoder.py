@@ -49,7 +49,7 @@ from nnlm.requests.shared import SpeechOptions
 from nnlm.search.align import ctc_output
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.beam import Beam, BeamSettings, Transcript, answered, search_all
-from nnlm.search.ctc.decoding import CtcSearch, Writers
+from nnlm.search.ctc.decoding import CtcSearch, Writers, untuned_weights
 from nnlm.search.ctc.hotwords import Hotwords
 from nnlm.search.ctc.scores import (
     Posteriors,
@@ -62,7 +62,6 @@ from nnlm.search.ctc.scores import (
 from nnlm.search.ctc.words import WordCosts
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import References, SearchReport
-from nnlm.search.terms import END_TO_END_LM_WEIGHT
 
 Options = TypeVar("Options", bound=BeamOptions)
 
@@ -127,7 +126,7 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
     language = build_language(
         options, recognizer, [*main, *(_language_model(each, options) for each in options.also)]
     )
-    weights = language.untuned(given_weights(options), END_TO_END_LM_WEIGHT)
+    weights = untuned_weights(language, given_weights(options))
     settings = BeamSettings(
         WordCosts(language, alphabet, hotwords, only), weights, options.beam, options.margin
     )

@@ -16,7 +16,13 @@ if TYPE_CHECKING:
     from nnlm.lm.ngram import Ngram
 
 TunedWeight: TypeAlias = Literal[
-    "lm_weight", "word_penalty", "oov_penalty", "also_weight", "cache_weight", "subtract_weight"
+    "lm_weight",
+    "word_penalty",
+    "letter_penalty",
+    "oov_penalty",
+    "also_weight",
+    "cache_weight",
+    "subtract_weight",
 ]
 Missing: TypeAlias = Literal["refuse", "deletions", "skip"]
 
@@ -235,6 +241,7 @@ class BeamOptions(TermOptions, RecognizerOptions, kw_only=True):
         None, "Favor these: 'words [:boost]' lines.", checked=False
     )
     hotword_boost: float = setting(5, "For lines without one.", needs=["hotwords"])
+    letter_penalty: float | None = setting(None, "The cost of each letter.", **_SIGNED)
     beam: int = setting(32, "Hypotheses kept.", most=10_000)
     margin: float = setting(10, "Drop those that cost this much more than the best.", least=1e-9)
 

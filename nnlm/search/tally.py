@@ -15,7 +15,7 @@ from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules, edit_errors
 from nnlm.report import Report
 from nnlm.requests.searching import Missing
-from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LM, OOVS, SUBTRACT, Costs, Weights
+from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LETTERS, LM, OOVS, SUBTRACT, Costs, Weights
 
 _RESAMPLES = 2000
 _LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
@@ -138,6 +138,7 @@ class SearchReport(SetReport):
         absent: dict[str, Any] = {
             LM: None,
             FIRST_PASS: 0.0,
+            LETTERS: None,
             OOVS: None,
             CACHE: None,
             SUBTRACT: None,

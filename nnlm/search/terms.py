@@ -20,6 +20,7 @@ from nnlm.lm.open_vocabulary import parts_of
 ACOUSTIC = "ac_cost"  # the recognizer's own cost, whose weight is always 1
 FIRST_PASS = "lm_cost_weight"  # the cost that the recognizer's own language model gave
 LM, WORDS, OOVS, CACHE = "lm_weight", "word_penalty", "oov_penalty", "cache_weight"
+LETTERS = "letter_penalty"  # of the beam search alone
 SUBTRACT = "subtract_weight"  # the log-probability under a model of the recognizer's own transcripts
 ALSO = "also_weight"  # the terms of further models are also_weight_1, also_weight_2 and so on
 OUTSIDE = "outside:"  # and a name: a further score that came with a list

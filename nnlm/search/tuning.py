@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 
 from nnlm.backend.device import HostArray
 from nnlm.search.tally import Search, SetReport, Tally
-from nnlm.search.terms import ACOUSTIC, CACHE, OOVS, WORDS, Weights, total_cost
+from nnlm.search.terms import ACOUSTIC, CACHE, LETTERS, OOVS, WORDS, Weights, total_cost
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _HOPELESS = 100  # times the usual distance from a list's lowest cost
 
 # A move of one stride counts as about one error. Penalties are in units of the LM weights' sum, since the
 # best ones grow with it. All other weights move in logs, and are never negative.
-_PENALTY_STRIDES, _LOG_STRIDE = {WORDS: 2.3, OOVS: 7.0}, 0.55
+_PENALTY_STRIDES, _LOG_STRIDE = {WORDS: 2.3, LETTERS: 2.3, OOVS: 7.0}, 0.55
 _FAINT = 1 / 6  # of the untuned LM weights' sum. It is added to a weight, so that 0 has a log
 _MOST_STRIDES = 20
 _SHARPNESS = 1, 300  # the limits of how far the terms spread a list's log-probabilities

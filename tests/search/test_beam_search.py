@@ -269,9 +269,11 @@ def test_case_and_punctuation_give_what_brute_force_does(ngram):
     model, scores = kenlm.Model("lm.arpa"), random_scores(np.random.default_rng(7), 4, CASED)
     costs = acoustic_costs(scores, CASED)
     for text in costs:
+        costs[text] -= 0.4 * sum(map(str.isalpha, text))
         plain = " ".join(re.findall(r"[ab]+(?:'[ab]+)*", text.lower()))
         costs[text] -= 0.7 * ngram_log_probs(model, plain).sum()
-    assert_equal_to(costs, nnlm.Decoder(list(CASED), ngram=ngram, lm_weight=0.7, **WIDE), scores)
+    decoder = nnlm.Decoder(list(CASED), ngram=ngram, lm_weight=0.7, letter_penalty=-0.4, **WIDE)
+    assert_equal_to(costs, decoder, scores)
 
 
 @pytest.mark.parametrize("symbols", ["AB'É", "abe\u0301'", "aAbBÉ,.'", "ab今天'"])
@@ -308,3 +310,11 @@ def test_a_subtracted_ngram_gives_what_brute_force_does(ngram):
     options = {"ngram": ngram, "lm_weight": 1, "subtract": "own.arpa"}
     assert_equal_to(costs, nnlm.Decoder(list(LETTERS), **options, subtract_weight=0.4, **WIDE), scores)
     assert nnlm.Decoder(list(LETTERS), **options).weights["subtract_weight"] == 0.3
+
+
+def test_tuning_gives_back_the_letters_that_a_recognizer_swallows():
+    doubtful = np.logaddexp(heard("ab_"), heard("a__") + 0.3)
+    scores, decoder = dict.fromkeys(map(str, range(30)), doubtful), nnlm.Decoder(list(LETTERS))
+    assert decoder.decode(doubtful).text == "a"
+    assert decoder.tune(scores, dict.fromkeys(scores, "ab"))["letter_penalty"] < -0.3
+    assert decoder.decode(doubtful).terms["letter_penalty"] == 2

@@ -15,7 +15,7 @@ from nnlm.search.ctc import kernels as k
 from nnlm.search.ctc.scores import Posteriors
 from nnlm.search.ctc.word_graph import unfinished_bytes
 from nnlm.search.ctc.words import BOOST, NO_WORDS, Answers, Question, WordCosts, WordHistory
-from nnlm.search.terms import LM, OOVS, Context, Weights
+from nnlm.search.terms import LETTERS, LM, OOVS, Context, Weights
 
 T = TypeVar("T")
 Asking: TypeAlias = Generator[list[Question], Answers, T]
@@ -245,12 +245,16 @@ class Beam:
             ac_costs[first] = -either[first] - math.log1p(
                 sum(math.exp(either[i] - either[first]) for i in others)
             )
+        letters = self._scores[:, k.LETTER_COUNT]
+        sums[:, 0] += self._settings.weights[LETTERS] * letters
         costs = {i: ac_cost + sums.item(i, 0) for i, ac_cost in ac_costs.items()}
 
         transcripts = []
         for i in sorted(costs, key=costs.__getitem__)[:count]:
             symbols = self._symbols(rows[i][k.TRACE])
-            terms = dict(zip(self._words.terms, sums[i, 1:].tolist(), strict=True))
+            terms = dict(zip(self._words.terms, sums[i, 1:].tolist(), strict=True)) | {
+                LETTERS: letters.item(i)
+            }
             written = self._alphabet.written(symbols)
             transcripts.append(Transcript(written, costs[i], ac_costs[i], terms.pop(BOOST), terms, symbols))
         return transcripts

@@ -19,9 +19,11 @@ from nnlm.search.tally import Outcome, References, Search
 from nnlm.search.terms import (
     ACOUSTIC,
     END_TO_END_LM_WEIGHT,
+    LETTERS,
     LM,
     WORDS,
     Context,
+    Language,
     Weights,
     search_in_context,
 )
@@ -39,6 +41,10 @@ class Writers(NamedTuple):
 
 
 _NO_WRITERS = Writers()
+
+
+def untuned_weights(language: Language, given: Weights) -> Weights:
+    return language.untuned(given, END_TO_END_LM_WEIGHT) | {LETTERS: given.get(LETTERS, 0.0)}
 
 
 @final
@@ -63,7 +69,7 @@ class CtcSearch(Search):
         self._language, self._alphabet = settings.words.language, settings.words.alphabet
 
     def untuned(self, given: Weights) -> Weights:
-        return self._language.untuned(given, END_TO_END_LM_WEIGHT)
+        return untuned_weights(self._language, given)
 
     def facts(self) -> dict[str, Any]:
         return {"recordings": len(self._recordings) or None}

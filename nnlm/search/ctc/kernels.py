@@ -42,9 +42,10 @@ IN_BLANK, IN_SYMBOL, IN_EITHER = 0, 1, 2  # log-probabilities of its paths, by w
 TOTAL = 3  # its score, with a guess for the open word
 LARGEST = 4  # of a candidate: the largest term of its sums, whose trace it keeps
 SPELLED = 5  # the open word's cost so far in the model of spelling
-PROVISIONAL = 6  # the boost of a hotword that has begun, which only the last word's step gives
-COST = 7  # the weighted cost of its whole words. Any further columns are sums too: one for each term
-LM_COST, WORD_COUNT, OOV_COUNT = 8, 9, 10  # the first three of those
+LETTER_COUNT = 6  # of its whole text
+PROVISIONAL = 7  # the boost of a hotword that has begun, which only the last word's step gives
+COST = 8  # the weighted cost of its whole words. Any further columns are sums too: one for each term
+LM_COST, WORD_COUNT, OOV_COUNT = 9, 10, 11  # the first three of those
 # A step ends a word. It has the next context, and then the floats from PROVISIONAL on.
 NEXT_CONTEXT, STEP_SHIFT = 0, PROVISIONAL - 1
 
@@ -56,6 +57,7 @@ class Symbols(NamedTuple):
     opens: Array  # [symbols]: whether it starts a new word
     closes: Array  # whether the word ends after it
     doubts: Array
+    letter_counts: Array
     letters: Array  # symbol s spells letters[ends[s]:ends[s + 1]]
     ends: Array
     folded: Array  # the same, as the lexicon spells them
@@ -80,6 +82,7 @@ class Weights(NamedTuple):
     lm: float
     guess: float  # of the lexicon's costs
     word: float
+    letter: float
     oov: float
 
 
@@ -414,6 +417,7 @@ def _spell(
     if anew:
         rows[j, SPELLING], rows[j, DOUBT] = lexicon.spelling_after[0, WORD_END], ONLY_LETTERS
         floats[j, SPELLED] = 0.0
+    floats[j, LETTER_COUNT] += symbols.letter_counts[symbol]
     rows[j, DOUBT] = max(rows[j, DOUBT], symbols.doubts[symbol])
     for at in range(symbols.folded_ends[symbol], symbols.folded_ends[symbol + 1]):
         column = lexicon.byte_columns[symbols.folded[at]]
@@ -427,7 +431,8 @@ def _total_scores(candidates: Hypotheses, count: int, lexicon: Lexicon, weights:
     rows, floats = candidates
     best = -math.inf
     for j in range(count):
-        cost, node = floats[j, COST] - floats[j, PROVISIONAL], rows[j, NODE]
+        cost = floats[j, COST] - floats[j, PROVISIONAL] + weights.letter * floats[j, LETTER_COUNT]
+        node = rows[j, NODE]
         if rows[j, LENGTH]:
             guess = math.inf
             if not lexicon.is_closed:

@@ -1,5 +1,6 @@
 """What words cost in the beam search: by the language and the hotwords, and before they end by a guess."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from typing import TypeAlias, final
@@ -20,7 +21,7 @@ from nnlm.search.ctc import kernels
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.hotwords import Hotwords, Words
 from nnlm.search.ctc.word_graph import word_graph
-from nnlm.search.terms import LM, OOVS, WORDS, Context, Language, Weights
+from nnlm.search.terms import LETTERS, LM, OOVS, WORDS, Context, Language, Weights
 
 BOOST = "boost"  # the hotwords' own term, which is taken off the cost
 
@@ -32,12 +33,18 @@ Answers: TypeAlias = tuple[HostArray, list[WordHistory]]
 
 NO_WORDS: Words = ()
 _SLACK = 1.0  # on LibriSpeech, neither 0 nor infinity changes the errors
+_LETTER = re.compile(rb"[A-Za-z\xc3-\xe1\xe3-\xf4]")  # \xc2 and \xe2 start punctuation and signs
 _NO_ROWS = np.zeros((0, 4), np.int32)
 _NO_NGRAM = Arrays(_NO_ROWS, _NO_ROWS.view(np.float32), _NO_ROWS, _NO_ROWS.view(np.float32), words=0)
 
 
 def _end_to_end(spellings: Sequence[bytes]) -> tuple[HostArray, HostArray]:
     return np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
+
+
+def _count_letters(spelling: bytes) -> int:
+    """By their first bytes, so that it does not matter how symbols cut a character. A tag has none."""
+    return 0 if tags_among([spelling.decode(errors="replace")]) else len(_LETTER.findall(spelling))
 
 
 def _folded_symbol(spelling: bytes, stands_alone: bool, model: OpenVocabulary | None) -> tuple[bytes, int]:
@@ -97,6 +104,7 @@ class WordCosts:
             alphabet.opens,
             alphabet.closes,
             np.array(doubts, np.uint8),
+            np.array(list(map(_count_letters, alphabet.spellings)), float),
             alphabet.letters,
             alphabet.ends,
             *_end_to_end(spellings),
@@ -175,7 +183,7 @@ class WordCosts:
 
     def kernel_weights(self, weights: Weights) -> kernels.Weights:
         guess, oov = self.language.models_weight(weights), weights[OOVS] if self._guessers else 0.0
-        return kernels.Weights(weights[LM], float(guess), weights[WORDS], oov)
+        return kernels.Weights(weights[LM], float(guess), weights[WORDS], weights[LETTERS], oov)
 
     def ngram_state(self, history: WordHistory) -> int | None:
         """The kernel's own CONTEXT for this history, if it has one."""
