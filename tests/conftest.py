@@ -1,5 +1,6 @@
 """The devices that tests run on, and the folders that they work in."""
 
+import gc
 import importlib.util
 import shutil
 import sys
@@ -14,7 +15,10 @@ from runs import train, write_project
 
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice, open_cuda
+from nnlm.compiler import workers
 from nnlm.errors import KENLM_COMPILES
+
+workers._IDLE_SECONDS = 3600  # new kernels turn up all along, and each new compiler would import Numba again
 
 
 def _skip_without_kenlm(*_):
@@ -29,6 +33,21 @@ if not KENLM_COMPILES and not importlib.util.find_spec("kenlm"):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the CUDA tests, on GPU 0 and not its twin")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the half million objects of pytest and PyTorch out of later garbage collections.
+
+    `init` and a recovering run each ask for several, which would take a quarter of a second each.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses by the marks

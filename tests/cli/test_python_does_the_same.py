@@ -81,13 +81,22 @@ def variants():
             yield command, parameter.name, "test.txt" if isinstance(parameter.type, click.Path) else "1"
 
 
+_weights = {}  # by a checkpoint's bytes, as most cases leave the same three as they were
+
+
+def weights_in(path):
+    if (content := path.read_bytes()) not in _weights:
+        _weights[content] = bits(path)
+    return _weights[content]
+
+
 def files():
     """What the working folder holds. Of a run's files, only the weights are free of times."""
     found = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     for path in Path().glob("*.safetensors"):  # the library writes the metadata in any order
         found[path] = sorted(found[path])
     for best in Path().glob("*/best.h5"):
-        found |= {path: None for path in found if best.parent in path.parents} | {best: bits(best)}
+        found |= {path: None for path in found if best.parent in path.parents} | {best: weights_in(best)}
     return found
 
 

@@ -33,7 +33,8 @@ def counted(lines):
 def neural(trained):
     Path("lm.arpa").write_text(arpa(), "utf-8")
     Path("held.txt").write_text(TEXT + "\n", "utf-8")
-    return np.exp(np.concatenate([Reference().log_probs(line.split()) for line in LINES])) * SHARES
+    reference = Reference()
+    return np.exp(np.concatenate([reference.log_probs(line.split()) for line in LINES])) * SHARES
 
 
 @pytest.mark.parametrize("weight", [None, 0, 0.2, 1])

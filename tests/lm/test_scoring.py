@@ -97,8 +97,9 @@ def test_the_penalty_falls_on_oovs_but_not_on_a_literal_unk(reference):
 def test_unnormalized_scores_have_the_mean_ln_z_of_validation_taken_off():
     train("model.layers.2.ln_z=3", max_steps=5)
     valid = Path("valid.txt").read_text("utf-8").splitlines()
-    mean = np.concatenate([Reference().ln_z(line.split()) for line in valid if line]).mean()
-    ln_z = np.concatenate([Reference().ln_z(line.split()) for line in LINES])
+    reference = Reference()
+    mean = np.concatenate([reference.ln_z(line.split()) for line in valid if line]).mean()
+    ln_z = np.concatenate([reference.ln_z(line.split()) for line in LINES])
     found = scores(TEXT, "--per-token", "--unnormalized") - scores(TEXT, "--per-token")
     assert found == approx(ln_z - mean, abs=1e-5)
 
