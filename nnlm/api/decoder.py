@@ -39,8 +39,9 @@ from nnlm.formats.nbest_json import JSON_SUFFIXES, JsonWriter
 from nnlm.formats.recordings import find_recordings, stated_places
 from nnlm.formats.word_lists import read_hotwords, read_word_list
 from nnlm.lm.base import LanguageModel
+from nnlm.lm.mixture import WordMixture
 from nnlm.lm.ngram import Ngram
-from nnlm.lm.open_vocabulary import Recognizer, WordMixture, open_vocabulary
+from nnlm.lm.open_vocabulary import Recognizer, open_vocabulary
 from nnlm.metrics.errors import ErrorRules
 from nnlm.outputs import check_suffix, open_output
 from nnlm.requests.base import Name, as_path, method_takes, takes
@@ -118,9 +119,8 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
     if ngram:
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
     words = () if alphabet.spells_words else alphabet.pieces - tags_among(alphabet.pieces) - {""}
-    recognizer = Recognizer(
-        words, [*alphabet.pieces], hotwords.shares.keys(), spelling_weight=1.0, tokens=alphabet.symbols
-    )
+    favored = [word for word, share in hotwords.shares.items() if share > 0]
+    recognizer = Recognizer(words, [*alphabet.pieces], favored, spelling_weight=1.0, tokens=alphabet.symbols)
     parts = {open_vocabulary(model, recognizer): share for model, share in shares.items() if share}
     main = [WordMixture(parts)] if len(parts) > 1 else list(parts)
     language = build_language(

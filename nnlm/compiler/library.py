@@ -67,9 +67,8 @@ def _source_digest(module: str) -> str:
     origin, own = Path(spec.origin), Path(__file__).parent
     files = sorted(origin.parent.glob("*.py")) if spec.submodule_search_locations else [origin]
     if not spec.submodule_search_locations:
-        borrowed = getattr(
-            importlib.import_module(module), "COMPILED_WITH", ()
-        )  # modules whose helpers it calls
+        # Other modules, whose helpers or constants it uses.
+        borrowed = getattr(importlib.import_module(module), "COMPILED_WITH", ())
         files += [Path(each.__file__) for each in borrowed]
     files += [own.parent / "backend" / "codes.py", *sorted(own.glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

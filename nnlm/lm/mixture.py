@@ -1,4 +1,4 @@
-"""Mixing language models' probabilities, symbol by symbol. All are natural logs."""
+"""Mixing language models' probabilities, by symbol or by word. All are natural logs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.lm.base import LanguageModel, Tree
+from nnlm.lm.cuts import units_of
 
 
 class Component(NamedTuple):
@@ -56,6 +57,60 @@ class Mixture(LanguageModel):
 
     def frequencies(self, symbols: Sequence[str]) -> HostArray:
         return self._first.frequencies(symbols)
+
+
+@final
+class WordMixture(LanguageModel):
+    """Models of any units, mixed word by word. A state has each one's own. An OOV is one for them all."""
+
+    def __init__(self, shares: Mapping[LanguageModel, float]) -> None:
+        self.models, self._log_shares = list(shares), list(map(math.log, shares.values()))
+        self.name, self.symbols = " with ".join(each.name for each in shares), self.models[0].symbols
+
+    def start(self) -> tuple[Any, ...]:
+        return tuple(model.start() for model in self.models)
+
+    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
+        log_probs, _, states = self.score_words(tree, [False] * len(tree.roots), keep)
+        return log_probs, states
+
+    def score_words(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
+    ) -> tuple[HostArray, HostArray, list[Any]]:
+        if "".join(tree.labels).isascii():
+            return self._mixed(tree, opens, keep)
+        # Unspaced text is mixed character by character, however it was cut into words.
+        first, parents, units = len(tree.roots), list[int](), list[str]()
+        last, starts = list(range(first)), list[int]()  # each word's last node, and its first unit
+        for parent, word in zip(tree.parents, tree.labels, strict=True):
+            own = units_of(word) or [word]
+            starts.append(len(units))
+            parents += [last[parent], *range(first + len(units), first + len(units) + len(own) - 1)]
+            units += own
+            last.append(first + len(units) - 1)
+        log_probs, oovs, states = self._mixed(
+            Tree(tree.roots, parents, units), opens, [last[n] for n in keep]
+        )
+        return np.add.reduceat(log_probs, starts), np.add.reduceat(oovs, starts, dtype=float), states
+
+    def _mixed(
+        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
+    ) -> tuple[HostArray, HostArray, list[Any]]:
+        scored = (
+            model.score_words(tree._replace(roots=roots), opens, keep)
+            for model, roots in zip(self.models, zip(*tree.roots, strict=True), strict=True)
+        )
+        log_probs, oovs, states = zip(*scored, strict=True)
+        listed = [each for each, model in zip(oovs, self.models, strict=True) if model.lists_words]
+        mixed = reduce(np.logaddexp, map(np.add, log_probs, self._log_shares))
+        return mixed, reduce(np.minimum, listed or oovs), list(zip(*states, strict=True))
+
+    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
+        before = zip(self.models, zip(*states, strict=True), strict=True)
+        return list(zip(*(model.after(own, sentences) for model, own in before), strict=True))
+
+    def knows(self, word: str) -> bool:
+        return any(model.knows(word) for model in self.models)
 
 
 def mix(neural: HostArray, other: HostArray, weight: float) -> HostArray:

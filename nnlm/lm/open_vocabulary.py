@@ -6,8 +6,8 @@ probability of the unknown words together, times that of its spelling.
 
 import math
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, lru_cache, reduce
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -17,7 +17,7 @@ from nnlm.data.text.cleaning import TextSettings, speller
 from nnlm.data.text.units import AS_IT_IS, tags_among
 from nnlm.formats.text import END, UNSPACED_SCRIPT
 from nnlm.lm.base import LanguageModel, Tree
-from nnlm.lm.cuts import units_of
+from nnlm.lm.mixture import WordMixture
 from nnlm.lm.segmented import in_own_units
 from nnlm.lm.spelling import Spelling, folded
 
@@ -26,7 +26,8 @@ _FEW_WORDS = 300
 _LEAST_SPELLING_WEIGHT = 0.6
 _TAG_COST = 15.0  # for the spelling of <unk> or [noise], whose letters nobody said
 _HOTWORD_COST = 11.5  # as one of 100,000 words
-_SOME = 0.05  # of a vocabulary's words
+_STRAY_CASE = 0.015  # of a text's letters; ordinary text has more capitals
+_SENTENCEPIECES_UNKNOWN = "\u2047"
 _CACHED_WORDS = 1 << 16
 _MARKS_APART = TextSettings(punctuation="separate")
 
@@ -43,13 +44,10 @@ class Recognizer(NamedTuple):
 
     @property
     def has_one_case(self) -> bool:
-        return _one_case([*self.words, *self.symbols]) is not None
-
-
-def _one_case(symbols: Collection[str]) -> str | None:
-    """Return `lower` or `upper` if all their letters are so. Tags have a case of their own."""
-    text = "".join(set(symbols) - tags_among(symbols))
-    return "lower" if text.islower() else "upper" if text.isupper() else None
+        """Tags have a case of their own."""
+        written = {*self.words, *self.symbols}
+        text = "".join(written - tags_among(written))
+        return text.islower() or text.isupper()
 
 
 @final
@@ -61,6 +59,7 @@ class OpenVocabulary(LanguageModel):
         self.units = model.units.cleaning(AS_IT_IS)  # `clean` does that
         self.backward, self.reads_on = model.backward, model.reads_on
         self._recognizer, self._hotwords = recognizer, set(map(folded, recognizer.hotwords))
+        self._ignores_case = recognizer.has_one_case  # then `i` may well be a cased model's `I`
         self._respelled = lru_cache(_CACHED_WORDS)(self._as_words if self.lists_words else self._as_letters)
         self._unknown_cost = lru_cache(_CACHED_WORDS)(self._cost_beyond_unknown)
 
@@ -106,6 +105,8 @@ class OpenVocabulary(LanguageModel):
         return True
 
     def clean(self, words: Sequence[str]) -> Sequence[str]:
+        if _SENTENCEPIECES_UNKNOWN in words:  # as a mark, it would cost nothing
+            words = [self.units.unknown if word == _SENTENCEPIECES_UNKNOWN else word for word in words]
         return [own for word in self.model.clean(words) for own in self._respelled(word)]
 
     @cached_property
@@ -126,12 +127,6 @@ class OpenVocabulary(LanguageModel):
         weight = _LEAST_SPELLING_WEIGHT + (1 - _LEAST_SPELLING_WEIGHT) * self.coverage
         words = [key for key in self.variants if key[:1] not in "<["]
         return Spelling(words, weight * self._recognizer.spelling_weight)
-
-    @cached_property
-    def _ignores_case(self) -> bool:
-        """Whether a word's own case says nothing: `i` from such a recognizer is a cased model's `I`."""
-        lower = sum(map(str.islower, self.symbols)) / (len(self.symbols) or 1)
-        return self._recognizer.has_one_case and _SOME < lower < 1 - _SOME
 
     def _as_words(self, word: str) -> Sequence[str]:
         if word == self.units.unknown or (word in self.symbols and not self._ignores_case):
@@ -167,7 +162,11 @@ class OpenVocabulary(LanguageModel):
 
     @cached_property
     def _case(self) -> str | None:
-        return _one_case(self.symbols)
+        """Return `lower` or `upper` if nearly all of the model's text is so."""
+        symbols = sorted(self.symbols - tags_among(self.symbols))
+        counts = [[sum(map(test, each)) for each in symbols] for test in (str.islower, str.isupper)]
+        lower, upper = np.array(counts) @ self.model.frequencies(symbols)
+        return "lower" if upper < _STRAY_CASE * lower else "upper" if lower < _STRAY_CASE * upper else None
 
     def _as_letters(self, word: str) -> Sequence[str]:
         letters, case = self.letters, self._case
@@ -175,11 +174,14 @@ class OpenVocabulary(LanguageModel):
             return (word,)
         if case == "upper":
             word = word.upper()
-        elif case == "lower" or (self._recognizer.has_one_case and word.isupper()):
+        elif case == "lower" or (self._ignores_case and word.isupper()):
             word = word.lower()
         if letters.issuperset(word):
             return (word,)
         word = unicodedata.normalize("NFC", word).replace("\u2019", "'")
+        word = "".join(
+            each if each in letters or each.lower() not in letters else each.lower() for each in word
+        )
         kept = (each if each in letters or not _is_mark(each) else " " * (each != "'") for each in word)
         return "".join(kept).split()
 
@@ -202,60 +204,6 @@ class OpenVocabulary(LanguageModel):
 def _is_mark(character: str) -> bool:
     """A broken character is none, or it would cost less than any whole one."""
     return unicodedata.category(character)[0] in "PS" and character != "\ufffd"
-
-
-@final
-class WordMixture(LanguageModel):
-    """Models of any units, mixed word by word. A state has each one's own. An OOV is one for them all."""
-
-    def __init__(self, shares: Mapping[LanguageModel, float]) -> None:
-        self.models, self._log_shares = list(shares), list(map(math.log, shares.values()))
-        self.name, self.symbols = " with ".join(each.name for each in shares), self.models[0].symbols
-
-    def start(self) -> tuple[Any, ...]:
-        return tuple(model.start() for model in self.models)
-
-    def score(self, tree: Tree, keep: Sequence[int] = ()) -> tuple[HostArray, list[Any]]:
-        log_probs, _, states = self.score_words(tree, [False] * len(tree.roots), keep)
-        return log_probs, states
-
-    def score_words(
-        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int] = ()
-    ) -> tuple[HostArray, HostArray, list[Any]]:
-        if "".join(tree.labels).isascii():
-            return self._mixed(tree, opens, keep)
-        # Unspaced text is mixed character by character, however it was cut into words.
-        first, parents, units = len(tree.roots), list[int](), list[str]()
-        last, starts = list(range(first)), list[int]()  # each word's last node, and its first unit
-        for parent, word in zip(tree.parents, tree.labels, strict=True):
-            own = units_of(word) or [word]
-            starts.append(len(units))
-            parents += [last[parent], *range(first + len(units), first + len(units) + len(own) - 1)]
-            units += own
-            last.append(first + len(units) - 1)
-        log_probs, oovs, states = self._mixed(
-            Tree(tree.roots, parents, units), opens, [last[n] for n in keep]
-        )
-        return np.add.reduceat(log_probs, starts), np.add.reduceat(oovs, starts, dtype=float), states
-
-    def _mixed(
-        self, tree: Tree, opens: Sequence[bool], keep: Sequence[int]
-    ) -> tuple[HostArray, HostArray, list[Any]]:
-        scored = (
-            model.score_words(tree._replace(roots=roots), opens, keep)
-            for model, roots in zip(self.models, zip(*tree.roots, strict=True), strict=True)
-        )
-        log_probs, oovs, states = zip(*scored, strict=True)
-        listed = [each for each, model in zip(oovs, self.models, strict=True) if model.lists_words]
-        mixed = reduce(np.logaddexp, map(np.add, log_probs, self._log_shares))
-        return mixed, reduce(np.minimum, listed or oovs), list(zip(*states, strict=True))
-
-    def after(self, states: Sequence[Any], sentences: Sequence[Sequence[str]]) -> list[Any]:
-        before = zip(self.models, zip(*states, strict=True), strict=True)
-        return list(zip(*(model.after(own, sentences) for model, own in before), strict=True))
-
-    def knows(self, word: str) -> bool:
-        return any(model.knows(word) for model in self.models)
 
 
 def open_vocabulary(model: LanguageModel, recognizer: Recognizer) -> LanguageModel:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _BOUNDARIES = SPACE, WORD_START, "|", "_"
 _NEMO_OFFSET = 100  # NeMo's n-grams spell piece i as chr(100 + i)
-_NEARLY_ALL, _SOME = 0.9, 0.01
+_NEARLY_ALL, _SOME, _STRAY = 0.9, 0.01, 1e-4
 _MOST_SMALL_UNITS = 100_000  # characters in all the letters, phones or codes of a model
 _FEWEST_LETTERS = 11  # of an alphabet, and more than the digits
 _LONGEST_SPELLING = 15  # letters in the mean sentence of a model of spelled names or codes
@@ -51,14 +51,14 @@ def in_own_units(model: LanguageModel, words: Collection[str], symbols: Sequence
             f"{model.name} marks its pieces in more than one way, with {' and '.join(marks)}; "
             "give a model of one tokenizer's pieces"
         )
-    if has_unspaced and WORD_START in names and not _are_single(spelled):  # few such pieces start a word
+    if has_unspaced and not _are_single(spelled) and _marks_sentences(model, names):
         marks = [WORD_START]
     if marks:
         are_pieces = sum(is_marked(word, marks[0]) for word in words) > _SOME * len(words)
         return model if are_pieces else _of_pieces(model, names, marks[0])
 
     may_spell = _are_single(spelled) or _share(spelled, symbols) > _NEARLY_ALL  # as phones do
-    if may_spell and (boundary := _find_boundary(model, names)):
+    if may_spell and (boundary := _find_boundary(model, names, has_unspaced)):
         are_letters = _share(words, [boundary]) > _SOME or (not has_unspaced and _share(words, names) == 1)
         return model if are_letters else _of_letters(model, names, boundary, has_unspaced)
     if has_unspaced and any(len(units_of(name)) > 1 for name in names):
@@ -92,9 +92,18 @@ def _spaced(words: Iterable[str]) -> list[str]:
 
 
 def _has_unspaced(model: LanguageModel, names: Names, is_heard: bool) -> bool:
-    """A few stray characters count only if the recognizer has such a script too."""
+    """A few stray characters do not count, and fewer do if the recognizer has such a script too."""
     found = [symbol for name, symbol in names.items() if not name.isascii() and UNSPACED_SCRIPT.search(name)]
-    return bool(found) and (is_heard or model.frequencies(found).sum() > _SOME)
+    return bool(found) and bool(model.frequencies(found).sum() > (_STRAY if is_heard else _SOME))
+
+
+def _marks_sentences(model: LanguageModel, names: Names) -> bool:
+    """In text without spaces, few pieces have SentencePiece's mark, but each sentence starts with one."""
+    if WORD_START not in names:
+        return False
+    marked = [symbol for name, symbol in names.items() if name.startswith(WORD_START)]
+    first = np.exp(model.score(Tree([model.start()], [0] * len(marked), marked))[0])
+    return bool(first.sum() > 0.5 or model.frequencies(marked).sum() > _SOME)
 
 
 def _recognizers_names(model: LanguageModel, listed: list[str], symbols: Sequence[str]) -> dict[str, str]:
@@ -131,13 +140,16 @@ def _recognizers_names(model: LanguageModel, listed: list[str], symbols: Sequenc
     return {SPACE if name == " " else name: symbol for name, symbol in names.items()}
 
 
-def _find_boundary(model: LanguageModel, names: Names) -> str | None:
-    """`|` and `_` may also be rare characters of the text."""
-    if not (found := [each for each in _BOUNDARIES if each in names]):
-        return None
+def _find_boundary(model: LanguageModel, names: Names, has_unspaced: bool) -> str | None:
+    """`|` and `_` may also be rare characters of the text. Any other sign must be very common."""
     frequency = dict(zip(names, model.frequencies(list(names.values())).tolist(), strict=True))
-    best = max(found, key=lambda each: (each == SPACE, frequency[each]))
-    return best if best == SPACE or 10 * frequency[best] > max(frequency.values()) else None
+    highest = max(frequency.values(), default=0.0)
+    found = [
+        each for each in _BOUNDARIES if each in names and (each == SPACE or 10 * frequency[each] > highest)
+    ]
+    if not found and not has_unspaced and sum(map(str.isalpha, names)) >= _FEWEST_LETTERS:
+        found = [name for name in names if not name.isalnum() and 2 * frequency[name] > highest]
+    return max(found, key=lambda each: (each == SPACE, frequency[each]), default=None)
 
 
 def _runs_words_together(model: LanguageModel, names: Names, has_unspaced: bool) -> bool:
@@ -172,8 +184,9 @@ def _edges(model: LanguageModel, letters: Iterable[str], boundary: str) -> Edges
 
     start = [boundary] if np.exp(log_probs([[boundary]])) > 0.5 else []
     words = [[*start, letter] for letter in letters if letter != boundary] or [start]
-    closes = log_probs([[*each, boundary, END] for each in words]) > log_probs([[*e, END] for e in words])
-    return Edges(Gap.SPACE if start else Gap.NONE, Gap.SPACE if closes.mean() > 0.5 else Gap.NONE)
+    closed, unclosed = (log_probs([[*each, *last, END] for each in words]) for last in ([boundary], []))
+    closes = (closed > unclosed).mean() > 0.5 and np.exp(closed).sum() > np.exp(unclosed).sum()
+    return Edges(Gap.SPACE if start else Gap.NONE, Gap.SPACE if closes else Gap.NONE)
 
 
 def _of_letters(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from language_rig import CPU
+from language_rig import CPU, UNIGRAMS, arpa
 from pytest import approx
 from units_rig import KINDS, cuts, random_texts, split_texts, summed, write_ngram
 
@@ -182,3 +182,22 @@ def test_a_streamed_network_goes_on_from_the_best_cut(name, mixed, unpruned):
     summed_after = np.logaddexp.reduce(totals(own, list(map(" ".join, cuts(kind, "aab"))), expected))
     assert totals(model, ["aab"], state) == approx([summed_after], abs=1e-4)
     assert totals(model, ["aab"]) != approx([summed_after], abs=1e-3)
+
+
+@pytest.mark.parametrize("boundary", ["<sp>", "<SPACE>", "#"])
+def test_letters_may_have_any_common_sign_as_their_boundary(boundary):
+    ngram = write_ngram([boundary if each == " " else each for each in line] for line in PROSE)
+    model = opened(ngram, symbols=["<pad>", "|", *string.ascii_lowercase])
+    assert totals(model, ["the dog"]) == approx(ngram.score_lines([f"t h e {boundary} d o g"]))
+
+
+def test_stray_symbols_leave_a_model_of_words_as_it_is():
+    Path("lm.arpa").write_text(arpa(UNIGRAMS | dict.fromkeys(["▁", "北京"], (-7, 0))), "utf-8")
+    ngram = nnlm.Ngram("lm.arpa")
+    assert in_own_units(ngram, [], ["<pad>", "|", "中", *string.ascii_lowercase]) is ngram
+
+
+def test_a_stray_capital_does_not_make_a_model_of_letters_cased():
+    lines = np.random.default_rng(0).choice(list("||thenodg" + string.ascii_lowercase), (50, 30))
+    model = opened(write_ngram([*lines, "a|N"]), ["The", "dog"])
+    assert model.clean(["The", "Nod,"]) == ["the", "nod"]

@@ -78,3 +78,12 @@ def test_unknown_words_together_get_at_least_their_usual_share(own, share):
     model = opened({"<unk>": own})
     (_, log_prob), _ = model.score(Tree([model.start()], [0, 1], ["c", "yak"]))
     assert math.exp(log_prob + model.spelling.cost("yak")) == pytest.approx(share, rel=1e-3)
+
+
+def test_stray_capitals_in_a_model_do_not_capture_an_upper_case_recognizer():
+    words = {f"w{number}": -6 for number in range(100)} | {"the": -1, "THE": -7}
+    assert opened(words, symbols="THE").clean(["THE"]) == ["the"]
+
+
+def test_sentencepieces_unknown_word_is_no_punctuation():
+    assert opened({}).clean(["a", "\u2047", "?"]) == ["a", "<unk>"]

@@ -318,3 +318,11 @@ def test_tuning_gives_back_the_letters_that_a_recognizer_swallows():
     assert decoder.decode(doubtful).text == "a"
     assert decoder.tune(scores, dict.fromkeys(scores, "ab"))["letter_penalty"] < -0.3
     assert decoder.decode(doubtful).terms["letter_penalty"] == 2
+
+
+def test_a_negative_boost_spares_an_unknown_word_nothing(ngram):
+    plain, disfavored = (
+        nnlm.Decoder(list(LETTERS), ngram=ngram, hotwords=hotwords, oov_penalty=2).decode(heard("abab"))
+        for hotwords in (None, {"abab": -1})
+    )
+    assert disfavored.cost == pytest.approx(plain.cost + 1)

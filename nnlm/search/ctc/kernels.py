@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy.typing import NDArray
 
 from nnlm.compiler.library import helper
+from nnlm.formats import arpa
 from nnlm.formats.arpa import UNKNOWN_ID
-from nnlm.lm import ngram_table
+from nnlm.lm import ngram_table, spelling
 from nnlm.lm.ngram_table import Arrays, score_word
 from nnlm.lm.spelling import WORD_END
 
 Array: TypeAlias = NDArray[Any]
-COMPILED_WITH = [ngram_table]
+COMPILED_WITH = [arpa, ngram_table, spelling]
 
 # A node of the lexicon's tree: the byte that leads to it, its first child, its next sibling, and its word.
 BYTE, CHILD, SIBLING, WORD = range(4)
