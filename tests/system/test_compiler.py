@@ -31,8 +31,9 @@ target.host()
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 arm = target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 target.host = lambda: arm
-name, *kinds = sys.argv[1:]
-print(arm.machine().emit_assembly(codegen.optimized("nnlm.backend.cpu.kernels", name, ["part", *kinds], arm)))
+for name, *kinds in map(str.split, sys.argv[1:]):
+    module = codegen.optimized("nnlm.backend.cpu.kernels", name, ["part", *kinds], arm)
+    print(arm.machine().emit_assembly(module), end="\\0")
 """
 
 
@@ -100,30 +101,27 @@ SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 @pytest.mark.parametrize(
-    ("processor", "file", "chosen"),
+    ("processor", "chosen"),
     [
-        pytest.param(AVX2, "test_products.py", "float32", id="products-avx2"),
-        pytest.param(AVX2, "test_attention_ops.py", "cpu", id="attention-avx2"),
-        pytest.param(SSE2, "test_attention_ops.py", "cpu", id="attention-sse2"),
+        pytest.param(AVX2, "(test_products and float32) or (test_attention_ops and cpu)", id="avx2"),
+        pytest.param(SSE2, "test_attention_ops and cpu", id="sse2"),
     ],
 )
-def test_vector_code_is_right_on_older_processors(processor, file, chosen):
-    command = [sys.executable, "-m", "pytest", f"tests/backend/{file}", "-k", chosen]
+def test_vector_code_is_right_on_older_processors(processor, chosen):
+    files = "tests/backend/test_products.py", "tests/backend/test_attention_ops.py"
+    command = [sys.executable, "-m", "pytest", *files, "-k", chosen]
     job = subprocess.run(command, cwd=ROOT, env=os.environ | processor, capture_output=True, text=True)
     assert job.returncode == 0, job.stdout
 
 
-@pytest.mark.parametrize(
-    ("kernel", "kinds"),
-    [
-        ("gemm", ["float32/2"] * 3 + ["int64"] * 11),
-        ("attention", ["float32/2"] * 4 + ["int32/1", "int64", "int64", "float32/2"]),
-    ],
-)
-def test_vector_code_compiles_to_neon(kernel, kinds):
-    job = subprocess.run([sys.executable, "-c", FOR_ARM, kernel, *kinds], capture_output=True, text=True)
+def test_vector_code_compiles_to_neon():
+    gemm = "gemm" + " float32/2" * 3 + " int64" * 11
+    attention = "attention" + " float32/2" * 4 + " int32/1 int64 int64 float32/2"
+    job = subprocess.run([sys.executable, "-c", FOR_ARM, gemm, attention], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr
-    assert job.stdout.count("fmla\tv") > 24 and ".4s" in job.stdout
+    assert [code.count("fmla\tv") > 24 and ".4s" in code for code in job.stdout.split("\0")[:-1]] == [
+        True
+    ] * 2
 
 
 def test_compiling_goes_on_after_the_working_folder_is_removed(tmp_path):
