@@ -1,5 +1,6 @@
 """The one interface of language models. Scoring, lists, lattices and the beam search all go through it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -97,6 +98,7 @@ class LanguageModel(ABC):
     symbols: frozenset[str]  # those that it predicts by name, with `</s>`; any other is its unknown word
     units = Units()  # how words become symbols
     backward = False  # whether it reads a sentence from its end
+    size = math.inf  # the number of its n-grams, or of a network's training tokens, if that is known
     reads_on = False  # whether its state at `</s>` is the one for the next sentence, as `after` gives it
 
     @abstractmethod

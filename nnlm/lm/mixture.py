@@ -38,6 +38,7 @@ class Mixture(LanguageModel):
     def __init__(self, components: Sequence[Component]) -> None:
         self._first, self._components = components[0].model, [each for each in components if each.share]
         self.name, self.units = " with ".join(each.model.name for each in components), self._first.units
+        self.size = max(each.model.size for each in self._components)
         self.symbols = frozenset[str]().union(*(each.model.symbols for each in components))
 
     def start(self) -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ class NetworkModel(LanguageModel):
         self.spec = spec = runtime.graph.schema[TOKENS]
         self._vocabulary, self.units, self.backward = spec.text_vocabulary, spec.units, spec.backward
         self.symbols = frozenset(self._vocabulary.words) - {self.units.unknown}
+        self.size = self.size if spec.counts is None else int(spec.counts.sum())
 
     def start(self) -> _State:
         return _State(None, self._vocabulary.end, 0)

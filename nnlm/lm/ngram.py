@@ -65,6 +65,7 @@ class Ngram(LanguageModel):
         self.symbols = frozenset(words) - {START}
         self._check_unknown()
         self.order, self.counts = self._model.order, self._model.counts
+        self.size = sum(self.counts) if self.counts else self.size
         self.is_closed = bool(self._unigrams([own_unknown]) < _CLOSED_BELOW)
 
     @staticmethod

@@ -24,6 +24,7 @@ from nnlm.lm.spelling import Spelling, folded
 _UNKNOWN_WORDS, _UNKNOWN_SYMBOLS = 0.03, 1e-5  # the least share of those, and of unknown letters or pieces
 _FEW_WORDS = 300
 _LEAST_SPELLING_WEIGHT = 0.6
+_ENOUGH_KNOWLEDGE, _LEAST_TRUST = 15e6, 1 / 6  # the first is as 500,000 n-grams of 30 letters
 _TAG_COST = 15.0  # for the spelling of <unk> or [noise], whose letters nobody said
 _HOTWORD_COST = 11.5  # as one of 100,000 words
 _STRAY_CASE = 0.015  # of a text's letters; ordinary text has more capitals
@@ -55,6 +56,8 @@ class OpenVocabulary(LanguageModel):
     """Hotwords need no spelling, and are no OOVs."""
 
     def __init__(self, model: LanguageModel, recognizer: Recognizer) -> None:
+        self._knowledge = model.size * len(model.symbols)
+        model = in_own_units(model, recognizer.words, recognizer.tokens)
         self.model, self.name, self.symbols = model, model.name, model.symbols
         self.units = model.units.cleaning(AS_IT_IS)  # `clean` does that
         self.backward, self.reads_on = model.backward, model.reads_on
@@ -76,6 +79,21 @@ class OpenVocabulary(LanguageModel):
     def coverage(self) -> float:
         """From 0 to 1: how surely a word that it lacks was misheard. A small model lacks true ones too."""
         return 1 - math.sqrt(_FEW_WORDS / max(len(self.symbols), _FEW_WORDS)) if self.lists_words else 1.0
+
+    @cached_property
+    def trust(self) -> float:
+        """The share of the usual weight that suits it untuned.
+
+        A model of letters or pieces knows every word, so nothing else limits the harm of a weak one.
+        """
+        if self.lists_words:
+            return 1.0
+        symbols = sorted(self.symbols - tags_among(self.symbols))
+        scripts, frequencies = list(map(_scripts, symbols)), self.model.frequencies(symbols)
+        written = _scripts("".join([*self._recognizer.words, *self._recognizer.symbols]))
+        foreign = frequencies @ [bool(written and each - written) for each in scripts]
+        overlap = 1 - foreign / (frequencies @ list(map(bool, scripts)) or 1)
+        return float(min(1.0, 2 * overlap, max(_LEAST_TRUST, math.sqrt(self._knowledge / _ENOUGH_KNOWLEDGE))))
 
     def start(self) -> Any:
         return self.model.start()
@@ -201,6 +219,11 @@ class OpenVocabulary(LanguageModel):
         return np.asarray(costs)
 
 
+def _scripts(text: str) -> set[str]:
+    """Those of its letters, such as LATIN."""
+    return {unicodedata.name(each, "").partition(" ")[0] for each in set(text) if each.isalpha()}
+
+
 def _is_mark(character: str) -> bool:
     """A broken character is none, or it would cost less than any whole one."""
     return unicodedata.category(character)[0] in "PS" and character != "\ufffd"
@@ -208,9 +231,7 @@ def _is_mark(character: str) -> bool:
 
 def open_vocabulary(model: LanguageModel, recognizer: Recognizer) -> LanguageModel:
     """The model, ready for this recognizer's words."""
-    if parts_of(model):
-        return model
-    return OpenVocabulary(in_own_units(model, recognizer.words, recognizer.tokens), recognizer)
+    return model if parts_of(model) else OpenVocabulary(model, recognizer)
 
 
 def parts_of(model: LanguageModel | None) -> list[OpenVocabulary]:

@@ -64,12 +64,15 @@ class Language:
         self.terms = list(dict.fromkeys([LM, WORDS, OOVS, *models, *extras]))
 
     def untuned(self, given: Weights, models_weight: float) -> Weights:
-        """Fill in the weights not given. The models share `models_weight` alike.
+        """Fill in the weights not given. The models share `models_weight`, but a weak one gets less.
 
         The other weights are in proportion to that of the models together.
         """
         share = models_weight / max(1, len(self.models))
-        weights = {name: given.get(name, share) for name in (LM, *self.models)}
+        weights = {LM: given.get(LM, share)}
+        for name, model in self.models.items():
+            trust = max((part.trust for part in parts_of(model)), default=1.0)
+            weights[name] = given.get(name, share if trust == 1 else round(share * trust, 3))
         together = self.models_weight(weights)
         coverage = max((part.coverage for part in parts_of(self.models.get(LM))), default=0.0)
         shares = {WORDS: 0.0, OOVS: round(_OOV_COST * coverage), CACHE: 1.0, SUBTRACT: _SUBTRACTED_SHARE}

@@ -201,3 +201,15 @@ def test_a_stray_capital_does_not_make_a_model_of_letters_cased():
     lines = np.random.default_rng(0).choice(list("||thenodg" + string.ascii_lowercase), (50, 30))
     model = opened(write_ngram([*lines, "a|N"]), ["The", "dog"])
     assert model.clean(["The", "Nod,"]) == ["the", "nod"]
+
+
+def test_a_weak_or_foreign_model_of_letters_gets_a_low_untuned_weight():
+    def untuned(letters, lines):
+        ngram = write_ngram(np.random.default_rng(0).choice(list(letters), (lines, 40)), order=4)
+        return nnlm.Decoder(["<pad>", "|", *string.ascii_lowercase], ngram=ngram).weights["lm_weight"], ngram
+
+    latin, russian = "||||" + string.ascii_lowercase, "||||a" + "".join(map(chr, range(0x430, 0x449)))
+    assert untuned(latin, 5)[0] == 0.05
+    weight, ngram = untuned(latin, 1000)
+    assert 0.05 < weight == approx(0.3 * (sum(ngram.counts) * 28 / 15e6) ** 0.5, abs=1e-3)
+    assert untuned(russian, 1000)[0] < 0.03
