@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from language_rig import BIGRAMS, CPU, UNIGRAMS, arpa, scores
+from language_rig import BIGRAMS, CPU, UNIGRAMS, Opened, arpa, scores
 from lattice_rig import kaldi_binary, random_lattices, write_words
 from pytest import approx
 from runs import ONE_CORE, evaluate, nnlm, refusal, report, train
@@ -98,7 +98,8 @@ def test_lists_take_it_as_the_main_model_and_beside_a_network(trained):
     Path("lists").mkdir()
     Path("lists/text").write_text("".join(f"{key} {text}\n" for key, text, _ in rows), "utf-8")
     Path("lists/ac_cost").write_text("".join(f"{key} {cost}\n" for key, _, cost in rows))
-    totals = costs - 0.4 * np.array([by_formula([text]).sum() for text in texts])
+    opened = Opened(UNIGRAMS, 0.01)
+    totals = costs - 0.4 * np.array([opened(text.split(), by_formula([text])).sum() for text in texts])
     best = {f"u-{n}": texts[k] for n, k in enumerate(totals.argmin(1))}
     ngram, network = load("lm.arpa", **CPU), load("run", **CPU)
     assert ngram.rescore("lists", lm_weight=0.4, oov_penalty=0).best == best

@@ -75,7 +75,8 @@ class LatticeReader:
         found = ProgressBar(
             read_lattices(path, self._words), path.name, unit=" lattices", leave=False, disable=None
         )
-        passes: Iterator[tuple[Lattice, HostArray, str]] = map(self._first_pass, map(ordered, found))
+        passes: Iterator[tuple[Lattice, HostArray, str]]
+        passes = (self._first_pass(ordered(lattice), references) for lattice in found)
         if references:  # the oracle needs their rules
             first = list(islice(passes, _LATTICES_AT_ONCE))
             references.settle_rules(before for *_, before in first)
@@ -89,8 +90,10 @@ class LatticeReader:
             spoken = np.array([bool(self.rules.spoken(_sentence([word]))) for word in lattice.words])
             yield _Expanded(expand(lattice, cost, spoken, self._limits), before, oracle)
 
-    def _first_pass(self, lattice: Lattice) -> tuple[Lattice, HostArray, str]:
+    def _first_pass(self, lattice: Lattice, references: References | None) -> tuple[Lattice, HostArray, str]:
         """The lattice, its arcs' costs, and its best path's words."""
+        if references:  # refuse a lattice without one before any warning
+            references.units(lattice.key, f"{lattice.where}: ")
         arcs = lattice.arcs
         if not self._is_scale_given and len(arcs.source):
             self._take_scale(lattice)
