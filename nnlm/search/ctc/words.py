@@ -1,26 +1,23 @@
-"""What words cost in the beam search: by the language and the hotwords, and before they end by a guess."""
+"""What words cost in the beam search: by the language and the hotwords."""
 
-import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from typing import TypeAlias, final
 
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.compiler.library import Packed, bind
+from nnlm.compiler.library import Packed
 from nnlm.data.text.units import tags_among
 from nnlm.errors import InputError
-from nnlm.formats.text import STANDS_ALONE, UNSPACED_SCRIPT, split_units
+from nnlm.formats.text import split_units
 from nnlm.lm.base import LanguageModel, Tree
 from nnlm.lm.ngram import Ngram
 from nnlm.lm.ngram_table import Arrays, NgramTable
-from nnlm.lm.open_vocabulary import OpenVocabulary, parts_of
-from nnlm.lm.spelling import Spelling, folded
+from nnlm.lm.open_vocabulary import parts_of
 from nnlm.search.ctc import kernels
 from nnlm.search.ctc.alphabet import Alphabet
 from nnlm.search.ctc.hotwords import Hotwords, Words
-from nnlm.search.ctc.word_graph import word_graph
+from nnlm.search.ctc.lexicon import Expected, kernel_lexicon, kernel_symbols
 from nnlm.search.terms import LETTERS, LM, OOVS, WORDS, Context, Language, Weights
 
 BOOST = "boost"  # the hotwords' own term, which is taken off the cost
@@ -33,37 +30,8 @@ Answers: TypeAlias = tuple[HostArray, list[WordHistory]]
 
 NO_WORDS: Words = ()
 _SLACK = 1.0  # on LibriSpeech, neither 0 nor infinity changes the errors
-_LETTER = re.compile(rb"[A-Za-z\xc3-\xe1\xe3-\xf4]")  # \xc2 and \xe2 start punctuation and signs
 _NO_ROWS = np.zeros((0, 4), np.int32)
 _NO_NGRAM = Arrays(_NO_ROWS, _NO_ROWS.view(np.float32), _NO_ROWS, _NO_ROWS.view(np.float32), words=0)
-
-
-def _end_to_end(spellings: Sequence[bytes]) -> tuple[HostArray, HostArray]:
-    return np.frombuffer(b"".join(spellings), np.uint8), np.cumsum([0, *map(len, spellings)])
-
-
-def _count_letters(spelling: bytes) -> int:
-    """By their first bytes, so that it does not matter how symbols cut a character. A tag has none."""
-    return 0 if tags_among([spelling.decode(errors="replace")]) else len(_LETTER.findall(spelling))
-
-
-def _folded_symbol(spelling: bytes, stands_alone: bool, model: OpenVocabulary | None) -> tuple[bytes, int]:
-    """Return a symbol's letters as the lexicon has them, and how far the model may change a word with it."""
-    try:
-        text = spelling.decode()
-    except UnicodeDecodeError:
-        return spelling, kernels.WHOLE_IF_KNOWN
-    own = folded(text)
-    if model is None or not text:
-        return own.encode(), kernels.ONLY_LETTERS
-    if not model.clean([text]) and not model.letters.issuperset(own):  # a mark that no word has
-        return b"", kernels.ANYTHING
-    cleaned = folded("".join(model.model.clean([text])))
-    if text.isalpha() and cleaned != own:
-        return cleaned.encode(), kernels.ANYTHING
-    may_split = UNSPACED_SCRIPT.search(text) and not (len(text) == 1 and stands_alone)
-    is_whole = text.isalpha() and not may_split and unicodedata.is_normalized("NFKC", text)
-    return own.encode(), kernels.ONLY_LETTERS if is_whole else kernels.WHOLE_IF_KNOWN
 
 
 def _refuse_other_letters(model: LanguageModel, alphabet: Alphabet) -> None:
@@ -86,42 +54,13 @@ class WordCosts:
             _refuse_other_letters(model, alphabet)
         # The main model guesses a word's cost before it ends, as far as it lists whole words.
         self._guessers = [each for each in parts_of(language.models.get(LM)) if each.lists_words]
-        first = self._guessers[0] if self._guessers else None
         self._table = self._compiled_ngram()
-
-        if only is None:
-            alone = (alphabet.opens & alphabet.closes).tolist()
-            spellings, doubts = zip(
-                *(_folded_symbol(*each, first) for each in zip(alphabet.spellings, alone, strict=True)),
-                strict=True,
-            )
-        else:
-            spellings, doubts = tuple(alphabet.spellings), (kernels.ONLY_LETTERS,) * len(alphabet.spellings)
-        if hotwords.shares:  # a word with a mark may hold one
-            doubts = tuple(doubt and kernels.ANYTHING for doubt in doubts)
-        symbols = kernels.Symbols(
-            alphabet.blank,
-            alphabet.opens,
-            alphabet.closes,
-            np.array(doubts, np.uint8),
-            np.array(list(map(_count_letters, alphabet.spellings)), float),
-            alphabet.letters,
-            alphabet.ends,
-            *_end_to_end(spellings),
+        expected = Expected(self._guessers, self._table, hotwords, only)
+        self.lexicon, ngram = (
+            kernel_lexicon(alphabet, expected),
+            self._table.arrays if self._table else _NO_NGRAM,
         )
-        # Without a guess, putting off a word's end would put off its cost, and so win the beam.
-        spelling = first.spelling if first else Spelling.even()
-        self.lexicon = kernels.Lexicon(
-            *self._tree(only),
-            self.is_closed,
-            spelling.columns,
-            spelling.costs,
-            spelling.after,
-            first.unknown_guess if first else 0.0,
-            first.log_kept if first else 0.0,
-            first.log_added if first else 0.0,
-        )
-        self.packed = Packed(symbols, self.lexicon, self._table.arrays if self._table else _NO_NGRAM)
+        self.packed = Packed(kernel_symbols(alphabet, expected), self.lexicon, ngram)
         self.slack = _SLACK + hotwords.largest_boost
 
     def _compiled_ngram(self) -> NgramTable | None:
@@ -131,55 +70,6 @@ class WordCosts:
             inner = self._guessers[0].model
             return inner.table if isinstance(inner, Ngram) else None
         return None
-
-    def _tree(self, only: Collection[str] | None) -> tuple[HostArray, HostArray]:
-        """An open lexicon has the models' words, folded. A closed one has its own as they are spelled."""
-        shares, alphabet = self._hotwords.shares, self.alphabet
-        if only and (STANDS_ALONE.search("".join([*only, *shares])) or " " in "".join(alphabet.pieces)):
-            graph = word_graph([*map(alphabet.units, only), *self._hotwords.words])
-            return graph, np.zeros((len(graph), 2), np.float32)
-        keys, costs, ids = list[str](), [np.zeros(0)], list[int]()
-        if only is None:
-            for model in self._guessers:
-                keys += model.variants
-                words = [each[0] for each in model.variants.values()]
-                costs.append(model.guesses(words))
-                ids += self._ids(words, [model.is_sole_reading(key) for key in model.variants])
-        listed = sorted({*(only or ()), *shares})
-        readings = [self._guessers[0].clean([word]) for word in listed] if self._table else [[]] * len(listed)
-        is_own = [
-            len(each) == 1 and word not in shares and each[0] in self._guessers[0].symbols
-            for word, each in zip(listed, readings, strict=True)
-        ]
-        keys += listed if self.is_closed else map(folded, listed)
-        costs.append(self._guesses(listed))
-        ids += self._ids(["".join(each) for each in readings], is_own)
-
-        values = np.zeros((len(keys), 2))
-        values[:, kernels.UNIGRAM] = np.concatenate(costs)
-        values[len(keys) - len(listed) :, kernels.PROMISE] = [shares.get(word, 0.0) for word in listed]
-        text, ends = _end_to_end([key.encode(errors="replace") for key in keys])
-        tree, outlook = np.full((ends[-1] + 1, 4), -1, np.int32), np.zeros((ends[-1] + 1, 2), np.float32)
-        used = np.ones(1, np.int64)
-        bind(
-            kernels.__name__, "build_tree", text, ends, np.array(ids, np.int32), values, tree, outlook, used
-        )()
-        return tree[: used[0]].copy(), outlook[: used[0]].copy()
-
-    def _ids(self, words: Sequence[str], is_certain: Sequence[bool]) -> list[int]:
-        ids = self._table.ids(words) if self._table else [kernels.ASK] * len(words)
-        return [each if certain else kernels.ASK for each, certain in zip(ids, is_certain, strict=True)]
-
-    def _guesses(self, words: Sequence[str]) -> HostArray:
-        """Of the recognizer's words, by the model that likes each best."""
-        costs = []
-        for model in self._guessers if words else ():
-            readings = [model.clean([word]) for word in words]
-            owners = np.arange(len(words)).repeat(list(map(len, readings)))
-            costs.append(
-                np.bincount(owners, model.guesses([w for each in readings for w in each]), len(words))
-            )
-        return np.min(costs, axis=0) if costs else np.zeros(len(words))
 
     def kernel_weights(self, weights: Weights) -> kernels.Weights:
         guess, oov = self.language.models_weight(weights), weights[OOVS] if self._guessers else 0.0
