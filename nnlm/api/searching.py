@@ -37,7 +37,7 @@ from nnlm.search.nbest import ListSearch, check_first_pass
 from nnlm.search.outside import choose_terms
 from nnlm.search.spool import open_spool
 from nnlm.search.tally import CHECKED_UTTERANCES, References, Search, SearchReport, Tally
-from nnlm.search.terms import ALSO, CACHE, LM, OUTSIDE, SUBTRACT, Language, Weights
+from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LM, OOVS, OUTSIDE, SUBTRACT, WORDS, Language, Weights
 
 _FOR_LATTICES = "words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"
 _SAMPLED_LATTICES = 10  # to see the recognizer's words
@@ -153,6 +153,11 @@ def rescore(request: RescoreRequest) -> SearchReport:
     for name in _NEED_A_MODEL:
         if request.is_given(name) and (name == "normalized" or getattr(request, name)):
             raise InputError(f"{option(name)} needs a model to rescore with, which may be an ARPA file")
+    if request.subtract and request.subtract_weight is None and not request.tune:
+        raise InputError(
+            f"without a model, {option('subtract')} has no default weight; "
+            f"give {option('tune')} or {option('subtract_weight')}"
+        )
     return rescore_with(None, request)
 
 
@@ -226,8 +231,9 @@ def _list_searches(
     )
     if tuning and not tuning.references:
         raise _no_references(tuning.path)
-    outside = choose_terms(lists, tuning, given_weights(request))
-    check_first_pass(lists, tuning, given_weights(request), bool(models))
+    given = given_weights(request)
+    outside = choose_terms(lists, tuning, given, [FIRST_PASS, WORDS, *([LM, OOVS] if models else [])])
+    check_first_pass(lists, tuning, given, bool(models))
     ngram = open_ngram(models[0], request, "unordered") if models else None
     first = [language_model(each, request.normalized, ngram) for each in models[:1]]
     further = (language_model(each, request.normalized) for each in models[1:])
@@ -241,7 +247,9 @@ def _list_searches(
     def search(nbest: Nbest, writer: JsonWriter | None = None) -> Search:
         texts = nbest.references
         references = References(texts, nbest.reference_file, rules, request.missing) if texts else None
-        return ListSearch(nbest, references, language, rules, outside, writer)
+        found = ListSearch(nbest, references, language, rules, outside, writer)
+        found.check_for_leaks(given)
+        return found
 
     return (
         language,

@@ -17,6 +17,13 @@ from nnlm.outputs import open_folder
 
 NBEST_FILES = "text", "ac_cost", "lm_cost", "first_pass", "ref", "segments"
 LARGEST_COST = 1e300  # beyond that, sums would overflow
+COST_FILE = re.compile(r"([^.].*)_cost(\.gz|\.xz)?")
+_SPECIAL_TOKEN = re.compile(r"<\|[^|\s]+\|>")  # as Whisper's <|en|> and <|1.20|>
+# The hypotheses' own fields, and what `--weight` takes for nnlm's own terms.
+_RESERVED = re.compile(
+    r"text|score|first_pass_lm|nnlm_total|lm_cost|(lm|lm_cost|ngram|cache|subtract)_weight"
+    r"|also_weight(_\d+)?|(word|letter|oov)_penalty"
+)
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s[]*\{\s*"')
 
 
@@ -45,6 +52,7 @@ class Nbest:
     origins: dict[str, str] = field(default_factory=dict)  # where each list is, for messages
     # Further costs by name and utterance, one for each hypothesis. One that is lacking is NaN.
     outside: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    quoted: dict[str, str] = field(default_factory=dict)  # JSON fields of numbers in quotes, and where
     references: dict[str, str] | None = None
     reference_file: Path | None = None
     places: dict[str, Place] = field(default_factory=dict)
@@ -54,7 +62,16 @@ class Nbest:
 
 
 def as_sentence(words: list[str]) -> str:
-    return " ".join(without_markers(words))
+    text = " ".join(without_markers(words))
+    return " ".join(split_words(_SPECIAL_TOKEN.sub(" ", text))) if "<|" in text else text
+
+
+def check_score_name(name: str, where: object) -> None:
+    if _RESERVED.fullmatch(name.replace("-", "_")):
+        raise InputError(
+            f"{where}: nnlm has its own use for the name {name!r}, so a further score cannot have it; "
+            f"rename it, as to 'my_{name}'"
+        )
 
 
 def holds_json(file: Path) -> bool:
@@ -121,6 +138,12 @@ def open_nbest(
     folder: Path, references: Mapping[str, str] | None, places: Mapping[str, Place] = {}
 ) -> Iterator[FolderWriter]:
     """The folder gets its utterances' `references` as `ref`, and their `places` as `segments`."""
+    for file in sorted(folder.glob("*_cost*")):
+        if COST_FILE.fullmatch(file.name) and file.name not in NBEST_FILES:
+            raise InputError(
+                f"{file} would be read as the costs of the new hypotheses, which it was not made for; "
+                "give another folder, or delete that file"
+            )
     optional = {"ref": references, "segments": places}
     with open_folder(folder, [name for name in NBEST_FILES if optional.get(name, True)]) as files:
         yield FolderWriter(files, references, places)

@@ -12,11 +12,13 @@ from nnlm.errors import InputError, option
 from nnlm.files import format_suffix
 from nnlm.formats.kaldi_tables import TableEntry, find_table, peek, read_keyed, read_table, require_keys
 from nnlm.formats.nbest import (
+    COST_FILE,
     LARGEST_COST,
     FirstPass,
     Hypothesis,
     Nbest,
     as_sentence,
+    check_score_name,
     find_references,
     holds_json,
     read_sentences,
@@ -27,10 +29,11 @@ from nnlm.formats.nbest_json import JSON_SUFFIXES, read_json_lists
 from nnlm.formats.recordings import find_recordings
 from nnlm.formats.text import STDIN, each_line, split_words
 
-_COST_FILE = re.compile(r"([^.].*)_cost(\.gz|\.xz)?")
 _SRILM_PAUSE = "-pau-"
 _SRILM_SUFFIXES = re.compile(r"(\.(score|nbest|txt))?(\.(gz|xz))?$", re.IGNORECASE)
 _TENSOR = re.compile(r"tensor\(\[?([^],)]*).*\)")  # as in tensor(-1.2, device='cuda:0')
+_ENOUGH = 10  # cases, to judge a file by
+_UNRELATED = 50  # percent; two sentences seldom have so much in common by chance
 _NEMO_START = re.compile(rb"[^\t\n]*\t-?[\d.]+(e[-+]?\d+)?\r?\n")
 
 
@@ -42,7 +45,7 @@ def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool 
     if _is_nemo(path):
         found = _read_nemo(path, reference_file)
     else:
-        found = _read_lists(path, reference_file)
+        found = _read_lists(path, reference_file, in_context)
         if reference_file:
             found.references, found.reference_file = read_sentences(reference_file), reference_file
     found.lists = dict(sorted(found.lists.items()))
@@ -55,9 +58,9 @@ def read_nbest(path: Path, reference_file: Path | None = None, in_context: bool 
     return found
 
 
-def _read_lists(path: Path, reference_file: Path | None) -> Nbest:
+def _read_lists(path: Path, reference_file: Path | None, in_context: bool) -> Nbest:
     if not path.is_dir() and (str(path) == STDIN or format_suffix(path) in JSON_SUFFIXES or holds_json(path)):
-        return _checked(read_json_lists(path, with_references=not reference_file))
+        return _checked(read_json_lists(path, with_references=not reference_file, in_context=in_context))
     text, ac_cost, lm_cost = (find_table(path, name) for name in ("text", "ac_cost", "lm_cost"))
     if text and ac_cost:
         return _read_kaldi(path, text, ac_cost)
@@ -115,7 +118,9 @@ def _read_kaldi(folder: Path, text: Path, ac_cost: Path) -> Nbest:
         require_keys(_origins(entries), table, path)
         return costs
 
-    files = filter(None, (_COST_FILE.fullmatch(file.name) for file in sorted(folder.iterdir())))
+    files = list(filter(None, (COST_FILE.fullmatch(file.name) for file in sorted(folder.iterdir()))))
+    for file in files:
+        check_score_name(file[1], folder / file[0])
     costs = {file[1]: read_costs(find_table(folder, f"{file[1]}_cost") or ac_cost) for file in files}
     acoustic, language = costs.pop("ac"), costs.pop("lm", {})
     found = Nbest(folder, origins=origins)
@@ -153,7 +158,28 @@ def _checked(found: Nbest) -> Nbest:
         raise InputError(f"{found.path} holds costs, which rise from rank to rank; negate them to get scores")
     if len(set(scores)) > 1 and 0 < min(scores) <= max(scores) <= 1:
         raise InputError(f"{found.path}: all its scores lie between 0 and 1; give their natural logs")
+    if not found.first_pass:
+        _check_order(found)
     return found
+
+
+def _check_order(found: Nbest) -> None:
+    """The first hypothesis is the baseline, so a random one would flatter the gain.
+
+    A length penalty may rank a longer hypothesis above a likelier one, so such pairs show nothing.
+    """
+
+    def beats(one: Hypothesis, other: Hypothesis) -> bool:
+        is_as_long = len(one.text) >= len(other.text) and one.text.count(" ") >= other.text.count(" ")
+        return is_as_long and one.ac_cost < other.ac_cost and one.lm_cost <= other.lm_cost
+
+    right = sum(beats(first, each) for first, *others in found.lists.values() for each in others)
+    wrong = [key for key, (first, *others) in found.lists.items() for each in others if beats(each, first)]
+    if len(wrong) >= max(_ENOUGH, right / 2):
+        raise InputError(
+            f"{found.origins[wrong[0]]}: the lists are not best first, as later hypotheses score higher in "
+            f"{len(set(wrong)):,} of {len(found.lists):,}; sort each by falling score"
+        )
 
 
 def _srilm_files(path: Path, others: Iterable[Path | None]) -> list[Path]:
@@ -253,6 +279,7 @@ def _read_nemo(path: Path, manifest: Path | None) -> Nbest:
         found.lists[key] = [hypothesis for _, hypothesis in rows[start : start + size]]
         found.origins[key] = rows[start][0]
     _check_boundaries(found, size)
+    _check_owners(found)
     return _checked(found)
 
 
@@ -274,7 +301,10 @@ def _nemo_rows(path: Path) -> list[tuple[str, Hypothesis]]:
 
 
 def _check_boundaries(found: Nbest, size: int) -> None:
-    """Where rows are shifted, a list ends in what resembles the next list, and not its own start."""
+    """Where rows are shifted, a list ends in what resembles the next list, and not its own start.
+
+    Where it holds two whole lists, the score rises at a row that is unlike the one before.
+    """
     from rapidfuzz.fuzz import ratio
 
     shifted = [
@@ -282,8 +312,32 @@ def _check_boundaries(found: Nbest, size: int) -> None:
         for (key, own), (_, following) in pairwise(found.lists.items())
         if ratio(own[-1].text, following[0].text) > ratio(own[-1].text, own[0].text) + 40  # percent
     ]
+    joined = [
+        key
+        for key, own in found.lists.items()
+        if any(b.ac_cost < a.ac_cost and ratio(a.text, b.text) < _UNRELATED for a, b in pairwise(own))
+    ]
+    if len(joined) > max(1, len(found.lists) / 4):
+        shifted += joined
     if len(shifted) > max(1, len(found.lists) / 20):
         raise InputError(
             f"{found.origins[shifted[0]]}: these {size} rows seem to be of two utterances; give the manifest "
             "that was decoded, and the same number of rows for each of its utterances"
+        )
+
+
+def _check_owners(found: Nbest) -> None:
+    """Only their order ties the rows to the manifest, whose lines may have been sorted since."""
+    from rapidfuzz.fuzz import ratio
+
+    references = found.references or {}
+    unlike = [
+        key
+        for key, text in references.items()
+        if ratio(found.lists[key][0].text, text, processor=str.casefold) < _UNRELATED
+    ]
+    if len(unlike) >= max(_ENOUGH, len(references) / 2):
+        raise InputError(
+            f"{found.origins[unlike[0]]}: {len(unlike):,} of {len(references):,} lists are nothing like "
+            f"their texts in {found.reference_file}; give the manifest that was decoded, in the same order"
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, final
 
 from nnlm.errors import InputError
-from nnlm.formats.nbest import LARGEST_COST, FirstPass, Hypothesis, Nbest, as_sentence
+from nnlm.formats.nbest import LARGEST_COST, FirstPass, Hypothesis, Nbest, as_sentence, check_score_name
 from nnlm.formats.recordings import Place
 from nnlm.formats.text import display_name, read_blocks
 
@@ -19,9 +19,11 @@ _TOTAL, _WEIGHTS = "nnlm_total", "nnlm_weights"  # what ranked a list that nnlm 
 _WORD_PENALTY = "word_penalty"
 _LAYOUT = '{"id": "utt7", "hypotheses": [{"text": "a b", "score": -1.5}]}'
 _BETWEEN = re.compile(r"[][,\s]*")
+_TITLE = re.compile(r"[^{}]*\n(?=[ \t[]*\{)")
+_QUOTED_NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?([eE][-+]?\d+)?\s*")
 
 
-def read_json_lists(path: Path, with_references: bool) -> Nbest:
+def read_json_lists(path: Path, with_references: bool, in_context: bool) -> Nbest:
     """A line without `hypotheses` is only a reference, whose utterance is missing."""
     found, references, seen = Nbest(path), dict[str, str](), dict[str, str]()
     for where, line in _objects(path):
@@ -35,12 +37,14 @@ def read_json_lists(path: Path, with_references: bool) -> Nbest:
             references[key] = as_sentence(_words(line, "reference", where))
         if "hypotheses" in line or line.keys() != {"id", "reference"}:
             _add_list(found, key, line, where)
+            _add_place(found, key, line, where, in_context)
     if not found.lists:
         raise InputError(f"{display_name(path)} has no lists; write lines like {_LAYOUT}")
     if references and with_references:
         if lacking := [key for key in found.lists if key not in references]:
             raise InputError(f"{seen[lacking[0]]} has no 'reference'; give one in every line, or in none")
         found.references, found.reference_file = references, path
+    found.quoted = _quoted_numbers(found)
     found.first_pass = _stated_weights([found.json_lines[key].get(_WEIGHTS) for key in found.lists])
     return found
 
@@ -49,6 +53,8 @@ def _objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """An object may also take several lines, and all may stand in an array."""
     text, name = b"".join(read_blocks(path, whole_words=False)).decode(), display_name(path)
     decoder, start, stop, number = json.JSONDecoder(strict=False), 0, 0, 1
+    if title := _TITLE.match(text):
+        stop = title.end()
     while (between := _BETWEEN.match(text, stop)) and between.end() < len(text):
         number, start = number + text.count("\n", start, between.end()), between.end()
         where = f"{name}, line {number}"
@@ -102,10 +108,28 @@ def _add_list(found: Nbest, key: str, line: Mapping[str, Any], where: str) -> No
         found.lists[key].append(Hypothesis(as_sentence(_words(each, "text", at)), *costs))
     for name in dict.fromkeys(name for each in listed for name, value in each.items() if _is_number(value)):
         if name not in ("score", _FIRST_PASS_LM, _TOTAL):
+            check_score_name(name, where)
             found.outside.setdefault(name, {})[key] = [-_finite(each.get(name)) for each in listed]
+
+
+def _add_place(found: Nbest, key: str, line: Mapping[str, Any], where: str, in_context: bool) -> None:
     if type(line.get("recording")) in (str, int):
-        start = _number(line, "start", where, len(found.lists))
+        has_start = in_context and line.get("start") is not None  # otherwise it may hold anything
+        start = _number(line, "start", where) if has_start else len(found.lists)
         found.places[key] = Place("_".join(_words(line, "recording", where)), start)
+
+
+def _quoted_numbers(found: Nbest) -> dict[str, str]:
+    """The further fields whose text is always a number, each with the first line that has it so."""
+    places, texts = dict[str, str](), {"text"}
+    for key, where in found.origins.items():
+        for each in found.json_lines[key]["hypotheses"]:
+            for name in each.keys() - texts:
+                if isinstance(each[name], str):
+                    places.setdefault(name, where)
+                    if not _QUOTED_NUMBER.fullmatch(each[name]):
+                        texts.add(name)
+    return {name: places[name] for name in sorted(places.keys() - texts)}
 
 
 def _stated_weights(stated: Sequence[Any]) -> FirstPass | None:

@@ -15,7 +15,7 @@ from nnlm.formats.nbest_json import JsonWriter, as_fields, as_score
 from nnlm.formats.text import split_words
 from nnlm.metrics.errors import ErrorRules
 from nnlm.progress import ProgressBar
-from nnlm.search.outside import costs_of, warn_of_leak
+from nnlm.search.outside import check_for_leak, costs_of
 from nnlm.search.tally import CHECKED_UTTERANCES, Outcome, References, Search
 from nnlm.search.terms import (
     ACOUSTIC,
@@ -36,7 +36,8 @@ _HYPOTHESES_AT_ONCE = 2000
 # The share of neighbours that a first pass's weight must put in order. Chance gives half.
 _LEAST_IN_ORDER = 0.8
 _MOST_DOUBT = 2  # the ratio of the highest weight that fits to the lowest
-_FEWEST_LISTS = 10  # to judge their scores by
+_FEWEST_LISTS = 3  # to judge their scores by
+_MOST_PROBABILITY = 1.05  # of a list's distinct hypotheses, with room for rounding
 _WRITTEN = "nnlm"  # reranking adds the fields nnlm_lm, nnlm_oov and so on, and a second time nnlm2_lm
 _WRITTEN_MODEL = re.compile(rf"{_WRITTEN}\d*_(lm|also_\d+)")
 
@@ -64,6 +65,11 @@ class ListSearch(Search):
         if references:
             references.settle_rules(listed[0].text for listed in nbest.lists.values())
             references.missing_from(nbest.lists, self.name)  # refuse before the work
+
+    def check_for_leaks(self, given: Weights) -> None:
+        for term, name in self._outside.items():
+            if self.references and given.get(term) != 0 and not name.startswith(_WRITTEN):
+                check_for_leak(self._nbest, name, self.references, term in given)
 
     def _spoken(self, text: str) -> list[str]:
         return self._rules.spoken(split_words(text))
@@ -105,9 +111,6 @@ class ListSearch(Search):
 
             with bar:
                 search_in_context(self._language, recordings or ([key] for key in lists), search, at_once)
-        if self.references and not tuning:
-            for term in filter(weights.get, self._outside):
-                warn_of_leak(self._nbest, self._outside[term], self.references)
         if self._writer:
             self._write(self._writer, weights)
         return (self._choose(key, weights) for key in lists)
@@ -149,7 +152,8 @@ class ListSearch(Search):
         for key in dict.fromkeys([*nbest.json_lines, *nbest.origins, *counted]):
             read = nbest.json_lines.get(key, {})
             if key not in nbest.lists:
-                writer.write_fields(key, [], [], read)
+                if not writer.references or key in counted:  # else its reference has been replaced
+                    writer.write_fields(key, [], [], read)
                 continue
             listed = read.get("hypotheses") or [
                 as_fields(each, with_lm)
@@ -183,16 +187,18 @@ def check_first_pass(nbest: Nbest, tuning: Nbest | None, given: Weights, has_mod
         )
     if has_model and nbest.json_lines and not nbest.first_pass and _are_means(nbest):
         raise InputError(
-            f"{nbest.path}: a list's probabilities add up to far more than 1, so its scores seem to be means "
-            f"per token, which the default weights would drown; write their sums, or {advice}"
+            f"{nbest.path}: a list's probabilities add up to more than 1, so its scores seem to be means per "
+            f"token, which the default weights would drown; multiply each by its number of tokens, "
+            f"or give {option('tune')}"
         )
 
 
 def _are_means(nbest: Nbest) -> bool:
     """Whisper's `avg_logprob` and transformers' `sequences_scores` are."""
-    costs = [list({each.text: each.ac_cost for each in listed}.values()) for listed in nbest.lists.values()]
-    too_likely = sum(min(each) > 0 and np.exp(np.negative(each)).sum() > 2 for each in costs)
-    return bool(too_likely >= max(_FEWEST_LISTS, len(costs) / 2))
+    distinct = ({each.text: each.ac_cost for each in listed} for listed in nbest.lists.values())
+    costs = [np.array(list(each.values())) for each in distinct if len(each) > 1]
+    too_likely = sum(each.min() > 0 and np.exp(-each).sum() > _MOST_PROBABILITY for each in costs)
+    return bool(too_likely >= max(_FEWEST_LISTS, len(costs) / 4))
 
 
 def _has_lm_costs(nbest: Nbest) -> bool:

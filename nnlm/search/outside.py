@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -24,15 +25,19 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(rank|index|idx|id|start|begin|end|offset|time|duration|length|len|count|words|tokens"
     r"|conf(idence)?|temperature|ratio)(_m?s|_seconds)?|no_speech_prob"
 )
-_ENOUGH_LISTS, _TOO_GOOD = (
-    20,
-    0.97,
-)  # a score that is right in this share of so many lists has seen the answers
+# A score has seen the answers if it prefers the hypothesis with fewer errors in this share of a list's pairs.
+_TOO_GOOD, _ENOUGH_LISTS = 0.95, 20
+_FEWEST_LISTS, _FEWEST_PAIRS = 5, 30  # which are enough if it never errs
+_CHECKED_HYPOTHESES = 100  # of each list
 
 
 def _is_named(pattern: re.Pattern[str], name: str) -> bool:
     """`wordErrors` and `Word errors` are taken as `word_errors`."""
     return bool(pattern.fullmatch(re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def _is_score(name: str) -> bool:
+    return not (_is_named(_FROM_REFERENCES, name) or _is_named(_BOOKKEEPING, name))
 
 
 def costs_of(nbest: Nbest, name: str, key: str) -> HostArray:
@@ -46,23 +51,30 @@ def _varies(nbest: Nbest, name: str) -> bool:
     return any(len(set(filter(math.isfinite, costs))) > 1 for costs in nbest.outside.get(name, {}).values())
 
 
-def choose_terms(nbest: Nbest, tuning: Nbest | None, given: Weights) -> list[str]:
+def choose_terms(nbest: Nbest, tuning: Nbest | None, given: Weights, own_terms: Sequence[str]) -> list[str]:
     """The names of the further scores that count: those that are given, stated by the lists, or can be tuned.
 
-    No weight suits a score whose scale is unknown, so the others are only named.
+    No weight suits a score whose scale is unknown, so the others are only named. `own_terms` are offered for
+    a name that is mistyped.
     """
     fixed = {term.removeprefix(OUTSIDE): weight for term, weight in given.items() if term.startswith(OUTSIDE)}
     known = nbest.outside.keys() | (tuning.outside if tuning else ())
+    quoted = (tuning.quoted if tuning else {}) | nbest.quoted
+    for name, where in quoted.items():
+        if fixed.get(name, tuning and _is_score(name)):
+            raise InputError(
+                f"{where}: {name!r:.60} is a number in quotes; write it without them, "
+                f"or leave it out with {option('weight', {name: 0})}"
+            )
     for name in fixed:
-        if name not in (nbest.outside if fixed[name] else known):
-            choices = [*nbest.outside, "lm_weight", "lm_cost_weight", "word_penalty", "oov_penalty"]
+        if name not in (nbest.outside if fixed[name] else known | quoted.keys()):
+            choices = [*nbest.outside, *own_terms]
             raise InputError(f"{nbest.path} has no score {name!r:.60}; {suggest(name, choices)}")
     stated = nbest.first_pass.outside if nbest.first_pass else {}
     both = tuning.outside if tuning else nbest.outside
     chosen, unused = [], []
     for name in nbest.outside:
-        is_score = not (_is_named(_FROM_REFERENCES, name) or _is_named(_BOOKKEEPING, name))
-        if name in fixed or stated.get(name) or (tuning and is_score and _varies(nbest, name)):
+        if name in fixed or stated.get(name) or (tuning and _is_score(name) and _varies(nbest, name)):
             chosen.append(name)
         elif _varies(nbest, name) and name not in stated:
             unused.append(name)
@@ -106,20 +118,30 @@ def _check(nbest: Nbest, tuning: Nbest | None, name: str, has_weight: bool) -> N
         )
 
 
-def warn_of_leak(nbest: Nbest, name: str, references: References) -> None:
-    """Name a score that nearly always prefers a hypothesis with the fewest errors, which no model does."""
-    is_right = []
-    for key, listed in islice(nbest.lists.items(), CHECKED_UTTERANCES):
-        errors, costs = (
-            np.array(references.errors(key, [each.text for each in listed])),
-            costs_of(nbest, name, key),
-        )
-        if np.ptp(errors):
-            is_right.append(errors[costs == costs.min()].max(initial=0) == errors.min())
-    if _is_named(_FROM_REFERENCES, name) or (
-        len(is_right) >= _ENOUGH_LISTS and np.mean(is_right) >= _TOO_GOOD
-    ):
-        log.warning(
-            f"{nbest.path}: {name!r:.60} seems to be made from the references, which would flatter the error "
-            f"rate; if it is, leave it out with {option('weight', {name: 0})}"
-        )
+def check_for_leak(nbest: Nbest, name: str, references: References, is_given: bool) -> None:
+    """A score that is made from the references counts only if the user gives its weight."""
+    if not (_is_named(_FROM_REFERENCES, name) or _knows_the_errors(nbest, name, references)):
+        return
+    fault = (
+        f"{nbest.path}: {name!r:.60} seems to be made from the references, which would flatter the error "
+        f"rate; leave it out with {option('weight', {name: 0})}"
+    )
+    if not is_given:
+        raise InputError(f"{fault}, or give its weight in that way if it is a model's")
+    log.warning(fault)
+
+
+def _knows_the_errors(nbest: Nbest, name: str, references: References) -> bool:
+    """Pairs that tie in errors or in the score show nothing, so a flag of the right hypothesis is caught."""
+    shares, pairs = [], 0
+    varied = (key for key in nbest.lists if np.ptp(costs_of(nbest, name, key)) > 0)
+    for key in islice(varied, CHECKED_UTTERANCES):
+        costs = costs_of(nbest, name, key)[:_CHECKED_HYPOTHESES]
+        errors = np.array(references.errors(key, [each.text for each in nbest.lists[key][: len(costs)]]))
+        cheaper = costs[:, None] < costs
+        if len(saved := (errors - errors[:, None])[cheaper & (errors[:, None] != errors)]):
+            shares.append(np.mean(saved > 0))
+            pairs += len(saved)
+    if len(shares) >= _ENOUGH_LISTS:
+        return bool(np.mean(shares) >= _TOO_GOOD)
+    return len(shares) >= _FEWEST_LISTS and pairs >= _FEWEST_PAIRS and bool(min(shares) == 1)

@@ -1,5 +1,6 @@
 """What every search gives, how its errors are counted, and the report."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,10 @@ from nnlm.report import Report
 from nnlm.requests.searching import Missing
 from nnlm.search.terms import ALSO, CACHE, FIRST_PASS, LETTERS, LM, OOVS, SUBTRACT, Costs, Weights
 
+log = logging.getLogger(__name__)
+
 _RESAMPLES = 2000
+_HOPELESS_RATE, _ENOUGH_WORDS = 90, 100
 _LEAST_CHANGED = 10  # utterances whose errors changed; a bootstrap of fewer is far too sure
 CHECKED_UTTERANCES = 200  # in which the hypotheses' spelling is looked at
 _RATE_NAMES = {"char": ("CER", "characters"), "mixed": ("MER", "characters and words")}
@@ -237,6 +241,11 @@ class Tally:
         for stage, errors in zip(("before", "after", "oracle"), stages, strict=True):
             figures[f"errors_{stage}"] = int(errors.sum())
             figures[f"wer_{stage}"] = float(100 * errors.sum() / words.sum())
+        if figures["wer_before"] > _HOPELESS_RATE and words.sum() >= _ENOUGH_WORDS:
+            log.warning(
+                f"{self._name}: the recognizer's own choices have {figures['wer_before']:.0f}% errors; check "
+                f"that {references.source} has these utterances' references, in the same script and units"
+            )
         saved = stages[0] - stages[1]
         figures["gain"] = float(100 * saved.sum() / words.sum())
         if np.count_nonzero(saved) >= _LEAST_CHANGED:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from runs import nnlm, refusal
 
+from nnlm.errors import InputError
+from nnlm.formats.nbest import open_nbest
 from nnlm.formats.nbest_files import read_nbest
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -35,6 +37,10 @@ def write(name, text):
     [
         ("lists.jsonl.gz", JSONL),
         ("lists", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("titled.jsonl", "Lists of [dev]\n\n" + JSONL),
+        ("null.jsonl", JSONL.replace('{"id"', '{"recording": "r", "start": null, "id"')),
+        ("clock.jsonl", JSONL.replace('{"id"', '{"recording": "r", "start": "0:01", "id"')),
+        ("whisper.jsonl", JSONL.replace('"text": "', '"text": "<|en|><|0.00|>').replace("!", "!<|1.20|>")),
         ("lists.json", json.dumps(LINES, indent=2)),
     ],
 )
@@ -75,6 +81,8 @@ def test_an_empty_list_is_an_empty_hypothesis():
         (ONE.replace("score", "logprob"), "hypothesis 1: there is no 'score'"),
         (ONE.replace("-1", "-Infinity"), "'score' is -inf, not a finite number"),
         (ONE.replace("-1", "9" * 400), "not a finite number"),
+        (ONE.replace("-1", '-1, "word_penalty": 2'), "rename it, as to 'my_word_penalty'"),
+        (ONE.replace("-1", '-1, "lm_cost": 2'), "own use for the name 'lm_cost'"),
         (ONE.replace('"a"', r'"\ud800"'), "not text"),
         (ONE.replace('"u"', '"v", "reference": "a"') + ONE, "line 2 has no 'reference'"),
         (ONE.replace("-1}", '0.9}, {"text": "b", "score": 0.1}'), "give their natural logs"),
@@ -83,6 +91,30 @@ def test_an_empty_list_is_an_empty_hypothesis():
 )
 def test_bad_json_is_refused(text, message):
     assert message in refusal("rescore", write("bad.jsonl", text))
+
+
+def test_lists_must_be_best_first_but_may_have_a_length_penalty():
+    def lists(*listed):
+        hypotheses = [{"text": text, "score": score} for text, score in listed]
+        return write("lists.jsonl", json.dumps([{"id": n, "hypotheses": hypotheses} for n in range(10)]))
+
+    assert len(read_nbest(lists(("a b c", -6), ("a b", -5), ("a b d", -7))).lists) == 10
+    assert "not best first" in refusal("rescore", lists(("a b c", -6), ("a b d", -5), ("a b e", -7)))
+
+
+def test_replaced_references_leave_no_lines_behind():
+    write("lists.jsonl", ONE + '{"id": "gone", "reference": "b"}')
+    nnlm("rescore", "lists.jsonl", "--ref", write("ref", "u a\n"), "--nbest=out.jsonl")
+    assert read_nbest(Path("out.jsonl")).references == {"u": "a"}
+
+
+def test_a_folders_further_costs_are_neither_misnamed_nor_left_stale():
+    for name, value in {"text": "a", "ac_cost": 1, "score_cost": 2}.items():
+        write(f"lists/{name}", f"u-1 {value}\n")
+    assert "score_cost: nnlm has its own use" in refusal("rescore", "lists")
+    write("again/big_cost.gz", "u-1 2\n")
+    with pytest.raises(InputError, match="not made for"), open_nbest(Path("again"), None):
+        pass
 
 
 def espnet_job(folder, keys, spelling="tensor({})"):
@@ -125,6 +157,14 @@ def test_nemos_rows_follow_its_manifest():
     assert nnlm("rescore", rows, "--ref", nemo_manifest("vu")).stdout.startswith('u "Yes"\n')
     assert "give the manifest" in refusal("rescore", rows)
     assert "has 4 rows, and manifest.json has 3" in refusal("rescore", rows, "--ref", nemo_manifest("vuw"))
+
+
+def test_nemos_rows_are_refused_with_another_manifest():
+    keys = "abcdefghijkl"
+    rows = write("preds.tsv", "".join(f"{key * 4}\t{-k}\n" for key in keys for k in (1, 2)))
+    assert "these 4 rows seem to be of two" in refusal("rescore", rows, "--ref", nemo_manifest(keys[:6]))
+    turned = write("turned", "".join(f"{key} {key * 4}\n" for key in reversed(keys)))
+    assert "12 of 12 lists are nothing like" in refusal("rescore", rows, "--ref", turned)
 
 
 def test_nemos_rows_are_refused_if_some_lists_are_shorter():

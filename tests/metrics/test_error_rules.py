@@ -118,6 +118,10 @@ def test_the_default_unit_follows_the_script(text, units, name):
         ("see him!", "See him.", 1, ["letter case"]),
         ("See Him!", "See him.", 1, []),
         ("boys' uh-huh", "boys uh huh", 3, []),
+        ("mr. li's well-known", "mr li\u2019s well known", 3, []),
+        ("b a: t", "b a t", 1, []),
+        ("5 degrees, $50 in C.", "-5 degrees 50% in c++", 3, ["letter case", "punctuation"]),
+        ("(a&b) [noise], 5-6 .5.", "a&b [noise] 5 6 5", 1, ["punctuation"]),
     ],
 )
 def test_a_search_ignores_what_only_one_side_has(one, other, errors, ignored):
@@ -134,6 +138,25 @@ def test_a_search_ignores_what_only_one_side_has(one, other, errors, ignored):
 def test_a_stray_capital_does_not_make_references_cased():
     rules = ErrorRules(ErrorOptions(ignore=["uh"])).relaxed_for(["on TV", *["so"] * 20], ["So."] * 21)
     assert rules.units(["Uh,", "on", "TV."]) == ["on", "tv"]
+
+
+@pytest.mark.parametrize("stray", ["on TV", "yes mr.", "well, no"])
+def test_one_utterance_does_not_relax_the_rules_of_a_set(stray):
+    plain = ["so"] * 30
+    for sides in ([stray, *plain], plain), (plain, [stray, *plain]):
+        assert ErrorRules(ErrorOptions()).relaxed_for(*sides).disregarded == []
+
+
+def test_an_ignored_word_may_have_capitals_and_punctuation():
+    options, words = ErrorOptions(ignore=["uh", "%hes", "a-"]), ["Uh,", "a", "%hes,", "huh", "a-", "uh-oh"]
+    assert ErrorRules(options).spoken(words) == ["a", "huh", "uh-oh"]
+    assert ErrorRules(options, strict=True).spoken(words) == ["Uh,", "a", "%hes,", "huh", "uh-oh"]
+    assert ErrorRules(options).relaxed_for(["so"], ["So."]).units(words) == ["a", "huh", "oh"]
+
+
+def test_references_of_other_speech_are_pointed_out():
+    line = {"id": "u", "hypotheses": [{"text": "a " * 100, "score": 0}], "reference": "b " * 100}
+    assert "choices have 100% errors" in nnlm("rescore", "-", stdin=json.dumps(line)).stderr
 
 
 def test_a_lattices_oracle_is_counted_as_its_best_path(trained):

@@ -369,6 +369,11 @@ def test_another_recognizers_scores_time_the_words_as_they_are_typed(symbols, he
     assert found == [("\u2018Abc,\u2019", 0, 3, 1), ("CA!", 4, 2, 1)]
 
 
+def test_a_tag_gets_no_letters_and_any_space_separates_words():
+    found = align_scores("| a b [noise]", "a | b | [noise] | a", "u [baa] a\u00a0b <ab>, [NOISE], {b} a")
+    assert spans(found) == [("a", 0, 1, 1), ("b", 2, 1, 1), ("[NOISE]", 4, 1, 1), ("a", 6, 1, 1)]
+
+
 def test_a_word_is_cut_as_it_was_heard_although_other_pieces_are_commoner():
     heard = "▁a bc" + " ▁ab ▁c c" * 5
     assert spans(align_scores("▁a ▁ab ▁c c bc", heard, "u abc" + " ab cc" * 5))[0] == ("abc", 0, 2, 1)

@@ -13,6 +13,9 @@ import pytest
 from language_rig import UNIGRAMS, Opened, arpa
 
 import nnlm
+from nnlm.errors import InputError
+from nnlm.search.ctc.alphabet import Alphabet
+from nnlm.search.ctc.hotwords import Hotwords
 
 # GPT-2's and icefall's letters for some bytes, as their own lists have them.
 GPT2 = ["Ġcaf", "Ã©", "Ġ", "ä»Ĭ", "å¤", "©", "Ċ", "ok", "Ġthe", "##", "@@", "|", "<|endoftext|>"]
@@ -189,3 +192,8 @@ def test_a_closed_search_drops_all_of_a_word_that_it_cannot_finish():
     symbols = ["好", "打", "开", "空", "调"]
     decoder = nnlm.Decoder(["<blank>", *symbols], words=["好", "打开空调"], beam=1)
     assert decoder.decode(heard(symbols, "好打开空")).text == "好"
+
+
+def test_a_hotwords_refusal_blames_only_what_no_letter_case_can_spell():
+    with pytest.raises(InputError, match=r"without '-'$"):
+        Hotwords({"ab-ba": 1.0}, Alphabet(["<blk>", "|", "A", "B"], "tokens"))

@@ -99,9 +99,34 @@ def test_numbers_that_are_no_scores_are_not_tuned():
     assert "wer, wordAccuracy, start, confidence;" in found.stderr and "references" not in plain.stderr
 
 
-def test_a_score_that_knows_the_references_is_named():
-    noisy_lists("lists.jsonl", 0, quality=lambda errors: -errors)
-    assert "'quality' seems to be made from" in nnlm("rescore", "lists.jsonl", "--tune=lists.jsonl").stderr
+@pytest.mark.parametrize("leak", [lambda errors: -errors, lambda errors: int(errors == 0)])
+def test_a_score_that_knows_the_references_needs_a_given_weight(leak):
+    noisy_lists("leaky.jsonl", 0, reward=leak)
+    noisy_lists("fair.jsonl", 1, reward=lambda errors: -1.0 - errors % 2)
+    for lists, tuning in ("leaky.jsonl", "fair.jsonl"), ("fair.jsonl", "leaky.jsonl"):
+        assert "leaky.jsonl: 'reward' seems to be made from" in refusal("rescore", lists, "--tune", tuning)
+    assert "seems to be made from" in nnlm("rescore", "leaky.jsonl", "--weight=reward=1").stderr
+    assert "references" not in nnlm("rescore", "leaky.jsonl", "--weight=reward=0").stderr
+
+
+def test_a_score_in_quotes_is_named_as_the_cause():
+    noisy_lists("quoted.jsonl", 0, small=lambda errors: f"-{errors % 2}.5")
+    noisy_lists("bare.jsonl", 1, small=lambda errors: -0.5 - errors % 2)
+    for arguments in "quoted.jsonl --tune=bare.jsonl", "quoted.jsonl --weight=small=1":
+        assert "line 1: 'small' is a number in quotes" in refusal("rescore", *arguments.split())
+    assert report("rescore", "quoted.jsonl", "--weight=small=0")["changed"] == 0
+    assert "lm_weight" not in refusal("rescore", "bare.jsonl", "--weight=xyz=1")
+
+
+def test_subtracting_without_a_model_is_tuned_or_given_a_weight():
+    """The recognizer leans to the word that its transcripts are full of."""
+    Path("own.arpa").write_text("\\data\\\nngram 1=4\n\\1-grams:\n-99 <s>\n-1 </s>\n-0.1 a\n-1 b\n\\end\\\n")
+    listed = [{"text": "a", "score": -2}, {"text": "b", "score": -3}]
+    write("lists.jsonl", [{"id": number, "hypotheses": listed, "reference": "b"} for number in range(40)])
+    command = "rescore", "lists.jsonl", "--subtract=own.arpa"
+    assert "has no default weight" in refusal(*command)
+    for way in "--tune=lists.jsonl", "--subtract-weight=1":
+        assert report(*command, way)["errors_after"] == 0
 
 
 def test_a_score_must_be_in_both_sets_and_in_every_hypothesis():
@@ -157,7 +182,7 @@ def test_a_second_model_shares_the_weight_of_the_first(trained):
 
 
 def test_means_per_token_get_no_default_weights(trained):
-    listed = [{"text": text, "score": -0.2 - rank / 100} for rank, text in enumerate("abcd")]
+    listed = [{"text": text, "score": -0.4 - rank / 100} for rank, text in enumerate("ab")]
     write("lists.jsonl", [{"id": number, "hypotheses": listed} for number in range(10)])
     assert "seem to be means" in refusal("rescore", "run", "lists.jsonl", *ONE_CORE)
     assert report("rescore", "run", "lists.jsonl", "--lm-weight=0", *ONE_CORE)["changed"] == 0

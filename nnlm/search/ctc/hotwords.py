@@ -27,7 +27,8 @@ def _spelled(phrase: str, alphabet: Alphabet) -> list[str]:
     odd = next((word for word in words if not alphabet.can_spell(word)), None)
     if words and odd is None:
         return words
-    lacking = "".join(dict.fromkeys(each for each in odd or "" if not alphabet.can_spell(each)))
+    letters = dict.fromkeys(odd or "")
+    lacking = "".join(each for each in letters if not alphabet.can_spell(alphabet.respelled(each)))
     fix = f"write {odd!r:.60} in its letters" if odd else "give some words"
     fix += f", without {lacking!r:.20}" if lacking and lacking != odd else ""
     if odd and any(map(str.isdigit, odd)):

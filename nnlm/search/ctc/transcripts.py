@@ -1,6 +1,7 @@
 """Cutting a transcript, as people write it, into another recognizer's symbols."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -9,7 +10,6 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.formats.text import split_words
 from nnlm.search.ctc.alphabet import TIMED_WORD, Alphabet
 from nnlm.search.ctc.word_times import Word
 
@@ -17,6 +17,7 @@ _UNHEARD = 1e-6  # the count of a symbol that is never heard
 _HEARD_WORD = 0.1  # nats, so that one such word is cheaper than two
 _LONGEST_WORD = 32  # bytes of a heard word that is looked for
 _QUOTES = "'\u2018\u2019"  # at a word's edge, these are seldom apostrophes
+_TAG = re.compile(r"(?<![A-Za-z])(?:<[^<>\s]+>|\[[^][\s]+\]|\{[^{}\s]+\})(?![A-Za-z])")  # not "[T]he"
 _LACKING = b"\xff"  # no UTF-8 has this byte, so it can stand for a character that the recognizer lacks
 
 
@@ -56,7 +57,7 @@ class Cutter:
             category = unicodedata.category(character)
             if category[0] in "LMN" or alphabet.respelled(character) in alphabet.pieces:
                 kept += character
-            elif category in ("Pd", "Zs") or character == "/":
+            elif category == "Pd" or character == "/":
                 kept += " "
         parts = (alphabet.respelled(part.strip(_QUOTES)) for part in kept.split())
         return [
@@ -70,8 +71,16 @@ class Cutter:
         can_spell = self._alphabet.can_spell
         return [] if can_spell(part) else [character for character in part if not can_spell(character)]
 
+    def _tokens(self, transcript: str) -> list[str]:
+        """Any Unicode space separates them. A tag is not spoken, so it stays only if it is a symbol."""
+        alphabet = self._alphabet
+        return _TAG.sub(
+            lambda tag: f" {tag[0]} " if alphabet.respelled(tag[0]) in alphabet.pieces else " ", transcript
+        ).split()
+
     def parts(self, transcript: str) -> Iterator[str]:
-        return (part for typed in TIMED_WORD.findall(transcript) for part in self.spelled(typed))
+        words = TIMED_WORD.findall(" ".join(self._tokens(transcript)))
+        return (part for typed in words for part in self.spelled(typed))
 
     def _encoded(self, part: str) -> bytes:
         lacking = self.lacking(part)
@@ -80,7 +89,7 @@ class Cutter:
     def cut(self, transcript: str, log_probs: HostArray) -> tuple[list[int], list[Word]]:
         """Return the labels and words for `align_words`. Punctuation that stands alone may be no word."""
         text, spans = bytearray(b" "), list[Word]()
-        for token in split_words(transcript):
+        for token in self._tokens(transcript):
             for typed in TIMED_WORD.findall(token):
                 if spelling := b" ".join(map(self._encoded, self.spelled(typed))):
                     spans.append(Word(typed, len(text), len(text) + len(spelling)))
