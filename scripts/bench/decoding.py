@@ -53,7 +53,7 @@ def pyctcdecode(symbols, dev, ngram):
         decoder.reset_params(alpha=alpha, beta=beta)
         return lambda scores: [decoder.decode(each) for each in scores]
 
-    return best_on(dev, make, [0.2, 0.3, 0.4, 0.5], [0.0, 1.0])
+    return best_on(dev, make, [0.3, 0.4, 0.5, 0.6], [-2.0, -1.0, 0.0, 1.0])
 
 
 def flashlight(symbols, dev, ngram, beam, margin):
@@ -97,8 +97,7 @@ def contestants(options, dev):
     if importlib.util.find_spec("pyctcdecode"):
         found["pyctcdecode, beam 100"] = pyctcdecode(symbols, dev, ngram)
     if importlib.util.find_spec("flashlight"):
-        for margin in MARGIN, 25.0:
-            found[f"flashlight-text, margin {margin:g}"] = flashlight(symbols, dev, ngram, BEAM, margin)
+        found["flashlight-text"] = flashlight(symbols, dev, ngram, BEAM, MARGIN)
     if options.lm:
         lm = nnlm.load(options.lm, device=options.device, threads=options.threads)
         found["nnlm, network alone"] = own(symbols, dev, lm=lm)
@@ -126,15 +125,15 @@ def decoding(options):
     times = medians(options.rounds, lambda: [seconds(decode) for _, decode in found.values()])
     errors = {name: [half.errors(decode) for half in halves] for name, (_, decode) in found.items()}
     lengths, audio = np.concatenate([half.lengths for half in halves]), FRAME_SECONDS * sum(map(len, scores))
-    yield f"{lengths.sum():,} words in {audio:.0f} s. WER: dev, test, both, and both less nnlm's (95%)"
+    yield f"{lengths.sum():,} words in {audio:.0f} s. WER: dev, test, both, and test less nnlm's (95%)"
     for (name, (weights, _)), taken in zip(found.items(), times, strict=True):
         rates = [
             100 * each.sum() / half.lengths.sum() for each, half in zip(errors[name], halves, strict=True)
         ]
         both = np.concatenate(errors[name])
-        low, high = gain_interval(both - np.concatenate(errors["nnlm"]), lengths)
+        low, high = gain_interval(errors[name][1] - errors["nnlm"][1], halves[1].lengths) or (0, 0)
         yield (
             f"{name:27}{rates[0]:6.2f}{rates[1]:6.2f}{100 * both.sum() / lengths.sum():6.2f} "
-            f"({both.sum()} errors), {low:+.2f} to {high:+.2f}; "
-            f"{taken:.2f} s, {audio / taken:,.0f} times real time; weights {weights}"
+            f"({errors[name][0].sum()} + {errors[name][1].sum()} errors), {low:+.2f} to {high:+.2f}; "
+            f"{taken:.3f} s, {audio / taken:,.0f} times real time; weights {weights}"
         )
