@@ -31,7 +31,7 @@ def hypotheses(processor, model, samples, rate):
     """The distinct texts, best first, with the sums of their tokens' log-probabilities.
 
     Whisper's own `generate` repeats the best hypothesis for `num_return_sequences`, so this is the general
-    one. Its scores are means per token unless `length_penalty` is 0.
+    one. It ranks by the mean per token, as Whisper does. By their sums, hypotheses that stop early would win.
     """
     tokenizer, settings = processor.tokenizer, model.generation_config
     if getattr(settings, "is_multilingual", False):
@@ -48,13 +48,15 @@ def hypotheses(processor, model, samples, rate):
         max_length=16 + int(TOKENS_A_SECOND * len(samples) / rate),
         num_beams=BEAM,
         num_return_sequences=BEAM,
-        length_penalty=0.0,
+        length_penalty=1.0,
         return_dict_in_generate=True,
         output_scores=True,
     )
     scores = {}
-    for tokens, score in zip(found.sequences, found.sequences_scores.tolist(), strict=True):
-        scores.setdefault(tokenizer.decode(tokens, skip_special_tokens=True).strip(), round(score, 4))
+    said = found.sequences[:, len(tokenizer.prefix_tokens) :]
+    for tokens, mean in zip(said, found.sequences_scores.tolist(), strict=True):
+        length = min(len(tokens), 1 + int((tokens != settings.eos_token_id).sum()))
+        scores.setdefault(tokenizer.decode(tokens, skip_special_tokens=True).strip(), round(mean * length, 4))
     return [{"text": text, "score": score} for text, score in scores.items()]
 
 

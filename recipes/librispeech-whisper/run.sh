@@ -21,7 +21,7 @@ if [ "$stage" -le 1 ] && [ -z "${NGRAM:-}" ]; then
   nnlm ngram "$data/novels/novels.train.txt.xz" --order 3 --prune 0 2 3 -o "$ngram" >&2
 fi
 if [ "$stage" -le 1 ] && [ -z "${LM:-}" ]; then
-  train "$root/configs/novels.yaml" --output "$lm" \
+  train "$root/configs/novels-context.yaml" --output "$lm" \
     --set "data.train=$data/novels/novels.train.txt.xz" --set "data.valid=$data/novels/novels.valid.txt.xz"
 fi
 
