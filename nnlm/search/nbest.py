@@ -35,6 +35,7 @@ from nnlm.search.terms import (
 _HYPOTHESES_AT_ONCE = 2000
 # The share of neighbours that a first pass's weight must put in order. Chance gives half.
 _LEAST_IN_ORDER = 0.8
+_LEAST_BY_MEANS = 0.65  # by their sums, Whisper's lists have about 0.75
 _MOST_DOUBT = 2  # the ratio of the highest weight that fits to the lowest
 _FEWEST_LISTS = 3  # to judge their scores by
 _MOST_PROBABILITY = 1.05  # of a list's distinct hypotheses, with room for rounding
@@ -230,5 +231,13 @@ def find_first_pass(nbest: Nbest) -> FirstPass | None:
     )
     lowest, highest = weights[in_order == in_order.max()][[0, -1]].tolist()
     if in_order.max() < _LEAST_IN_ORDER * len(steps) or 0 < _MOST_DOUBT * lowest < highest:
-        return None
+        may_be_means = nbest.json_lines and not language.any() and np.mean(acoustic >= 0) >= _LEAST_BY_MEANS
+        return _ranking_by_means(nbest) if may_be_means else None
     return FirstPass(lowest and float(f"{(lowest + highest) / 2:.4g}"))
+
+
+def _ranking_by_means(nbest: Nbest) -> FirstPass:
+    """Whisper ranks by the mean score per token. That is nearly a bonus of the mean cost for each word."""
+    firsts = [listed[0] for listed in nbest.lists.values()]
+    words = sum(len(split_words(each.text)) for each in firsts)
+    return FirstPass(word_penalty=min(0.0, -round(sum(each.ac_cost for each in firsts) / max(1, words), 3)))

@@ -13,7 +13,7 @@ extras=(speech)
 
 here=$(dirname "$0")
 ngram=${NGRAM:-$out/trigram.arpa.gz}
-lm=${LM:-$out/lm}
+lm=${LM:-$out/lm/run}
 
 if [ "$stage" -le 0 ]; then
   mkdir -p "$out/small"
@@ -32,8 +32,9 @@ if [ "$stage" -le 2 ] && [ -z "${NGRAM:-}" ]; then
   nnlm ngram "$data/novels/novels.train.txt.xz" --order 3 --prune 0 2 3 -o "$ngram" >&2
 fi
 if [ "$stage" -le 2 ] && [ -z "${LM:-}" ]; then
-  train "$root/configs/novels-context.yaml" --output "$lm" \
-    --set "data.train=$data/novels/novels.train.txt.xz" --set "data.valid=$data/novels/novels.valid.txt.xz"
+  [ -f "$out/lm/config.yaml" ] || nnlm init "$out/lm" --minutes 7.8 \
+    --text "$data/novels/novels.train.txt.xz" --valid "$data/novels/novels.valid.txt.xz" >&2
+  train "$out/lm/config.yaml"
 fi
 
 decode() { # a name, then options

@@ -199,3 +199,12 @@ def test_spellings_of_the_same_words_do_not_sway_the_tuner():
     plain, cased = (api.rescore(name, tune=name) for name in ("plain.jsonl", "cased.jsonl"))
     assert cased.weights == plain.weights and cased.ignored == ["letter case", "punctuation"]
     assert (cased.errors_after, cased.errors_oracle) == (plain.errors_after, plain.errors_oracle)
+
+
+def test_lists_ranked_by_their_means_need_no_weights(trained):
+    """By the sums alone, the hypothesis that stops early would win."""
+    scores = {"a b c d": -2.0, "a b c a": -2.2, "a b d d": -2.4, "a b c c": -2.6, "a": -1.4}
+    listed = [{"text": text, "score": score} for text, score in scores.items()]
+    write("whisper.jsonl", [{"id": f"u{number}", "hypotheses": listed} for number in range(30)])
+    assert report("rescore", "run", "whisper.jsonl", *ONE_CORE)["word_penalty"] == -0.5
+    assert report("rescore", "run", "whisper.jsonl", "--lm-weight=0", *ONE_CORE)["changed"] == 0

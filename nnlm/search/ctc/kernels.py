@@ -50,6 +50,8 @@ LM_COST, WORD_COUNT, OOV_COUNT = 9, 10, 11  # the first three of those
 # A step ends a word. It has the next context, and then the floats from PROVISIONAL on.
 NEXT_CONTEXT, STEP_SHIFT = 0, PROVISIONAL - 1
 
+_HEARD = 0.6  # of the margin. In an open search, fainter symbols hardly ever win
+
 FRAME, SIZE, TRACED, STEPS, ASKED = range(5)  # the counters
 
 
@@ -107,24 +109,43 @@ class Scratch(NamedTuple):
 
 
 def build_tree(
-    text: Array, ends: Array, ids: Array, values: Array, tree: Array, outlook: Array, used: Array
+    text: Array,
+    ends: Array,
+    ids: Array,
+    values: Array,
+    tree: Array,
+    outlook: Array,
+    reached: Array,
+    used: Array,
 ) -> None:
-    """Word i is text[ends[i]:ends[i + 1]]. `values` has its unigram cost and boost. `tree` starts as -1."""
-    for word in range(len(ends) - 1):
-        node, length = ROOT, ends[word + 1] - ends[word]
-        for depth in range(length):
-            byte, child = text[ends[word] + depth], tree[node, CHILD]
-            while child >= 0 and tree[child, BYTE] != byte:
-                child = tree[child, SIBLING]
-            if child < 0:
+    """Word i is text[ends[i]:ends[i + 1]]. `values` has its unigram cost and boost. `tree` starts as -1.
+
+    `reached` has a row for each word: its number, and ROOT. All words go down a level together, so that
+    siblings lie side by side if the words are sorted.
+    """
+    count, depth = len(reached), 0
+    while count:
+        waiting, count = count, 0
+        for at in range(waiting):
+            word, node = reached[at, 0], reached[at, 1]
+            length = ends[word + 1] - ends[word]
+            if depth == length:
+                tree[node, WORD] = ids[word]
+                continue
+            byte = text[ends[word] + depth]
+            child = find_child(tree, node, byte)
+            if child == NOWHERE:
                 child = used[0]
                 used[0] += 1
                 tree[child, BYTE], tree[child, SIBLING], tree[node, CHILD] = byte, tree[node, CHILD], child
                 outlook[child, UNIGRAM] = math.inf
-            node = child
-            outlook[node, UNIGRAM] = min(outlook[node, UNIGRAM], values[word, UNIGRAM])
-            outlook[node, PROMISE] = max(outlook[node, PROMISE], values[word, PROMISE] * (depth + 1) / length)
-        tree[node, WORD] = ids[word]
+            outlook[child, UNIGRAM] = min(outlook[child, UNIGRAM], values[word, UNIGRAM])
+            outlook[child, PROMISE] = max(
+                outlook[child, PROMISE], values[word, PROMISE] * (depth + 1) / length
+            )
+            reached[count, 0], reached[count, 1] = word, child
+            count += 1
+        depth += 1
 
 
 def advance(
@@ -153,9 +174,10 @@ def advance(
         reach = margin
         if size == width:  # then a newcomer must also come near the last of the beam
             reach = min(margin, beam.floats[0, TOTAL] - beam.floats[size - 1, TOTAL] + slack)
-        least = _best_allowed(frame, symbols, lexicon, beam) - reach
+        top = _best_allowed(frame, symbols, lexicon, beam)
+        least = top - (reach if lexicon.is_closed else min(reach, _HEARD * margin + slack))
         tried = scratch.tried[: _choose_symbols(frame, symbols.blank, least, scratch.tried)]
-        floor = beam.floats[0, TOTAL] + least
+        floor = beam.floats[0, TOTAL] + top - reach
         if not len(tried):  # as in most frames
             _stay_in_place(frame, symbols.blank, beam, size)
             counters[FRAME] += 1

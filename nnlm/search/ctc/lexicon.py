@@ -122,8 +122,12 @@ def _word_tree(expected: Expected) -> tuple[HostArray, HostArray]:
     values[len(keys) - len(listed) :, kernels.PROMISE] = [hotwords.shares.get(word, 0.0) for word in listed]
     text, ends = _end_to_end([key.encode(errors="replace") for key in keys])
     tree, outlook = np.full((ends[-1] + 1, 4), -1, np.int32), np.zeros((ends[-1] + 1, 2), np.float32)
-    used = np.ones(1, np.int64)
-    bind(kernels.__name__, "build_tree", text, ends, np.array(ids, np.int32), values, tree, outlook, used)()
+    reached, used = (
+        np.column_stack([np.arange(len(keys)), np.full(len(keys), kernels.ROOT)]),
+        np.ones(1, np.int64),
+    )
+    given = text, ends, np.array(ids, np.int32), values
+    bind(kernels.__name__, "build_tree", *given, tree, outlook, reached, used)()
     return tree[: used[0]].copy(), outlook[: used[0]].copy()
 
 
