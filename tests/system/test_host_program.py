@@ -60,8 +60,9 @@ def interrupted(work, after):
     return next(events) > after
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C in a generator's end
-def test_a_model_works_after_an_interrupt_at_any_point():
+def test_a_model_works_after_an_interrupt_at_any_point(monkeypatch):
+    # Ctrl-C may land in a finalizer. pytest would keep that traceback, and through its frames the model.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     before, model, lines = helpers(), wide_model(), LINES[:24]
     expected, after = model.score(lines), 0
     while interrupted(partial(model.score, lines), after):
