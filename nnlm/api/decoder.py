@@ -120,7 +120,14 @@ def _settings(alphabet: Alphabet, options: BeamOptions) -> tuple[BeamSettings, f
         shares = dict.fromkeys(shares, 1 - ngram.weight) | {ngram: ngram.weight if shares else 1.0}
     words = () if alphabet.spells_words else alphabet.pieces - tags_among(alphabet.pieces) - {""}
     favored = [word for word, share in hotwords.shares.items() if share > 0]
-    recognizer = Recognizer(words, [*alphabet.pieces], favored, spelling_weight=1.0, tokens=alphabet.symbols)
+    recognizer = Recognizer(
+        words,
+        [*alphabet.pieces],
+        favored,
+        spelling_weight=1.0,
+        tokens=alphabet.symbols,
+        spells_freely=only is None,
+    )
     parts = {open_vocabulary(model, recognizer): share for model, share in shares.items() if share}
     main = [WordMixture(parts)] if len(parts) > 1 else list(parts)
     language = build_language(

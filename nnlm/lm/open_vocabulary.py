@@ -42,6 +42,7 @@ class Recognizer(NamedTuple):
     # Lists and lattices hold words that their recognizer has already judged, so their spelling counts half.
     spelling_weight: float = 0.5
     tokens: Sequence[str] = ()  # its symbols in order and with their marks, as it lists them
+    spells_freely: bool = False  # whether the search may make up any word
 
     @property
     def has_one_case(self) -> bool:
@@ -84,10 +85,11 @@ class OpenVocabulary(LanguageModel):
     def trust(self) -> float:
         """The share of the usual weight that suits it untuned.
 
-        A model of letters or pieces knows every word, so nothing else limits the harm of a weak one.
+        A small vocabulary would draw a free search to its own words. A model of letters or pieces knows every
+        word, so nothing else limits the harm of a weak one.
         """
         if self.lists_words:
-            return 1.0
+            return (1 + self.coverage) / 2 if self._recognizer.spells_freely else 1.0
         symbols = sorted(self.symbols - tags_among(self.symbols))
         scripts, frequencies = list(map(_scripts, symbols)), self.model.frequencies(symbols)
         written = _scripts("".join([*self._recognizer.words, *self._recognizer.symbols]))

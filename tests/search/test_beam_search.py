@@ -326,3 +326,13 @@ def test_a_negative_boost_spares_an_unknown_word_nothing(ngram):
         for hotwords in (None, {"abab": -1})
     )
     assert disfavored.cost == pytest.approx(plain.cost + 1)
+
+
+def test_a_small_vocabulary_gets_half_the_weight_unless_the_search_is_closed(ngram):
+    Path("large.arpa").write_text(large_arpa(), "utf-8")
+    options = {"ngram": ngram}, {"ngram": ngram, "words": ["a"]}, {"ngram": "large.arpa"}
+    assert [nnlm.Decoder(list(LETTERS), **each).weights["lm_weight"] for each in options] == [
+        0.15,
+        0.3,
+        0.274,
+    ]
