@@ -55,10 +55,10 @@ def spaced_forms(kind, text):
     parts = re.findall(f"[{CHINESE}]|[^ {CHINESE}]+", text)
     pairs = itertools.pairwise(parts)
     gaps = [("", " ") if left in CHINESE or right in CHINESE else (" ",) for left, right in pairs]
-    frames = {*kind.frames, *(("{}", " {}") if parts and parts[0] in CHINESE else ())}
+    frames = [*kind.frames, *(("{}", " {}") if parts and parts[0] in CHINESE else ())]
     for chosen in itertools.product(*gaps):
         joined = "".join(map(str.__add__, parts, [*chosen, ""]))
-        yield from {frame.format(joined) if parts else kind.empty for frame in frames}
+        yield from dict.fromkeys(frame.format(joined) if parts else kind.empty for frame in frames)
 
 
 def cuts(kind, text):
