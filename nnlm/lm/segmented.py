@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.text.markings import BYTE_SPACE, WORD_START, common_marks, find_marking, is_marked
-from nnlm.data.text.units import SPACE, UNSPACED, tags_among
+from nnlm.data.text.markings import BYTE_SPACE, common_marks, find_marking, is_marked
+from nnlm.data.text.units import SPACE, UNSPACED, WORD_START, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError
 from nnlm.formats.text import END, STANDS_ALONE, START, UNSPACED_SCRIPT

@@ -9,11 +9,10 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from nnlm.data.text.units import SPACE, tags_among
+from nnlm.data.text.units import SPACE, WORD_START, tags_among
 from nnlm.errors import InputError, option
 from nnlm.formats.text import END, START, as_one_word
 
-WORD_START = "\u2581"  # SentencePiece's mark
 BYTE_SPACE = "\u0120"  # GPT-2's letter for a space
 _SILENT = re.compile(
     rf"|{START}|{END}|<sos/eos>|<[bes]os>|<eps>|<pad>|\[(pad|cls|sep|mask)]|#\d+|<\|.+\|>", re.IGNORECASE

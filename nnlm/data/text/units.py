@@ -22,7 +22,7 @@ from nnlm.settings import Count, Settings
 
 SPACE = "<space>"  # between words, when the symbols are characters
 UNSPACED: Final = "unspaced-chars"  # characters without it, as Chinese is written
-_WORD_START = "\u2581"  # SentencePiece's mark
+WORD_START = "\u2581"  # SentencePiece's mark
 _MARKERS = frozenset((UNKNOWN, START, END))
 _SENTENCES_AT_ONCE = 2000
 AS_IT_IS = TextSettings.model_construct()
@@ -154,7 +154,7 @@ class Units:
         whole = self._whole if whole is None else whole
         if self._pieces is not None:
             if word in whole:
-                return [_WORD_START, word]
+                return [WORD_START, word]
             return list(self._pieces.encode(word, out_type=str)) or [self.unknown]
         if self.kind == "words":
             return [word]
@@ -187,7 +187,7 @@ class Units:
         if self._pieces is not None:
             if self._pieces.is_byte(self._pieces.piece_to_id(symbol)):
                 return bytes.fromhex(symbol[3:-1])  # <0xC3>
-            symbol = symbol.replace(_WORD_START, " ")
+            symbol = symbol.replace(WORD_START, " ")
         elif symbol == SPACE:
             symbol = "" if self.kind == UNSPACED else " "
         elif self.kind == UNSPACED and len(symbol) > 1:  # a tag such as <unk> stays a word

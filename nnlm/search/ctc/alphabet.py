@@ -9,8 +9,8 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.data.text.markings import BYTE_PIECE, WORD_START, WORDS, Marking, find_marking, separated_by
-from nnlm.data.text.units import SPACE, UNSPACED, Units, tags_among
+from nnlm.data.text.markings import BYTE_PIECE, WORDS, Marking, find_marking, separated_by
+from nnlm.data.text.units import SPACE, UNSPACED, WORD_START, Units, tags_among
 from nnlm.data.text.vocabulary import BLANKS
 from nnlm.errors import InputError, option
 from nnlm.formats.ctm import CtmWord
@@ -71,6 +71,13 @@ def _opens(marked: bytes) -> bool:
 def _closes(marked: bytes) -> bool:
     last = marked[-4:].decode(errors="replace")[-1:]
     return bool(marked.strip()) and (last == " " or bool(UNSPACED_SCRIPT.match(last)))
+
+
+def greedy_symbols(scores: HostArray) -> list[int]:
+    """Each frame's best symbol, without repeats. Blanks stay, as they may be in any column."""
+    best = scores.argmax(axis=1)
+    symbols: list[int] = best[np.diff(best, prepend=-1) != 0].tolist()
+    return symbols
 
 
 @final
@@ -140,8 +147,7 @@ class Alphabet:
         return split_words(self.text(b"".join(self.printed[symbol] for symbol in symbols)))
 
     def greedy(self, scores: HostArray) -> list[str]:
-        best = scores.argmax(axis=1)
-        return self.written(best[np.diff(best, prepend=-1) != 0].tolist())
+        return self.written(greedy_symbols(scores))
 
     def _timed_units(self, symbols: Sequence[int]) -> Iterator[Word]:
         spaced = self.printed if self.spells_words else [b" " + each for each in self.spellings]

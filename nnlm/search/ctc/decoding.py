@@ -91,7 +91,8 @@ class CtcSearch(Search):
                 if first_words.total() >= _ENOUGH_WORDS:
                     self._check_words(first_words, weights)
             self._write(Posteriors(key, scores), found, weights)
-        self._check_words(first_words, weights)
+        if first_words.total() < _ENOUGH_WORDS:  # a short set has not been checked yet
+            self._check_words(first_words, weights)
 
     def _transcripts(self, weights: Weights, tuning: bool) -> Iterator[tuple[Posteriors, list[Transcript]]]:
         """Each utterance's best transcripts, in the order of reading."""

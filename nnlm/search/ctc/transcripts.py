@@ -10,7 +10,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.backend.device import HostArray
-from nnlm.search.ctc.alphabet import TIMED_WORD, Alphabet
+from nnlm.search.ctc.alphabet import TIMED_WORD, Alphabet, greedy_symbols
 from nnlm.search.ctc.word_times import Word
 
 _UNHEARD = 1e-6  # the count of a symbol that is never heard
@@ -100,8 +100,8 @@ class Cutter:
 
     def _heard_words(self, log_probs: HostArray) -> dict[bytes, list[int]]:
         """The symbols of each word on the greedy path, by what they print."""
-        alphabet, best, words = self._alphabet, log_probs.argmax(axis=1), [list[int]()]
-        for symbol in best[np.diff(best, prepend=-1) != 0].tolist():
+        alphabet, words = self._alphabet, [list[int]()]
+        for symbol in greedy_symbols(log_probs):
             if alphabet.opens[symbol] or (words[-1] and alphabet.closes[words[-1][-1]]):
                 words.append([])
             if alphabet.spellings[symbol]:
