@@ -19,6 +19,19 @@ Precision: TypeAlias = Literal["float32", "tf32", "bfloat16"]
 HostArray: TypeAlias = NDArray[Any]
 Program: TypeAlias = Callable[[], None]
 
+BFLOAT16 = np.dtype(np.uint16)  # the upper half of a float32. NumPy has no such type, so this stands for it
+
+
+def to_bfloat16(values: HostArray) -> HostArray:
+    """Round float32 to the nearest, or to the even one of two. NaN stays NaN."""
+    bits = values.view(np.uint32)
+    rounded = (bits + (bits >> 16 & 1) + np.uint32(0x7FFF)) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype(BFLOAT16)
+
+
+def from_bfloat16(halves: HostArray) -> HostArray:
+    return (halves.astype(np.uint32) << 16).view(np.float32)
+
 
 @final
 @dataclass(eq=False)
@@ -136,6 +149,7 @@ class Device(ABC):
     uses_host_memory: bool
     fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
     unfusable = frozenset[str]()  # operations that are declared row by row, but that it cannot cut so
+    has_narrow_kernels = False  # whether its kernels take bfloat16 signals yet
     streams = 1  # how many calls that share no memory it can run side by side
     ranks: Ranks
 

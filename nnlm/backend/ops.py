@@ -4,6 +4,9 @@ Matrices have a row a frame, time-major: row `t * lanes + lane`. `position` (int
 frames since the last reset, and is -1 in holes. An id or target of -1 means none. With `add`, a result is
 added to `out`; without it, what `out` held does not matter. Parameter gradients are always added.
 
+An argument declared as `Signals` may be stored in bfloat16. Kernels compute in float32 all the same, and
+round what they store. A buffer that is also given as `Reals` anywhere stays float32.
+
 A method marked `@operation` is the one declaration of its kernels' parameters, and needs no body.
 """
 
@@ -24,12 +27,14 @@ from nnlm.backend.signature import (
     Doubles,
     FlatInts,
     FlatReals,
+    FlatSignals,
     Ints,
     Longs,
     New,
     Out,
     Reals,
     RowNumber,
+    Signals,
     Sum,
     operation,
 )
@@ -72,11 +77,11 @@ class Ops(Recorder):
 
     @operation
     def _gemm(
-        self, a: Reals, b: Reals, out: New[Reals], add: bool, transpose_a: bool, transpose_b: bool
+        self, a: Signals, b: Signals, out: New[Signals], add: bool, transpose_a: bool, transpose_b: bool
     ) -> None: ...
 
     def clear(self, x: Array) -> None:
-        """Zero an array of any type of four or eight bytes."""
+        """Zero an array of any type, whose rows are a multiple of four bytes."""
         shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4)
         self._clear(Array(x.address, shape, np.dtype(np.int32), x.owner))
 
@@ -85,18 +90,18 @@ class Ops(Recorder):
 
     @operation
     def total(
-        self, a: ByRow[FlatReals], b: ByRow[FlatReals] | None, out: ByRow[New[FlatReals]], add: bool
+        self, a: ByRow[FlatSignals], b: ByRow[FlatSignals] | None, out: ByRow[New[FlatSignals]], add: bool
     ) -> None:
         """out = a + b, or a alone."""
 
     @operation
     def product(
-        self, a: ByRow[FlatReals], b: ByRow[FlatReals], out: ByRow[New[FlatReals]], add: bool
+        self, a: ByRow[FlatSignals], b: ByRow[FlatSignals], out: ByRow[New[FlatSignals]], add: bool
     ) -> None:
         """out = a * b, element by element."""
 
     @operation
-    def clamp(self, x: ByRow[Out[FlatReals]], limit: float) -> None:
+    def clamp(self, x: ByRow[Out[FlatSignals]], limit: float) -> None:
         """Keep x within +-limit, in place. NaN stays NaN."""
 
     def weigh(self, x: Array, weights: Array) -> None:
@@ -104,29 +109,29 @@ class Ops(Recorder):
         self._weigh(x.view(len(x), math.prod(x.shape[1:])), weights)
 
     @operation
-    def _weigh(self, x: ByRow[Out[Reals]], weights: ByRow[Reals]) -> None: ...
+    def _weigh(self, x: ByRow[Out[Signals]], weights: ByRow[Reals]) -> None: ...
 
     @operation
-    def column_sums(self, x: ByRow[Reals], out: Sum[FlatReals]) -> None:
+    def column_sums(self, x: ByRow[Signals], out: Sum[FlatReals]) -> None:
         """out[j] += sum of x[:, j]."""
 
     @operation
     def activate(
-        self, x: ByRow[Out[Reals]], bias: Reals | None, kind: Activation, before: ByRow[New[Reals]] | None
+        self, x: ByRow[Out[Signals]], bias: Reals | None, kind: Activation, before: ByRow[New[Signals]] | None
     ) -> None:
         """x = f(x + bias), in place. GELU needs `before`, and keeps x + bias there."""
 
     @operation
     def activate_backward(
-        self, error: ByRow[Out[FlatReals]], saved: ByRow[FlatReals], kind: Activation
+        self, error: ByRow[Out[FlatSignals]], saved: ByRow[FlatSignals], kind: Activation
     ) -> None:
         """error *= f', from the activation's output or, for GELU, its input."""
 
     @operation
     def dropout(
         self,
-        x: ByRow[Reals],
-        out: ByRow[New[Reals]],
+        x: ByRow[Signals],
+        out: ByRow[New[Signals]],
         add: bool,
         rate: float,
         random: Longs,
@@ -144,10 +149,10 @@ class Ops(Recorder):
     @operation
     def normalize(
         self,
-        x: ByRow[Reals],
+        x: ByRow[Signals],
         gain: Reals,
         bias: Reals | None,
-        out: ByRow[New[Reals]],
+        out: ByRow[New[Signals]],
         moments: ByRow[New[Reals]],
         epsilon: float,
     ) -> None:
@@ -156,19 +161,19 @@ class Ops(Recorder):
     @operation
     def normalize_backward(
         self,
-        error: ByRow[Reals],
-        x: ByRow[Reals],
+        error: ByRow[Signals],
+        x: ByRow[Signals],
         gain: Reals,
         moments: ByRow[Reals],
         centered: bool,
-        out: ByRow[New[Reals]],
+        out: ByRow[New[Signals]],
         add: bool,
     ) -> None:
         """The error of x. `centered` is for layer norm."""
 
     @operation
     def gain_gradient(
-        self, error: ByRow[Reals], x: ByRow[Reals], moments: ByRow[Reals], gradient: Sum[Reals]
+        self, error: ByRow[Signals], x: ByRow[Signals], moments: ByRow[Reals], gradient: Sum[Reals]
     ) -> None:
         """The gradient of normalize's gain."""
 
@@ -176,18 +181,18 @@ class Ops(Recorder):
 
     @operation
     def tap(
-        self, x: ByRow[Reals], position: ByRow[Ints], lag: int, out: ByRow[Out[Reals]], column: int
+        self, x: ByRow[Signals], position: ByRow[Ints], lag: int, out: ByRow[Out[Signals]], column: int
     ) -> None:
         """Copy x, already shifted by `lag` frames, into out from `column` on; zero where position < lag."""
 
     @operation
     def tap_backward(
         self,
-        error: ByRow[Reals],
+        error: ByRow[Signals],
         column: int,
         position: ByRow[Ints],
         lag: int,
-        out: ByRow[New[Reals]],
+        out: ByRow[New[Signals]],
         add: bool,
     ) -> None:
         """The error of a tap's x, from the columns of `error` that it filled."""
@@ -213,12 +218,12 @@ class Ops(Recorder):
         """out = error where teach took x, and zero elsewhere."""
 
     @operation
-    def carry(self, x: Out[Reals], history: int, advance: Ints) -> None:
+    def carry(self, x: Out[Signals], history: int, advance: Ints) -> None:
         """Move each lane's frames back by advance[lane] (int32), into the first `history` frames of x."""
 
     @operation
     def memory(
-        self, x: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: New[Reals]
+        self, x: Signals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: New[Signals]
     ) -> None:
         """The FSMN filter. x has order * stride frames more than out, in front.
 
@@ -228,15 +233,22 @@ class Ops(Recorder):
 
     @operation
     def memory_backward(
-        self, error: Reals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: Out[Reals]
+        self,
+        error: Signals,
+        taps: Reals,
+        position: Ints,
+        lanes: int,
+        order: int,
+        stride: int,
+        out: Out[Signals],
     ) -> None:
         """Add the error of x to out, which ends where `error` ends and may start earlier."""
 
     @operation
     def memory_gradient(
         self,
-        error: Reals,
-        x: Reals,
+        error: Signals,
+        x: Signals,
         position: Ints,
         lanes: int,
         order: int,
@@ -360,13 +372,13 @@ class Ops(Recorder):
     # Utterances. A lane holds one, of lengths[lane] frames (int32).
 
     @operation
-    def reverse(self, x: Reals, lengths: Ints, out: Out[Reals], add: bool) -> None:
+    def reverse(self, x: Signals, lengths: Ints, out: Out[Signals], add: bool) -> None:
         """Each utterance backwards, and zero after its end."""
 
     @operation
     def mask_bands(
         self,
-        x: Out[Reals],
+        x: Out[Signals],
         lengths: Ints,
         first_frame: int,
         shape: Longs,
@@ -448,7 +460,7 @@ class Ops(Recorder):
     # Tables
 
     @operation
-    def gather_rows(self, table: Reals, ids: ByRow[Ints], scale: float, out: ByRow[New[Reals]]) -> None:
+    def gather_rows(self, table: Reals, ids: ByRow[Ints], scale: float, out: ByRow[New[Signals]]) -> None:
         """out[i] = scale * table[ids[i]], or zero."""
 
     @operation
@@ -469,7 +481,7 @@ class Ops(Recorder):
 
     @operation
     def scatter_rows(
-        self, x: ByRow[Reals], ids: ByRow[Ints], slot_of: Ints | None, scale: float, out: Out[Reals]
+        self, x: ByRow[Signals], ids: ByRow[Ints], slot_of: Ints | None, scale: float, out: Out[Reals]
     ) -> None:
         """out[slot_of[ids[i]]] += scale * x[i]; without slot_of, an id is its own slot."""
 
@@ -478,7 +490,7 @@ class Ops(Recorder):
     @operation
     def softmax_loss(
         self,
-        logits: ByRow[Out[Reals]],
+        logits: ByRow[Out[Signals]],
         bias: FlatReals,
         targets: ByRow[Ints],
         weight: float,
@@ -535,9 +547,9 @@ class Ops(Recorder):
     @operation
     def nce_loss(
         self,
-        scores: ByRow[Out[Reals]],
+        scores: ByRow[Out[Signals]],
         offsets: Reals,
-        hidden: ByRow[Reals],
+        hidden: ByRow[Signals],
         table: Reals,
         bias: FlatReals,
         baseline: Reals,
@@ -553,10 +565,10 @@ class Ops(Recorder):
         self,
         target_errors: ByRow[FlatReals],
         targets: ByRow[Ints],
-        hidden: ByRow[Reals],
+        hidden: ByRow[Signals],
         table: Reals,
-        out: ByRow[Out[Reals]],
-        rows: ByRow[New[Reals]],
+        out: ByRow[Out[Signals]],
+        rows: ByRow[New[Signals]],
     ) -> None:
         """out[i] += target_errors[i] * table[targets[i]], and rows[i] = target_errors[i] * hidden[i]."""
 

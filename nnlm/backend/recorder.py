@@ -9,7 +9,19 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnlm.backend.device import Argument, Array, Call, Device, HostArray, Loop, Precision, unrolled
+from nnlm.backend.device import (
+    BFLOAT16,
+    Argument,
+    Array,
+    Call,
+    Device,
+    HostArray,
+    Loop,
+    Precision,
+    from_bfloat16,
+    to_bfloat16,
+    unrolled,
+)
 
 
 class Recorder:
@@ -39,10 +51,14 @@ class Recorder:
         return array
 
     def write(self, target: Array, values: ArrayLike) -> None:
+        if target.dtype == BFLOAT16:
+            values = to_bfloat16(np.ascontiguousarray(values, np.float32))
         self.device.write(target, np.ascontiguousarray(values, target.dtype).reshape(target.shape))
 
     def read(self, source: Array) -> HostArray:
-        return self.device.read(source)
+        """To the host, bfloat16 is float32."""
+        values = self.device.read(source)
+        return from_bfloat16(values) if source.dtype == BFLOAT16 else values
 
     def collect(self, *steps: Callable[[], None]) -> list[Call | Loop]:
         """The operations that `steps` ask for, without running them."""

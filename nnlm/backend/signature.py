@@ -17,6 +17,7 @@ class Kind(Enum):
     """What an argument is. The value is the name of its type in the CUDA kernels."""
 
     REALS = "Reals"  # an array of float32 or float64, as the model is
+    SIGNALS = "Signals"  # the same, or bfloat16 in a float32 model. Each such argument may be either
     DOUBLES = "Doubles"
     SHORTS = "Shorts"  # uint16
     INTS = "Ints"  # int32
@@ -30,6 +31,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 
 Reals: TypeAlias = Annotated[Array, Kind.REALS]
+Signals: TypeAlias = Annotated[Array, Kind.SIGNALS]
 Doubles: TypeAlias = Annotated[Array, Kind.DOUBLES]
 Shorts: TypeAlias = Annotated[Array, Kind.SHORTS]
 Ints: TypeAlias = Annotated[Array, Kind.INTS]
@@ -37,6 +39,7 @@ Longs: TypeAlias = Annotated[Array, Kind.LONGS]
 AnyArray: TypeAlias = Annotated[Array, Kind.ANY]
 # Each string sets the flag of that name in the KernelParameter.
 FlatReals: TypeAlias = Annotated[Reals, "flat"]  # of any shape; the kernel gets a vector
+FlatSignals: TypeAlias = Annotated[Signals, "flat"]
 FlatInts: TypeAlias = Annotated[Ints, "flat"]
 Out: TypeAlias = Annotated[T, "written"]  # the operation writes to it, and may also read it
 New: TypeAlias = Annotated[Out[T], "fresh"]  # it writes all of it, and reads none unless told to `add`

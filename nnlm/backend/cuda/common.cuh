@@ -44,6 +44,7 @@ struct Out : A {
 };
 
 typedef Array<Real> Reals;
+typedef Reals Signals;
 typedef Array<double> Doubles;
 typedef Array<unsigned short> Shorts;
 typedef Array<int> Ints;

@@ -37,7 +37,7 @@ def _fits(argument: Argument, parameter: KernelParameter, real: np.dtype[Any]) -
     if argument is None:
         return parameter.optional
     if isinstance(argument, Array):
-        elements = {Kind.REALS: real, **_ELEMENTS}
+        elements = {Kind.REALS: real, Kind.SIGNALS: real, **_ELEMENTS}
         return parameter.kind in elements and argument.dtype == elements[parameter.kind]
     if isinstance(argument, float):
         return parameter.kind is Kind.REAL
@@ -65,7 +65,11 @@ def pack_size(call: Call) -> int:
         packed = LAYOUTS[call.kernel].is_packed(parameter.name)
         if parameter.by_row and not packed:  # a row's own figures, such as its moments, go one by one
             continue
-        if isinstance(argument, Array) and parameter.kind is Kind.REALS and argument.address % (4 * PACK):
+        if (
+            isinstance(argument, Array)
+            and parameter.kind in (Kind.REALS, Kind.SIGNALS)
+            and argument.address % (4 * PACK)
+        ):
             return 1
         columns = argument.shape[-1] if isinstance(argument, Array) else argument
         if packed and columns % PACK:

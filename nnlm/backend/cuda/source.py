@@ -44,7 +44,7 @@ def member_codes(real: np.dtype[Any]) -> dict[tuple[str, int], int]:
 
 
 def _type(kernel: str, parameter: KernelParameter, pack: str) -> str:
-    packed = parameter.kind is Kind.REALS and LAYOUTS[kernel].is_packed(parameter.name)
+    packed = parameter.kind in (Kind.REALS, Kind.SIGNALS) and LAYOUTS[kernel].is_packed(parameter.name)
     name = f"Array<{pack}>" if packed else parameter.kind.value
     return f"Out<{name}>" if parameter.written else name
 
