@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.cpu.team import KERNELS, WORK, KernelTask, TaskLoop
-from nnlm.backend.device import FUSED, Allocation, Array, Call, Loop
+from nnlm.backend.device import BFLOAT16, FUSED, Allocation, Array, Call, Loop
 from nnlm.backend.fusion import on_rows, row_bytes
 from nnlm.backend.signature import SIGNATURES
 from nnlm.compiler import library
@@ -126,13 +126,28 @@ class Planner:
             product = members.pop(0)
             # A bias and a ReLU are applied while each tile is at hand.
             activates = members and members[0].arguments[2] in (Activation.NONE, Activation.RELU)
-            yield self._product(product, members.pop(0) if activates else None)
+            yield from self._widened(product, members.pop(0) if activates else None)
         if len(members) > 1:
             yield from self._fused(members, call.unkept)
         elif members:
             (only,) = members
             calls, fold = self._own_sums(only, 1 if only.kernel in _SERIAL else self._parts(members))
             yield from (_task(only.kernel, [own.arguments for own in calls], only.real), *fold)
+
+    def _widened(self, product: Call, activation: Call | None) -> Iterator[KernelTask]:
+        """The product, by way of float32 copies of those arrays that are bfloat16."""
+        arguments, after = list(product.arguments), []
+        for place, x in enumerate(arguments[:3]):
+            if isinstance(x, Array) and x.dtype == BFLOAT16:
+                memory = self._memory(("wide", place, x.size), 4 * x.size)
+                arguments[place] = copy = Array(memory.address, x.shape, product.real, memory)
+                parts = min(self._threads, 1 + x.size // _ELEMENTS_A_PART)
+                if place < 2 or arguments[3]:
+                    yield _task("widen", [(x.flat, copy.flat)] * parts, product.real)
+                if place == 2:
+                    after.append(_task("narrow", [(copy.flat, x.flat)] * parts, product.real))
+        yield self._product(product._replace(arguments=tuple(arguments)), activation)
+        yield from after
 
     def _product(self, product: Call, activation: Call | None) -> KernelTask:
         """A part is one block of the result."""
