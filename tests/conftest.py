@@ -82,10 +82,10 @@ def device(request):
     params=[("cpu", np.float32), ("cuda", np.float32), ("cuda", np.float64)],
     ids=lambda param: f"{param[0]}-{param[1].__name__}",
 )
-def bench(request):
+def bench(request, cpu):
     """Not the CPU in float64, which would compile every kernel again; gradient checks run those."""
     device, real = request.param
-    return Bench(request.getfixturevalue(device), real)
+    return Bench(request.getfixturevalue(device), real, cpu)
 
 
 @pytest.fixture

@@ -83,11 +83,11 @@ def test_a_sequence_of_nan_spoils_no_other(bench):
 
 @pytest.mark.parametrize("depth, reach", [(ATTENTION_LIMIT, 1), (1, ATTENTION_LIMIT)])
 def test_the_largest_tables_fit_the_stacks_of_the_cpus_threads(cpu, depth, reach):
-    check(Bench(cpu, np.float32), np.repeat(np.arange(5000, 5003), 2), 2, 1, depth, reach, reach)
+    check(Bench(cpu, np.float32, cpu), np.repeat(np.arange(5000, 5003), 2), 2, 1, depth, reach, reach)
 
 
 def test_the_cpus_threads_repeat_their_bits(cpu):
-    bench = Bench(cpu, np.float32)
+    bench = Bench(cpu, np.float32, cpu)
     ops, (error, query, key, value) = bench.ops, (bench.normal(rows, 32)[1] for rows in (200, 200, 300, 300))
     operands = query, key, value, bench.normal(2, 21)[1], bench.ints(np.arange(200) // 5 + 9), 5, 20
     found = set()

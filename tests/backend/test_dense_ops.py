@@ -5,8 +5,8 @@ from nnlm.backend.codes import Activation
 from nnlm.backend.ops import Ops
 
 ADD = pytest.mark.parametrize("add", [False, True])
-# A GPU takes widths that divide by four in packs.
-SHAPES = pytest.mark.parametrize("shape", [(5, 1), (3, 7), (71, 301), (70, 76), (3, 1100)], ids=str)
+# A GPU takes widths that divide by four in packs, or by eight in bfloat16.
+SHAPES = pytest.mark.parametrize("shape", [(5, 1), (3, 7), (71, 301), (70, 76), (3, 1104)], ids=str)
 
 FUNCTIONS = {
     Activation.NONE: lambda x: x,
@@ -84,10 +84,11 @@ def dropout_mask(ops, seed=1, step=2, salt=3, first_row=0, width=301, lanes=(1, 
 
 
 @ADD
-def test_dropout_scales_what_it_keeps(bench, add):
-    (x, on_x), (before, out) = bench.normal(71, 301), bench.output(add, 71, 301)
+@pytest.mark.parametrize("width", [301, 200])
+def test_dropout_scales_what_it_keeps(bench, cpu, width, add):
+    (x, on_x), (before, out) = bench.normal(71, width), bench.output(add, 71, width)
     bench.ops.dropout(on_x, out, add, 0.3, bench.ops.array([1, 2], np.int64), 3, 0)
-    mask = dropout_mask(bench.ops)
+    mask = dropout_mask(Ops(cpu), width=width)
     assert mask.mean() == pytest.approx(0.7, abs=0.01)
     bench.check(out, before + x * mask / 0.7)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-SHAPES = pytest.mark.parametrize("count, words, width", [(5, 3, 1), (301, 97, 67), (31, 40, 300)])
+SHAPES = pytest.mark.parametrize("count, words, width", [(5, 3, 1), (301, 97, 67), (31, 40, 300), (9, 7, 40)])
 
 
 @SHAPES

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 ADD = pytest.mark.parametrize("add", [False, True])
-SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267), (9, 5, 12)])
+SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267), (9, 5, 24)])
 
 
 def positions(bench, frames, lanes, restarts=0.15):
@@ -17,7 +17,7 @@ def positions(bench, frames, lanes, restarts=0.15):
 
 @ADD
 @SHAPES
-@pytest.mark.parametrize("lag, column, spare", [(0, 3, 5), (2, 3, 5), (2, 4, 8), (2, 3, 8)])
+@pytest.mark.parametrize("lag, column, spare", [(0, 3, 5), (2, 3, 5), (2, 4, 8), (2, 3, 8), (1, 8, 8)])
 def test_tap_and_its_backward(bench, lag, column, spare, frames, lanes, width, add):
     rows, (position, on_position) = frames * lanes, positions(bench, frames, lanes)
     (x, on_x), (wide, on_wide) = bench.normal(rows, width), bench.normal(rows, width + spare)
