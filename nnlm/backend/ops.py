@@ -225,7 +225,7 @@ class Ops(Recorder):
     def memory(
         self, x: Signals, taps: Reals, position: Ints, lanes: int, order: int, stride: int, out: New[Signals]
     ) -> None:
-        """The FSMN filter. x has order * stride frames more than out, in front.
+        """The FSMN filter. x has order * stride frames more than position, in front, and out may end sooner.
 
         taps is [count] or [count, width]: first those for 0..order strides back, then 1.. strides ahead.
         A tap joins two frames only if the later one's position is at least the distance between them.
@@ -271,9 +271,10 @@ class Ops(Recorder):
     ) -> None:
         """Each head's sum of the values, weighted by softmax(query . key / sqrt(its width) + bias).
 
-        The heads' columns lie side by side. key and value have `order` frames more than out, in front.
+        The heads' columns lie side by side. key and value have `order` frames more than query, in front.
         bias is [heads, lookahead + 1 + order], from the furthest frame ahead to the furthest back. Two frames
         are joined only if the later one's position is at least the distance between them. A hole gets zero.
+        out may end sooner than query.
         """
 
     @operation

@@ -103,7 +103,7 @@ class Heads(AttentionShape, Layer):
         return query[span], key[seen], value[seen], io.weights("bias"), *layout
 
     def forward(self, io: LayerIO, span: Span) -> None:
-        io.ops.attention(*self._operands(io, span), io.output[span])
+        io.ops.attention(*self._operands(io, span), io.output[io.needed(span)])
 
     def backward(self, io: LayerIO, span: Span) -> None:
         """It also adds the bias's gradient, for which `gradients` would have to score the keys again."""

@@ -1,5 +1,6 @@
 """What a layer is handed: a LayerIO with its device memory, or an OnnxIO when it is exported."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -65,6 +66,12 @@ class Value:
 
     def __getitem__(self, span: Span) -> Array:
         return self.data[self._rows(span)]
+
+    def delayed(self, frames: int) -> "Value":
+        """Return a view for reading, whose frame t is this one's frame t - frames."""
+        view = copy.copy(self)
+        view.history -= frames
+        return view
 
     def error(self, span: Span) -> Array:
         assert self.errors is not None
@@ -194,6 +201,7 @@ class LayerIO:
     space: Workspace
     inputs: Sequence[Value]
     parameters: Mapping[str, DeviceParameter]
+    frames_ahead: int = 0  # in live audio, so many at the end of a span are there only as lookahead
     _arrays: dict[str, Array] = field(default_factory=dict)
 
     @property
@@ -214,6 +222,10 @@ class LayerIO:
 
     def position(self, span: Span) -> Array:
         return self.space.position[span]
+
+    def needed(self, span: Span) -> Span:
+        """Return the frames whose output is used. A layer that looks ahead may leave out the others."""
+        return Span(span.start, span.stop - self.frames_ahead)
 
     def clip_error(self, value: Value, span: Span) -> None:
         if self.space.error_clip:

@@ -58,7 +58,7 @@ class Memory(FilterShape, Layer):
 
     def forward(self, io: LayerIO, span: Span) -> None:
         x = io.input[span.with_history(self.history(0))]
-        io.ops.memory(x, io.weights("filter"), *self._layout(io, span), io.output[span])
+        io.ops.memory(x, io.weights("filter"), *self._layout(io, span), io.output[io.needed(span)])
 
     def backward(self, io: LayerIO, span: Span) -> None:
         if io.input.wants_error:

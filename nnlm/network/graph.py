@@ -37,7 +37,8 @@ class Graph:
         self._check_all_used()
         self.stages = schedule(self.nodes)
         self._infer_widths()
-        self.lookahead = self._find_lookahead()
+        self.lookaheads = self._find_lookaheads()
+        self.lookahead = min(UNBOUNDED, max(self.lookaheads.values()))
         self.parameters: dict[str, ParameterSpec] = {}
         self.owners: dict[str, Node] = {}
         self._collect_parameters(dense)
@@ -139,8 +140,8 @@ class Graph:
                     nodes[-1].name, "nothing on its loop sets a width; add a layer with a 'size'"
                 )
 
-    def _find_lookahead(self) -> int:
-        """How many frames after its own an output may depend on."""
+    def _find_lookaheads(self) -> dict[str, int]:
+        """How many frames after its own each layer's output may depend on."""
         ahead = dict.fromkeys(self.nodes, 0)
         for nodes, loop in self.stages:
             sources = [source.name for node in nodes for source in node.sources if not source.stream]
@@ -155,7 +156,7 @@ class Graph:
                 culprit = next(n for n in self.nodes if n in upstream and self.nodes[n].layer.future())
                 cause = "it looks ahead, so this language model would see its own target; make it causal"
                 raise model_error(culprit, cause)
-        return min(UNBOUNDED, max(ahead.values()))
+        return ahead
 
     def _collect_parameters(self, dense: bool) -> None:
         tied = []

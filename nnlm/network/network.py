@@ -1,5 +1,6 @@
 """A graph with buffers for chunks up to one shape, and the passes over it."""
 
+import copy
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
@@ -26,6 +27,9 @@ class Network:
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
     carried in. `labels` is the most in a CTC transcript. With fewer `rows` than frames * lanes, the longest
     chunks have fewer lanes. `skip_frozen` leaves out the gradients of frozen layers.
+
+    If `staggered`, each layer runs late by its lookahead, so that a chunk needs no frames after its own. The
+    positions then start `graph.lookahead` frames before the chunk.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class Network:
         input_errors: bool = False,
         history_errors: bool = False,
         skip_frozen: bool = False,
+        staggered: bool = False,
     ) -> None:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
@@ -52,6 +57,9 @@ class Network:
         space.use_lanes(rows // frames)
         space.labels = frames if labels is None else labels
         self._input_errors = input_errors
+        self._delays = graph.lookaheads if staggered else dict.fromkeys(graph.nodes, 0)
+        if staggered:
+            space.position = space.new_value("position", lags=[graph.lookahead], dtype=np.int32)
         frozen = {name for name, owner in graph.owners.items() if owner.layer.overrides().get("frozen")}
         self._skipped = {
             name
@@ -73,6 +81,19 @@ class Network:
             own = {role: views[full_name] for role, full_name in node.parameters.items()}
             inputs = list(map(self._value, node.sources))
             self.ios[name] = LayerIO(name, zlib.crc32(name.encode()), space, inputs, own)
+            if self._delays[name]:
+                self._stagger(node)
+
+    def _wait(self, node: Node, source: Connection) -> int:
+        """How many frames later than its source a layer runs."""
+        return 0 if source.stream else self._delays[node.name] - self._delays[source.name]
+
+    def _stagger(self, node: Node) -> None:
+        """Show a layer its inputs and positions as they were that much earlier."""
+        io = self.ios[node.name]
+        io.inputs = [self._value(source).delayed(self._wait(node, source)) for source in node.sources]
+        io.space, io.frames_ahead = copy.copy(self.space), node.layer.future()
+        io.space.position = self.space.position.delayed(self._delays[node.name])
 
     def _plan_values(self) -> None:
         graph, nodes = self.graph, self.graph.nodes
@@ -82,7 +103,8 @@ class Network:
         for node in nodes.values():
             for index, source in enumerate(node.sources):
                 if not source.stream:
-                    lags[source.name].update(node.layer.input_lags(index))
+                    wait = self._wait(node, source)
+                    lags[source.name].update(wait + lag for lag in node.layer.input_lags(index))
         for name, node in nodes.items():
             if name not in graph.losses or graph.losses[name].readable:
                 learns = self._input_errors or any(nodes[n].parameters for n in graph.upstream(name) | {name})
@@ -143,7 +165,8 @@ class Network:
 
     def _pass_forward(self, nodes: list[Node], span: Span) -> None:
         for node in nodes:
-            node.layer.forward(self._io(node), span)
+            io = self._io(node)
+            node.layer.forward(io, Span(span.start, span.stop + io.frames_ahead))
 
     def tally(self, status: Array) -> None:
         for name, output in self.graph.outputs.items():

@@ -32,6 +32,11 @@ def check(bench, position, lanes, heads, depth, order, lookahead, shift=0):
     expected, out = reference(*tensors, position, lanes, order), bench.garbage(rows, width)
     ops.attention(*operands, out)
     bench.check(out, expected.detach().numpy())
+    if fewer := max(0, rows - lookahead * lanes) % rows:
+        out = bench.garbage(rows, width)
+        ops.attention(*operands, out[:fewer])
+        bench.check(out[:fewer], expected.detach().numpy()[:fewer])
+        assert np.isnan(ops.read(out[fewer:])).all()
 
     error, on_error = bench.normal(rows, width)
     expected.backward(torch.tensor(error))

@@ -74,6 +74,10 @@ def test_memory_and_its_gradients(bench, order, lookahead, stride, vector, frame
     out = bench.garbage(rows, width)
     ops.memory(on_x, on_taps, *layout, out)
     bench.check(out, (joins @ x * weights).sum(0))
+    if fewer := max(0, rows - lookahead * stride * lanes) % rows:
+        out = bench.garbage(fewer, width)
+        ops.memory(on_x, on_taps, *layout, out)
+        bench.check(out, (joins @ x * weights).sum(0)[:fewer])
 
     for kept in (rows, all_rows):
         before, out = bench.normal(kept, width)

@@ -2,7 +2,7 @@
 //
 // A block has TILE consecutive queries of one head and lane, so that each key and value is loaded once for all
 // of them. It takes their keys in turns, one a thread. For the sums over keys, a thread has a column instead.
-// Frames are counted from the first query's, and all arrays end at the same frame.
+// Frames are counted from the first query's, and all arrays end at the same frame, except that `out` may end sooner.
 
 struct QueryTile {
     Ints position;
@@ -16,11 +16,12 @@ struct QueryTile {
     __device__ QueryTile(unsigned number, Reals query, Reals bias_, Ints position_, int lanes_, int order_)
         : position(position_), bias(bias_), lanes(lanes_), order(order_) {
         int heads = bias.rows;
-        frames = int(query.rows) / lanes, depth = int(query.columns) / heads;
+        int wanted = int(query.rows) / lanes;
+        frames = int(position.rows) / lanes, depth = int(query.columns) / heads;
         lookahead = bias.columns - 1 - order;
-        int tiles = (frames + TILE - 1) / TILE;  // neighbors share keys, so they run together
+        int tiles = (wanted + TILE - 1) / TILE;  // neighbors share keys, so they run together
         start = number % tiles * TILE, head = number / tiles % heads, lane = number / tiles / heads;
-        queries = smaller(TILE, frames - start);
+        queries = smaller(TILE, wanted - start);
         first_key = start - smaller(order, larger(0, position[start * lanes + lane]));
         key_stop = smaller(frames, start + queries + lookahead);
     }
@@ -118,8 +119,8 @@ __device__ inline void sum_over_queries(
 
 KERNEL(attention) {
     alignas(16) __shared__ Real weights[ATTENTION_KEYS][TILE];
-    FOR_ROWS(number, QueryTile::count(query, bias, lanes)) {
-        QueryTile tile(number, query, bias, position, lanes, order);
+    FOR_ROWS(number, QueryTile::count(out, bias, lanes)) {
+        QueryTile tile(number, out, bias, position, lanes, order);
         RunningSoftmax softmax[TILE];
         LOOP(first, tile.first_key, tile.key_stop, blockDim.x) {
             Real scores[TILE], fading[TILE], sums[TILE];
@@ -132,7 +133,7 @@ KERNEL(attention) {
             LOOP(column, threadIdx.x, tile.depth, blockDim.x) {
                 sum_over_keys(tile, weights, value, first, column, sums);
                 UNROLLED(k, TILE) if (k < tile.queries) {
-                    Real& result = out[tile.offset(out, tile.start + k) + column];
+                    Real& result = out[tile.offset(query, tile.start + k) + column];
                     result = first == tile.first_key ? sums[k] : sums[k] + fading[k] * result;
                 }
             }

@@ -107,7 +107,7 @@ __device__ inline void filter(Signal<Pack> signal, Tile tile, Index j, Reals tap
 KERNEL(memory) {
     Tiling tiles(out.rows, stride * lanes);
     FOR_ROWS(number, tiles.count) FOR_COLUMNS(j, out.columns) {
-        Signal<Pack> signal(x, j, position, out.rows, stride);
+        Signal<Pack> signal(x, j, position, position.rows, stride);
         Tile tile = tiles[number];
         Pack sums[TILE] = {};
         filter<EARLIER>(signal, tile, j, taps, taps_back(order), sums);

@@ -51,6 +51,12 @@ def _rows(x: Floats, head: Head, frame: int) -> tuple[int, int]:
 
 
 @helper
+def _result_rows(out: Floats, head: Head, frame: int) -> tuple[int, int]:
+    """The same for an array that starts at the first query, and may end sooner than the others."""
+    return _rows(out, head[:4] + (len(out) // head[3],), frame)
+
+
+@helper
 def _next_block(position: Ints, head: Head, start: int, most: int, window: Window) -> tuple[Frames, Frames]:
     """The queries from `start` on, and their keys. It is not for a hole."""
     lane, _, _, lanes, frames = head
@@ -94,7 +100,7 @@ def _sum_keys(
         rows = min(SUM_ROWS, queries[1] - start)
         first, stop = max(keys[0], start - window[0]), min(keys[1], start + rows + window[1])
         weights = _address(table) + (first - keys[0]) * VECTOR_BYTES + (start - queries[0]) * x.itemsize
-        operands = _rows(x, head, first) + _rows(out, head, start)
+        operands = _rows(x, head, first) + _result_rows(out, head, start)
         _sums_over_keys(x, (rows, stop - first, head[2], weights) + operands + (add,))
 
 
@@ -133,7 +139,7 @@ def attention(
     order: int, out: Floats,
 ) -> None:  # fmt: skip
     (heads, span), frames, block = bias.shape, len(query) // lanes, VECTOR_BYTES // out.itemsize
-    depth, window = out.shape[1] // heads, (order, span - 1 - order)
+    depth, window, wanted = out.shape[1] // heads, (order, span - 1 - order), len(out) // lanes
     padded = stack_array(out, span + 2 * block)
     panel = stack_array(out, (depth + block) * PANEL_STEP // out.itemsize)
     weights = stack_array(out, (span + block + KEYS_AT_ONCE) * block)
@@ -141,12 +147,12 @@ def attention(
         lane, number = divmod(item, heads)
         head, start = (lane, number * depth, depth, lanes, frames), 0
         _pad_bias(bias[number], block, padded)
-        while start < frames:
+        while start < wanted:
             if position[start * lanes + lane] < 0:
                 zero(out[start * lanes + lane, number * depth : (number + 1) * depth])
                 start += 1
                 continue
-            queries, keys = _next_block(position, head, start, block, window)
+            queries, keys = _next_block(position, head, start, min(block, wanted - start), window)
             if queries[1] - start >= _FEWEST_IN_A_BLOCK:
                 _dots(query, key, head, queries, keys, panel, weights)
                 biases = _first_distance(padded, queries, keys, window)
@@ -161,7 +167,7 @@ def attention(
                 )
                 _single_softmax(weights[:count], bias[number, window[1] + start - last :], depth)
                 operands = count, depth, _address(weights), last_value, -step
-                _single_sum(out, operands + _rows(out, head, start) + (0,))
+                _single_sum(out, operands + _result_rows(out, head, start) + (0,))
             start = queries[1]
 
 
