@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import re
 import resource
 import statistics
@@ -19,6 +20,7 @@ from nnlm.backend.device import unrolled
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.compiler import library
+from nnlm.compiler.target import has_amx
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Weighted
@@ -31,6 +33,25 @@ from nnlm.training.start import Start
 from nnlm.training.step import TrainingStep, training_chunker
 
 RATE_SCALE = 0.1  # there is no warm-up
+
+
+def least_multiply_adds(graph, optimizer, frames):
+    """Of the matrix products of a step on so many frames.
+
+    It follows from the model alone, so neither padding nor work that could be saved counts as work done.
+    """
+    (output,) = (node for node in graph.nodes.values() if node.layer in graph.outputs.values())
+    scores = output.layer.noise if isinstance(output.layer, Nce) else output.width
+    total = 3 * frames * scores * graph.sizing(output).inputs[0]
+    for name, spec in graph.parameters.items():
+        if spec.matrix:
+            side, length = sorted(spec.shape)
+            below = graph.upstream(graph.owners[name].name) - {graph.owners[name].name}
+            passes_error = any(graph.nodes[each].parameters for each in below)
+            total += (2 + passes_error) * frames * side * length
+            if optimizer.type == "muon":  # two of its three products are symmetric
+                total += optimizer.iterations * side**2 * (length / 2 + side / 2 + length)
+    return total
 
 
 class Contestant:
@@ -91,7 +112,7 @@ class Nnlm(Contestant):
         super().__init__(workload, corpus_path)
         self.parameters = Parameters(Ops(open_device(device, threads)), self.graph)
         self.numbers = itertools.count()
-        self.stepper, self.products, self.multiply_adds = None, {}, {}
+        self.stepper, self.products = None, {}
         self.evaluator = None
         if device != "cpu":
             self.first_steps += self.parameters.ops.device.tailor_after or 0
@@ -123,12 +144,7 @@ class Nnlm(Contestant):
         device = self.parameters.ops.device
         if key not in self.products:
             calls = [member for call in unrolled(collect()) for member in call.unfused()]
-            products = [call for call in calls if call.kernel == "gemm"]
-            self.products[key] = device.compile(products)
-            operands = (call.arguments for call in products)
-            self.multiply_adds[key] = (
-                sum(out.size * b.shape[flip] for _, b, out, _, _, flip in operands) / frames
-            )
+            self.products[key] = device.compile([call for call in calls if "gemm" in call.kernel])
         start, done = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             self.products[key]()
@@ -147,14 +163,19 @@ class Nnlm(Contestant):
         return self._products_alone("train", collect, int(self.typical.advance.sum()), seconds)
 
     def peak(self):
-        """Frames a second if the products that `limit` found ran at the CPU's multiply-add peak."""
-        threads, count = self.parameters.ops.device.threads, 10**10
+        """Frames a second at the CPU's multiply-add peak in this precision. AMX's is not known."""
+        narrow = self.settings.precision == "bfloat16"
+        if narrow and has_amx():
+            return None
+        threads, count, frames = self.parameters.ops.device.threads, 10**10, int(self.typical.advance.sum())
         sums = [np.zeros(1024, np.float32) for _ in range(threads)]
-        calls = [library.bind("bench.peak_kernel", "multiply_adds", own, count) for own in sums]
+        kernel = "bfloat16_multiply_adds" if narrow else "multiply_adds"
+        calls = [library.bind("bench.peak_kernel", kernel, own, count) for own in sums]
         start = time.perf_counter()
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(operator.call, calls))
-        return threads * count / (time.perf_counter() - start) / self.multiply_adds["train"]
+        rate = threads * count / (time.perf_counter() - start)
+        return frames * rate / least_multiply_adds(self.graph, self.settings.optimizer, frames)
 
     def evaluate(self, seconds):
         """Frames a second of exactly normalized evaluation, and the same for its products alone."""
@@ -187,3 +208,9 @@ class Nnlm(Contestant):
     def wait(self):
         status = self.parameters.ops.read(self.stepper.optimizer.status)
         return status[Status.TOTAL_LOSS] / status[Status.TOTAL_COUNT]
+
+
+class Tailored(Nnlm):
+    def __init__(self, *arguments):
+        os.environ["NNLM_CUDA_TAILOR_AFTER"] = "1"
+        super().__init__(*arguments)

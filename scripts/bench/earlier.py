@@ -30,15 +30,18 @@ def environment(tree):
 
 
 class Earlier(subprocess.Popen):
-    """Like a Remote, for that commit's own contestant, on today's config and corpus.
+    """Like a Remote, for that commit's own contestant, on today's config.
+
+    It writes its own corpus of the same data, since it may not read today's format.
 
     It cannot be one, since multiprocessing would import today's benchmark, and so today's nnlm, first.
     """
 
-    def __init__(self, tree, workload, corpus, device, threads):
-        given = workload.config, corpus, device, threads, *workload.settings
+    def __init__(self, workload, options):
+        tree, data = options.earlier, (options.earlier, options.text, options.speech)
+        given = workload.config, workload.words, workload.settings, data, options.device, options.threads
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        super().__init__([*PYTHON, __file__, *map(str, given)], env=environment(tree), **pipes)
+        super().__init__([*PYTHON, __file__, json.dumps(given, default=str)], env=environment(tree), **pipes)
         self._answer()
 
     def __call__(self, method, *arguments):
@@ -51,16 +54,20 @@ class Earlier(subprocess.Popen):
         return json.loads(line)
 
 
-def _serve(config, corpus, device, threads, *settings):
+def _serve(config, words, settings, data, device, threads):
     """Answer once when ready, and then once for each call."""
     from bench.contestants import Nnlm
     from bench.workloads import Workload
 
-    contestant = Nnlm(Workload(Path(config), "", settings=settings), Path(corpus), device, int(threads))
+    workload = Workload(Path(config), "", words, tuple(settings))
+    contestant = Nnlm(workload, workload.corpus(*(path and Path(path) for path in data)), device, threads)
+    precision = contestant.settings.precision
+    if precision != "float32" and not contestant.parameters.ops.device.has(precision):
+        sys.exit(f"that commit has no {precision} on this device")
     print("null", flush=True)
     for method, *arguments in map(json.loads, sys.stdin):
         print(json.dumps(getattr(contestant, method)(*arguments)), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(*json.loads(sys.argv[1]))

@@ -2,6 +2,8 @@
 
 import importlib
 import multiprocessing
+import os
+import signal
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
@@ -21,14 +23,28 @@ def _call(method, *arguments):
 
 
 class Remote(ProcessPoolExecutor):
-    """Calling it calls a method of the contestant, which sleeps in between."""
+    """Calling it calls a method of the contestant, which sleeps in between.
 
-    def __init__(self, *arguments):
+    Its process ends when a call fails, or takes more than `patience` seconds.
+    """
+
+    def __init__(self, *arguments, patience=None):
         super().__init__(1, multiprocessing.get_context("spawn"))
-        self.submit(_create, *arguments).result()
+        self._process, self._patience = self.submit(os.getpid).result(), patience
+        self._answer(_create, *arguments)
 
     def __call__(self, method, *arguments):
-        return self.submit(_call, method, *arguments).result()
+        return self._answer(_call, method, *arguments)
+
+    def _answer(self, *request):
+        answer = self.submit(*request)
+        try:
+            return answer.result(self._patience)
+        except Exception:
+            if not answer.done():
+                os.kill(self._process, signal.SIGKILL)
+            self.shutdown()
+            raise
 
 
 def medians(rounds, turn):

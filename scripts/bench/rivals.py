@@ -16,6 +16,14 @@ def linear(weights, name):
     return layer
 
 
+def normalized(x, gain):
+    return F.rms_norm(x, gain.shape, gain.to(x.dtype), 1e-5)
+
+
+def dropout(graph, name):
+    return nn.Dropout(graph.nodes[name].layer.rate)
+
+
 class Memory(nn.Module):
     """A depthwise convolution over [batch, time, width], which is channels-last as it stands.
 
@@ -41,6 +49,8 @@ def strided_filter(x, taps, stride):
 
 
 class Softmax(nn.Module):
+    sparse = False
+
     def __init__(self, weights):
         super().__init__()
         self.weight, self.bias = parameter(weights["output.weight"]), parameter(weights["output.bias"][:, 0])
@@ -89,23 +99,32 @@ class Nce(nn.Module):
         )
         target_scores = (hidden * target_rows).sum(1) + target_offsets
         noise_scores = F.linear(hidden, noise_rows, noise_offsets)
-        return (F.softplus(-target_scores).sum() + F.softplus(noise_scores).sum()) / len(hidden)
+        noise_losses = F.softplus(noise_scores).sum(1)
+        return (F.softplus(-target_scores) + noise_losses).mean()
 
 
 class Rival(nn.Module):
     """Table look-ups stand apart from the dense work, because torch.compile refuses sparse gradients."""
 
     sparse = True
+    signals = torch.float32  # autocast alone would leave the residual path and the history in float32
+
+    def zeros(self, *shape):
+        return self.table.new_zeros(shape, dtype=self.signals)
 
     def use_dense_gradients(self):
         """On a GPU they cost less than sparse ones, and let the whole model be compiled."""
         self.sparse = self.output.sparse = False
 
+    def sparse_parameters(self):
+        """Those with sparse gradients, which fused optimizers refuse."""
+        return [self.table] * self.sparse + list(self.output.parameters()) * self.output.sparse
+
     def embed(self, tokens):
         return F.embedding(tokens, self.table, sparse=self.sparse)
 
     def dense(self, x, state, targets, *looked_up):
-        hidden, state = self.body(x, state, targets)
+        hidden, state = self.body(x.to(self.signals), state, targets)
         return self.output(hidden.flatten(0, 1), *looked_up), state
 
     def forward(self, inputs, targets, state, noise):
@@ -129,10 +148,8 @@ class Fsmn(Rival):
         self.output = Nce(weights, graph) if graph.outputs["output"].type == "nce" else Softmax(weights)
 
     def initial_state(self, lanes):
-        histories = [
-            self.table.new_zeros(lanes, memory.order, len(memory.filter)) for memory in self.memories
-        ]
-        return [self.table.new_zeros(lanes, 1, self.table.shape[1]), *histories]
+        histories = [self.zeros(lanes, memory.order, len(memory.filter)) for memory in self.memories]
+        return [self.zeros(lanes, 1, self.table.shape[1]), *histories]
 
     def body(self, x, state, targets):
         carried = [x[:, -1:].detach()]
@@ -145,28 +162,31 @@ class Fsmn(Rival):
 
 
 class GatedBlock(nn.Module):
-    def __init__(self, weights, name, rate):
+    def __init__(self, weights, graph, name):
         super().__init__()
-        self.gains = nn.ParameterList(parameter(weights[f"{name}.{norm}.gain"]) for norm in ("z", "rmsnorm1"))
+        self.switch = linear(weights, f"{name}.switch") if f"{name}.switch" in graph.nodes else None
+        norms = "z", "y" if self.switch else "rmsnorm1"
+        self.gains = nn.ParameterList(parameter(weights[f"{name}.{norm}.gain"]) for norm in norms)
         self.memory = Memory(weights[f"{name}.memory.filter"])
         self.gate, self.up, self.down = (linear(weights, f"{name}.{part}") for part in ("gate", "up", "down"))
-        self.dropout = nn.Dropout(rate)
+        self.dropout = dropout(graph, f"{name}.mixed")
         self.history = self.memory.order
 
     def forward(self, x, words, history):
-        z = F.rms_norm(x, x.shape[2:], self.gains[0], 1e-5)
+        z = normalized(x, self.gains[0])
         memory, history = self.memory(z, history)
         x = x + self.dropout(memory * torch.sigmoid(self.gate(z)))
-        z = F.rms_norm(x, x.shape[2:], self.gains[1], 1e-5)
-        return x + self.dropout(self.down(F.relu(self.up(z)))), history
+        z = normalized(x, self.gains[1])
+        hidden = F.relu(self.switch(z)) * self.up(z) if self.switch else F.relu(self.up(z))
+        return x + self.dropout(self.down(hidden)), history
 
 
 class TopicBlock(nn.Module):
     """Its history is the short filter's, and then the long one's."""
 
-    def __init__(self, weights, graph, name, rate):
+    def __init__(self, weights, graph, name):
         super().__init__()
-        self.gain, self.dropout = parameter(weights[f"{name}.z.gain"]), nn.Dropout(rate)
+        self.gain, self.dropout = parameter(weights[f"{name}.z.gain"]), dropout(graph, f"{name}.mixed")
         self.write, self.read = linear(weights, f"{name}.write"), linear(weights, f"{name}.read")
         self.dozen = Memory(np.repeat(weights[f"{name}.dozen.filter"][:, None], len(self.gain), 1))
         self.dozen.requires_grad_(False)
@@ -175,7 +195,7 @@ class TopicBlock(nn.Module):
         self.history = self.dozen.order + settings.history(0)
 
     def forward(self, x, words, history):
-        z, frames = F.rms_norm(x, x.shape[2:], self.gain, 1e-5), x.shape[1]
+        z, frames = normalized(x, self.gain), x.shape[1]
         sums, short = self.dozen(words * torch.sigmoid(self.write(z)), history[:, : self.dozen.order])
         sums = torch.cat([history[:, self.dozen.order :], sums], 1)
         memory = strided_filter(
@@ -185,30 +205,67 @@ class TopicBlock(nn.Module):
         return x, torch.cat([short, sums[:, frames:].detach()], 1)
 
 
+class Pointer(nn.Module):
+    """Its state is the earlier matches, the earlier words' vectors, and how many frames there have been.
+
+    scaled_dot_product_attention has no fast kernel for a CPU that gives a bias its gradient.
+    """
+
+    def __init__(self, weights, name):
+        super().__init__()
+        self.match, self.gate = linear(weights, f"{name}.match"), linear(weights, f"{name}.gate")
+        self.bias = parameter(weights[f"{name}.heads.bias"][0])
+        self.order = len(self.bias) - 1
+
+    def forward(self, x, vectors, matches, earlier, seen):
+        match, frames = self.match(x), x.shape[1]
+        matches, vectors = torch.cat([matches, match], 1), torch.cat([earlier, vectors], 1)
+        times = torch.arange(-self.order, frames, device=x.device)
+        distance = times[self.order :, None] - times
+        unseen = (distance < 0) | (distance > self.order) | (times < -seen)
+        bias = self.bias[distance.clamp(0, self.order)].masked_fill(unseen, -torch.inf)
+        scores = torch.baddbmm(bias, match, matches[:, :-1].mT, alpha=x.shape[2] ** -0.5)
+        state = matches[:, frames:].detach(), vectors[:, frames:].detach(), seen + frames
+        return scores.softmax(2) @ vectors * torch.sigmoid(self.gate(x)), state
+
+
 class Gated(Rival):
     sparse = False
 
     def __init__(self, weights, graph):
         super().__init__()
-        rate, self.scale = graph.nodes["dropout1"].layer.rate, graph.nodes["embedding1"].layer.scale
-        self.table, self.gain = parameter(weights["embedding1.table"]), parameter(weights["rmsnorm1.gain"])
+        # The layers outside the blocks: the embedding, a dropout, the last norm and another dropout.
+        embedding, first, norm, last, *_ = (name for name in graph.nodes if "." not in name)
+        self.table, self.gain = parameter(weights[f"{embedding}.table"]), parameter(weights[f"{norm}.gain"])
+        self.scale = graph.nodes[embedding].layer.scale
         self.blocks = nn.ModuleList(
-            GatedBlock(weights, name, rate) if "gated" in name else TopicBlock(weights, graph, name, rate)
+            (GatedBlock if "gated" in name else TopicBlock)(weights, graph, name)
             for name in (name.removesuffix(".z.gain") for name in weights if name.endswith(".z.gain"))
         )
-        self.dropout = nn.Dropout(rate)
+        self.first_dropout, self.last_dropout = dropout(graph, first), dropout(graph, last)
+        self.pointer = Pointer(weights, "recalled") if "recalled.heads" in graph.nodes else None
         self.output = Nce(weights, graph, self.table)
 
     def initial_state(self, lanes):
-        return [self.table.new_zeros(lanes, block.history, len(self.gain)) for block in self.blocks]
+        lengths = [block.history for block in self.blocks]
+        if not self.pointer:
+            return [self.zeros(lanes, length, len(self.gain)) for length in lengths]
+        lengths += self.pointer.order + 1, self.pointer.order
+        seen = self.table.new_zeros((), dtype=torch.int64)
+        return [*(self.zeros(lanes, length, len(self.gain)) for length in lengths), seen]
 
     def body(self, x, state, targets):
-        x = words = self.dropout(x * self.scale)
+        vectors = x * self.scale
+        x = words = self.first_dropout(vectors)
         carried = []
-        for block, history in zip(self.blocks, state, strict=True):
+        for block, history in zip(self.blocks, state, strict=False):
             x, history = block(x, words, history)
             carried.append(history)
-        return self.dropout(F.rms_norm(x, x.shape[2:], self.gain, 1e-5)), carried
+        x = normalized(x, self.gain)
+        if not self.pointer:
+            return self.last_dropout(x), carried
+        recalled, pointer_state = self.pointer(x, vectors, *state[len(carried) :])
+        return self.last_dropout(x) + recalled, [*carried, *pointer_state]
 
 
 class Lstm(Rival):
@@ -233,7 +290,7 @@ class Lstm(Rival):
         self.output = Softmax(weights)
 
     def initial_state(self, lanes):
-        return [self.table.new_zeros(self.lstm.num_layers, lanes, self.lstm.hidden_size) for _ in "hc"]
+        return [self.zeros(self.lstm.num_layers, lanes, self.lstm.hidden_size) for _ in "hc"]
 
     def body(self, x, state, targets):
         hidden, state = self.lstm(x, tuple(state))
@@ -248,7 +305,7 @@ class DfsmnBlock(nn.Module):
             linear(weights, f"{name}.hidden"),
             linear(weights, f"{name}.projection"),
         )
-        self.dropout = nn.Dropout(graph.nodes[f"{name}.dropout"].layer.rate)
+        self.dropout = dropout(graph, f"{name}.dropout")
         self.filter = parameter(np.r_[taps[memory.order :: -1], taps[memory.order + 1 :]].T[:, None, :, None])
         self.padding, self.stride = (memory.history(0), memory.future()), memory.stride
 
@@ -270,6 +327,9 @@ class Dfsmn(Rival):
         self.top, self.output = linear(weights, "linear1"), Softmax(weights)
 
     def initial_state(self, lanes):
+        return []
+
+    def sparse_parameters(self):
         return []
 
     def compile_dense_part(self, **options):

@@ -1,7 +1,8 @@
 """PyTorch's training loop in the benchmark."""
 
+import ctypes
+import platform
 import time
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -15,18 +16,68 @@ from nnlm.network.parameters import initial_values
 from nnlm.training.progress import Progress
 
 
+def orthogonalized(x, iterations):
+    """Newton-Schulz on [matrices, short side, long side], from nnlm's bound on the singular values."""
+    for iteration in range(iterations):
+        gram = x @ x.mT
+        if not iteration:
+            scale = (torch.linalg.matrix_norm(gram, keepdim=True) + 1e-12).rsqrt()
+            x, gram = x * scale, gram * scale**2
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """As torch.optim.Muon, but matrices of one shape are multiplied as a batch, which is faster."""
+
+    def __init__(self, matrices, rate, settings, dtype):
+        alike = {}
+        for matrix in matrices:
+            alike.setdefault(tuple(sorted(matrix.shape)), []).append(matrix)
+        groups = [
+            {"params": own, "velocity": own[0].new_zeros(len(own), *shape)} for shape, own in alike.items()
+        ]
+        super().__init__(groups, {"lr": rate, "scale": 1})
+        self.settings, self.dtype = settings, dtype
+
+    def directions(self, gradients, velocity):
+        momentum = self.settings.matrix_momentum
+        gradient = torch.stack([each if each.shape == velocity.shape[1:] else each.T for each in gradients])
+        velocity.lerp_(gradient, 1 - momentum)
+        return orthogonalized(gradient.lerp_(velocity, momentum).to(self.dtype), self.settings.iterations)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            matrices, rate = group["params"], group["lr"]
+            found = self.directions([matrix.grad for matrix in matrices], group["velocity"])
+            steps = [x if x.shape == matrix.shape else x.T for x, matrix in zip(found, matrices, strict=True)]
+            torch._foreach_mul_(matrices, 1 - rate * self.settings.weight_decay)
+            torch._foreach_add_(matrices, steps, alpha=-rate * 0.2 * found.shape[2] ** 0.5)
+
+
+def _keep_freed_memory():
+    """As tcmalloc would, which PyTorch's tuning guide advises. glibc maps large tensors anew at each step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 class Torch(Contestant):
     def __init__(self, workload, corpus_path, device, threads, compiled=False):
         super().__init__(workload, corpus_path)
         torch.set_num_threads(threads)
-        precision = "float32" if device == "cpu" else self.settings.precision
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
-        self.autocast = torch.autocast("cuda", torch.bfloat16) if precision == "bfloat16" else nullcontext()
         torch.set_flush_denormal(True)
+        _keep_freed_memory()
+        precision = self.settings.precision
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
+        self.autocast = torch.autocast(torch.device(device).type, torch.bfloat16, precision == "bfloat16")
         self.device, self.compiled = device, compiled
-        self.model = getattr(rivals, workload.rival)(dict(initial_values(self.graph, 0)), self.graph).to(
-            device
-        )
+        weights = dict(initial_values(self.graph, 0))
+        self.model = getattr(rivals, workload.rival)(weights, self.graph).to(device)
+        if precision == "bfloat16":
+            self.model.signals = torch.bfloat16
         if device != "cpu":
             torch.cuda.set_device(torch.device(device).index or 0)
             torch.backends.cudnn.benchmark = not self.chunker.whole
@@ -49,7 +100,8 @@ class Torch(Contestant):
 
     def first_loss(self, noise):
         noise = None if noise is None else torch.from_numpy(noise).to(self.device, torch.int64)
-        loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
+        with self.autocast, torch.no_grad():
+            loss, _ = self.model.eval()(*self.tensors(self.first_chunk), self.state, noise)
         return loss.item()
 
     def compile_mode(self):
@@ -57,21 +109,36 @@ class Torch(Contestant):
         return "default" if self.device == "cpu" else "reduce-overhead"
 
     def start(self):
-        if self.compiled:
-            self.model.compile_dense_part(mode=self.compile_mode(), dynamic=self.chunker.whole)
-        settings, optim = self.settings.optimizer, torch.optim
         self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
-        groups = {}
-        for p in self.trained:
-            key = settings.weight_decay * (p.ndim == 2 and p.shape[1] > 1), getattr(p, "rate_scale", 1)
-            groups.setdefault(key, {"params": [], "weight_decay": key[0], "scale": key[1]})["params"].append(
-                p
-            )
-        groups, on_gpu = list(groups.values()), self.device != "cpu"
-        if settings.type == "adamw":
-            self.optimizer = optim.AdamW(groups, self.rate, settings.betas, fused=True, capturable=on_gpu)
+        self.optimizers = list(self.make_optimizers(self.settings.optimizer))
+        if self.compiled:
+            from torch._inductor import config
+
+            config.cpp.threads = torch.get_num_threads()  # so that its cache tells the counts apart
+            config.autotune_local_cache = False  # a choice made on a busy card must not be kept
+            self.model.compile_dense_part(mode=self.compile_mode(), dynamic=self.chunker.whole)
+            if isinstance(muon := self.optimizers[0], Muon):
+                muon.directions = torch.compile(muon.directions, dynamic=False)
+
+    def make_optimizers(self, settings):
+        others, on_gpu = self.trained, self.device != "cpu"
+        if settings.type == "muon":
+            matrices = [layer.weight for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)]
+            others = [p for p in others if not any(p is matrix for matrix in matrices)]
+            yield Muon(matrices, self.rate, settings, self.model.signals)
+        sparse, groups = self.model.sparse_parameters(), {}
+        for p in others:
+            options = {
+                "weight_decay": settings.weight_decay * (p.ndim == 2 and p.shape[1] > 1),
+                "scale": getattr(p, "rate_scale", 1),
+                "fused": not any(p is each for each in sparse),
+            }
+            group = {"params": [], "lr": self.rate * options["scale"], **options}
+            groups.setdefault(tuple(options.values()), group)["params"].append(p)
+        if settings.type == "sgd":
+            yield torch.optim.SGD(groups.values(), momentum=settings.momentum)
         else:
-            self.optimizer = optim.SGD(groups, self.rate, settings.momentum, fused=on_gpu or None)
+            yield torch.optim.AdamW(groups.values(), betas=settings.betas, fused=True, capturable=on_gpu)
 
     def clip(self):
         """As clip_grad_norm_, which refuses sparse gradients."""
@@ -90,8 +157,9 @@ class Torch(Contestant):
         self.loss = loss.detach()
         if self.settings.clip:
             self.clip()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return state
 
     def step(self, chunk):
@@ -108,7 +176,7 @@ class Torch(Contestant):
             self.state = self.model.initial_state(self.settings.batch_size)
             for index, chunk in enumerate(self.chunker.epoch(epoch)):
                 progress.epoch, progress.chunk = epoch, index
-                for group in self.optimizer.param_groups:
+                for group in (group for each in self.optimizers for group in each.param_groups):
                     group["lr"] = group["scale"] * progress.learning_rate(self.settings, self.epoch_steps)
                 self.step(chunk)
                 progress.step += 1
@@ -119,7 +187,8 @@ class Torch(Contestant):
     def perplexity(self):
         """Exactly normalized, also for NCE."""
         model, total, count = self.model.eval(), 0.0, 0
-        state, output = model.initial_state(1), model.output
+        state = [part.float() if part.is_floating_point() else part for part in model.initial_state(1)]
+        output = model.output
         table, bias = output.table if isinstance(output, rivals.Nce) else output.weight, output.bias.flatten()
         with torch.no_grad():
             for chunk in Chunker(self.valid, lanes=1, frames=512, mode="streamed", seed=None).epoch(0):

@@ -50,6 +50,8 @@ class Workload:
         path = Path(folder, f"{self.words}.h5")
         if self.words is None and speech:
             return speech
+        if path.exists():
+            return path
         if self.words is None:
             write_utterances(path)
         elif text and self.words == 10_000:
@@ -65,6 +67,7 @@ WORKLOADS = {
     "80k-nce": Workload(OWN_CONFIGS / "80k-nce.yaml", "Fsmn", words=80_000),
     "ptb-gated": Workload(OWN_CONFIGS / "ptb-gated.yaml", "Gated"),
     "ptb-fast": Workload(CONFIGS / "ptb-fast.yaml", "Gated"),
+    "ptb-quick": Workload(CONFIGS / "ptb-quick.yaml", "Gated"),
     "ptb-lstm": Workload(CONFIGS / "ptb-lstm.yaml", "Lstm"),
     "dfsmn": Workload(OWN_CONFIGS / "dfsmn.yaml", "Dfsmn", words=None),
 }
