@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.arrayobj import populate_array
 
+from nnlm.compiler.bfloat16 import bfloat16
 from nnlm.compiler.library import ENTRY, HELPERS, NONE, PART, prefetch
 from nnlm.compiler.target import Target, host
 
@@ -55,7 +56,7 @@ def _type_of(kind: str, module: ModuleType) -> Any:
     if kind in (NONE, PART):
         return types.none if kind == NONE else types.UniTuple(types.int64, 2)
     element, _, dimensions = kind.partition("/")
-    scalar = getattr(types, element)
+    scalar = bfloat16 if element == "uint16" else getattr(types, element)
     return types.Array(scalar, int(dimensions), "C") if dimensions else scalar
 
 

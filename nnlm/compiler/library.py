@@ -3,7 +3,7 @@
 Arguments reach them as 64-bit words, whose meaning they were compiled for. An array is its address and then
 its shape, a float is the bits of a float64, and None takes no room. A named tuple of such values is its
 members in order, and its class lies in the function's own module. Each word is followed by what is added to
-it at every turn of a loop.
+it at every turn of a loop. An array of uint16 holds bfloat16.
 """
 
 import ctypes

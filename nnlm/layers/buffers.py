@@ -1,6 +1,7 @@
 """What a layer is handed: a LayerIO with its device memory, or an OnnxIO when it is exported."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnlm.backend.device import Array, HostArray
+from nnlm.backend.device import BFLOAT16, Array, HostArray
 from nnlm.backend.ops import Ops
 from nnlm.data.corpus.schema import Schema
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:  # only exporting needs the onnx package
     from nnlm.export.onnx.translation import Streams
 
 Operand: TypeAlias = str | float | Sequence[int] | HostArray  # an ONNX tensor's name, or a constant
+
+SLIDING_CHUNKS = 4  # each place needs a recording of the step
+LEAST_TO_SLIDE = 32_768  # numbers in a signal's history
 
 
 @final
@@ -41,20 +45,36 @@ class Value:
     Most errors are overwritten by the first layer to pass one back, and have a buffer only from then until
     `release`, so that a few buffers, still in cache, serve a whole pass. Where layers write different frames
     (delays and loops), the error is `cleared` beforehand and all of them add.
+
+    A signal that `slides` has room for several chunks. Each is written behind the last, which so becomes its
+    history without being copied.
     """
 
     def __init__(
-        self, space: "Workspace", owner: str, data: Array, lags: Set[int], wants_error: bool, cleared: bool
+        self,
+        space: "Workspace",
+        owner: str,
+        width: tuple[int, ...],
+        dtype: np.dtype[Any],
+        lags: Set[int],
+        wants_error: bool,
+        cleared: bool,
     ) -> None:
         self._space = space
         self.owner = owner  # the layer or stream that a profile counts it with
-        self.data = data  # [(history + frames) * lanes, ...]
         self.lags = lags  # how many frames back it is read
         self.history = max(lags, default=0)
         self.past = Span(-self.history, 0)
+        past_rows = self.history * space.most_lanes
+        # A history that is small, or short beside the chunk, is not worth the room.
+        is_large = past_rows * math.prod(width) >= LEAST_TO_SLIDE and 4 * self.history >= space.frames
+        self.slides = space.slides and is_large
+        rows = past_rows + space.rows * (SLIDING_CHUNKS if self.slides else 1)
+        self.data = space.ops.zeros(rows, *width, dtype=dtype)
         self.wants_error = wants_error
         self.cleared = wants_error and (cleared or self.history > 0)
-        self.errors = space.ops.zeros(*data.shape) if self.cleared else None
+        self._error_shape = past_rows + space.rows, *width
+        self.errors = space.ops.zeros(*self._error_shape, dtype=dtype) if self.cleared else None
 
     @property
     def width(self) -> int:
@@ -65,7 +85,7 @@ class Value:
         return slice((self.history + span.start) * lanes, (self.history + span.stop) * lanes)
 
     def __getitem__(self, span: Span) -> Array:
-        return self.data[self._rows(span)]
+        return self.data[self._rows(span.shifted(-self._space.slid) if self.slides else span)]
 
     def delayed(self, frames: int) -> "Value":
         """Return a view for reading, whose frame t is this one's frame t - frames."""
@@ -77,12 +97,15 @@ class Value:
         assert self.errors is not None
         return self.errors[self._rows(span)]
 
+    def _spares(self) -> list[Array]:
+        return self._space.spare_errors[self._error_shape, self.data.dtype]
+
     def sink(self, span: Span) -> tuple[Array, bool]:
         """Where to pass an error back, and whether to add it. Nothing reads it unless `wants_error`."""
         add = self.errors is not None
         if not add:
-            spare = self._space.spare_errors[self.data.shape]
-            self.errors = spare.pop() if spare else self._space.ops.zeros(*self.data.shape)
+            spare, ops = self._spares(), self._space.ops
+            self.errors = spare.pop() if spare else ops.zeros(*self._error_shape, dtype=self.data.dtype)
         return self.error(span), add
 
     def window_sink(self, span: Span, history: int) -> Array:
@@ -95,7 +118,7 @@ class Value:
 
     def release(self) -> None:
         if self.errors is not None and not self.cleared:
-            self._space.spare_errors[self.data.shape].append(self.errors)
+            self._spares().append(self.errors)
             self.errors = None
 
 
@@ -135,12 +158,15 @@ class Workspace:
     error_clip: float | None
     history_errors: bool
     rows: int  # the most frames in all lanes of a chunk
+    narrow: Set[str]  # the signals that are stored in bfloat16, with their errors
+    slides: bool  # whether signals may
 
     def __post_init__(self) -> None:
         ops, lanes = self.ops, self.lanes
         self.most_lanes = lanes
         self.first_lane, self.all_lanes = 0, lanes  # where these lanes are among those of all ranks
-        self.spare_errors: dict[tuple[int, ...], list[Array]] = defaultdict(list)
+        self.slid = 0  # frames by which sliding signals are past the front of their buffers
+        self.spare_errors: dict[object, list[Array]] = defaultdict(list)  # by shape and type
         self.constants: dict[str, Array] = {}
         self.values: dict[str, Value] = {}
         self.streams: dict[str, Value] = {}  # filled from each chunk
@@ -172,9 +198,12 @@ class Workspace:
         cleared: bool = False,
         dtype: DTypeLike | None = None,
     ) -> Value:
-        lags = set(lags) - {0}
-        data = self.ops.zeros(max(lags, default=0) * self.most_lanes + self.rows, *width, dtype=dtype)
-        return Value(self, owner, data, lags, error and self.training, cleared)
+        kind = self.ops.real if dtype is None else np.dtype(dtype)
+        return Value(self, owner, width, kind, set(lags) - {0}, error and self.training, cleared)
+
+    def storage(self, name: str) -> np.dtype[Any]:
+        """Return the type in which a signal of real numbers is kept."""
+        return BFLOAT16 if name in self.narrow else self.ops.real
 
     def _loaded(self, values: dict[str, Value], name: str, width: int | None, error: bool) -> Value:
         if name not in values and width:
@@ -243,6 +272,7 @@ class LayerIO:
         """A buffer of the layer's own, with a row a frame. Its history is carried like an output's."""
         name = f"{self.name}:{role}"
         if name not in self.space.values:
+            dtype = self.space.storage(name) if dtype is None else dtype
             self.space.values[name] = self.space.new_value(
                 self.name, *width, lags=range(history + 1), error=error, cleared=True, dtype=dtype
             )

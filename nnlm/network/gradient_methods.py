@@ -18,6 +18,7 @@ from nnlm.errors import InputError
 from nnlm.layers.buffers import Span, Value
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
+from nnlm.network.storage import Slider
 
 _FRAME = Span(0, 1)
 _BYTES_A_CALL = 1000  # on the host, for each recorded operation; a backward pass has about four a layer
@@ -25,19 +26,29 @@ _BYTES_A_CALL = 1000  # on the host, for each recorded operation; a backward pas
 
 @final
 class Bptt:
-    """`update` asks for an optimizer's step, given [seed, step]. It is recorded into the same program."""
+    """`update` asks for an optimizer's step, given [seed, step]. It is recorded into the same program.
 
-    def __init__(self, network: Network, status: Array, update: Callable[[Array], None]) -> None:
-        self.network = network
-        passes = network.forward, lambda: network.tally(status), network.backward, network.carry
-        self._steps = {False: passes, True: (*passes, lambda: update(network.space.random))}
+    Where each chunk holds `whole` sequences, no history is carried.
+    """
+
+    def __init__(
+        self, network: Network, status: Array, update: Callable[[Array], None], whole: bool = False
+    ) -> None:
+        self.network, self._whole = network, whole
+        passes = [network.forward, lambda: network.tally(status), network.backward]
+        passes += [] if whole else [network.carry]
+        self._steps = {False: passes, True: [*passes, lambda: update(network.space.random)]}
         self._programs: dict[tuple[int, ...], Program] = {}
-        self._program(update=True)  # which makes the buffers
+        network.ops.collect(*passes)  # which makes the buffers
+        self.slider = Slider(network)
+        for place in reversed(self.slider.places):
+            network.space.slid = place
+            self._program(update=True)
 
     def _program(self, update: bool) -> Program:
-        """Return the step for the lanes in use."""
+        """Return the step for the lanes in use, at the place where the signals have slid to."""
         network, space = self.network, self.network.space
-        key = update, space.lanes, space.first_lane, space.all_lanes
+        key = update, space.lanes, space.first_lane, space.all_lanes, space.slid
         if key not in self._programs:
             self._programs[key] = network.program(*self._steps[update], temporary=network.within_a_step)
         return self._programs[key]
@@ -46,6 +57,7 @@ class Bptt:
         self.network.load(chunk)
         self.network.ops.write(self.network.space.random, random)
         self._program(update)()
+        self.slider.move_on(chunk.advance)
 
     def calls(self, chunk: Chunk) -> list[Call]:
         """What a step on this chunk consists of."""
@@ -54,6 +66,8 @@ class Bptt:
 
     def read_state(self) -> Mapping[str, Any]:
         """Return the history. On the leader it is that of all ranks' lanes, as one rank would have it."""
+        if self._whole:
+            return {}
         space = self.network.space
         own = {
             name: rows.reshape(-1, space.lanes, rows.shape[1])
@@ -66,6 +80,8 @@ class Bptt:
         }
 
     def write_state(self, state: Mapping[str, Any]) -> None:
+        if self._whole:
+            return
         space = self.network.space
         own = slice(space.first_lane, space.first_lane + space.lanes)
         self.network.write_state(

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import lru_cache, partial
 from typing import final
 
@@ -26,7 +26,8 @@ class Network:
     forward, tally, backward and carry only ask for operations: record them once, with `program`.
     `input_errors` and `history_errors` also work out the error of the real-valued inputs, and of the state
     carried in. `labels` is the most in a CTC transcript. With fewer `rows` than frames * lanes, the longest
-    chunks have fewer lanes. `skip_frozen` leaves out the gradients of frozen layers.
+    chunks have fewer lanes. `skip_frozen` leaves out the gradients of frozen layers. `narrow` names the
+    signals to store in bfloat16. With `slides`, large histories slide, and `carry` leaves them to a `Slider`.
 
     If `staggered`, each layer runs late by its lookahead, so that a chunk needs no frames after its own. The
     positions then start `graph.lookahead` frames before the chunk.
@@ -46,12 +47,15 @@ class Network:
         history_errors: bool = False,
         skip_frozen: bool = False,
         staggered: bool = False,
+        narrow: Set[str] = frozenset(),
+        slides: bool = False,
     ) -> None:
         self.ops = parameters.ops
         self.graph = graph = parameters.graph
         rows = rows or frames * lanes
+        training = gradients is not None
         self.space = space = Workspace(
-            self.ops, graph.schema, frames, lanes, gradients is not None, error_clip, history_errors, rows
+            self.ops, graph.schema, frames, lanes, training, error_clip, history_errors, rows, narrow, slides
         )
         self.span = Span(0, frames)
         space.use_lanes(rows // frames)
@@ -109,8 +113,9 @@ class Network:
             if name not in graph.losses or graph.losses[name].readable:
                 learns = self._input_errors or any(nodes[n].parameters for n in graph.upstream(name) | {name})
                 cleared = name in piecewise or self.space.history_errors
+                dtype = self.space.storage(name)
                 self.space.values[name] = self.space.new_value(
-                    node.owner, node.width, lags=lags[name], error=learns, cleared=cleared
+                    node.owner, node.width, lags=lags[name], error=learns, cleared=cleared, dtype=dtype
                 )
 
     def _value(self, source: Connection) -> Value:
@@ -215,8 +220,9 @@ class Network:
     def carry(self) -> None:
         """Make each lane's last real frames the history of the next chunk."""
         for value in self.stateful().values():
-            self.ops.label = value.owner
-            self.ops.carry(value.data, value.history, self.space.advance)
+            if not value.slides:
+                self.ops.label = value.owner
+                self.ops.carry(value.data, value.history, self.space.advance)
 
     def stateful(self) -> dict[str, Value]:
         return {name: value for name, value in self.space.values.items() if value.history}

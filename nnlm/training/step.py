@@ -28,6 +28,7 @@ from nnlm.network.gradient_methods import Bptt, Rtrl
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
+from nnlm.network.storage import narrow_signals
 from nnlm.optim.exchange import Exchange
 from nnlm.optim.optimizer import Optimizer
 
@@ -131,6 +132,7 @@ class TrainingStep:
         if settings.gradient == "rtrl":
             self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, update)
         else:
+            whole = parameters.graph.trains_on_whole_sequences or settings.chunk_size is None
             self.network = Network(
                 parameters,
                 frames,
@@ -140,11 +142,12 @@ class TrainingStep:
                 labels=labels,
                 error_clip=settings.error_clip,
                 skip_frozen=True,
+                narrow=narrow_signals(parameters, gradients),
+                slides=not whole,
             )
             self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
-            self.engine = Bptt(self.network, optimizer.status, update)
+            self.engine = Bptt(self.network, optimizer.status, update, whole)
         self._seed = settings.seed
-        self._carries = not settings.batch_frames  # whole sequences use no history, and its shape would vary
         self._accumulated = 0
 
     def _random(self, number: int) -> tuple[int, int]:
@@ -161,13 +164,11 @@ class TrainingStep:
         self._accumulated = 0
 
     def read_state(self) -> NestedArrays:
-        carried = self.engine.read_state() if self._carries else {}
-        return {"optimizer": self.optimizer.read_state(), "carried": carried}
+        return {"optimizer": self.optimizer.read_state(), "carried": self.engine.read_state()}
 
     def write_state(self, state: NestedArrays) -> None:
         self.optimizer.write_state(state["optimizer"])
-        if self._carries:
-            self.engine.write_state(state["carried"])
+        self.engine.write_state(state["carried"])
 
 
 def _median_seconds(ops: Ops, programs: list[Program]) -> list[float]:
@@ -206,9 +207,12 @@ def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettin
     alone = [ops.device.compile([call]) for call in calls]
     *seconds, whole = _median_seconds(ops, [*alone, ops.device.compile(calls)])
     launches = list(unrolled(ops.device.launches(calls)))
+    moved = sum(map(bytes_moved, launches))
+    if isinstance(step.engine, Bptt):
+        moved += step.engine.slider.bytes_moved()
     heading = (
         f"one step on {ops.device.description}: {1000 * whole:.3f} ms in {len(calls):,} calls\n"
-        f"{len(launches):,} launches move {sum(map(bytes_moved, launches)) / 1e6:,.1f} MB"
+        f"{len(launches):,} launches move {moved / 1e6:,.1f} MB"
     )
     by_layer = _table("layer", [call.label for call in calls], seconds)
     # A fused call goes by its first member, and counts for that one's layer.

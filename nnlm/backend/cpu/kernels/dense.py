@@ -4,6 +4,8 @@ import numpy as np
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.cpu.kernels.jit import (
+    ONE,
+    ZERO,
     Floats,
     Ints,
     Part,
@@ -12,7 +14,6 @@ from nnlm.backend.cpu.kernels.jit import (
     dot,
     kernel,
     share,
-    sink,
     view,
     zero,
 )
@@ -71,7 +72,7 @@ def weigh(part: Part, x: Floats, weights: Floats) -> None:
 @kernel
 def column_sums(part: Part, x: Floats, out: Floats) -> None:
     for i in range(*share(len(x), part)):
-        add_scaled(out, x.dtype.type(1), x[i])
+        add_scaled(out, ONE, x[i])
 
 
 @kernel
@@ -90,46 +91,51 @@ def _gelu_gate(x: Real) -> Real:
     return sigmoid(x * (like(x, _GELU_LINEAR) + like(x, _GELU_CUBIC) * x * x))
 
 
+@helper
+def _biased(row: Floats, bias: Floats | None, j: int) -> Real:
+    return ONE * row[j] if bias is None else row[j] + bias[j]
+
+
 @kernel
 def activate(part: Part, x: Floats, bias: Floats | None, kind: int, before: Floats | None) -> None:
-    nothing = x.dtype.type(0)
     for i in range(*share(len(x), part)):
         row = x[i]
-        if bias is not None:
-            add_scaled(row, x.dtype.type(1), bias)
-        if kind == Activation.RELU:
+        if kind == Activation.NONE:
             for j in range(len(row)):
-                row[j] = nothing if row[j] < nothing else row[j]
+                row[j] = _biased(row, bias, j)
+        elif kind == Activation.RELU:
+            for j in range(len(row)):
+                value = _biased(row, bias, j)
+                row[j] = ZERO if value < ZERO else value
         elif kind == Activation.SIGMOID:
             for j in range(len(row)):
-                row[j] = sigmoid(row[j])
+                row[j] = sigmoid(_biased(row, bias, j))
         elif kind == Activation.TANH:
             for j in range(len(row)):
-                row[j] = tanh(row[j])
+                row[j] = tanh(_biased(row, bias, j))
         elif before is not None:
             for j in range(len(row)):
-                before[i, j] = row[j]
-                row[j] *= _gelu_gate(row[j])
+                value = _biased(row, bias, j)
+                before[i, j], row[j] = value, value * _gelu_gate(value)
 
 
 @kernel
 def activate_backward(part: Part, error: Floats, saved: Floats, kind: int) -> None:
     e, y = _mine(error, part), _mine(saved, part)
-    nothing, one = e.dtype.type(0), e.dtype.type(1)
     if kind == Activation.RELU:
         for j in range(len(e)):
-            e[j] *= one if y[j] > nothing else nothing
+            e[j] *= ONE if y[j] > ZERO else ZERO
     elif kind == Activation.SIGMOID:
         for j in range(len(e)):
-            e[j] *= y[j] * (one - y[j])
+            e[j] *= y[j] * (ONE - y[j])
     elif kind == Activation.TANH:
         for j in range(len(e)):
-            e[j] *= one - y[j] * y[j]
+            e[j] *= ONE - y[j] * y[j]
     elif kind == Activation.GELU:
         for j in range(len(e)):
             gate = _gelu_gate(y[j])
-            slope = like(one, _GELU_LINEAR) + like(one, 3 * _GELU_CUBIC) * y[j] * y[j]
-            e[j] *= gate * (one + y[j] * (one - gate) * slope)
+            slope = like(gate, _GELU_LINEAR) + like(gate, 3 * _GELU_CUBIC) * y[j] * y[j]
+            e[j] *= gate * (ONE + y[j] * (ONE - gate) * slope)
 
 
 @kernel
@@ -160,10 +166,10 @@ def dropout(
 
 @helper
 def _mean(row: Floats) -> Real:
-    result = row.dtype.type(0)
+    result = ZERO
     for j in range(len(row)):
         result += row[j]
-    return result / row.dtype.type(len(row))
+    return result / like(result, len(row))
 
 
 @kernel
@@ -173,11 +179,12 @@ def normalize(
     for i in range(*share(len(x), part)):
         source, row = x[i], out[i]
         mean = like(epsilon, 0) if bias is None else _mean(source)
+        squares = ZERO
         for j in range(len(row)):
-            row[j] = source[j] - mean
-        scale = like(epsilon, 1) / np.sqrt(dot(row, row) / like(epsilon, len(row)) + epsilon)
+            squares += (source[j] - mean) * (source[j] - mean)
+        scale = ONE / np.sqrt(squares / like(epsilon, len(row)) + epsilon)
         for j in range(len(row)):
-            value = row[j] * scale * gain[j]
+            value = (source[j] - mean) * scale * gain[j]
             row[j] = value if bias is None else value + bias[j]
         moments[i, 0], moments[i, 1] = mean, scale
 
@@ -186,7 +193,7 @@ def normalize(
 def normalize_backward(
     part: Part, error: Floats, x: Floats, gain: Floats, moments: Floats, centered: int, out: Floats, add: int
 ) -> None:
-    width = x.dtype.type(len(gain))
+    width = gain.dtype.type(len(gain))
     for i in range(*share(len(x), part)):
         e, source, mean, scale = error[i], x[i], moments[i, 0], moments[i, 1]
         shift = dot(e, gain) / width if centered else like(mean, 0)
@@ -194,9 +201,10 @@ def normalize_backward(
         for j in range(len(e)):
             slope += e[j] * gain[j] * (source[j] - mean)
         slope *= scale * scale / width
-        row = sink(out, i, add)
+        row = out[i]
         for j in range(len(e)):
-            row[j] += scale * (e[j] * gain[j] - shift - slope * (source[j] - mean))
+            value = scale * (e[j] * gain[j] - shift - slope * (source[j] - mean))
+            row[j] = row[j] + value if add else value
 
 
 @kernel

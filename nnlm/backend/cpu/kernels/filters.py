@@ -1,98 +1,115 @@
-"""The FSMN filter and its two gradients. `Ops` says what each computes."""
+"""The FSMN filter and its two gradients. `Ops` says what each computes.
+
+All three go along a *run*: frames of one lane and one sequence, a stride apart. A window of the run's rows
+slides through the registers, so each row is loaded once for _GROUP sums.
+"""
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, add_scaled, dot, kernel, share, zero
-from nnlm.backend.cpu.kernels.vectors import VECTOR_BYTES
+from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, kernel, share, zero
+from nnlm.backend.cpu.kernels.vectors import I64, REGISTERS, VectorCode
+from nnlm.compiler.bfloat16 import bfloat16
 from nnlm.compiler.library import helper
 
-_BLOCK = 64  # columns whose sums fit the vector registers
-_GROUP, _GROUP_BLOCK = 4, VECTOR_BYTES // 2  # the same for rows that share what they load
-_ROWS_AT_ONCE = 32  # stay in cache while every tap's gradient reads them
+_GROUP = REGISTERS.tile_rows
 
 
-def _block_sum(rows: int, columns: int) -> Any:
-    """out[r * u + j] += the sum of a[k * s + j] * b[k * t + r * v + j] over k < count; steps is (s, t, u, v).
+class _Rows:
+    """Every step-th row of an array from `first` on, in LLVM code. A vector has one number for each row."""
 
-    That is for r < rows and j < columns; each array is a row from some column on. Written in LLVM's vectors,
-    since its vectorizer would load and store the sums for every k.
+    def __init__(self, code: VectorCode, kind: Any, array: Any, first: Any, step: Any) -> None:
+        self.code, self.narrow, self.is_vector = code, kind.dtype == bfloat16, kind.ndim == 1
+        self._itemsize, row_bytes = kind.dtype.bitwidth // 8, code.builder.extract_value(array.strides, 0)
+        self._start = code.at(code.builder.ptrtoint(array.data, I64), first, row_bytes)
+        self._step = code.builder.mul(step, row_bytes)
+
+    def at(self, row: Any, column: Any) -> Any:
+        address = self.code.at(self._start, row, self._step)
+        return address if self.is_vector else self.code.at(address, column, self._itemsize)
+
+    def load(self, address: Any, mask: Any) -> Any:
+        code = self.code
+        return (
+            code.spread(code.load_one(address)) if self.is_vector else code.load(address, mask, self.narrow)
+        )
+
+
+def _sum_window(
+    code: VectorCode, a: _Rows, b: _Rows, count: Any, low: Any, high: Any, column: Any, mask: Any
+) -> list[Any]:
+    """For each r in the group, the sum of a[k] * b[k - r] in one vector of columns."""
+    builder = code.builder
+    zeros = builder.ptrtoint(code.variable(code.zero), I64)
+
+    def row_of_b(index: Any) -> Any:
+        inside = builder.icmp_unsigned("<", builder.sub(index, low), builder.sub(high, low))
+        return b.load(builder.select(inside, b.at(index, column), zeros), mask)
+
+    totals = [code.variable(code.zero) for _ in range(_GROUP)]
+    # Row j of b is in window[j % _GROUP]. The loop is unrolled so far that none moves between registers.
+    window = [code.variable(row_of_b(I64(j - _GROUP)) if j else code.zero) for j in range(_GROUP)]
+    done = builder.append_basic_block()
+    with code.loop(code.pieces(count, _GROUP)) as turn:
+        for j in range(_GROUP):
+            k = code.at(I64(j), turn, _GROUP)
+            with builder.if_then(builder.icmp_signed("==", k, count), likely=False):
+                builder.branch(done)
+            builder.store(row_of_b(k), window[j])
+            factor = a.load(a.at(k, column), mask)
+            for r, total in enumerate(totals):
+                code.multiply_add(total, factor, builder.load(window[j - r]))
+    builder.branch(done)
+    builder.position_at_end(done)
+    return [builder.load(total) for total in totals]
+
+
+def _write_correlation(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    (out_kind, a_kind, b_kind), arrays = signature.args[:3], values[:3]
+    code = VectorCode(builder, context.get_value_type(b_kind.dtype))
+    out_array, a_array, b_array = (
+        context.make_array(kind)(context, builder, value)
+        for kind, value in zip(signature.args, arrays, strict=False)
+    )
+    (*in_out, rows, add), (*in_a, count), (*in_b, low, high) = (
+        cgutils.unpack_tuple(builder, each) for each in values[3:]
+    )
+    out = _Rows(code, out_kind, out_array, *in_out)
+    a, b = _Rows(code, a_kind, a_array, *in_a), _Rows(code, b_kind, b_array, *in_b)
+
+    for offset, mask in code.each_vector(builder.extract_value(b_array.shape, 1)):
+        column = builder.udiv(offset, I64(code.itemsize))
+        for r, total in enumerate(_sum_window(code, a, b, count, low, high, column, mask)):
+            with builder.if_then(builder.icmp_signed("<", I64(r), rows), likely=True):
+                target = out.at(r, column)
+                if out.is_vector:
+                    code.store_one(builder.fadd(code.load_one(target), code.sum(total)), target)
+                    continue
+                result = code.variable(total)
+                with builder.if_then(code.is_set(add)):
+                    builder.store(builder.fadd(total, out.load(target, mask)), result)
+                code.store(builder.load(result), target, mask, out.narrow)
+
+
+def _correlation(_: Any, out: Any, a: Any, b: Any, in_out: Any, in_a: Any, in_b: Any) -> Any:
+    """out[r] = the sum of a[k] * b[k - r], for r < rows <= _GROUP, k < count and low <= k - r < high.
+
+    Each array's rows are numbered from a first one, by a step: in_out is (first, step, rows, add), in_a is
+    (first, step, count), and in_b is (first, step, low, high). A vector `out` gets the sum of all columns.
     """
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind = signature.args[0]
-        vector = ir.VectorType(context.get_value_type(kind.dtype), columns)
-        sums, left, right = (context.make_array(kind)(context, builder, value).data for value in values[:3])
-        left_step, right_step, sums_apart, right_apart = cgutils.unpack_tuple(builder, values[3])
-
-        def block(start: Any, index: Any, step: Any) -> Any:
-            return builder.bitcast(builder.gep(start, [builder.mul(index, step)]), vector.as_pointer())
-
-        indices = [ir.IntType(64)(row) for row in range(rows)]
-        targets = [block(sums, index, sums_apart) for index in indices]
-        sources = [builder.gep(right, [builder.mul(index, right_apart)]) for index in indices]
-        totals = [cgutils.alloca_once_value(builder, builder.load(target, align=4)) for target in targets]
-        with cgutils.for_range(builder, values[4]) as loop:
-            x = builder.load(block(left, loop.index, left_step), align=4)
-            for source, total in zip(sources, totals, strict=True):
-                y = builder.load(block(source, loop.index, right_step), align=4)
-                term = builder.fmul(x, y, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        for target, total in zip(targets, totals, strict=True):
-            builder.store(builder.load(total), target, align=4)
-
-    return intrinsic(lambda _, out, a, b, steps, count: (types.void(out, a, b, steps, count), generate))
+    numbers = (types.UniTuple(types.int64, len(each)) for each in (in_out, in_a, in_b))
+    return types.void(out, a, b, *numbers), _write_correlation
 
 
-_add_block, _add_blocks = _block_sum(1, _BLOCK), _block_sum(_GROUP, _GROUP_BLOCK)
-
-
-@helper
-def _add_products(out: Floats, a: Floats, b: Floats, first_row: int, step: int) -> None:
-    """out += the sum of a[k] * b[first_row + k * step]. A vector `a` has one number for each row."""
-    if a.ndim == 1:
-        for k in range(len(a)):
-            add_scaled(out, a[k], b[first_row + k * step])
-    elif len(a):
-        width = len(out)
-        whole = width - width % _BLOCK
-        for j in range(0, whole, _BLOCK):
-            _add_block(out[j:], a[0, j:], b[first_row, j:], (width, step * width, 0, 0), len(a))
-        for k in range(len(a) if whole < width else 0):
-            rest, left, right = out[whole:], a[k, whole:], b[first_row + k * step, whole:]
-            for j in range(len(rest)):
-                rest[j] += left[j] * right[j]
-
-
-@helper
-def _add_to_group(
-    out: Floats, row: int, a: Floats, b: Floats, first_row: int, step: int, apart: tuple[int, int]
-) -> int:
-    """`_add_products` for _GROUP rows, so far apart in out and in b. Returns len(a), or 0 if it cannot."""
-    width = b.shape[1]
-    if a.ndim == 1 or out.ndim == 1:
-        return 0
-    if not len(a) or width % _GROUP_BLOCK:
-        return 0
-    steps = width, step * width, apart[0] * width, apart[1] * width
-    for j in range(0, width, _GROUP_BLOCK):
-        _add_blocks(out[row, j:], a[0, j:], b[first_row, j:], steps, len(a))
-    return len(a)
-
-
-@helper
-def _group(row: int, first: int, last: int, step: int) -> range:
-    """Cuts first..last into groups of one lane's frames. Gives the one that starts at this row, if any."""
-    return range(row, row if (row - first) // step % _GROUP else min(row + _GROUP * step, last), step)
+_correlate = intrinsic(_correlation)
 
 
 @helper
 def _behind(position: int, stride: int, most: int) -> int:
-    """How many strides back a frame can reach; -1 for a hole. Division is slow, so it is avoided."""
+    """How many strides back a frame can reach. Division is slow, so it is avoided."""
     return most if position >= most * stride else position // stride
 
 
@@ -105,24 +122,34 @@ def _reach(position: Ints, row: int, step: int, stride: int, first: int, last: i
     return k
 
 
+@helper
+def _run(position: Ints, row: int, end: int, step: int, stride: int, most: int) -> int:
+    """The frames in the run from this row on, short of row `end`; 0 at a hole."""
+    return _reach(position[:end], row, step, stride, 0, most - 1)
+
+
 @kernel
 def memory(
     part: Part, x: Floats, taps: Floats, position: Ints, lanes: int, order: int, stride: int, out: Floats
 ) -> None:
     step, lookahead = stride * lanes, len(taps) - order - 1
     start, end = share(len(out), part)
-    for top in range(start, end):
-        group = _group(top, start, end, step)
-        shared = order + 1 if len(group) == _GROUP else 0
-        for i in group:
-            zero(out[i])
-            shared = min(shared, _behind(position[i], stride, order) + 1)
-        done = _add_to_group(out, top, taps[:shared], x, top + order * step, -step, (step, step))
-        for i in group:
-            here, behind = i + order * step, _behind(position[i], stride, order)
-            _add_products(out[i], taps[done : behind + 1], x, here - done * step, -step)
-            ahead = _reach(position, i, step, stride, 1, lookahead)
-            _add_products(out[i], taps[order + 1 : order + ahead], x, here + step, step)
+    for first in range(start, min(end, start + step)):
+        i = first
+        while i < end:
+            frames = _run(position, i, end, step, stride, _GROUP)
+            last = i + max(frames - 1, 0) * step
+            if frames:
+                behind = _behind(position[i], stride, order)
+                in_taps, in_x = (0, 1, min(order + 1, behind + frames)), i + order * step
+                _correlate(out, taps, x, (i, step, frames, 0), in_taps, (in_x, -step, 1 - frames, behind + 1))
+            else:
+                zero(out[i])
+            if frames and lookahead:
+                ahead = _reach(position, last, step, stride, 1, lookahead) - 1
+                in_taps, in_x = (order + 1, 1, lookahead), last + (order + 1) * step
+                _correlate(out, taps, x, (last, -step, frames, 1), in_taps, (in_x, step, 1 - frames, ahead))
+            i = last + step
 
 
 @kernel
@@ -131,20 +158,25 @@ def memory_backward(
 ) -> None:
     step, lookahead = stride * lanes, len(taps) - order - 1
     (start, end), history = share(len(out), part), len(out) - len(error)
-    for top in range(start, end):
-        group = _group(top, start, end, step)
-        shared = order + 1 if len(group) == _GROUP and top >= history else 0
-        for target in group:
-            shared = _reach(position, target - history, step, stride, 0, shared - 1)
-        done = _add_to_group(out, top, taps[:shared], error, top - history, step, (step, step))
-        for target in group:
-            i = target - history
-            first = -(i // step) if i < 0 else done
-            stop = _reach(position, i, step, stride, first, order)
-            _add_products(out[target], taps[first:stop], error, i + first * step, step)
-            if i >= 0 and lookahead:
-                behind = max(0, min(_behind(position[i], stride, lookahead), _behind(i, step, lookahead)))
-                _add_products(out[target], taps[order + 1 : order + 1 + behind], error, i - step, -step)
+    start, end = start - history, end - history  # as rows of `error`; the history's are negative
+    for first in range(start, min(end, start + step)):
+        i = first
+        while i < end:
+            frames = _run(position, i, end, step, stride, _GROUP) if i >= 0 else 1
+            last = i + max(frames - 1, 0) * step
+            if frames:
+                nearest = 1 - frames if i >= 0 else -(i // step)
+                stop = _reach(position, last, step, stride, max(nearest, 0), order)
+                in_out, in_taps = (
+                    (last + history, -step, frames, 1),
+                    (0, 1, min(order + 1, stop + frames - 1)),
+                )
+                _correlate(out, taps, error, in_out, in_taps, (last, step, nearest, stop))
+            if frames and lookahead and i >= 0:
+                behind = min(_behind(position[i], stride, lookahead), _behind(i, step, lookahead))
+                in_out, in_taps = (i + history, step, frames, 1), (order + 1, 1, lookahead)
+                _correlate(out, taps, error, in_out, in_taps, (i - step, -step, 1 - frames, behind))
+            i = last + step
 
 
 @kernel
@@ -158,27 +190,22 @@ def memory_gradient(
     stride: int,
     gradient: Floats,
 ) -> None:
-    step = stride * lanes
-    first, last = share(len(error), part)
-    for block in range(first, last, _ROWS_AT_ONCE):
-        errors, shared, done = error[block : min(block + _ROWS_AT_ONCE, last)], order + 1, 0
-        for i in range(block, block + len(errors)):
-            shared = min(shared, _behind(position[i], stride, order) + 1)
-        while done + _GROUP <= shared and _add_to_group(
-            gradient, done, errors, x, block + (order - done) * step, 1, (1, -step)
-        ):
-            done += _GROUP
-        for k in range(done, len(gradient)):
-            shift = -k if k <= order else k - order
-            later, distance, offset = max(shift, 0) * step, abs(shift) * stride, (order + shift) * step
-            start, end = block, min(block + _ROWS_AT_ONCE, last, len(error) - later)
-            while start < end:  # through the runs of rows that this tap joins to another
-                stop = start
-                while stop < end and position[stop + later] >= distance:
-                    stop += 1
-                if gradient.ndim == 1:
-                    for i in range(start, stop):
-                        gradient[k] += dot(error[i], x[i + offset])
-                else:
-                    _add_products(gradient[k], error[start:stop], x, start + offset, 1)
-                start = stop + 1
+    step, lookahead = stride * lanes, len(gradient) - order - 1
+    start, end = share(len(error), part)
+    for first in range(start, min(end, start + step)):
+        i = first
+        while i < end:
+            frames = _run(position, i, end, step, stride, end)
+            last = i + max(frames - 1, 0) * step
+            if frames:
+                behind = _behind(position[i], stride, order)
+                ahead = _reach(position, last, step, stride, 1, lookahead) - 1
+                for tap in range(0, min(order + 1, behind + frames), _GROUP):
+                    in_gradient = tap, 1, min(_GROUP, order + 1 - tap), 1
+                    in_x = i + (order - tap) * step, step, tap - behind, frames
+                    _correlate(gradient, error, x, in_gradient, (i, step, frames), in_x)
+                for tap in range(lookahead, 0, -_GROUP):  # the furthest of a group
+                    in_gradient = order + tap, -1, min(_GROUP, tap), 1
+                    in_x = i + (order + tap) * step, step, -tap, frames + ahead - tap
+                    _correlate(gradient, error, x, in_gradient, (i, step, frames), in_x)
+            i = last + step

@@ -4,15 +4,19 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
+import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.compiler.library import helper
 
 F = TypeVar("F", bound=Callable[..., Any])
-Floats: TypeAlias = NDArray[Any]
+Floats: TypeAlias = NDArray[Any]  # where `Ops` allows bfloat16, each store rounds, so store only results
 Ints: TypeAlias = NDArray[Any]
 Real: TypeAlias = Any  # a float of the arrays' precision; a Python literal would widen it to float64
 Part: TypeAlias = tuple[int, int]  # which share of a kernel's work to do, and how many there are
+
+ZERO: Real = np.float32(0)
+ONE: Real = np.float32(1)
 
 KERNELS: dict[str, Callable[..., None]] = {}
 
@@ -63,8 +67,14 @@ def add_scaled(out: Floats, scale: Real, x: Floats) -> None:
 
 
 @helper
+def put_scaled(out: Floats, scale: Real, x: Floats, add: int) -> None:
+    for j in range(len(out)):
+        out[j] = out[j] + scale * x[j] if add else scale * x[j]
+
+
+@helper
 def dot(a: Floats, b: Floats) -> Real:
-    total = a.dtype.type(0)
+    total = ZERO
     for j in range(len(a)):
         total += a[j] * b[j]
     return total

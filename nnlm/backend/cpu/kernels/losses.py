@@ -5,29 +5,41 @@ import math
 import numpy as np
 
 from nnlm.backend.codes import Status, Summary
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, dot, kernel, share, sink, zero
+from nnlm.backend.cpu.kernels.jit import (
+    ZERO,
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    dot,
+    kernel,
+    put_scaled,
+    share,
+    sink,
+    zero,
+)
 from nnlm.backend.cpu.kernels.native import larger
-from nnlm.backend.cpu.kernels.scalar import exp, like, log1p_unit, mix64, random_bits
+from nnlm.backend.cpu.kernels.scalar import excess, exp, like, log1p_unit, mix64, random_bits
 from nnlm.compiler.library import helper
 
 
 @helper
-def _add_bias(row: Floats, bias: Floats) -> Real:
-    """Add the bias to the row, and return the row's maximum."""
+def _largest(row: Floats, bias: Floats) -> Real:
+    """The maximum of row + bias."""
     maximum = row[0] + bias[0]
     for j in range(len(row)):
-        row[j] += bias[j]
-        maximum = larger((maximum, row[j]))
+        maximum = larger((maximum, row[j] + bias[j]))
     return maximum
 
 
 @helper
-def _exponentiate(row: Floats, shift: Real) -> Real:
-    """Replace the row by exp(row - shift), and return its sum."""
-    total = like(shift, 0)
+def _exponentiate(row: Floats, bias: Floats, shift: Real) -> Real:
+    """Replace the row by exp(row + bias - shift), and return its sum."""
+    total = ZERO
     for j in range(len(row)):
-        row[j] = exp(row[j] - shift)
-        total += row[j]
+        row[j] = value = exp(excess(row[j], bias[j], shift))
+        total += value
     return total
 
 
@@ -41,25 +53,26 @@ def softmax_loss(
             zero(row)
             losses[i] = 0
             continue
-        maximum = _add_bias(row, bias)
-        margin = maximum - row[target]
-        total = _exponentiate(row, maximum)
+        # The row may be bfloat16, so nothing that it has held goes into the loss or the target's error.
+        maximum = _largest(row, bias)
+        margin = -excess(row[target], bias[target], maximum)
+        total = _exponentiate(row, bias, maximum)
         losses[i] = weight * (margin + math.log(total))
         scale = weight / total
         for j in range(len(row)):
             row[j] *= scale
-        row[target] -= weight
+        row[target] = scale * exp(-margin) - weight
 
 
 @kernel
 def summarize_logits(part: Part, logits: Floats, bias: Floats, add: int, out: Floats) -> None:
     for i in range(*share(len(logits), part)):
         row, summary = logits[i], sink(out, i, add)
-        maximum = _add_bias(row, bias)
+        maximum = _largest(row, bias)
         if add:
             maximum = max(maximum, summary[Summary.MAXIMUM.value])
             summary[Summary.EXP_SUM.value] *= math.exp(summary[Summary.MAXIMUM.value] - maximum)
-        summary[Summary.EXP_SUM.value] += _exponentiate(row, maximum)
+        summary[Summary.EXP_SUM.value] += _exponentiate(row, bias, maximum)
         summary[Summary.MAXIMUM.value] = maximum
 
 
@@ -74,10 +87,10 @@ def chosen_logits(part: Part, hidden: Floats, table: Floats, bias: Floats, pairs
 def log_softmax(part: Part, logits: Floats, bias: Floats) -> None:
     for i in range(*share(len(logits), part)):
         row = logits[i]
-        maximum = _add_bias(row, bias)
+        maximum = _largest(row, bias)
         total = like(maximum, 0)
         for j in range(len(row)):
-            row[j] -= maximum
+            row[j] = excess(row[j], bias[j], maximum)
             total += exp(row[j])
         shift = math.log(total)
         for j in range(len(row)):
@@ -168,10 +181,11 @@ def nce_target_backward(
     part: Part, target_errors: Floats, targets: Ints, hidden: Floats, table: Floats, out: Floats, rows: Floats
 ) -> None:
     for i in range(*share(len(targets), part)):
-        row = sink(rows, i, False)
         if targets[i] >= 0:
             add_scaled(out[i], target_errors[i], table[targets[i]])
-            add_scaled(row, target_errors[i], hidden[i])
+            put_scaled(rows[i], target_errors[i], hidden[i], False)
+        else:
+            zero(rows[i])
 
 
 @kernel

@@ -29,6 +29,11 @@ def log1p_unit(x: Real) -> Real:
     return math.log1p(x)
 
 
+def excess(a: Real, b: Real, limit: Real) -> Real:
+    """a + b - limit, in that order, so that it is exactly zero where the limit is that sum."""
+    return a + b - limit
+
+
 def _exp32(x: Real) -> Real:
     x = f32(-87) if x < f32(-87) else x  # comparisons, so that NaN gets through
     x = f32(88) if x > f32(88) else x
@@ -47,11 +52,12 @@ def _log1p_unit32(x: Real) -> Real:
 
 
 def _like(x: Any, value: Any) -> Any:
-    return (lambda x, value: f32(value)) if x == types.float32 else (lambda x, value: np.float64(value))
+    return (lambda x, value: np.float64(value)) if x == types.float64 else (lambda x, value: f32(value))
 
 
 _EXACT = {**OPTIONS, "fastmath": {"contract"}, "forceinline": True}
 overload(like, _EXACT, strict=False)(_like)
+overload(excess, _EXACT, strict=False)(lambda a, b, limit: excess)
 overload(exp, _EXACT, strict=False)(lambda x: _exp32 if x == types.float32 else exp)
 overload(log1p_unit, _EXACT, strict=False)(lambda x: _log1p_unit32 if x == types.float32 else log1p_unit)
 

@@ -1,14 +1,26 @@
 """Kernels that read and write rows by id, in a table or in a prefix tree. `Ops` says what each computes."""
 
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, copy, kernel, share, sink
+from nnlm.backend.cpu.kernels.jit import (
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    copy,
+    kernel,
+    put_scaled,
+    share,
+    zero,
+)
 
 
 @kernel
 def gather_rows(part: Part, table: Floats, ids: Ints, scale: Real, out: Floats) -> None:
     for i in range(*share(len(ids), part)):
-        row = sink(out, i, False)
         if ids[i] >= 0:
-            add_scaled(row, scale, table[ids[i]])
+            put_scaled(out[i], scale, table[ids[i]], False)
+        else:
+            zero(out[i])
 
 
 @kernel

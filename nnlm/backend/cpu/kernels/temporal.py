@@ -2,7 +2,20 @@
 
 import math
 
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, copy, kernel, share, sink, zero
+from nnlm.backend.cpu.kernels.jit import (
+    ONE,
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    copy,
+    kernel,
+    put_scaled,
+    share,
+    sink,
+    zero,
+)
 from nnlm.compiler.library import helper
 
 
@@ -10,9 +23,10 @@ from nnlm.compiler.library import helper
 def tap(part: Part, x: Floats, position: Ints, lag: int, out: Floats, column: int) -> None:
     for i in range(*share(len(x), part)):
         row = out[i, column : column + x.shape[1]]
-        zero(row)
         if position[i] >= lag:
-            add_scaled(row, x.dtype.type(1), x[i])
+            copy(row, x[i])
+        else:
+            zero(row)
 
 
 @kernel
@@ -20,9 +34,10 @@ def tap_backward(
     part: Part, error: Floats, column: int, position: Ints, lag: int, out: Floats, add: int
 ) -> None:
     for i in range(*share(len(out), part)):
-        row = sink(out, i, add)
         if position[i] >= lag:
-            add_scaled(row, out.dtype.type(1), error[i, column:])
+            put_scaled(out[i], ONE, error[i, column:], add)
+        elif not add:
+            zero(out[i])
 
 
 @kernel
@@ -75,7 +90,7 @@ def fofe(part: Part, x: Floats, alphas: Floats, position: Ints, z: Floats) -> No
             row = sink(z, i + lanes, False)
             for k in range(len(alphas)):
                 code = row[k * width : (k + 1) * width]
-                add_scaled(code, x.dtype.type(1), x[i])
+                add_scaled(code, ONE, x[i])
                 if position[i] > 0:
                     add_scaled(code, alphas[k], z[i, k * width :])
 
@@ -88,6 +103,6 @@ def fofe_backward(part: Part, error: Floats, alphas: Floats, position: Ints, out
             row = sink(out, i, add)
             for k in range(len(alphas)):
                 code = error[i + lanes, k * width :]
-                add_scaled(row, out.dtype.type(1), code)
+                add_scaled(row, ONE, code)
                 if position[i] > 0:
                     add_scaled(error[i, k * width : (k + 1) * width], alphas[k], code)

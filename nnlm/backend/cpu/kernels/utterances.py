@@ -4,7 +4,18 @@ import math
 
 import numpy as np
 
-from nnlm.backend.cpu.kernels.jit import Floats, Ints, Part, Real, add_scaled, kernel, share, sink, zero
+from nnlm.backend.cpu.kernels.jit import (
+    ONE,
+    Floats,
+    Ints,
+    Part,
+    Real,
+    add_scaled,
+    kernel,
+    share,
+    sink,
+    zero,
+)
 from nnlm.backend.cpu.kernels.scalar import exp, random_bits
 from nnlm.compiler.library import helper
 
@@ -15,7 +26,7 @@ def reverse(part: Part, x: Floats, lengths: Ints, out: Floats, add: int) -> None
     for i in range(*share(len(out), part)):
         row, mirror = sink(out, i, add), lengths[i % lanes] - 1 - i // lanes
         if mirror >= 0:
-            add_scaled(row, x.dtype.type(1), x[mirror * lanes + i % lanes])
+            add_scaled(row, ONE, x[mirror * lanes + i % lanes])
 
 
 @helper

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, final
 from llvmlite import ir
 from numba.core import cgutils
 
+from nnlm.compiler.bfloat16 import HALF, rounded, widened
 from nnlm.compiler.target import Target, host
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -101,21 +102,33 @@ class VectorCode:
     def store_one(self, value: Any, address: Any) -> None:
         self.builder.store(value, self.pointer(address, self.real))
 
-    def load(self, address: Any, mask: Any = None) -> Any:
-        """Lanes outside the mask are not read, and are zero."""
-        pointer = self.pointer(address, self.vector)
-        if mask is None:
-            return self.builder.load(pointer, align=self.itemsize)
-        name = f"llvm.masked.load.v{self.lanes}f{8 * self.itemsize}.p0"
-        return self.intrinsic(name, self.vector, pointer, I32(self.itemsize), mask, self.zero)
+    def _stored(self, narrow: bool) -> tuple[Any, int, str]:
+        """A vector's type in memory, its alignment, and its name in LLVM's intrinsics."""
+        if narrow:
+            return ir.VectorType(HALF, self.lanes), 2, f"v{self.lanes}i16"
+        return self.vector, self.itemsize, f"v{self.lanes}f{8 * self.itemsize}"
 
-    def store(self, value: Any, address: Any, mask: Any = None) -> None:
-        pointer = self.pointer(address, self.vector)
+    def load(self, address: Any, mask: Any = None, narrow: bool = False) -> Any:
+        """Lanes outside the mask are not read, and are zero. `narrow` memory holds bfloat16."""
+        kind, alignment, name = self._stored(narrow)
+        pointer = self.pointer(address, kind)
         if mask is None:
-            self.builder.store(value, pointer, align=self.itemsize)
+            value = self.builder.load(pointer, align=alignment)
         else:
-            name = f"llvm.masked.store.v{self.lanes}f{8 * self.itemsize}.p0"
-            self.intrinsic(name, ir.VoidType(), value, pointer, I32(self.itemsize), mask)
+            value = self.intrinsic(
+                f"llvm.masked.load.{name}.p0", kind, pointer, I32(alignment), mask, kind(None)
+            )
+        return widened(self.builder, value) if narrow else value
+
+    def store(self, value: Any, address: Any, mask: Any = None, narrow: bool = False) -> None:
+        kind, alignment, name = self._stored(narrow)
+        pointer, value = self.pointer(address, kind), rounded(self.builder, value) if narrow else value
+        if mask is None:
+            self.builder.store(value, pointer, align=alignment)
+        else:
+            self.intrinsic(
+                f"llvm.masked.store.{name}.p0", ir.VoidType(), value, pointer, I32(alignment), mask
+            )
 
     def copy(self, source: Any, target: Any, count: int) -> None:
         kind = ir.VectorType(self.real, count)
@@ -196,6 +209,13 @@ class VectorCode:
         for _ in range(half.bit_length()):
             rows = [self.shuffle(rows[i], rows[half + i], pick) for i in range(half) for pick in picks]
         return rows
+
+    def sum(self, vector: Any) -> Any:
+        """Of its lanes."""
+        while half := vector.type.count // 2:
+            low, high = (self.shuffle(vector, vector, range(first, first + half)) for first in (0, half))
+            vector = self.builder.fadd(low, high)
+        return self.builder.extract_element(vector, I32(0))
 
     def sums(self, vectors: Sequence[Any]) -> Any:
         """A vector of the sums of as many vectors as it has lanes."""
