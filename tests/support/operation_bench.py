@@ -48,6 +48,8 @@ def check_in_bfloat16(device, cpu, kernel, arguments):
         names = [each.name for each, x in arrays if x.owner in narrow]
         for each, x in arrays:
             expected, rounding = exact[x.owner], 2**-8 if x.owner in narrow else 0
+            if kernel == "softmax_loss":  # the CPU keeps the exponentials in the row until it has their sum
+                rounding *= 2
             slack = 4e-5 * np.abs(expected[np.isfinite(expected)]).max(initial=0)
             case = f"{each.name} of {kernel}, with {names} in bfloat16"
             np.testing.assert_allclose(found[x.owner], expected, rounding, slack, err_msg=case)

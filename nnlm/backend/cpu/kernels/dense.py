@@ -13,6 +13,7 @@ from nnlm.backend.cpu.kernels.jit import (
     add_scaled,
     dot,
     kernel,
+    put_scaled,
     share,
     view,
     zero,
@@ -38,10 +39,12 @@ def clear(part: Part, x: Ints) -> None:
 @kernel
 def total(part: Part, a: Floats, b: Floats | None, out: Floats, add: int) -> None:
     x, y = _mine(a, part), _mine(out, part)
-    other = x if b is None else _mine(b, part)
-    for j in range(len(y)):
-        value = x[j] if b is None else x[j] + other[j]
-        y[j] = y[j] + value if add else value
+    if b is None:
+        put_scaled(y, ONE, x, add)
+    else:
+        other = _mine(b, part)
+        for j in range(len(y)):
+            y[j] = y[j] + x[j] + other[j] if add else x[j] + other[j]
 
 
 @kernel

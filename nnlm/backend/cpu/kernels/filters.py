@@ -19,17 +19,28 @@ _GROUP = REGISTERS.tile_rows
 
 
 class _Rows:
-    """Every step-th row of an array from `first` on, in LLVM code. A vector has one number for each row."""
+    """Every step-th row of an array from `first` on, in LLVM code. A vector has one number for each row.
 
-    def __init__(self, code: VectorCode, kind: Any, array: Any, first: Any, step: Any) -> None:
+    The last `ahead` rows count as the first, and backwards. That puts a filter's taps in order of their lags.
+    """
+
+    def __init__(
+        self, code: VectorCode, kind: Any, array: Any, first: Any, step: Any, ahead: Any = None
+    ) -> None:
         self.code, self.narrow, self.is_vector = code, kind.dtype == bfloat16, kind.ndim == 1
-        self._itemsize, row_bytes = kind.dtype.bitwidth // 8, code.builder.extract_value(array.strides, 0)
-        self._start = code.at(code.builder.ptrtoint(array.data, I64), first, row_bytes)
-        self._step = code.builder.mul(step, row_bytes)
+        self._array, self._itemsize = array, kind.dtype.bitwidth // 8
+        self._first, self._step, self._ahead = first, step, ahead or I64(0)
 
-    def at(self, row: Any, column: Any) -> Any:
-        address = self.code.at(self._start, row, self._step)
-        return address if self.is_vector else self.code.at(address, column, self._itemsize)
+    def at(self, index: Any, column: Any) -> Any:
+        code, builder, array = self.code, self.code.builder, self._array
+        row, last = (
+            code.at(self._first, index, self._step),
+            code.at(builder.extract_value(array.shape, 0), -1, 1),
+        )
+        is_ahead = builder.icmp_unsigned("<", row, self._ahead)
+        row = builder.select(is_ahead, builder.sub(last, row), builder.sub(row, self._ahead))
+        address = code.at(builder.ptrtoint(array.data, I64), row, builder.extract_value(array.strides, 0))
+        return address if self.is_vector else code.at(address, column, self._itemsize)
 
     def load(self, address: Any, mask: Any) -> Any:
         code = self.code
@@ -97,8 +108,8 @@ def _write_correlation(context: Any, builder: Any, signature: Any, values: Any) 
 def _correlation(_: Any, out: Any, a: Any, b: Any, in_out: Any, in_a: Any, in_b: Any) -> Any:
     """out[r] = the sum of a[k] * b[k - r], for r < rows <= _GROUP, k < count and low <= k - r < high.
 
-    Each array's rows are numbered from a first one, by a step: in_out is (first, step, rows, add), in_a is
-    (first, step, count), and in_b is (first, step, low, high). A vector `out` gets the sum of all columns.
+    Rows are numbered as in `_Rows`: in_out is (first, step, ahead, rows, add), in_a is (first, step, ahead,
+    count), and in_b is (first, step, low, high). A vector `out` gets the sum of all columns.
     """
     numbers = (types.UniTuple(types.int64, len(each)) for each in (in_out, in_a, in_b))
     return types.void(out, a, b, *numbers), _write_correlation
@@ -140,15 +151,14 @@ def memory(
             frames = _run(position, i, end, step, stride, _GROUP)
             last = i + max(frames - 1, 0) * step
             if frames:
-                behind = _behind(position[i], stride, order)
-                in_taps, in_x = (0, 1, min(order + 1, behind + frames)), i + order * step
-                _correlate(out, taps, x, (i, step, frames, 0), in_taps, (in_x, -step, 1 - frames, behind + 1))
+                # Of x's rows, counted back from row i, those in low..high are in the sequence.
+                low = 2 - frames - _reach(position, last, step, stride, 1, lookahead)
+                high = _behind(position[i], stride, order) + 1
+                in_taps = 0, 1, lookahead, lookahead + min(order + 1, high + frames - 1)
+                in_x = i + (order + lookahead) * step, -step, lookahead + low, lookahead + high
+                _correlate(out, taps, x, (i, step, 0, frames, 0), in_taps, in_x)
             else:
                 zero(out[i])
-            if frames and lookahead:
-                ahead = _reach(position, last, step, stride, 1, lookahead) - 1
-                in_taps, in_x = (order + 1, 1, lookahead), last + (order + 1) * step
-                _correlate(out, taps, x, (last, -step, frames, 1), in_taps, (in_x, step, 1 - frames, ahead))
             i = last + step
 
 
@@ -165,17 +175,17 @@ def memory_backward(
             frames = _run(position, i, end, step, stride, _GROUP) if i >= 0 else 1
             last = i + max(frames - 1, 0) * step
             if frames:
-                nearest = 1 - frames if i >= 0 else -(i // step)
-                stop = _reach(position, last, step, stride, max(nearest, 0), order)
-                in_out, in_taps = (
-                    (last + history, -step, frames, 1),
-                    (0, 1, min(order + 1, stop + frames - 1)),
-                )
-                _correlate(out, taps, error, in_out, in_taps, (last, step, nearest, stop))
-            if frames and lookahead and i >= 0:
-                behind = min(_behind(position[i], stride, lookahead), _behind(i, step, lookahead))
-                in_out, in_taps = (i + history, step, frames, 1), (order + 1, 1, lookahead)
-                _correlate(out, taps, error, in_out, in_taps, (i - step, -step, 1 - frames, behind))
+                # Of the error's rows, counted on from the last, those in low..high are in the sequence.
+                if i >= 0:
+                    low = (
+                        1 - frames - min(_behind(position[i], stride, lookahead), _behind(i, step, lookahead))
+                    )
+                else:
+                    low = -(i // step)
+                high = _reach(position, last, step, stride, max(low, 0), order)
+                in_taps = 0, 1, lookahead, lookahead + min(order + 1, high + frames - 1)
+                in_error = last - lookahead * step, step, lookahead + low, lookahead + high
+                _correlate(out, taps, error, (last + history, -step, 0, frames, 1), in_taps, in_error)
             i = last + step
 
 
@@ -198,14 +208,11 @@ def memory_gradient(
             frames = _run(position, i, end, step, stride, end)
             last = i + max(frames - 1, 0) * step
             if frames:
-                behind = _behind(position[i], stride, order)
-                ahead = _reach(position, last, step, stride, 1, lookahead) - 1
-                for tap in range(0, min(order + 1, behind + frames), _GROUP):
-                    in_gradient = tap, 1, min(_GROUP, order + 1 - tap), 1
-                    in_x = i + (order - tap) * step, step, tap - behind, frames
-                    _correlate(gradient, error, x, in_gradient, (i, step, frames), in_x)
-                for tap in range(lookahead, 0, -_GROUP):  # the furthest of a group
-                    in_gradient = order + tap, -1, min(_GROUP, tap), 1
-                    in_x = i + (order + tap) * step, step, -tap, frames + ahead - tap
-                    _correlate(gradient, error, x, in_gradient, (i, step, frames), in_x)
+                # Of x's rows, counted on from row i, those in low..high are in the sequence.
+                low = -_behind(position[i], stride, order)
+                high = frames - 1 + _reach(position, last, step, stride, 1, lookahead)
+                for lag in range(-lookahead, min(order + 1, frames - low), _GROUP):
+                    in_gradient = lookahead + lag, 1, lookahead, min(_GROUP, order + 1 - lag), 1
+                    in_x = i + (order - lag) * step, step, lag + low, lag + high
+                    _correlate(gradient, error, x, in_gradient, (i, step, 0, frames), in_x)
             i = last + step

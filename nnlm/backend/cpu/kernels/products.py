@@ -13,7 +13,6 @@ from numba.extending import intrinsic
 
 from nnlm.backend.cpu.kernels import tiles
 from nnlm.backend.cpu.kernels.jit import Floats, Part, kernel, share
-from nnlm.backend.cpu.kernels.native import float_from_bits
 from nnlm.backend.cpu.kernels.tiles import DOT_COLUMNS, DOT_ROWS, PANEL_STEP, TILE_ROWS, TILE_VECTORS
 from nnlm.backend.cpu.kernels.vectors import I64, LINE, VECTOR_BYTES, VectorCode
 from nnlm.compiler.library import helper
@@ -166,7 +165,7 @@ def widen(part: Part, x: Floats, out: Floats) -> None:
     start, stop = share(len(x), part, 32)
     source, target = x[start:stop], out[start:stop]
     for j in range(len(source)):
-        target[j] = float_from_bits((np.int32(np.int32(source[j]) << 16),))
+        target[j] = source[j]
 
 
 @kernel
@@ -174,5 +173,4 @@ def narrow(part: Part, x: Floats, out: Floats) -> None:
     start, stop = share(len(x), part, 32)
     source, target = x[start:stop], out[start:stop]
     for j in range(len(source)):
-        bits = np.float32(source[j]).view(np.uint32)
-        target[j] = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16 if source[j] == source[j] else 0x7FC0
+        target[j] = source[j]
