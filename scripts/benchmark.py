@@ -19,7 +19,7 @@ from pathlib import Path
 import click
 from bench.checks import CHECKS, GPU_CHECKS
 from bench.earlier import check_out
-from bench.races import LOSS_TOLERANCES, Race, fill_caches
+from bench.races import LOSS_TOLERANCES, Race, fill_caches, unrun
 from bench.remote import NNLM, TORCH, Remote
 from bench.tables import summary
 from bench.workloads import WORKLOADS
@@ -78,14 +78,18 @@ def check_device(options):
         raise click.UsageError(f"--precision: {device.description} has no fast {options.precision}")
 
 
-def compare(races):
+def compare(races, record):
     """Run the races one by one, and return their results."""
+    for race in races if record else ():  # so that those which time does not allow are seen to be missing
+        unrun(*race).append_to(record)
     if races and races[0][1].device != "cpu":
         fill_caches(races)
     results = []
     for name, options in races:
         with Race(name, options) as race:
             report(name, options, race.run())
+            if record:
+                race.result.append_to(record)
         results.append(race.result)
     return results
 
@@ -134,7 +138,8 @@ def follow(name, options):
 @click.option("--tailored", is_flag=True, help="On a GPU, nnlm also takes part with tailored kernels.")
 @click.option("--compiled/--no-compiled", default=True, help="Whether torch.compile takes part.")
 @click.option("--against", metavar="REV", help="This commit takes part too: 3d98f7b, or any later one.")
-def main(names, sizes, **given):
+@click.option("--record", type=Path, help="Append each race's result to this file, as a line of JSON.")
+def main(names, sizes, record, **given):
     with tempfile.TemporaryDirectory() as folder:
         common = Options(Path(folder), batch_size=None, **given)
         check_device(common)
@@ -148,7 +153,7 @@ def main(names, sizes, **given):
             if name in WORKLOADS
             for size in sizes or [None]
         ]
-        results = [] if common.curve else compare(races)
+        results = [] if common.curve else compare(races, record)
         for name, options in races if common.curve else ():
             report(name, options, follow(name, options))
         for name in names:
