@@ -72,13 +72,16 @@ class Race(ExitStack):
         self.options, self.entrants, self.result = options, entrants(name, options), unrun(name, options)
         self.running = {}
 
+    def _fail(self, label, reason):
+        click.echo(f"{self.result.workload}: {label} failed: {reason}", err=True)
+        self.result.speeds[label] = "failed"
+        self.running.pop(label, None)
+
     def _attempt(self, label, action):
         try:
             return action()
         except Exception:
-            click.echo(f"{self.result.workload}: {label} failed:\n{traceback.format_exc()}", err=True)
-            self.result.speeds[label] = "failed"
-            self.running.pop(label, None)
+            self._fail(label, traceback.format_exc())
 
     def _ask(self, label, *request):
         """None if the contestant fails, or has failed."""
@@ -89,11 +92,17 @@ class Race(ExitStack):
         if contestant := self._attempt(label, self.entrants[label]):
             self.running[label] = self.enter_context(contestant)
 
-    def _check_loss(self, label, loss, noise):
-        other = self.running[label]("first_loss", noise)
-        if not math.isclose(loss, other, rel_tol=LOSS_TOLERANCES[self.options.precision]):
-            raise ValueError(f"the first losses differ: nnlm has {loss}, and this {other}")
-        return other
+    def _check_losses(self, loss, noise):
+        """If two differ, either may be wrong, so neither is timed."""
+        found = {
+            label: self._ask(label, "first_loss", noise) for label in (EAGER, COMPILED, CAPTURED, FLOAT32)
+        }
+        found = {label: other for label, other in found.items() if other is not None}
+        for label, other in found.items():
+            if not math.isclose(loss, other, rel_tol=LOSS_TOLERANCES[self.options.precision]):
+                for each in OWN, label:
+                    self._fail(each, f"the first loss is {loss} in nnlm, and {other} in {label}")
+        return f"first loss {loss:.5f}" + (f", in PyTorch {found[EAGER]:.5f}" if EAGER in found else "")
 
     def _warm_up(self, label):
         self._ask(label, "start")
@@ -103,10 +112,7 @@ class Race(ExitStack):
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._enter, self.entrants))
         if first := self._ask(OWN, "first_loss"):
-            twins = [label for label in (EAGER, COMPILED, CAPTURED, FLOAT32) if label in self.running]
-            losses = [self._attempt(label, partial(self._check_loss, label, *first)) for label in twins]
-            others = "".join(f", in PyTorch {loss:.5f}" for loss in losses[:1] if loss is not None)
-            yield f"first loss {first[0]:.5f}{others}"
+            yield self._check_losses(*first)
         # On a GPU, PyTorch chooses its kernels by timing them, so it must have the card to itself.
         with ThreadPoolExecutor(None if self.options.device == "cpu" else 1) as pool:
             list(pool.map(self._warm_up, list(self.running)))
