@@ -38,7 +38,7 @@ from nnlm.requests.inference import (
     EventOptions,
 )
 from nnlm.requests.shared import SpeechOptions
-from nnlm.runtime.stream import LiveStream
+from nnlm.runtime.live import LiveStream
 from nnlm.signals import deferred_signals
 
 _NOT_RAW = ".scp", ".ark", ".json", ".jsonl", ".tsv", ".txt", ".h5", ".hdf", ".hdf5", ".gz", ".xz"
@@ -102,14 +102,15 @@ class Detector:
                 f"{self._model.path} needs whole recordings, as a bidirectional model does, "
                 "so it cannot listen live; give it files"
             )
-        network = LiveStream(self._model.runtime.live(self._output.name))
+        network = LiveStream(self._model.runtime.live(self._output.name, self._filterbank))
         return DetectorStream(audio, network, self._output, EventFinder(self._rules, key))
 
     def _blocks_of(self, samples: Samples, sample_rate: int) -> Iterable[FrameBlock]:
         if self._can_stream:
             return self._blocks_of_stream([samples], sample_rate, STDIN_KEY, None)
         audio, output = AudioInput(self._filterbank, sample_rate, STDIN_KEY), self._output
-        features = np.concatenate([*audio.feed(samples), audio.finish()])
+        extract = self._filterbank.features
+        features = np.concatenate([audio.feed(samples, extract), extract(audio.finish())])
         probabilities = np.empty((0, len(self.labels)))
         if len(features):
             (log_probs,) = self._model.predict({FEATURES: features}, output=output.name)

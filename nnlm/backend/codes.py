@@ -55,3 +55,15 @@ class Summary(IntEnum):
 
     MAXIMUM = 0
     EXP_SUM = 1  # of logit - MAXIMUM
+
+
+class Arrival(IntEnum):
+    """Entries of the int32 vector that describes a block of live audio."""
+
+    FEATURES = 0  # its frames of features
+    ADVANCE = 1  # the network's frames that it moves on by
+    FRAMES = 2  # how many of those are not holes
+    POSITION = 3  # of the first of them
+    ROW = 4  # of the features: where the first frame's splice starts
+    OLDEST = 5  # the first and last rows that are part of the recording
+    NEWEST = 6

@@ -173,6 +173,10 @@ class Device(ABC):
     def read(self, source: Array) -> HostArray:
         """Wait for all work given so far, and return a copy."""
 
+    def in_place(self, array: Array) -> HostArray | None:
+        """The array's own memory, if the host may use it between programs."""
+        return None
+
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
         """The calls as it would run them."""
         return list(calls)

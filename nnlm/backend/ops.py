@@ -441,6 +441,46 @@ class Ops(Recorder):
         label and `none`. With `keep_none`, all targets `none` stay.
         """
 
+    # From samples to a network's input
+
+    @operation
+    def filterbank(
+        self,
+        samples: Reals,
+        count: Ints,
+        shift: int,
+        preemphasis: float,
+        window: Reals,
+        cosines: Reals,
+        sines: Reals,
+        bit_reversed: Ints,
+        filters: Reals,
+        bands: Ints,
+        scratch: Out[Reals],
+        out: Out[Reals],
+    ) -> None:
+        """Kaldi's log mel energies of count[0] frames, `shift` samples apart, in the first rows of out.
+
+        window to bands are the `tables` of a `Filterbank`. scratch is [rows, 2 * the size of the FFT].
+        """
+
+    @operation
+    def splice(
+        self,
+        x: Reals,
+        shift: Doubles,
+        scale: Doubles,
+        arrival: Ints,
+        every: int,
+        out: New[Reals],
+        position: New[Ints],
+    ) -> None:
+        """Each row of out is consecutive rows of (x - shift) / scale, and starts `every` rows after the last.
+
+        `Arrival` says where the first starts, and which rows repeat at the edges. Holes are zero. position
+        gets the frames' positions; it ends where out ends, and may start earlier.
+        """
+
     # A prefix tree. A node is a row number, the same in every store; -1 is none. All ids are int32.
 
     @operation

@@ -3,8 +3,9 @@
 import gc
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -93,3 +94,25 @@ class Recorder:
             self.device.compile([call])()
         else:
             self._recording.append(call)
+
+
+@final
+class Port:
+    """An array that the host writes or reads at each of many short replays. It is not bfloat16.
+
+    On the CPU that happens in place, since `write` and `read` would take as long as a small network.
+    """
+
+    def __init__(self, recorder: Recorder, array: Array) -> None:
+        self._recorder, self._array, self._in_place = recorder, array, recorder.device.in_place(array)
+
+    def write(self, first_rows: HostArray | Sequence[int]) -> None:
+        if self._in_place is None:
+            self._recorder.write(self._array[: len(first_rows)], first_rows)
+        else:
+            self._in_place[: len(first_rows)] = first_rows
+
+    def read(self, rows: slice) -> HostArray:
+        if self._in_place is None:
+            return self._recorder.read(self._array[rows])
+        return self._in_place[rows].copy()

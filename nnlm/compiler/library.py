@@ -169,12 +169,14 @@ def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ..
     return tuple(kinds), words
 
 
-def bind(module: str, name: str, *arguments: Any, parts: int = 0) -> Callable[..., None]:
+def bind(
+    module: str, name: str, *arguments: Any, parts: int = 0, real: str = "float64"
+) -> Callable[..., None]:
     """A call of the compiled function on integers, floats and NumPy arrays, which it keeps alive.
 
     With `parts`, the call takes a part's index, and the function gets (index, parts) before the arguments.
     """
-    kinds, words = pack(arguments)
+    kinds, words = pack(arguments, real)
     entry = _ENTRY_TYPE(address(Function(module, name, (PART, *kinds) if parts else kinds)))
     table = (ctypes.c_int64 * (2 * len(words)))()
     table[::2] = [*words]

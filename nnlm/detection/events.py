@@ -109,8 +109,9 @@ class EventFinder:
     def feed(self, probabilities: HostArray, seconds: float, last: bool) -> FrameBlock:
         """Take [frames, labels]. If they are the recording's last, the open events end with them."""
         start, self._frames = self._frames, self._frames + len(probabilities)
-        columns = zip(self._trackers, probabilities.T.tolist(), strict=True)
-        events = self._events(tracker.feed(column, start) for tracker, column in columns)
+        columns = probabilities.T.tolist()
+        certain = [tracker.feed(columns[label], start) for label, tracker in enumerate(self._trackers)]
+        events = self._events(certain) if any(certain) else []
         if last:
             events += self.ongoing(seconds)
         return FrameBlock(self._key, probabilities, events, seconds, last)

@@ -1,7 +1,7 @@
 """From a caller's samples to features, probabilities and events, a block at a time."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias, final
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.extraction import LOUDEST
-from nnlm.data.speech.frontend import INT16_SCALE, NO_SAMPLES, FeatureStream, Filterbank, Floats, Frontend
+from nnlm.data.speech.frontend import INT16_SCALE, NO_SAMPLES, Filterbank, Floats, Frontend, SampleStream
 from nnlm.data.speech.sound import RATES
 from nnlm.detection.events import Event, EventFinder
 from nnlm.errors import InputError, option, suggest
@@ -19,9 +19,10 @@ from nnlm.formats.text import as_one_word
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.requests.inference import EventOptions
-from nnlm.runtime.stream import LiveStream
+from nnlm.runtime.live import LiveStream
 
-Samples: TypeAlias = ArrayLike | bytes | bytearray | memoryview
+_Bytes: TypeAlias = bytes | bytearray | memoryview
+Samples: TypeAlias = ArrayLike | _Bytes
 
 _WITHOUT_LABELS = Task.TEXT, Task.TRANSCRIPT, Task.VALUES
 _BLOCK_SECONDS = 5  # more at once would only take more memory
@@ -49,7 +50,7 @@ class DetectorOutput:
 
     def probabilities(self, log_probs: HostArray) -> HostArray:
         """Return the probabilities of the labels, as [frames, labels]."""
-        return np.asarray(np.exp(log_probs[:, self._columns], dtype=np.float64))
+        return np.exp(log_probs.take(self._columns, 1).astype(np.float64))
 
 
 def _output_with(background: str, graph: Graph, where: object) -> tuple[str, list[str]]:
@@ -75,7 +76,7 @@ def _output_with(background: str, graph: Graph, where: object) -> tuple[str, lis
 
 @final
 class AudioInput:
-    """It checks a caller's samples, and makes the features that `prepare audio` would make of them."""
+    """It checks a caller's samples, and makes them ready for the filterbank as `prepare audio` would."""
 
     def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
         if np.ndim(rate) or rate not in RATES:
@@ -83,24 +84,30 @@ class AudioInput:
                 f"the sample rate is {rate!r:.40}; give whole hertz from {RATES[0]} to {RATES[-1]}"
             )
         self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
-        self._features = FeatureStream(filterbank, int(rate), zlib.crc32(key.encode()))
+        self._stream = SampleStream(filterbank, int(rate), zlib.crc32(key.encode()))
 
-    def feed(self, samples: Samples) -> Iterator[Floats]:
-        """Yield one or more blocks of frames. Samples that are refused leave no trace."""
-        values = self._checked(samples)
-        for first in range(0, max(1, len(values)), self._block_samples):
-            block = values[first : first + self._block_samples].astype(np.float32)
-            if values.dtype.kind != "f":
-                block /= INT16_SCALE
-            yield self._features.feed(block)
+    def feed(self, samples: Samples, take: Callable[[Floats], HostArray]) -> HostArray:
+        """Return what `take` makes of the frames' samples. Samples that are refused leave no trace."""
+        values, most = self._checked(samples), self._block_samples
+        if len(values) <= most:
+            return take(self._framed(values))
+        return np.concatenate(
+            [take(self._framed(values[at : at + most])) for at in range(0, len(values), most)]
+        )
+
+    def _framed(self, values: HostArray) -> Floats:
+        block = np.ascontiguousarray(values, np.float32)
+        if values.dtype.kind != "f":
+            block /= INT16_SCALE
+        return self._stream.feed(block)
 
     def finish(self) -> Floats:
-        return self._features.feed(NO_SAMPLES, last=True)
+        return self._stream.feed(NO_SAMPLES, last=True)
 
     def _checked(self, samples: Samples) -> NDArray[np.int16] | NDArray[np.floating]:
         if isinstance(samples, memoryview) and samples.format not in ("B", "b", "c"):
             samples = np.asarray(samples)
-        if isinstance(samples, bytes | bytearray | memoryview):
+        if isinstance(samples, _Bytes):
             return self._decoder.decode(bytes(samples))
         if self._decoder.left_over:
             raise InputError("the last bytes ended in the middle of a sample; give the rest of it first")
@@ -112,8 +119,12 @@ class AudioInput:
                 "samples are one channel of int16 or of floats, or bytes of 16-bit PCM, "
                 f"not {values.dtype} {values.shape}"
             )
-        if values.dtype.kind == "f" and not (peak := np.abs(values).max(initial=0)) <= LOUDEST:
-            raise InputError(f"a sample is {peak:g}; floats are within ±1, so divide 16-bit ones by 32768")
+        if values.dtype.kind == "f" and len(values):
+            sizes = np.abs(values)
+            if not (peak := sizes.item(sizes.argmax())) <= LOUDEST:  # `max` would take three times as long
+                raise InputError(
+                    f"a sample is {peak:g}; floats are within ±1, so divide 16-bit ones by 32768"
+                )
         return values
 
 
@@ -141,15 +152,16 @@ class DetectorStream:
         """Take the next samples, and return the events that are now certain."""
         if self.block.last:
             raise InputError("this stream is finished; start another with detector.stream()")
-        return self._run(self._audio.feed(samples), last=False)
+        return self._find(self._audio.feed(samples, self._network.feed), last=False)
 
     def finish(self) -> list[Event]:
         """The audio ends here. Return the last events."""
-        return [] if self.block.last else self._run([self._audio.finish()], last=True)
+        if self.block.last:
+            return []
+        log_probs = self._network.feed(self._audio.finish()), self._network.finish()
+        return self._find(np.concatenate(log_probs), last=True)
 
-    def _run(self, features: Iterable[Floats], last: bool) -> list[Event]:
-        network, output = self._network, self._output
-        log_probs = [network.feed({FEATURES: output.spec.normalized(each)}, last) for each in features]
-        probabilities = output.probabilities(np.concatenate(log_probs))
-        self.block = self._finder.feed(probabilities, network.received * output.shift, last)
+    def _find(self, log_probs: HostArray, last: bool) -> list[Event]:
+        seconds = self._network.received * self._output.shift
+        self.block = self._finder.feed(self._output.probabilities(log_probs), seconds, last)
         return self.block.events

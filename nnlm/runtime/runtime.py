@@ -9,13 +9,14 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.lanes import padded_length
 from nnlm.data.corpus.schema import TOKENS
+from nnlm.data.speech.frontend import Filterbank
 from nnlm.errors import InputError, option
 from nnlm.formats.text import UNKNOWN
 from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
-from nnlm.runtime.stream import LiveNetwork
+from nnlm.runtime.live import LiveNetwork
 from nnlm.runtime.sweep import Sweep
 from nnlm.runtime.tree import ROOT, Brancher, Chains, Extension, PrefixTree, history_shapes
 
@@ -88,7 +89,7 @@ class InputEncoder:
 @final
 class Runtime:
     """`sweep` runs the model over a corpus, and `extend` on hypotheses. Both give `Outputs`.
-    `live` is for sequences whose features are still arriving.
+    `live` is for recordings whose samples are still arriving.
 
     It uses the parameters' own memory, so it follows when they change. With `closed_after`, a model that
     reads past targets gets its own predictions after so many frames.
@@ -118,10 +119,10 @@ class Runtime:
             self._branchers[shape] = Brancher(Network(self._parameters, *shape), self.tree)
         return self._branchers[shape].extend(chains, also_held)
 
-    def live(self, output: str) -> LiveNetwork:
+    def live(self, output: str, filterbank: Filterbank) -> LiveNetwork:
         with self.ops.lock:
             if output not in self._live:
-                self._live[output] = LiveNetwork(self._parameters, output)
+                self._live[output] = LiveNetwork(self._parameters, output, filterbank)
             return self._live[output]
 
     def language_output(self, normalized: bool = True) -> str:

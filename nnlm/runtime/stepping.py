@@ -11,7 +11,6 @@ from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import TOKENS
 from nnlm.errors import InputError
 from nnlm.runtime.runtime import Runtime, are_ids
-from nnlm.runtime.stream import SequenceStream
 from nnlm.runtime.tree import ROOT, Chains, Prefix
 
 _FRAMES_AT_ONCE = 64
@@ -38,26 +37,37 @@ def last_node(runtime: Runtime, state: State) -> Prefix | None:
     return runtime.tree.adopt(state.history) if state.answered else None
 
 
-@final
-class _TreeStream(SequenceStream):
-    """Goes on from a state. Its history is a node of the model's tree, so that other streams can share it."""
+def _continued(
+    runtime: Runtime, inputs: Mapping[str, HostArray], state: State, output: str, final: bool
+) -> tuple[HostArray, State]:
+    """Hold the inputs back until their lookahead has arrived.
 
-    def __init__(self, runtime: Runtime, output: str, state: State) -> None:
-        super().__init__(runtime.graph, output, runtime.ops.real, _FRAMES_AT_ONCE)
-        self._runtime, self._output, self._prefix = runtime, output, last_node(runtime, state)
-        self.received, self.answered, self.pending = state.received, state.answered, state.pending
+    The tree keeps all signals of one frame together, so each chunk runs on into its lookahead.
+    """
+    graph, framing, prefix = runtime.graph, runtime.graph.framing, last_node(runtime, state)
+    every, lookahead = framing.subsample, graph.lookahead
+    held = {name: np.concatenate([state.pending.get(name, new[:0]), new]) for name, new in inputs.items()}
+    received = state.received + len(next(iter(inputs.values())))
+    first_held = received - len(next(iter(held.values())))
+    # Of the network's frames, so many have their whole splice, and so many their lookahead too.
+    spliced = -(-(received if final else received - framing.splice_right) // every)
+    ready = max(state.answered, spliced if final else spliced - lookahead)
 
-    def state(self) -> State:
-        return State(self.received, self.answered, {} if self._prefix is None else self._prefix, self.pending)
+    found = [np.empty((0, graph.nodes[output].width), runtime.ops.real)]
+    for first in range(state.answered, ready, _FRAMES_AT_ONCE):
+        count = min(_FRAMES_AT_ONCE, ready - first)
+        stop = min(spliced, first + count + lookahead)
+        centres = np.arange(first, stop) * every - first_held
+        lane = {name: graph.schema[name].spliced(values, centres)[:, None] for name, values in held.items()}
+        parents = np.array([ROOT if prefix is None else prefix.node], np.int32)
+        chain = Chains(parents, np.array([first]), np.array([count]), lane, stop - first - count)
+        nodes, _, outputs = runtime.extend(chain, _FRAMES_AT_ONCE + lookahead)
+        prefix = Prefix(runtime.tree, int(nodes[-1, 0]))
+        found.append(outputs[output].predictions)
 
-    def _run(self, inputs: Mapping[str, HostArray], first: int, count: int) -> HostArray:
-        runtime, lookahead = self._runtime, len(next(iter(inputs.values()))) - count
-        parents = np.array([ROOT if self._prefix is None else self._prefix.node], np.int32)
-        on_one_lane = {name: values[:, None] for name, values in inputs.items()}
-        chain = Chains(parents, np.array([first]), np.array([count]), on_one_lane, lookahead)
-        nodes, _, outputs = runtime.extend(chain, _FRAMES_AT_ONCE + runtime.graph.lookahead)
-        self._prefix = Prefix(runtime.tree, int(nodes[-1, 0]))
-        return outputs[self._output].predictions
+    first_needed = max(0, ready * every - framing.splice_left - first_held)
+    pending = {name: values[first_needed:].copy() for name, values in held.items()}
+    return np.concatenate(found), State(received, ready, {} if prefix is None else prefix, pending)
 
 
 def step(
@@ -69,9 +79,8 @@ def step(
         raise InputError(
             "a bidirectional model, or one with initial streams, takes whole sequences; use predict"
         )
-    stream = _TreeStream(runtime, output, state)
-    outputs = stream.feed(runtime.inputs.encode(inputs), final)
-    return graph.target(output).in_user_units(outputs), stream.state()
+    outputs, state = _continued(runtime, runtime.inputs.encode(inputs), state, output, final)
+    return graph.target(output).in_user_units(outputs), state
 
 
 def _checked_targets(targets: ArrayLike, count: int, symbols: int) -> HostArray:

@@ -88,7 +88,9 @@ def test_the_tones_are_found_alike_in_a_file_a_stream_and_samples(run, model):
     ],
 )
 def test_no_bit_depends_on_the_blocks(monkeypatch, layers, options, framing, rate):
-    monkeypatch.setattr("nnlm.runtime.stream._ROWS", 64)  # so that a long block takes several chunks
+    monkeypatch.setattr(
+        "nnlm.runtime.live._FEATURES_AT_ONCE", 64
+    )  # so that a long block takes several chunks
     write_model(layers, *options, framing=framing)
     model, samples = build("config.yaml", **CPU), audio(rate)
     record("stdin.wav", samples, rate)  # the key seeds the dither

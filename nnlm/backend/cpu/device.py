@@ -83,6 +83,11 @@ class CpuDevice(Device):
         ctypes.memmove(copy.ctypes.data, source.address, source.nbytes)
         return copy
 
+    def in_place(self, array: Array) -> HostArray:
+        memory = array.owner.memory
+        assert isinstance(memory, np.ndarray)
+        return np.ndarray(array.shape, array.dtype, memory, array.address - memory.ctypes.data)
+
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
         steps = list[Program]()
         for collective, group in groupby(calls, _is_collective):
@@ -96,7 +101,7 @@ class CpuDevice(Device):
             for step in steps:
                 step()
 
-        return run
+        return steps[0] if len(steps) == 1 else run
 
     def _exchange(self, x: Array, out: Array | None = None, count: Array | None = None) -> None:
         if out is None:

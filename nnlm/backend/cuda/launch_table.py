@@ -116,6 +116,9 @@ LAYOUTS = {
     "ctc_backward": Layout(lambda a: blocks(a.lengths.rows, max(4 * a.alphas.columns, a.log_probs.columns))),
     # pooling.cu
     "pool_targets": Layout(lambda a: blocks(a.lanes, a.targets.rows // a.lanes)),
+    # features.cu
+    "filterbank": Layout(lambda a: blocks(a.out.rows, 2 * a.bit_reversed.rows)),
+    "splice": Layout(lambda a: cells(a.position.rows, a.out.columns)),
     # tree.cu
     "link_nodes": Layout(lambda a: each(a.parents.rows)),
     "recall_frames": Layout(lambda a: cells(a.lags.rows * a.ancestors.columns, a.history.columns)),

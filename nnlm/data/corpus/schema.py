@@ -81,11 +81,11 @@ class StreamSpec:
         frames = centres[:, None] + np.arange(-self.splice_left, self.splice_right + 1)
         return np.asarray(np.minimum(np.maximum(frames, 0), np.asarray(lengths)[..., None] - 1))
 
-    def spliced(self, values: NDArray[Any], centres: range) -> NDArray[Any]:
+    def spliced(self, values: NDArray[Any], centres: NDArray[Any]) -> NDArray[Any]:
         """The network's input at each centre. `values` has their neighbours, as far as the sequence does."""
-        if self.input_width == self.width:  # a slice is far cheaper, which tells in small live blocks
-            return values[centres.start : centres.stop : centres.step]
-        rows = self.spliced_frames(np.arange(centres.start, centres.stop, centres.step), len(values))
+        if self.input_width == self.width:  # symbols too, which have no columns
+            return values.take(centres, axis=0)
+        rows = self.spliced_frames(centres, len(values))
         return values.take(rows, axis=0).reshape(len(centres), self.input_width)
 
     def normalized(self, values: NDArray[Any]) -> NDArray[Any]:

@@ -2,10 +2,9 @@
 
 import atexit
 import gc
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from typing import Annotated, Any, Literal, TypeAlias, final
+from functools import cache, partial
+from typing import Annotated, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +16,9 @@ from nnlm.settings import NonNegative, Settings
 INT16_SCALE = 32768
 NO_SAMPLES = np.empty(0, np.float32)
 
-_FRAMES_AT_ONCE = 128  # which stay in the processor's cache
-_FLOOR = float(np.finfo(np.float32).eps)  # of an energy, as in Kaldi
+_TO_INT16 = np.array(
+    INT16_SCALE, np.float32
+)  # NumPy takes longer to convert a number than to scale a live block
 
 Floats: TypeAlias = NDArray[np.float32]
 Milliseconds = Annotated[float, Field(gt=0, le=1000)]
@@ -68,23 +68,40 @@ def _collect_at_exit() -> None:
     atexit.register(gc.collect)
 
 
+class Tables(NamedTuple):
+    """What the operation `filterbank` takes. Its FFT of size n is one of n / 2 complex numbers."""
+
+    window: Floats  # [length]
+    cosines: (
+        Floats  # [stages + 1, n / 2]: for each stage's butterflies, and for parting odd samples from even
+    )
+    sines: Floats
+    bit_reversed: NDArray[np.int32]  # [n / 2]: the order in which the first stage takes them
+    filters: Floats  # [width, n / 2 + 1]
+    bands: NDArray[np.int32]  # [width, 2]: where each filter starts and stops
+
+
 class Filterbank:
     """A frontend at its sample rate.
 
-    The window and the filters are kaldi-native-fbank's. Two compiled loops and NumPy's FFT apply them, which
-    is several times faster than that library's frame-by-frame calls, and lets other threads run.
+    The window and the filters are kaldi-native-fbank's. The kernel that live audio replays applies them,
+    which is several times faster than that library's frame-by-frame calls, and lets other threads run.
     """
 
     def __init__(self, frontend: Frontend) -> None:
+        from nnlm.backend.cpu.team import KERNELS  # reading a frontend's settings need not load LLVM
+        from nnlm.compiler import library
+
         assert frontend.sample_rate
         self._soxr = import_extra("soxr", "speech")
         self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
         self.length, self.shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
         self.fft_size = 1 << (self.length - 1).bit_length()
         self._check()
-        self.window, self.filters = self._window_and_filters()
-        self._threads = threading.local()  # each has a workspace
-        self._threads.workspace = _Workspace(self)  # so that any compiling is done before other threads start
+        self.tables = self._tables()
+        self._packed = library.Packed(*self.tables)
+        self._bind = partial(library.bind, KERNELS, "filterbank", parts=1, real="float32")
+        self.features(NO_SAMPLES)  # so that any compiling is done before other threads start
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
@@ -99,11 +116,19 @@ class Filterbank:
         """Without snip_edges, that of the first frames is negative."""
         return frame * self.shift + (0 if self.frontend.snip_edges else self.shift // 2 - self.length // 2)
 
+    def whole_frames(self, samples: int) -> int:
+        """How many fit into so many samples, from the first one on."""
+        return 0 if samples < self.length else (samples - self.length) // self.shift + 1
+
+    def samples_of(self, frames: int) -> int:
+        return frames and (frames - 1) * self.shift + self.length
+
     def extract(self, blocks: Iterable[Floats], rate: int, seed: int) -> Iterator[Floats]:
-        """Turn a recording's blocks of samples into blocks of frames, as a `FeatureStream` does."""
-        stream = FeatureStream(self, rate, seed)
-        yield from map(stream.feed, blocks)
-        yield stream.feed(NO_SAMPLES, last=True)
+        """Turn a recording's blocks of samples within ±1 into the frames that each completes."""
+        stream = SampleStream(self, rate, seed)
+        feed = np.errstate(over="ignore", invalid="ignore")(stream.feed)  # the caller checks the frames
+        yield from map(self.features, map(feed, blocks))
+        yield self.features(feed(NO_SAMPLES, last=True))
 
     def resampler(self, rate: int) -> Callable[[Floats, bool], Floats]:
         """A function of a recording's next samples at this rate, and of whether they are its last."""
@@ -121,18 +146,13 @@ class Filterbank:
 
     def features(self, samples: Floats) -> Floats:
         """[frames, width] for the whole frames in these samples, which are on the 16-bit scale."""
-        count = max(0, (len(samples) - self.length) // self.shift + 1)
-        features = np.empty((count, self.width), np.float32)
-        if not hasattr(self._threads, "workspace"):
-            self._threads.workspace = _Workspace(self)
-        for first in range(0, count, _FRAMES_AT_ONCE):
-            frames = min(_FRAMES_AT_ONCE, count - first)
-            own = samples[first * self.shift : (first + frames - 1) * self.shift + self.length]
-            np.log(self._threads.workspace.energies(own, frames), out=features[first : first + frames])
-        return features
+        count = self.whole_frames(len(samples))
+        scratch, out = np.empty((1, 2 * self.fft_size), np.float32), np.empty((count, self.width), np.float32)
+        samples, emphasis = np.ascontiguousarray(samples, np.float32), float(self.frontend.preemphasis)
+        self._bind(samples, np.array([count], np.int32), self.shift, emphasis, self._packed, scratch, out)()
+        return out
 
-    def _window_and_filters(self) -> tuple[Floats, Floats]:
-        """[length] and [width, fft_size / 2 + 1]."""
+    def _tables(self) -> Tables:
         library = import_extra("kaldi_native_fbank", "speech")
         options, frontend = library.FbankOptions(), self.frontend
         frame, mel = options.frame_opts, options.mel_opts
@@ -140,7 +160,16 @@ class Filterbank:
         frame.frame_length_ms, mel.num_bins = frontend.frame_length, self.width
         mel.low_freq, mel.high_freq = frontend.low_frequency, frontend.high_frequency
         window = np.array(library.FeatureWindowFunction(frame).window, np.float32)
-        return window, np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
+        filters = np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
+        bands = np.array([np.flatnonzero(weights)[[0, -1]] for weights in filters], np.int32)
+        bands[:, 1] += 1
+
+        half = self.fft_size // 2
+        numbers, stages = np.arange(half), np.arange(half.bit_length() - 1)[:, None]
+        angles = np.pi / half * np.vstack([2 * (numbers >> stages[::-1] << stages[::-1]), numbers])
+        bit_reversed = ((numbers >> stages & 1) << stages[::-1]).sum(0, np.int32)
+        cosines, sines = (function(angles).astype(np.float32) for function in (np.cos, np.sin))
+        return Tables(window, cosines, sines, bit_reversed, filters, bands)
 
     def _check(self) -> None:
         """The library ends the process on settings that it can't use."""
@@ -169,64 +198,8 @@ class Filterbank:
 
 
 @final
-class _Workspace:
-    """Buffers that the compiled loops are bound to once, since binding takes longer than a live block."""
-
-    def __init__(self, bank: Filterbank) -> None:
-        from nnlm.compiler.library import bind  # reading a frontend's settings need not load LLVM
-
-        self._count = np.zeros(1, np.int64)
-        self._samples = np.empty((_FRAMES_AT_ONCE - 1) * bank.shift + bank.length, np.float32)
-        self._frames = np.zeros((_FRAMES_AT_ONCE, bank.fft_size), np.float32)
-        self._spectra: NDArray[Any] = np.empty((_FRAMES_AT_ONCE, bank.filters.shape[1]), np.complex64)
-        self._energies = np.empty((_FRAMES_AT_ONCE, bank.width), np.float32)
-        # NumPy's FFT stays in float32 only if it is told to divide by its size. The window makes up for that.
-        framing = bank.shift, float(bank.frontend.preemphasis), bank.window * bank.fft_size
-        self._cut = bind(__name__, _cut_frames.__name__, self._count, self._samples, *framing, self._frames)
-        bands = np.array([np.flatnonzero(weights)[[0, -1]] for weights in bank.filters], np.uint32)
-        filtering = self._spectra, bank.filters, bands, self._energies
-        self._filter = bind(__name__, _apply_filters.__name__, self._count, *filtering)
-
-    def energies(self, samples: Floats, count: int) -> Floats:
-        """[count, width], until the next call."""
-        self._count[0], self._samples[: len(samples)] = count, samples
-        self._cut()
-        np.fft.rfft(self._frames[:count], norm="forward", out=self._spectra[:count])
-        self._filter()
-        return self._energies[:count]
-
-
-def _cut_frames(
-    count: NDArray[Any], samples: Floats, shift: int, preemphasis: float, window: Floats, out: Floats
-) -> None:
-    """Each frame loses its mean, and is emphasized and windowed."""
-    factor = np.float32(preemphasis)
-    for frame in range(count[0]):
-        own, total = samples[frame * shift :], np.float32(0)
-        for at in range(len(window)):
-            total += own[at]
-        offset = np.float32((1 - preemphasis) * total / len(window))
-        out[frame, 0] = (own[0] - factor * own[0] - offset) * window[0]
-        for at in range(len(window) - 1):
-            out[frame, at + 1] = (own[at + 1] - factor * own[at] - offset) * window[at + 1]
-
-
-def _apply_filters(
-    count: NDArray[Any], spectra: NDArray[Any], filters: Floats, bands: NDArray[Any], out: Floats
-) -> None:
-    """`bands` [width, 2] has each filter's first and last frequency."""
-    for band in range(len(filters)):
-        for frame in range(count[0]):
-            energy = np.float32(0)
-            for at in range(bands[band, 0], bands[band, 1] + 1):
-                value = spectra[frame, at]
-                energy += filters[band, at] * (value.real * value.real + value.imag * value.imag)
-            out[frame, band] = _FLOOR if energy < _FLOOR else energy  # NaN stays
-
-
-@final
-class FeatureStream:
-    """Turns one recording's samples into frames, however they are cut. `seed` is for the dither."""
+class SampleStream:
+    """Makes one recording's samples ready for the filterbank, however they are cut. `seed` is for dither."""
 
     def __init__(self, filterbank: Filterbank, rate: int, seed: int) -> None:
         self._bank, self._resample = filterbank, filterbank.resampler(rate)
@@ -235,18 +208,18 @@ class FeatureStream:
         self._before = -filterbank.first_sample(0)  # the samples to mirror at the start, until that is done
 
     def feed(self, block: Floats, last: bool = False) -> Floats:
-        """Take samples within ±1, and return the frames that they complete."""
+        """Take samples within ±1. Return those of the frames that they complete, on the 16-bit scale."""
         bank = self._bank
-        with np.errstate(over="ignore", invalid="ignore"):  # the caller checks the frames
-            samples = bank.frontend.in_steps(self._resample(block, last) * INT16_SCALE)
-            if self._random:
-                samples += self._random.normal(0, bank.frontend.dither, len(samples))
-            samples = np.concatenate([self._pending, samples], dtype=np.float32)
-            if not bank.frontend.snip_edges:
-                samples = self._mirrored(samples, last)
-            frames = bank.features(samples)
-        self._pending = samples[len(frames) * bank.shift :]
-        return frames
+        samples = bank.frontend.in_steps(self._resample(block, last) * _TO_INT16)
+        if self._random:
+            samples += self._random.normal(0, bank.frontend.dither, len(samples))
+        if len(self._pending):
+            samples = np.concatenate([self._pending, samples])
+        if not bank.frontend.snip_edges:
+            samples = self._mirrored(samples, last)
+        frames = bank.whole_frames(len(samples))
+        self._pending = samples[frames * bank.shift :]
+        return samples[: bank.samples_of(frames)]
 
     def _mirrored(self, samples: Floats, last: bool) -> Floats:
         """Without snip_edges, the outer frames reach past the recording, which is reflected there."""

@@ -27,7 +27,7 @@ _CHUNKS = (5, 1, 11, 2)  # their lengths, in the network's frames
 def _framed(graph: Graph, given: Arrays) -> dict[str, HostArray]:
     """Normalize, splice and subsample a sequence that is given as the ONNX model takes it."""
     interface, framed = Interface(graph), {}
-    centres = range(0, len(given[interface.inputs[0]]), interface.subsample)
+    centres = np.arange(0, len(given[interface.inputs[0]]), interface.subsample)
     for name, spec in interface.streams.items():
         values = spec.spliced(spec.normalized(given[name]), centres)
         framed[name] = values.astype(np.int32) if spec.symbolic else values

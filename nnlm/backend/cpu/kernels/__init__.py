@@ -6,6 +6,7 @@ from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares th
     bfloat16,
     cells,
     dense,
+    features,
     filters,
     heads,
     losses,

@@ -24,6 +24,11 @@ def exp(x: Real) -> Real:
     return math.exp(x)
 
 
+def log(x: Real) -> Real:
+    """For a finite x that is positive and not denormal."""
+    return math.log(x)
+
+
 def log1p_unit(x: Real) -> Real:
     """log(1 + x) for x in [0, 1]."""
     return math.log1p(x)
@@ -51,6 +56,13 @@ def _log1p_unit32(x: Real) -> Real:
     return t * (f32(2) + s * (f32(2 / 3) + s * (f32(2 / 5) + s * tail)))
 
 
+def _log32(x: Real) -> Real:
+    bits = f32(x).view(np.int32)
+    fraction = float_from_bits((np.int32(bits & 0x7FFFFF | 127 << 23),)) - f32(1)
+    power = f32(np.int32((bits >> 23) - 127))
+    return power * f32(0.693359375) + (log1p_unit(fraction) - power * f32(2.12194440e-4))
+
+
 def _like(x: Any, value: Any) -> Any:
     return (lambda x, value: np.float64(value)) if x == types.float64 else (lambda x, value: f32(value))
 
@@ -59,6 +71,7 @@ _EXACT = {**OPTIONS, "fastmath": {"contract"}, "forceinline": True}
 overload(like, _EXACT, strict=False)(_like)
 overload(excess, _EXACT, strict=False)(lambda a, b, limit: excess)
 overload(exp, _EXACT, strict=False)(lambda x: _exp32 if x == types.float32 else exp)
+overload(log, _EXACT, strict=False)(lambda x: _log32 if x == types.float32 else log)
 overload(log1p_unit, _EXACT, strict=False)(lambda x: _log1p_unit32 if x == types.float32 else log1p_unit)
 
 
