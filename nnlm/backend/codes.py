@@ -1,6 +1,7 @@
 """Numbers that the host and the kernels of both devices agree on."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 
 class Activation(IntEnum):
@@ -67,3 +68,20 @@ class Arrival(IntEnum):
     ROW = 4  # of the features: where the first frame's splice starts
     OLDEST = 5  # the first and last rows that are part of the recording
     NEWEST = 6
+
+
+class Lines(IntEnum):
+    """Where an operand of a product keeps its lines, each of which has one factor for every term of a sum."""
+
+    ROWS = 0
+    COLUMNS = 1
+    STRIPS = 2  # packed for the CPU's bfloat16 instructions
+
+
+class Operand(NamedTuple):
+    """A matrix of float32 or bfloat16, for a CPU kernel that is compiled only once for both."""
+
+    address: int
+    step: int  # in bytes, from row to row or from strip to strip
+    itemsize: int
+    lines: Lines

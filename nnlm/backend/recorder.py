@@ -33,6 +33,7 @@ class Recorder:
         self.real = np.dtype(real)
         self.precision = precision
         self.label = ""  # goes with the calls made from now on
+        self.strand: int | None = None  # so does this
         self.lock = threading.RLock()  # threads that share these arrays and programs hold it while they work
         self._recording: list[Call | Loop] | None = None
 
@@ -89,7 +90,7 @@ class Recorder:
 
     def call(self, kernel: str, *arguments: Argument, rows: int = 0) -> None:
         rows = 0 if kernel in self.device.unfusable else rows
-        call = Call(kernel, arguments, self.real, self.precision, self.label, rows)
+        call = Call(kernel, arguments, self.real, self.precision, self.label, rows, self.strand)
         if self._recording is None:
             self.device.compile([call])()
         else:

@@ -15,6 +15,8 @@ from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
 
 _PIECE = 8192  # the weights that one thread, or one CUDA block, takes at a time
+# Muon has more than a few strands only while a buffer of each holds no more than this, all together.
+_FEW_STRANDS, _STRAND_WEIGHTS = 4, 8 << 20
 
 
 def _cut(places: Iterable[slice]) -> list[tuple[int, int, int]]:
@@ -35,11 +37,11 @@ def _muon_scale(shape: Sequence[int]) -> float:
 class Orthogonalizer:
     """It finds Muon's direction: a matrix's Nesterov momentum, with all singular values brought near to one.
 
-    Its buffers serve each matrix in turn.
+    Its buffers serve each matrix in turn. Its calls are one strand, which may run beside those of others.
     """
 
-    def __init__(self, ops: Ops, shapes: Sequence[Sequence[int]], iterations: int) -> None:
-        self._ops, self._iterations = ops, iterations
+    def __init__(self, ops: Ops, shapes: Sequence[Sequence[int]], iterations: int, strand: int) -> None:
+        self._ops, self._iterations, self._strand = ops, iterations, strand
         largest, sides = max(map(math.prod, shapes)), set(map(min, shapes))
         self._turns = ops.zeros(largest), ops.zeros(largest)
         self._gram, self._factor = ops.zeros(max(sides) ** 2), ops.zeros(max(sides) ** 2)
@@ -52,16 +54,30 @@ class Orthogonalizer:
         x, spare = (turn.view(*gradient.shape) for turn in self._turns)
         gram, factor = self._gram.view(side, side), self._factor.view(side, side)
         squares = self._squares[: len(self._pieces[side])]
+        ops.strand = self._strand
         ops.nesterov(gradient, velocity, rule, status, x)
         for iteration in range(self._iterations):
             ops.gemm(x, x, gram, add=False, transpose_a=tall, transpose_b=not tall)
-            ops.gemm(gram, gram, factor, add=False)
+            ops.gemm(gram, gram, factor, add=False, transpose_a=True)  # which shows that it is symmetric
             if not iteration:
                 ops.square_sums(gram.flat, self._pieces[side], squares)
             ops.newton_schulz(gram, None if iteration else squares, factor)
             out = gradient if iteration == self._iterations - 1 else spare
             ops.gemm(*((x, factor) if tall else (factor, x)), out, add=False)
             x, spare = out, x
+        ops.strand = None
+
+
+def _orthogonalizers(ops: Ops, shapes: Sequence[Sequence[int]], iterations: int) -> list[Orthogonalizer]:
+    """One for each matrix. Those that share one must wait for each other, so their work is dealt evenly."""
+    affordable = max(_FEW_STRANDS, _STRAND_WEIGHTS // max(map(math.prod, shapes)))
+    count = min(ops.device.streams, len(shapes), affordable)
+    loads = {Orthogonalizer(ops, shapes, iterations, strand): 0 for strand in range(count)}
+    costs, chosen = [min(shape) ** 2 * (3 * max(shape) + min(shape)) for shape in shapes], {}
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        chosen[index] = min(loads, key=loads.__getitem__)
+        loads[chosen[index]] += costs[index]
+    return [chosen[index] for index in range(len(shapes))]
 
 
 def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> HostArray:
@@ -137,9 +153,7 @@ class Optimizer:
         dense = [piece for piece in pieces if not specs[piece[2]].rows and piece[2] not in self._matrices]
         self._dense = [(self._method, ops.array(dense, np.int64), self._rules)] if dense else []
         if isinstance(chosen, Muon) and self._matrices:
-            shapes = list(self._matrices.values())
-            # Matrices that share buffers must wait for each other.
-            self._muons = [Orthogonalizer(ops, shapes, chosen.iterations) for _ in range(ops.device.streams)]
+            self._muons = _orthogonalizers(ops, list(self._matrices.values()), chosen.iterations)
             own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
             scales = {index: _muon_scale(shape) for index, shape in self._matrices.items()}
             self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
@@ -161,8 +175,7 @@ class Optimizer:
         for number, index in enumerate(self._matrices):
             name, rule = self._names[index], self._rules[index : index + 1].flat
             velocity = self.parameters.view(name, moments[0])
-            muon = self._muons[number % len(self._muons)]
-            muon.direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+            self._muons[number].direct(self.gradients.of[name].gradient, velocity, rule, self.status)
         values, gradient = self.parameters.flat, self.gradients.flat
         first, second = moments + [nothing] * unused
         for method, pieces, rules in self._dense:

@@ -21,7 +21,7 @@ NAMED = set(SIGNATURES) - {*COLLECTIVES, "round_to_bfloat16"}
 
 def test_every_operation_has_a_kernel_on_both_devices():
     assert (
-        set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "widen", "narrow", "fused", "fold"}
+        set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "pack_strips", "mirror", "fused", "fold"}
         == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"}
         == NAMED
     )

@@ -115,7 +115,7 @@ def test_vector_code_is_right_on_older_processors(processor, chosen):
 
 
 def test_vector_code_compiles_to_neon():
-    gemm = "gemm" + " float32/2" * 3 + " int64" * 11
+    gemm = "gemm" + " float32/2" * 3 + " int64" * 12
     attention = "attention" + " float32/2" * 4 + " int32/1 int64 int64 float32/2"
     job = subprocess.run([sys.executable, "-c", FOR_ARM, gemm, attention], capture_output=True, text=True)
     assert job.returncode == 0, job.stderr

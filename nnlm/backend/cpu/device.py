@@ -11,7 +11,7 @@ from typing import final
 import numpy as np
 
 from nnlm.backend.cpu.tasks import Planner
-from nnlm.backend.cpu.team import Replay, Team
+from nnlm.backend.cpu.team import Replay, Team, Workspace
 from nnlm.backend.device import (
     COLLECTIVES,
     Allocation,
@@ -54,7 +54,8 @@ class CpuDevice(Device):
         self.ranks = ranks or Ranks()
         self.threads = threads or available_cores(self.ranks)
         self.description = "cpu, 1 thread" if self.threads == 1 else f"cpu, {self.threads} threads"
-        self._team, self._planner = Team(self.threads), Planner(self.threads, self.allocate)
+        self._team, self._shared = Team(self.threads), weakref.WeakValueDictionary[object, Allocation]()
+        self.streams = self.threads
         self._held, self._limit = 0, self.memory_bytes()
 
     def has(self, precision: Precision) -> bool:
@@ -94,8 +95,8 @@ class CpuDevice(Device):
             if collective:
                 steps += [partial(self._exchange, *call.arguments) for call in unrolled(group)]  # type: ignore[arg-type]
             else:
-                blocks, owners = self._planner.plan(group)
-                steps.append(Replay(blocks, self._team, owners))
+                workspace = Workspace(self.threads, self.allocate, self._shared)
+                steps.append(Replay(Planner(workspace).plan(group), self._team, workspace.owners))
 
         def run() -> None:
             for step in steps:

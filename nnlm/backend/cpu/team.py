@@ -12,18 +12,23 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.backend.device import Allocation
 from nnlm.compiler import library
 
 KERNELS = "nnlm.backend.cpu.kernels"
 WORK = library.Function(KERNELS, "work", (library.PART, *["int64/2"] * 3, "int64/1", "int64", "int64"))
+# Of each part: for a product's panel and block, or the rows that a fused call does not keep.
+SCRATCH_BYTES = 704 << 10
 
+_ELEMENTS_A_PART = 8192  # less work than this is not worth handing to another thread
 _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 _LINE = 8  # int64s in a cache line
 
@@ -32,6 +37,46 @@ class KernelTask(NamedTuple):
     function: library.Function
     words: Sequence[Sequence[int]]  # each part's packed arguments
     pieces: int = 1  # parts for each thread. With several, the kernel is told its thread in place of its part
+
+
+def kernel_task(kernel: str, parts: Sequence[Sequence[Any]], real: np.dtype[Any]) -> KernelTask:
+    """`parts` holds each part's arguments."""
+    name = "float32" if real.itemsize == 4 else "float64"
+    kinds, words = zip(*(library.pack(arguments, name) for arguments in parts), strict=True)
+    return KernelTask(library.Function(KERNELS, kernel, (library.PART, *kinds[0])), words)
+
+
+def cuts(count: int, parts: int, unit: int = 1) -> list[int]:
+    """Where each part starts, and where the last one stops."""
+    units = -(-count // unit)
+    return [min(count, units * part // parts * unit) for part in range(parts + 1)]
+
+
+@final
+@dataclass(frozen=True)
+class Workspace:
+    """The threads and the memory that one program's tasks work with."""
+
+    threads: int
+    allocate: Callable[[int], Allocation]
+    shared: weakref.WeakValueDictionary[object, Allocation]  # with other programs
+    strand: int | None = None  # strands run at once, so each has memory of its own
+    owners: dict[int, object] = field(default_factory=dict)  # of all that the tasks' addresses point to
+
+    def keep(self, *owners: object) -> None:
+        self.owners.update({id(owner): owner for owner in owners})
+
+    def memory(self, key: object, nbytes: int) -> Allocation:
+        """The same for all that ask with this key."""
+        memory = self.shared[key, self.strand] = self.shared.get((key, self.strand)) or self.allocate(nbytes)
+        self.keep(memory)
+        return memory
+
+    def scratch(self, part: int = 0) -> int:
+        return self.memory("scratch", self.threads * SCRATCH_BYTES).address + part * SCRATCH_BYTES
+
+    def parts(self, elements: int) -> int:
+        return min(self.threads, 1 + elements // _ELEMENTS_A_PART)
 
 
 class TaskLoop(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nnlm.backend.codes import Operand  # noqa: F401 (the compiler looks for it here)
 from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares their kernels)
     bfloat16,
     cells,

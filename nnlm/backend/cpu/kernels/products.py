@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nnlm.backend.cpu.kernels import tiles
-from nnlm.backend.cpu.kernels.jit import Floats, Part, kernel, share
+from nnlm.backend.cpu.kernels.jit import Floats, Part, kernel
 from nnlm.backend.cpu.kernels.tiles import DOT_COLUMNS, DOT_ROWS, PANEL_STEP, TILE_ROWS, TILE_VECTORS
 from nnlm.backend.cpu.kernels.vectors import I64, LINE, VECTOR_BYTES, VectorCode
 from nnlm.compiler.library import helper
@@ -24,18 +24,18 @@ _PANEL_BYTES = (_DEPTH + 16) * PANEL_STEP
 
 
 def tile_function(write: Callable[..., None]) -> Any:
-    """A function of `tiles` for compiled code, called with an array of its type and a tuple of integers."""
+    """A function of `tiles` for compiled code, called with an array or a number of its type, and integers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         arguments = cgutils.unpack_tuple(builder, values[1])
         kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
-        name = f"{write.__name__}_{signature.args[0].dtype}"
-        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        real = getattr(signature.args[0], "dtype", signature.args[0])
+        function = cgutils.get_or_insert_function(builder.module, kind, f"{write.__name__}_{real}")
         if function.is_declaration:
             function.linkage = "internal"
             function.attributes.add("noinline")  # it needs all the registers
             own = ir.IRBuilder(function.append_basic_block())
-            write(VectorCode(own, context.get_value_type(signature.args[0].dtype)), *function.args)
+            write(VectorCode(own, context.get_value_type(real)), *function.args)
             own.ret_void()
         builder.call(function, arguments)
 
@@ -46,7 +46,7 @@ def tile_function(write: Callable[..., None]) -> Any:
 
 _multiply_tile, _dot_tile = tile_function(tiles.multiply_tile), tile_function(tiles.dot_tile)
 _copy_panel, _transpose_panel = tile_function(tiles.copy_panel), tile_function(tiles.transpose_panel)
-finish_tile = tile_function(tiles.finish_tile)
+_finish_tile, _mirror_square = tile_function(tiles.finish_tile), tile_function(tiles.mirror_square)
 
 
 @helper
@@ -95,15 +95,19 @@ def thin_gemm(
                 from_a, from_b = (address_of(a, i, 0), a.strides[0]), (address_of(b, j + c, 0), b.strides[0])
                 _dot_tile(out, (rows, width - c) + from_a + from_b + (a.shape[1], scratch + c * size))
             ending = address_of(out, i, j), out.strides[0], add, bias and bias + j * size, relu
-            finish_tile(out, (rows, width, scratch) + ending)
+            _finish_tile(out, (rows, width, scratch) + ending)
 
 
 @kernel
 def gemm(
-    part: Part, a: Floats, b: Floats, out: Floats, flip_a: int, flip_b: int, add: int, bias: int, relu: int,
+    part: Part, a: Floats, b: Floats, out: Floats, flip_a: int, flip_b: int, lower: int,
+    add: int, bias: int, relu: int,
     top: int, bottom: int, left: int, right: int, scratch: int, scratch_step: int,
 ) -> None:  # fmt: skip
-    """out[top:bottom, left:right]. `bias` is an address or 0, and `scratch` that of the first thread's."""
+    """out[top:bottom, left:right]. `bias` is an address or 0, and `scratch` that of the first thread's.
+
+    With `lower`, it may leave out what lies above the diagonal.
+    """
     inner, size, lanes = b.shape[flip_b], out.itemsize, VECTOR_BYTES // out.itemsize
     sums = scratch + part[0] * scratch_step
     panel = sums + TILE_ROWS * PANEL_STEP
@@ -139,6 +143,8 @@ def gemm(
                 # 2. The block's tiles. The first panel brings a into the cache.
                 for i in range(first, min(bottom, first + block), TILE_ROWS):
                     rows, tile = min(TILE_ROWS, bottom - i), (i - first) // TILE_ROWS
+                    if lower and i + rows <= j:
+                        continue
                     if flip_a:
                         form, at_a = tiles.FLIPPED, address_of(a, k, i)
                     else:
@@ -156,21 +162,14 @@ def gemm(
                     operands = at_a, a_step, at_b, b_step, terms, 0 if whole else sums, copy
                     _multiply_tile(out, (rows, vectors, form) + operands + ahead_a + ahead_b + ending)
                     if not whole:
-                        finish_tile(out, (rows, width, sums) + ending)
+                        _finish_tile(out, (rows, width, sums) + ending)
                 j += width
 
 
 @kernel
-def widen(part: Part, x: Floats, out: Floats) -> None:
-    start, stop = share(len(x), part, 32)
-    source, target = x[start:stop], out[start:stop]
-    for j in range(len(source)):
-        target[j] = source[j]
-
-
-@kernel
-def narrow(part: Part, x: Floats, out: Floats) -> None:
-    start, stop = share(len(x), part, 32)
-    source, target = x[start:stop], out[start:stop]
-    for j in range(len(source)):
-        target[j] = source[j]
+def mirror(part: Part, x: Floats) -> None:
+    """Make x symmetric, from its lower triangle."""
+    lanes = VECTOR_BYTES // x.itemsize
+    for top in range(part[0] * lanes, len(x), part[1] * lanes):
+        for left in range(0, top + 1, lanes):
+            _mirror_square(x, (address_of(x, 0, 0), x.strides[0], len(x), top, left))

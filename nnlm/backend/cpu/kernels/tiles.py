@@ -16,17 +16,17 @@ DOT_ROWS, DOT_COLUMNS = 4, REGISTERS.in_all // 8
 STRAIGHT, FLIPPED, FLIPPED_AND_COPIED = range(3)
 
 
-def _finished(code: VectorCode, value: Any, before: Any, shift: Any, floor: Any) -> Any:
+def finished(code: VectorCode, value: Any, before: Any, shift: Any, floor: Any) -> Any:
     builder = code.builder
     value = builder.fadd(value if before is None else builder.fadd(value, before), shift)
     return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)  # NaN stays
 
 
-def _floor(code: VectorCode, relu: Any) -> Any:
+def floor_of(code: VectorCode, relu: Any) -> Any:
     return code.spread(code.builder.select(code.is_set(relu), code.real(0.0), code.real(float("-inf"))))
 
 
-def _shift(code: VectorCode, bias: Any, offset: Any, mask: Any = None) -> Any:
+def shift_of(code: VectorCode, bias: Any, offset: Any, mask: Any = None) -> Any:
     shift = code.variable(code.zero)
     with code.builder.if_then(code.is_set(bias)):
         code.builder.store(code.load(code.at(bias, 1, offset), mask), shift)
@@ -37,15 +37,15 @@ def _finish_from_registers(
     code: VectorCode, totals: list[list[Any]], out: Any, out_step: Any, add: Any, bias: Any, relu: Any
 ) -> None:
     """`finish_tile` for a whole tile."""
-    builder, floor = code.builder, _floor(code, relu)
+    builder, floor = code.builder, floor_of(code, relu)
     for v, column in enumerate(zip(*totals, strict=True)):
         offset = v * VECTOR_BYTES
-        shift = _shift(code, bias, offset)
+        shift = shift_of(code, bias, offset)
         for adds in code.both_ways(code.is_set(add)):
             for i, total in enumerate(column):
                 target = code.at(code.at(out, 1, offset), i, out_step)
                 before = code.load(target) if adds else None
-                code.store(_finished(code, builder.load(total), before, shift, floor), target)
+                code.store(finished(code, builder.load(total), before, shift, floor), target)
 
 
 def multiply_tile(
@@ -153,15 +153,15 @@ def finish_tile(
     relu: Any,
 ) -> None:
     """out = sums, plus out with `add`, plus the bias unless its address is 0; and then a ReLU if asked."""
-    builder, floor = code.builder, _floor(code, relu)
+    builder, floor = code.builder, floor_of(code, relu)
     for offset, mask in code.each_vector(columns):
-        shift = _shift(code, bias, offset, mask)
+        shift = shift_of(code, bias, offset, mask)
         for adds in code.both_ways(code.is_set(add)):
             with code.loop(rows) as i:
                 target = code.at(builder.add(out, offset), i, out_step)
                 value = code.load(code.at(builder.add(sums, offset), i, PANEL_STEP))
                 before = code.load(target, mask) if adds else None
-                code.store(_finished(code, value, before, shift, floor), target, mask)
+                code.store(finished(code, value, before, shift, floor), target, mask)
 
 
 def copy_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: Any, panel: Any) -> None:
@@ -183,3 +183,22 @@ def transpose_panel(code: VectorCode, inner: Any, columns: Any, b: Any, b_step: 
             corner = code.at(code.at(panel, v, VECTOR_BYTES), offset, PANEL_STEP // code.itemsize)
             for k, vector in enumerate(square):
                 code.store(vector, code.at(corner, k, PANEL_STEP))
+
+
+def mirror_square(code: VectorCode, x: Any, step: Any, side: Any, top: Any, left: Any) -> None:
+    """Copy a square of vectors from the lower triangle of x to the upper. It may overhang the last row."""
+    builder = code.builder
+    starts = code.rows(code.at(x, left, code.itemsize), step, top, side, code.lanes)
+    corner = code.at(code.at(x, left, step), top, code.itemsize)
+    rows, columns = builder.sub(side, top), builder.sub(side, left)
+    inside = builder.and_(
+        builder.icmp_signed("<", left, top), builder.icmp_signed(">=", rows, I64(code.lanes))
+    )
+    for whole in code.both_ways(inside):
+        square = code.transposed(
+            [code.load(at, None if whole else code.first_lanes(columns)) for at in starts]
+        )
+        for k, vector in enumerate(square):
+            on_or_below = code.first_lanes(code.at(builder.sub(left, top), k + 1, 1))
+            above = builder.and_(code.first_lanes(rows), builder.not_(on_or_below))
+            code.store(vector, code.at(corner, k, step), None if whole else above)
