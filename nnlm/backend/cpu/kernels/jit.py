@@ -35,6 +35,8 @@ def kernel(function: F) -> F:
 @helper
 def share(count: int, part: Part, unit: int = 1) -> tuple[int, int]:
     """This part's start and stop in range(count), cut at multiples of `unit`."""
+    if part[1] == 1:  # as in a fused call, where dividing would take as long as the few rows do
+        return 0, count
     units = (count + unit - 1) // unit
     return units * part[0] // part[1] * unit, min(count, units * (part[0] + 1) // part[1] * unit)
 
