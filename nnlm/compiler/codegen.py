@@ -118,7 +118,7 @@ def _optimize(module: Any, target: Target) -> None:
 
 def optimized(module_name: str, name: str, kinds: Sequence[str], target: Target) -> Any:
     source = importlib.import_module(module_name)
-    # LLVM overrates the cost of rounding to bfloat16, and would take four numbers at a time. 0 lets it choose.
+    # LLVM overrates the cost of rounding to bfloat16, and would choose vectors of four. 0 lets it choose.
     rounds = target.has("avx512bf16") and any(kind.startswith("uint16") for kind in kinds)
     llvm.set_option("", f"-force-vector-width={16 * rounds}")
     while HELPERS:

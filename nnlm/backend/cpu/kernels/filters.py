@@ -15,7 +15,8 @@ from nnlm.backend.cpu.kernels.vectors import I64, REGISTERS, VectorCode
 from nnlm.compiler.bfloat16 import bfloat16
 from nnlm.compiler.library import helper
 
-_GROUP = REGISTERS.tile_rows
+# The sums and the window take 2 * _GROUP * _WIDTH registers.
+_GROUP, _WIDTH = 7, REGISTERS.in_all // 16
 
 
 class _Rows:
@@ -80,7 +81,7 @@ def _sum_window(
 
 def _write_correlation(context: Any, builder: Any, signature: Any, values: Any) -> None:
     (out_kind, a_kind, b_kind), arrays = signature.args[:3], values[:3]
-    code = VectorCode(builder, context.get_value_type(b_kind.dtype))
+    code = VectorCode(builder, context.get_value_type(b_kind.dtype), _WIDTH)
     out_array, a_array, b_array = (
         context.make_array(kind)(context, builder, value)
         for kind, value in zip(signature.args, arrays, strict=False)

@@ -40,10 +40,11 @@ LINE = 64  # bytes in a cache line
 class VectorCode:
     """Writes instructions on vectors of `real`. Addresses are integers, and numbers may be Python's."""
 
-    def __init__(self, builder: Any, real: Any) -> None:
+    def __init__(self, builder: Any, real: Any, registers: int = 1) -> None:
+        """A vector fills so many `registers`."""
         self.builder, self.real = builder, real
         self.itemsize = 4 if real == ir.FloatType() else 8
-        self.lanes = VECTOR_BYTES // self.itemsize
+        self.lanes = registers * VECTOR_BYTES // self.itemsize
         self.vector = ir.VectorType(real, self.lanes)
         self.zero = self.vector([0.0] * self.lanes)
 
@@ -151,7 +152,7 @@ class VectorCode:
         """The same in a loop over the vectors of a row. Gives each one's offset in bytes, and its mask."""
         with self.loop(self.pieces(columns, self.lanes)) as v:
             for mask in self.whole_or_masked(self.at(columns, v, -self.lanes)):
-                yield self.builder.mul(v, I64(VECTOR_BYTES)), mask
+                yield self.builder.mul(v, I64(self.lanes * self.itemsize)), mask
 
     def rows(self, x: Any, step: Any, first: Any, count: Any, most: int) -> list[Any]:
         """The addresses of `most` rows from `first` on. Those from `count` on repeat the last."""
