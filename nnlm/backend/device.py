@@ -180,6 +180,10 @@ class Device(ABC):
         """The array's own memory, if the host may use it between programs."""
         return None
 
+    def with_own_calls(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        """Adds the calls that only this device needs, so that they can be fused with the others."""
+        return list(calls)
+
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
         """The calls as it would run them."""
         return list(calls)

@@ -19,7 +19,6 @@ class Kind(Enum):
     REALS = "Reals"  # an array of float32 or float64, as the model is
     SIGNALS = "Signals"  # the same, or bfloat16 in a float32 model. Each such argument may be either
     DOUBLES = "Doubles"
-    SHORTS = "Shorts"  # uint16
     INTS = "Ints"  # int32
     LONGS = "Longs"  # int64
     ANY = "any array"  # only for the exchanges between ranks, which are not kernels
@@ -33,7 +32,6 @@ F = TypeVar("F", bound=Callable[..., None])
 Reals: TypeAlias = Annotated[Array, Kind.REALS]
 Signals: TypeAlias = Annotated[Array, Kind.SIGNALS]
 Doubles: TypeAlias = Annotated[Array, Kind.DOUBLES]
-Shorts: TypeAlias = Annotated[Array, Kind.SHORTS]
 Ints: TypeAlias = Annotated[Array, Kind.INTS]
 Longs: TypeAlias = Annotated[Array, Kind.LONGS]
 AnyArray: TypeAlias = Annotated[Array, Kind.ANY]

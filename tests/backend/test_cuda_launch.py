@@ -40,7 +40,7 @@ def test_arguments_are_checked_against_the_kernel(cuda):
         ("gather_rows", (x, ids, 1, x), "Real scale, not 1"),
         ("gather_rows", (x, x, 1.0, x), "Ints ids, not an array of float32"),
         ("gather_rows", (None, ids, 1.0, x), "Reals table, not None"),
-        ("total", (x, ids, x, True), "Optional<Reals> b, not an array of int32"),
+        ("total", (x, ids, x, True), "Optional<Signals> b, not an array of int32"),
         ("total", (x, x, x, 1.0), "Index add, not 1.0"),
         ("gemm", (x, ops.zeros(2, 2, dtype=np.float64), x, False, False, False), "float32 and float64"),
     ]:

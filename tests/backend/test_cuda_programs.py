@@ -8,7 +8,8 @@ import torch
 
 from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.cuda.driver import check_supported
-from nnlm.backend.cuda.programs import place_in_streams, round_to_bfloat16
+from nnlm.backend.cuda.programs import place_in_streams
+from nnlm.backend.device import BFLOAT16, Loop, unrolled
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.errors import InputError
@@ -74,10 +75,9 @@ def test_rounding_to_bfloat16_is_pytorchs(cuda, count):
     values = np.random.default_rng(0).normal(size=count).astype(np.float32)
     values[:7] = np.nan, np.inf, -np.inf, 0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38  # two ties, and an overflow
     ops = Ops(cuda)
-    out = ops.zeros(count, dtype=np.uint16)
-    round_to_bfloat16(ops, ops.array(values), out)
-    found = (ops.read(out).astype(np.uint32) << 16).view(np.float32)
-    np.testing.assert_array_equal(found, as_bfloat16(values))
+    out = ops.zeros(count, dtype=BFLOAT16)
+    ops.total(ops.array(values), None, out, False)
+    np.testing.assert_array_equal(ops.read(out), as_bfloat16(values))
 
 
 @pytest.mark.parametrize("width", [7, 64])
@@ -96,6 +96,50 @@ def test_bfloat16_products_round_their_operands_again_when_they_change(cuda, wid
         np.testing.assert_allclose(ops.read(first), as_bfloat16(a) @ as_bfloat16(b[1:]), atol=1e-4)
         a[2] += b[0]
         np.testing.assert_allclose(ops.read(second), as_bfloat16(a).T @ as_bfloat16(b), atol=1e-4)
+
+
+@pytest.mark.parametrize("frames", [range(5), range(4, -1, -1)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_rounds_only_what_it_changes_and_the_rest_is_rounded_once(cuda, frames, fused):
+    ops, rng = Ops(cuda, precision="bfloat16"), np.random.default_rng(0)
+    x, weights, state = (rng.normal(0, 0.3, (rows, 8)).astype(np.float32) for rows in (10, 8, 2))
+    on_x, on_weights, on_state, out = *map(ops.array, (x, weights, state)), ops.zeros(10, 8, dtype=BFLOAT16)
+
+    def frame(t):
+        ops.gemm(on_x[2 * t :][:2], on_weights, out[2 * t :][:2], False)
+        ops.gemm(on_state, on_weights, out[2 * t :][:2], True)
+        ops.total(out[2 * t :][:2], None, on_state, True)
+
+    steps = lambda: ops.repeat(frames, frame), lambda: ops.gemm(out, on_weights, on_x, False)
+    calls = cuda.launches((ops.plan if fused else ops.collect)(*steps))
+    members = [member for call in unrolled(calls) for member in call.unfused()]
+    rounded = [member.arguments[0].owner for member in members if member.kernel == "total"]
+    assert [rounded.count(each.owner) for each in (on_weights, on_x, on_state)] == [1, 1, 5]
+    program = cuda.compile(calls)
+    for _ in range(3):
+        program()
+        expected = np.empty((5, 2, 8))
+        for t in frames:
+            own = as_bfloat16(as_bfloat16(x[2 * t :][:2]) @ as_bfloat16(weights))
+            expected[t] = as_bfloat16(own + as_bfloat16(state) @ as_bfloat16(weights))
+            state = state + expected[t]
+        np.testing.assert_allclose(ops.read(out), expected.reshape(10, 8), 2**-7, 1e-3)
+        x, weights = ops.read(on_x), -weights
+        ops.write(on_weights, weights)
+
+
+def test_rounding_in_a_loop_joins_the_launch_before_it_and_float32_products_need_none(cuda):
+    ops = Ops(cuda, precision="bfloat16")
+    x, y, weights, narrow = ops.zeros(2, 8), ops.zeros(2, 8), ops.zeros(8, 8), ops.zeros(2, 8, dtype=BFLOAT16)
+
+    def frame(_):
+        ops.gemm(x, weights, y, False)
+        ops.total(y, narrow, x, False)
+        ops.gemm(x, weights, narrow, False)
+
+    (loop,) = (item for item in ops.plan(lambda: ops.repeat(range(5), frame)) if isinstance(item, Loop))
+    assert [call.kernel for call in loop.first] == ["gemm", "fused", "gemm"]
+    assert loop.first[0].arguments[:2] == (x, weights)
 
 
 def test_a_card_before_ampere_computes_in_float32(cuda):

@@ -16,13 +16,13 @@ from nnlm.backend.device import COLLECTIVES
 from nnlm.backend.ops import Ops
 from nnlm.backend.signature import SIGNATURES
 
-NAMED = set(SIGNATURES) - {*COLLECTIVES, "round_to_bfloat16"}
+NAMED = set(SIGNATURES) - set(COLLECTIVES)
 
 
 def test_every_operation_has_a_kernel_on_both_devices():
     assert (
         set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "pack_strips", "mirror", "fused", "fold"}
-        == {*LAYOUTS, "gemm"} - {"round_to_bfloat16"}
+        == {*LAYOUTS, "gemm"}
         == NAMED
     )
 

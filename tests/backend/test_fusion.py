@@ -7,8 +7,8 @@ import pytest
 
 from nnlm.backend.codes import Activation
 from nnlm.backend.cuda import CudaDevice
-from nnlm.backend.cuda.fused import member_packs
-from nnlm.backend.device import FUSED, unrolled
+from nnlm.backend.cuda.fused import member_variants
+from nnlm.backend.device import BFLOAT16, FUSED, unrolled
 from nnlm.backend.ops import Ops
 
 SLACK = 6  # rows of an array that a call leaves out
@@ -17,10 +17,13 @@ SLACK = 6  # rows of an array that a call leaves out
 class RandomProgram:
     """Calls on rows of a few arrays. Most take the same rows; overlapping ones must not be fused."""
 
-    def __init__(self, device, seed, rows, width):
+    def __init__(self, device, seed, rows, width, narrow=()):
         self.ops = ops = Ops(device)
         self.seed, self.rows, rng = seed, rows, np.random.default_rng(seed)
-        self.arrays = [ops.array(rng.normal(size=(rows + SLACK, width))) for _ in range(6)]
+        self.arrays = [
+            ops.array(rng.normal(size=(rows + SLACK, width)), BFLOAT16 if at in narrow else None)
+            for at in range(6)
+        ]
         self.weight = ops.array(rng.normal(size=(width, width)) / width)
         self.bias, self.sums = (ops.array(rng.normal(size=width)) for _ in range(2))
         self.moments, self.random = ops.zeros(rows, 2), ops.array([seed, 1], np.int64)
@@ -75,10 +78,23 @@ def test_random_programs_give_the_same_fused(device, seed):
         np.testing.assert_allclose(found, expected, 1e-3, 1e-4 * np.abs(expected).max(), equal_nan=False)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_gpu_fuses_calls_on_bfloat16_signals(cuda, seed):
+    """A sum in another order can tip a rounding, so the last places may differ."""
+    rows, width = [(5, 6), (37, 12), (1031, 8), (30, 264)][seed % 4]
+    narrow = range(6) if seed < 4 else (0, 1, 3)
+    fused, plain = (RandomProgram(cuda, seed, rows, width, narrow) for _ in range(2))
+    cuda.compile(fused.ops.plan(fused.ask, temporary=fused.temporary))()
+    plain.ask()
+    for found, expected in zip(fused.results(), plain.results(), strict=True):
+        np.testing.assert_allclose(found, expected, 2**-7, 2**-8 * np.abs(expected).max(), equal_nan=False)
+
+
 @pytest.mark.slow
 def test_tailored_kernels_give_the_same(cuda):
     device = CudaDevice(cuda.driver, tailor_after=2)
-    pairs = [[RandomProgram(device, *case) for _ in range(2)] for case in [(1, 37, 8), (2, 1031, 4)]]
+    cases = (1, 37, 8, (0, 1, 3, 4)), (2, 1031, 4)
+    pairs = [[RandomProgram(device, *case) for _ in range(2)] for case in cases]
     calls = [call for fused, _ in pairs for call in fused.ops.plan(fused.ask, temporary=fused.temporary)]
     program, loaded = device.compile(calls), device._module.cache_info().currsize
     for _ in range(4):
@@ -90,13 +106,23 @@ def test_tailored_kernels_give_the_same(cuda):
             np.testing.assert_allclose(found, expected, 1e-3, 1e-4 * np.abs(expected).max(), equal_nan=False)
 
 
-def test_a_gpu_normalizes_four_columns_at_once_whatever_the_moments_alignment(cuda):
+@pytest.mark.parametrize(
+    ("width", "types", "packs"),
+    [
+        (8, [None] * 3, [4, 4]),
+        (8, [BFLOAT16] * 3, [8, 8]),
+        (8, [None, BFLOAT16, BFLOAT16], [4, 8]),
+        (12, [BFLOAT16] * 3, [4, 4]),
+    ],
+)
+def test_a_gpu_normalizes_several_columns_at_once_whatever_the_moments_alignment(cuda, width, types, packs):
     ops = Ops(cuda)
-    (x, between, out), gain, moments = (ops.zeros(5, 8) for _ in range(3)), ops.zeros(8), ops.zeros(5, 2)
+    x, between, out = (ops.zeros(5, width, dtype=each) for each in types)
+    gain, moments = ops.zeros(width), ops.zeros(5, 2)
     (call,) = ops.plan(
         lambda: ops.total(x, x, between, False), lambda: ops.normalize(between, gain, None, out, moments, 1)
     )
-    assert member_packs(call, call) == [4, 4]
+    assert [variant.pack for variant in member_variants(call, call)] == packs
 
 
 def test_rows_too_wide_for_one_block_of_a_gpu(device):

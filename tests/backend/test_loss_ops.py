@@ -7,7 +7,7 @@ from scipy.special import expit, log_softmax, logsumexp
 from nnlm.backend.codes import Status, Summary
 from nnlm.backend.ops import Ops
 
-SHAPES = pytest.mark.parametrize("rows, classes", [(4, 3), (37, 301), (5, 4999), (6, 2000)])
+SHAPES = pytest.mark.parametrize("rows, classes", [(4, 3), (37, 301), (3, 12), (5, 4999), (6, 2000)])
 
 
 @SHAPES

@@ -1,14 +1,14 @@
 """NVIDIA's own compiler accepts every kernel. It needs no GPU."""
 
 import ctypes
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from nnlm.backend.cuda.launch_table import LAYOUTS
-from nnlm.backend.cuda.source import OPTIONS, entry_name, pack_sizes, source
+from nnlm.backend.cuda.source import OPTIONS, source
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the test extra has NVRTC on Linux only")
 
@@ -45,18 +45,19 @@ def compiled(nvrtc, text, architecture, *more_options):
 def test_a_kernel_cannot_write_to_what_its_operation_only_reads(nvrtc):
     text = source(np.dtype("float64")).replace("store(out[i], a[i] * b[i], add)", "a[i] = b[i]")
     status, log, _ = compiled(nvrtc, text, "sm_90")
-    assert status and "dense.cu" in log and "const Pack" in log
+    assert status and "dense.cu" in log and "const PackOf<1> = " in log
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("real", "architecture"), [("float32", "sm_80"), ("float32", "sm_90"), ("float64", "sm_90")]
+    ("real", "narrow", "architecture"),
+    [("float32", False, "sm_90"), ("float32", True, "sm_90"), ("float64", False, "sm_75")],
 )
-def test_kernels_compile_without_warnings(nvrtc, real, architecture):
+def test_kernels_compile_without_warnings(nvrtc, real, narrow, architecture):
     """For what they are tuned for, a spilled register is a warning too. The others need no optimizing."""
-    tuned = (real, architecture) == ("float32", "sm_90")
-    option = "--ptxas-options=--warn-on-spills" if tuned else "--Ofast-compile=max"
-    status, log, cubin = compiled(nvrtc, source(np.dtype(real)), architecture, option)
+    option = "--ptxas-options=--warn-on-spills" if real == "float32" else "--Ofast-compile=max"
+    text = source(np.dtype(real), narrow)
+    status, log, cubin = compiled(nvrtc, text, architecture, option)
     assert (status, log) == (0, "")
-    entries = [entry_name(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, np.dtype(real))]
-    assert all(f".text.{entry}\0".encode() in cubin for entry in [*entries, "fused"])
+    entries = re.findall(r"__launch_bounds__\(.*?\) (\w+)", text)
+    assert "fused" in entries and all(f".text.{entry}\0".encode() in cubin for entry in entries)

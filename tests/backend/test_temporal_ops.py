@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 ADD = pytest.mark.parametrize("add", [False, True])
-SHAPES = pytest.mark.parametrize("frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267), (9, 5, 24)])
+SHAPES = pytest.mark.parametrize(
+    "frames, lanes, width", [(1, 1, 1), (4, 3, 5), (23, 5, 267), (4, 3, 12), (9, 5, 24)]
+)
 
 
 def positions(bench, frames, lanes, restarts=0.15):

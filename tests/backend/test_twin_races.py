@@ -18,7 +18,7 @@ def ops_with_a_fault(monkeypatch, kernel, right, wrong):
         rf'extern "C" __global__ .*\) (?!{kernel}\()\w+\(.*}}\n'  # left out, to build quickly
     )
     text = re.sub(other_entry_points, "", text.replace(right, wrong))
-    monkeypatch.setattr("nnlm.backend.cuda.device.source", lambda real: text)
+    monkeypatch.setattr("nnlm.backend.cuda.device.source", lambda real, narrow: text)
     return Ops(CudaDevice(TwinDriver()))
 
 

@@ -3,7 +3,11 @@
 // A kernel's parameters are those of its operation in ops.py, and launch_table.py lays out its threads.
 // The arrays that the table calls packed have elements of type Pack.
 // If FUSED, a block works alone, on arrays that hold only its own rows.
-#define KERNEL(name) template <class Pack, bool FUSED> __device__ inline void name##_body(PARAMETERS_##name)
+#define KERNEL(name) \
+    template <class Pack, Storage STORAGE, bool FUSED> __device__ inline void name##_body(PARAMETERS_##name)
+
+// How a kernel's signals are stored: all as reals, all in bfloat16, or each as its argument says.
+enum Storage { WIDE, NARROW, MIXED };
 
 #ifndef CHECK_INDEX  // the tests' host build checks every access
 #define CHECK_INDEX(i, count)
@@ -36,17 +40,16 @@ struct Array {
 };
 
 // For writing too. So a kernel that writes to an array which its operation only reads does not compile.
-template <class A, class T = typename A::Element>
+template <class A>
 struct Out : A {
+    typedef typename A::Element T;
     __device__ T& operator[](Index i) const { return const_cast<T&>(A::operator[](i)); }
     __device__ T& operator()(Index i, Index j) const { return const_cast<T&>(A::operator()(i, j)); }
     __device__ Out row(Index i) const { return {A::row(i)}; }
 };
 
 typedef Array<Real> Reals;
-typedef Reals Signals;
 typedef Array<double> Doubles;
-typedef Array<unsigned short> Shorts;
 typedef Array<int> Ints;
 typedef Array<Index> Longs;
 
@@ -74,9 +77,9 @@ __device__ inline T smaller(T a, T b) { return b < a ? b : a; }
 
 __device__ inline Real sigmoid(Real x) { return 1 / (1 + exp(-x)); }
 
-// N neighboring columns, which are loaded and stored by one instruction. Arithmetic is column by column.
+// N neighboring columns, which are loaded and stored 16 bytes at a time. Arithmetic is column by column.
 template <int N>
-struct alignas(N * sizeof(Real)) PackOf {
+struct alignas((N < 4 ? N : 4) * sizeof(Real)) PackOf {
     static constexpr int SIZE = N;
     Real values[N];
 
@@ -116,11 +119,103 @@ __device__ inline Out<Array<Pack>> packs_of(Out<Reals> x, Index first, Index cou
     return {packs_of<Pack>(Reals(x), first, count)};
 }
 
-template <class T, class Value>
-__device__ inline void store(T& out, Value value, bool add) {
-    T result = value;
-    if (add) result += out;
-    out = result;
+// Two numbers in bfloat16, each rounded to the nearest, or to the even one of two. NaN stays NaN.
+__device__ inline unsigned rounded_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto rounded = [](float x) {
+        unsigned bits = __float_as_uint(x);
+        return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+    };
+    return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+// A pack T in bfloat16. Copy it whole to or from memory, so that this takes one instruction.
+template <class T, int N = sizeof(T) / sizeof(float)>
+struct alignas(2 * N) Bfloat16 {
+    unsigned pairs[N / 2];
+
+    __device__ static Bfloat16 rounded(T x) {
+        Bfloat16 halves;
+        UNROLLED(k, N / 2) halves.pairs[k] = rounded_pair(x[2 * k], x[2 * k + 1]);
+        return halves;
+    }
+    __device__ friend T widened(Bfloat16 halves) {
+        T x;
+        UNROLLED(k, N / 2) {
+            x[2 * k] = __uint_as_float(halves.pairs[k] << 16);
+            x[2 * k + 1] = __uint_as_float(halves.pairs[k] & 0xFFFF0000u);
+        }
+        return x;
+    }
+};
+
+// The same for a real, or a pack of one.
+template <class T>
+struct Bfloat16<T, 1> {
+    unsigned short bits;
+
+    __device__ static Bfloat16 rounded(PackOf<1> x) { return {(unsigned short)rounded_pair(x[0], 0)}; }
+    __device__ friend T widened(Bfloat16 half) { return __uint_as_float(unsigned(half.bits) << 16); }
+};
+
+// An array that may be stored in bfloat16. Either way, its elements come and go as T.
+template <class T, Storage STORAGE>
+struct Signals {
+    char* data;
+    Index rows, columns, in_bfloat16;
+
+    __device__ bool narrow() const { return STORAGE == MIXED ? in_bfloat16 : STORAGE == NARROW; }
+    template <class Element>
+    __device__ Out<Array<Element>> as() const { return {{reinterpret_cast<Element*>(data), rows, columns}}; }
+    __device__ Index index(Index i, Index j) const {
+        CHECK_INDEX(j, columns);
+        return i * columns + j;
+    }
+
+    __device__ Index size() const { return rows * columns; }
+    __device__ explicit operator bool() const { return data != nullptr; }
+    __device__ const T operator[](Index i) const {
+        if constexpr (STORAGE != WIDE) if (narrow()) return widened(as<Bfloat16<T>>()[i]);
+        return as<T>()[i];
+    }
+    __device__ const T operator()(Index i, Index j) const { return (*this)[index(i, j)]; }
+    __device__ Signals row(Index i) const {
+        CHECK_INDEX(i, rows);
+        return {data + i * columns * (narrow() ? sizeof(T) / 2 : sizeof(T)), columns, 1, in_bfloat16};
+    }
+};
+
+template <class T, Storage STORAGE>
+struct Out<Signals<T, STORAGE>> : Signals<T, STORAGE> {
+    // Stands in for a reference to x[i].
+    struct Cell {
+        Signals<T, STORAGE> x;
+        Index i;
+
+        __device__ operator T() const { return x[i]; }
+        __device__ void operator=(const Cell& other) const { *this = other.x[other.i]; }
+        __device__ void operator=(T value) const {
+            if constexpr (STORAGE != WIDE) if (x.narrow()) {
+                x.template as<Bfloat16<T>>()[i] = Bfloat16<T>::rounded(value);
+                return;
+            }
+            x.template as<T>()[i] = value;
+        }
+    };
+
+    __device__ Cell operator[](Index i) const { return {*this, i}; }
+    __device__ Cell operator()(Index i, Index j) const { return {*this, this->index(i, j)}; }
+};
+
+template <class Target, class Value>
+__device__ inline void store(Target&& out, Value value, bool add) {
+    if (add) value += out;
+    out = value;
 }
 
 // Reductions. Every thread of the warp or row must take part, and every one gets the result.

@@ -123,25 +123,12 @@ KERNEL(gain_gradient) {
 }
 
 KERNEL(clamp) {
-    FOR_EACH(i, x.size()) x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
+    FOR_EACH(i, x.size()) {
+        Real value = x[i];
+        x[i] = value > limit ? limit : value < -limit ? -limit : value;
+    }
 }
 
 KERNEL(weigh) {
-    FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) x(i, j) *= weights(i, weights.columns == 1 ? 0 : j);
-}
-
-// To the nearest, and ties to even. NaN stays NaN.
-KERNEL(round_to_bfloat16) {
-    struct alignas(Pack::SIZE * sizeof(unsigned short)) Halves {
-        unsigned short values[Pack::SIZE];
-    };
-    FOR_EACH(i, x.size()) {
-        Pack value = x[i];
-        Halves halves;
-        UNROLLED(k, Pack::SIZE) {
-            unsigned bits = __float_as_uint(value[k]);
-            halves.values[k] = value[k] == value[k] ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-        }
-        reinterpret_cast<Halves&>(out[i * Pack::SIZE]) = halves;
-    }
+    FOR_ROWS(i, x.rows) FOR_COLUMNS(j, x.columns) x(i, j) = x(i, j) * weights(i, weights.columns == 1 ? 0 : j);
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnlm.backend.cuda.driver import Driver
 from nnlm.backend.cuda.fused import as_launches, fused_launch, tailor
-from nnlm.backend.cuda.launch import gemm_arguments, kernel_launch
+from nnlm.backend.cuda.launch import gemm_arguments, is_narrow, kernel_launch
 from nnlm.backend.cuda.programs import STREAMS, place_in_streams, with_rounded_operands
 from nnlm.backend.cuda.source import definitions, source
 from nnlm.backend.device import (
@@ -91,6 +91,7 @@ def _pairs(item: Call | Loop) -> list[tuple[Call, Call]]:
 class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
+    has_narrow_kernels = True
     streams = STREAMS
 
     def __init__(self, driver: Driver, graphs: bool = True, tailor_after: int | None = None) -> None:
@@ -132,8 +133,11 @@ class CudaDevice(Device):
         self.driver.download(copy.ctypes.data, source)
         return copy
 
+    def with_own_calls(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        return list(with_rounded_operands(calls, self.allocate))
+
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
-        return list(with_rounded_operands(as_launches(calls), self.allocate))
+        return self.with_own_calls(list(as_launches(calls)))  # the calls may not have been through fusion
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
         return _GraphProgram(self, self.launches(calls))
@@ -177,7 +181,7 @@ class CudaDevice(Device):
         launch = fused_launch(call, following) if call.members else kernel_launch(call, following)
         if 0 in launch.shape.grid:
             return lambda turn: None
-        kernel = tailored or self._module(source(call.real))(launch.entry)
+        kernel = tailored or self._module(source(call.real, is_narrow(call)))(launch.entry)
 
         def queue(turn: int) -> None:
             launch.move_to(turn)

@@ -17,12 +17,14 @@ _INSTALL = (
     "(or 'nnlm[cuda12]' for a driver older than 580, or a card older than Turing, such as a V100)"
 )
 _OLDEST_FOR_CUDA_13 = 7, 5  # the compute capability of Turing
+_SUMS_IN_FULL = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION: no partial sums in bfloat16
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS wants on Hopper
 
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _MATRIX = _POINTER, _INT, _INT  # address, element type, leading dimension
 _CUBLAS_PARAMETERS = {
     "cublasCreate_v2": (_POINTER,),
+    "cublasSetMathMode": (_POINTER, _INT),
     "cublasSetStream_v2": (_POINTER, _POINTER),
     "cublasSetWorkspace_v2": (_POINTER, _POINTER, ctypes.c_size_t),
     "cublasGemmEx": (_POINTER, *[_INT] * 5, _POINTER, *_MATRIX, *_MATRIX, _POINTER, *_MATRIX, _INT, _INT),
@@ -88,6 +90,7 @@ class Driver:
             self._library.cublasGetStatusString.restype = ctypes.c_char_p
             self._handle = ctypes.c_void_p()
             self._cublas("cublasCreate_v2", ctypes.byref(self._handle))
+            self._cublas("cublasSetMathMode", self._handle, _SUMS_IN_FULL)
             self._use_stream(0)
 
     def _use_stream(self, number: int) -> None:

@@ -37,16 +37,29 @@ struct Column {
     }
 };
 
+// The same for signals, which are zero outside.
+template <class Pack, Storage STORAGE>
+struct SignalColumn {
+    Signals<Pack, STORAGE> x;
+    Index j;
+
+    __device__ Pack at(unsigned row) const {
+        if constexpr (STORAGE != WIDE) if (x.narrow())
+            return widened(Column<Bfloat16<Pack>>(x.template as<Bfloat16<Pack>>(), j).at(row, {}));
+        return Column<Pack>(x.template as<Pack>(), j).at(row, 0);
+    }
+};
+
 // A column of a signal that has `rows` rows in the chunk, at these positions, and perhaps a history in front.
-template <class Pack>
+template <class Pack, Storage STORAGE>
 struct Signal {
-    Column<Pack> values;
+    SignalColumn<Pack, STORAGE> values;
     Column<int> positions;
     int history, stride;
 
-    __device__ Signal(Array<Pack> x, Index j, Ints position, Index rows, int stride)
-        : values(x, j), positions({position.data, rows, 1}, 0), history(x.rows - rows), stride(stride) {}
-    __device__ Pack value(int row) const { return values.at(history + row, 0); }
+    __device__ Signal(Signals<Pack, STORAGE> x, Index j, Ints position, Index rows, int stride)
+        : values{x, j}, positions({position.data, rows, 1}, 0), history(x.rows - rows), stride(stride) {}
+    __device__ Pack value(int row) const { return values.at(history + row); }
     __device__ int position(int row) const { return positions.at(row, -1); }
 };
 
@@ -60,7 +73,8 @@ struct Window {
     int positions[FRAMES];  // of the later of two frames: the window's or the tile's
     int nearest, stride;
 
-    __device__ Window(Signal<Pack> signal, Tile tile, int nearest) : nearest(nearest), stride(signal.stride) {
+    template <class Source>
+    __device__ Window(Source signal, Tile tile, int nearest) : nearest(nearest), stride(signal.stride) {
         int start = SIDE == LATER ? nearest : -(nearest + TAPS - 1);
         UNROLLED(u, FRAMES) {
             values[u] = signal.value(tile.row(start + u));
@@ -85,8 +99,8 @@ __device__ inline TapRange taps_back(int order) { return {0, 0, order}; }
 
 __device__ inline TapRange taps_ahead(int order, int count) { return {order + 1, 1, count - order - 1}; }
 
-template <Side SIDE, class Pack>
-__device__ inline void filter(Signal<Pack> signal, Tile tile, Index j, Reals taps, TapRange range, Pack* sums) {
+template <Side SIDE, class Source, class Pack>
+__device__ inline void filter(Source signal, Tile tile, Index j, Reals taps, TapRange range, Pack* sums) {
     constexpr int TAPS = 4;  // the weights of more would not fit the registers
     for (int nearest = range.nearest; nearest <= range.farthest; nearest += TAPS) {
         Pack weights[TAPS];
@@ -107,7 +121,7 @@ __device__ inline void filter(Signal<Pack> signal, Tile tile, Index j, Reals tap
 KERNEL(memory) {
     Tiling tiles(out.rows, stride * lanes);
     FOR_ROWS(number, tiles.count) FOR_COLUMNS(j, out.columns) {
-        Signal<Pack> signal(x, j, position, position.rows, stride);
+        Signal<Pack, STORAGE> signal(x, j, position, position.rows, stride);
         Tile tile = tiles[number];
         Pack sums[TILE] = {};
         filter<EARLIER>(signal, tile, j, taps, taps_back(order), sums);
@@ -120,31 +134,34 @@ KERNEL(memory) {
 KERNEL(memory_backward) {
     Tiling tiles(out.rows, stride * lanes);
     FOR_ROWS(number, tiles.count) FOR_COLUMNS(j, out.columns) {
-        Signal<Pack> signal(error, j, position, error.rows, stride);
+        Signal<Pack, STORAGE> signal(error, j, position, error.rows, stride);
         Tile target = tiles[number], tile = {target.first_row - int(out.rows - error.rows), target.step};
         Pack sums[TILE];
-        UNROLLED(t, TILE) sums[t] = Column<Pack>(out, j).at(target.row(t), 0);
+        UNROLLED(t, TILE) sums[t] = SignalColumn<Pack, STORAGE>{out, j}.at(target.row(t));
         filter<LATER>(signal, tile, j, taps, taps_back(order), sums);
         filter<EARLIER>(signal, tile, j, taps, taps_ahead(order, taps.rows), sums);
         UNROLLED(t, TILE) if (target.row(t) < out.rows) out(target.row(t), j) = sums[t];
     }
 }
 
-template <Side SIDE, class Pack>
+template <Side SIDE, class Pack, Storage STORAGE>
 __device__ inline void add_group_gradient(
-    Array<Pack> error, Array<Pack> x, Ints position, Index lanes, int stride, TapRange range, int group,
-    Out<Reals> gradient
+    Signals<Pack, STORAGE> error, Signals<Pack, STORAGE> x, Ints position, Index lanes, int stride,
+    TapRange range, int group, Out<Reals> gradient
 ) {
     Tiling tiles(error.rows, stride * lanes);
     int nearest = range.nearest + group * GRADIENT_TAPS;
     FOR_STRIP_COLUMNS(j, error.columns) {
         Pack sums[GRADIENT_TAPS] = {};
-        if (j < error.columns) FOR_STRIP_ROWS(number, tiles.count) {
-            Signal<Pack> signal(x, j, position, error.rows, stride);
+        // As FOR_STRIP_ROWS, but in 32 bits: no register is left over.
+        unsigned count = j < error.columns ? tiles.count : 0, first = blockIdx.z * blockDim.y + threadIdx.y;
+#pragma unroll 1
+        for (unsigned number = first; number < count; number += gridDim.z * blockDim.y) {
+            Signal<Pack, STORAGE> signal(x, j, position, error.rows, stride);
             Tile tile = tiles[number];
             Window<SIDE, GRADIENT_TAPS, Pack> window(signal, tile, nearest);
             UNROLLED(t, TILE) {
-                Pack own = Column<Pack>(error, j).at(tile.row(t), 0);
+                Pack own = SignalColumn<Pack, STORAGE>{error, j}.at(tile.row(t));
                 UNROLLED(tap, GRADIENT_TAPS) if (window.joins(t, tap)) sums[tap] += own * window.value(t, tap);
             }
         }

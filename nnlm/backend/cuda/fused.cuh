@@ -5,7 +5,7 @@
 struct Slot {
     Index value;  // a number, a real's bits, an address, or an offset in shared memory
     int step;     // what each row adds to it
-    int rows, rows_a_row, columns, shared, unused;
+    int rows, rows_a_row, columns, shared, narrow;
 };
 
 // After the members comes a slot for each sum: its address, its offset in shared memory as `step`, and its size.
@@ -27,19 +27,25 @@ struct Rows {
     }
     template <class A>
     __device__ A array(const Slot& slot) const {
-        A x;
+        A x = {};
         char* address = slot.shared ? shared + slot.value : reinterpret_cast<char*>(index(slot));
-        x.data = reinterpret_cast<typename A::Element*>(address);
+        x.data = reinterpret_cast<decltype(x.data)>(address);
         x.rows = slot.rows + count * slot.rows_a_row;
         x.columns = slot.columns;
+        return x;
+    }
+    template <class A>
+    __device__ A signals(const Slot& slot) const {
+        A x = array<A>(slot);
+        x.in_bfloat16 = slot.narrow;
         return x;
     }
 };
 
 // A slot of the plan, with all but its value known to the compiler.
-template <int STEP, int ROWS, int ROWS_A_ROW, int COLUMNS, int SHARED>
+template <int STEP, int ROWS, int ROWS_A_ROW, int COLUMNS, int SHARED, int IN_BFLOAT16>
 __device__ inline Slot known(const Slot& slot) {
-    return {slot.value, STEP, ROWS, ROWS_A_ROW, COLUMNS, SHARED, 0};
+    return {slot.value, STEP, ROWS, ROWS_A_ROW, COLUMNS, SHARED, IN_BFLOAT16};
 }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnlm.backend.cuda.launch import Launch, PackedArray, check, kernel_values, pack_size
+from nnlm.backend.cuda.launch import Launch, PackedArray, best_variant, check, is_narrow, kernel_values
 from nnlm.backend.cuda.shapes import SHARED_BYTES, SLOTS, fused
-from nnlm.backend.cuda.source import fused_entry_point, member_call, member_codes
+from nnlm.backend.cuda.source import Variant, fused_entry_point, member_call, member_codes
 from nnlm.backend.device import FUSED, Array, Call, HostArray, Loop
 from nnlm.backend.fusion import adds, on_rows, row_bytes
 from nnlm.backend.signature import SIGNATURES, declared_arguments
@@ -30,6 +30,7 @@ class Slot(NamedTuple):
     rows_a_row: int = 0
     columns: int = 0
     shared: bool = False
+    narrow: bool = False
 
 
 def _sums(members: Sequence[Call]) -> list[Array]:
@@ -95,8 +96,7 @@ def as_launches(recording: Iterable[Call | Loop]) -> Iterator[Call | Loop]:
             yield from each([item])
 
 
-def _member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot]:
-    yield Slot(member_codes(call.real)[call.kernel, pack])
+def _argument_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slot]:
     first, second = (
         kernel_values(call._replace(arguments=on_rows(call, row, 1, {})), pack) for row in (0, 1)
     )
@@ -107,35 +107,36 @@ def _member_slots(call: Call, pack: int, shared: dict[int, int]) -> Iterator[Slo
             continue
         rows = (0, value.rows) if parameter.by_row else (value.rows, 0)
         if isinstance(argument, Array) and argument.address in shared:
-            yield Slot(shared[argument.address], 0, *rows, value.columns, shared=True)
+            yield Slot(shared[argument.address], 0, *rows, value.columns, True, value.narrow)
         else:
-            yield Slot(value.address, then.address - value.address, *rows, value.columns)
+            yield Slot(value.address, then.address - value.address, *rows, value.columns, False, value.narrow)
 
 
-def _plan(call: Call, packs: Sequence[int]) -> HostArray:
+def _plan(call: Call, variants: Sequence[Variant]) -> HostArray:
     (shared, _), sums = _shared_places(call), _sums(call.members)
-    members = zip(call.members, packs, strict=True)
-    slots = [slot for member, pack in members for slot in _member_slots(member, pack, shared)]
+    slots, codes = list[Slot](), member_codes(call.real, is_narrow(call))
+    for member, variant in zip(call.members, variants, strict=True):
+        slots += Slot(codes[member.kernel, variant]), *_argument_slots(member, variant.pack, shared)
     ends = [Slot(out.address, shared[out.address], out.size) for out in sums]
-    packed = _PLAN.pack(call.rows, len(slots), len(sums)) + b"".join(_SLOT.pack(*s, 0) for s in slots + ends)
+    packed = _PLAN.pack(call.rows, len(slots), len(sums)) + b"".join(_SLOT.pack(*s) for s in slots + ends)
     return np.frombuffer(packed.ljust(_PLAN.size + SLOTS * _SLOT.size, b"\0"), np.int64)
 
 
-def member_packs(call: Call, following: Call) -> list[int]:
-    """The size of each member's packs, which must suit every row of every turn."""
-    packs = []
+def member_variants(call: Call, following: Call) -> list[Variant]:
+    """The form of each member's kernel, which must suit every row of every turn."""
+    variants, narrow = [], is_narrow(call)
     for turns in zip(call.members, following.members, strict=True):
         check(turns[0])
-        rows = (turn._replace(arguments=on_rows(turn, row, 1, {})) for turn in turns for row in (0, 1))
-        packs.append(min(map(pack_size, rows)))
-    return packs
+        rows = [turn._replace(arguments=on_rows(turn, row, 1, {})) for turn in turns for row in (0, 1)]
+        variants.append(best_variant(rows, narrow))
+    return variants
 
 
 def fused_launch(call: Call, following: Call) -> Launch:
     """As `kernel_launch`, for a fused call. The kernel's one argument is the plan."""
-    packs = member_packs(call, following)
-    first = _plan(call, packs)
-    second = first if following is call else _plan(following, packs)
+    variants = member_variants(call, following)
+    first = _plan(call, variants)
+    second = first if following is call else _plan(following, variants)
     return Launch(FUSED, fused(call.rows, summing=bool(_sums(call.members))), first, second, starts=[0])
 
 
@@ -154,17 +155,17 @@ def tailor(call: Call, following: Call) -> Tailored:
     shared, shared_bytes = _shared_places(call)
     fetches, calls = list[str](), list[str]()
     met, first = set(shared), 0
-    for member, pack in zip(call.members, member_packs(call, following), strict=True):
-        slots = list(_member_slots(member, pack, shared))
-        known = [_known(first + number, slot) for number, slot in enumerate(slots)][1:]
-        first += len(slots)
+    for member, variant in zip(call.members, member_variants(call, following), strict=True):
+        slots = _argument_slots(member, variant.pack, shared)
+        known = [_known(number, slot) for number, slot in enumerate(slots, first + 1)]  # after its code
+        first += 1 + len(known)
         for (parameter, argument), slot in zip(declared_arguments(member), known, strict=True):
             if parameter.by_row and isinstance(argument, Array) and argument.address not in met:
                 met.add(argument.address)
                 # The first member reads its own at once.
                 if calls and (not parameter.fresh or adds(member)):
                     fetches.append(f"prefetch({slot}, rows);")
-        calls.append(member_call(member.kernel, pack, known))
+        calls.append(member_call(member.kernel, variant, known))
     across, down, _ = fused(call.rows).block
     facts = f"ASSUME(blockDim.x == {across} && blockDim.y == {down});"
     settings = _TAILORED_BLOCKS, max(16, shared_bytes), "\n".join([*fetches, *calls]), facts

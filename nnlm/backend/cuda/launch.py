@@ -9,24 +9,25 @@ from typing import Any, NamedTuple, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
+from nnlm.backend.cuda.launch_table import LAYOUTS
 from nnlm.backend.cuda.shapes import Shape
-from nnlm.backend.cuda.source import entry_name, pack_sizes
-from nnlm.backend.device import Argument, Array, Call
+from nnlm.backend.cuda.source import Variant, entry_name, variants
+from nnlm.backend.device import BFLOAT16, Argument, Array, Call
 from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind, declared_arguments
 
-_ELEMENTS = {Kind.DOUBLES: np.float64, Kind.SHORTS: np.uint16, Kind.INTS: np.int32, Kind.LONGS: np.int64}
+_ELEMENTS = {Kind.DOUBLES: np.float64, Kind.INTS: np.int32, Kind.LONGS: np.int64}
 _CUDA_TYPES = {"float32": 0, "float64": 1, "uint16": 14}  # cudaDataType; bfloat16 is kept as uint16
 _FLOAT32, _FLOAT64, _TF32 = 68, 70, 77  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
 
 
 class PackedArray(NamedTuple):
-    """`Array` of common.cuh."""
+    """`Signals` of common.cuh. An `Array` is the same without its last word."""
 
     address: int
     rows: int
     columns: int
+    narrow: bool = False
 
     @property
     def size(self) -> int:
@@ -37,6 +38,8 @@ def _fits(argument: Argument, parameter: KernelParameter, real: np.dtype[Any]) -
     if argument is None:
         return parameter.optional
     if isinstance(argument, Array):
+        if parameter.kind is Kind.SIGNALS and real == np.float32 and argument.dtype == BFLOAT16:
+            return True
         elements = {Kind.REALS: real, Kind.SIGNALS: real, **_ELEMENTS}
         return parameter.kind in elements and argument.dtype == elements[parameter.kind]
     if isinstance(argument, float):
@@ -56,25 +59,32 @@ def check(call: Call) -> None:
             raise TypeError(f"{call.kernel} in {call.real} takes {kind} {parameter.name}, not {given}")
 
 
-def pack_size(call: Call) -> int:
-    if PACK not in pack_sizes(call.kernel, call.real):
-        return 1
-    for parameter, argument in declared_arguments(call):
-        if argument is None:
-            continue
+def is_narrow(call: Call) -> bool:
+    """Whether the call has a bfloat16 array, and so needs the narrow module."""
+    arguments = (x for member in call.unfused() for x in member.arguments)
+    return any(isinstance(x, Array) and x.dtype == BFLOAT16 for x in arguments)
+
+
+def _suits(variant: Variant, call: Call) -> bool:
+    for parameter, x in declared_arguments(call):
         packed = LAYOUTS[call.kernel].is_packed(parameter.name)
-        if parameter.by_row and not packed:  # a row's own figures, such as its moments, go one by one
-            continue
-        if (
-            isinstance(argument, Array)
-            and parameter.kind in (Kind.REALS, Kind.SIGNALS)
-            and argument.address % (4 * PACK)
-        ):
-            return 1
-        columns = argument.shape[-1] if isinstance(argument, Array) else argument
-        if packed and columns % PACK:
-            return 1
-    return PACK
+        if isinstance(x, Array):
+            if variant.storage == "NARROW" and parameter.kind is Kind.SIGNALS and x.dtype != BFLOAT16:
+                return False
+            if parameter.by_row and not packed:  # a row's own figures, such as its moments, go one by one
+                continue
+            alignment = min(16, variant.pack * x.dtype.itemsize)
+            if parameter.kind in (Kind.REALS, Kind.SIGNALS) and x.address % alignment:
+                return False
+        if packed and x is not None and (x.shape[-1] if isinstance(x, Array) else x) % variant.pack:
+            return False
+    return True
+
+
+def best_variant(calls: Sequence[Call], narrow: bool) -> Variant:
+    """The fastest form of their kernel that suits all of these calls."""
+    *faster, plain = variants(calls[0].kernel, calls[0].real, narrow)
+    return next((variant for variant in faster if all(_suits(variant, call) for call in calls)), plain)
 
 
 def kernel_values(call: Call, pack: int) -> dict[str, Any]:
@@ -86,7 +96,8 @@ def kernel_values(call: Call, pack: int) -> dict[str, Any]:
             values[parameter.name] = PackedArray(0, 0, 0)
         elif isinstance(argument, Array):
             rows, *columns = *argument.shape[:-1], argument.shape[-1] // unit
-            values[parameter.name] = PackedArray(argument.address, rows, math.prod(columns))
+            narrow = argument.dtype == BFLOAT16
+            values[parameter.name] = PackedArray(argument.address, rows, math.prod(columns), narrow)
         elif isinstance(argument, float):  # its bits, at the front of a word
             values[parameter.name] = int.from_bytes(call.real.type(argument).tobytes(), "little", signed=True)
         else:
@@ -128,24 +139,25 @@ class Launch:
 def kernel_launch(call: Call, following: Call) -> Launch:
     """`following` is the same call in the next turn of its loop or, outside a loop, the call itself."""
     check(call)
-    pack = pack_size(call) if following is call else min(pack_size(call), pack_size(following))
-    values = kernel_values(call, pack)
+    variant = best_variant([call] if following is call else [call, following], is_narrow(call))
+    values = kernel_values(call, variant.pack)
     first, starts = _words(values)
-    second = first if following is call else _words(kernel_values(following, pack))[0]
+    second = first if following is call else _words(kernel_values(following, variant.pack))[0]
     shape = LAYOUTS[call.kernel].shape(SimpleNamespace(**values))
-    return Launch(entry_name(call.kernel, pack), shape, first, second, starts)
+    return Launch(entry_name(call.kernel, variant), shape, first, second, starts)
 
 
 def gemm_arguments(call: Call, following: Call) -> Callable[[int], tuple[Any, ...]]:
-    """For any turn, gives cublasGemmEx's arguments after the handle. Operands of uint16 are bfloat16."""
+    """For any turn, gives cublasGemmEx's arguments after the handle."""
     a, b, out, add, flip_a, flip_b = call.arguments
     assert isinstance(a, Array) and isinstance(b, Array) and isinstance(out, Array)
-    if a.dtype != b.dtype or a.dtype not in (out.dtype, np.uint16):
+    results = (BFLOAT16, np.dtype(np.float32)) if a.dtype == BFLOAT16 else (a.dtype,)
+    if a.dtype != b.dtype or out.dtype not in results:
         raise TypeError(f"gemm cannot multiply {a.dtype} and {b.dtype} into {out.dtype}")
     compute = _FLOAT64 if out.dtype == np.float64 else _FLOAT32
     if a.dtype == np.float32 and call.precision != "float32":
         compute = _TF32
-    scalar = np.ctypeslib.as_ctypes_type(out.dtype)
+    scalar: Any = ctypes.c_double if compute == _FLOAT64 else ctypes.c_float  # also for a bfloat16 result
     alpha, beta = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(1 if add else 0))
     # cuBLAS is column-major, so it computes out' = op(b)' op(a)'.
     sizes = int(bool(flip_b)), int(bool(flip_a)), out.shape[1], len(out), a.shape[0 if flip_a else 1]

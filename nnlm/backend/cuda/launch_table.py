@@ -1,4 +1,4 @@
-"""How each kernel's threads are laid out, and which of its arrays it takes four columns at a time."""
+"""How each kernel's threads are laid out, and which of its arrays it takes several columns at a time."""
 
 import math
 from collections.abc import Callable
@@ -31,6 +31,9 @@ class Layout(NamedTuple):
     shape: Callable[[Any], Shape]
     packed: str | None = None
     most_threads: int = LARGEST_BLOCK  # in a block; fewer leave each more registers
+    mixed_pack: int = (
+        PACK  # in place of PACK, if some signals are bfloat16. If all are, twice this comes first
+    )
 
     def is_packed(self, name: str) -> bool:
         return name in (self.packed or "").split()
@@ -87,7 +90,6 @@ LAYOUTS = {
     "gain_gradient": Layout(lambda a: strips(a.x.rows / 2, a.x.columns), "error x"),
     "clamp": Layout(lambda a: each(a.x.size)),
     "weigh": Layout(lambda a: _cells_of(a.x)),
-    "round_to_bfloat16": Layout(lambda a: each(a.x.size), "x"),
     # temporal.cu
     "tap": Layout(lambda a: _cells_of(a.x), "x out column"),
     "tap_backward": Layout(lambda a: _cells_of(a.out), "error column out"),
@@ -97,10 +99,12 @@ LAYOUTS = {
     "carry": Layout(lambda a: cells(_carried_rows(a), a.x.columns), "x"),
     "fofe": Layout(lambda a: cells(a.z.rows - a.x.rows, a.z.columns)),
     "fofe_backward": Layout(lambda a: cells(a.error.rows - a.out.rows, a.out.columns)),
-    # filters.cu
-    "memory": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "x out"),
-    "memory_backward": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "error out"),
-    "memory_gradient": Layout(_filter_gradient, "error x"),
+    # filters.cu. The registers hold no wider packs
+    "memory": Layout(lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "x out", mixed_pack=2),
+    "memory_backward": Layout(
+        lambda a: cells(_tiles(a, a.out.rows), a.out.columns), "error out", mixed_pack=2
+    ),
+    "memory_gradient": Layout(_filter_gradient, "error x", mixed_pack=2),
     # attention.cu
     "attention": Layout(_query_tiles, "", ATTENTION_KEYS),
     "attention_backward": Layout(_query_tiles, "", ATTENTION_KEYS),

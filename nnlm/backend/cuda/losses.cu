@@ -5,8 +5,8 @@ struct Normalizer {
 };
 
 // One pass over the row: each thread rescales its sum whenever its maximum rises.
-template <class Pack>
-__device__ inline Normalizer row_normalizer(Array<Pack> logits, Array<Pack> bias) {
+template <class Logits, class Pack>
+__device__ inline Normalizer row_normalizer(Logits logits, Array<Pack> bias) {
     constexpr Real LOWEST = -3e38;  // finite, so that a thread without a logit contributes 0, not NaN
     Real maximum = LOWEST, sum = 0;
     FOR_COLUMNS(j, logits.size()) {

@@ -5,21 +5,15 @@ side by side.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import numpy as np
 
-from nnlm.backend.device import COLLECTIVES, EXCHANGE, Allocation, Array, Call, Loop
+from nnlm.backend.cuda.launch import is_narrow
+from nnlm.backend.device import BFLOAT16, COLLECTIVES, EXCHANGE, Allocation, Array, Call, Loop
 from nnlm.backend.fusion import Access, History, accesses
-from nnlm.backend.recorder import Recorder
-from nnlm.backend.signature import Out, Reals, Shorts, operation
 
 STREAMS = 4
-
-
-@operation
-def round_to_bfloat16(recorder: Recorder, x: Reals, out: Out[Shorts]) -> None:
-    """The one kernel that only the GPU has."""
 
 
 def _copy_of(x: Array, allocate: Callable[[int], Allocation]) -> Array:
@@ -27,35 +21,103 @@ def _copy_of(x: Array, allocate: Callable[[int], Allocation]) -> Array:
     whole = x.owner
     whole.halves = whole.halves or allocate(whole.nbytes // 2)
     address = whole.halves.address + (x.address - whole.address) // 2
-    return Array(address, x.shape, np.dtype(np.uint16), whole.halves)
+    return Array(address, x.shape, BFLOAT16, whole.halves)
 
 
-def _wants_bfloat16(call: Call) -> bool:
-    return call.kernel == "gemm" and call.precision == "bfloat16" and call.real == np.float32
+def _operands_to_round(call: Call) -> list[int]:
+    """Their places among the arguments. cuBLAS wants both in bfloat16 if either is, or the result."""
+    if call.kernel != "gemm" or call.real != np.float32:
+        return []
+    if call.precision != "bfloat16" and not is_narrow(call):
+        return []
+    return [at for at in (0, 1) if _operand(call, at).dtype == np.float32]
+
+
+def _in_loop(call: Call) -> Call:
+    """A frame's product of float32 arrays is in TF32, since rounding them would take as long as it does."""
+    spared = call.kernel == "gemm" and call.precision == "bfloat16" and not is_narrow(call)
+    return call._replace(precision="tf32") if spared else call
+
+
+def _operand(call: Call, at: int) -> Array:
+    x = call.arguments[at]
+    assert isinstance(x, Array)
+    return x
+
+
+def _reading(x: Array) -> Access:
+    return Access(x.owner, x.address, x.address + x.nbytes)
+
+
+def _in_all_turns(first: Array, second: Array, turns: int) -> Array:
+    """All from an array's first place in a loop to its last."""
+    moved = (turns - 1) * (second.address - first.address)
+    if not moved:
+        return first
+    size = first.size + abs(moved) // first.dtype.itemsize
+    return Array(first.address + min(0, moved), (size,), first.dtype, first.owner)
+
+
+@final
+class _Rounder:
+    """Gives products bfloat16 copies of their float32 operands, and knows which copies are up to date."""
+
+    def __init__(self, allocate: Callable[[int], Allocation]) -> None:
+        self._allocate = allocate
+        self._current = list[Access]()
+
+    def _rounding(self, x: Array, product: Call) -> Call:
+        arguments = x.flat, None, _copy_of(x, self._allocate).flat, False
+        return product._replace(kernel="total", arguments=arguments, rows=len(x) if len(x.shape) == 2 else 0)
+
+    def _unless_current(self, x: Array, product: Call) -> Iterator[Call]:
+        if not any(each.covers(_reading(x)) for each in self._current):
+            self._current.append(_reading(x))
+            yield self._rounding(x, product)
+
+    def _on_copies(self, product: Call, places: Sequence[int]) -> Call:
+        arguments = list(product.arguments)
+        for at in places:
+            arguments[at] = _copy_of(_operand(product, at), self._allocate)
+        return product._replace(arguments=tuple(arguments)) if places else product
+
+    def call(self, call: Call) -> Iterator[Call]:
+        places = _operands_to_round(call)
+        for at in places:
+            yield from self._unless_current(_operand(call, at), call)
+        yield self._on_copies(call, places)
+
+    def loop(self, loop: Loop) -> Iterator[Call | Loop]:
+        """What the loop does not change, such as its weights, is rounded before it."""
+        first, second = list[Call](), list[Call]()
+        for call, following in zip(map(_in_loop, loop.first), map(_in_loop, loop.second), strict=True):
+            places = _operands_to_round(call)
+            for at in places:
+                x, then = _operand(call, at), _operand(following, at)
+                whole = _in_all_turns(x, then, loop.turns)
+                if any(map(_reading(whole).conflicts, accesses(loop))):
+                    first.append(self._rounding(x, call))
+                    second.append(self._rounding(then, following))
+                else:
+                    yield from self._unless_current(whole, call)
+            first.append(self._on_copies(call, places))
+            second.append(self._on_copies(following, places))
+        yield Loop(first, second, loop.turns)
+
+    def forget_overwritten(self, item: Call | Loop) -> None:
+        if self._current:
+            writes = [each for each in accesses(item) if each.written]
+            self._current = [each for each in self._current if not any(map(each.overlaps, writes))]
 
 
 def with_rounded_operands(
     items: Iterable[Call | Loop], allocate: Callable[[int], Allocation]
 ) -> Iterator[Call | Loop]:
-    """An operand is rounded once for all the products that read it before it changes.
-
-    The products inside loops stay in TF32: they are so small that rounding would take as long as they do.
-    """
-    rounded = dict[Array, Access]()
+    """An operand is rounded once for all the products that read it before it changes."""
+    rounder = _Rounder(allocate)
     for item in items:
-        if isinstance(item, Call) and _wants_bfloat16(item):
-            copies = []
-            for x in item.arguments[:2]:
-                assert isinstance(x, Array)
-                copies.append(_copy_of(x, allocate))
-                if x not in rounded:
-                    rounded[x] = Access(x.owner, x.address, x.address + x.nbytes)
-                    yield item._replace(kernel="round_to_bfloat16", arguments=(x.flat, copies[-1].flat))
-            item = item._replace(arguments=(*copies, *item.arguments[2:]))
-        yield item
-        if rounded:
-            writes = [each for each in accesses(item) if each.written]
-            rounded = {x: read for x, read in rounded.items() if not any(map(read.overlaps, writes))}
+        yield from rounder.call(item) if isinstance(item, Call) else rounder.loop(item)
+        rounder.forget_overwritten(item)
 
 
 class Place(NamedTuple):

@@ -63,7 +63,7 @@ def strips(rows: float, columns: int, sums: int = 1) -> Shape:
 
     Blocks that read the same rows are numbered together, so that they run together and share the cache.
     """
-    down = min(STRIP, 4 * max(1, math.ceil(rows / 4)))  # a thread at least for each real of the strip
+    down = min(STRIP, 8 * max(1, math.ceil(rows / 8)))  # a thread at least for each real of the strip
     across = math.ceil(columns / STRIP)
     return _shape((sums, across, min(rows / down, _MOST_SUMMING_BLOCKS / max(1, sums * across))), STRIP, down)
 

@@ -1,15 +1,19 @@
-"""The kernels' source as one unit: the .cu files, with parameters and entry points made from `Ops`."""
+"""The kernels' source: the .cu files, with parameters and entry points made from `Ops`.
+
+Calls with a bfloat16 array have a module of their own, the narrow one. So other steps neither compile its
+kernels nor ask how an array is stored.
+"""
 
 import functools
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nnlm.backend import codes, ops  # noqa: F401 (importing ops declares the operations)
-from nnlm.backend.cuda import programs, shapes  # noqa: F401 (and importing programs one more)
+from nnlm.backend.cuda import shapes
 from nnlm.backend.cuda.launch_table import LAYOUTS, PACK
 from nnlm.backend.device import FUSED
 from nnlm.backend.signature import SIGNATURES, KernelParameter, Kind
@@ -21,13 +25,32 @@ _FOLDER = Path(__file__).parent
 _SIZES = "WARP", "STRIP", "TILE", "GRADIENT_TAPS", "ATTENTION_KEYS", "FUSED_BLOCK", "SLOTS"
 
 
-def pack_sizes(kernel: str, real: np.dtype[Any]) -> tuple[int, ...]:
-    """The sizes of pack that the kernel is compiled for."""
-    return (1, PACK) if LAYOUTS[kernel].packed is not None and real == np.float32 else (1,)
+class Variant(NamedTuple):
+    """One of the forms in which a kernel is compiled."""
+
+    pack: int
+    storage: Literal["WIDE", "NARROW", "MIXED"] = "WIDE"  # `Storage` of common.cuh
 
 
-def entry_name(kernel: str, pack: int) -> str:
-    return kernel if pack == 1 else f"{kernel}_packed"
+def _takes_signals(kernel: str) -> bool:
+    return any(each.kind is Kind.SIGNALS for each in SIGNATURES[kernel])
+
+
+@functools.cache
+def variants(kernel: str, real: np.dtype[Any], narrow: bool) -> tuple[Variant, ...]:
+    """The kernel's forms in a module, the fastest first. The last suits every call."""
+    layout = LAYOUTS[kernel]
+    packed = layout.packed is not None and real == np.float32
+    if not (narrow and _takes_signals(kernel)):
+        return (Variant(PACK), Variant(1)) if packed else (Variant(1),)
+    if not packed:
+        return (Variant(1, "MIXED"),)
+    return Variant(2 * layout.mixed_pack, "NARROW"), Variant(layout.mixed_pack, "MIXED"), Variant(1, "MIXED")
+
+
+def entry_name(kernel: str, variant: Variant) -> str:
+    storage = "" if variant.storage == "WIDE" else f"_{variant.storage.lower()}"
+    return kernel + storage + ("_packed" if variant.pack > 1 else "")
 
 
 def _enum(kind: type[IntEnum]) -> str:
@@ -36,31 +59,35 @@ def _enum(kind: type[IntEnum]) -> str:
 
 
 @functools.cache
-def member_codes(real: np.dtype[Any]) -> dict[tuple[str, int], int]:
-    """How the fused kernel knows each kernel that works row by row, at each size of pack."""
+def member_codes(real: np.dtype[Any], narrow: bool) -> dict[tuple[str, Variant], int]:
+    """How a module's fused kernel knows each form of each kernel that works row by row."""
     fusable = [kernel for kernel in LAYOUTS if any(each.by_row for each in SIGNATURES[kernel])]
-    members = [(kernel, pack) for kernel in fusable for pack in pack_sizes(kernel, real)]
+    members = [(kernel, each) for kernel in fusable for each in reversed(variants(kernel, real, narrow))]
     return {member: code for code, member in enumerate(members)}
 
 
-def _type(kernel: str, parameter: KernelParameter, pack: str) -> str:
-    packed = parameter.kind in (Kind.REALS, Kind.SIGNALS) and LAYOUTS[kernel].is_packed(parameter.name)
-    name = f"Array<{pack}>" if packed else parameter.kind.value
+def _type(kernel: str, parameter: KernelParameter, pack: str, storage: str) -> str:
+    name, packed = parameter.kind.value, LAYOUTS[kernel].is_packed(parameter.name)
+    if parameter.kind is Kind.SIGNALS:
+        name = f"Signals<{pack if packed else 'Real'}, {storage}>"
+    elif parameter.kind is Kind.REALS and packed:
+        name = f"Array<{pack}>"
     return f"Out<{name}>" if parameter.written else name
 
 
-def _parameters(kernel: str, pack: str) -> str:
-    return ", ".join(f"{_type(kernel, each, pack)} {each.name}" for each in SIGNATURES[kernel])
+def _parameters(kernel: str, pack: str, storage: str) -> str:
+    return ", ".join(f"{_type(kernel, each, pack, storage)} {each.name}" for each in SIGNATURES[kernel])
 
 
-def member_call(kernel: str, pack: int, slots: Sequence[str]) -> str:
+def member_call(kernel: str, variant: Variant, slots: Sequence[str]) -> str:
     """Runs a member of a fused call on the `rows` at hand. `slots` has an expression for each argument."""
-    pack_type, arguments = f"PackOf<{pack}>", []
+    pack, arguments = f"PackOf<{variant.pack}>", []
     for each, slot in zip(SIGNATURES[kernel], slots, strict=True):
-        reader = _SCALAR_READERS.get(each.kind, f"array<{_type(kernel, each, pack_type)}>")
+        array = "signals" if each.kind is Kind.SIGNALS else "array"
+        reader = _SCALAR_READERS.get(each.kind, f"{array}<{_type(kernel, each, pack, variant.storage)}>")
         arguments.append(f"rows.{reader}({slot})")
     # The next member may share the rows out differently.
-    return f"{kernel}_body<{pack_type}, true>({', '.join(arguments)}); __syncthreads();"
+    return f"{kernel}_body<{pack}, {variant.storage}, true>({', '.join(arguments)}); __syncthreads();"
 
 
 def fused_entry_point(name: str, blocks: int, shared_bytes: int, body: str, facts: str = "") -> str:
@@ -72,24 +99,24 @@ def fused_entry_point(name: str, blocks: int, shared_bytes: int, body: str, fact
     )
 
 
-def _any_fused_call(real: np.dtype[Any]) -> str:
+def _any_fused_call(real: np.dtype[Any], narrow: bool) -> str:
     """The kernel that reads from its plan which members to run."""
     cases = []
-    for (kernel, pack), code in member_codes(real).items():
+    for (kernel, variant), code in member_codes(real, narrow).items():
         slots = [f"slots[{1 + number}]" for number in range(len(SIGNATURES[kernel]))]
-        cases.append(f"case {code}: {member_call(kernel, pack, slots)} at += {1 + len(slots)}; break;")
+        cases.append(f"case {code}: {member_call(kernel, variant, slots)} at += {1 + len(slots)}; break;")
     head = "for (int at = 0; at < plan.member_slots;) switch (auto slots = plan.slots + at; slots->value) {"
     body = "\n".join([head, *cases, "default: return; }"])
     return fused_entry_point(FUSED, 4, shapes.SHARED_BYTES, body)
 
 
-def _entry_point(kernel: str, pack: int) -> str:
+def _entry_point(kernel: str, variant: Variant) -> str:
     """Without the 1 in its launch bounds, the compiler spills registers to fit more blocks."""
-    pack_type, names = f"PackOf<{pack}>", ", ".join(parameter.name for parameter in SIGNATURES[kernel])
-    threads = LAYOUTS[kernel].most_threads
+    pack, names = f"PackOf<{variant.pack}>", ", ".join(parameter.name for parameter in SIGNATURES[kernel])
+    threads, storage = LAYOUTS[kernel].most_threads, variant.storage
     return (
-        f'extern "C" __global__ void __launch_bounds__({threads}, 1) {entry_name(kernel, pack)}'
-        f"({_parameters(kernel, pack_type)}) {{ {kernel}_body<{pack_type}, false>({names}); }}"
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1) {entry_name(kernel, variant)}'
+        f"({_parameters(kernel, pack, storage)}) {{ {kernel}_body<{pack}, {storage}, false>({names}); }}"
     )
 
 
@@ -100,8 +127,8 @@ def definitions(real: np.dtype[Any]) -> str:
     lines = [
         f"typedef {'float' if real == np.float32 else 'double'} Real;",
         *(_enum(kind) for kind in IntEnum.__subclasses__() if kind.__module__ == codes.__name__),
-        *(f"constexpr int {name} = {getattr(shapes, name)};" for name in _SIZES),
-        *(f"#define PARAMETERS_{kernel} {_parameters(kernel, 'Pack')}" for kernel in LAYOUTS),
+        *(f"[[maybe_unused]] constexpr int {name} = {getattr(shapes, name)};" for name in _SIZES),
+        *(f"#define PARAMETERS_{kernel} {_parameters(kernel, 'Pack', 'STORAGE')}" for kernel in LAYOUTS),
         *(f'#line 1 "{file.name}"\n{file.read_text("utf-8")}' for file in files),
         '#line 1 "entry points"',
     ]
@@ -109,7 +136,8 @@ def definitions(real: np.dtype[Any]) -> str:
 
 
 @functools.cache
-def source(real: np.dtype[Any]) -> str:
-    """Every kernel at this precision."""
-    entries = (_entry_point(kernel, pack) for kernel in LAYOUTS for pack in pack_sizes(kernel, real))
-    return definitions(real) + "\n".join([_any_fused_call(real), *entries]) + "\n"
+def source(real: np.dtype[Any], narrow: bool = False) -> str:
+    """A module: every kernel at this precision or, if `narrow`, those that take bfloat16 signals."""
+    kernels = filter(_takes_signals, LAYOUTS) if narrow else LAYOUTS
+    entries = (_entry_point(kernel, each) for kernel in kernels for each in variants(kernel, real, narrow))
+    return definitions(real) + "\n".join([_any_fused_call(real, narrow), *entries]) + "\n"

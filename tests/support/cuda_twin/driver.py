@@ -9,12 +9,21 @@ from functools import partial
 import numpy as np
 
 from cuda_twin.build import build
+from nnlm.backend.device import to_bfloat16
 
 CAPACITY = 8 << 30
 GRID_LIMITS, BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 BFLOAT16, TF32 = 14, 77
 ELEMENTS = {0: ctypes.c_float, 1: ctypes.c_double, BFLOAT16: ctypes.c_uint16}  # by cudaDataType
-SUPPORTED = {(0, 0, 68), (0, 0, TF32), (BFLOAT16, 0, 68), (1, 1, 70)}  # operands, result, compute type
+# The rows of cublasGemmEx's table for these types: both operands, the result, the compute type, and the
+# type of alpha and beta.
+SUPPORTED = {
+    (0, 0, 68): ctypes.c_float,
+    (0, 0, TF32): ctypes.c_float,
+    (BFLOAT16, 0, 68): ctypes.c_float,
+    (BFLOAT16, BFLOAT16, 68): ctypes.c_float,
+    (1, 1, 70): ctypes.c_double,
+}
 
 
 def as_multiplied(x, element, compute):
@@ -46,6 +55,7 @@ def column_major(address, scalar, rows, columns, leading, transposed):
     if transposed:
         return column_major(address, scalar, columns, rows, leading, False).T
     assert leading >= max(1, rows), "the leading dimension is too small"
+    assert address % ctypes.sizeof(scalar) == 0, "a matrix is not aligned to its elements"
     memory = np.frombuffer((scalar * (leading * columns)).from_address(address), scalar)
     return memory.reshape(columns, leading).T[:rows]
 
@@ -131,16 +141,22 @@ class TwinDriver:
         op_a, op_b, m, n, k, alpha, a, type_a, lda, b, type_b, ldb, beta, c, type_c, ldc, compute, _ = (
             arguments
         )
-        assert type_a == type_b and (type_a, type_c, compute) in SUPPORTED and {op_a, op_b} <= {0, 1}
-        operand, scalar = ELEMENTS[type_a], ELEMENTS[type_c]
-        alpha, beta = (ctypes.cast(x, ctypes.POINTER(scalar))[0] for x in (alpha, beta))
+        scale = SUPPORTED.get((type_a, type_c, compute)) if type_a == type_b else None
+        assert scale and {op_a, op_b} <= {0, 1}, "CUBLAS_STATUS_NOT_SUPPORTED"
+        assert type_a != BFLOAT16 or self.capability >= (8, 0), "CUBLAS_STATUS_NOT_SUPPORTED before Ampere"
+        assert alpha._type_ is scale and beta._type_ is scale, "alpha and beta would be misread"
+        alpha, beta, operand = alpha[0], beta[0], ELEMENTS[type_a]
         a, b = column_major(a, operand, m, k, lda, op_a), column_major(b, operand, k, n, ldb, op_b)
-        c = column_major(c, scalar, m, n, ldc, False)
+        c = column_major(c, ELEMENTS[type_c], m, n, ldc, False)
+        assert not np.may_share_memory(c, a) and not np.may_share_memory(c, b), (
+            "the result overlaps an operand"
+        )
 
         def run():
             with np.errstate(all="ignore"):
                 product = as_multiplied(a, type_a, compute) @ as_multiplied(b, type_b, compute)
-                c[:] = alpha * product + (beta * c if beta else 0)
+                result = alpha * product + (beta * as_multiplied(c, type_c, None) if beta else 0)
+                c[:] = to_bfloat16(result) if type_c == BFLOAT16 else result
 
         self._submit(run)
 

@@ -160,6 +160,12 @@ static unsigned __float_as_uint(float value) {
     return bits;
 }
 
+static float __uint_as_float(unsigned bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 static void __syncthreads() { twin::suspend(twin::AT_BARRIER); }
 
 template <class T>

@@ -34,7 +34,8 @@ UNWATCHED static void note(const void* pointer, size_t bytes, bool writes, bool 
     bool shared = start >= __bss_start && start < _end;
     Access now = {blocks, barriers, current, atomic};
     for (size_t address = size_t(start); address < size_t(start) + bytes; address += 4) {
-        Word& word = words[address / 4 % WORDS];
+        // A bfloat16 in the upper half of a word counts as a word of its own.
+        Word& word = words[(address / 4 + address % 4 * WORDS / 4) % WORDS];
         if (word.address != address) word = {address};
         bool read_elsewhere = unordered(word.first_read, now, shared) || unordered(word.last_read, now, shared);
         if (unordered(word.write, now, shared) || (writes && read_elsewhere)) {
