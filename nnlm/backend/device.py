@@ -145,6 +145,15 @@ def unrolled(recording: Iterable[Call | Loop]) -> Iterator[Call]:
             yield item
 
 
+def one_by_one(recording: Iterable[Call | Loop]) -> Iterator[Call | Loop]:
+    """Each call apart, to time it. One in a loop stays a loop, since a device may prepare all its turns."""
+    for item in recording:
+        if isinstance(item, Loop):
+            yield from (Loop([a], [b], item.turns) for a, b in zip(item.first, item.second, strict=True))
+        else:
+            yield item
+
+
 class Device(ABC):
     """Work runs in the order it was given, but may still be running when a method returns."""
 

@@ -12,7 +12,7 @@ from typing import Any, final
 
 import numpy as np
 
-from nnlm.backend.device import Array, Call, Program, unrolled
+from nnlm.backend.device import Array, Call, Loop, Program
 from nnlm.data.batching.chunker import Chunk
 from nnlm.errors import InputError
 from nnlm.layers.buffers import Span, Value
@@ -59,10 +59,10 @@ class Bptt:
         self._program(update)()
         self.slider.move_on(chunk.advance)
 
-    def calls(self, chunk: Chunk) -> list[Call]:
+    def calls(self, chunk: Chunk) -> list[Call | Loop]:
         """What a step on this chunk consists of."""
         self.network.load(chunk)
-        return list(unrolled(self.network.ops.plan(*self._steps[True], temporary=self.network.within_a_step)))
+        return self.network.ops.plan(*self._steps[True], temporary=self.network.within_a_step)
 
     def read_state(self) -> Mapping[str, Any]:
         """Return the history. On the leader it is that of all ranks' lanes, as one rank would have it."""
@@ -186,10 +186,10 @@ class Rtrl:
             self._ops.write(self._random, random)
             self._update()
 
-    def calls(self, chunk: Chunk) -> list[Call]:
+    def calls(self, chunk: Chunk) -> list[Call | Loop]:
         """One frame of one lane, and an update."""
         self.run(chunk, (0, 0), update=False)
-        return list(unrolled(self._ops.plan(self._lanes[0].frame, self._ask_for_update)))
+        return self._ops.plan(self._lanes[0].frame, self._ask_for_update)
 
     def read_state(self) -> Mapping[str, Any]:
         own = {

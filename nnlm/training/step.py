@@ -8,7 +8,7 @@ from typing import final
 
 import numpy as np
 
-from nnlm.backend.device import Array, Program, unrolled
+from nnlm.backend.device import Array, Call, Program, one_by_one, unrolled
 from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
@@ -203,10 +203,17 @@ def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettin
     parameters.initialize(settings.seed)
     chunker = training_chunker(graph, examples, settings)
     step = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
-    calls = step.engine.calls(next(chunker.epoch(0)))
-    alone = [ops.device.compile([call]) for call in calls]
-    *seconds, whole = _median_seconds(ops, [*alone, ops.device.compile(calls)])
-    launches = list(unrolled(ops.device.launches(calls)))
+    recording = step.engine.calls(next(chunker.epoch(0)))
+    items = list(one_by_one(recording))
+    *taken, whole = _median_seconds(
+        ops, [*(ops.device.compile([item]) for item in items), ops.device.compile(recording)]
+    )
+    calls, seconds = list[Call](), list[float]()
+    for item, total in zip(items, taken, strict=True):
+        turns = list(unrolled([item]))
+        calls += turns
+        seconds += [total / len(turns)] * len(turns)
+    launches = list(unrolled(ops.device.launches(recording)))
     moved = sum(map(bytes_moved, launches))
     if isinstance(step.engine, Bptt):
         moved += step.engine.slider.bytes_moved()

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nnlm.backend.codes import Status
-from nnlm.backend.device import unrolled
+from nnlm.backend.device import Loop
 from nnlm.backend.ops import Ops
 from nnlm.backend.select import open_device
 from nnlm.compiler import library
@@ -52,6 +52,14 @@ def least_multiply_adds(graph, optimizer, frames):
             if optimizer.type == "muon":  # two of its three products are symmetric
                 total += optimizer.iterations * side**2 * (length / 2 + side / 2 + length)
     return total
+
+
+def products_of(recording):
+    for item in recording:
+        if not isinstance(item, Loop):
+            yield from (call for call in item.unfused() if "gemm" in call.kernel)
+        elif first := list(products_of(item.first)):
+            yield Loop(first, list(products_of(item.second)), item.turns)
 
 
 class Contestant:
@@ -143,8 +151,7 @@ class Nnlm(Contestant):
         """Frames a second if there were nothing to do but the matrix products of these calls."""
         device = self.parameters.ops.device
         if key not in self.products:
-            calls = [member for call in unrolled(collect()) for member in call.unfused()]
-            self.products[key] = device.compile([call for call in calls if "gemm" in call.kernel])
+            self.products[key] = device.compile(list(products_of(collect())))
         start, done = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             self.products[key]()
@@ -190,7 +197,7 @@ class Nnlm(Contestant):
 
         def collect():
             summarize = partial(self.graph.outputs["output"].summarize, network.ios["output"], network.span)
-            return unrolled(network.ops.collect(network.forward, summarize))
+            return network.ops.collect(network.forward, summarize)
 
         rows = network.space.frames * network.space.lanes
         return speed, self._products_alone("evaluate", collect, rows, seconds)

@@ -8,6 +8,7 @@ from case_data import InMemory, recordings
 from cases import CASES, data_of, for_cases
 from network_rig import assert_close, random_parameters
 
+from nnlm.backend.device import unrolled
 from nnlm.config.run import TrainingSettings
 from nnlm.data.batching.chunker import Chunker
 from nnlm.data.batching.lanes import most_rows
@@ -90,5 +91,5 @@ def test_buffers_and_work_follow_the_limit(cpu):
     step = TrainingStep(random_parameters(cpu, case), settings, chunker.frames)
     assert {len(value.data) for value in step.network.space.values.values() if not value.history} == {20}
     for chunk in chunker.epoch(0):
-        calls = step.engine.calls(chunk)
+        calls = list(unrolled(step.engine.calls(chunk)))
         assert {len(call.arguments[0]) for call in calls if call.kernel == "reverse"} == {chunk.position.size}

@@ -6,7 +6,7 @@ from case_data import chunks, schema, sentences
 from cases import CASES, chunks_of, every_case, for_cases, is_whole, model
 from network_rig import assert_close, make_stepper, random_parameters, train
 
-from nnlm.backend.device import BFLOAT16
+from nnlm.backend.device import BFLOAT16, unrolled
 from nnlm.backend.ops import Ops
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
@@ -71,7 +71,9 @@ def test_a_sliding_history_gives_the_bits_of_a_copied_one(cpu, case, monkeypatch
 def test_a_sliding_history_is_copied_once_in_four_steps(device, always_sliding, monkeypatch):
     stepper = make_stepper(wide_parameters(device), **WIDE_STEPS)
     slider, z, places = stepper.engine.slider, stepper.network.space.values["z"], []
-    carried = [call.arguments[0] for call in stepper.engine.calls(WIDE_DATA[0]) if call.kernel == "carry"]
+    carried = [
+        call.arguments[0] for call in unrolled(stepper.engine.calls(WIDE_DATA[0])) if call.kernel == "carry"
+    ]
     assert z.slides and carried and z.data not in carried  # the LSTM's one frame is not worth sliding
     for method in "allocate", "compile":
         monkeypatch.setattr(device, method, lambda *_, name=method: pytest.fail(f"a step called {name}"))
