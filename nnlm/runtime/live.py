@@ -83,6 +83,7 @@ class LiveNetwork:
         self._program = cache(lambda count: recorded(padded_length(count, _SIZES)))
         self._program(1)
         self._outputs = Port(ops, self._predictions[Span(0, frames)])
+        self.no_outputs = self._outputs.read(slice(0, 0))
         self._holder: LiveStream | None = None
 
     def _record(self, frames: int) -> Program:
@@ -135,6 +136,8 @@ class LiveStream:
         """Take the samples of the next frames, as a `SampleStream` gives them."""
         bank = self._network.filterbank
         count = bank.whole_frames(len(samples))
+        if not count:
+            return self._network.no_outputs
         if count <= _FEATURES_AT_ONCE:
             return self._run(samples, count, False)
         starts = range(0, count * bank.shift, _FEATURES_AT_ONCE * bank.shift)
