@@ -161,7 +161,6 @@ class Device(ABC):
     uses_host_memory: bool
     fuses_loops: bool  # whether it gains by fusing the small calls of a loop over frames
     unfusable = frozenset[str]()  # operations that are declared row by row, but that it cannot cut so
-    has_narrow_kernels = False  # whether its kernels take bfloat16 signals yet
     streams = 1  # how many calls that share no memory it can run side by side
     ranks: Ranks
 

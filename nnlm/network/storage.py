@@ -1,13 +1,14 @@
 """How training keeps its signals so as to move few bytes: in 16 bits, and with a history that slides."""
 
-from typing import final
+import math
+from typing import Any, final
 
 import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import Array, HostArray, unrolled
 from nnlm.backend.signature import Kind, declared_arguments
-from nnlm.layers.buffers import SLIDING_CHUNKS
+from nnlm.layers.buffers import SLIDING_CHUNKS, Value
 from nnlm.network.network import Network
 from nnlm.network.parameters import Gradients, Parameters
 
@@ -21,7 +22,7 @@ def narrow_signals(parameters: Parameters, gradients: Gradients) -> set[str]:
     To find them, it records a step on two frames of one lane, where each error has a buffer of its own.
     """
     ops = parameters.ops
-    if ops.precision != "bfloat16" or ops.real != np.float32 or not ops.device.has_narrow_kernels:
+    if ops.precision != "bfloat16" or ops.real != np.float32:
         return set()
     network, status = Network(parameters, 2, 1, gradients, history_errors=True), ops.zeros(len(Status))
     calls = unrolled(ops.collect(network.forward, lambda: network.tally(status), network.backward))
@@ -31,15 +32,22 @@ def narrow_signals(parameters: Parameters, gradients: Gradients) -> set[str]:
         for parameter, x in declared_arguments(call)
         if isinstance(x, Array) and x.dtype == ops.real and parameter.kind is not Kind.SIGNALS
     }
+    # What feeds back into itself may sum many small terms, which 8 bits would lose.
+    stages = parameters.graph.stages
+    fed_back = {node.name for nodes, loop in stages for node in nodes if loop or node.layer.own_history}
     return {
         name
         for name, value in network.space.values.items()
-        if value.data.dtype == ops.real
-        and len(value.data.shape) == 2
-        and value.width >= LEAST_NARROW_WIDTH
-        and value.width % 2 == 0  # kernels take them in pairs
+        if name not in fed_back
+        and _is_wide(value, ops.real)
         and not any(x is not None and x.owner in exact for x in (value.data, value.errors))
     }
+
+
+def _is_wide(value: Value, real: np.dtype[Any]) -> bool:
+    """Its width must be even too, since kernels take bfloat16 in pairs."""
+    width = math.prod(value.data.shape[1:])
+    return value.data.dtype == real and width >= LEAST_NARROW_WIDTH and width % 2 == 0
 
 
 @final

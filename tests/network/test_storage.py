@@ -36,7 +36,7 @@ def always_sliding(monkeypatch):
 
 @pytest.fixture
 def narrow_device(device):
-    if not (device.has("bfloat16") and device.has_narrow_kernels):
+    if not device.has("bfloat16"):
         pytest.skip("this device cannot multiply in bfloat16")
     return device
 
@@ -106,6 +106,16 @@ def test_what_needs_float32_stays_so(narrow_device):
     assert not narrow_names(make_stepper(wide_parameters(narrow_device), **WIDE_STEPS, precision="tf32"))
 
 
+def test_a_sum_over_time_keeps_its_small_terms(narrow_device):
+    """In bfloat16, 256 + 1 is 256."""
+    layers = "name: e, type: embedding, size: 32", "name: sum, type: add, from: [e, sum@-1]", "type: softmax"
+    parameters = Parameters(Ops(narrow_device), Graph(model(*layers), schema()))
+    parameters.write({name: np.ones(spec.shape) for name, spec in parameters.graph.parameters.items()})
+    data = chunks(sentences([320]), frames=80, lanes=1)
+    stepper = train(parameters, data, 0, batch_size=1, chunk_size=80, precision="bfloat16")
+    assert "e" in narrow_names(stepper) and (stepper.read_state()["carried"]["sum"] == 320).all()
+
+
 def test_narrow_steps_are_near_those_in_float32(narrow_device, always_sliding):
     """Each parameter alone, since the largest would hide the others. A bigram's rows must be the same."""
 
@@ -142,7 +152,7 @@ def test_a_narrow_run_resumes_to_the_bit_from_any_place(cpu, always_sliding, sto
 @every_case
 def test_every_layer_trains_on_narrow_signals(cuda, case, monkeypatch):
     """On the GPU's kernels, which need no compiling for each mix of types."""
-    if not (cuda.has("bfloat16") and cuda.has_narrow_kernels):
+    if not cuda.has("bfloat16"):
         pytest.skip("this device cannot multiply in bfloat16")
     monkeypatch.setattr("nnlm.network.storage.LEAST_NARROW_WIDTH", 3)
 

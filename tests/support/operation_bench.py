@@ -68,7 +68,7 @@ class Bench:
             check_in_bfloat16(device, cpu, kernel, arguments)
             call(kernel, *arguments, rows=rows)
 
-        if real == np.float32 and device.has_narrow_kernels:
+        if real == np.float32:
             self.ops.call = checked_call
 
     def normal(self, *shape, scale=1.0):

@@ -47,7 +47,6 @@ def _is_collective(item: Call | Loop) -> bool:
 class CpuDevice(Device):
     uses_host_memory = True
     fuses_loops = False
-    has_narrow_kernels = True
     unfusable = frozenset({"scatter_rows"})  # its threads share out the table, not the rows
 
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:

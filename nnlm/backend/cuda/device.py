@@ -91,7 +91,6 @@ def _pairs(item: Call | Loop) -> list[tuple[Call, Call]]:
 class CudaDevice(Device):
     uses_host_memory = False
     fuses_loops = True
-    has_narrow_kernels = True
     streams = STREAMS
 
     def __init__(self, driver: Driver, graphs: bool = True, tailor_after: int | None = None) -> None:
