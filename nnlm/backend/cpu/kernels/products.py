@@ -143,7 +143,8 @@ def gemm(
                 # 2. The block's tiles. The first panel brings a into the cache.
                 for i in range(first, min(bottom, first + block), TILE_ROWS):
                     rows, tile = min(TILE_ROWS, bottom - i), (i - first) // TILE_ROWS
-                    if lower and i + rows <= j:
+                    columns = min(width, -(-(i + rows - j) // lanes) * lanes) if lower else width
+                    if columns <= 0:
                         continue
                     if flip_a:
                         form, at_a = tiles.FLIPPED, address_of(a, k, i)
@@ -158,11 +159,12 @@ def gemm(
                     elif flip_a and rows == TILE_ROWS and j + width < right:
                         form = tiles.FLIPPED_AND_COPIED
                     ending = address_of(out, i, j), out.strides[0], add | k, shift, relu if last else 0
-                    whole = rows == TILE_ROWS and width == TILE_VECTORS * lanes
+                    whole = rows == TILE_ROWS and columns == TILE_VECTORS * lanes
                     operands = at_a, a_step, at_b, b_step, terms, 0 if whole else sums, copy
-                    _multiply_tile(out, (rows, vectors, form) + operands + ahead_a + ahead_b + ending)
+                    shape = rows, -(-columns // lanes), form
+                    _multiply_tile(out, shape + operands + ahead_a + ahead_b + ending)
                     if not whole:
-                        _finish_tile(out, (rows, width, sums) + ending)
+                        _finish_tile(out, (rows, columns, sums) + ending)
                 j += width
 
 
