@@ -130,3 +130,23 @@ def test_compiling_goes_on_after_the_working_folder_is_removed(tmp_path):
     job = f"import os\nos.mkdir(first := '{tmp_path}/first'); os.chdir(first)\n{JOB}\n{more}"
     (tmp_path / "job.py").write_text(job)
     assert run_jobs(tmp_path, "int64")[0].endswith("200 False\n")
+
+
+FOR_XEON = """
+from nnlm.compiler import codegen, target
+
+kinds = ["part", *["Operand" + " int64" * 4] * 4, *["int64"] * 13]
+module = codegen.optimized("nnlm.backend.cpu.kernels", "bfloat16_gemm", kinds, target.host())
+print(target.host().machine().emit_assembly(module))
+"""
+
+
+@pytest.mark.skipif((platform.machine(), sys.platform) != ("x86_64", "linux"), reason="needs Linux on x86")
+def test_bfloat16_products_compile_to_amx():
+    features = "+avx512f,+avx512bw,+avx512vl,+avx512bf16,+amx-tile,+amx-bf16"
+    xeon = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features, "NUMBA_OPT": "0"}
+    job = subprocess.run(
+        [sys.executable, "-c", FOR_XEON], env=os.environ | xeon, capture_output=True, text=True
+    )
+    assert job.returncode == 0, job.stderr
+    assert [job.stdout.count(name) for name in ("ldtilecfg", "tdpbf16ps", "tilerelease")] == [1, 4, 1]

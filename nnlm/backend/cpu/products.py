@@ -89,6 +89,11 @@ def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
     return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
 
 
+def _shares(product: _Product, blocks: Sequence[_Block]) -> Sequence[float]:
+    is_large = len(blocks) > 1 and product.out.size * product.terms >= len(blocks) * _MULTIPLY_ADDS_TO_SHARE
+    return _PIECES if is_large else (0, 1)
+
+
 def _pieces(block: _Block, shares: Sequence[float], by_rows: bool) -> list[_Block]:
     """A block of a product's result, cut at these shares along the side whose operand is not copied again."""
     top, bottom, left, right = block
@@ -168,15 +173,18 @@ class ProductPlanner:
         a, b, out, add, flip_a, flip_b, bias, relu, lower = product
         rows, columns = out.shape
         blocks = self._blocks(product, 8 if rows >= 64 else 1, 16 if columns >= 64 else 1)
-        large = len(blocks) > 1 and out.size * product.terms >= len(blocks) * _MULTIPLY_ADDS_TO_SHARE
-        shares = _PIECES if large else (0, 1)
         thin = rows <= _THIN_ROWS and flip_b and not flip_a
-        form = () if thin else (flip_a, flip_b, lower)
-        common, scratch = (a, b, out, *form, add, bias, relu), self._workspace.scratch()
-        pieces = [piece for block in blocks for piece in _pieces(block, shares, flip_a)]
-        arguments = [(*common, *piece, scratch, SCRATCH_BYTES) for piece in pieces]
-        task = kernel_task("thin_gemm" if thin else "gemm", arguments, out.dtype)
-        return task._replace(pieces=len(shares) - 1)
+        common = a, b, out, *(() if thin else (flip_a, flip_b, lower)), add, bias, relu
+        shares = _shares(product, blocks)
+        return self._task(
+            "thin_gemm" if thin else "gemm", common, [_pieces(each, shares, flip_a) for each in blocks]
+        )
+
+    def _task(self, kernel: str, common: Sequence[object], pieces: Sequence[Sequence[_Block]]) -> KernelTask:
+        """`pieces` has a list for each thread."""
+        scratch = self._workspace.scratch(), SCRATCH_BYTES
+        arguments = [(*common, *piece, *scratch) for own in pieces for piece in own]
+        return kernel_task(kernel, arguments, _FLOAT32)._replace(pieces=len(pieces[0]))
 
     def _copy(self, x: Array, out: Array) -> Iterator[KernelTask]:
         if x is not out:
@@ -222,5 +230,6 @@ class ProductPlanner:
         unfinished = self._wide(out, "out") if terms > depth else out  # so that it is rounded only once
         arrays = left, right or _operand(b, not flip_b), _operand(out), _operand(unfinished)
         common = *arrays, terms, depth, height, lower, add, bias, relu
-        arguments = [(*common, *block, self._workspace.scratch(), SCRATCH_BYTES) for block in blocks]
-        yield kernel_task("bfloat16_gemm", arguments, _FLOAT32)
+        is_in_place = a.dtype == BFLOAT16 and not flip_a
+        shares = _shares(product, blocks) if (right or is_in_place) and not on_amx else (0, 1)
+        yield self._task("bfloat16_gemm", common, [_pieces(each, shares, bool(right)) for each in blocks])
