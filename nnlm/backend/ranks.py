@@ -1,18 +1,25 @@
 """The processes that train one model together. Rank 0 leads: it alone checks, validates, logs and writes."""
 
 import ctypes
+import logging
 import os
+import threading
 import time
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar, final
 
 from nnlm.errors import InputError, Interrupted, import_extra
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _GRACE_SECONDS = 3
+_SILENT_SECONDS = 300  # after which a host counts as lost
+_ROLL_CALL_SECONDS, _POLL_SECONDS = 1.0, 0.05
 JOINING = "use `srun --mpi=pmi2` with MPICH, `srun --mpi=pmix` with Open MPI, or that MPI's own mpiexec"
 
 
@@ -22,6 +29,7 @@ class Ranks:
 
     def __init__(self, mpi: Any = None) -> None:
         self._mpi, self._world = mpi, mpi and mpi.COMM_WORLD
+        self.host = os.uname().nodename
         self.rank: int = self._world.rank if mpi else 0
         self.size: int = self._world.size if mpi else 1
         self.leads = self.rank == 0
@@ -35,7 +43,7 @@ class Ranks:
 
     def check_one_job(self, arguments: Mapping[str, object]) -> None:
         """A launcher joins its tasks even if they were meant as a sweep, and rank 0's would train alone."""
-        tasks = self._world.allgather(arguments) if self._mpi else []
+        tasks = self.from_all(arguments)
         for name in arguments:
             if any(task[name] != arguments[name] for task in tasks):
                 raise InputError(
@@ -53,14 +61,25 @@ class Ranks:
 
     def share(self, value: T) -> T:
         """The leader's value."""
-        return self._world.bcast(value) if self._mpi else value
+        if not self._mpi:
+            return value
+        # This way sends the arrays inside an object without copying them, and also those of over 2 GB.
+        shared: T = import_extra("mpi4py.util.pkl5", "mpi").Intracomm(self._world).bcast(value)
+        return value if self.leads else shared
+
+    def from_all(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return self._world.allgather(value) if self._mpi else [value]
 
     def gather(self, value: T) -> list[T]:
         """On the leader, every rank's value; on the others, their own."""
         return (self._mpi and self._world.gather(value)) or [value]
 
     def largest(self, number: int) -> int:
-        return self._world.allreduce(number, self._mpi.MAX) if self._mpi else number
+        numbers = array("q", [number])
+        if self._mpi:
+            self._world.Allreduce(self._mpi.IN_PLACE, numbers, self._mpi.MAX)
+        return numbers[0]
 
     def sum_in_place(self, address: int, count: int, type_code: str) -> None:
         """For host memory. `type_code` is NumPy's letter for the elements."""
@@ -76,8 +95,49 @@ class Ranks:
         elif used is None:
             self._world.Allgather(_memory(source, nbytes), whole)
         else:
-            places = self._world.allgather(used), range(0, nbytes * self.size, nbytes)
+            sizes = array("q", [used] * self.size)
+            self._world.Allgather(self._mpi.IN_PLACE, sizes)
+            places = sizes.tolist(), range(0, nbytes * self.size, nbytes)
             self._world.Allgatherv(_memory(source, used), [whole, places, self._mpi.BYTE])
+
+    @contextmanager
+    def watching_hosts(self) -> Iterator[None]:
+        """A host that loses its power or its link closes no connection, and MPI would wait for it for ever.
+
+        So a thread in each rank answers a roll call, also while that rank validates, saves or waits.
+        """
+        if self.size_on_node == self.size or self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE:
+            yield
+            return
+        is_over = threading.Event()
+        thread = threading.Thread(target=self._call_roll, args=(self._world.Dup(), is_over), daemon=True)
+        thread.start()
+        try:
+            yield
+        except Interrupted:
+            is_over.set()
+            thread.join()
+            raise
+        is_over.set()  # but not after a failure, as the other ranks may never get here
+        thread.join()
+
+    def _call_roll(self, everyone: Any, is_over: threading.Event) -> None:
+        all_are_done = array("q", [False])
+        while not all_are_done[0]:
+            all_are_done[0] = is_over.wait(_ROLL_CALL_SECONDS)
+            answers = everyone.Iallreduce(self._mpi.IN_PLACE, all_are_done, self._mpi.MIN)
+            polls = 0  # and not the clock, which also runs while a scheduler suspends the job
+            while not answers.Test():
+                time.sleep(_POLL_SECONDS)
+                polls += 1
+                if polls * _POLL_SECONDS > _SILENT_SECONDS + _GRACE_SECONDS * bool(self.rank_on_node):
+                    log.error(
+                        "nnlm: error: %s has not heard from another host for %d s; the same command resumes",
+                        self.host,
+                        _SILENT_SECONDS,
+                    )
+                    self._world.Abort(1)
+        everyone.Free()
 
     @contextmanager
     def ending_together(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from nnlm.backend.device import Device
@@ -51,6 +52,17 @@ def open_device(name: str = "auto", threads: int | None = None, ranks: Ranks | N
         device = gpu
         if ranks.size > 1:
             gpu.connect(ranks)
-    on_ranks = f", on each of {ranks.size} ranks" * (ranks.size > 1)
-    log.info("device: %s%s%s", device.description, on_ranks, why_not and f"; no GPU is used: {why_not}")
+    log.info("device: %s%s", _describe(device, ranks), why_not and f"; no GPU is used: {why_not}")
     return device
+
+
+def _describe(device: Device, ranks: Ranks) -> str:
+    """Say what every rank has. All must call this together."""
+    if ranks.size == 1:
+        return device.description
+    hosts, descriptions = zip(*ranks.from_all((ranks.host, device.description)), strict=True)
+    kinds = [
+        f"{description}, on each of {count} ranks" if count > 1 else f"{description}, on 1 rank"
+        for description, count in Counter(descriptions).items()
+    ]
+    return "; ".join(kinds) + f"; {len(set(hosts))} hosts" * (len(set(hosts)) > 1)

@@ -3,10 +3,11 @@
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
 
@@ -139,6 +140,44 @@ def input_files(config: Config) -> dict[str, Path]:
     return {key: path for key, path in named.items() if path}
 
 
+def _identity(path: Path) -> tuple[int, int, int]:
+    """This is the same on all hosts that see one file."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class TrainingFiles(NamedTuple):
+    """These are the only files that the other ranks read. A host may have copies of its own."""
+
+    corpora: dict[str, Path]  # by their keys in `data`
+    sounds: dict[str, Path]  # by the keys of `Augment.folders`
+    identities: dict[Path, tuple[int, int, int]]
+    digests: dict[str, str]
+
+    def flaw(self) -> str | None:
+        """Say how this host's files differ from the leader's. Only a copy is read to find out."""
+        for path, identity in self.identities.items():
+            if not path.is_file():
+                return f"{path} is missing"
+            try:
+                if _identity(path) != identity and not self._has_same_content(path):
+                    return f"{path} has other content than rank 0's"
+            except InputError as error:
+                return str(error)
+        return None
+
+    def _has_same_content(self, path: Path) -> bool:
+        key = next(key for key, each in (*self.corpora.items(), *self.sounds.items()) if each == path)
+        if key in self.sounds:
+            return decoded_from(path) == self.digests[f"audio.augment.{key}.path"]
+        with Corpus(path) as corpus:
+            if expected := self.digests.get(f"audio.{key}"):
+                audio = corpus.waveforms()
+                if not audio or audio.digest() != expected:
+                    return False
+            return corpus.digest() == self.digests[key]
+
+
 @final
 class Datasets:
     """Newly prepared corpora replace the folder's only at `keep`, so a refused run changes nothing."""
@@ -220,3 +259,9 @@ class Datasets:
     def keep(self) -> None:
         for target, staged in self._staged.items():
             staged.replace(target)
+
+    def training_files(self, splits: Iterable[str], digests: dict[str, str]) -> TrainingFiles:
+        """Call this after `keep`."""
+        corpora = {split: self.paths[split] for split in splits}
+        identities = {path: _identity(path) for path in (*corpora.values(), *self.sound_paths.values())}
+        return TrainingFiles(corpora, self.sound_paths, identities, digests)

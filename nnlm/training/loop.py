@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,7 +19,7 @@ from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Waveforms
-from nnlm.errors import InputError, Interrupted, RunError
+from nnlm.errors import InputError, Interrupted, RunError, first_few
 from nnlm.formats.tensorboard import EventFile, event_files
 from nnlm.metrics.curves import flat_figures
 from nnlm.metrics.reports import Evaluation, TextReport
@@ -60,6 +61,27 @@ def _have_hardly_moved(start: NestedArrays, now: NestedArrays) -> bool:
     )
 
 
+def _checksum(tree: NestedArrays) -> list[Any]:
+    return [
+        _checksum(value) if isinstance(value, Mapping) else zlib.crc32(np.ascontiguousarray(value).data)
+        for value in tree.values()
+    ]
+
+
+def _has_good_model(progress: Progress) -> bool:
+    return progress.best_step > 0 and not progress.best_flaw
+
+
+def _giving_up(folder: RunFolder, failed: Progress, cause: str) -> RunError:
+    if failed.recoveries:
+        cause += f", even at 1/{RECOVERY_RATE**-failed.recoveries:.0f} of the rate"
+    if _has_good_model(failed):
+        cause += f"; {folder.best} has the last good weights, of step {failed.best_step}"
+    return RunError(
+        f"{cause}. Check the data, or try a lower learning rate and a longer run, in a new folder"
+    )
+
+
 def _recovery_point(
     config: Config, graph: Graph, failed: Progress, cause: str
 ) -> tuple[NestedArrays, Progress]:
@@ -68,18 +90,8 @@ def _recovery_point(
     No choice here depends on when the run was stopped, so a resumed run recovers in the same way.
     """
     folder = RunFolder(config.output)
-    has_good_model = failed.best_step > 0 and not failed.best_flaw
-    if failed.recoveries >= config.training.recoveries:
-        if failed.recoveries:
-            cause += f", even at 1/{RECOVERY_RATE**-failed.recoveries:.0f} of the rate"
-        if has_good_model:
-            cause += f"; {folder.best} has the last good weights, of step {failed.best_step}"
-        raise RunError(
-            f"{cause}. Check the data, or try a lower learning rate and a longer run, in a new folder"
-        )
-
     has_interim = failed.has_interim and folder.interim.exists()
-    if has_interim or has_good_model:
+    if has_interim or _has_good_model(failed):
         saved = load_checkpoint(folder.interim if has_interim else folder.best)
         weights, progress = saved.parameters, TypeAdapter(Progress).validate_python(saved.progress)
         if not has_interim:
@@ -123,6 +135,13 @@ def _validation_scalars(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Return what TensorBoard shows of a line of metrics.jsonl. Named sets stand only under their names."""
     first = {key.removeprefix("valid_"): value for key, value in metrics.items() if key.startswith("valid_")}
     return {"epoch": metrics["epoch"], "valid": metrics.get("valid", first)}
+
+
+class Beginning(NamedTuple):
+    """This is what a run begins or resumes from. Only the leader reads it from files."""
+
+    weights: NestedArrays
+    training: NestedArrays | None = None  # as in a checkpoint
 
 
 class _Totals(NamedTuple):
@@ -182,23 +201,31 @@ class Trainer:
         self._logged = _Totals()  # at the last log line
         self._forecast = Forecast(settings)
         self._events: EventFile | None = None
+        self._has_drifted = False
 
-    def load(self, start: Start) -> None:
-        """Set the weights, and whatever else training goes on from."""
+    def load(self, start: Start) -> Beginning:
+        """Set the weights, and whatever else training goes on from. Return that, for the other ranks."""
         if not (last := start.last):
-            self.parameters.write(starting_weights(self.config, self.parameters.graph, start.source))
-            return
+            beginning = Beginning(starting_weights(self.config, self.parameters.graph, start.source))
+            self.begin_from(beginning)
+            return beginning
+        beginning = Beginning(last.parameters, last.training)
         try:
             chunks_in_epoch = self.source.count(self.progress.epoch)
             if not 0 <= self.progress.chunk < chunks_in_epoch:
                 raise ValueError(f"its epoch has no chunk {self.progress.chunk}")
-            self.parameters.write(last.parameters)
-            self._step.write_state(last.training)
+            self.begin_from(beginning)
             self._rate = self.progress.learning_rate(last.config.training, chunks_in_epoch)
-            self._fallback = last.training["fallback"]
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             problem = f"{self.folder.last} lacks the state to resume from ({error})"
             raise InputError(f"{problem}; restore it") from None
+        return beginning
+
+    def begin_from(self, beginning: Beginning) -> None:
+        self.parameters.write(beginning.weights)
+        if beginning.training is not None:
+            self._step.write_state(beginning.training)
+            self._fallback = beginning.training["fallback"]
 
     def run(self) -> None:
         self._clock = time.perf_counter()
@@ -210,7 +237,7 @@ class Trainer:
                 )
             self._tick(training=False)
         self._begin_attempt()
-        with deferred_signals() as received_signal:
+        with deferred_signals() as received_signal, self.ranks.watching_hosts():
             while cause := self._try_to_finish(received_signal):
                 self._recover(cause)
         if self.ranks.leads:
@@ -242,7 +269,13 @@ class Trainer:
 
     def _recover(self, cause: str) -> None:
         """Go back to earlier weights, with a new optimizer and at a lower rate."""
-        weights, progress = _recovery_point(self.config, self.parameters.graph, self.progress, cause)
+        if self.progress.recoveries >= self.settings.recoveries:
+            raise _giving_up(self.folder, self.progress, cause)
+        weights, progress = self.ranks.share(
+            _recovery_point(self.config, self.parameters.graph, self.progress, cause)
+            if self.ranks.leads
+            else ({}, self.progress)
+        )
         self.progress = progress
         log.warning(
             "%s; going back to step %d, at 1/%d of the rate (recovery %d of %d)",
@@ -475,5 +508,23 @@ class Trainer:
         self._totals()  # a diverged run must not replace its last good checkpoint
         state = self._step.read_state()  # every rank takes part in this
         self._save(self.folder.last, {**state, "fallback": self._fallback})
-        self.ranks.share(None)  # so that no rank ends, and with it the job, while the leader writes
+        if self.ranks.size > 1:  # this also keeps a rank from ending the job while the leader writes
+            self._undo_drift(state["optimizer"])
         self._tick(training=False)
+
+    def _undo_drift(self, optimizer: NestedArrays) -> None:
+        """Unlike processors may round the same update differently. All then go on from what was saved."""
+        own = {"weights": self.parameters.read(), "optimizer": optimizer, "fallback": self._fallback}
+        checksums = self.ranks.from_all((self.ranks.host, _checksum(own)))
+        if not (hosts := sorted({host for host, checksum in checksums if checksum != checksums[0][1]})):
+            return
+        if not self._has_drifted:
+            log.warning(
+                "the ranks on %s round differently from rank 0, so they take its weights at each save",
+                first_few(hosts),
+            )
+        self._has_drifted = True
+        saved = self.ranks.share(own)
+        self.parameters.write(saved["weights"])
+        self._step.optimizer.write_state(saved["optimizer"])
+        self._fallback = saved["fallback"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnlm.backend.device import Device
 from nnlm.backend.ops import Ops
-from nnlm.backend.ranks import join_ranks
+from nnlm.backend.ranks import Ranks, join_ranks
 from nnlm.backend.select import open_device
 from nnlm.config.load import load_config
 from nnlm.config.run import Config, TrainingSettings
@@ -20,7 +20,7 @@ from nnlm.data.augment.sounds import open_decoded
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Schema
-from nnlm.errors import InputError, Interrupted, RunError, option
+from nnlm.errors import InputError, Interrupted, RunError, first_few, option
 from nnlm.metrics.evaluate import with_per_word
 from nnlm.metrics.reports import Evaluation
 from nnlm.network.checkpoint import load_checkpoint
@@ -29,10 +29,10 @@ from nnlm.network.parameters import Parameters
 from nnlm.report import Report
 from nnlm.requests.base import as_path
 from nnlm.requests.training import TrainRequest
-from nnlm.training.datasets import Datasets, input_files
+from nnlm.training.datasets import Datasets, TrainingFiles, input_files
 from nnlm.training.folder import FAILED, RunFolder, RunLogger, logging_to, write_text
 from nnlm.training.forecast import plan_summary
-from nnlm.training.loop import Trainer
+from nnlm.training.loop import Beginning, Trainer
 from nnlm.training.memory import (
     check_room_to_save,
     check_weights_fit,
@@ -65,11 +65,10 @@ class _Orders(NamedTuple):
     """This is what the leader tells the other ranks."""
 
     config: Config
-    resumes: bool
     schema: Schema
-    corpora: list[Path]
-    sounds: dict[str, Path]
+    files: TrainingFiles
     progress: Progress
+    beginning: Beginning
 
 
 def train(request: TrainRequest) -> tuple[TrainingReport, Device]:
@@ -152,12 +151,13 @@ def _lead(request: TrainRequest, config: Config, file: Path | None, device: Devi
             with refusing_large_chunks(settings, device):
                 trainer = Trainer(config, parameters, progress, parts, datasets.sounds, valid)
                 check_room_to_save(graph, settings, device)
-            trainer.load(start)
+            beginning = trainer.load(start)
             start.report_oovs(graph, datasets.corpora)
             datasets.keep()
-            paths = [datasets.paths[key] for key in config.data.training]
-            device.ranks.share(_Orders(config, resumes, graph.schema, paths, datasets.sound_paths, progress))
-            del start  # and with it a copy of the weights
+            files = datasets.training_files(config.data.training, digests)
+            device.ranks.share(_Orders(config, graph.schema, files, progress, beginning))
+            del start, beginning  # and with them a copy of the weights
+            _check_hosts(device.ranks, files)
             folder.begin(config, progress.validations)
             stack.enter_context(logging_to(folder.log))
             _run(trainer)
@@ -172,14 +172,37 @@ def _follow(device: Device) -> None:
     orders: _Orders | None = device.ranks.share(None)
     if orders is None:
         return
-    config = orders.config
+    config, files = orders.config, orders.files
+    _check_hosts(device.ranks, files)
     graph = Graph(config.model, orders.schema, dense=config.training.gradient == "rtrl")
     with ExitStack() as stack:
-        parts = [graph.examples(stack.enter_context(Corpus(path))) for path in orders.corpora]
-        sounds = {key: stack.enter_context(open_decoded(path)) for key, path in orders.sounds.items()}
+        parts = [graph.examples(stack.enter_context(Corpus(path))) for path in files.corpora.values()]
+        sounds = {key: stack.enter_context(open_decoded(path)) for key, path in files.sounds.items()}
         trainer = Trainer(config, Parameters(Ops(device), graph), orders.progress, parts, sounds, valid={})
-        trainer.load(Start(config, orders.resumes))
+        trainer.begin_from(orders.beginning)
+        del orders  # and with them a copy of the weights
+        _note_precision(device, config.training)
         trainer.run()
+
+
+def _check_hosts(ranks: Ranks, files: TrainingFiles) -> None:
+    """With other data, a host would spoil the model unnoticed, or take fewer steps and hang the job."""
+    flaw = files.flaw() if ranks.rank_on_node == 0 and not ranks.leads else None
+    if flaws := [each for each in ranks.from_all(flaw and f"on {ranks.host}, {flaw}") if each]:
+        raise InputError(
+            f"{first_few(flaws)}. Every host needs that file: use a shared file system, "
+            "or give data.train a prepared corpus that each host has at the same path"
+        )
+
+
+def _note_precision(device: Device, settings: TrainingSettings) -> None:
+    """All ranks must call this together."""
+    ranks = device.ranks.from_all((device.ranks.host, device.has(settings.precision)))
+    if lacking := [host for host, has_it in ranks if not has_it]:
+        which = "this processor" if len(lacking) == len(ranks) else first_few(sorted(set(lacking)))
+        log.info(
+            "training.precision: %s has no fast %s, so it computes in float32", which, settings.precision
+        )
 
 
 def _held_out(
@@ -235,10 +258,7 @@ def _run(trainer: Trainer) -> None:
         for each, own in zip(corpora, frames, strict=True):
             share = f"{own:,} frames an epoch ({own / sum(frames):.1%})"
             log.info("%s: weight %g, %s", each.path, each.weight, share)
-    if not device.has(settings.precision):
-        log.info(
-            "training.precision: this processor has no fast %s, so it computes in float32", settings.precision
-        )
+    _note_precision(device, settings)
     _warn_of_waste(trainer, chunks)
     for part in trainer.parts:
         _warn_of_lengths(part, settings.batch_frames)

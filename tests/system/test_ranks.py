@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from runs import bits, metrics, saved_step, train, train_arguments
+from runs import bits, metrics, saved_step, spoiling, train, train_arguments
 from two_ranks import MPIEXEC, SGD, assert_same_weights, launch, on_two_ranks
 
 from nnlm.machine import usable_memory
@@ -72,6 +72,7 @@ def test_two_ranks_give_one_ranks_weights_and_log_once():
     out, log = on_two_ranks(*train_arguments(TIED, **settings))
     assert_same_weights("one", "run")
     assert metrics()[-1]["train_loss"] == pytest.approx(metrics("one")[-1]["train_loss"], rel=1e-5)
+    assert "round differently" not in log
     assert len(metrics()) == 1 and out.count("test perplexity") == log.count("the best model is") == 1
 
 
@@ -174,6 +175,58 @@ def test_two_ranks_recover_as_one_does():
     settings = {"optimizer": "{type: sgd, learning_rate: 1e30}", "recoveries": 1}
     _, log = on_two_ranks(*train_arguments(**settings), code=1)
     assert log.count("going back to step 0") == log.count("even at 1/4 of the rate") == 1
+
+
+UNLIKE_RANK = """
+import os, sys
+sys.path.append({support!r})
+import numpy as np
+import nnlm.training.loop
+from nnlm.cli.main import main
+from nnlm.training.step import TrainingStep
+from runs import spoiling
+
+def drift(self, chunk, done, rate, take=TrainingStep.step):
+    take(self, chunk, done, rate)
+    optimizer = self.optimizer
+    for array in (optimizer.parameters.flat, *optimizer._moments.values()) if done in (1, 3) else ():
+        optimizer.ops.write(array, optimizer.ops.read(array) + 1)
+
+if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+    TrainingStep.step, nnlm.training.loop.load_checkpoint = drift, None
+with spoiling(7, np.nan):
+    main()
+"""
+
+
+def test_a_rank_that_drifts_and_cannot_read_checkpoints_takes_the_leaders_weights():
+    Path("script.py").write_text(UNLIKE_RANK.format(support=str(Path(__file__).parents[1] / "support")))
+    settings = {"optimizer": "{type: sgd, learning_rate: 0.02, momentum: 0.9}", "checkpoint_every": 2}
+    with spoiling(7, np.nan):
+        train("output=one", max_steps=10, **settings)
+    _, log = on_two_ranks(*train_arguments(max_steps=10, **settings), program=["script.py"])
+    assert log.count("round differently") == log.count("going back to step 6") == 1
+    assert_same_weights("one", "run")
+
+
+SILENT_HOST = """
+import os, signal, time
+import nnlm.backend.ranks as module
+
+module._SILENT_SECONDS, module._ROLL_CALL_SECONDS = 1.5, 0.1
+ranks = module.join_ranks()
+ranks.rank_on_node, ranks.size_on_node = 0, 1
+with ranks.watching_hosts():
+    time.sleep(2 * ranks.leads)  # as if it validated
+    print(ranks.share("answered"), flush=True)
+with ranks.watching_hosts():
+    time.sleep(60) if ranks.leads else os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_a_host_that_falls_silent_ends_the_job_and_a_busy_one_does_not():
+    out, log = on_two_ranks(program=("-c", SILENT_HOST), code=1)
+    assert out.count("answered") == 2 and log.count("has not heard from another host") == 1
 
 
 @pytest.mark.parametrize("own", ["--output=run{}", "--set=training.seed={}"])

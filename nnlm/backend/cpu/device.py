@@ -51,7 +51,8 @@ class CpuDevice(Device):
 
     def __init__(self, threads: int | None = None, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
-        self.threads = threads or available_cores(self.ranks)
+        cores = available_cores(self.ranks)  # a host's ranks ask together, whichever were given `threads`
+        self.threads = threads or cores
         self.description = "cpu, 1 thread" if self.threads == 1 else f"cpu, {self.threads} threads"
         self._team, self._shared = Team(self.threads), weakref.WeakValueDictionary[object, Allocation]()
         self.streams = self.threads
