@@ -55,9 +55,7 @@ exec nsenter --target "$(cat "$host.pid")" --net --uts --ipc --mount --wdns="$PW
 SLEEPY = {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16"}
 
 
-IMPATIENT = (
-    "import nnlm.__main__, nnlm.backend.ranks as r; r._SILENT_SECONDS = 5; nnlm.__main__.main()"
-)
+IMPATIENT = "import nnlm.__main__, nnlm.backend.ranks as r; r._SILENT_SECONDS = 5; nnlm.__main__.main()"
 
 
 def require(condition, failure):
@@ -82,6 +80,7 @@ def make_hosts():
     Path("rsh").write_text(REMOTE_SHELL)
     Path("rsh").chmod(0o755)
     Path("local").mkdir()
+    Path("job.log").touch()
     Path("hosts").write_text("".join(f"{address} {host}\n" for host, address in ADDRESSES.items()))
     subprocess.run(["mount", "--bind", "hosts", "/etc/hosts"], check=True)
     for host in ADDRESSES:
@@ -92,9 +91,17 @@ def make_hosts():
     ends = [f"name wire netns {keeper(host)}".split() for host in ADDRESSES]
     subprocess.run(["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], check=True)
     for host, address in ADDRESSES.items():
-        on(host, f"hostname {host} && ip address add {address}/24 dev wire")
-        on(host, "ip link set wire up && ip link set lo up")
+        on(host, f"hostname {host} && ip address add {address}/24 dev wire && ip link set lo up")
         on(host, "mount -t sysfs none /sys && mount -t tmpfs none /dev/shm && mount -t tmpfs none local")
+    plug_in()
+
+
+def plug_in():
+    """MPI passes over a link that the kernel has yet to report as up, which can take a second."""
+    for host in ADDRESSES:
+        on(host, "ip link set wire up")
+    states = [seen_from(host, "/sys/class/net/wire/operstate") for host in ADDRESSES]
+    wait_until(lambda: all(state.read_text() == "up\n" for state in states), 10, "the link is still down")
 
 
 def processes(host):
@@ -165,7 +172,7 @@ def kill(host, run, *settings, unplug=False, **options):
             with suppress(ProcessLookupError):
                 os.kill(process, number)
     seconds = wait_until(lambda: not any(map(processes, ADDRESSES)), ENDING_SECONDS, "ranks are left")
-    on(host, "ip link set wire up")
+    plug_in()
     step = saved(run).progress["step"]
     require(job.wait() and step < STEPS, f"the killed job ended with {job.returncode}, at step {step}")
     return f"the {host} host was killed after step {step}, and the job ended in {seconds:.1f} s"
@@ -234,6 +241,7 @@ def unlike():
     yield next((line for line in job_log().splitlines() if "round differently" in line), "no rank drifted")
     narrow = "training.precision=bfloat16"
     finish("unlike-whole", narrow, **options)
+    yield next(line for line in job_log().splitlines() if "no fast bfloat16" in line)
     yield "in bfloat16, " + kill("second", "unlike-lost", narrow, **options)
     finish("unlike-lost", narrow, **options)
     require_same_bits("unlike-lost", "unlike-whole")  # which fails if ranks had drifted when they saved

@@ -1,6 +1,6 @@
-"""Summing the ranks' gradients, in the order in which the backward pass finishes them."""
+"""What ranks send each other in a step: their gradients, and the directions that each found for Muon."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import final
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from nnlm.backend.codes import Status
 from nnlm.backend.device import EXCHANGE, Array
+from nnlm.backend.ops import Ops
 from nnlm.layers.buffers import DeviceParameter
 from nnlm.network.parameters import Gradients
 
@@ -16,9 +17,10 @@ _BUCKET = 1 << 20  # elements; neighbouring dense gradients go together until th
 
 @final
 class Exchange:
-    """`names` has the parameters in their layers' order.
+    """It sums the ranks' gradients, in the order in which the backward pass finishes them.
 
-    `most_frames` is the size of the largest rank's chunk, which bounds the table rows that one can use.
+    `names` has the parameters in their layers' order. `most_frames` is the size of the largest rank's chunk,
+    which bounds the table rows that one can use.
     """
 
     def __init__(self, gradients: Gradients, names: Iterable[str], most_frames: int) -> None:
@@ -76,3 +78,41 @@ class Exchange:
         ops.all_gather(claimed[:capacity], ids)
         ops.claim_rows(ids, *table.slots)
         ops.gather_rows(whole, claimed, 1.0, table.gradient)
+
+
+def _orthogonalizing_work(matrix: Array) -> int:
+    short, long = sorted(matrix.shape)
+    return short * short * (2 * long + short)
+
+
+@final
+class SharedDirections:
+    """One rank replaces each of these gradients by Muon's direction, and sends that to the others.
+
+    So the work is divided, and all get the same bits, whatever their processors and threads.
+    """
+
+    def __init__(self, ops: Ops, gradients: Mapping[int, Array]) -> None:
+        self._ops, self._gradients, ranks = ops, gradients, ops.device.ranks
+        work, sizes, places = [0] * ranks.size, [0] * ranks.size, dict[int, tuple[int, int]]()
+        for index in sorted(gradients, key=lambda index: -_orthogonalizing_work(gradients[index])):
+            rank = work.index(min(work))
+            places[index] = rank, sizes[rank]
+            work[rank] += _orthogonalizing_work(gradients[index])
+            sizes[rank] += gradients[index].size
+        room = max(sizes)
+        self._sent, self._received = ops.zeros(room), ops.zeros(ranks.size * room)
+        self._count = ops.array([sizes[ranks.rank]], np.int32)
+        self.own, self.others = dict[int, Array](), dict[int, Array]()  # where directions leave and arrive
+        for index, (rank, start) in places.items():
+            if rank == ranks.rank:
+                self.own[index] = self._sent[start:].view(gradients[index].size)
+            else:
+                self.others[index] = self._received[rank * room + start :].view(gradients[index].size)
+
+    def exchange(self) -> None:
+        for index, direction in self.own.items():
+            self._ops.total(self._gradients[index], None, direction, add=False)
+        self._ops.all_gather(self._sent, self._received, self._count)
+        for index, direction in self.others.items():
+            self._ops.total(direction, None, self._gradients[index], add=False)

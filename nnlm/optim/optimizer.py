@@ -13,6 +13,7 @@ from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSe
 from nnlm.network.checkpoint import NestedArrays
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
+from nnlm.optim.exchange import SharedDirections
 
 _PIECE = 8192  # the weights that one thread, or one CUDA block, takes at a time
 # Muon has more than a few strands only while a buffer of each holds no more than this, all together.
@@ -152,8 +153,13 @@ class Optimizer:
         }
         dense = [piece for piece in pieces if not specs[piece[2]].rows and piece[2] not in self._matrices]
         self._dense = [(self._method, ops.array(dense, np.int64), self._rules)] if dense else []
+        matrices = {index: gradients.of[self._names[index]].gradient for index in self._matrices}
+        self._shared = SharedDirections(ops, matrices) if matrices and ops.device.ranks.size > 1 else None
         if isinstance(chosen, Muon) and self._matrices:
-            self._muons = _orthogonalizers(ops, list(self._matrices.values()), chosen.iterations)
+            indices = list(self._shared.own if self._shared else matrices)  # a rank may have none
+            shapes = [self._matrices[index] for index in indices]
+            muons = _orthogonalizers(ops, shapes, chosen.iterations) if shapes else []
+            self._muons = dict(zip(indices, muons, strict=True))
             own = ops.array([piece for piece in pieces if piece[2] in self._matrices], np.int64)
             scales = {index: _muon_scale(shape) for index, shape in self._matrices.items()}
             self._dense.append((Method.SGD, own, ops.array(_direction_rules(rules, scales), np.float64)))
@@ -172,10 +178,20 @@ class Optimizer:
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
         unused, nothing = 2 - len(moments), self.parameters.flat[:0]
-        for number, index in enumerate(self._matrices):
+        for index in self._matrices:
             name, rule = self._names[index], self._rules[index : index + 1].flat
-            velocity = self.parameters.view(name, moments[0])
-            self._muons[number].direct(self.gradients.of[name].gradient, velocity, rule, self.status)
+            inputs = (
+                self.gradients.of[name].gradient,
+                self.parameters.view(name, moments[0]),
+                rule,
+                self.status,
+            )
+            if index in self._muons:
+                self._muons[index].direct(*inputs)
+            elif self._shared:  # every rank keeps all the momentum, so a checkpoint suits any number of them
+                ops.nesterov(*inputs, self._shared.others[index])
+        if self._shared:
+            self._shared.exchange()
         values, gradient = self.parameters.flat, self.gradients.flat
         first, second = moments + [nothing] * unused
         for method, pieces, rules in self._dense:

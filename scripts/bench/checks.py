@@ -30,6 +30,10 @@ from nnlm.metrics.curves import read_metrics
 from nnlm.training.start import Start
 from nnlm.training.step import profile as step_profile
 
+REPEATING_MUON = (
+    "import nnlm.__main__, nnlm.optim.optimizer as o; o.SharedDirections = lambda *_: None; "
+    "nnlm.__main__.main()"
+)
 LARGE_VOCABULARY = 800_000
 
 
@@ -85,18 +89,28 @@ def prepare(options):
 
 
 def ranks(options):
-    """`nnlm train` itself, with one thread a rank. The limit is two unconnected jobs of half the lanes."""
+    """`nnlm train` itself, with one thread a rank. The unconnected jobs have half the lanes each."""
     mpiexec = shutil.which(
         "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     )
     if not mpiexec:
         yield "not measured: there is no mpiexec"
         return
-    workload, corpus = WORKLOADS["ptb-softmax"], options.corpus("ptb-softmax")
-    train = [sys.executable, "-m", "nnlm", "train", workload.config, f"--set=data.train={corpus}"]
-    train += ["--threads=1", f"--device={options.device}"]
-    train += ["--set=training.max_steps=20", "--set=training.validate_every=5"]
-    half = [*train, f"--set=training.batch_size={workload.load(corpus).training.batch_size // 2}"]
+    for name, steps in ("ptb-softmax", 20), ("ptb-quick", 80):
+        yield f"{name}: {_on_ranks(options, [mpiexec, '-n', '2'], name, steps)}"
+
+
+def _on_ranks(options, launcher, name, steps):
+    workload, corpus = WORKLOADS[name], options.corpus(name)
+    settings = workload.load(corpus).training
+    train = ["train", workload.config, f"--set=data.train={corpus}", "--set=data.valid=null", "--threads=1"]
+    train += [f"--device={options.device}", "--set=training.check_learning=false"]
+    train += [f"--set=training.max_steps={steps}", f"--set=training.validate_every={steps // 4}"]
+    alone = [sys.executable, "-m", "nnlm", *train]
+    half = [*alone, f"--set=training.batch_size={settings.batch_size // 2}"]
+    commands = [alone, [*launcher, *alone]]
+    if settings.optimizer.type == "muon":
+        commands.append([*launcher, sys.executable, "-c", REPEATING_MUON, *train])
 
     def speed(command):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -109,12 +123,13 @@ def ranks(options):
 
     def turn():
         with ThreadPoolExecutor(2) as pool:
-            return speed(train), speed([mpiexec, "-n", "2", *train]), sum(pool.map(speed, [half, half]))
+            return sum(pool.map(speed, [half, half])), *map(speed, commands)
 
-    one, two, limit = medians(options.rounds, turn)
-    yield (
-        f"ptb-softmax: {one:,.0f} tokens/s on one rank, {two:,.0f} on two; {two / one:.2f} times as fast, "
-        f"{two / limit:.0%} of the limit"
+    limit, one, two, *repeating = medians(options.rounds, turn)
+    return (
+        f"{one:,.0f} tokens/s on one rank, {two:,.0f} on two; {two / one:.2f} times as fast, "
+        f"and {two / limit:.0%} as fast as two unconnected jobs"
+        + "".join(f"; sharing Muon makes it {two / each:.2f} times as fast" for each in repeating)
     )
 
 

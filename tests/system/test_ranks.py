@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not MPIEXEC and not os.environ.get("CI"), reason="needs mpiexec"),
 ]
 
+MUON = "{type: muon, learning_rate: 0.01}"
 TIED = (
     "model.layers=[{type: embedding, size: 8}, {type: dropout}, {type: fsmn, size: 8, order: 3}, "
     "{type: nce, noise: 3, tie: true}]"
@@ -107,10 +108,36 @@ def test_a_rank_sends_only_the_rows_that_it_used():
     on_two_ranks(program=("-c", script))
 
 
-@pytest.mark.parametrize("chunk_size", [4, 32], ids=["rows", "whole table"])
-def test_cuda_ranks_exchange_inside_the_graph_and_one_process_can_go_on(chunk_size):
+def test_ranks_share_muons_matrices_and_one_process_can_go_on():
+    """There are three matrices, so the ranks' shares are unequal."""
+    layers = (
+        "model.layers=[{type: embedding, size: 8}, {type: linear, size: 20, activation: tanh}, "
+        "{type: linear, size: 9, activation: tanh}, {type: linear, size: 7}, {type: softmax}]"
+    )
+    Path("script.py").write_text(
+        "import os\n"
+        "from nnlm.cli.main import main\n"
+        "from nnlm.optim.optimizer import Orthogonalizer\n"
+        "def direct(self, gradient, *rest, original=Orthogonalizer.direct):\n"
+        "    os.write(1, f'{os.getpid()} {gradient.size}\\n'.encode())\n"
+        "    original(self, gradient, *rest)\n"
+        "Orthogonalizer.direct = direct\n"
+        "main()\n"
+    )
+    settings = layers, "data.test=null", f"training.optimizer={MUON}"
+    train(*settings, "output=one", max_steps=8)
+    out, log = on_two_ranks(*train_arguments(*settings, max_steps=5), program=["script.py"])
+    ranks, sizes = zip(*map(str.split, set(out.splitlines())), strict=True)
+    assert len(set(ranks)) == 2 and sorted(map(int, sizes)) == [9 * 7, 8 * 20, 20 * 9]
+    assert "round differently" not in log
+    train(*settings, max_steps=8)
+    assert_same_weights("one", "run")
+
+
+@pytest.mark.parametrize("chunk_size, optimizer", [(4, SGD), (32, MUON)], ids=["rows", "whole table"])
+def test_cuda_ranks_exchange_inside_the_graph_and_one_process_can_go_on(chunk_size, optimizer):
     Path("train.txt").write_text("".join(f"w{i % 53} w{i * i % 47} a b\n" for i in range(150)))
-    settings = {"optimizer": SGD, "mode": "streamed", "batch_size": 4, "chunk_size": chunk_size, "epochs": 3}
+    settings = {"optimizer": optimizer, "mode": "streamed", "batch_size": 4, "chunk_size": chunk_size}
     train(TIED, "output=one", "data.test=null", max_steps=8, **settings)
     twin = [str(Path(__file__).parents[1] / "support/rank_on_twin.py")]
     arguments = train_arguments(TIED, "data.test=null", max_steps=5, **settings)
