@@ -159,12 +159,16 @@ def wait_until(condition, seconds, failure):
     return time.monotonic() - start
 
 
-def kill(host, run, *settings, unplug=False, **options):
-    """Kill all of a host's processes once the run has saved, and say how soon the job ended."""
+def launch_until_saved(run, *settings, **options):
     job, last = launch(run, *settings, **options), seen_from("first", run) / "last.h5"
     wait_until(lambda: last.exists() or job.poll() is not None, PATIENCE_SECONDS, "nothing is saved")
-    require(job.poll() is None, f"the job ended before it was killed:\n{job_log()}")
-    victims = processes(host)
+    require(job.poll() is None, f"the job ended too soon:\n{job_log()}")
+    return job
+
+
+def kill(host, run, *settings, unplug=False, **options):
+    """Kill all of a host's processes once the run has saved, and say how soon the job ended."""
+    job, victims = launch_until_saved(run, *settings, **options), processes(host)
     if unplug:
         on(host, "ip link set wire down")
     for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none lives to report another's death
@@ -225,6 +229,19 @@ def unplugged():
     return resumes_after_losing("second", "unplugged", unplug=True, program=("-c", IMPATIENT))
 
 
+def warned():
+    undisturbed()
+    job = launch_until_saved("warned")
+    ranks = [each for each in processes("second") if Path(f"/proc/{each}/exe").samefile(sys.executable)]
+    os.kill(min(ranks), signal.SIGUSR1)
+    code = job.wait(ENDING_SECONDS)
+    require(code == 128 + signal.SIGUSR1, f"the job ended with {code}:\n{job_log()}")
+    yield f"after SIGUSR1 to one rank, all stopped at step {saved('warned').progress['step']}"
+    finish("warned")
+    require_same_bits("warned", "whole")
+    yield "it resumed to the same bits"
+
+
 def uneven():
     options = {"ranks": (3, 1), "threads": 2}
     yield kill("second", "uneven")
@@ -273,6 +290,7 @@ CHECKS = {
     "lose-first": lambda: resumes_after_losing("first", "lost-first"),
     "lose-second": lambda: resumes_after_losing("second", "lost-second"),
     "unplugged": unplugged,
+    "warned": warned,
     "uneven": uneven,
     "unlike": unlike,
     "unshared": unshared,

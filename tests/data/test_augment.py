@@ -238,6 +238,17 @@ def test_a_run_refuses_other_audio_and_its_model_needs_none():
     assert evaluate("run", "in", "--references=marks") == evaluate("run", "train.h5") | {"data": "in"}
 
 
+def test_another_hosts_copies_must_have_the_same_audio(opened):
+    _, datasets = opened(ALL)
+    datasets.keep()
+    files = datasets.training_files(["train"], datasets.digests())
+    for path in files.identities:
+        Path(shutil.copy(path, "copy")).replace(path)
+    assert files.flaw() is None
+    for key, name in ("audio.train", "train.h5"), ("audio.augment.noise.path", "augment.noise.h5"):
+        assert f"{name} has other content" in files._replace(digests=files.digests | {key: "other"}).flaw()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec")
 def test_two_ranks_augment_as_one_does():
