@@ -1,6 +1,6 @@
 """What ranks send each other in a step: their gradients, and the directions that each found for Muon."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import final
 
@@ -80,9 +80,14 @@ class Exchange:
         ops.gather_rows(whole, claimed, 1.0, table.gradient)
 
 
-def _orthogonalizing_work(matrix: Array) -> int:
-    short, long = sorted(matrix.shape)
-    return short * short * (2 * long + short)
+def deal_matrices(shapes: Sequence[Sequence[int]], workers: int) -> list[int]:
+    """Choose a worker for each of Muon's matrices, so that all have about as much to do."""
+    costs = [min(shape) ** 2 * (3 * max(shape) + min(shape)) for shape in shapes]
+    loads, chosen = [0] * workers, [0] * len(shapes)
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        chosen[index] = loads.index(min(loads))
+        loads[chosen[index]] += costs[index]
+    return chosen
 
 
 @final
@@ -94,11 +99,10 @@ class SharedDirections:
 
     def __init__(self, ops: Ops, gradients: Mapping[int, Array]) -> None:
         self._ops, self._gradients, ranks = ops, gradients, ops.device.ranks
-        work, sizes, places = [0] * ranks.size, [0] * ranks.size, dict[int, tuple[int, int]]()
-        for index in sorted(gradients, key=lambda index: -_orthogonalizing_work(gradients[index])):
-            rank = work.index(min(work))
+        owners = deal_matrices([gradient.shape for gradient in gradients.values()], ranks.size)
+        sizes, places = [0] * ranks.size, dict[int, tuple[int, int]]()
+        for index, rank in zip(gradients, owners, strict=True):
             places[index] = rank, sizes[rank]
-            work[rank] += _orthogonalizing_work(gradients[index])
             sizes[rank] += gradients[index].size
         room = max(sizes)
         self._sent, self._received = ops.zeros(room), ops.zeros(ranks.size * room)

@@ -13,7 +13,7 @@ from nnlm.config.run import Adaptive, Muon, OptimizerSettings, Rprop, TrainingSe
 from nnlm.network.checkpoint import NestedArrays
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Gradients, Parameters
-from nnlm.optim.exchange import SharedDirections
+from nnlm.optim.exchange import SharedDirections, deal_matrices
 
 _PIECE = 8192  # the weights that one thread, or one CUDA block, takes at a time
 # Muon has more than a few strands only while a buffer of each holds no more than this, all together.
@@ -73,12 +73,8 @@ def _orthogonalizers(ops: Ops, shapes: Sequence[Sequence[int]], iterations: int)
     """One for each matrix. Those that share one must wait for each other, so their work is dealt evenly."""
     affordable = max(_FEW_STRANDS, _STRAND_WEIGHTS // max(map(math.prod, shapes)))
     count = min(ops.device.streams, len(shapes), affordable)
-    loads = {Orthogonalizer(ops, shapes, iterations, strand): 0 for strand in range(count)}
-    costs, chosen = [min(shape) ** 2 * (3 * max(shape) + min(shape)) for shape in shapes], {}
-    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
-        chosen[index] = min(loads, key=loads.__getitem__)
-        loads[chosen[index]] += costs[index]
-    return [chosen[index] for index in range(len(shapes))]
+    muons = [Orthogonalizer(ops, shapes, iterations, strand) for strand in range(count)]
+    return [muons[strand] for strand in deal_matrices(shapes, count)]
 
 
 def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> HostArray:
