@@ -30,6 +30,7 @@ NONE, INTEGER = "none", "int64"  # kinds of arguments
 PART = "part"  # a kind that takes no room: (index, count), as given to the entry point
 ENTRY = "entry"  # void entry(words, turn, part, parts)
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # which releases the interpreter's lock
+_INTEGERS = int, np.generic  # as a union, it would be built anew for every argument
 _MOST_PROCESSES = 8
 _PROCESS_BYTES = 200 << 20
 
@@ -151,7 +152,7 @@ def pack(arguments: Iterable[Any], real: str = "float64") -> tuple[tuple[str, ..
         elif isinstance(argument, float):
             kinds.append(real)
             words += struct.unpack("q", struct.pack("d", argument))
-        elif isinstance(argument, int | np.generic):
+        elif isinstance(argument, _INTEGERS):
             kinds.append(INTEGER)
             words.append(int(argument))
         elif isinstance(argument, Packed):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias, cast, final
+from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
@@ -42,10 +42,9 @@ class _Product(NamedTuple):
 
     @staticmethod
     def of(call: Call, activation: Call | None = None) -> "_Product":
-        product = _Product(*cast(tuple[Array, Array, Array, bool, bool, bool], call.arguments))
         _, bias, kind, _ = activation.arguments if activation else [None] * 4
         address = bias.address if isinstance(bias, Array) else 0
-        return product._replace(bias=address, relu=kind == Activation.RELU)
+        return _Product._make((*call.arguments, address, kind == Activation.RELU, False))
 
     @property
     def terms(self) -> int:
@@ -54,8 +53,8 @@ class _Product(NamedTuple):
     @property
     def is_gram(self) -> bool:
         """Whether the result is just x x' or x' x, and is not narrow."""
-        plain = not (self.add or self.bias or self.out.dtype == BFLOAT16)
-        return plain and self.a == self.b and self.flip_a != self.flip_b
+        is_own_transpose = self.flip_a != self.flip_b and self.a == self.b
+        return is_own_transpose and not (self.add or self.bias or self.out.dtype == BFLOAT16)
 
 
 def multiply_adds(call: Call) -> int:
@@ -96,6 +95,8 @@ def _shares(product: _Product, blocks: Sequence[_Block]) -> Sequence[float]:
 
 def _pieces(block: _Block, shares: Sequence[float], by_rows: bool) -> list[_Block]:
     """A block of a product's result, cut at these shares along the side whose operand is not copied again."""
+    if len(shares) == 2:
+        return [block]
     top, bottom, left, right = block
     start, stop = (top, bottom) if by_rows else (left, right)
     unit = 24 if by_rows else 48  # whole tiles, on every processor
@@ -130,11 +131,11 @@ class ProductPlanner:
     def tasks(self, call: Call, activation: Call | None) -> Iterator[KernelTask]:
         """`activation` may add a bias and apply a ReLU, which is done while each tile is at hand."""
         product = _Product.of(call, activation)
-        out, product = product.out, product._replace(lower=product.is_gram and not self._is_in_loop)
-        is_thick = min(*out.shape, product.terms) >= _LEAST_TO_ROUND
-        is_packed = (product.b, product.flip_b) in self._constants
-        is_narrow = any(x.dtype == BFLOAT16 for x in (product.a, product.b, out))
-        if (is_thick or is_packed or is_narrow) and _may_round(call):
+        if product.is_gram and not self._is_in_loop:
+            product = product._replace(lower=True)
+        out = product.out
+        is_narrow = BFLOAT16 in (product.a.dtype, product.b.dtype, out.dtype)
+        if _may_round(call) and (is_narrow or self._gains_by_rounding(product)):
             yield from self._in_bfloat16(product)
         elif is_narrow:
             yield from self._widened(product)
@@ -142,6 +143,10 @@ class ProductPlanner:
             yield self._exact(product)
         if product.lower:
             yield kernel_task("mirror", [(out,)] * self._workspace.parts(out.size), out.dtype)
+
+    def _gains_by_rounding(self, product: _Product) -> bool:
+        is_packed = (product.b, product.flip_b) in self._constants
+        return is_packed or min(*product.out.shape, product.terms) >= _LEAST_TO_ROUND
 
     def _room(self, purpose: object, nbytes: int) -> Allocation:
         """Sizes are rounded up to three significant bits, since utterances come in many lengths."""
@@ -161,6 +166,8 @@ class ProductPlanner:
         rows, columns = product.out.shape
         most = max(1, product.out.size * product.terms // _MULTIPLY_ADDS_A_PART)
         parts = min(self._workspace.threads, most)
+        if parts == 1:
+            return [(0, rows, 0, columns)]
         if product.lower:  # equal areas of the triangle
             starts = [int(rows * math.sqrt(part / parts) / row_unit) * row_unit for part in range(parts)]
             return [(top, bottom, 0, bottom) for top, bottom in pairwise([*starts, rows])]

@@ -67,9 +67,8 @@ class Planner:
             yield TaskLoop(tasks, tasks, 1)
 
     def _tasks(self, calls: Sequence[Call]) -> list[KernelTask]:
-        for call in calls:
-            arguments = (each for member in call.unfused() for each in member.arguments)
-            self._workspace.keep(*(each.owner for each in arguments if isinstance(each, Array)))
+        arguments = [each for call in calls for member in call.unfused() for each in member.arguments]
+        self._workspace.keep({each.owner for each in arguments if isinstance(each, Array)})
         return [task for call in calls for task in self._divide(call)]
 
     def _side_by_side(self, calls: Sequence[Call]) -> KernelTask | None:

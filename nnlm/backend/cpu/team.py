@@ -63,8 +63,8 @@ class Workspace:
     strand: int | None = None  # strands run at once, so each has memory of its own
     owners: dict[int, object] = field(default_factory=dict)  # of all that the tasks' addresses point to
 
-    def keep(self, *owners: object) -> None:
-        self.owners.update({id(owner): owner for owner in owners})
+    def keep(self, owner: object) -> None:
+        self.owners[id(owner)] = owner
 
     def memory(self, key: object, nbytes: int) -> Allocation:
         """The same for all that ask with this key."""
