@@ -188,8 +188,8 @@ class Device(ABC):
         """The array's own memory, if the host may use it between programs."""
         return None
 
-    def with_own_calls(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
-        """Adds the calls that only this device needs, so that they can be fused with the others."""
+    def before_fusion(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        """The same work, with any calls that only this device needs, in the order that it fuses best."""
         return list(calls)
 
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:

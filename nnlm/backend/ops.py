@@ -55,7 +55,7 @@ class Ops(Recorder):
         calls = self.collect(*steps)
         if os.environ.get("NNLM_FUSION") == "0":
             return calls
-        return fuse(self.device.with_own_calls(calls), temporary(), loops=self.device.fuses_loops)
+        return fuse(self.device.before_fusion(calls), temporary(), loops=self.device.fuses_loops)
 
     def record(self, *steps: Callable[[], None], temporary: Temporaries = tuple) -> Program:
         """Those calls as a program to replay.

@@ -1,5 +1,6 @@
 """The CUDA device above its driver."""
 
+import ctypes
 import inspect
 import sys
 
@@ -93,6 +94,23 @@ def test_the_twin_reports_an_overrun_and_recovers():
         ops.gather_rows(table, ops.array([2], np.int32), 1.0, out)
     ops.gather_rows(table, ops.array([1], np.int32), 1.0, out)
     assert ops.read(out) == 2
+
+
+@pytest.mark.parametrize(
+    ("types", "scalar", "message"),
+    [
+        ((14, 0, 0), ctypes.c_float, "NOT_SUPPORTED"),
+        ((0, 0, 14), ctypes.c_float, "NOT_SUPPORTED"),
+        ((14, 14, 14), ctypes.c_uint16, "misread"),
+    ],
+)
+def test_the_twin_refuses_the_products_that_cublas_does(types, scalar, message):
+    """Type 14 is bfloat16 and 0 is float32."""
+    driver, one = TwinDriver(), ctypes.pointer(scalar(1))
+    memories = [driver.allocate(4) for _ in types]
+    a, b, c = ((address, element, 1) for (address, _), element in zip(memories, types, strict=True))
+    with pytest.raises(AssertionError, match=message):
+        driver.gemm(0, 0, 1, 1, 1, one, *a, *b, one, *c, 68, -1)
 
 
 def test_collectives_of_one_rank_are_captured_and_replayed(cuda):

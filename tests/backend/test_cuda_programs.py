@@ -81,7 +81,8 @@ def test_rounding_to_bfloat16_is_pytorchs(cuda, count):
 
 
 @pytest.mark.parametrize("width", [7, 64])
-def test_bfloat16_products_round_their_operands_again_when_they_change(cuda, width):
+def test_bfloat16_products_round_their_operands_again_when_they_change(cuda, width, monkeypatch):
+    monkeypatch.setattr("nnlm.backend.cuda.programs.LEAST_TO_ROUND", width**2 * (width + 1))
     ops = Ops(cuda, precision="bfloat16")
     a, b = np.random.default_rng(0).normal(size=(2, width + 1, width)).astype(np.float32)
     on_a, on_b = ops.array(a), ops.array(b)
@@ -128,7 +129,7 @@ def test_a_loop_rounds_only_what_it_changes_and_the_rest_is_rounded_once(cuda, f
         ops.write(on_weights, weights)
 
 
-def test_rounding_in_a_loop_joins_the_launch_before_it_and_float32_products_need_none(cuda):
+def test_rounding_in_a_loop_joins_the_launch_before_it_and_small_float32_products_need_none(cuda):
     ops = Ops(cuda, precision="bfloat16")
     x, y, weights, narrow = ops.zeros(2, 8), ops.zeros(2, 8), ops.zeros(8, 8), ops.zeros(2, 8, dtype=BFLOAT16)
 

@@ -19,11 +19,35 @@ from nnlm.training.step import TrainingStep
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def launches(name, *settings, ranks=1):
+def recorded_step(name, *settings, ranks=1):
     config, device, recorded = load_config(CONFIGS / f"{name}.yaml", settings), CudaDevice(TwinDriver()), []
     device.compile, device.ranks.size = recorded.append, ranks
-    TrainingStep(Parameters(Ops(device), Graph(config.model, schema(10_000))), config.training)
-    return device.launches(recorded[-1])
+    step = TrainingStep(Parameters(Ops(device), Graph(config.model, schema(10_000))), config.training)
+    return step, device.launches(recorded[-1])
+
+
+def launches(name, *settings, ranks=1):
+    return recorded_step(name, *settings, ranks=ranks)[1]
+
+
+def test_in_bfloat16_a_step_of_64000_tokens_moves_about_half_the_bytes():
+    """As --profile counts them. In tf32 they are 14.0 GB."""
+    step, calls = recorded_step("ptb-fast", "training.batch_size=2000", "training.precision=bfloat16")
+    assert step.network.space.rows == 64_000
+    assert 6e9 < sum(map(bytes_moved, unrolled(calls))) + step.engine.slider.bytes_moved() <= 7.2e9
+
+
+def test_in_bfloat16_each_weight_is_rounded_once_a_step():
+    step, calls = recorded_step("ptb-gru", "training.precision=bfloat16")
+    weights = step.optimizer.parameters.flat.owner
+    totals = [each for call in unrolled(calls) for each in call.unfused() if each.kernel == "total"]
+    rounded = [each.arguments[0] for each in totals if each.arguments[0].owner is weights]
+    assert len(rounded) == len(set(rounded)) > 0
+
+
+def test_the_gradient_of_a_targets_row_never_reaches_memory():
+    (call,) = (call for call in launches("80k-nce") if call.unfused()[0].kernel == "nce_target_backward")
+    assert call.members[0].arguments[-1].address in call.unkept
 
 
 @pytest.mark.parametrize(("name", "most"), [("ptb-fast", 90), ("ptb-lstm", 190)])

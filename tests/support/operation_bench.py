@@ -43,6 +43,8 @@ def check_in_bfloat16(device, cpu, kernel, arguments):
         contents[x.owner] = nearest_bfloat16(whole) if x.owner in signals else whole
     exact = run_on_copies(cpu, kernel, arguments, contents)
     mixes = [signals, signals[::2], [] if device is cpu else signals[1::2]]
+    if device is not cpu and max(contents[owner].size for owner in signals) > 10_000:
+        del mixes[1:]  # the twin is slow, and the small calls try the same code
     for narrow in filter(None, dict.fromkeys(map(tuple, mixes))):
         found = run_on_copies(device, kernel, arguments, contents, narrow)
         names = [each.name for each, x in arrays if x.owner in narrow]

@@ -10,7 +10,7 @@ import numpy as np
 from nnlm.backend.cuda.driver import Driver
 from nnlm.backend.cuda.fused import as_launches, fused_launch, tailor
 from nnlm.backend.cuda.launch import gemm_arguments, is_narrow, kernel_launch
-from nnlm.backend.cuda.programs import STREAMS, place_in_streams, with_rounded_operands
+from nnlm.backend.cuda.programs import STREAMS, place_in_streams, with_early_claims, with_rounded_operands
 from nnlm.backend.cuda.source import definitions, source
 from nnlm.backend.device import (
     COLLECTIVES,
@@ -132,11 +132,12 @@ class CudaDevice(Device):
         self.driver.download(copy.ctypes.data, source)
         return copy
 
-    def with_own_calls(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
-        return list(with_rounded_operands(calls, self.allocate))
+    def before_fusion(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
+        return list(with_rounded_operands(with_early_claims(calls), self.allocate))
 
     def launches(self, calls: Sequence[Call | Loop]) -> list[Call | Loop]:
-        return self.with_own_calls(list(as_launches(calls)))  # the calls may not have been through fusion
+        """Calls that have not been through fusion still need their operands rounded."""
+        return list(with_rounded_operands(as_launches(calls), self.allocate))
 
     def compile(self, calls: Sequence[Call | Loop]) -> Program:
         return _GraphProgram(self, self.launches(calls))

@@ -26,14 +26,14 @@ class Layout(NamedTuple):
     `packed` names the arrays whose elements are packs, and any column numbers in them; their columns are
     counted in packs. A pack is PACK reals if all of those divide by it and the call's reals are aligned, and
     otherwise one real. It is "" if the kernel makes its own packs, and None if it uses none.
+
+    With bfloat16 signals, `mixed_pack` takes the place of PACK. If all are so, twice that is tried first.
     """
 
     shape: Callable[[Any], Shape]
     packed: str | None = None
     most_threads: int = LARGEST_BLOCK  # in a block; fewer leave each more registers
-    mixed_pack: int = (
-        PACK  # in place of PACK, if some signals are bfloat16. If all are, twice this comes first
-    )
+    mixed_pack: int = PACK
 
     def is_packed(self, name: str) -> bool:
         return name in (self.packed or "").split()

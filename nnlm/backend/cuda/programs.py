@@ -1,9 +1,10 @@
-"""What a GPU does to a recorded program: it rounds operands to bfloat16, and spreads calls over streams.
+"""What a GPU does to a recorded program: it rounds operands, reorders calls and spreads them over streams.
 
 A small step is hundreds of kernels that each fill a fraction of the GPU, so those that share no memory run
 side by side.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, final
 
@@ -14,6 +15,9 @@ from nnlm.backend.device import BFLOAT16, COLLECTIVES, EXCHANGE, Allocation, Arr
 from nnlm.backend.fusion import Access, History, accesses
 
 STREAMS = 4
+# Multiplications. A smaller product of float32 arrays stays in TF32: at an H100's rated speeds, bfloat16
+# would save it under three microseconds, which launches to round its operands would use up.
+LEAST_TO_ROUND = 10**9
 
 
 def _copy_of(x: Array, allocate: Callable[[int], Allocation]) -> Array:
@@ -28,15 +32,11 @@ def _operands_to_round(call: Call) -> list[int]:
     """Their places among the arguments. cuBLAS wants both in bfloat16 if either is, or the result."""
     if call.kernel != "gemm" or call.real != np.float32:
         return []
-    if call.precision != "bfloat16" and not is_narrow(call):
-        return []
-    return [at for at in (0, 1) if _operand(call, at).dtype == np.float32]
-
-
-def _in_loop(call: Call) -> Call:
-    """A frame's product of float32 arrays is in TF32, since rounding them would take as long as it does."""
-    spared = call.kernel == "gemm" and call.precision == "bfloat16" and not is_narrow(call)
-    return call._replace(precision="tf32") if spared else call
+    a, b, out = (_operand(call, at) for at in range(3))
+    multiplications = math.sqrt(a.size * b.size * out.size)
+    if is_narrow(call) or (call.precision == "bfloat16" and multiplications >= LEAST_TO_ROUND):
+        return [at for at, x in enumerate((a, b)) if x.dtype == np.float32]
+    return []
 
 
 def _operand(call: Call, at: int) -> Array:
@@ -90,7 +90,7 @@ class _Rounder:
     def loop(self, loop: Loop) -> Iterator[Call | Loop]:
         """What the loop does not change, such as its weights, is rounded before it."""
         first, second = list[Call](), list[Call]()
-        for call, following in zip(map(_in_loop, loop.first), map(_in_loop, loop.second), strict=True):
+        for call, following in zip(loop.first, loop.second, strict=True):
             places = _operands_to_round(call)
             for at in places:
                 x, then = _operand(call, at), _operand(following, at)
@@ -118,6 +118,19 @@ def with_rounded_operands(
     for item in items:
         yield from rounder.call(item) if isinstance(item, Call) else rounder.loop(item)
         rounder.forget_overwritten(item)
+
+
+def with_early_claims(items: Iterable[Call | Loop]) -> list[Call | Loop]:
+    """A table's rows get their slots as soon as they can, so that a scatter can join its input's launch."""
+    ordered = list[Call | Loop]()
+    for item in items:
+        place = len(ordered)
+        if isinstance(item, Call) and item.kernel == "claim_rows":
+            used = list(accesses(item))
+            while place and not any(own.conflicts(x) for x in accesses(ordered[place - 1]) for own in used):
+                place -= 1
+        ordered.insert(place, item)
+    return ordered
 
 
 class Place(NamedTuple):
