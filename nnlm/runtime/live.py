@@ -113,9 +113,10 @@ class LiveNetwork:
 
     def _hand_over(self, stream: "LiveStream") -> None:
         """A new stream needs no history: its positions say that it has none."""
-        leaving, self._holder, kept = self._holder, None, self._features.frames[: self.kept]
+        leaving, kept = self._holder, self._features.frames[: self.kept]
         if leaving and not leaving.ended:
             leaving.history = self._ops.read(kept), self._network.read_state()
+        self._holder = None  # just here, so that Ctrl-C at any point loses neither stream's history
         if stream.history:
             self._ops.write(kept, stream.history[0])
             self._network.write_state(stream.history[1])

@@ -336,7 +336,7 @@ def test_audio_that_the_references_lack_holds_nothing_only_if_the_user_says_so(r
 
 
 def test_samples_are_heard_on_one_thread(run, model, monkeypatch):
-    monkeypatch.setattr("nnlm.backend.cpu.tasks._ELEMENTS_A_PART", 1)  # or so small a model would anyway
+    monkeypatch.setattr("nnlm.backend.cpu.team._ELEMENTS_A_PART", 1)  # or so small a model would anyway
     monkeypatch.setattr("nnlm.backend.cpu.team.Team.run", None)
     detector = Detector(load(run, device="cpu", threads=2))
     assert streamed(detector, cut(SAMPLES, 0))[0] == Detector(model).detect(SAMPLES, RATE)

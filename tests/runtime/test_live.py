@@ -2,6 +2,7 @@
 
 import re
 from typing import ClassVar
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -138,6 +139,21 @@ def test_any_features_splice_and_rate(cpu, seed):
     left, right, subsample = (random.choice(each).item() for each in ([0, 1, 5], [0, 2, 23], [1, 2, 3, 25]))
     graph = framed(frontend, left, right, subsample, normalized=seed % 4)
     check(with_weights(cpu, graph), frontend, random.choice([0, 16_000]).item())
+
+
+def test_a_stream_is_not_spoiled_by_another_that_has_nan_or_is_interrupted(cpu, monkeypatch):
+    bank, parameters = Filterbank(TINY), with_weights(cpu, framed(TINY, 2, 1))
+    network, nan = LiveNetwork(parameters, "output", bank), np.full(bank.samples_of(30), np.nan, np.float32)
+    samples = np.float32(np.random.default_rng(0).normal(0, 0.03, bank.samples_of(40)))
+    assert np.isnan(LiveStream(network).feed(nan)).all()
+    stream = listen(network, np.array_split(samples, 2), bank.rate)
+    found = [next(stream)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Network, "read_state", Mock(side_effect=KeyboardInterrupt))
+        LiveStream(network).feed(nan)
+    LiveStream(network).feed(nan)
+    expected = whole(parameters, "output", np.concatenate(list(bank.extract([samples], bank.rate, 0))))
+    np.testing.assert_allclose(np.concatenate([*found, *stream]), expected, 1e-4, 1e-5, equal_nan=False)
 
 
 def test_on_a_gpu(cuda):

@@ -16,9 +16,8 @@ from nnlm.settings import NonNegative, Settings
 INT16_SCALE = 32768
 NO_SAMPLES = np.empty(0, np.float32)
 
-_TO_INT16 = np.array(
-    INT16_SCALE, np.float32
-)  # NumPy takes longer to convert a number than to scale a live block
+# NumPy takes longer to convert a number than to scale a live block.
+_TO_INT16 = np.array(INT16_SCALE, np.float32)
 
 Floats: TypeAlias = NDArray[np.float32]
 Milliseconds = Annotated[float, Field(gt=0, le=1000)]
@@ -72,9 +71,7 @@ class Tables(NamedTuple):
     """What the operation `filterbank` takes. Its FFT of size n is one of n / 2 complex numbers."""
 
     window: Floats  # [length]
-    cosines: (
-        Floats  # [stages + 1, n / 2]: for each stage's butterflies, and for parting odd samples from even
-    )
+    cosines: Floats  # [stages + 1, n / 2]: for each stage, and then for parting odd samples from even
     sines: Floats
     bit_reversed: NDArray[np.int32]  # [n / 2]: the order in which the first stage takes them
     filters: Floats  # [width, n / 2 + 1]
