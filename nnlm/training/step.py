@@ -133,6 +133,8 @@ class TrainingStep:
             self.engine = Rtrl(parameters, gradients, lanes, optimizer.status, update)
         else:
             whole = parameters.graph.trains_on_whole_sequences or settings.chunk_size is None
+            # NCCL needs all ranks to replay the same graph, and each would slide by its own lanes' holes.
+            uses_nccl = ranks.size > 1 and not ops.device.uses_host_memory
             self.network = Network(
                 parameters,
                 frames,
@@ -143,7 +145,7 @@ class TrainingStep:
                 error_clip=settings.error_clip,
                 skip_frozen=True,
                 narrow=narrow_signals(parameters, gradients),
-                slides=not whole,
+                slides=not (whole or uses_nccl),
             )
             self.network.space.first_lane, self.network.space.all_lanes = own.start, lanes
             self.engine = Bptt(self.network, optimizer.status, update, whole)

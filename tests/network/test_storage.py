@@ -1,12 +1,18 @@
 """Signals in 16 bits, and histories that slide."""
 
+import itertools
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from case_data import chunks, schema, sentences
 from cases import CASES, chunks_of, every_case, for_cases, is_whole, model
+from cuda_twin import TwinDriver
 from network_rig import assert_close, make_stepper, random_parameters, train
 
-from nnlm.backend.device import BFLOAT16, unrolled
+from nnlm.backend.cuda import CudaDevice
+from nnlm.backend.device import BFLOAT16, COLLECTIVES, unrolled
 from nnlm.backend.ops import Ops
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
@@ -82,6 +88,26 @@ def test_a_sliding_history_is_copied_once_in_four_steps(device, always_sliding, 
         places.append(stepper.network.space.slid)
     assert places == [16, 32, 48, 0, 16, 32, 48, 0, 16]
     assert slider.bytes_moved() == 2 * 9 * 8 * 64 * 4 // 4
+
+
+def test_ranks_on_gpus_replay_the_same_graph_whichever_has_holes(always_sliding):
+    """NCCL needs every rank to launch the graph that all of them captured together."""
+
+    def graphs_that_exchange(rank, holes):
+        device, numbers, replayed = CudaDevice(TwinDriver()), itertools.count(), []
+
+        def compile_to_log(calls):
+            exchanges = any(call.kernel in COLLECTIVES for call in unrolled(calls))
+            return partial(replayed.append, next(numbers)) if exchanges else lambda: None
+
+        device.compile, device.ranks.size, device.ranks.rank = compile_to_log, 2, rank
+        stepper = make_stepper(wide_parameters(device), **WIDE_STEPS | {"batch_size": 16})
+        for number, chunk in enumerate(WIDE_DATA[:4]):
+            stepper.step(replace(chunk, advance=chunk.advance - holes * (number == 1)), number, 0.05)
+        return replayed
+
+    first, second = graphs_that_exchange(0, holes=0), graphs_that_exchange(1, holes=3)
+    assert len(first) == 4 and first == second
 
 
 def test_whole_sequences_carry_nothing(cpu):
