@@ -24,6 +24,7 @@ from nnlm.compiler.target import has_amx
 from nnlm.data.batching.chunker import Position, ReadAhead
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import Weighted
+from nnlm.layers.buffers import SLIDING_CHUNKS
 from nnlm.layers.softmax import Nce
 from nnlm.metrics.evaluate import Evaluator
 from nnlm.network.graph import Graph
@@ -123,7 +124,8 @@ class Nnlm(Contestant):
         self.stepper, self.products = None, {}
         self.evaluator = None
         if device != "cpu":
-            self.first_steps += self.parameters.ops.device.tailor_after or 0
+            for_a_graph = self.first_steps + (self.parameters.ops.device.tailor_after or 0)
+            self.first_steps = SLIDING_CHUNKS * for_a_graph
         chunks = itertools.islice(self.chunker.epoch(0), 101)
         self.typical = statistics.median_low((len(c.position), at, c) for at, c in enumerate(chunks))[2]
 
