@@ -174,7 +174,7 @@ class Optimizer:
         ops.plan_update(self._sums, self._pieces, self._rules, random, self.status)
         moments = list(self._moments.values())
         unused, nothing = 2 - len(moments), self.parameters.flat[:0]
-        for index in self._matrices:
+        for index in sorted(self._matrices, key=lambda index: index in self._muons):  # strands stay together
             name, rule = self._names[index], self._rules[index : index + 1].flat
             inputs = (
                 self.gradients.of[name].gradient,

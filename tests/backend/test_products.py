@@ -1,5 +1,7 @@
 """The CPU's tiled products against NumPy, at the sizes where tiles, panels and blocks end."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -145,6 +147,19 @@ def test_bfloat16_products_do_not_depend_on_addresses(unit):
         ops.gemm(a, b, out, True)
         found.add(ops.read(out).tobytes())
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_threads_share_the_rows_of_a_weight_gradient(precision):
+    """Each sums its own, and the copies that they sum in must be clear again for the next product."""
+    ops, rng = Ops(CpuDevice(3), precision=precision), np.random.default_rng(0)
+    a, b, before = (rounded(rng.normal(size=shape)) for shape in [(1001, 40), (1001, 70), (40, 70)])
+    on_a, on_b, out = ops.array(a, BFLOAT16), ops.array(b), ops.array(before)
+    for add, expected in [(True, before + a.T @ b), (False, a.T @ b), (True, 2 * a.T @ b)]:
+        (call,) = ops.collect(partial(ops.gemm, on_a, on_b, out, add, transpose_a=True))
+        assert products.parts_of_sum(call, 3) == 3
+        ops.device.compile([call])()
+        np.testing.assert_allclose(ops.read(out), expected, atol=1e-3)
 
 
 def test_float32_products_of_narrow_arrays():

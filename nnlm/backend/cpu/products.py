@@ -17,6 +17,7 @@ _FLOAT32 = np.dtype(np.float32)
 _MULTIPLY_ADDS_A_PART = 400_000
 # From this size on, a thread's block of a product is cut again, so that a faster one can take over its end.
 _MULTIPLY_ADDS_TO_SHARE, _PIECES = 4_000_000, (0, 0.8, 1)
+_TERMS_A_LINE = 2  # each part of a sum needs so many terms for each line of the result's shorter side
 _THIN_ROWS = 24
 _LEAST_TO_ROUND = 32  # rows, columns and terms; a thinner product of float32 would gain nothing from copies
 
@@ -64,6 +65,16 @@ def multiply_adds(call: Call) -> int:
     return product.out.size * product.terms
 
 
+def parts_of_sum(call: Call, threads: int) -> int:
+    """Into how many to cut the rows of a' b, such as a weight's gradient, if they far outweigh the result."""
+    product = _Product.of(call)
+    out, terms = product.out, product.terms
+    if not product.flip_a or product.flip_b or product.is_gram or out.dtype == BFLOAT16:
+        return 1
+    is_long = terms >= _TERMS_A_LINE * threads * min(out.shape)
+    return threads if is_long and out.size * terms >= threads * _MULTIPLY_ADDS_A_PART else 1
+
+
 def _may_round(call: Call) -> bool:
     return call.precision == "bfloat16" and call.real == np.float32 and enable_bfloat16()
 
@@ -86,11 +97,6 @@ def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
     """
     grids = [(down, parts // down) for down in range(1, parts + 1) if parts % down == 0]
     return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
-
-
-def _shares(product: _Product, blocks: Sequence[_Block]) -> Sequence[float]:
-    is_large = len(blocks) > 1 and product.out.size * product.terms >= len(blocks) * _MULTIPLY_ADDS_TO_SHARE
-    return _PIECES if is_large else (0, 1)
 
 
 def _pieces(block: _Block, shares: Sequence[float], by_rows: bool) -> list[_Block]:
@@ -182,7 +188,8 @@ class ProductPlanner:
         blocks = self._blocks(product, 8 if rows >= 64 else 1, 16 if columns >= 64 else 1)
         thin = rows <= _THIN_ROWS and flip_b and not flip_a
         common = a, b, out, *(() if thin else (flip_a, flip_b, lower)), add, bias, relu
-        shares = _shares(product, blocks)
+        large = len(blocks) > 1 and out.size * product.terms >= len(blocks) * _MULTIPLY_ADDS_TO_SHARE
+        shares = _PIECES if large else (0, 1)
         return self._task(
             "thin_gemm" if thin else "gemm", common, [_pieces(each, shares, flip_a) for each in blocks]
         )
@@ -237,6 +244,4 @@ class ProductPlanner:
         unfinished = self._wide(out, "out") if terms > depth else out  # so that it is rounded only once
         arrays = left, right or _operand(b, not flip_b), _operand(out), _operand(unfinished)
         common = *arrays, terms, depth, height, lower, add, bias, relu
-        is_in_place = a.dtype == BFLOAT16 and not flip_a
-        shares = _shares(product, blocks) if (right or is_in_place) and not on_amx else (0, 1)
-        yield self._task("bfloat16_gemm", common, [_pieces(each, shares, bool(right)) for each in blocks])
+        yield self._task("bfloat16_gemm", common, [[block] for block in blocks])

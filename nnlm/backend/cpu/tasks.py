@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, TypeAlias, final
 
 import numpy as np
 
 from nnlm.backend.codes import Activation
-from nnlm.backend.cpu.products import ProductPlanner, multiply_adds
+from nnlm.backend.cpu.products import ProductPlanner, multiply_adds, parts_of_sum
 from nnlm.backend.cpu.team import SCRATCH_BYTES, WORK, KernelTask, TaskLoop, Workspace, cuts, kernel_task
 from nnlm.backend.device import FUSED, Array, Call, Loop, unrolled
 from nnlm.backend.fusion import on_rows, row_bytes
@@ -30,6 +30,16 @@ def _is_in_strand(item: Call | Loop) -> bool:
     return isinstance(item, Call) and item.strand is not None
 
 
+def _worthwhile_strands(calls: Sequence[Call], threads: int) -> list[list[Call]]:
+    """The calls by strand, or nothing if it is faster to share out every call among the threads."""
+    strands = defaultdict[int | None, list[Call]](list)
+    for call in calls:
+        strands[call.strand].append(call)
+    costs = [sum(map(multiply_adds, own)) for own in strands.values()]
+    shared_cost = sum(costs) / threads + len(calls) * _MULTIPLY_ADDS_A_MEETING
+    return list(strands.values()) if 1 < len(strands) <= threads and max(costs) <= shared_cost else []
+
+
 @final
 class Planner:
     """Plans one program.
@@ -47,8 +57,11 @@ class Planner:
         blocks = list[TaskLoop]()
         for in_strands, group in groupby(calls, _is_in_strand):
             items = list(group)
-            if in_strands and (task := self._side_by_side(list(unrolled(items)))):
-                blocks.append(TaskLoop([task], [task], 1))
+            if in_strands and (
+                strands := _worthwhile_strands(list(unrolled(items)), self._workspace.threads)
+            ):
+                tasks = [self._side_by_side(strands)]
+                blocks.append(TaskLoop(tasks, tasks, 1))
             else:
                 blocks += (block for item in items for block in self._blocks(item))
         members = [function for _, functions in self._member_tables for function in functions]
@@ -63,7 +76,8 @@ class Planner:
         if isinstance(item, Loop):
             yield TaskLoop(self._tasks(item.first), self._tasks(item.second), item.turns)
         else:
-            tasks = self._tasks([item])
+            parts = parts_of_sum(item, self._workspace.threads) if item.kernel == "gemm" else 1
+            tasks = self._summed_product(item, parts) if parts > 1 else self._tasks([item])
             yield TaskLoop(tasks, tasks, 1)
 
     def _tasks(self, calls: Sequence[Call]) -> list[KernelTask]:
@@ -71,25 +85,26 @@ class Planner:
         self._workspace.keep({each.owner for each in arguments if isinstance(each, Array)})
         return [task for call in calls for task in self._divide(call)]
 
-    def _side_by_side(self, calls: Sequence[Call]) -> KernelTask | None:
-        """A task that gives each strand to one thread, if that is faster than sharing out every call."""
-        strands = defaultdict[int | None, list[Call]](list)
-        for call in calls:
-            strands[call.strand].append(call)
-        costs = [sum(map(multiply_adds, own)) for own in strands.values()]
-        threads = self._workspace.threads
-        shared_cost = sum(costs) / threads + len(calls) * _MULTIPLY_ADDS_A_MEETING
-        if not 1 < len(strands) <= threads or max(costs) > shared_cost:
-            return None
+    def _side_by_side(self, strands: Sequence[Sequence[Call]]) -> KernelTask:
+        """A task that gives each list of calls to one thread."""
         arguments = []
-        for strand, own in strands.items():
-            alone = Planner(replace(self._workspace, threads=1, strand=strand))
-            tasks = alone._tasks(own)
+        for strand, calls in enumerate(strands):
+            alone = Planner(replace(self._workspace, strand=strand))
+            tasks = [task._replace(words=[*task.words] * 3) for task in alone._tasks(calls)]
             self._member_tables += alone._member_tables
-            arguments.append(
-                (self._member_table([task._replace(words=[*task.words] * 3) for task in tasks]), 1, 0)
-            )
-        return kernel_task(FUSED, arguments, calls[0].real)
+            arguments.append((self._member_table(tasks), 1, 0))
+        return kernel_task(FUSED, arguments, strands[0][0].real)
+
+    def _summed_product(self, call: Call, parts: int) -> list[KernelTask]:
+        """a' b, as a sum over rows."""
+        a, b, out, add, *flips = call.arguments
+        assert isinstance(a, Array) and isinstance(b, Array) and isinstance(out, Array)
+        outputs, fold = self._copies(out, parts)
+        strands = [
+            [call._replace(arguments=(a[start:stop], b[start:stop], own, add and own is out, *flips))]
+            for own, (start, stop) in zip(outputs, pairwise(cuts(len(a), parts)), strict=True)
+        ]
+        return [self._side_by_side(strands), fold]
 
     def _member_table(self, members: Sequence[KernelTask]) -> Any:
         """For the `fused` kernel. A member's words are for the first block, the second, and the rest."""
@@ -108,17 +123,21 @@ class Planner:
         arrays = (each for call in calls for each in call.arguments if isinstance(each, Array))
         return self._workspace.parts(sum(each.size for each in arrays))
 
-    def _own_sums(self, call: Call, parts: int, number: int = 0) -> tuple[list[Call], list[KernelTask]]:
-        """Each part's call, and the task that then joins their sums. Sums made at once differ in `number`."""
-        *inputs, out = call.arguments
-        if parts == 1 or not SIGNATURES[call.kernel][-1].summed:
-            return [call] * parts, []
-        assert isinstance(out, Array)
+    def _copies(self, out: Array, parts: int, number: int = 0) -> tuple[list[Array], KernelTask]:
+        """Where each part sums, and the task that joins their sums. Sums made at once differ in `number`."""
         memory = self._workspace.memory((parts, out.nbytes, number), (parts - 1) * out.nbytes)
         copies = Array(memory.address, (parts - 1, out.size), out.dtype, memory)
         fold_parts = min(parts, self._workspace.parts(copies.size))
         fold = kernel_task("fold", [(copies, out.flat)] * fold_parts, out.dtype)
-        outputs = [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))]
+        return [out, *(copies[at : at + 1].view(*out.shape) for at in range(parts - 1))], fold
+
+    def _own_sums(self, call: Call, parts: int, number: int = 0) -> tuple[list[Call], list[KernelTask]]:
+        """Each part's call, and the task that then joins their sums, if they make any."""
+        *inputs, out = call.arguments
+        if parts == 1 or not SIGNATURES[call.kernel][-1].summed:
+            return [call] * parts, []
+        assert isinstance(out, Array)
+        outputs, fold = self._copies(out, parts, number)
         return [call._replace(arguments=(*inputs, own)) for own in outputs], [fold]
 
     def _divide(self, call: Call) -> Iterator[KernelTask]:

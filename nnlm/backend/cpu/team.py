@@ -57,23 +57,31 @@ def cuts(count: int, parts: int, unit: int = 1) -> list[int]:
 class Workspace:
     """The threads and the memory that one program's tasks work with."""
 
-    threads: int
+    team_size: int
     allocate: Callable[[int], Allocation]
     shared: weakref.WeakValueDictionary[object, Allocation]  # with other programs
-    strand: int | None = None  # strands run at once, so each has memory of its own
+    strand: int | None = None  # the one part that does all these tasks, with memory of its own, beside others
     owners: dict[int, object] = field(default_factory=dict)  # of all that the tasks' addresses point to
+
+    @property
+    def threads(self) -> int:
+        return self.team_size if self.strand is None else 1
 
     def keep(self, owner: object) -> None:
         self.owners[id(owner)] = owner
 
-    def memory(self, key: object, nbytes: int) -> Allocation:
-        """The same for all that ask with this key."""
-        memory = self.shared[key, self.strand] = self.shared.get((key, self.strand)) or self.allocate(nbytes)
+    def _shared(self, key: object, nbytes: int) -> Allocation:
+        memory = self.shared[key] = self.shared.get(key) or self.allocate(nbytes)
         self.keep(memory)
         return memory
 
+    def memory(self, key: object, nbytes: int) -> Allocation:
+        """The same for all that ask with this key."""
+        return self._shared((key, self.strand), nbytes)
+
     def scratch(self, part: int = 0) -> int:
-        return self.memory("scratch", self.threads * SCRATCH_BYTES).address + part * SCRATCH_BYTES
+        whole = self._shared("scratch", self.team_size * SCRATCH_BYTES)
+        return whole.address + (self.strand or part) * SCRATCH_BYTES
 
     def parts(self, elements: int) -> int:
         return min(self.threads, 1 + elements // _ELEMENTS_A_PART)
