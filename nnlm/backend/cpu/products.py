@@ -90,13 +90,13 @@ def _even_share(count: int, most: int) -> int:
     return _TERMS * -(-units // -(-units // (most // _TERMS)))
 
 
-def _grid(rows: int, columns: int, parts: int) -> tuple[int, int]:
+def _grid(rows: int, columns: int, parts: int, cost_of_b: int) -> tuple[int, int]:
     """How many ways to cut a product's rows and columns, so that each part reads little of the operands.
 
     Rows are favoured, because the kernels before and after divide their work by rows.
     """
     grids = [(down, parts // down) for down in range(1, parts + 1) if parts % down == 0]
-    return min(grids, key=lambda grid: 2 * rows / grid[0] + columns / grid[1])
+    return min(grids, key=lambda grid: 2 * rows / grid[0] + cost_of_b * columns / grid[1])
 
 
 def _pieces(block: _Block, shares: Sequence[float], by_rows: bool) -> list[_Block]:
@@ -167,7 +167,7 @@ class ProductPlanner:
         memory = self._room(purpose, 2 * x.nbytes)
         return Array(memory.address, x.shape, _FLOAT32, memory)
 
-    def _blocks(self, product: _Product, row_unit: int, column_unit: int) -> list[_Block]:
+    def _blocks(self, product: _Product, row_unit: int, column_unit: int, cost_of_b: int = 1) -> list[_Block]:
         """Each thread's share of the result."""
         rows, columns = product.out.shape
         most = max(1, product.out.size * product.terms // _MULTIPLY_ADDS_A_PART)
@@ -177,7 +177,7 @@ class ProductPlanner:
         if product.lower:  # equal areas of the triangle
             starts = [int(rows * math.sqrt(part / parts) / row_unit) * row_unit for part in range(parts)]
             return [(top, bottom, 0, bottom) for top, bottom in pairwise([*starts, rows])]
-        down, across = _grid(rows, columns, parts)
+        down, across = _grid(rows, columns, parts, cost_of_b)
         tops, lefts = cuts(rows, down, row_unit), cuts(columns, across, column_unit)
         return [(*high, *wide) for high in pairwise(tops) for wide in pairwise(lefts)]
 
@@ -229,7 +229,10 @@ class ProductPlanner:
         """Each block packs its own panels of b, unless several blocks would pack the same ones."""
         a, b, out, add, flip_a, flip_b, bias, relu, lower = product
         terms, on_amx, b_bytes = product.terms, has_amx(), b.size * BFLOAT16.itemsize
-        blocks = self._blocks(product, *((32, 32) if on_amx else (8, _LINES)))
+        # Threads that share a b of float32 would read it, write its strips, and read those.
+        cost_of_b = 1 if b.dtype == BFLOAT16 else 3
+        row_unit, column_unit = (32, 32) if on_amx else (8, _LINES)
+        blocks = self._blocks(product, row_unit, column_unit, cost_of_b)
         depth = _even_share(terms, 2 * _DEPTH if terms <= 2 * _DEPTH and not on_amx else _DEPTH)
         block_bytes = _BLOCK_BYTES // 2 if b_bytes <= _SMALL_BYTES else _BLOCK_BYTES
         rows = max(bottom - top for top, bottom, _, _ in blocks)
