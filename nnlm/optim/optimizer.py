@@ -73,8 +73,11 @@ def _orthogonalizers(ops: Ops, shapes: Sequence[Sequence[int]], iterations: int)
     """One for each matrix. Those that share one must wait for each other, so their work is dealt evenly."""
     affordable = max(_FEW_STRANDS, _STRAND_WEIGHTS // max(map(math.prod, shapes)))
     count = min(ops.device.streams, len(shapes), affordable)
-    muons = [Orthogonalizer(ops, shapes, iterations, strand) for strand in range(count)]
-    return [muons[strand] for strand in deal_matrices(shapes, count)]
+    strands, muons = deal_matrices(shapes, count), []
+    for strand in range(count):
+        own = [shape for shape, dealt in zip(shapes, strands, strict=True) if dealt == strand]
+        muons.append(Orthogonalizer(ops, own, iterations, strand))
+    return [muons[strand] for strand in strands]
 
 
 def _rules(graph: Graph, names: list[str], settings: TrainingSettings) -> HostArray:

@@ -1,6 +1,7 @@
 """The CPU's tiled products against NumPy, at the sizes where tiles, panels and blocks end."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import pytest
 from nnlm.backend.codes import Activation
 from nnlm.backend.cpu import device, products
 from nnlm.backend.cpu.device import CpuDevice
-from nnlm.backend.cpu.team import Replay
-from nnlm.backend.device import BFLOAT16, from_bfloat16, to_bfloat16
+from nnlm.backend.cpu.team import SCRATCH_BYTES, Replay
+from nnlm.backend.device import BFLOAT16, Array, from_bfloat16, to_bfloat16
 from nnlm.backend.ops import Ops
 from nnlm.compiler.target import enable_bfloat16
 
@@ -160,6 +161,19 @@ def test_threads_share_the_rows_of_a_weight_gradient(precision):
         assert products.parts_of_sum(call, 3) == 3
         ops.device.compile([call])()
         np.testing.assert_allclose(ops.read(out), expected, atol=1e-3)
+
+
+def test_many_threads_make_no_copies_of_a_large_gradient():
+    """That of 10,000 classes would take 2.6 GB. The program is not run, so its arrays need no memory."""
+    ops = Ops(CpuDevice(64))
+    unused = ops.zeros(1)
+    a, b, out = (
+        Array(unused.address, shape, unused.dtype, unused.owner)
+        for shape in [(1 << 17, 10_000), (1 << 17, 1024), (10_000, 1024)]
+    )
+    with patch.object(ops.device, "allocate", wraps=ops.device.allocate) as allocate:
+        ops.record(partial(ops.gemm, a, b, out, True, transpose_a=True))
+    assert [call.args for call in allocate.call_args_list] == [(64 * SCRATCH_BYTES,)]
 
 
 def test_float32_products_of_narrow_arrays():

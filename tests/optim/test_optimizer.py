@@ -1,6 +1,7 @@
 """Updates against torch.optim and torch's clipping, both fed with the network's gradients."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,10 @@ from case_data import chunks, sentences
 from cases import CASES
 from network_rig import Rig, assert_close, make_stepper, random_parameters, train
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+from nnlm.backend.cpu.device import CpuDevice
+from nnlm.backend.ops import Ops
+from nnlm.optim.optimizer import _orthogonalizers
 
 RATE = 0.1
 OPTIMIZERS = {
@@ -148,6 +153,16 @@ def test_updates(device, optimizer):
 def test_muon_takes_wide_and_recurrent_matrices_beside_row_updates(device, optimizer):
     case = "name: e, type: embedding, size: 3", "type: lstm, size: 4", "type: softmax"
     check_against_torch(device, case, optimizer, rows=["e.table"])
+
+
+def test_muon_has_buffers_for_a_large_matrix_once_however_many_threads():
+    held = []
+    for threads in (1, 16):
+        device = CpuDevice(threads)
+        with patch.object(device, "allocate", wraps=device.allocate) as allocate:
+            _orthogonalizers(Ops(device), [(16, 16), (256, 512), *[(32, 16)] * 6], 5)
+        held.append(sum(call.args[0] for call in allocate.call_args_list))
+    assert held[0] < held[1] < 1.1 * held[0]
 
 
 @optimizers("momentum-decay", "adamw", "muon")

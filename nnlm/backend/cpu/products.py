@@ -18,6 +18,7 @@ _MULTIPLY_ADDS_A_PART = 400_000
 # From this size on, a thread's block of a product is cut again, so that a faster one can take over its end.
 _MULTIPLY_ADDS_TO_SHARE, _PIECES = 4_000_000, (0, 0.8, 1)
 _TERMS_A_LINE = 2  # each part of a sum needs so many terms for each line of the result's shorter side
+_MOST_COPIED_BYTES = 64 << 20  # of a result, for the parts of its sum, all together
 _THIN_ROWS = 24
 _LEAST_TO_ROUND = 32  # rows, columns and terms; a thinner product of float32 would gain nothing from copies
 
@@ -70,6 +71,8 @@ def parts_of_sum(call: Call, threads: int) -> int:
     product = _Product.of(call)
     out, terms = product.out, product.terms
     if not product.flip_a or product.flip_b or product.is_gram or out.dtype == BFLOAT16:
+        return 1
+    if (threads - 1) * out.nbytes > _MOST_COPIED_BYTES:
         return 1
     is_long = terms >= _TERMS_A_LINE * threads * min(out.shape)
     return threads if is_long and out.size * terms >= threads * _MULTIPLY_ADDS_A_PART else 1

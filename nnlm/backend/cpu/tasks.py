@@ -21,9 +21,8 @@ _BLOCK_BYTES = 16 << 10  # of the rows that a fused call takes at a time
 _LINE = 64
 _MULTIPLY_ADDS_A_MEETING = 500_000  # as long as threads take to meet after a call, and to swap its results
 
-_MemberTable: TypeAlias = tuple[
-    Any, list[library.Function]
-]  # for the `fused` kernel, still without addresses
+# For the `fused` kernel, still without addresses.
+_MemberTable: TypeAlias = tuple[Any, list[library.Function]]
 
 
 def _is_in_strand(item: Call | Loop) -> bool:
