@@ -242,7 +242,8 @@ class NodeBuilder:
         delayed = any(source.lag for source in sources)
         if reads is Reads.SYMBOLS:
             if len(sources) != 1 or not symbols or delayed:
-                cause = "it reads one stream of symbols, such as 'tokens'; for earlier words, set 'context'"
+                cause = "it reads one stream of symbols, as in from: tokens"
+                cause += "; for earlier words, set 'context'" if delayed else ""
                 raise model_error(name, cause)
             return sources
         if symbols:

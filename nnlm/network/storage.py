@@ -26,6 +26,8 @@ def narrow_signals(parameters: Parameters, gradients: Gradients) -> set[str]:
         return set()
     network, status = Network(parameters, 2, 1, gradients, history_errors=True), ops.zeros(len(Status))
     calls = unrolled(ops.collect(network.forward, lambda: network.tally(status), network.backward))
+    if any(target.data.dtype == ops.real for target in network.space.targets.values()):
+        return set()  # a regression's output could be no finer than the signals that it is made from
     exact = {
         x.owner
         for call in calls

@@ -242,12 +242,13 @@ def _run(trainer: Trainer) -> None:
     progress, settings, parameters = trainer.progress, trainer.settings, trainer.parameters
     device = parameters.ops.device
     log.info(
-        "%s %s: %s parameters, %s frames an epoch, %s, on %s",
+        "%s %s: %s parameters, %s frames an epoch, %s, in %s on %s",
         f"resuming at step {progress.step} in" if progress.step else "training in",
         trainer.folder.path,
         f"{parameters.graph.parameter_count:,}",
         f"{sum(frames):,}",
         settings.mode,
+        settings.precision if device.has(settings.precision) else "float32",
         device.description,
     )
     chunks = trainer.source.count(progress.epoch)

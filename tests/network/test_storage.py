@@ -142,6 +142,18 @@ def test_a_sum_over_time_keeps_its_small_terms(narrow_device):
     assert "e" in narrow_names(stepper) and (stepper.read_state()["carried"]["sum"] == 320).all()
 
 
+def test_a_regression_is_not_limited_to_8_bits(narrow_device):
+    """Rounding its hidden layer made the closed-loop forecast of a slow plant ten times worse."""
+    case = "type: linear, size: 64, activation: tanh", "type: mse"
+    exact, found = (
+        train(random_parameters(narrow_device, case, np.float32), chunks_of(case), 0.01, precision=precision)
+        for precision in ("float32", "bfloat16")
+    )
+    assert not narrow_names(found)
+    if narrow_device.uses_host_memory:  # a GPU takes such thin products in TF32
+        assert_close(outcome(found), outcome(exact), 0)
+
+
 def test_narrow_steps_are_near_those_in_float32(narrow_device, always_sliding):
     """Each parameter alone, since the largest would hide the others. A bigram's rows must be the same."""
 
