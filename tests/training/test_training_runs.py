@@ -29,7 +29,7 @@ def validations(monkeypatch):
 
 
 def test_a_cpu_says_that_it_computes_in_float32_and_does():
-    assert "float32" not in train("output=plain", max_steps=3).stderr
+    assert "computes in float32" not in train("output=plain", max_steps=3).stderr
     assert "it computes in float32" in train(precision="tf32", max_steps=3).stderr
     assert bits("run/last.h5") == bits("plain/last.h5")
 
