@@ -8,6 +8,7 @@ from case_data import chunks, recordings, sentences
 from cases import CASES, CAUSAL_CASES, data_of, for_cases, model, schema_of
 from network_rig import Rig, assert_close, make_stepper, random_parameters, train
 
+from nnlm.backend.cpu.team import SCRATCH_BYTES
 from nnlm.errors import InputError
 from nnlm.network.nodes import flatten
 
@@ -89,7 +90,8 @@ def test_a_model_too_large_is_refused_before_anything_large_is_allocated(device,
         make_stepper(parameters, gradient="rtrl", batch_size=100_000)
     needed = float(re.search(r"needs ([\d,.]+) GB", str(refusal.value))[1].replace(",", ""))
     assert 1 <= needed * 1e9 / (100_000 * 400 * 41_802 * 4) < 2.5
-    assert sum(sizes) < 10 * parameters.flat.nbytes
+    scratch = 2 * SCRATCH_BYTES  # of the CPU's threads, unless an earlier program still holds it
+    assert sum(sizes) < 10 * parameters.flat.nbytes + scratch
 
 
 @for_cases({name: CASES[name] for name in ("lookahead", "bidirectional", "ctc-and-labels")})
