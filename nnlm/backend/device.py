@@ -97,9 +97,8 @@ class Call(NamedTuple):
     precision: Precision = "float32"  # of a float32 product's multiplications
     label: str = ""  # whose work it is
     rows: int = 0  # if its operation works row by row
-    strand: int | None = (
-        None  # of neighboring calls that have one, only those of the same need keep their order
-    )
+    # Among neighboring calls that have a strand, only those of the same one need keep their order.
+    strand: int | None = None
     # Of a fused call. Its members work row by row on the same rows, so a device may take a few rows through
     # them all. The first may instead be a product, whose result the second activates.
     members: tuple["Call", ...] = ()

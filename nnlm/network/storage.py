@@ -41,12 +41,12 @@ def narrow_signals(parameters: Parameters, gradients: Gradients) -> set[str]:
         name
         for name, value in network.space.values.items()
         if name not in fed_back
-        and _is_wide(value, ops.real)
+        and _is_worth_narrowing(value, ops.real)
         and not any(x is not None and x.owner in exact for x in (value.data, value.errors))
     }
 
 
-def _is_wide(value: Value, real: np.dtype[Any]) -> bool:
+def _is_worth_narrowing(value: Value, real: np.dtype[Any]) -> bool:
     """Its width must be even too, since kernels take bfloat16 in pairs."""
     width = math.prod(value.data.shape[1:])
     return value.data.dtype == real and width >= LEAST_NARROW_WIDTH and width % 2 == 0

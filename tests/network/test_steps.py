@@ -5,7 +5,7 @@ import pytest
 from case_data import chunks, schema, sentences
 from cases import CASES, chunks_of, every_case, is_whole, model
 from cuda_twin import TwinDriver
-from network_rig import assert_close, make_stepper, random_parameters, train
+from network_rig import assert_close, make_stepper, outcome, random_parameters, train
 
 from nnlm.backend.cpu.device import CpuDevice
 from nnlm.backend.cuda import CudaDevice
@@ -19,10 +19,6 @@ OPTIMIZERS = {
     "sgd": {"type": "sgd", "momentum": 0.9, "weight_decay": 0.01},
     "adamw": {"type": "adamw", "epsilon": 1e-3},  # a tiny one would magnify the rounding of tiny gradients
 }
-
-
-def outcome(stepper):
-    return {"weights": stepper.optimizer.parameters.read(), **stepper.read_state()}
 
 
 @every_case

@@ -9,7 +9,7 @@ import pytest
 from case_data import chunks, schema, sentences
 from cases import CASES, chunks_of, every_case, for_cases, is_whole, model
 from cuda_twin import TwinDriver
-from network_rig import assert_close, make_stepper, random_parameters, train
+from network_rig import assert_close, make_stepper, outcome, random_parameters, train
 
 from nnlm.backend.cuda import CudaDevice
 from nnlm.backend.device import BFLOAT16, COLLECTIVES, unrolled
@@ -45,10 +45,6 @@ def narrow_device(device):
     if not device.has("bfloat16"):
         pytest.skip("this device cannot multiply in bfloat16")
     return device
-
-
-def outcome(stepper):
-    return {"weights": stepper.optimizer.parameters.read(), **stepper.read_state()}
 
 
 def wide_parameters(device):

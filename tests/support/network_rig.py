@@ -39,6 +39,10 @@ def train(parameters, chunks, rate, **settings):
     return stepper
 
 
+def outcome(stepper):
+    return {"weights": stepper.optimizer.parameters.read(), **stepper.read_state()}
+
+
 def assert_close(found, expected, tolerance=1e-9):
     """Compares arrays, or trees of them. With a tolerance of 0, they must be equal."""
 
