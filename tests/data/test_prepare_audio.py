@@ -2,6 +2,7 @@ import gzip
 import tracemalloc
 from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_the_container_does_not_matter():
     assert found.keys == ["a", "b", "c", "d", "e_1"]
     for features in found.features.values():
         assert_array_equal(features, found.features["a"])
+
+
+def test_asterisks_headerless_g722_is_known_by_its_suffix():
+    tone = (8000 * np.sin(2 * np.pi * 1000 * np.arange(16000) / 16000)).astype(np.int16)
+    record("in/plain.wav", tone, 16000)
+    frame = av.AudioFrame.from_ndarray(tone[None], "s16", "mono")
+    frame.sample_rate = 16000
+    with av.open("in/coded.g722", "w") as file:
+        stream = file.add_stream("g722", 16000, layout="mono")
+        file.mux([*stream.encode(frame), *stream.encode()])
+    found = prepared("audio in").features
+    assert_allclose(found["coded"][5:].max(1), found["plain"][5:].max(1), atol=0.05)
 
 
 def test_a_channel_can_be_chosen():

@@ -48,6 +48,7 @@ _SUFFIXES_BY_FORMAT = {
     "au": ".au .snd",
     "caf": ".caf",
     "amr": ".amr",
+    "g722": ".g722",  # as Asterisk stores it, without a header
     "asf": ".wma",
     "wv": ".wv",
     "ircam": ".sf",
