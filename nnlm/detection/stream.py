@@ -24,7 +24,7 @@ from nnlm.runtime.live import LiveStream
 _Bytes: TypeAlias = bytes | bytearray | memoryview
 Samples: TypeAlias = ArrayLike | _Bytes
 
-_WITHOUT_LABELS = Task.TEXT, Task.TRANSCRIPT, Task.VALUES
+WITHOUT_LABELS = Task.TEXT, Task.TRANSCRIPT, Task.VALUES
 _BLOCK_SECONDS = 5  # more at once would only take more memory
 
 
@@ -55,7 +55,7 @@ class DetectorOutput:
 
 def _output_with(background: str, graph: Graph, where: object) -> tuple[str, list[str]]:
     """Return the output's name and its symbols."""
-    labelling = [name for name in graph.outputs if graph.task(name) not in _WITHOUT_LABELS]
+    labelling = [name for name in graph.outputs if graph.task(name) not in WITHOUT_LABELS]
     if not labelling or FEATURES not in graph.needs.inputs:
         raise InputError(
             f"{where} is no detector: that reads features, and has a softmax over labels; "

@@ -19,6 +19,8 @@ class ExportReport(Report):
     format: str
     difference: float | None = None  # for an ONNX file: the largest between onnxruntime's outputs and nnlm's
     tokens: str | None = None  # for sherpa-ctc: where the list of tokens is
+    delay: float | None = None  # for silero: the seconds by which its probabilities come late
+    state_width: int | None = None  # for silero: its state is [2, batch, this], and Silero's has 128
 
     def summary(self) -> str:
         return f"wrote {self.output} as {self.format}"
@@ -66,6 +68,10 @@ def export_model(model: Checkpoint, request: ExportRequest) -> ExportReport:
     from nnlm.export.onnx.model import OnnxJob, export_onnx
 
     job = OnnxJob(model, request)
+    if kind == "silero":
+        from nnlm.export.silero import export_silero
+
+        return ExportReport(str(output), kind, **export_silero(job)._asdict())
     if kind == "sherpa-ctc":
         tokens = sherpa.tokens_path(request)
         return ExportReport(str(output), kind, sherpa.export_ctc(job, tokens), str(tokens))

@@ -172,8 +172,16 @@ class GenerateRequest(Request):
             raise InputError(f"{option('top_p')} is {self.top_p:g}; give a number above 0, up to 1")
 
 
-ExportFormat: TypeAlias = Literal["onnx", "safetensors", "sherpa", "sherpa-ctc", "sherpa-online", "word2vec"]
+ExportFormat: TypeAlias = Literal[
+    "onnx", "safetensors", "sherpa", "sherpa-ctc", "sherpa-online", "silero", "word2vec"
+]
 _EXPORT_SUFFIXES = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "word2vec", ".txt": "word2vec"}
+_FORMATS_BY_OPTION = {
+    "layer": ["word2vec"],
+    "write_tokens": ["sherpa-ctc"],
+    "chunk_size": ["sherpa-ctc"],
+    "label": ["silero"],
+}
 
 
 @final
@@ -182,7 +190,7 @@ class ExportRequest(Request):
 
     An ONNX model is first run in onnxruntime, and is written only if it gives nnlm's own outputs.
     For sherpa-onnx, the format sherpa is an offline LM, sherpa-online an LM for shallow fusion, and
-    sherpa-ctc a streaming recognizer.
+    sherpa-ctc a streaming recognizer. The format silero is a detector that stands in for Silero VAD's file.
 
     Example:
       nnlm export exp/ptb model.onnx
@@ -198,6 +206,7 @@ class ExportRequest(Request):
         None, "For sherpa-ctc: input frames a call; by default, about 16.", most=10_000
     )
     layer: str | None = setting(None, "For word vectors: one of several embeddings.", "NAME")
+    label: str | Sequence[str] = setting((), "For a detector: the label to report; several add up.", "LABEL")
 
     @property
     def chosen_format(self) -> str:
@@ -214,11 +223,12 @@ class ExportRequest(Request):
         kind = self.chosen_format
         if self.int8 and kind in ("safetensors", "word2vec"):
             raise InputError(f"{option('int8')} is for ONNX files, and not for {kind}; leave it out")
-        for name, own in ("layer", "word2vec"), ("write_tokens", "sherpa-ctc"), ("chunk_size", "sherpa-ctc"):
-            if self.is_given(name) and kind != own:
+        for name, own in _FORMATS_BY_OPTION.items():
+            if self.is_given(name) and kind not in own:
+                value = getattr(self, name)
                 raise InputError(
-                    f"{option(name, getattr(self, name))} is not for {kind}; "
-                    f"leave it out, or give {option('format', own)}"
+                    f"{option(name, None if isinstance(value, list | tuple) else value)} is not for {kind}; "
+                    f"leave it out, or give {option('format', own[0])}"
                 )
 
 

@@ -1,4 +1,4 @@
-"""The ONNX graphs that layers add their operators to: the model's own, and the body of a loop over time.
+"""The ONNX graphs that layers add their operators to: the model's own, a loop over time, and a branch.
 
 A tensor is known by its name. A signal is float32 [time, batch, width], and a state [frames, batch, width].
 """
@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, final
 
 import numpy as np
@@ -27,7 +27,7 @@ _FLOAT, _INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 _END = 2**62
 
 
-def _described(name: str, shape: TensorShape, integer: bool = False) -> Any:
+def _described(name: str, shape: TensorShape | None, integer: bool = False) -> Any:
     return onnx.helper.make_tensor_value_info(name, _INT64 if integer else _FLOAT, shape)
 
 
@@ -149,6 +149,20 @@ class Main(Scope):
         assert self._packed
         parts = [self.op("Flatten", value) for value in self._next.values()]
         return self.joined(parts or [self._packed], axis=1), self._state_size or 1
+
+    def unpack_state(self, packed: str) -> None:
+        """Take the states that follow from the start of this tensor, [batch, size], and forget all others."""
+        self._packed, self.state_shapes, self._next = packed, {}, {}
+
+    def either(self, condition: str, then: Callable[[Scope], str], otherwise: Callable[[Scope], str]) -> str:
+        """Return the float32 result of one of two functions. The other's operators are not run."""
+        branches = {}
+        for name, compute in ("then_branch", then), ("else_branch", otherwise):
+            scope = Main(stateful=False)
+            scope._constants, scope._numbers = self._constants, self._numbers
+            result = _described(scope.op("Identity", compute(scope)), None)
+            branches[name] = onnx.helper.make_graph(scope._nodes, name, [], [result])
+        return self.op("If", condition, **branches)
 
     def _store_in_int8(self) -> None:
         """onnxruntime multiplies these out as it loads. A DequantizeLinear would run at every call."""
