@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnlm.config.run import Config
+from nnlm.data.augment import settings as augment
 from nnlm.layers.registry import layer_types
 
 _PATH = {"type": "string"}
@@ -46,8 +47,10 @@ def config_schema() -> dict[str, Any]:
     _allow(training, "clip", type_names("Clipping"))
     training["init_from"] = schema["properties"]["init_from"]
     _allow(parts["DataSettings"]["properties"], "units", type_names("UnitSettings"))
-    for part, key in ("Augment", "speed"), ("Augment", "gain"), ("Noise", "snr"), ("Reverb", "rt60"):
-        _allow(parts[part]["properties"], key, parts[part]["properties"][key]["prefixItems"][0])
+    for name in vars(augment).keys() & parts.keys():
+        for key, field in list(parts[name].get("properties", {}).items()):
+            if "prefixItems" in field:  # one number may stand for a range
+                _allow(parts[name]["properties"], key, field["prefixItems"][0])
     _allow(parts, "TrainingCorpus", _PATH)
     _allow(parts["Fofe"]["properties"], "alpha", parts["Fofe"]["properties"]["alpha"]["items"])
     _allow(schema["properties"], "model", _PATH)

@@ -19,7 +19,7 @@ from nnlm.hdf5 import read_hdf5, reading
 _PATH_KEY = re.compile(
     r"model|output|(training\.)?init_from|"
     r"data\.(train(\.-?\d+(\.path)?)?|valid(\.[^.]+)?|test|vocabulary\.file|units\.model|"
-    r"augment\.(noise|reverb)\.path)"
+    r"augment\.(noise|music|reverb)\.path)"
 )
 _MOST_KEYS = 4  # in data.train.0.path
 

@@ -81,14 +81,17 @@ def training_source(
     source: ChunkSource = mixture or chunker(parts[0])
     examples: Callable[[int], Examples] = mixture.examples if mixture else lambda _: parts[0]
     if data.augment:
-        from nnlm.data.augment.epochs import Augmenter  # SciPy is slow to import
+        from nnlm.data.augment.epochs import Augmenter, Labels  # SciPy is slow to import
 
         if settings.reset == "never" and data.augment.speed != (1, 1):
             raise InputError(
                 "data.augment.speed changes the epochs' length, so it needs training.reset: epoch"
             )
         threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
-        augmenter = Augmenter(parts, mixture, data.augment, sounds, graph.framing, settings.seed, threads)
+        labels = Labels.among(graph.needs, graph.schema)
+        augmenter = Augmenter(
+            parts, mixture, data.augment, sounds, graph.framing, labels, settings.seed, threads
+        )
         examples = augmenter.examples
         source = EpochSource(examples, chunker, max(chunker(each).frames for each in augmenter.at_longest()))
     if not (clips := short_clips(graph, parts)):

@@ -15,7 +15,7 @@ from two_ranks import MPIEXEC, SGD, assert_same_weights, on_two_ranks
 
 from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
-from nnlm.data.augment.epochs import Effects, made_up_room
+from nnlm.data.augment.effects import Effects, made_up_room
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.training.datasets import Datasets
 from nnlm.training.start import Start
@@ -31,7 +31,10 @@ data: {train: train.h5, augment: {}}
 training: {batch_size: 2, chunk_size: null, epochs: 2, schedule: constant}
 output: run
 """
-ALL = "data.augment={speed: [0.8, 1.2], gain: [-6, 6], noise: {path: noise}, reverb: {}}"
+ALL = (
+    "data.augment={speed: [0.8, 1.2], gain: [-6, 6], noise: {path: noise}, reverb: {}, music: {path: noise}, "
+    "tones: {}, equalizer: {}, clipping: {}, resample: {}, telephone: {}, codec: {}}"
+)
 MIXED = "data.train=[{path: train.h5, weight: 2}, {path: train.h5, weight: 0.5}]"
 
 

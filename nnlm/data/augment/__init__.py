@@ -1,1 +1,1 @@
-"""Changing the training audio anew in each epoch: its speed, room, noise and level."""
+"""Changing the training audio anew in each epoch: its speed, room, background, level and channel."""

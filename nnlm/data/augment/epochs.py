@@ -1,28 +1,23 @@
-"""Each epoch as a corpus of its own, in which every utterance gets a speed, a room, a noise and a gain."""
+"""Each epoch as a corpus of its own, in which every utterance gets its own speed and effects."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft
 
-from nnlm.data.augment.settings import Augment, Noise, Reverb
+from nnlm.data.augment.effects import Effects
+from nnlm.data.augment.settings import Augment
 from nnlm.data.augment.sounds import original_audio
-from nnlm.data.batching.aligned import AlignedExamples, normalize_in_place
+from nnlm.data.batching.aligned import AlignedExamples, Needs, normalize_in_place
 from nnlm.data.batching.examples import Examples
 from nnlm.data.batching.lanes import Indices
 from nnlm.data.batching.mixture import MixedSource
 from nnlm.data.corpus.reader import Waveforms
-from nnlm.data.corpus.schema import FEATURES, StreamSpec
+from nnlm.data.corpus.schema import FEATURES, Schema, StreamSpec
 from nnlm.errors import import_extra
-
-Waveform: TypeAlias = NDArray[np.float32]
-
-DIRECT_DECIBELS = (-5.0, 10.0)  # by which the direct sound exceeds the echoes, in a made-up room
-LONGEST_RESPONSE = 4  # seconds
-_NOISE_TRIES = 8  # noise clips are often padded with silence
+from nnlm.formats.labels import NO_LABEL
 
 OWN_SPEED = 100  # speeds are in hundredths, so a hundred new samples take a whole number of old ones
 _MARGIN = 4 * OWN_SPEED  # samples beyond a scene, in which the resampler settles
@@ -30,92 +25,24 @@ SCENE_FRAMES = 3000  # the most, so that memory does not depend on a recording's
 _SPEEDS, _EFFECTS = 3, 4  # keep these draws apart from the chunker's and the mixture's
 
 
-def _amplitude(decibels: float) -> float:
-    return float(10 ** (decibels / 20))
-
-
-def _rms(signal: Waveform) -> float:
-    return float(np.sqrt(np.einsum("i,i", signal, signal) / len(signal)))  # `@` would start BLAS's threads
-
-
-def _at_rms(signal: Waveform, wanted: float) -> Waveform:
-    """Silence stays silent."""
-    rms = _rms(signal)
-    return signal * (wanted / rms) if rms else signal
-
-
-def made_up_room(rt60: float, rate: int, random: np.random.Generator) -> Waveform:
-    """Make an impulse response: the direct sound, then noise that falls by 60 dB in `rt60` seconds."""
-    length = max(2, round(rt60 * rate))
-    decay = np.exp(np.arange(length, dtype=np.float32) * np.float32(np.log(1e-3) / length))
-    echoes = random.standard_normal(length, np.float32) * decay
-    response = _at_rms(echoes, _amplitude(-random.uniform(*DIRECT_DECIBELS)) / length**0.5)
-    response[0] = 1
-    return response
-
-
-def _convolved(signal: Waveform, response: Waveform) -> Waveform:
-    """Overlap-add uses three pieces, since SciPy transforms four rows in about the time of one."""
-    step = -(-len(signal) // 3)
-    size = fft.next_fast_len(step + len(response) - 1, real=True)
-    rows = np.zeros((4, size), np.float32)
-    for row, piece in zip(rows, [response, *np.split(signal, [step, 2 * step])], strict=True):
-        row[: len(piece)] = piece
-    spectra = fft.rfft(rows)
-    spectra[1:] *= spectra[0]
-    whole = np.zeros(2 * step + size, np.float32)
-    for index, piece in enumerate(fft.irfft(spectra, size)[1:]):
-        whole[index * step : index * step + size] += piece
-    return whole
-
-
-def reverberated(signal: Waveform, response: Waveform) -> Waveform:
-    """The result is as long and as loud as the signal. Its peak is not delayed, so labels stay in place."""
-    peak = int(np.abs(response).argmax())
-    heard = _convolved(signal, response[: peak + len(signal)])
-    return _at_rms(heard[peak : peak + len(signal)], _rms(signal))
-
-
-@final
-class Effects:
-    def __init__(self, settings: Augment, sounds: Mapping[str, Waveforms], rate: int) -> None:
-        """`sounds` are the recordings of `settings.folders`."""
-        self._settings, self._sounds, self._rate = settings, sounds, rate
-
-    def apply(self, signal: Waveform, random: np.random.Generator) -> Waveform:
-        reverb, noise = self._settings.reverb, self._settings.noise
-        if reverb and random.random() < reverb.probability:
-            signal = reverberated(signal, self._response(reverb, random))
-        if noise and random.random() < noise.probability:
-            signal = signal + self._noise(noise, signal, random)
-        return signal * _amplitude(random.uniform(*self._settings.gain))
-
-    def _response(self, reverb: Reverb, random: np.random.Generator) -> Waveform:
-        if not reverb.path:
-            return made_up_room(random.uniform(*reverb.rt60), self._rate, random)
-        rooms = self._sounds["reverb"]
-        return rooms.read(int(random.integers(len(rooms.lengths))), 0, LONGEST_RESPONSE * self._rate)
-
-    def _noise(self, noise: Noise, signal: Waveform, random: np.random.Generator) -> Waveform:
-        for _ in range(_NOISE_TRIES):
-            if (stretch := self._stretch(len(signal), random)).any():
-                break
-        return _at_rms(stretch, _rms(signal) * _amplitude(-random.uniform(*noise.snr)))
-
-    def _stretch(self, samples: int, random: np.random.Generator) -> Waveform:
-        """Draw noise from any place in any recording. A recording that is too short repeats."""
-        noises = self._sounds["noise"]
-        chosen = int(random.integers(len(noises.lengths)))
-        length = int(noises.lengths[chosen])
-        if length >= samples:
-            first = int(random.integers(length - samples + 1))
-            return noises.read(chosen, first, first + samples)
-        return np.resize(np.roll(noises.read(chosen, 0, length), random.integers(length)), samples)
-
-
 def at_speed(count: Any, speed: Any) -> Any:
     """Return what a count of samples or frames becomes at a speed. Both may be arrays."""
     return count * OWN_SPEED // speed
+
+
+class Labels(NamedTuple):
+    """A stream of targets that marks speech or keywords, and leaves the rest unmarked."""
+
+    stream: str
+    none: int
+    per_frame: bool
+
+    @classmethod
+    def among(cls, needs: Needs, schema: Schema) -> Self | None:
+        for name in needs.targets:
+            if name not in needs.transcripts and NO_LABEL in (symbols := schema[name].vocabulary or ()):
+                return cls(name, symbols.index(NO_LABEL), not schema[name].per_sequence)
+        return None
 
 
 class _Uses(NamedTuple):
@@ -131,7 +58,8 @@ class _Uses(NamedTuple):
 class Augmenter:
     """It has what all epochs share, and draws each epoch's examples.
 
-    `features` is the model's. If there are several parts, their `mixture` chooses each epoch's sequences.
+    `features` is the model's, and `labels` names its stream that has `<none>`, if it has one.
+    If there are several parts, their `mixture` chooses each epoch's sequences.
     """
 
     def __init__(
@@ -141,10 +69,11 @@ class Augmenter:
         settings: Augment,
         sounds: Mapping[str, Waveforms],
         features: StreamSpec,
+        labels: Labels | None,
         seed: int,
         threads: int,
     ) -> None:
-        self.parts, self._mixture = parts, mixture
+        self.parts, self._mixture, self.settings, self.labels = parts, mixture, settings, labels
         self.features, self.seed, self.threads = features, seed, threads
         self.filterbank, self.audio = original_audio([part.corpus for part in parts])
         self._effects = Effects(settings, sounds, self.filterbank.rate)
@@ -172,9 +101,18 @@ class Augmenter:
         return _Uses(np.full_like(frames, part), np.arange(len(frames)), np.zeros_like(frames), frames)
 
     def render(
-        self, part: int, recording: int, speed: int, frames: range, random: np.random.Generator
+        self,
+        part: int,
+        recording: int,
+        speed: int,
+        frames: range,
+        pauses: Indices,
+        random: np.random.Generator,
     ) -> NDArray[np.float32]:
-        """Make the features of a scene: a run of a recording's frames with one room, noise and gain."""
+        """Make the features of a scene: a run of a recording's frames with one draw of the effects.
+
+        `pauses` is [pauses, 2]: the frames at which each starts and stops.
+        """
         bank, waveforms = self.filterbank, self.audio[part]
         # These count the samples at the new speed.
         first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
@@ -183,7 +121,11 @@ class Augmenter:
         signal = waveforms.read(recording, begin * speed // OWN_SPEED, -(-end * speed // OWN_SPEED))
         if speed != OWN_SPEED:
             signal = self._soxr.resample(signal, speed, OWN_SPEED)
-        signal = bank.frontend.in_steps(self._effects.apply(signal[: end - begin], random))
+        signal = signal[: end - begin]
+        edges = bank.first_sample(0) + (bank.length - bank.shift) // 2 + pauses * bank.shift - begin
+        edges[pauses <= frames.start], edges[pauses >= frames.stop] = 0, len(signal)
+        unmarked = [slice(*each) for each in edges.clip(0, len(signal)).tolist()]
+        signal = bank.frontend.in_steps(self._effects.apply(signal, random, unmarked))
         if dither := bank.frontend.dither:
             signal = signal + dither * random.standard_normal(len(signal), np.float32)
         if first < 0 or stop > total:  # without snip_edges
@@ -256,20 +198,38 @@ class _Epoch:
         self._scenes = {key: self._scenes[key] for key in wanted if key in self._scenes}
         missing = [key for key in wanted if key not in self._scenes]
         with ThreadPoolExecutor(self._augmenter.threads, "nnlm-augment") as pool:
-            self._scenes.update(zip(missing, pool.map(self._render, missing), strict=True))
+            rendered = pool.map(self._render, missing, map(self._pauses, missing))
+            self._scenes.update(zip(missing, rendered, strict=True))
         scenes = [self._scenes[key] for key in wanted]
         rows = np.cumsum([0, *map(len, scenes)])[which] + within.ravel()
         return np.asarray(np.concatenate(scenes).take(rows, axis=0)).reshape(-1, spec.input_width)
 
-    def _render(self, key: tuple[int, int]) -> NDArray[np.float32]:
-        """The draws depend on nothing but the scene, so neither on the rank nor on where a run resumed."""
-        (sequence, scene), augmenter, uses = key, self._augmenter, self._uses
+    def _frames(self, sequence: int, scene: int) -> range:
         first, length = int(self._firsts[sequence]), int(self._lengths[sequence])
         size = _scene_frames(length)
-        frames = range(first, first + length)[scene * size : (scene + 1) * size]
+        return range(first, first + length)[scene * size : (scene + 1) * size]
+
+    def _pauses(self, key: tuple[int, int]) -> Indices:
+        """[pauses, 2]: where a scene's runs of unmarked frames start and stop. Only music and tones ask."""
+        sequence, augmenter, uses = key[0], self._augmenter, self._uses
+        labels, settings, frames = augmenter.labels, augmenter.settings, self._frames(*key)
+        if not (labels and labels.per_frame and (settings.music or settings.tones)):
+            return np.empty((0, 2), np.int64)
+        frame = (
+            np.arange(frames.start, frames.stop) - self._firsts[sequence]
+        ) // augmenter.features.subsample
+        same = np.full_like(frame, sequence)
+        read = augmenter.parts[uses.part[sequence]].readers[labels.stream]
+        unmarked = read(uses.sequence[same], self._original(same, frame)) == labels.none
+        return frames.start + np.flatnonzero(np.diff(unmarked, prepend=False, append=False)).reshape(-1, 2)
+
+    def _render(self, key: tuple[int, int], pauses: Indices) -> NDArray[np.float32]:
+        """The draws depend on nothing but the scene, so neither on the rank nor on where a run resumed."""
+        (sequence, scene), augmenter, uses = key, self._augmenter, self._uses
         random = np.random.default_rng([augmenter.seed, self._number, _EFFECTS, sequence, scene])
         part, recording = int(uses.part[sequence]), int(uses.sequence[sequence])
-        features = augmenter.render(part, recording, int(self._speeds[sequence]), frames, random)
+        speed = int(self._speeds[sequence])
+        features = augmenter.render(part, recording, speed, self._frames(*key), pauses, random)
         normalize_in_place(features, augmenter.features)
         return features
 
