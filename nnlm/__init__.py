@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.estimating import ngram as ngram
     from nnlm.api.model import Model as Model
     from nnlm.api.model import load as load
+    from nnlm.api.preparing import prepare_audio as prepare_audio
     from nnlm.api.searching import rescore as rescore
     from nnlm.api.training import build as build
     from nnlm.api.training import info as info
@@ -22,7 +23,6 @@ if TYPE_CHECKING:  # an editor reads these; a running program imports each name 
     from nnlm.api.training import run_training as run_training
     from nnlm.api.training import schema as schema
     from nnlm.api.training import train as train
-    from nnlm.data.speech.audio import prepare_audio as prepare_audio
     from nnlm.data.speech.kaldi import prepare_kaldi as prepare_kaldi
     from nnlm.data.tables import prepare_table as prepare_table
     from nnlm.data.text.prepare import prepare_text as prepare_text
@@ -43,9 +43,9 @@ _MODULES = {
     "api.detector": ["Detector"],
     "api.estimating": ["ngram"],
     "api.model": ["Model", "load"],
+    "api.preparing": ["prepare_audio"],
     "api.searching": ["rescore"],
     "api.training": ["build", "info", "init", "plot", "run_training", "schema", "train"],
-    "data.speech.audio": ["prepare_audio"],
     "data.speech.kaldi": ["prepare_kaldi"],
     "data.tables": ["prepare_table"],
     "data.text.prepare": ["prepare_text"],

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from nnlm.builtin import is_builtin, located
 from nnlm.config.run import Config
 from nnlm.config.yaml_text import Document, as_yaml_values, parse_yaml, read_yaml
 from nnlm.errors import InputError, option, suggest
@@ -34,7 +35,8 @@ def _path_entries(section: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[st
         return
     for last in section if isinstance(section, dict) else range(len(section)):
         value, key = section[last], ".".join((*keys, str(last)))
-        if type(value) in (str, int) and value != "" and _PATH_KEY.fullmatch(key):
+        is_name = key.endswith("init_from") and is_builtin(value)
+        if type(value) in (str, int) and value != "" and _PATH_KEY.fullmatch(key) and not is_name:
             yield key, section, last
         yield from _path_entries(value, (*keys, str(last)))
 
@@ -160,9 +162,10 @@ def _saved_section(checkpoint: Path, name: str) -> Any:
 
 def _inherit(data: dict[str, Any]) -> None:
     """With `init_from`, the architecture need not be typed again, nor the direction in which it reads."""
-    source, own = Path(data["init_from"]), Path(str(data["output"]), "last.h5")
+    source, own = located(Path(data["init_from"])), Path(str(data["output"]), "last.h5")
+    may_be_lost = is_builtin(data["init_from"]) or not source.exists()  # an upgrade may replace a built-in
     if "model" not in data:
-        data["model"] = _saved_section(own if own.exists() and not source.exists() else source, "model")
+        data["model"] = _saved_section(own if own.exists() and may_be_lost else source, "model")
         if data["model"] is None:
             raise InputError(f"init_from: {source} holds weights but no model; add a 'model' section")
     begun = _saved_section(own if own.exists() else source, "data")

@@ -17,6 +17,7 @@ from nnlm.formats.kaldi_tables import TableEntry
 from nnlm.formats.text import display_name, each_line, split_words, trimmed
 
 NO_LABEL = "<none>"  # of a clip without a keyword, and of the time outside all regions
+SPEECH = "speech"  # what a voice activity detector finds
 UNSCORED = "<unscored>"  # the label of time that counts neither way
 SCORED = "<scored>"  # that of a UEM file's regions, outside which all is unscored
 
@@ -271,7 +272,7 @@ def _rttm(lines: Sequence[Line]) -> _Keyed:
                 "write _ for each space in a key or a name"
             )
         times = {"start": start.rstrip("*"), "duration": duration.rstrip("*")}  # a star marks an estimate
-        yield key, _region(times, "speech" if name.upper() == "<NA>" else name, line, channel)
+        yield key, _region(times, SPEECH if name.upper() == "<NA>" else name, line, channel)
 
 
 def _ctm(lines: Sequence[Line]) -> _Keyed:

@@ -19,6 +19,7 @@ from pydantic import BaseModel, Field, FiniteFloat, StrictBool, ValidationError
 
 from nnlm.backend.device import HostArray
 from nnlm.backend.ops import Ops
+from nnlm.builtin import located
 from nnlm.config.run import FEWEST_STEPS, Config, DataSettings
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, StreamSpec
 from nnlm.data.speech.frontend import Frontend
@@ -65,7 +66,7 @@ class Checkpoint:
 
 def checkpoint_path(path: Path) -> Path:
     """Return the file that a path stands for. A run folder means its best model."""
-    if not path.is_dir():
+    if not (path := located(path)).is_dir():
         return path
     if not (path / "best.h5").exists():
         fix = "name a run folder or a file"
@@ -233,7 +234,7 @@ def _warn_of_failure(checkpoint: Checkpoint, path: Path) -> None:
 
 def load_model(path: Path) -> Checkpoint:
     """Read a model from a run folder, a checkpoint or nnlm's own safetensors."""
-    if not is_tensor_file(path):
+    if not is_tensor_file(path := located(path)):
         checkpoint = load_checkpoint(path)
         _warn_of_failure(checkpoint, path)
         return checkpoint

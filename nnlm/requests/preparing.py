@@ -277,6 +277,7 @@ class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions, ThreadOptions, kw
       nnlm prepare audio data/train --transcripts data/train/text --units chars -o train.h5
     """
 
+    like: Name | None = setting(None, "Make this model's features, to fine-tune it.", "CHECKPOINT")
     sample_rate: int | None = setting(
         None, "Resample; by default, to the first recording's.", "HZ", least=_ANY
     )

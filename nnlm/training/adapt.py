@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.backend.device import HostArray
+from nnlm.builtin import located
 from nnlm.config.model import ModelSettings
 from nnlm.config.run import Config, VocabularySettings
 from nnlm.data.batching.aligned import Needs
@@ -66,9 +67,9 @@ class SourceModel:
 def load_source(config: Config) -> SourceModel | None:
     if not config.init_from:
         return None
-    if is_tensor_file(config.init_from):
-        return _load_weights(config.init_from, config.model)
-    saved = load_checkpoint(config.init_from)
+    if is_tensor_file(path := located(config.init_from)):
+        return _load_weights(path, config.model)
+    saved = load_checkpoint(path)
     graph, streamed = saved.graph, saved.config.training.mode == "streamed"
     return SourceModel(
         saved.parameters, graph.schema, graph.needs, graph.outputs, streamed, is_checkpoint=True

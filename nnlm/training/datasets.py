@@ -11,6 +11,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
+from nnlm.builtin import located
 from nnlm.config.run import Config, DataSettings
 from nnlm.data.augment.sounds import SoundFolder, decoded_from, open_decoded, original_audio
 from nnlm.data.corpus.reader import Corpus, Waveforms, is_corpus
@@ -130,7 +131,7 @@ def _fingerprint(
 
 def input_files(config: Config) -> dict[str, Path]:
     """Return the files that a config names, by their keys."""
-    data, model = config.data, config.init_from
+    data, model = config.data, config.init_from and located(config.init_from)
     named = {
         **{f"data.{key}": path for key, path in data.paths.items()},
         "data.vocabulary.file": data.vocabulary.file,

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 
+from nnlm.builtin import located
 from nnlm.config.load import load_config
 from nnlm.config.run import Config
 from nnlm.data.corpus.reader import Corpus, Stream, is_corpus
@@ -119,7 +120,7 @@ def describe(request: InfoRequest) -> ModelInfo | CorpusInfo | NgramInfo | RunsI
         if request.settings:
             raise InputError(f"{option('settings')} changes one config; leave it out to compare runs")
         return compare_runs(paths)
-    source = request.path if isinstance(request.path, Mapping) else paths[0]
+    source = request.path if isinstance(request.path, Mapping) else located(paths[0])
     is_ngram = isinstance(source, Path) and is_ngram_file(source)
     is_model = isinstance(source, Path) and (source.is_dir() or is_tensor_file(source))
     if isinstance(source, Mapping) or not (is_ngram or is_model or is_corpus(source)):

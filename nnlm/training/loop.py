@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from nnlm.backend.codes import Status
+from nnlm.builtin import located
 from nnlm.config.run import FEWEST_STEPS, Config
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Position, ReadAhead
@@ -46,11 +47,13 @@ class Setback(Exception):
     """Training has diverged, collapsed or learned nothing. All ranks raise it at the same step."""
 
 
-def _first_weights(config: Config, graph: Graph) -> NestedArrays | None:
-    """Return the weights that the run began with, or None if `init_from` has been deleted."""
-    if config.init_from and not config.init_from.exists():
+def _first_weights(config: Config, graph: Graph, progress: Progress) -> NestedArrays | None:
+    """Return the weights that the run began with, or None if `init_from` has been deleted or replaced."""
+    if config.init_from and not located(config.init_from).exists():
         return None
-    return starting_weights(config, graph, load_source(config))
+    if (source := load_source(config)) and source.digest() != progress.digests.get("init_from"):
+        return None
+    return starting_weights(config, graph, source)
 
 
 def _have_hardly_moved(start: NestedArrays, now: NestedArrays) -> bool:
@@ -96,7 +99,7 @@ def _recovery_point(
         weights, progress = saved.parameters, TypeAdapter(Progress).validate_python(saved.progress)
         if not has_interim:
             progress.validations += 1  # best.h5 was saved before its own was counted
-    elif start := _first_weights(config, graph):
+    elif start := _first_weights(config, graph, failed):
         # best.h5 stays until the new attempt does better.
         weights = start
         progress = Progress(best=failed.best, best_step=failed.best_step, best_flaw=failed.best_flaw)
@@ -471,7 +474,7 @@ class Trainer:
     def _end_unlearned(self, standing: Standing) -> None:
         """Try again at a lower rate, unless that is unlikely to help."""
         progress = self.progress
-        start = _first_weights(self.config, self.parameters.graph) if self.ranks.leads else None
+        start = _first_weights(self.config, self.parameters.graph, progress) if self.ranks.leads else None
         if self.ranks.share(start and _have_hardly_moved(start, self.parameters.read())):
             progress.advice = "Its weights have hardly moved; raise the learning rate, or train longer"
         elif not progress.stopped and progress.epoch < self.settings.epochs:

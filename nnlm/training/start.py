@@ -10,6 +10,7 @@ from typing import Any, final
 
 from pydantic import TypeAdapter
 
+from nnlm.builtin import is_builtin, located
 from nnlm.config.run import Config, DataSettings, Decay, Splice, VocabularySettings
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, TOKENS, Schema, Weighted, learn_schema
@@ -109,8 +110,12 @@ class Start:
         """Hash the model in `init_from`, if there is one, and the vocabulary that it is taken to."""
         if not self.config.init_from:
             return {}
-        # Once a run has saved, it no longer needs the model that it started from.
-        source = self.source or (load_source(self.config) if self.config.init_from.exists() else None)
+        # Once a run has saved, it no longer needs the model that it started from, and an upgrade of nnlm may
+        # replace a built-in one.
+        named = self.config.init_from
+        is_same_builtin = is_builtin(named) and self.last and self.last.config.init_from == named
+        is_compared = located(named).exists() and not is_same_builtin
+        source = self.source or (load_source(self.config) if is_compared else None)
         digests = {"init_from": source.digest() if source else self.progress.digests.get("init_from", "?")}
         words, saved = self.config.data.vocabulary, self.progress.digests
         ignored = self.last and self.last.config.data.vocabulary.chooses_words and "vocabulary" not in saved

@@ -268,6 +268,10 @@ def other_inputs(command, name, kind):
         return {"folder": "new", "text": text, "output": "new/config.yaml"}
     if command == "detect":
         return {"checkpoint": "detector", "data": "stdin.wav", "output": "new.txt"}
+    if (command, name) == ("prepare audio", "like"):
+        for place in "run/best.h5", "copied":
+            shutil.copy("detector/best.h5", place)
+        return {"inputs": "stdin.wav", "output": "new.h5"}
     given = good(command) | {"path": "run", "seed": "1", "text": "short.txt", "data": "short.txt"}
     if name.startswith("ngram_"):
         given["ngram"] = "lm.arpa"

@@ -11,8 +11,8 @@ import soxr
 from numpy.testing import assert_allclose, assert_array_equal
 from speech_rig import invoke, prepared, refusal
 
+from nnlm.api.preparing import prepare_audio
 from nnlm.data.speech import extraction
-from nnlm.data.speech.audio import prepare_audio
 from nnlm.data.speech.frontend import Filterbank, Frontend
 from nnlm.data.speech.sources import open_sources
 

@@ -230,7 +230,10 @@ class AlignedExamples:
             made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
             for key in (key for key in made if made[key] != wanted.get(key, made[key])):
                 cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
-                advice = f"prepare it with {option(key, wanted[key])}, or give the recordings themselves"
+                advice = (
+                    f"prepare it with {option(key, wanted[key])}, or with the model as {option('like')}, "
+                    "or give the recordings themselves"
+                )
                 raise self._error(name, f"{cause}; {advice}")
         self._match_columns(name)
 

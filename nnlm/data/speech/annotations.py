@@ -1,6 +1,8 @@
 """Which regions of the user's files hold for an utterance. Training and scoring both ask here."""
 
+import logging
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -9,8 +11,17 @@ from typing import NamedTuple, final
 import numpy as np
 
 from nnlm.data.speech.targets import match_keys, plain_files
-from nnlm.errors import InputError, option
-from nnlm.formats.labels import NO_LABEL, SCORED, UNSCORED, Region, Segment, common_spellings, read_regions
+from nnlm.errors import InputError, first_few, option
+from nnlm.formats.labels import (
+    NO_LABEL,
+    SCORED,
+    SPEECH,
+    UNSCORED,
+    Region,
+    Segment,
+    common_spellings,
+    read_regions,
+)
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import display_name
 
@@ -19,7 +30,10 @@ MAX_OVERSHOOT = 0.1  # seconds past a recording's end, which the last frame of a
 _MAX_OVERLAP = 0.010001  # seconds, as when a start and a duration are each rounded
 _NOT_MARKED = NO_LABEL, UNSCORED, SCORED
 # What aligners and labellers call a pause. One label for all regions must not make speech of it.
-_PAUSES = {"<eps>", "<sil>", "!sil", "sil", "<silence>", "[silence]", "nonspeech", "non-speech", "non_speech"}
+_PAUSES = re.compile(r"<eps>|<sil>|!?sil|<silence>|\[silence]|non?[-_]?speech", re.IGNORECASE)
+_SOUNDS = {SPEECH, "music", "noise"}  # a table with one of these names kinds of sound, and not speakers
+
+log = logging.getLogger(__name__)
 
 
 class Marks(NamedTuple):
@@ -27,6 +41,11 @@ class Marks(NamedTuple):
 
     regions: list[Region]
     unscored: list[Region]
+
+
+def _is_pause(region: Region) -> bool:
+    """In NIST's files, which have channels, "silence" is a word like any other."""
+    return bool(_PAUSES.fullmatch(region.label)) or (region.label.lower() == "silence" and not region.channel)
 
 
 def _joined(regions: Iterable[Region], gap: float = 0.0) -> list[Region]:
@@ -69,6 +88,7 @@ class Annotations:
     """With `one_label`, all regions have that, and those less than `gap` apart are joined.
 
     Labels are spelled as in `known`, if they are there. Regions labelled `background` mark nothing.
+    For a model that `detects_speech`, neither do pauses, and speakers and words all become speech.
     """
 
     def __init__(
@@ -78,6 +98,7 @@ class Annotations:
         gap: float = 0.0,
         known: Collection[str] = (),
         background: str = NO_LABEL,
+        detects_speech: bool = False,
     ) -> None:
         self.name, self._one_label, self._gap = ", ".join(map(display_name, paths)), one_label, gap
         self._regions: dict[str, list[Region]] = {}
@@ -91,6 +112,8 @@ class Annotations:
                 each.channel for own in found.values() for each in own if each.channel.isdecimal()
             }:
                 self._files_by_origin["0" in numbers] = file
+        if detects_speech and not one_label:
+            self._take_as_speech()
         given = (each.label for regions in self._regions.values() for each in regions)
         spellings = common_spellings(given, {*known, background, *_NOT_MARKED})
         for regions in self._regions.values():
@@ -100,13 +123,22 @@ class Annotations:
         self._channels = _channel_numbers({each.channel for own in self._regions.values() for each in own})
         self._timelines: dict[tuple[str, int | None], tuple[_Timeline, _Timeline]] = {}
 
+    def _take_as_speech(self) -> None:
+        """Kinds of sound keep their labels, since music must not become speech."""
+        for regions in self._regions.values():
+            regions[:] = [each._replace(label=NO_LABEL) if _is_pause(each) else each for each in regions]
+        labels = {each.label.lower() for each in self.marked()}.difference(_NOT_MARKED)
+        in_tables = {each.label.lower() for each in self.marked() if not each.channel}
+        if labels == {SPEECH} or in_tables.isdisjoint(_SOUNDS):
+            self._one_label = SPEECH
+            if others := sorted(labels - {SPEECH, ""}):
+                log.info("%s: these labels count as %s: %.200s", self.name, SPEECH, first_few(others))
+
     def _relabelled(self, region: Region, label: str, background: str) -> Region:
         if label == background:
             label = NO_LABEL
         elif self._one_label and label not in (*_NOT_MARKED, self._one_label):
-            # In NIST's files, which have channels, "silence" is a word like any other.
-            is_pause = label.lower() in _PAUSES or (label.lower() == "silence" and not region.channel)
-            label = NO_LABEL if is_pause else self._one_label
+            label = NO_LABEL if _is_pause(region) else self._one_label
         elif not label:
             raise InputError(
                 f"{region.description} has no label; write one, under the heading 'label' if there is a "

@@ -16,7 +16,7 @@ from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.extraction import Extent, Extractor
 from nnlm.data.speech.frontend import Filterbank, Frontend
-from nnlm.data.speech.importer import Importer, SpeechCorpusReport, open_inputs
+from nnlm.data.speech.importer import Importer, SpeechCorpusReport
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import list_recordings
 from nnlm.errors import InputError, option
@@ -26,7 +26,7 @@ from nnlm.formats.manifests import Utterance, as_key_word, with_keys
 from nnlm.formats.problems import BadUtterance
 from nnlm.formats.text import as_one_word
 from nnlm.progress import ProgressBar
-from nnlm.requests.base import as_path, as_paths, takes
+from nnlm.requests.base import as_path, as_paths
 from nnlm.requests.preparing import PrepareAudioRequest
 
 WIDEBAND_RATE = 16_000  # below this, part of the band of speech is lost
@@ -38,17 +38,13 @@ _DONT_CARE = -1
 log = logging.getLogger("nnlm")
 
 
-@takes(PrepareAudioRequest)
-def prepare_audio(request: PrepareAudioRequest) -> SpeechCorpusReport:
-    """Build a corpus of Kaldi's log mel filterbanks from recordings, or from lists of them."""
+def requested_frontend(request: PrepareAudioRequest) -> Frontend:
     try:
-        frontend = Frontend(**{name: getattr(request, name) for name in Frontend.model_fields})
+        return Frontend(**{name: getattr(request, name) for name in Frontend.model_fields})
     except ValidationError as error:
         first = error.errors()[0]
         given = option(str(first["loc"][0]), first["input"])
         raise InputError(f"{given}: {first['msg'].removeprefix('Input ')}") from None
-    with open_inputs(request, "audio") as sources:
-        return AudioImporter(request, sources).run(frontend)
 
 
 @final
@@ -57,10 +53,13 @@ class AudioImporter(Importer):
     _regions: "_RegionTargets | None" = None
     utterances: list[Utterance]  # those that `run` admitted
 
-    def run(self, frontend: Frontend) -> SpeechCorpusReport:
-        """Write filterbanks as the stream `features`, which carries the frontend with its sample rate."""
+    def run(self, frontend: Frontend, detects_speech: bool = False) -> SpeechCorpusReport:
+        """Write filterbanks as the stream `features`, which carries the frontend with its sample rate.
+
+        `detects_speech` says that the corpus is for a voice activity detector.
+        """
         with self._writer:
-            self._admit_all(self._find_utterances())
+            self._admit_all(self._find_utterances(), detects_speech)
             implied_rate = None if frontend.sample_rate else self._first_rate()
             frontend = frontend.model_copy(update={"sample_rate": frontend.sample_rate or implied_rate})
             self._frontend = frontend.model_dump_json()
@@ -105,7 +104,7 @@ class AudioImporter(Importer):
                 self._problems.add(entry.key, entry.where, error)
                 self._seen.add(entry.key)
 
-    def _admit_all(self, found: Sequence[Utterance]) -> None:
+    def _admit_all(self, found: Sequence[Utterance], detects_speech: bool) -> None:
         """Read the targets, and keep the utterances that have theirs."""
         own = []
         if self._request.folder_labels:
@@ -124,7 +123,7 @@ class AudioImporter(Importer):
                 self.utterances.append(each)
         self._end_admission()
         if self._request.regions:
-            self._regions = _RegionTargets(self._request, self._writer)
+            self._regions = _RegionTargets(self._request, self._writer, detects_speech)
             keys = {*self._seen, *(each.recording for each in found if each.recording)}
             for key, where in self._regions.annotations.match(keys).items():
                 self._problems.add(key, where, "it is not among the inputs")
@@ -194,9 +193,9 @@ class AudioImporter(Importer):
 class _RegionTargets:
     """It writes a label for each frame, from the request's regions."""
 
-    def __init__(self, request: PrepareAudioRequest, writer: CorpusWriter) -> None:
+    def __init__(self, request: PrepareAudioRequest, writer: CorpusWriter, detects_speech: bool) -> None:
         label = request.region_label and as_one_word(request.region_label)
-        self.annotations = Annotations(as_paths(request.regions), label)
+        self.annotations = Annotations(as_paths(request.regions), label, detects_speech=detects_speech)
         for region in self.annotations.marked():
             if region.start == region.end and not region.channel:  # NIST's words may be rounded to nothing
                 raise InputError(f"{region.description} is a point, which marks no frame; give it an end")

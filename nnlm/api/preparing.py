@@ -1,0 +1,39 @@
+"""Making a corpus of recordings, with the features that the options ask for or with those of a model."""
+
+from pathlib import Path
+
+from nnlm.data.corpus.schema import FEATURES, TARGETS, Schema
+from nnlm.data.speech.audio import AudioImporter, requested_frontend
+from nnlm.data.speech.frontend import Frontend
+from nnlm.data.speech.importer import SpeechCorpusReport, open_inputs
+from nnlm.errors import InputError, option
+from nnlm.formats.labels import SPEECH
+from nnlm.requests.base import takes
+from nnlm.requests.preparing import PrepareAudioRequest
+
+
+@takes(PrepareAudioRequest)
+def prepare_audio(request: PrepareAudioRequest) -> SpeechCorpusReport:
+    """Build a corpus of Kaldi's log mel filterbanks from recordings, or from lists of them."""
+    frontend, detects_speech = requested_frontend(request), False
+    if request.like:
+        from nnlm.network.checkpoint import load_model
+
+        schema = load_model(Path(request.like)).graph.schema
+        frontend = _models_frontend(schema, request)
+        detects_speech = TARGETS in schema and (schema[TARGETS].vocabulary or [])[1:] == [SPEECH]
+    with open_inputs(request, "audio") as sources:
+        return AudioImporter(request, sources).run(frontend, detects_speech)
+
+
+def _models_frontend(schema: Schema, request: PrepareAudioRequest) -> Frontend:
+    if FEATURES not in schema or not (saved := schema[FEATURES].frontend):
+        raise InputError(
+            f"{request.like} does not read features that `nnlm prepare audio` made; "
+            f"give {option('like')} a model that does"
+        )
+    frontend = Frontend.model_validate_json(saved)
+    for name, own in frontend:
+        if request.is_given(name) and (given := getattr(request, name)) != own:
+            raise InputError(f"{option(name, given)}: {request.like} has {own}; leave it out")
+    return frontend
