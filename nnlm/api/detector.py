@@ -16,7 +16,8 @@ from nnlm.api.opening import Data, PreparedSpeech
 from nnlm.api.predicting import open_for, predict_pieces
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
-from nnlm.data.speech.frontend import Filterbank
+from nnlm.data.speech.encoder import featurizer_for
+from nnlm.data.speech.frontend import Featurizer
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.detection.events import Event, EventFinder, EventRules, FrameBlock
@@ -87,29 +88,29 @@ class Detector:
         return report_on(self._blocks_of_files(request.data, request, request.threads, scoring), scoring)
 
     @cached_property
-    def _filterbank(self) -> Filterbank:
+    def _featurizer(self) -> Featurizer:
         if not self._output.frontend or self._model.graph.needs.inputs != [FEATURES]:
             raise InputError(
                 f"{self._model.path} reads features that `nnlm prepare audio` did not make, "
                 "so it cannot take samples; give it features"
             )
-        return Filterbank(self._output.frontend)
+        return featurizer_for(self._output.frontend)
 
     def _stream(self, sample_rate: int, key: str) -> DetectorStream:
-        audio = AudioInput(self._filterbank, sample_rate, key)
+        audio = AudioInput(self._featurizer, sample_rate, key)
         if not self._can_stream:
             raise InputError(
                 f"{self._model.path} needs whole recordings, as a bidirectional model does, "
                 "so it cannot listen live; give it files"
             )
-        network = LiveStream(self._model.runtime.live(self._output.name, self._filterbank))
+        network = LiveStream(self._model.runtime.live(self._output.name, self._featurizer))
         return DetectorStream(audio, network, self._output, EventFinder(self._rules, key))
 
     def _blocks_of(self, samples: Samples, sample_rate: int) -> Iterable[FrameBlock]:
         if self._can_stream:
             return self._blocks_of_stream([samples], sample_rate, STDIN_KEY, None)
-        audio, output = AudioInput(self._filterbank, sample_rate, STDIN_KEY), self._output
-        extract = self._filterbank.features
+        audio, output = AudioInput(self._featurizer, sample_rate, STDIN_KEY), self._output
+        extract = self._featurizer.continuing()
         features = np.concatenate([audio.feed(samples, extract), extract(audio.finish())])
         probabilities = np.empty((0, len(self.labels)))
         if len(features):

@@ -70,6 +70,21 @@ class Arrival(IntEnum):
     NEWEST = 6
 
 
+class Stage(IntEnum):
+    """Entries of the row that describes one of a pretrained encoder's layers. Sizes count floats."""
+
+    INPUT = 0  # where it starts among the signals
+    HISTORY = 1  # how much of it is from earlier steps
+    INPUT_A_STEP = 2
+    PLACES = 3  # its first row of places, each of which has the start of a window and of its outputs
+    PLACES_A_STEP = 4
+    TAPS = 5  # its first tap, which is an offset within a window
+    TERMS = 6  # how many taps it has
+    WEIGHTS = 7  # where they start, or -1 if it takes the maximum
+    CHANNELS = 8  # of its outputs
+    WIDTH = 9  # the same with padding
+
+
 class Lines(IntEnum):
     """Where an operand of a product keeps its lines, each of which has one factor for every term of a sum."""
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.extraction import LOUDEST
-from nnlm.data.speech.frontend import INT16_SCALE, NO_SAMPLES, Filterbank, Floats, Frontend, SampleStream
+from nnlm.data.speech.frontend import INT16_SCALE, NO_SAMPLES, Featurizer, Floats, Frontend, SampleStream
 from nnlm.data.speech.sound import RATES
 from nnlm.detection.events import Event, EventFinder
 from nnlm.errors import InputError, option, suggest
@@ -76,15 +76,15 @@ def _output_with(background: str, graph: Graph, where: object) -> tuple[str, lis
 
 @final
 class AudioInput:
-    """It checks a caller's samples, and makes them ready for the filterbank as `prepare audio` would."""
+    """It checks a caller's samples, and makes them ready for the featurizer as `prepare audio` would."""
 
-    def __init__(self, filterbank: Filterbank, rate: int, key: str) -> None:
+    def __init__(self, featurizer: Featurizer, rate: int, key: str) -> None:
         if np.ndim(rate) or rate not in RATES:
             raise InputError(
                 f"the sample rate is {rate!r:.40}; give whole hertz from {RATES[0]} to {RATES[-1]}"
             )
         self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
-        self._stream = SampleStream(filterbank, int(rate), zlib.crc32(key.encode()))
+        self._stream = SampleStream(featurizer, int(rate), zlib.crc32(key.encode()))
 
     def feed(self, samples: Samples, take: Callable[[Floats], HostArray]) -> HostArray:
         """Return what `take` makes of the frames' samples. Samples that are refused leave no trace."""

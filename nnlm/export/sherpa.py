@@ -186,6 +186,11 @@ def _matching_frontend(features: StreamSpec) -> Frontend:
             "train on a corpus from `nnlm prepare audio --high-frequency -400 --no-snip-edges`"
         )
     frontend = Frontend.model_validate_json(features.frontend)
+    if frontend.encoder:
+        raise InputError(
+            f"the model reads the encoder {frontend.encoder}, and sherpa-onnx makes only filterbanks; "
+            f"train on a corpus that is prepared without {option('encoder')}"
+        )
     own = frontend.model_dump()
     if frontend.sample_rate and frontend.high_frequency == frontend.sample_rate / 2 - 400:
         own["high_frequency"] = -400

@@ -355,7 +355,7 @@ def _frontend(name: str, facts: _Facts) -> str | None:
     if not frontend.sample_rate:
         raise ValueError("'features.frontend' lacks its sample_rate")
     # nnlm's exports state every setting. Weights from elsewhere were trained on 16-bit audio.
-    is_own = frontend.model_fields_set >= Frontend.model_fields.keys() - {"round_samples"}
+    is_own = frontend.model_fields_set >= frontend.model_dump().keys() - {"round_samples"}
     if not is_own and "round_samples" not in frontend.model_fields_set:
         frontend = frontend.model_copy(update={"round_samples": True})
     return frontend.model_dump_json()

@@ -264,6 +264,10 @@ class PrepareKaldiRequest(PrepareSpeechRequest, TableOptions):
 
 
 _TARGET_FILES = "labels", "transcripts", "alignments"
+_FILTERBANK_OPTIONS = (
+    "mel_bins", "frame_length", "frame_shift", "low_frequency", "high_frequency", "preemphasis", "window",
+    "snip_edges",
+)  # fmt: skip
 
 
 @final
@@ -280,6 +284,9 @@ class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions, ThreadOptions, kw
     like: Name | None = setting(None, "Make this model's features, to fine-tune it.", "CHECKPOINT")
     sample_rate: int | None = setting(
         None, "Resample; by default, to the first recording's.", "HZ", least=_ANY
+    )
+    encoder: Literal["openwakeword"] | None = setting(
+        None, "A pretrained encoder's features, in place of filterbanks.", excludes=_FILTERBANK_OPTIONS
     )
     mel_bins: int = setting(40, "Features a frame.", least=_ANY)
     frame_length: float = setting(25, "A frame's length.", "MS")
@@ -305,5 +312,10 @@ class PrepareAudioRequest(PrepareSpeechRequest, SpeechOptions, ThreadOptions, kw
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.encoder and self.sample_rate not in (None, 16_000):
+            raise InputError(
+                f"{option('encoder', self.encoder)} resamples all audio to 16000 Hz; "
+                f"leave out {option('sample_rate', self.sample_rate)}"
+            )
         if self.region_label is not None and not self.region_label.strip():
             raise InputError(f"{option('region_label')} is empty; give a word")

@@ -1,5 +1,6 @@
 """Running a model on samples as they arrive, in one replay a block."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import final
 
@@ -13,7 +14,7 @@ from nnlm.backend.recorder import Port
 from nnlm.data.batching.chunker import MAX_POSITION
 from nnlm.data.batching.lanes import padded_length
 from nnlm.data.corpus.schema import FEATURES
-from nnlm.data.speech.frontend import NO_SAMPLES, Filterbank, Floats
+from nnlm.data.speech.frontend import NO_SAMPLES, Featurizer, Filterbank, Floats
 from nnlm.layers.buffers import Span, Value
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
@@ -37,15 +38,18 @@ def _on_one_thread(parameters: Parameters) -> Parameters:
 class _Features:
     """The first part of a replay: it adds a block's frames to the `kept` ones that splicing still needs."""
 
-    def __init__(self, ops: Ops, bank: Filterbank, kept: int, count: Array) -> None:
+    def __init__(self, ops: Ops, bank: Featurizer, kept: int, count: Array) -> None:
         self._ops, self._kept, self._count = ops, kept, count
         self.frames = ops.zeros(kept + _FEATURES_AT_ONCE, bank.width)
-        samples = ops.zeros(bank.samples_of(_FEATURES_AT_ONCE))
-        self.samples = Port(ops, samples)
-        tables = [ops.array(each, np.int32 if each.dtype.kind == "i" else None) for each in bank.tables]
-        scratch = ops.zeros(_FEATURES_AT_ONCE, 2 * bank.fft_size)
-        arrays = [*tables, scratch, self.frames[kept:]]
-        self.compute = partial(ops.filterbank, samples, count, bank.shift, bank.frontend.preemphasis, *arrays)
+        self.compute: Callable[[], None] = lambda: None
+        arriving = self.frames[kept:]  # an encoder has run on the host
+        if isinstance(bank, Filterbank):
+            arriving = ops.zeros(bank.samples_of(_FEATURES_AT_ONCE))
+            tables = [ops.array(each, np.int32 if each.dtype.kind == "i" else None) for each in bank.tables]
+            arrays = [*tables, ops.zeros(_FEATURES_AT_ONCE, 2 * bank.fft_size), self.frames[kept:]]
+            emphasis = bank.frontend.preemphasis
+            self.compute = partial(ops.filterbank, arriving, count, bank.shift, emphasis, *arrays)
+        self.arriving = Port(ops, arriving)
 
     def carry(self) -> None:
         if self._kept:
@@ -60,10 +64,10 @@ class LiveNetwork:
     staggered network. So its outputs are those of the frames `delay` earlier.
     """
 
-    def __init__(self, parameters: Parameters, output: str, filterbank: Filterbank) -> None:
+    def __init__(self, parameters: Parameters, output: str, featurizer: Featurizer) -> None:
         parameters = _on_one_thread(parameters)
         ops, graph, spec = parameters.ops, parameters.graph, parameters.graph.framing
-        self._ops, self._output, self.filterbank, self.spec = ops, output, filterbank, spec
+        self._ops, self._output, self.featurizer, self.spec = ops, output, featurizer, spec
         self.delay, self.kept = graph.lookaheads[output], spec.splice_left + spec.splice_right
         in_a_block, at_the_end = _FEATURES_AT_ONCE // spec.subsample + 1, self.delay + spec.splice_right
         frames = padded_length(max(in_a_block, at_the_end), _SIZES)
@@ -73,7 +77,7 @@ class LiveNetwork:
         arrival = ops.zeros(len(Arrival), dtype=np.int32)
         self._arrival = Port(ops, arrival)
         self._network.space.advance = arrival[Arrival.ADVANCE :][:1]
-        self._features = _Features(ops, filterbank, self.kept, arrival[Arrival.FEATURES :][:1])
+        self._features = _Features(ops, featurizer, self.kept, arrival[Arrival.FEATURES :][:1])
         shift = ops.array(np.zeros(spec.width) if spec.shift is None else spec.shift, np.float64)
         scale = ops.array(np.ones(spec.width) if spec.scale is None else spec.scale, np.float64)
         self._splice = partial(ops.splice, self._features.frames, shift, scale, arrival, spec.subsample)
@@ -101,12 +105,12 @@ class LiveNetwork:
             self._predictions = layer.predict(io, Span(first, stop + io.frames_ahead))
         network.carry()
 
-    def run(self, stream: "LiveStream", samples: Floats, arrival: tuple[int, ...], rows: slice) -> HostArray:
+    def run(self, stream: "LiveStream", block: Floats, arrival: tuple[int, ...], rows: slice) -> HostArray:
         """Replay for one block, and return these rows of its outputs. They end where it advances to."""
         with self._ops.lock:
             if self._holder is not stream:
                 self._hand_over(stream)
-            self._features.samples.write(samples)
+            self._features.arriving.write(block)
             self._arrival.write(arrival)
             self._program(rows.stop)()
             return self._outputs.read(rows)
@@ -128,14 +132,15 @@ class LiveStream:
     """One recording. It gives the outputs that `predict` would, each as soon as its lookahead is there."""
 
     def __init__(self, network: LiveNetwork) -> None:
-        self._network = network
+        self._network, bank = network, network.featurizer
+        self._encode = None if isinstance(bank, Filterbank) else bank.continuing()
         self.received = self._spliced = 0  # frames of features, and of the network
         self.ended = False
         self.history: tuple[HostArray, dict[str, HostArray]] | None = None  # while another has the network
 
     def feed(self, samples: Floats) -> HostArray:
         """Take the samples of the next frames, as a `SampleStream` gives them."""
-        bank = self._network.filterbank
+        bank = self._network.featurizer
         count = bank.whole_frames(len(samples))
         if not count:
             return self._network.no_outputs
@@ -161,6 +166,7 @@ class LiveStream:
         position = first if first < MAX_POSITION else MAX_POSITION  # `min` and `max` would add a twentieth
         arrival = count, advance, frames, position, row, oldest, kept + count - 1  # in `Arrival`'s order
         before_the_start = min(advance, delay - first) if first < delay else 0
-        outputs = network.run(self, samples, arrival, slice(before_the_start, advance))
+        block = self._encode(samples) if self._encode else samples
+        outputs = network.run(self, block, arrival, slice(before_the_start, advance))
         self.received, self._spliced = before + count, first + frames
         return outputs

@@ -9,7 +9,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.batching.lanes import padded_length
 from nnlm.data.corpus.schema import TOKENS
-from nnlm.data.speech.frontend import Filterbank
+from nnlm.data.speech.frontend import Featurizer
 from nnlm.errors import InputError, option
 from nnlm.formats.text import UNKNOWN
 from nnlm.layers.output import Task
@@ -119,10 +119,10 @@ class Runtime:
             self._branchers[shape] = Brancher(Network(self._parameters, *shape), self.tree)
         return self._branchers[shape].extend(chains, also_held)
 
-    def live(self, output: str, filterbank: Filterbank) -> LiveNetwork:
+    def live(self, output: str, featurizer: Featurizer) -> LiveNetwork:
         with self.ops.lock:
             if output not in self._live:
-                self._live[output] = LiveNetwork(self._parameters, output, filterbank)
+                self._live[output] = LiveNetwork(self._parameters, output, featurizer)
             return self._live[output]
 
     def language_output(self, normalized: bool = True) -> str:

@@ -21,7 +21,7 @@ NAMED = set(SIGNATURES) - set(COLLECTIVES)
 
 def test_every_operation_has_a_kernel_on_both_devices():
     assert (
-        set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "pack_strips", "mirror", "fused", "fold"}
+        set(KERNELS) - {"thin_gemm", "bfloat16_gemm", "pack_strips", "mirror", "fused", "fold", "encode"}
         == {*LAYOUTS, "gemm"}
         == NAMED
     )

@@ -72,7 +72,7 @@ def whole(parameters, output, features):
 
 def listen(network, blocks, rate):
     """Yield the outputs after each block, and then those at the end. None may come later than it must."""
-    samples, stream, answered = SampleStream(network.filterbank, rate, 0), LiveStream(network), 0
+    samples, stream, answered = SampleStream(network.featurizer, rate, 0), LiveStream(network), 0
     latency = network.delay * network.spec.subsample + network.spec.splice_right
     for block in blocks:
         outputs = stream.feed(samples.feed(block))
@@ -135,7 +135,7 @@ SETTINGS = {
 @pytest.mark.parametrize("seed", range(12))
 def test_any_features_splice_and_rate(cpu, seed):
     random = np.random.default_rng(seed)
-    frontend = Frontend(**{name: random.choice(SETTINGS[name]).item() for name in Frontend.model_fields})
+    frontend = Frontend(**{name: random.choice(SETTINGS[name]).item() for name in SETTINGS})
     left, right, subsample = (random.choice(each).item() for each in ([0, 1, 5], [0, 2, 23], [1, 2, 3, 25]))
     graph = framed(frontend, left, right, subsample, normalized=seed % 4)
     check(with_weights(cpu, graph), frontend, random.choice([0, 16_000]).item())

@@ -128,9 +128,9 @@ class Augmenter:
         signal = bank.frontend.in_steps(self._effects.apply(signal, random, unmarked))
         if dither := bank.frontend.dither:
             signal = signal + dither * random.standard_normal(len(signal), np.float32)
-        if first < 0 or stop > total:  # without snip_edges
+        if first < 0 or stop > total:
             before = max(0, -first)
-            signal, begin = np.pad(signal, (before, max(0, stop - total)), "symmetric"), begin - before
+            signal, begin = bank.padded(signal, before, max(0, stop - total)), begin - before
         return bank.features(signal[first - begin : stop - begin])
 
 
@@ -179,7 +179,7 @@ class _Epoch:
     def _original(self, sequence: Indices, frame: Indices) -> Indices:
         """The frames that were nearest to these in time before the speed changed."""
         bank, subsample = self._augmenter.filterbank, self._augmenter.features.subsample
-        middle = (bank.first_sample(0) + bank.length / 2) / (bank.shift * subsample)  # of frame 0
+        middle = bank.middle / (bank.shift * subsample)  # of frame 0
         time = self._firsts[sequence] // subsample + frame + middle
         nearest = np.rint(time * self._speeds[sequence] / OWN_SPEED - middle).astype(np.int64)
         return np.asarray(nearest.clip(0, self._uses.first[sequence] + self._uses.frames[sequence] - 1))

@@ -17,7 +17,8 @@ from pydantic import ValidationError
 from nnlm.data.corpus.reader import Corpus, Waveforms
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.corpus.writer import waveform_writer
-from nnlm.data.speech.frontend import Filterbank, Frontend
+from nnlm.data.speech.encoder import featurizer_for
+from nnlm.data.speech.frontend import Featurizer, Frontend
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import audio_files
 from nnlm.errors import InputError
@@ -33,7 +34,7 @@ log = logging.getLogger("nnlm")
 
 @final
 class SoundFolder:
-    def __init__(self, path: Path, key: str, filterbank: Filterbank) -> None:
+    def __init__(self, path: Path, key: str, filterbank: Featurizer) -> None:
         """`key` is the path's in the config."""
         self._path, self._key, self._filterbank = path, key, filterbank
         if not path.is_dir():
@@ -105,9 +106,9 @@ def open_decoded(path: Path) -> Iterator[Waveforms]:
         yield Waveforms(file, path)
 
 
-def original_audio(corpora: Sequence[Corpus]) -> tuple[Filterbank, list[Waveforms]]:
+def original_audio(corpora: Sequence[Corpus]) -> tuple[Featurizer, list[Waveforms]]:
     frontends = list(map(_frontend, corpora))
-    filterbank, audio = Filterbank(frontends[0]), []
+    filterbank, audio = featurizer_for(frontends[0]), []
     for corpus, frontend in zip(corpora, frontends, strict=True):
         if not (waveforms := corpus.waveforms()):
             raise _lacks_audio(corpus)

@@ -223,18 +223,18 @@ class AlignedExamples:
 
     def _check_columns(self, name: str, spec: StreamSpec) -> None:
         stream = self._stream(name)
+        made, wanted = (json.loads(each.frontend or "{}") for each in (stream, spec))
+        if made and wanted and (encoder := wanted.get("encoder")) != made.get("encoder"):
+            how = f"with {option('encoder', encoder)}" if encoder else f"without {option('encoder')}"
+            raise self._error(name, f"the model's features were made {how}; prepare it that way too")
         if (stream.width or 1) != spec.width or stream.vocabulary:
             found = "symbols" if stream.vocabulary else f"{stream.width or 1} columns"
             raise self._error(name, f"it has {found}, but the model takes {spec.width} columns of numbers")
-        if stream.frontend and spec.frontend and stream.frontend != spec.frontend:
-            made, wanted = json.loads(stream.frontend), json.loads(spec.frontend)
-            for key in (key for key in made if made[key] != wanted.get(key, made[key])):
-                cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
-                advice = (
-                    f"prepare it with {option(key, wanted[key])}, or with the model as {option('like')}, "
-                    "or give the recordings themselves"
-                )
-                raise self._error(name, f"{cause}; {advice}")
+        for key in (key for key in made if made[key] != wanted.get(key, made[key])):
+            cause = f"it was made with {key} {made[key]}, and the model's features with {wanted[key]}"
+            how = "" if key == "encoder_fingerprint" else f"with {option(key, wanted[key])}, or "
+            advice = f"prepare it {how}with the model as {option('like')}, or give the recordings themselves"
+            raise self._error(name, f"{cause}; {advice}")
         self._match_columns(name)
 
     def _match_columns(self, name: str) -> None:

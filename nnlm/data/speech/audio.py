@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from nnlm.data.corpus.schema import TARGETS
 from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.speech.annotations import Annotations, Marks
+from nnlm.data.speech.encoder import featurizer_for
 from nnlm.data.speech.extraction import Extent, Extractor
-from nnlm.data.speech.frontend import Filterbank, Frontend
+from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.importer import Importer, SpeechCorpusReport
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import list_recordings
@@ -39,8 +40,9 @@ log = logging.getLogger("nnlm")
 
 
 def requested_frontend(request: PrepareAudioRequest) -> Frontend:
+    names = [name for name in Frontend.model_fields if name in request.options()]
     try:
-        return Frontend(**{name: getattr(request, name) for name in Frontend.model_fields})
+        return Frontend(**{name: getattr(request, name) for name in names})
     except ValidationError as error:
         first = error.errors()[0]
         given = option(str(first["loc"][0]), first["input"])
@@ -54,7 +56,7 @@ class AudioImporter(Importer):
     utterances: list[Utterance]  # those that `run` admitted
 
     def run(self, frontend: Frontend, detects_speech: bool = False) -> SpeechCorpusReport:
-        """Write filterbanks as the stream `features`, which carries the frontend with its sample rate.
+        """Write the stream `features`, which carries the frontend with its sample rate.
 
         `detects_speech` says that the corpus is for a voice activity detector.
         """
@@ -62,8 +64,8 @@ class AudioImporter(Importer):
             self._admit_all(self._find_utterances(), detects_speech)
             implied_rate = None if frontend.sample_rate else self._first_rate()
             frontend = frontend.model_copy(update={"sample_rate": frontend.sample_rate or implied_rate})
-            self._frontend = frontend.model_dump_json()
-            extractor = Extractor(Filterbank(frontend), self._request, self._scratch)
+            extractor = Extractor(featurizer_for(frontend), self._request, self._scratch)
+            self._frontend = extractor.featurizer.frontend.model_dump_json()
             jobs = self._plan(extractor)
             self._problems.stop_if_fatal()
             rates = self._extract(extractor, jobs, implied_rate)
@@ -167,7 +169,7 @@ class AudioImporter(Importer):
         planned = {each.key for job in jobs for each in job}
         keys = [each.key for each in self.utterances if each.key in planned]
         audio = self._writer.add_waveforms() if self._request.keep_audio else None
-        bank, rates = extractor.filterbank, Counter[int]()
+        bank, rates = extractor.featurizer, Counter[int]()
         bar = ProgressBar(total=len(keys), unit=" utterances", disable=None, leave=False)
         with bar, closing(extractor.extract(jobs, keys)) as results:
             for utterance, outcome in results:

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from nnlm.data.speech.frontend import INT16_SCALE, Filterbank
+from nnlm.data.speech.frontend import INT16_SCALE, Featurizer
 from nnlm.data.speech.sound import Samples, Sound, open_sound
 from nnlm.errors import option
 from nnlm.formats.kaldi_tables import is_command
@@ -108,8 +108,8 @@ class _Mixer:
 class Extractor:
     """A job is a list of utterances of one recording."""
 
-    def __init__(self, filterbank: Filterbank, request: PrepareAudioRequest, scratch: Path) -> None:
-        self.filterbank, self._request, self._scratch = filterbank, request, scratch
+    def __init__(self, featurizer: Featurizer, request: PrepareAudioRequest, scratch: Path) -> None:
+        self.featurizer, self._request, self._scratch = featurizer, request, scratch
         self._new_spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(scratch))
         self._stopped = threading.Event()
 
@@ -183,17 +183,17 @@ class Extractor:
         features, audio = spools
         features_start, audio_start, frames = features.tell(), audio.tell(), 0
         seed = zlib.crc32(utterance.key.encode())
-        resampled = self.filterbank.resampled(samples, sound.rate)
+        resampled = self.featurizer.resampled(samples, sound.rate)
         if self._request.keep_audio:
             resampled = map(partial(_keep, audio), resampled)
-        for block in self.filterbank.extract(resampled, self.filterbank.rate, seed):
+        for block in self.featurizer.extract(resampled, self.featurizer.rate, seed):
             if not np.isfinite(block).all():
                 raise BadUtterance(f"its features overflow; lower {option('dither')}")
             features.write(block.tobytes())
             frames += len(block)
         mixer.check_channels()
         return Extracted(
-            Spooled(features, features_start, features.tell(), np.dtype((np.float32, self.filterbank.width))),
+            Spooled(features, features_start, features.tell(), np.dtype((np.float32, self.featurizer.width))),
             Spooled(audio, audio_start, audio.tell(), np.dtype(np.int16)),
             self._extent(sound, mixer.samples)._replace(frames=frames),
             sound.recorded_rate,
@@ -201,7 +201,7 @@ class Extractor:
 
     def _extent(self, sound: Sound, samples: int) -> Extent:
         """A recording whose length is unknown has been read whole."""
-        if frames := self.filterbank.count_frames(samples, sound.rate):
+        if frames := self.featurizer.count_frames(samples, sound.rate):
             return Extent(frames, samples / sound.rate, (sound.samples or samples) / sound.rate)
         raise BadUtterance(f"shorter than a frame: {samples} samples" if samples else "it is empty")
 

@@ -1,14 +1,15 @@
-"""Samples to log mel filterbanks, as Kaldi's compute-fbank-feats makes them."""
+"""Samples to frames of features, and to log mel filterbanks as Kaldi's compute-fbank-feats makes them."""
 
 import atexit
 import gc
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from typing import Annotated, Literal, NamedTuple, TypeAlias, final
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from nnlm.errors import InputError, import_extra, option
 from nnlm.settings import NonNegative, Settings
@@ -21,6 +22,9 @@ _TO_INT16 = np.array(INT16_SCALE, np.float32)
 
 Floats: TypeAlias = NDArray[np.float32]
 Milliseconds = Annotated[float, Field(gt=0, le=1000)]
+
+_ENCODER_KEYS = "encoder", "encoder_fingerprint"
+_ENCODER_FRAMES = {"sample_rate": 16_000, "frame_shift": 80.0}
 
 
 class Frontend(Settings):
@@ -35,6 +39,20 @@ class Frontend(Settings):
     snip_edges: bool = True
     dither: NonNegative = 0.0
     round_samples: bool = False  # `prepare audio` sets it; a file that does not say so was made without
+    encoder: Literal["openwakeword"] | None = None  # in place of the filterbank
+    encoder_fingerprint: str | None = None  # of its weights
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_encoders_frames(cls, data: Any) -> Any:
+        return data | _ENCODER_FRAMES if isinstance(data, dict) and data.get("encoder") else data
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = dump(self)
+        if self.encoder:
+            return {key: values[key] for key in (*_ENCODER_KEYS, *_ENCODER_FRAMES, "dither", "round_samples")}
+        return {key: value for key, value in values.items() if key not in _ENCODER_KEYS}
 
     def samples_in(self, milliseconds: float) -> int:
         """Rounded as kaldi-native-fbank does."""
@@ -77,28 +95,45 @@ class Tables(NamedTuple):
     filters: Floats  # [width, n / 2 + 1]
     bands: NDArray[np.int32]  # [width, 2]: where each filter starts and stops
 
+    @classmethod
+    def of(cls, window: Floats, filters: Floats) -> "Tables":
+        bands = np.array([np.flatnonzero(weights)[[0, -1]] for weights in filters], np.int32)
+        bands[:, 1] += 1
+        half = filters.shape[1] - 1
+        numbers, stages = np.arange(half), np.arange(half.bit_length() - 1)[:, None]
+        angles = np.pi / half * np.vstack([2 * (numbers >> stages[::-1] << stages[::-1]), numbers])
+        bit_reversed = ((numbers >> stages & 1) << stages[::-1]).sum(0, np.int32)
+        cosines, sines = (function(angles).astype(np.float32) for function in (np.cos, np.sin))
+        return cls(window.copy(), cosines, sines, bit_reversed, filters.copy(), bands)
 
-class Filterbank:
-    """A frontend at its sample rate.
 
-    The window and the filters are kaldi-native-fbank's. The kernel that live audio replays applies them,
-    which is several times faster than that library's frame-by-frame calls, and lets other threads run.
-    """
+class Featurizer(ABC):
+    """A frontend at its sample rate: a `Filterbank` or an `Encoder`. Its sizes count samples."""
+
+    width: int  # features a frame
+    length: int  # of a frame
+    shift: int
+    lead: int  # by how much the first frame starts before the recording
+    spare: int  # a recording has (samples + spare) // shift frames,
+    fewest_samples: int  # or none if it is shorter than this
+    middle: float  # the time that the first frame stands for
 
     def __init__(self, frontend: Frontend) -> None:
-        from nnlm.backend.cpu.team import KERNELS  # reading a frontend's settings need not load LLVM
-        from nnlm.compiler import library
-
         assert frontend.sample_rate
         self._soxr = import_extra("soxr", "speech")
-        self.frontend, self.rate, self.width = frontend, frontend.sample_rate, frontend.mel_bins
-        self.length, self.shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
-        self.fft_size = 1 << (self.length - 1).bit_length()
-        self._check()
-        self.tables = self._tables()
-        self._packed = library.Packed(*self.tables)
-        self._bind = partial(library.bind, KERNELS, "filterbank", parts=1, real="float32")
-        self.features(NO_SAMPLES)  # so that any compiling is done before other threads start
+        self.frontend, self.rate = frontend, frontend.sample_rate
+
+    @abstractmethod
+    def features(self, samples: Floats) -> Floats:
+        """[frames, width] for the whole frames in these samples, which are on the 16-bit scale."""
+
+    def continuing(self) -> Callable[[Floats], Floats]:
+        """`features` for one recording's frames in their order, which may reuse its work on earlier ones."""
+        return self.features
+
+    def padded(self, samples: Floats, before: int, after: int) -> Floats:
+        """Add what the outer frames hear beyond a recording: its reflection."""
+        return np.pad(samples, (before, after), "symmetric") if len(samples) and before + after else samples
 
     def count_frames(self, samples: int, rate: int) -> int:
         """0 for less than one whole frame."""
@@ -106,12 +141,11 @@ class Filterbank:
 
     def frames_in(self, samples: int | NDArray[np.int64]) -> NDArray[np.int64]:
         """The same, at its own rate."""
-        spare = self.shift - self.length if self.frontend.snip_edges else self.shift // 2
-        return np.where(samples < self.length, 0, (samples + spare) // self.shift)
+        return np.where(samples < self.fewest_samples, 0, (samples + self.spare) // self.shift)
 
     def first_sample(self, frame: int) -> int:
-        """Without snip_edges, that of the first frames is negative."""
-        return frame * self.shift + (0 if self.frontend.snip_edges else self.shift // 2 - self.length // 2)
+        """That of the first frames may be negative."""
+        return frame * self.shift - self.lead
 
     def whole_frames(self, samples: int) -> int:
         """How many fit into so many samples, from the first one on."""
@@ -124,8 +158,9 @@ class Filterbank:
         """Turn a recording's blocks of samples within ±1 into the frames that each completes."""
         stream = SampleStream(self, rate, seed)
         feed = np.errstate(over="ignore", invalid="ignore")(stream.feed)  # the caller checks the frames
-        yield from map(self.features, map(feed, blocks))
-        yield self.features(feed(NO_SAMPLES, last=True))
+        features = self.continuing()
+        yield from map(features, map(feed, blocks))
+        yield features(feed(NO_SAMPLES, last=True))
 
     def resampler(self, rate: int) -> Callable[[Floats, bool], Floats]:
         """A function of a recording's next samples at this rate, and of whether they are its last."""
@@ -141,8 +176,33 @@ class Filterbank:
         if rate != self.rate:
             yield resample(NO_SAMPLES, True)
 
+
+@final
+class Filterbank(Featurizer):
+    """The window and the filters are kaldi-native-fbank's.
+
+    The kernel that live audio replays applies them, which is several times faster than that library's
+    frame-by-frame calls, and lets other threads run.
+    """
+
+    def __init__(self, frontend: Frontend) -> None:
+        from nnlm.backend.cpu.team import KERNELS  # reading a frontend's settings need not load LLVM
+        from nnlm.compiler import library
+
+        super().__init__(frontend)
+        length, shift = map(frontend.samples_in, (frontend.frame_length, frontend.frame_shift))
+        self.width, self.length, self.shift, self.fewest_samples = frontend.mel_bins, length, shift, length
+        self.lead = 0 if frontend.snip_edges else length // 2 - shift // 2
+        self.spare = shift - length if frontend.snip_edges else shift // 2
+        self.middle = length / 2 - self.lead
+        self.fft_size = 1 << (length - 1).bit_length()
+        self._check()
+        self.tables = self._tables()
+        self._packed = library.Packed(*self.tables)
+        self._bind = partial(library.bind, KERNELS, "filterbank", parts=1, real="float32")
+        self.features(NO_SAMPLES)  # so that any compiling is done before other threads start
+
     def features(self, samples: Floats) -> Floats:
-        """[frames, width] for the whole frames in these samples, which are on the 16-bit scale."""
         count = self.whole_frames(len(samples))
         scratch, out = np.empty((1, 2 * self.fft_size), np.float32), np.empty((count, self.width), np.float32)
         samples, emphasis = np.ascontiguousarray(samples, np.float32), float(self.frontend.preemphasis)
@@ -157,16 +217,7 @@ class Filterbank:
         frame.frame_length_ms, mel.num_bins = frontend.frame_length, self.width
         mel.low_freq, mel.high_freq = frontend.low_frequency, frontend.high_frequency
         window = np.array(library.FeatureWindowFunction(frame).window, np.float32)
-        filters = np.array(library.MelBanks(mel, frame).get_matrix(), np.float32)
-        bands = np.array([np.flatnonzero(weights)[[0, -1]] for weights in filters], np.int32)
-        bands[:, 1] += 1
-
-        half = self.fft_size // 2
-        numbers, stages = np.arange(half), np.arange(half.bit_length() - 1)[:, None]
-        angles = np.pi / half * np.vstack([2 * (numbers >> stages[::-1] << stages[::-1]), numbers])
-        bit_reversed = ((numbers >> stages & 1) << stages[::-1]).sum(0, np.int32)
-        cosines, sines = (function(angles).astype(np.float32) for function in (np.cos, np.sin))
-        return Tables(window, cosines, sines, bit_reversed, filters, bands)
+        return Tables.of(window, np.array(library.MelBanks(mel, frame).get_matrix(), np.float32))
 
     def _check(self) -> None:
         """The library ends the process on settings that it can't use."""
@@ -196,13 +247,13 @@ class Filterbank:
 
 @final
 class SampleStream:
-    """Makes one recording's samples ready for the filterbank, however they are cut. `seed` is for dither."""
+    """Makes one recording's samples ready for a featurizer, however they are cut. `seed` is for dither."""
 
-    def __init__(self, filterbank: Filterbank, rate: int, seed: int) -> None:
-        self._bank, self._resample = filterbank, filterbank.resampler(rate)
-        self._random = np.random.default_rng(seed) if filterbank.frontend.dither else None
+    def __init__(self, featurizer: Featurizer, rate: int, seed: int) -> None:
+        self._bank, self._resample = featurizer, featurizer.resampler(rate)
+        self._random = np.random.default_rng(seed) if featurizer.frontend.dither else None
         self._pending = NO_SAMPLES  # from the start of the next frame
-        self._before = -filterbank.first_sample(0)  # the samples to mirror at the start, until that is done
+        self._before = featurizer.lead  # the samples to add at the start, until that is done
 
     def feed(self, block: Floats, last: bool = False) -> Floats:
         """Take samples within ±1. Return those of the frames that they complete, on the 16-bit scale."""
@@ -212,19 +263,17 @@ class SampleStream:
             samples += self._random.normal(0, bank.frontend.dither, len(samples))
         if len(self._pending):
             samples = np.concatenate([self._pending, samples])
-        if not bank.frontend.snip_edges:
-            samples = self._mirrored(samples, last)
+        if self._before or last:
+            samples = self._padded(samples, last)
         frames = bank.whole_frames(len(samples))
         self._pending = samples[frames * bank.shift :]
         return samples[: bank.samples_of(frames)]
 
-    def _mirrored(self, samples: Floats, last: bool) -> Floats:
-        """Without snip_edges, the outer frames reach past the recording, which is reflected there."""
+    def _padded(self, samples: Floats, last: bool) -> Floats:
         bank, before, after = self._bank, self._before, 0
         if last:
-            # As far as the last frame whose middle is within the recording.
-            after = bank.length - bank.length // 2 - bank.shift % 2
+            after = bank.length - bank.lead + bank.spare - bank.shift  # as far as a last frame may reach
         elif before + len(samples) < bank.length:
             return samples
         self._before = 0
-        return np.pad(samples, (before, after), "symmetric") if len(samples) and before + after else samples
+        return bank.padded(samples, before, after)

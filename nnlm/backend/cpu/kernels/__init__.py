@@ -7,6 +7,7 @@ from nnlm.backend.cpu.kernels import (  # noqa: F401 (importing them declares th
     bfloat16,
     cells,
     dense,
+    encoder,
     features,
     filters,
     heads,

@@ -50,37 +50,46 @@ def _powers(z: Floats, cosines: Floats, sines: Floats, out: Floats) -> None:
         out[k] = like(a, 0.25) * (along * along + across * across)
 
 
+@helper
+def mel_energies(
+    y: Floats, x: Floats, cosines: Floats, sines: Floats, bit_reversed: Ints, filters: Floats, bands: Ints,
+    energies: Floats,
+) -> None:  # fmt: skip
+    """Of the windowed frame y. It and x are overwritten. Complex numbers have their real parts first."""
+    half, stages = len(bit_reversed), len(cosines) - 1
+
+    # 1. Each two samples become a complex number, in bit-reversed order.
+    imaginary, odd = x[half:], y[1:]
+    for j in range(half):
+        at = np.uint32(2 * bit_reversed[j])
+        x[j], imaginary[j] = y[at], odd[at]
+
+    # 2. Their transform, and from that the powers.
+    for stage in range(stages):
+        _butterflies(x, cosines[stage], sines[stage], y)
+        x, y = y, x
+    _powers(x, cosines[stages], sines[stages], y)
+
+    # 3. The filters' energies.
+    for band in range(len(energies)):
+        total = like(y[0], 0)
+        for k in range(np.uint32(bands[band, 0]), np.uint32(bands[band, 1])):
+            total += filters[band, k] * y[k]
+        energies[band] = total
+
+
 @kernel
 def filterbank(
     part: Part, samples: Floats, count: Ints, shift: int, preemphasis: Real, window: Floats, cosines: Floats,
     sines: Floats, bit_reversed: Ints, filters: Floats, bands: Ints, scratch: Floats, out: Floats,
 ) -> None:  # fmt: skip
     first, stop = share(count[0], part)
-    half, stages, floor = len(bit_reversed), len(cosines) - 1, like(preemphasis, _FLOOR)
+    size, floor = 2 * len(bit_reversed), like(preemphasis, _FLOOR)
     for frame in range(first, stop):
-        # A part uses one row of scratch, which stays in cache. Complex numbers have their real parts first.
-        x, y = scratch[first, : 2 * half], scratch[first, 2 * half :]
-
-        # 1. Each two samples become a complex number, in bit-reversed order.
+        # A part uses one row of scratch, which stays in cache.
+        x, y, energies = scratch[first, :size], scratch[first, size:], out[frame]
         _cut_frame(samples[frame * shift :], preemphasis, window, y)
-        imaginary, odd = x[half:], y[1:]
-        for j in range(half):
-            at = np.uint32(2 * bit_reversed[j])
-            x[j], imaginary[j] = y[at], odd[at]
-
-        # 2. Their transform, and from that the powers.
-        for stage in range(stages):
-            _butterflies(x, cosines[stage], sines[stage], y)
-            x, y = y, x
-        _powers(x, cosines[stages], sines[stages], y)
-
-        # 3. The filters' energies.
-        energies = out[frame]
-        for band in range(len(energies)):
-            total = like(floor, 0)
-            for k in range(np.uint32(bands[band, 0]), np.uint32(bands[band, 1])):
-                total += filters[band, k] * y[k]
-            energies[band] = total
+        mel_energies(y, x, cosines, sines, bit_reversed, filters, bands, energies)
         for band in range(len(energies)):
             energy = floor if energies[band] < floor else energies[band]  # NaN stays
             energies[band] = log(energy) if energy < math.inf else energy
