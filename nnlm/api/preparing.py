@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nnlm.data.corpus.schema import FEATURES, TARGETS, Schema
-from nnlm.data.speech.audio import AudioImporter, requested_frontend
+from nnlm.data.speech.audio import FRONTEND_OPTIONS, AudioImporter, requested_frontend
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.importer import SpeechCorpusReport, open_inputs
 from nnlm.errors import InputError, option
@@ -14,7 +14,7 @@ from nnlm.requests.preparing import PrepareAudioRequest
 
 @takes(PrepareAudioRequest)
 def prepare_audio(request: PrepareAudioRequest) -> SpeechCorpusReport:
-    """Build a corpus of Kaldi's log mel filterbanks from recordings, or from lists of them."""
+    """Build a corpus of log mel filterbanks, or an encoder's features, from recordings or lists of them."""
     frontend, detects_speech = requested_frontend(request), False
     if request.like:
         from nnlm.network.checkpoint import load_model
@@ -33,7 +33,13 @@ def _models_frontend(schema: Schema, request: PrepareAudioRequest) -> Frontend:
             f"give {option('like')} a model that does"
         )
     frontend = Frontend.model_validate_json(saved)
-    for name, own in frontend:
-        if request.is_given(name) and (given := getattr(request, name)) != own:
-            raise InputError(f"{option(name, given)}: {request.like} has {own}; leave it out")
+    own, other = (
+        frontend.model_dump(),
+        f"the encoder {frontend.encoder}" if frontend.encoder else "no encoder",
+    )
+    for name in filter(request.is_given, FRONTEND_OPTIONS):
+        if (given := getattr(request, name)) != own.get(name):
+            raise InputError(
+                f"{option(name, given)}: {request.like} has {own.get(name, other)}; leave it out"
+            )
     return frontend

@@ -9,7 +9,7 @@ import numpy as np
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.frontend import INT16_SCALE, Filterbank, Floats, Frontend, SampleStream
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.export.labels import choose_labels
 from nnlm.export.onnx import audio, check
 from nnlm.export.onnx.model import OnnxJob
@@ -47,6 +47,11 @@ def _filterbank(job: OnnxJob) -> Filterbank:
         raise InputError(
             f"a Silero file takes 16,000 or 8,000 Hz, and this model is for {frontend.sample_rate:,}; "
             "train on a corpus from `nnlm prepare audio --sample-rate 16000`"
+        )
+    if frontend.encoder:
+        raise InputError(
+            f"the model reads the encoder {frontend.encoder}, which a file in Silero's format cannot hold; "
+            f"give {option('format', 'openwakeword')}, or train without {option('encoder')}"
         )
     return Filterbank(frontend)
 

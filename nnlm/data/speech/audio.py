@@ -31,7 +31,7 @@ from nnlm.requests.base import as_path, as_paths
 from nnlm.requests.preparing import PrepareAudioRequest
 
 WIDEBAND_RATE = 16_000  # below this, part of the band of speech is lost
-
+FRONTEND_OPTIONS = [name for name in Frontend.model_fields if name != "encoder_fingerprint"]
 
 _ROUNDING = 1e-6
 _DONT_CARE = -1
@@ -40,9 +40,8 @@ log = logging.getLogger("nnlm")
 
 
 def requested_frontend(request: PrepareAudioRequest) -> Frontend:
-    names = [name for name in Frontend.model_fields if name in request.options()]
     try:
-        return Frontend(**{name: getattr(request, name) for name in names})
+        return Frontend(**{name: getattr(request, name) for name in FRONTEND_OPTIONS})
     except ValidationError as error:
         first = error.errors()[0]
         given = option(str(first["loc"][0]), first["input"])
