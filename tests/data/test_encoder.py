@@ -154,11 +154,11 @@ def test_only_a_corpus_with_an_encoder_names_one():
         ([*PREPARE, "in", ENCODER, "--no-snip-edges"], "--encoder and --snip-edges cannot be combined"),
         ([*PREPARE, "in", ENCODER, "--sample-rate=8000"], "leave out --sample-rate 8000"),
         ([*PREPARE, "in", "--like=run", "--window=hamming"], "run has the encoder openwakeword"),
-        (["export", "run", "--format=silero"], "reads the encoder openwakeword"),
+        (["export", "run", "--format=silero", "--label=low"], "reads the encoder openwakeword"),
     ],
 )
 def test_refusals(arguments, cause):
-    assert cause in refusal(*arguments, "-o", "out")
+    assert cause in refusal(*arguments, "out" if arguments[0] == "export" else "--output=out")
 
 
 def test_filterbanks_of_the_same_width_are_refused():
