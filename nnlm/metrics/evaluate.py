@@ -13,6 +13,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.negatives import Labels, evenly_cut
 from nnlm.data.batching.short_clips import ShortClips, Surrounded
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, MASKS, NEXT, TOKENS
@@ -106,11 +107,14 @@ def goes_by_perplexity(graph: Graph) -> bool:
     return all(graph.task(name) is Task.TEXT for name in graph.outputs) and not graph.needs.weights
 
 
+def _is_spotter(graph: Graph) -> bool:
+    return [graph.task(name) for name in graph.outputs] == [Task.KEYWORD]
+
+
 def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | None:
     """Describe a spotter's clips, if most keywords' clips end before `earliest` or are short in seconds."""
-    (name, output), features = next(iter(graph.outputs.items())), graph.framing
-    is_spotter = len(graph.outputs) == 1 and graph.task(name) is Task.KEYWORD
-    if not is_spotter or graph.needs.inputs != [FEATURES] or features.symbolic:
+    output, features = next(iter(graph.outputs.values())), graph.framing
+    if not _is_spotter(graph) or graph.needs.inputs != [FEATURES] or features.symbolic:
         return None
     none, earliest, found = graph.schema[output.stream].symbols.index(NO_LABEL), output.pooling().earliest, []
     for part in parts:
@@ -119,19 +123,29 @@ def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | 
         found.append(lengths[filled[(labels >= 0) & (labels != none)]])
     clips, most = ShortClips(output.stream, none, np.concatenate(found), earliest, features), float(earliest)
     with suppress(ValidationError):  # only nnlm's own features say how long a frame is
-        shift = Frontend.model_validate_json(features.frontend or "").frame_shift / 1000
-        most = max(most, _SHORT_SECONDS / (shift * features.subsample))
+        frontend = Frontend.model_validate_json(features.frontend or "")
+        most = max(most, _SHORT_SECONDS / (frontend.frame_shift / 1000 * features.subsample))
+        clips = clips._replace(is_encoded=bool(frontend.encoder))
     return clips if len(clips.lengths) and clips.typical <= most else None
+
+
+def with_clips_cut(graph: Graph, examples: AlignedExamples) -> Examples:
+    """A spotter's figures count clips, so its long negatives count as many."""
+    labels = Labels.among(graph.needs, graph.schema) if _is_spotter(graph) else None
+    return evenly_cut(examples, labels) if labels else examples
 
 
 def as_evaluated(graph: Graph, examples: Examples) -> Examples:
     """Short clips are judged in surroundings, or a spotter that needs their edges would seem to work."""
-    clips = short_clips(graph, [examples]) if isinstance(examples, AlignedExamples) else None
-    return Surrounded(examples, clips, None) if clips else examples
+    if not isinstance(examples, AlignedExamples):
+        return examples
+    clips, cut = short_clips(graph, [examples]), with_clips_cut(graph, examples)
+    return Surrounded(cut, clips, None) if clips else cut
 
 
 def evaluation_lanes(graph: Graph, examples: Examples) -> int:
     """Every lane of whole sequences needs room for the longest, so long ones get few lanes."""
+    examples = with_clips_cut(graph, examples) if isinstance(examples, AlignedExamples) else examples
     lengths = np.diff(examples.offsets)
     whole = graph.needs.transcripts or graph.latency is None
     fitting = _MOST_WHOLE_ROWS // int(lengths.max(initial=1)) if whole else _LANES

@@ -262,7 +262,7 @@ def _run(trainer: Trainer) -> None:
     _note_precision(device, settings)
     _warn_of_waste(trainer, chunks)
     for part in trainer.parts:
-        _warn_of_lengths(part, settings.batch_frames)
+        _warn_of_lengths(part, settings.batch_frames, trainer.source.frames)
     try:
         trainer.run()
         _refuse_unlearned(trainer.progress, settings)
@@ -304,8 +304,9 @@ def _warn_of_waste(trainer: Trainer, chunks: int) -> None:
         log.warning("rprop works best on the gradient of all the data; leave training.accumulate out")
 
 
-def _warn_of_lengths(examples: AlignedExamples, batch_frames: int | None) -> None:
+def _warn_of_lengths(examples: AlignedExamples, batch_frames: int | None, longest_chunk: int) -> None:
     lengths = np.diff(examples.offsets)
+    lengths[lengths > longest_chunk] = 0  # those are cut
     if batch_frames and (over := np.count_nonzero(lengths > batch_frames)):
         log.warning(
             "a sequence longer than training.batch_frames takes a step alone (%d in all); "

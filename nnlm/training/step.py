@@ -13,16 +13,18 @@ from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
+from nnlm.data.augment.settings import Placement
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource, EpochSource
 from nnlm.data.batching.examples import Examples
-from nnlm.data.batching.lanes import most_rows
-from nnlm.data.batching.mixture import MixedSource
+from nnlm.data.batching.lanes import Indices, most_rows
+from nnlm.data.batching.negatives import Labels, Selection
 from nnlm.data.batching.short_clips import Surrounded
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.errors import InputError
+from nnlm.formats.labels import NO_LABEL
 from nnlm.machine import usable_cores
-from nnlm.metrics.evaluate import short_clips
+from nnlm.metrics.evaluate import short_clips, with_clips_cut
 from nnlm.network.checkpoint import NestedArrays
 from nnlm.network.gradient_methods import Bptt, Rtrl
 from nnlm.network.graph import Graph
@@ -76,25 +78,46 @@ def training_source(
     """`parts` are the examples of each corpus of `data.train`, and `sounds` are for `data.augment`."""
     data, settings = config.data, config.training
     chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
-    weights = [each.weight for each in data.training.values()]
-    mixture = MixedSource(parts, weights, chunker, settings.seed) if data.is_mixture else None
-    source: ChunkSource = mixture or chunker(parts[0])
-    examples: Callable[[int], Examples] = mixture.examples if mixture else lambda _: parts[0]
-    if data.augment:
-        from nnlm.data.augment.epochs import Augmenter, Labels  # SciPy is slow to import
+    weights = [each.weight for each in data.training.values()] if data.is_mixture else None
+    labels, augment = Labels.among(graph.needs, graph.schema), data.augment
+    clips = short_clips(graph, parts)
+    if (
+        augment and clips and clips.is_encoded and not augment.placement
+    ):  # no pause can be made of such frames
+        augment = augment.model_copy(update={"placement": Placement()})
+    placement = augment.placement if augment else None
+    if placement and not (labels and labels.is_only_target):
+        raise InputError(
+            f"data.augment.placement needs one stream of targets, with {NO_LABEL} for what is around a clip; "
+            "prepare the corpus with --labels or --regions, or leave it out"
+        )
+    clips = None if placement else clips
 
-        if settings.reset == "never" and data.augment.speed != (1, 1):
+    def surrounded(lengths: Indices, random: np.random.Generator) -> Indices:
+        if placement and labels:
+            from nnlm.data.augment.placement import drawn_margins
+
+            return np.asarray(lengths + drawn_margins(placement, labels, lengths, random).sum(axis=1))
+        return clips.drawn_lengths(lengths, random) if clips else lengths
+
+    is_whole = graph.trains_on_whole_sequences or settings.chunk_size is None
+    to_cut = labels if is_whole and labels and labels.is_only_target else None
+    selection = Selection(parts, weights, chunker, settings.seed, to_cut, surrounded)
+    source = selection.source
+    examples: Callable[[int], Examples] = selection.stretches
+    if augment:
+        from nnlm.data.augment.epochs import Augmenter  # SciPy is slow to import
+
+        if settings.reset == "never" and (placement or augment.speed != (1, 1)):
+            key = "placement" if placement else "speed"
             raise InputError(
-                "data.augment.speed changes the epochs' length, so it needs training.reset: epoch"
+                f"data.augment.{key} changes the epochs' length, so it needs training.reset: epoch"
             )
         threads = max(1, min(usable_cores() // (2 * ranks.size_on_node), _MOST_AUGMENTING_THREADS))
-        labels = Labels.among(graph.needs, graph.schema)
-        augmenter = Augmenter(
-            parts, mixture, data.augment, sounds, graph.framing, labels, settings.seed, threads
-        )
+        augmenter = Augmenter(selection, augment, sounds, graph.framing, labels, settings.seed, threads)
         examples = augmenter.examples
         source = EpochSource(examples, chunker, max(chunker(each).frames for each in augmenter.at_longest()))
-    if not (clips := short_clips(graph, parts)):
+    if not clips:
         return source
     frames = max(source.frames, clips.longest_surrounded)
     return EpochSource(
@@ -202,11 +225,11 @@ def _table(title: str, names: list[str], seconds: list[float]) -> str:
     return "\n".join(lines)
 
 
-def profile(ops: Ops, graph: Graph, examples: Examples, settings: TrainingSettings) -> str:
+def profile(ops: Ops, graph: Graph, examples: AlignedExamples, settings: TrainingSettings) -> str:
     """Each call is run and waited for alone, so small ones look slower than they are in a real step."""
     parameters = Parameters(ops, graph)  # the run's own weights and buffers are left alone
     parameters.initialize(settings.seed)
-    chunker = training_chunker(graph, examples, settings)
+    chunker = training_chunker(graph, with_clips_cut(graph, examples), settings)
     step = TrainingStep(parameters, settings, chunker.frames, longest_transcript(examples))
     recording = step.engine.calls(next(chunker.epoch(0)))
     items = list(one_by_one(recording))

@@ -33,7 +33,7 @@ output: run
 """
 ALL = (
     "data.augment={speed: [0.8, 1.2], gain: [-6, 6], noise: {path: noise}, reverb: {}, music: {path: noise}, "
-    "tones: {}, equalizer: {}, clipping: {}, resample: {}, telephone: {}, codec: {}}"
+    "placement: {}, tones: {}, equalizer: {}, clipping: {}, resample: {}, telephone: {}, codec: {}}"
 )
 MIXED = "data.train=[{path: train.h5, weight: 2}, {path: train.h5, weight: 0.5}]"
 

@@ -16,6 +16,7 @@ DIRECT_DECIBELS = (-5.0, 10.0)  # by which the direct sound exceeds the echoes, 
 LONGEST_RESPONSE = 4  # seconds
 USUAL_SPEECH = INT16_SCALE / 20  # its RMS, 26 dB below full scale
 _ALONE_DECIBELS = (-10.0, 6.0)  # of a sound in a pause, against the speech
+_FLOOR_DECIBELS = (-55.0, -25.0)  # of the noise that keeps a placed clip out of digital silence
 _SHORTEST_PAUSE = 0.3  # seconds
 _TRIES = 8  # noise clips are often padded with silence
 _EQUALIZER_BANDS = 8
@@ -59,7 +60,7 @@ def _audible(draw: Callable[[int], Waveform], samples: int) -> Waveform:
     return sound
 
 
-def _stretch(recordings: Waveforms, chosen: int, samples: int, random: np.random.Generator) -> Waveform:
+def stretch_of(recordings: Waveforms, chosen: int, samples: int, random: np.random.Generator) -> Waveform:
     """Start at any place. A recording that is too short repeats."""
     length = int(recordings.lengths[chosen])
     if length >= samples:
@@ -79,12 +80,18 @@ class Effects:
         for name in settings.codec.names if settings.codec else ():
             channel.codec_delay(name, channel.codec_rate(rate))  # a missing codec is named before training
 
-    def apply(self, signal: Waveform, random: np.random.Generator, pauses: Sequence[slice] = ()) -> Waveform:
-        """`pauses` are the samples that the labels leave unmarked."""
+    def apply(
+        self,
+        signal: Waveform,
+        random: np.random.Generator,
+        pauses: Sequence[slice] = (),
+        clip: slice = slice(None),
+    ) -> Waveform:
+        """`pauses` are the samples that the labels leave unmarked. Levels are relative to those of `clip`."""
         settings = self._settings
         if (reverb := settings.reverb) and _happens(reverb, random):
             signal = reverberated(signal, self._response(reverb, random))
-        signal = self._with_sounds(signal, random, pauses)
+        signal = self._with_sounds(signal, rms(signal[clip]), pauses, random)
         if (equalizer := settings.equalizer) and _happens(equalizer, random):
             signal = self._equalized(signal, equalizer.decibels, random)
         signal = signal * amplitude(random.uniform(*settings.gain))
@@ -100,15 +107,15 @@ class Effects:
         return rooms.read(int(random.integers(len(rooms.lengths))), 0, LONGEST_RESPONSE * self._rate)
 
     def _with_sounds(
-        self, speech: Waveform, random: np.random.Generator, pauses: Sequence[slice]
+        self, speech: Waveform, level: float, pauses: Sequence[slice], random: np.random.Generator
     ) -> Waveform:
         def any_noise(samples: int) -> Waveform:
             noises = self._sounds["noise"]
-            return _stretch(noises, int(random.integers(len(noises.lengths))), samples, random)
+            return stretch_of(noises, int(random.integers(len(noises.lengths))), samples, random)
 
         def any_music(samples: int) -> Waveform:
             track = np.searchsorted(self._music_ends, random.integers(self._music_ends[-1]), side="right")
-            return _stretch(self._sounds["music"], int(track), samples, random)
+            return stretch_of(self._sounds["music"], int(track), samples, random)
 
         def any_tone(samples: int) -> Waveform:
             assert tones
@@ -120,20 +127,28 @@ class Effects:
         mixed = speech.copy()
         if noise and _happens(noise, random):
             sound = _audible(any_noise, len(speech))
-            mixed += at_rms(sound, rms(speech) * amplitude(-random.uniform(*noise.snr)))
+            mixed += at_rms(sound, level * amplitude(-random.uniform(*noise.snr)))
         for background, draw in (music, any_music), (tones, any_tone):
             if background and _happens(background, random):
-                for where, wanted in self._places(background, speech, pauses, random):
+                for where, wanted in self._places(background, speech, level, pauses, random):
                     sound = _audible(draw, where.stop - where.start)
                     sounding = np.count_nonzero(sound) / len(sound)  # a beep's level is that while it is on
                     mixed[where] += at_rms(sound, wanted * sounding**0.5)
+        if self._settings.placement:  # in every scene, so that it tells nothing
+            floor = (level or USUAL_SPEECH) * amplitude(random.uniform(*_FLOOR_DECIBELS))
+            mixed += at_rms(Synthesizer(len(speech), self._rate, random).make("noise"), max(1, floor))
         return mixed
 
     def _places(
-        self, background: Background, speech: Waveform, pauses: Sequence[slice], random: np.random.Generator
+        self,
+        background: Background,
+        speech: Waveform,
+        level: float,
+        pauses: Sequence[slice],
+        random: np.random.Generator,
     ) -> list[tuple[slice, float]]:
         """Where a sound plays, and its RMS there."""
-        whole, level, spoken = slice(0, len(speech)), rms(speech), np.ones(len(speech), bool)
+        whole, spoken = slice(0, len(speech)), np.ones(len(speech), bool)
         for pause in pauses:
             spoken[pause] = False
         has_speech = level > 0 and spoken.any()

@@ -30,10 +30,19 @@ _Rate: TypeAlias = Annotated[Positive, Field(ge=2000, le=192_000)]
 _LowEdge: TypeAlias = Annotated[Positive, Field(ge=20, le=1000)]
 _HighEdge: TypeAlias = Annotated[Positive, Field(ge=1500, le=4000)]
 _Kilobits: TypeAlias = Annotated[Positive, Field(ge=6, le=128)]
+_Margin: TypeAlias = Annotated[NonNegative, Field(le=10)]  # seconds
 _SOME = Field(min_length=1)
 
 CodecName: TypeAlias = Literal["opus", "mp3", "aac"]
 ToneKind: TypeAlias = Literal["call", "dtmf", "beep", "sweep", "siren", "hum", "melody", "noise"]
+
+
+@final
+class Placement(Settings):
+    longest: Annotated[Positive, Field(le=10)] = 3.0  # seconds, of a clip that is placed
+    before: Annotated[tuple[_Margin, _Margin], _RANGE, _RISING] = (0.0, 1.5)
+    after: Annotated[tuple[_Margin, _Margin], _RANGE, _RISING] = (0.3, 0.8)
+    speech: _Probability = 0.5  # that a side has other speech, and not a pause
 
 
 class Effect(Settings):
@@ -111,6 +120,7 @@ class Augment(Settings):
     """The effects apply in this order."""
 
     speed: Annotated[tuple[_Speed, _Speed], _RANGE, _RISING] = (1.0, 1.0)
+    placement: Placement | None = None
     reverb: Reverb | None = None
     noise: Noise | None = None
     music: Music | None = None

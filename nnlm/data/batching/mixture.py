@@ -1,5 +1,6 @@
 """Several corpora as one source of chunks. Each epoch is a corpus of its own, made of runs of theirs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
@@ -66,39 +67,20 @@ class _Cycle:
         return starts[stops > starts], stops[stops > starts]
 
 
-class Joined:
-    """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
+class _Gathered(ABC):
+    """Examples whose frames all come from others."""
 
-    def __init__(self, parts: Sequence[Examples], runs: Runs) -> None:
-        self.parts, self._corpus = parts, runs.corpus
-        nothing = np.empty(0, np.int64)
+    offsets: Indices
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts, nothing = parts, np.empty(0, np.int64)
         fetched = [part.fetch(nothing, nothing) for part in parts]
         # These have a type that holds every part's values.
         self._empty = {name: np.concatenate([each[name] for each in fetched]) for name in fetched[0]}
-        # For each run: the sequence that it starts in, the frame where it does, and how many it touches.
-        self._first, self._skipped, counts = np.zeros((3, len(runs.corpus)), np.int64)
-        for index, part in enumerate(parts):
-            own = runs.corpus == index
-            self._first[own] = first = np.searchsorted(part.offsets, runs.start[own], side="right") - 1
-            self._skipped[own] = runs.start[own] - part.offsets[first]
-            counts[own] = np.searchsorted(part.offsets, runs.stop[own]) - first
-        self._before = np.append(0, np.cumsum(counts))
-        self.offsets: Indices = np.zeros(self._before[-1] + 1, np.int64)
-        for corpus, start, stop, first, at, count in zip(
-            *runs, self._first, self._before, counts, strict=False
-        ):
-            ends = np.minimum(parts[corpus].offsets[first + 1 : first + 1 + count], stop)
-            self.offsets[at + 1 : at + 1 + count] = ends - start + self.offsets[at]
 
+    @abstractmethod
     def origins(self, sequence: Indices, frame: Indices) -> tuple[Indices, Indices, Indices]:
         """Each frame's corpus, and its sequence and frame there."""
-        run = np.searchsorted(self._before, sequence, side="right") - 1
-        within = sequence - self._before[run]
-        return (
-            self._corpus[run],
-            self._first[run] + within,
-            frame + np.where(within == 0, self._skipped[run], 0),
-        )
 
     def fetch(self, sequence: Indices, frame: Indices) -> dict[str, NDArray[Any]]:
         corpus, sequence, frame = self.origins(sequence, frame)
@@ -108,6 +90,52 @@ class Joined:
                 for name, values in part.fetch(sequence[own], frame[own]).items():
                     streams[name][own] = values
         return streams
+
+
+@final
+class Stretches(_Gathered):
+    """Each sequence is so many `frames` of a `sequence` of a `part`, from its frame `first` on."""
+
+    def __init__(
+        self, parts: Sequence[Examples], part: Indices, sequence: Indices, first: Indices, frames: Indices
+    ) -> None:
+        super().__init__(parts)
+        self.part, self.sequence, self.first, self.frames = part, sequence, first, frames
+        self.offsets = np.append(0, np.cumsum(frames))
+
+    def origins(self, sequence: Indices, frame: Indices) -> tuple[Indices, Indices, Indices]:
+        return self.part[sequence], self.sequence[sequence], self.first[sequence] + frame
+
+
+class Joined(_Gathered):
+    """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
+
+    def __init__(self, parts: Sequence[Examples], runs: Runs) -> None:
+        super().__init__(parts)
+        self._corpus = runs.corpus
+        # For each run: the sequence that it starts in, the frame where it does, and how many it touches.
+        self._first, self._skipped, counts = np.zeros((3, len(runs.corpus)), np.int64)
+        for index, part in enumerate(parts):
+            own = runs.corpus == index
+            self._first[own] = first = np.searchsorted(part.offsets, runs.start[own], side="right") - 1
+            self._skipped[own] = runs.start[own] - part.offsets[first]
+            counts[own] = np.searchsorted(part.offsets, runs.stop[own]) - first
+        self._before = np.append(0, np.cumsum(counts))
+        self.offsets = np.zeros(self._before[-1] + 1, np.int64)
+        for corpus, start, stop, first, at, count in zip(
+            *runs, self._first, self._before, counts, strict=False
+        ):
+            ends = np.minimum(parts[corpus].offsets[first + 1 : first + 1 + count], stop)
+            self.offsets[at + 1 : at + 1 + count] = ends - start + self.offsets[at]
+
+    def origins(self, sequence: Indices, frame: Indices) -> tuple[Indices, Indices, Indices]:
+        run = np.searchsorted(self._before, sequence, side="right") - 1
+        within = sequence - self._before[run]
+        return (
+            self._corpus[run],
+            self._first[run] + within,
+            frame + np.where(within == 0, self._skipped[run], 0),
+        )
 
 
 @final

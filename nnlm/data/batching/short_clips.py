@@ -1,6 +1,7 @@
 """Surroundings for clips that are cut close to their keywords.
 
 On the bare clips, a spotter learns to fire where a sequence starts or ends, and in a stream it never fires.
+These are made of features, so they need no audio. `data.augment.placement` makes better ones of samples.
 """
 
 from typing import Any, NamedTuple, final
@@ -23,6 +24,7 @@ class ShortClips(NamedTuple):
     lengths: Indices  # of the keywords' clips, in the model's frames
     earliest: int
     features: StreamSpec
+    is_encoded: bool = False  # an encoder's frames have no level, and cannot be played backward
 
     @property
     def typical(self) -> int:
@@ -37,6 +39,10 @@ class ShortClips(NamedTuple):
     def margins(self) -> tuple[int, int]:
         """The most frames before a clip, and after it."""
         return max(self.earliest, 3 * self.typical), 3 * self.typical
+
+    def drawn_lengths(self, lengths: Indices, random: np.random.Generator) -> Indices:
+        """Draw lengths like those of surrounded clips, but too great to be surrounded themselves."""
+        return random.integers(self.longest * 5 // 4, 5 * self.typical, len(lengths), endpoint=True)
 
     @property
     def longest_surrounded(self) -> int:
@@ -112,6 +118,10 @@ class Surrounded:
             quiet = random.choice(np.argsort(levels)[:_QUIET_FRAMES], count)
             return quiet, np.full(count, random.uniform(0, _MOST_DAMPING))
 
-        before, after = map(side, self._margins[sequence].tolist())
+        margins = self._margins[sequence].tolist()
+        if self._clips.is_encoded:  # its outer frames are held
+            held = np.pad(np.arange(length), margins, "edge")
+            return held, np.zeros(len(held))
+        before, after = map(side, margins)
         frames, damping = zip(before, (np.arange(length), np.zeros(length)), after, strict=True)
         return np.concatenate(frames), np.concatenate(damping)
