@@ -15,21 +15,23 @@ from nnlm.api.model import Model
 from nnlm.api.opening import Data, PreparedSpeech
 from nnlm.api.predicting import open_for, predict_pieces
 from nnlm.backend.device import HostArray
+from nnlm.builtin import VAD, located
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.encoder import featurizer_for
 from nnlm.data.speech.frontend import Featurizer
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.data.speech.sources import check_one_stdin
-from nnlm.detection.events import Event, EventFinder, EventRules, FrameBlock
+from nnlm.detection.events import ANY_EVENTS, UTTERANCES, Event, EventRules, FrameBlock, Lengths
+from nnlm.detection.pieces import finder_for
 from nnlm.detection.report import DetectionInterrupted, DetectionReport
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.detection.stream import AudioInput, DetectorOutput, DetectorStream, Samples
+from nnlm.detection.writing import EventWriter, LiveSamples
 from nnlm.errors import InputError, option
-from nnlm.formats.ctm import event_line, events_format, events_header
-from nnlm.formats.labels import Segment
+from nnlm.formats.labels import SPEECH, Segment
 from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
 from nnlm.formats.text import STDIN, as_one_word
-from nnlm.outputs import note_input, open_output
+from nnlm.outputs import note_input
 from nnlm.requests.base import as_path, as_paths, method_takes
 from nnlm.requests.inference import (
     DetectFilesRequest,
@@ -60,7 +62,10 @@ class Detector:
         self._output = DetectorOutput(graph, model.path, request)
         self.labels = list(self._output.labels)  # what it detects: the model's labels without the background
         self.frame_seconds = self._output.shift * graph.framing.subsample
-        self._rules = EventRules(request, self._output.labels, self.frame_seconds)
+        defaults = _default_lengths(model, [*self.labels, *self._output.merged])
+        self._rules = EventRules(
+            request, self._output.labels, self.frame_seconds, defaults, self._output.merged
+        )
         self._can_stream = graph.latency is not None and not graph.needs.initial and not graph.taught
 
     def stream(self, sample_rate: int) -> DetectorStream:
@@ -104,7 +109,7 @@ class Detector:
                 "so it cannot listen live; give it files"
             )
         network = LiveStream(self._model.runtime.live(self._output.name, self._featurizer))
-        return DetectorStream(audio, network, self._output, EventFinder(self._rules, key))
+        return DetectorStream(audio, network, self._output, finder_for(self._rules, key))
 
     def _blocks_of(self, samples: Samples, sample_rate: int) -> Iterable[FrameBlock]:
         if self._can_stream:
@@ -116,16 +121,24 @@ class Detector:
         if len(features):
             (log_probs,) = self._model.predict({FEATURES: features}, output=output.name)
             probabilities = output.probabilities(log_probs)
-        return [EventFinder(self._rules, STDIN_KEY).feed(probabilities, len(features) * output.shift, True)]
+        finder = finder_for(self._rules, STDIN_KEY)
+        return [finder.feed(probabilities, len(features) * output.shift, True, audio.seconds)]
 
     def _blocks_of_stream(
-        self, arrivals: Iterable[Samples], sample_rate: int, key: str, scoring: Scoring | None
+        self,
+        arrivals: Iterable[Samples],
+        sample_rate: int,
+        key: str,
+        scoring: Scoring | None,
+        kept: LiveSamples | None = None,
     ) -> Iterator[FrameBlock]:
         stream, segment = self._stream(sample_rate, key), Segment(key, "", 0)
         if scoring:
             scoring.truth.match([segment])
             scoring.truth.set_length(segment, math.inf)
         for samples in arrivals:
+            if kept:
+                kept.add(np.asarray(samples), stream.settled)
             stream.feed(samples)
             yield stream.block
         stream.finish()
@@ -134,7 +147,12 @@ class Detector:
             scoring.truth.set_length(segment, stream.block.seconds)
 
     def _blocks_of_files(
-        self, data: Data, options: SpeechOptions, threads: int | None, scoring: Scoring | None
+        self,
+        data: Data,
+        options: SpeechOptions,
+        threads: int | None,
+        scoring: Scoring | None,
+        writer: EventWriter | None = None,
     ) -> Iterator[FrameBlock]:
         output = self._output
         with ExitStack() as stack:
@@ -149,16 +167,24 @@ class Detector:
             pieces = predict_pieces(self._model, corpus, output=output.name, mode="unordered")
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * output.shift).tolist()
+            utterances, lengths = {}, {}
+            if isinstance(corpus, PreparedSpeech):
+                utterances = {as_one_word(each.key): each for each in corpus.utterances}
+                lengths = {as_one_word(key): length for key, length in corpus.seconds.items()}
             if scoring:
-                cut = {each.key: each for each in corpus.parts} if isinstance(corpus, PreparedSpeech) else {}
-                segments = [cut.get(key, Segment(key, "", 0)) for key in keys]
+                segments = [
+                    utterances[key].segment if key in utterances else Segment(key, "", 0) for key in keys
+                ]
                 scoring.truth.match(segments)
                 for segment, length in zip(segments, seconds, strict=True):
                     scoring.truth.set_length(segment, length)
+            if writer:
+                writer.expect(keys, utterances)
             for sequence, own in groupby(pieces, lambda piece: piece.sequence):
-                finder = EventFinder(self._rules, keys[sequence])
+                finder = finder_for(self._rules, key := keys[sequence])
                 for _, outputs, last, _ in own:
-                    yield finder.feed(output.probabilities(outputs[output.name]), seconds[sequence], last)
+                    probabilities = output.probabilities(outputs[output.name])
+                    yield finder.feed(probabilities, seconds[sequence], last, lengths.get(key))
 
 
 def detect(model: Model, request: DetectRequest) -> DetectionReport:
@@ -171,36 +197,35 @@ def detect(model: Model, request: DetectRequest) -> DetectionReport:
     note_input(model._file)
     scoring = Scoring(detector._rules, request) if request.references or request.labels else None
     if not request.sample_rate:
-        return _deliver(detector._blocks_of_files(request.data, request, None, scoring), scoring, request)
+        with ExitStack() as stack:
+            writer = EventWriter(request, detector.labels, stack)
+            return _written(
+                detector._blocks_of_files(request.data, request, None, scoring, writer), scoring, writer
+            )
     (path,) = paths
     _check_raw(path)
     # A live stream is usually ended by a signal, which must not lose its last event.
-    with deferred_signals() as signalled:
+    with deferred_signals() as signalled, ExitStack() as stack:
+        writer = EventWriter(request, detector.labels, stack)
+        writer.expect([key := pcm_key(path)], {})
         arrivals = read_pcm(path, signalled)
-        blocks = detector._blocks_of_stream(arrivals, request.sample_rate, pcm_key(path), scoring)
-        report = _deliver(blocks, scoring, request)
+        blocks = detector._blocks_of_stream(arrivals, request.sample_rate, key, scoring, writer.live)
+        report = _written(blocks, scoring, writer)
     if signalled():
         raise DetectionInterrupted(signalled(), report)
     return report
 
 
-def _deliver(
-    blocks: Iterable[FrameBlock], scoring: Scoring | None, request: DetectRequest
-) -> DetectionReport:
-    """Write each event as soon as it is certain or, without an output, list them all in the report."""
-    if request.output is None:
-        listed: list[tuple[str, Event]] = []
-        report = report_on(blocks, scoring, lambda key, event: listed.append((key, event)))
-        return replace(report, detections=listed)
-    form = events_format(Path(request.output), request.format)
-    with open_output(Path(request.output), request.allow_pipes) as file:
+def _written(blocks: Iterable[FrameBlock], scoring: Scoring | None, writer: EventWriter) -> DetectionReport:
+    report = report_on(blocks, scoring, writer.take)
+    writer.finish()
+    return replace(report, detections=writer.listed)
 
-        def write(key: str, event: Event) -> None:
-            file.write(event_line(form, key, event, request.channel).encode())
-            file.flush()
 
-        file.write(events_header(form).encode())
-        return report_on(blocks, scoring, write)
+def _default_lengths(model: Model, labels: list[str]) -> Lengths:
+    """The built-in detector, also after fine-tuning, is known to find speech and not single frames."""
+    is_builtin_vad = model.path == located(Path(VAD)) or model.config.init_from == Path(VAD)
+    return UTTERANCES if is_builtin_vad and SPEECH in labels else ANY_EVENTS
 
 
 def _may_be_raw(data: Data) -> bool:

@@ -25,7 +25,8 @@ from nnlm.data.text.prepare import open_data
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError, option
 from nnlm.files import scratch_folder
-from nnlm.formats.labels import NO_LABEL, Segment
+from nnlm.formats.labels import NO_LABEL
+from nnlm.formats.manifests import Utterance
 from nnlm.formats.text import STDIN, SentenceReader
 from nnlm.hdf5 import read_hdf5
 from nnlm.network.graph import Graph
@@ -42,7 +43,8 @@ Data: TypeAlias = Names | Arrays | Sentences
 class PreparedSpeech(Corpus):
     """A temporary corpus, which also knows the recordings that its utterances were cut from."""
 
-    parts: Sequence[Segment] = ()
+    utterances: Sequence[Utterance] = ()
+    seconds: Mapping[str, float] = {}  # by key
 
 
 def name_of(paths: Names) -> str:
@@ -98,7 +100,7 @@ class Opener:
             scratch_folder() as folder,
         ):
             _check_kinds(sources, frontend)
-            prepared, parts = folder / "features.h5", []
+            prepared, importer = folder / "features.h5", None
             shared = {field.name: getattr(options, field.name) for field in fields(SpeechOptions)}
             request = PrepareAudioRequest(paths, output=prepared, threads=self.threads, **shared)
             request = self._with_references(request, sources)
@@ -106,7 +108,6 @@ class Opener:
             if frontend and sources[0].kind.is_audio:
                 importer = AudioImporter(request, sources, self.with_targets, trained)
                 importer.run(Frontend.model_validate_json(frontend))
-                parts = [each.segment for each in importer.utterances]
             else:
                 self._refuse_recording_options()
                 if request.regions:
@@ -115,7 +116,8 @@ class Opener:
                     )
                 FeatureImporter(request, sources, self.with_targets, trained).run()
             with PreparedSpeech(Path(name_of(paths)), read_hdf5(prepared, "corpus")) as corpus:
-                corpus.parts = parts
+                if importer:
+                    corpus.utterances, corpus.seconds = importer.utterances, importer.seconds
                 yield corpus
 
     def _with_references(

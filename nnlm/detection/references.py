@@ -66,7 +66,9 @@ class RegionTruth(GroundTruth):
             raise InputError(
                 f"{option('region_label', one_label)}: the model lacks it; {suggest(one_label, labels):.200}"
             )
-        self._annotations = Annotations(paths, one_label, rules.options.min_gap, labels, rules.background)
+        self._annotations = Annotations(
+            paths, one_label, rules.min_gap, labels, rules.background, merged=rules.merged
+        )
         for region in self._annotations.marked():
             _check_label(region, labels, f"to count every region as one label, give {option('region_label')}")
         super().__init__(self._annotations.name, options.allow_unmarked)
@@ -101,11 +103,13 @@ class ClipTruth(GroundTruth):
         super().__init__(", ".join(map(display_name, paths)), options.allow_unmarked)
         self._given: dict[str, Marks] = {}
         entries = [entry for file in plain_files(paths) for entry in read_labels(file)]
-        spellings = common_spellings((as_one_word(entry.value) for entry in entries), {*labels, background})
+        known = {*labels, *rules.merged, background}
+        spellings = common_spellings((as_one_word(entry.value) for entry in entries), known)
         for key, value, where in entries:
             if key in self._given:
                 raise InputError(f"{where}: the key {key!r:.80} is repeated; give it one label")
-            region = Region(0, math.inf, spellings[as_one_word(value)], where)
+            label = spellings[as_one_word(value)]
+            region = Region(0, math.inf, rules.merged.get(label, label), where)
             self._given[key] = _NOTHING if region.label in (background, NO_LABEL) else Marks([region], [])
             if self._given[key].regions:
                 _check_label(region, labels, f"write 'key label', with {NO_LABEL} for a clip that has none")

@@ -108,7 +108,10 @@ class DetectionReport(Report):
             plain |= asdict(self.scores)
             del plain["lowest_provable_rate"]
         if self.detections is not None:
-            plain["detections"] = [{"key": key} | event._asdict() for key, event in self.detections]
+            plain["detections"] = [
+                {"key": key} | event._asdict() | ({"end": None} if event.is_start else {})
+                for key, event in self.detections
+            ]
         return plain
 
     def summary(self) -> str:

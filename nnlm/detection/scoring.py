@@ -253,7 +253,7 @@ def report_on(
     for block in blocks:
         for event in block.events:
             take(block.key, event)
-        events += len(block.events)
+            events += not event.is_start
         if block.last:
             recordings += 1
             seconds += block.seconds

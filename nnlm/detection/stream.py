@@ -35,10 +35,17 @@ class DetectorOutput:
     def __init__(self, graph: Graph, where: object, options: EventOptions) -> None:
         background, frame_shift = as_one_word(str(options.background)), options.frame_shift
         self.name, symbols = _output_with(background, graph, where)
-        self.labels = [symbol for symbol in symbols if symbol != background]
-        if not self.labels:
+        if set(symbols) == {background}:
             raise InputError(f"{where} knows only '{background}'; train it on data with other labels too")
-        self._columns = np.flatnonzero([symbol != background for symbol in symbols])
+        self.merged = _merged_labels(options, symbols, background)
+        columns: dict[str, list[int]] = {}
+        for column, symbol in enumerate(symbols):
+            if (label := self.merged.get(symbol, symbol)) != background:
+                columns.setdefault(label, []).append(column)
+        if not columns:
+            raise InputError(f"{option('merge_labels')} leaves only '{background}'; keep a label to detect")
+        self.labels, self._columns = list(columns), np.concatenate(list(columns.values()))
+        self._firsts = np.cumsum([0, *map(len, columns.values())])[:-1]  # each label's first, among those
         self.spec = graph.framing
         # There is no frontend if nnlm did not make the model's features.
         self.frontend = Frontend.model_validate_json(self.spec.frontend) if self.spec.frontend else None
@@ -50,7 +57,28 @@ class DetectorOutput:
 
     def probabilities(self, log_probs: HostArray) -> HostArray:
         """Return the probabilities of the labels, as [frames, labels]."""
-        return np.exp(log_probs.take(self._columns, 1).astype(np.float64))
+        probabilities: HostArray = np.exp(log_probs.take(self._columns, 1).astype(np.float64))
+        if len(self._columns) > len(self.labels):  # one output's labels exclude each other, and so add up
+            probabilities = np.minimum(np.add.reduceat(probabilities, self._firsts, 1), 1)
+        return probabilities
+
+
+def _merged_labels(options: EventOptions, symbols: list[str], background: str) -> dict[str, str]:
+    """Return the label that each merged symbol becomes."""
+    merged: dict[str, str] = {}
+    groups = [(as_one_word(name), list(map(as_one_word, members))) for name, members in options.merges()]
+    labels = [symbol for symbol in symbols if symbol != background]
+    for name, members in sorted(groups, key=lambda group: not group[1]):
+        for label in members or [each for each in labels if each not in merged]:
+            if label not in labels:
+                raise InputError(
+                    f"{option('merge_labels')}: the model detects no '{label}'; {suggest(label, labels):.200}"
+                )
+            if merged.setdefault(label, name) != name:
+                raise InputError(f"{option('merge_labels')} takes '{label}' as two labels; choose one")
+        if name in labels:
+            merged.setdefault(name, name)
+    return merged
 
 
 def _output_with(background: str, graph: Graph, where: object) -> tuple[str, list[str]]:
@@ -84,11 +112,17 @@ class AudioInput:
                 f"the sample rate is {rate!r:.40}; give whole hertz from {RATES[0]} to {RATES[-1]}"
             )
         self._decoder, self._block_samples = PcmDecoder(), _BLOCK_SECONDS * int(rate)
+        self._rate, self._samples = int(rate), 0
         self._stream = SampleStream(featurizer, int(rate), zlib.crc32(key.encode()))
+
+    @property
+    def seconds(self) -> float:
+        return self._samples / self._rate
 
     def feed(self, samples: Samples, take: Callable[[Floats], HostArray]) -> HostArray:
         """Return what `take` makes of the frames' samples. Samples that are refused leave no trace."""
         values, most = self._checked(samples), self._block_samples
+        self._samples += len(values)
         if len(values) <= most:
             return take(self._framed(values))
         return np.concatenate(
@@ -148,6 +182,11 @@ class DetectorStream:
         """The events that have begun and are sure to count, as far as they have got."""
         return [] if self.block.last else self._finder.ongoing(self.block.seconds)
 
+    @property
+    def settled(self) -> float:
+        """No event that is still to come starts before so many seconds, so earlier samples may go."""
+        return self._finder.settled()
+
     def feed(self, samples: Samples) -> list[Event]:
         """Take the next samples, and return the events that are now certain."""
         if self.block.last:
@@ -163,5 +202,6 @@ class DetectorStream:
 
     def _find(self, log_probs: HostArray, last: bool) -> list[Event]:
         seconds = self._network.received * self._output.shift
-        self.block = self._finder.feed(self._output.probabilities(log_probs), seconds, last)
+        length = self._audio.seconds if last else None
+        self.block = self._finder.feed(self._output.probabilities(log_probs), seconds, last, length)
         return self.block.events

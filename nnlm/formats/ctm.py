@@ -1,13 +1,15 @@
-"""Writing words and events with their times, as CTM and in the other forms that `read_regions` reads."""
+"""Writing words and events with their times: as CTM, other forms of regions, or Kaldi's segments."""
 
 import csv
 import io
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from nnlm.errors import InputError, option
-from nnlm.files import format_suffix
+from nnlm.files import format_suffix, uncompressed
+from nnlm.formats.labels import NO_END, Segment
 from nnlm.formats.text import as_one_word
 from nnlm.requests.inference import EventFormat
 
@@ -40,15 +42,22 @@ def ctm_lines(key: str, words: Iterable[CtmWord], channel: int | None = None) ->
     )
 
 
-def events_format(output: Path, given: str | None) -> str:
+def events_format(output: Path, given: str | None, has_starts: bool = False) -> str:
     """Return the given format, or the one for the suffix. A suffix that names no format takes plain lines."""
     suffix = format_suffix(output).removeprefix(".")
+    if uncompressed(output).name == "segments":  # as in a Kaldi data folder
+        suffix = "segments"
     if not given and suffix in _OTHER_SUFFIXES.split():
         raise InputError(
             f"{output}: events can't be written as .{suffix}; use .txt, .rttm, .ctm, .csv or .tsv, or give "
             f"{option('format')}. For JSON, run `nnlm detect --json` without {option('output')}"
         )
-    return given or (suffix if suffix in get_args(EventFormat) else "plain")
+    form = given or (suffix if suffix in get_args(EventFormat) else "plain")
+    if has_starts and form not in ("plain", "csv", "tsv"):
+        raise InputError(
+            f"{form} has no line for a start; leave out {option('starts')}, or use plain, csv or tsv"
+        )
+    return form
 
 
 def events_header(form: str) -> str:
@@ -63,10 +72,17 @@ def event_line(form: str, key: str, event: tuple[float, float, str, float], chan
         return f"SPEAKER {key} {nist_channel(channel)} {times} <NA> <NA> {label} {score:.3f} <NA>\n"
     if form == "ctm":
         return ctm_lines(key, [CtmWord(label, start, duration, score)], channel)
-    cells = key, f"{start:.3f}", f"{end:.3f}", label, f"{score:.3f}"
+    cells = key, f"{start:.3f}", NO_END if end == math.inf else f"{end:.3f}", label, f"{score:.3f}"
     if key.startswith(("#", ";;")):  # which would be read back as a comment
         return '"' + key.replace('"', '""') + '"' + _row(form, ("", *cells[1:]))
     return " ".join(cells) + "\n" if form == "plain" else _row(form, cells)
+
+
+def segment_line(name: str, within: Segment, start: float, end: float) -> str:
+    """Kaldi counts times from the start of the whole recording, and channels from 0."""
+    times = f"{within.start + start:.3f} {within.start + end:.3f}"
+    channel = "" if within.channel is None else f" {within.channel}"
+    return f"{name} {within.recording or within.key} {times}{channel}\n"
 
 
 def _row(form: str, cells: Iterable[str]) -> str:

@@ -20,6 +20,7 @@ NO_LABEL = "<none>"  # of a clip without a keyword, and of the time outside all 
 SPEECH = "speech"  # what a voice activity detector finds
 UNSCORED = "<unscored>"  # the label of time that counts neither way
 SCORED = "<scored>"  # that of a UEM file's regions, outside which all is unscored
+NO_END = "-"  # in a line of `nnlm detect` that only announces a start
 
 _SEPARATORS = "\t;,| "
 _MOST_TITLE_LINES = 20
@@ -48,6 +49,7 @@ _SCORE = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?", re.ASCII)
 _CHANNEL = re.compile(r"\w+|<NA>", re.ASCII)
 # A damaged row, or a header whose times are not a start and an end in seconds.
 _NO_MERE_TITLE = re.compile(r"\d|(?<![a-z])(min|hour|ms|milli|frame|sample|dur|len)", re.IGNORECASE)
+_START_LINE = re.compile(rf".+[ ,\t]\d+\.\d{{3}}[ ,\t]{NO_END}[ ,\t].+[ ,\t][01]\.\d{{3}}\s*", re.ASCII)
 _LONGEST = 1e9  # seconds
 _RTTM_FIELDS = 10  # the last may be missing
 _RTTM_TYPES = re.compile(
@@ -218,7 +220,8 @@ _Row: TypeAlias = tuple[dict[str, str], Line]  # a table's cells, by their roles
 
 def read_regions(path: Path, may_be_empty: bool = False) -> dict[str, list[Region]]:
     """Read each key's regions, in order of start. They may overlap. Without keys, the file's name is one."""
-    lines, regions = _table_lines(path), dict[str, list[Region]]()
+    lines = [line for line in _table_lines(path) if not _START_LINE.fullmatch(line.text)]
+    regions: dict[str, list[Region]] = {}
     if may_be_empty and not lines:
         return {_as_key(uncompressed(path).stem): [Region(0, 0, NO_LABEL, display_name(path))]}
     read = _NIST_READERS.get(format_suffix(path)) or (_nist_reader(lines[0]) if lines else None)

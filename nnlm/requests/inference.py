@@ -1,6 +1,6 @@
 """The requests of the jobs that run a trained model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY
 from pathlib import Path
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nnlm.lm.cache import Cache
     from nnlm.lm.dynamic import Dynamic
 
-EventFormat: TypeAlias = Literal["plain", "rttm", "ctm", "csv", "tsv"]  # all but the first are their suffixes
+EventFormat: TypeAlias = Literal["plain", "rttm", "ctm", "csv", "tsv", "segments"]
 
 _AMOUNT = Rules(least=0, most=1e9)
 
@@ -239,14 +239,47 @@ class EventOptions(Request, kw_only=True):
         (), "An event starts at this probability; by default 0.5.", "[LABEL=]P", checked=False
     )
     hysteresis: float = setting(0.15, "It goes on down to so much less.", "P", least=0, most=1)
-    min_gap: float = setting(0.1, "Bridge shorter gaps.", "SECONDS", **_AMOUNT)
-    min_duration: float = setting(0.0, "Drop shorter events.", "SECONDS", **_AMOUNT)
+    min_gap: float | None = setting(
+        None, "Bridge shorter gaps; by default 0.1, and 0.3 for builtin:vad.", "SECONDS", **_AMOUNT
+    )
+    min_duration: float | None = setting(
+        None, "Drop shorter events; by default 0, and 0.1 for builtin:vad.", "SECONDS", **_AMOUNT
+    )
+    pad: float = setting(
+        0.0, "Widen events by so much on each side, where there is room.", "SECONDS", **_AMOUNT
+    )
+    max_duration: float | None = setting(
+        None, "Split longer ones where the label is least likely.", "SECONDS", **_AMOUNT
+    )
+    starts: bool = setting(False, "Also announce each event as it starts, with - for its end.")
+    merge_labels: str | Mapping[str, Sequence[str | int]] | Sequence[str] = setting(
+        (), "Take these labels, or else all, as the label NAME.", "NAME[=LABEL,...]"
+    )
     background: str | int = setting("<none>", "The label of no event.", "LABEL")
     frame_shift: float | None = frame_shift_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.thresholds()
+        self.merges()
+
+    def merges(self) -> list[tuple[str, list[str]]]:
+        """Return each new label with those that it takes in. Without any, it takes all that are left."""
+        given, groups = self.merge_labels, []
+        if isinstance(given, Mapping):
+            for name, labels in given.items():
+                listed = labels if isinstance(labels, Iterable) and not isinstance(labels, str) else [labels]
+                groups.append((str(name), list(map(str, listed)) or [""]))
+        else:
+            for each in [given] if isinstance(given, str) else given:
+                name, equals, text = each.partition("=")
+                groups.append((name, text.split(",") if equals else []))
+        is_blank = any(not word.strip() for name, members in groups for word in (name, *members))
+        if is_blank or sum(not members for _, members in groups) > 1:
+            raise InputError(
+                f"{option('merge_labels')} is {given!r:.60}; give one NAME for all, or NAME=LABEL,LABEL"
+            )
+        return groups
 
     def thresholds(self) -> tuple[float, dict[str, float]]:
         """Return the threshold of most labels, and those of the labels that have their own."""
@@ -293,7 +326,8 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
     AUDIO is as `predict`'s DATA. With --sample-rate it is raw PCM, and `-` is then read live.
 
     Examples:
-      nnlm detect exp/vad meeting.flac --min-duration 0.25
+      nnlm detect builtin:vad meeting.flac -o meeting.rttm
+      nnlm detect builtin:vad calls/ --pad 0.2 --max-duration 30 --write-audio pieces
       arecord -q -t raw -f S16_LE -r 16000 | nnlm detect exp/wake - --sample-rate 16000
       nnlm detect exp/vad test/ --references test.rttm --json > report.json
     """
@@ -303,8 +337,9 @@ class DetectRequest(EventOptions, TruthOptions, SpeechOptions):
     sample_rate: int | None = setting(None, "AUDIO is raw 16-bit mono PCM.", "HZ", least=1000, most=768_000)
     output: Name | None = setting(None, "Where the events go.", "OUT", short="-o")
     format: EventFormat | None = setting(
-        None, "By default, that of OUT's suffix, or plain.", needs=["output"]
+        None, "By default, that of OUT's suffix, or plain; segments is Kaldi's.", needs=["output"]
     )
+    write_audio: Name | None = setting(None, "Write each event's samples as a WAV file here.", "FOLDER")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,24 +1,31 @@
 """`nnlm detect` and `nnlm.Detector`, with a model that tells two tones from noise."""
 
+import errno
 import gc
 import json
+import os
+import re
 import signal
 import tracemalloc
+import unicodedata
 from contextlib import chdir
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import kaldi_native_io
 import numpy as np
 import pytest
+import soundfile
 from pytest import approx
 from recorded import RATE, encode, record
-from runs import ONE_CORE, nnlm, refusal, report
+from runs import ONE_CORE, nnlm, refusal, report, snapshot
 from scipy.stats import mannwhitneyu
 from tones import FSMN, LIVE, SAMPLES, TONES, audio, train_detector, write_model
 
-from nnlm import Detector, InputError, Model, build, load
+from nnlm import Detector, Event, InputError, Model, build, load
 from nnlm.backend.ops import Ops
+from nnlm.detection.writing import LiveSamples
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.search.align import frame_seconds
 
@@ -385,3 +392,185 @@ def test_wrong_samples_are_refused_and_the_stream_goes_on(model):
     assert events + stream.feed(SAMPLES[9000:]) + stream.finish() == detector.detect(SAMPLES, RATE)
     with pytest.raises(InputError, match="finished"):
         stream.feed(SAMPLES)
+
+
+PIECES = "--pad=0.1", "--max-duration=0.45"
+
+
+def test_pieces_and_their_starts_are_alike_in_a_file_a_stream_and_python(run, model):
+    detector = Detector(model, pad=0.1, max_duration=0.45, starts=True)
+    events = detector.detect(SAMPLES, RATE)
+    assert streamed(detector, cut(SAMPLES, 0))[0] == events
+    pieces = [event for event in events if not event.is_start]
+    assert len(pieces) > 3 and (pieces[0].start, pieces[-1].end) == (approx(0.2, abs=0.04), 2)
+    printed = detect(run, "a.wav", *PIECES, "--starts").stdout
+    assert [line.split()[1:4] for line in printed.splitlines()] == [
+        [f"{e.start:.3f}", "-" if e.is_start else f"{e.end:.3f}", e.label] for e in events
+    ]
+    live = detect(run, *LIVE, *PIECES, "--starts", stdin=SAMPLES.tobytes())
+    assert live.stdout == printed.replace("a ", "stdin ")
+    found = model.detect("a.wav", pad=0.1, max_duration=0.45, starts=True)
+    assert found == report("detect", run, "a.wav", *PIECES, "--starts", *ONE_CORE)
+    assert (found.events, found["detections"][0]["end"]) == (len(pieces), None)
+
+
+@pytest.mark.parametrize("name", ["own.txt", "own.csv", "own.tsv"])
+def test_starts_are_passed_over_when_events_are_read_back(run, model, name):
+    detect(run, "a.wav", "--starts", "-o", name)
+    found = Detector(model).evaluate("a.wav", references=name)
+    assert (found["frame_f1"], found["references"]) == (1, 3)
+
+
+def test_scores_are_those_of_the_events_before_padding_and_splitting(model):
+    plain = model.detect("a.wav", references="ref", collar=0.05)
+    padded = model.detect("a.wav", references="ref", collar=0.05, pad=0.1, max_duration=0.45, starts=True)
+    assert padded.scores == plain.scores and padded.events > plain.events
+
+
+def test_merged_labels_add_their_probabilities_and_join_their_references(run, model):
+    apart = Detector(model).probabilities(SAMPLES, RATE)
+    for merge in "tone", {"tone": ["low", "high"]}, ["tone=high,low"]:
+        detector = Detector(model, merge_labels=merge)
+        assert detector.labels == ["tone"]
+        np.testing.assert_allclose(detector.probabilities(SAMPLES, RATE), apart.sum(1, keepdims=True), 1e-6)
+    assert Detector(model, merge_labels="high=low").labels == ["high"]
+    only_high = Detector(model, merge_labels={"<none>": "low"})
+    assert np.array_equal(only_high.probabilities(SAMPLES, RATE), apart[:, 1:])
+    assert only_high.evaluate("a.wav", references="ref")["references"] == 1
+
+    found = report("detect", run, "a.wav", "--merge-labels=tone", "--ref=ref", "--min-gap=0.5", *ONE_CORE)
+    assert (found["events"], found["references"], found["misses"], found["false_alarms"]) == (1, 1, 0, 0)
+    Path("labels").write_text("a High\n")
+    assert Detector(model, merge_labels="tone").evaluate("a.wav", labels="labels")["misses"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--merge-labels=x=lwo", "did you mean 'low'"),
+        ("--merge-labels=x=low --merge-labels=y=low", "'low' as two labels"),
+        ("--merge-labels=x --merge-labels=y", "one NAME for all"),
+        ("--merge-labels=x=", "one NAME for all"),
+        ("--merge-labels=<none>", "leaves only '<none>'"),
+        ("--max-duration=0", "give 0.01 or more"),
+        ("--max-duration=0.4 --pad=0.2", "and its padding; give 0.41 or more"),
+        ("--starts --format=rttm --write-audio=new", "rttm has no line for a start"),
+        ("--write-audio=a.wav", "is not a folder"),
+        ("--write-audio=a.wav/new", "is not a folder"),
+        ("--write-audio=-", "is not a folder"),
+    ],
+)
+def test_wrong_options_for_pieces_are_named(run, options, message):
+    assert message in refusal("detect", run, "a.wav", *options.split(), *ONE_CORE)
+
+
+def test_segments_are_sorted_as_kaldi_wants_and_are_read_back(run, model):
+    Path("wav.scp").write_text("".join(f"{key} a.wav\n" for key in ("b", "a-0", "é", "a", "Z")), "utf-8")
+    detect(run, "wav.scp", *PIECES, "-o", "segments")
+    pieces = Detector(model, pad=0.1, max_duration=0.45).detect(SAMPLES, RATE)
+    rows = {}
+    with kaldi_native_io.RandomAccessTokenVectorReader("ark,s,cs:segments") as table:  # it checks the order
+        for line in Path("segments").read_text("utf-8").splitlines():
+            rows[line.split()[0]] = table[line.split()[0]]
+    assert len(rows) == 5 * len(pieces) and list(rows) == sorted(rows)
+    assert [row[1:] for row in rows.values() if row[0] == "a"] == [
+        [f"{each.start:.3f}", f"{each.end:.3f}"] for each in pieces
+    ]
+    assert (
+        f"{len(rows)} utterances"
+        in nnlm("prepare", "audio", "wav.scp", "--segments=segments", "-o", "x.h5").stdout
+    )
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).glob("*"))
+
+
+def assert_cut_from(name, folder, segments, subtype):
+    """The folder has just these segments of the recording, by another library's reading of both."""
+    whole, rate = soundfile.read(name, always_2d=True)
+    rows = [line.split() for line in segments.splitlines()]
+    assert rows and names_in(folder) == [f"{row[0]}.wav" for row in rows]
+    for key, _, start, end, *channel in rows:
+        with soundfile.SoundFile(f"{folder}/{key}.wav") as piece:
+            assert (piece.samplerate, piece.subtype) == (rate, subtype)
+            samples = piece.read(always_2d=True)
+        expected = whole[round(float(start) * rate) : round(float(end) * rate)]
+        assert np.array_equal(samples, expected[:, list(map(int, channel))] if channel else expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "subtype", "written"),
+    [
+        ("b.flac", 44100, "PCM_24", "PCM_24"),
+        ("b.aiff", 8000, "PCM_16", "PCM_16"),
+        ("b.wav", 8000, "ULAW", "PCM_16"),
+        ("b.wav", 8000, "PCM_U8", "PCM_16"),
+        ("b.wav", 48000, "PCM_32", "PCM_32"),
+        ("b.wav", RATE, "FLOAT", "FLOAT"),
+        ("b.wav", RATE, "DOUBLE", "DOUBLE"),
+    ],
+)
+def test_audio_pieces_have_the_recordings_own_samples(run, name, rate, subtype, written):
+    record(name, np.outer(audio(rate) / 32768, [0.91, 0.77]), rate, subtype=subtype)
+    printed = detect(run, name, *PIECES, "--write-audio=out", "--format=segments").stdout
+    assert_cut_from(name, "out", printed, written)
+
+
+def test_pieces_of_a_segment_are_timed_in_its_recording_and_keep_its_channel(run):
+    record("call.wav", np.column_stack([SAMPLES[::-1], SAMPLES]))
+    Path("parts").write_text("late call 0.95 1.5 1\n")
+    printed = detect(run, "call.wav", "--segments=parts", "--pad=9", "--write-audio=out", "--format=segments")
+    assert printed.stdout == "late-00000000-00000550-high call 0.950 1.500 1\n"
+    assert_cut_from("call.wav", "out", printed.stdout, "PCM_16")
+
+
+def test_audio_pieces_come_from_pipes_too(run, monkeypatch):
+    monkeypatch.setattr("nnlm.formats.pcm._BLOCK_BYTES", 333)
+    monkeypatch.setattr("nnlm.detection.writing.BLOCK_SAMPLES", 100)
+    for folder, source, content in (
+        ("live", LIVE, SAMPLES.tobytes()),
+        ("whole", "-", Path("a.wav").read_bytes()),
+    ):
+        printed = detect(run, *source, *PIECES, f"--write-audio={folder}", "--format=segments", stdin=content)
+        assert_cut_from("a.wav", folder, printed.stdout, "PCM_16")
+
+
+def test_live_samples_are_dropped_once_no_piece_needs_them():
+    kept, samples = LiveSamples(RATE), np.tile(SAMPLES, 30)
+    for second, block in enumerate(np.split(samples, 60)):
+        kept.add(block, max(0, second - 2))
+        assert kept._file.tell() <= 2 * 6 * RATE
+    assert b"".join(kept.piece(Event(57, 60, "a", 1)).blocks) == samples[57 * RATE :].tobytes()
+
+
+def test_any_keys_give_safe_and_distinct_names(run):
+    keys = "../up", ".._up", "/a", "-a", "a", "A", "é", "e\u0301", "ü" * 200, "ü" * 201, "c:\\x*?", "a\x1b"
+    Path("wav.scp").write_text("".join(f"{key} a.wav\n" for key in keys), "utf-8")
+    before = set(Path().iterdir())
+    detect(run, "wav.scp", "--merge-labels=../x=low", "--write-audio=out")
+    names = names_in("out")
+    assert set(Path().iterdir()) == before | {Path("out")}
+    assert len({unicodedata.normalize("NFC", name).lower() for name in names}) == 3 * len(keys)
+    assert all(re.fullmatch(r"\w[\w.~\u0301-]+", name) for name in names)
+
+
+def test_pieces_replace_nothing_and_a_failure_leaves_none(run, monkeypatch):
+    record("out/b.wav", SAMPLES)
+    detect(run, "out/b.wav", "--write-audio=out")
+    detect(run, "a.wav", "--write-audio=out")
+    assert len(names_in("out")) == 7
+    assert "already has pieces" in refusal(
+        "detect", run, "a.wav", "--pad=0.1", "--write-audio=out", *ONE_CORE
+    )
+    nnlm("prepare", "audio", "a.wav", "--like", run, "-o", "a.h5")
+    assert "these are features" in refusal("detect", run, "a.h5", "--write-audio=new", *ONE_CORE)
+
+    def fill_the_disk(_):
+        if len(names_in("new")) > 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = snapshot()
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    assert "No space left" in detect(run, "a.wav", "--write-audio=new", "-o", "events", code=1).stderr
+    assert snapshot() == before

@@ -1,6 +1,6 @@
 """Events and their figures from random probabilities, against plain work on whole recordings."""
 
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import binomtest, poisson
 
 from nnlm.detection.events import EventFinder, EventRules
+from nnlm.detection.pieces import finder_for
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.formats.labels import Region, Segment
 from nnlm.requests.inference import EventOptions, TruthOptions
@@ -21,7 +22,7 @@ def stretches(probabilities, threshold, hysteresis, shortest, gap):
     release, on, joined = min(threshold, max(threshold - hysteresis, 0.01)), [False], []
     for probability in probabilities:
         on.append(probability >= (release if on[-1] else threshold))
-    for is_on, run in groupby(range(FRAMES), lambda frame: on[frame + 1]):
+    for is_on, run in groupby(range(len(probabilities)), lambda frame: on[frame + 1]):
         frames = list(run)
         if is_on and joined and frames[0] - joined[-1][1] < gap:
             joined[-1][1] = frames[-1] + 1
@@ -118,6 +119,110 @@ def test_events_and_figures_are_those_of_brute_force(seed, tmp_path):
         assert point["false_alarms_in_references"] >= fewest_repeats
         assert report["frame_auc"] == approx(expected.pop("frame_auc"), abs=1e-3)
         assert {name: point[name] for name in expected} == approx(expected)
+
+
+def expected_pieces(probabilities, options, length):
+    """Pad the events of a whole recording, and then split them."""
+    lengths = round(options.min_duration / STEP), round(options.min_gap / STEP)
+    found = [
+        (first, stop, column)
+        for column, own in enumerate(probabilities.T)
+        for first, stop in stretches(own, options.threshold, options.hysteresis, *lengths)
+    ]
+    pad, longest, pieces = options.pad, options.max_duration or 1e9, []
+    quarter = max(1, int((longest - 2 * pad) / STEP) // 4)
+    for first, stop, column in found:
+        before = [(first - end) * STEP / 2 for begin, end, _ in found if begin < first]
+        after = [(begin - stop) * STEP / 2 for begin, end, _ in found if end > stop]
+        start = first * STEP - max(0, min(pad, first * STEP, *before))
+        end, own = min(length, stop * STEP + max(0, min([pad, *after]))), probabilities[:, column]
+        while end - start > longest:
+            fitting = [at for at in range(first + quarter, stop) if at * STEP - start <= longest]
+            cut = min(reversed([at for at in fitting if stop - at >= min(quarter, 17)]), key=own.__getitem__)
+            pieces.append((start, cut * STEP, "abc"[column], own[first:cut].max()))
+            first, start = cut, cut * STEP
+        pieces.append((start, end, "abc"[column], own[first:stop].max()))
+    return sorted((round(start, 6), round(end, 6), *rest) for start, end, *rest in pieces)
+
+
+def random_case(seed):
+    random = np.random.default_rng(seed)
+    waves = np.sin(np.cumsum(random.uniform(0, random.uniform(0.1, 1), (FRAMES, 1 + seed % 3)), 0) + seed)
+    noisy = 1 / (1 + np.exp(seed % 3 - 3 * waves - random.normal(size=waves.shape)))
+    pad = float(random.choice([0, 0.01, 0.07, 0.2]))
+    options = EventOptions(
+        threshold=0.5,
+        min_duration=random.integers(0, 6) * STEP,
+        min_gap=random.integers(0, 4) * STEP,
+        pad=pad,
+        max_duration=None if seed % 4 == 0 else 2 * pad + round(random.uniform(0.03, 0.5), 3) + 0.0003,
+        starts=True,
+    )
+    return noisy.round(1), options, EventRules(options, "abc"[: waves.shape[1]], STEP)  # with ties
+
+
+def pieces_of(blocks, rules):
+    finder, seconds = finder_for(rules, "key"), sum(map(len, blocks)) * STEP
+    events = []
+    for frames in blocks:
+        settled = finder.settled()
+        events += (new := finder.feed(frames, seconds, frames is blocks[-1], seconds + 0.02).events)
+        assert all(event.start >= settled - 1e-6 for event in new)
+    return events
+
+
+@pytest.mark.parametrize("seeds", np.arange(240).reshape(4, -1).tolist())
+def test_pieces_are_those_of_brute_force_however_the_frames_are_cut(seeds):
+    for seed in seeds:
+        probabilities, options, rules = random_case(seed)
+        events = pieces_of([probabilities], rules)
+        cuts = np.sort(np.random.default_rng(seed).integers(0, FRAMES + 1, seed))
+        assert pieces_of(np.split(probabilities, cuts), rules) == events
+        pieces = sorted(event for event in events if not event.is_start)
+        assert pieces == expected_pieces(probabilities, options, FRAMES * STEP + 0.02)
+
+        begun = set()
+        for event in events:
+            (begun.add if event.is_start else begun.remove)((event.start, event.label))
+        assert not begun and len(events) == 2 * len(pieces)
+
+        # Nothing is lost, and no moment gets into a second piece.
+        plain = EventFinder(rules, "key").feed(probabilities, FRAMES * STEP, True).events
+        times = np.arange(-0.1, 4, 0.005) + 0.001
+        within, before = (
+            sum((e.start < times) * (times < e.end) * 1 for e in own) for own in (pieces, plain)
+        )
+        if len(rules.labels) == 1:
+            assert np.all(before <= within) and np.all(within <= 1)
+        assert np.all((within == before) | (before == 0))
+        assert all(0 < each.end - each.start <= (options.max_duration or 4) for each in pieces)
+
+
+def test_a_start_comes_with_the_frame_that_makes_it_certain():
+    """That is, once it is there whatever the next frames are. Five of them can settle any open event."""
+    futures = [np.array(each, float)[:, None] for each in product([0, 1], repeat=5)]
+    options = EventOptions(threshold=0.5, min_duration=3 * STEP, min_gap=2 * STEP, pad=0.05, starts=True)
+    rules, probabilities = EventRules(options, "a", STEP), np.random.default_rng(3).uniform(0, 0.8, (60, 1))
+    finder, announced = finder_for(rules, "key"), set()
+    for frames in range(1, len(probabilities)):
+        events = finder.feed(probabilities[frames - 1 : frames], frames * STEP, False).events
+        announced |= {event.start for event in events if event.is_start}
+        outcomes = (
+            expected_pieces(np.vstack([probabilities[:frames], each]), options, 9) for each in futures
+        )
+        assert announced == set.intersection(*({piece[0] for piece in pieces} for pieces in outcomes))
+    assert len(announced) > 3
+
+
+def test_endless_speech_comes_in_pieces_and_is_not_held():
+    finder = finder_for(EventRules(EventOptions(max_duration=3, pad=0.1), "a", STEP), "key")
+    second = np.full((33, 1), 0.9)
+    second[7] = 0.6
+    ends = []
+    for seconds in range(1, 100):
+        ends += [event.end for event in finder.feed(second, seconds * 0.99, False).events]
+        assert seconds * 0.99 - finder.settled() < 3 + 0.1 + 0.51
+    assert ends == approx(2.19 + 2.97 * np.arange(33))
 
 
 WORD = EventRules(EventOptions(), ["word"], 0.5)  # half a second a frame

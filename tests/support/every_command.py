@@ -41,10 +41,10 @@ GOOD_FOR = {
 }
 TAKE_CTC = {"align", "decode"}
 TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model
-WRITTEN = {"write_lattices", "write_tokens", "folder", "output", "nbest", "ctm"}
+WRITTEN = {"write_audio", "write_lattices", "write_tokens", "folder", "output", "nbest", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
 LATTICES = {"lists": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
-FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label"}
+FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label", "merge_labels"}
 # What must stand beside an option of `decode`.
 DECODE_NEEDS = {
     "tune": {"tune_ref": "spoken.ref"},

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, final
@@ -89,6 +89,7 @@ class Annotations:
 
     Labels are spelled as in `known`, if they are there. Regions labelled `background` mark nothing.
     For a model that `detects_speech`, neither do pauses, and speakers and words all become speech.
+    `merged` gives new labels to some, whose regions are then joined in the same way.
     """
 
     def __init__(
@@ -99,8 +100,10 @@ class Annotations:
         known: Collection[str] = (),
         background: str = NO_LABEL,
         detects_speech: bool = False,
+        merged: Mapping[str, str] = {},
     ) -> None:
         self.name, self._one_label, self._gap = ", ".join(map(display_name, paths)), one_label, gap
+        self._merged = merged
         self._regions: dict[str, list[Region]] = {}
         self._files_by_origin: dict[bool, Path] = {}  # by whether they have a channel 0
         files = list(plain_files(paths))
@@ -115,7 +118,7 @@ class Annotations:
         if detects_speech and not one_label:
             self._take_as_speech()
         given = (each.label for regions in self._regions.values() for each in regions)
-        spellings = common_spellings(given, {*known, background, *_NOT_MARKED})
+        spellings = common_spellings(given, {*known, *merged, background, *_NOT_MARKED})
         for regions in self._regions.values():
             regions[:] = [self._relabelled(each, spellings[each.label], background) for each in regions]
         if all(each.label == SCORED for regions in self._regions.values() for each in regions):
@@ -135,7 +138,7 @@ class Annotations:
                 log.info("%s: these labels count as %s: %.200s", self.name, SPEECH, first_few(others))
 
     def _relabelled(self, region: Region, label: str, background: str) -> Region:
-        if label == background:
+        if (label := self._merged.get(label, label)) == background:
             label = NO_LABEL
         elif self._one_label and label not in (*_NOT_MARKED, self._one_label):
             label = NO_LABEL if _is_pause(region) else self._one_label
@@ -204,7 +207,10 @@ class Annotations:
         """What is marked, and what is unscored."""
         if (key, channel) not in self._timelines:
             regions = self._on_channel(self._regions.get(key, []), channel)
-            marked = sorted(each for each in regions if each.label not in _NOT_MARKED)
+            joined = {self._one_label, *self._merged.values()}.difference(_NOT_MARKED)
+            marked = [each for each in regions if each.label not in joined and each.label not in _NOT_MARKED]
+            for label in joined:
+                marked += _joined((each for each in regions if each.label == label), self._gap)
             unscored = [each for each in regions if each.label == UNSCORED]
             if scored := _joined(each for each in regions if each.label == SCORED):
                 starts, ends = (
@@ -213,7 +219,7 @@ class Annotations:
                 )
                 unscored += [Region(*span, UNSCORED, "") for span in zip(starts, ends, strict=True)]
             self._timelines[key, channel] = (
-                _Timeline(_joined(marked, self._gap) if self._one_label else marked),
+                _Timeline(sorted(marked)),
                 _Timeline(_joined(each for each in unscored if each.start < each.end)),
             )
         return self._timelines[key, channel]

@@ -53,6 +53,7 @@ class AudioImporter(Importer):
     _request: PrepareAudioRequest
     _regions: "_RegionTargets | None" = None
     utterances: list[Utterance]  # those that `run` admitted
+    seconds: dict[str, float]  # of those that it wrote, by key
 
     def run(self, frontend: Frontend, detects_speech: bool = False) -> SpeechCorpusReport:
         """Write the stream `features`, which carries the frontend with its sample rate.
@@ -114,7 +115,7 @@ class AudioImporter(Importer):
         elif self._takes_own_targets:
             own = [TableEntry(each.key, each.text, each.where) for each in found if each.text is not None]
         self._read_targets(own)
-        self.utterances = []
+        self.utterances, self.seconds = [], {}
         for each in found:
             if not self._admit(each.key, each.where):
                 continue
@@ -187,6 +188,7 @@ class AudioImporter(Importer):
                             f"first recording's {implied_rate} Hz; choose a rate with {option('sample_rate')}"
                         )
                     rates[outcome.rate] += 1
+                    self.seconds[utterance.key] = outcome.extent.seconds
         return rates
 
 

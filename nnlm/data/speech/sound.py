@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from nnlm.errors import import_extra
 from nnlm.files import READ_ERRORS, uncompressed
@@ -211,7 +211,10 @@ class _Clock:
 class Sound:
     """A recording's default audio stream, with silence where its timestamps leave a gap."""
 
-    def __init__(self, window: _Window, spool: IO[bytes], containers: ExitStack) -> None:
+    def __init__(
+        self, window: _Window, spool: IO[bytes], containers: ExitStack, precision: DTypeLike
+    ) -> None:
+        self._precision = np.dtype(precision)
         self._window, self._spool, self._containers = window, spool, containers
         self._rewind()
         self.rate: int = self._stream.codec_context.sample_rate
@@ -233,6 +236,13 @@ class Sound:
         header = self._stream.codec_context.extradata or b""
         stated = int.from_bytes(header[12:16], "little") if header.startswith(b"OpusHead") else 0
         return next((rate for rate in _OPUS_RATES if 0 < stated <= rate), self.rate)
+
+    @property
+    def sample_type(self) -> np.dtype[Any]:
+        """The type of the samples as the codec gives them."""
+        stored = self._stream.codec_context.format
+        is_float = stored.name.startswith(("flt", "dbl"))
+        return np.dtype(f"{'f' if is_float else 'i'}{stored.bytes}")
 
     def _rewind(self) -> None:
         """Open the file anew, since not every format can be sought, even to its start."""
@@ -269,7 +279,7 @@ class Sound:
         if self.samples is None:
             for block in self._decoded(0):
                 self._spool.write(block.tobytes())
-            self.samples = self._spool.tell() // (4 * self.channels)
+            self.samples = self._spool.tell() // (self._precision.itemsize * self.channels)
             self._is_spooled = True
         return self.samples
 
@@ -287,9 +297,10 @@ class Sound:
             left -= len(block)
 
     def _spooled(self, first: int) -> Iterator[Samples]:
-        self._spool.seek(4 * self.channels * first)
-        while content := self._spool.read(4 * self.channels * BLOCK_SAMPLES):
-            yield np.frombuffer(content, np.float32).reshape(-1, self.channels)
+        width = self._precision.itemsize * self.channels
+        self._spool.seek(width * first)
+        while content := self._spool.read(width * BLOCK_SAMPLES):
+            yield np.frombuffer(content, self._precision).reshape(-1, self.channels)
 
     def _decoded(self, first: int) -> Iterator[Samples]:
         """A codec's frames are short, so they are joined."""
@@ -316,9 +327,9 @@ class Sound:
                 if clock:
                     position = clock.place(frame.pts, position)
                 for start in range(due, position, BLOCK_SAMPLES):
-                    yield np.zeros((min(BLOCK_SAMPLES, position - start), self.channels), np.float32)
+                    yield np.zeros((min(BLOCK_SAMPLES, position - start), self.channels), self._precision)
                 if position + frame.samples > due:
-                    yield _as_floats(frame, self.channels)[max(0, due - position) :]
+                    yield _as_floats(frame, self.channels, self._precision)[max(0, due - position) :]
                 position += frame.samples
                 due = max(due, position)
         if position < self._fewest_samples:
@@ -366,11 +377,11 @@ def _open_container(window: _Window) -> Any:
     return av.open(window, "r", container_options=_OPTIONS, **lenient)
 
 
-def _as_floats(frame: Any, channels: int) -> Samples:
+def _as_floats(frame: Any, channels: int, precision: np.dtype[Any]) -> Samples:
     stored = frame.to_ndarray()
     stored = stored.T if frame.format.is_planar else stored.reshape(-1, channels)
     with np.errstate(over="ignore"):  # the caller checks the samples
-        samples: Samples = stored.astype(np.float32, order="C")
+        samples: Samples = stored.astype(precision, order="C")
     if stored.dtype.kind != "f":
         samples /= 1 << (8 * stored.itemsize - 1)
     if stored.dtype.kind == "u":
@@ -388,8 +399,10 @@ def _decoding() -> Iterator[None]:
 
 
 @contextmanager
-def open_sound(location: str, allow_pipes: bool, scratch: Path) -> Iterator[Sound]:
-    """The location is a file, `archive:offset` or `command |`."""
+def open_sound(
+    location: str, allow_pipes: bool, scratch: Path, precision: DTypeLike = np.float32
+) -> Iterator[Sound]:
+    """The location is a file, `archive:offset` or `command |`. Only float64 holds all samples exactly."""
     location, offset = split_offset(location)
     with ExitStack() as stack:
         file = stack.enter_context(open_location(location, allow_pipes, scratch))
@@ -398,5 +411,5 @@ def open_sound(location: str, allow_pipes: bool, scratch: Path) -> Iterator[Soun
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(1, dir=str(scratch)))  # made on first use
         with _decoding():
             window = _Window(file, offset, Path(location))
-            sound = Sound(window, spool, stack.enter_context(ExitStack()))
+            sound = Sound(window, spool, stack.enter_context(ExitStack()), precision)
         yield sound
