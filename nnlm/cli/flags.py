@@ -75,6 +75,11 @@ class _Command(click.Command):
                 else:
                     spread.append(current.opts[0])
             spread.append(word)
+        # Where the output is the last argument, -o may name it too, as it does in other commands.
+        is_argument = any(each.name == "output" and each not in options for each in self.params)
+        if is_argument and "-o" in spread[:-1] and "--" not in spread:
+            at = spread.index("-o")
+            spread = [*spread[:at], *spread[at + 2 :], spread[at + 1]]
         return super().parse_args(ctx, spread)
 
 

@@ -17,10 +17,11 @@ from nnlm.requests.inference import ExportRequest
 class ExportReport(Report):
     output: str
     format: str
-    difference: float | None = None  # for an ONNX file: the largest between onnxruntime's outputs and nnlm's
+    difference: float | None = None  # for a file that was run: the largest between its outputs and nnlm's
     tokens: str | None = None  # for sherpa-ctc: where the list of tokens is
-    delay: float | None = None  # for silero: the seconds by which its probabilities come late
+    delay: float | None = None  # for a detector: the seconds by which its probabilities come late
     state_width: int | None = None  # for silero: its state is [2, batch, this], and Silero's has 128
+    window: int | None = None  # for openwakeword: the frames that the file takes
 
     def summary(self) -> str:
         return f"wrote {self.output} as {self.format}"
@@ -62,6 +63,12 @@ def export_model(model: Checkpoint, request: ExportRequest) -> ExportReport:
         check_suffix(output, kind, ".safetensors")
         save_tensors(model, output)
         return ExportReport(str(output), kind)
+
+    if kind == "openwakeword":
+        check_suffix(output, kind, ".tflite", ".onnx")
+        from nnlm.export.openwakeword import export_openwakeword
+
+        return ExportReport(str(output), kind, **export_openwakeword(model, request)._asdict())
 
     check_suffix(output, "onnx", ".onnx")
     from nnlm.export import sherpa  # the other formats do without onnx

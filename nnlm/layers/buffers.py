@@ -292,7 +292,6 @@ class LayerIO:
         return self.scratch(role, rows * self.space.most_lanes, width, dtype=dtype)[: rows * self.space.lanes]
 
 
-@final
 @dataclass(frozen=True)
 class OnnxIO:
     """What one layer's ONNX form reads. `op` adds an operator, and `scope` has the rarer tools.

@@ -173,14 +173,21 @@ class GenerateRequest(Request):
 
 
 ExportFormat: TypeAlias = Literal[
-    "onnx", "safetensors", "sherpa", "sherpa-ctc", "sherpa-online", "silero", "word2vec"
+    "onnx", "openwakeword", "safetensors", "sherpa", "sherpa-ctc", "sherpa-online", "silero", "word2vec"
 ]
-_EXPORT_SUFFIXES = {".onnx": "onnx", ".safetensors": "safetensors", ".vec": "word2vec", ".txt": "word2vec"}
+_EXPORT_SUFFIXES = {
+    ".onnx": "onnx",
+    ".safetensors": "safetensors",
+    ".vec": "word2vec",
+    ".txt": "word2vec",
+    ".tflite": "openwakeword",
+}
 _FORMATS_BY_OPTION = {
     "layer": ["word2vec"],
     "write_tokens": ["sherpa-ctc"],
     "chunk_size": ["sherpa-ctc"],
-    "label": ["silero"],
+    "label": ["silero", "openwakeword"],
+    "threshold": ["openwakeword"],
 }
 
 
@@ -190,7 +197,8 @@ class ExportRequest(Request):
 
     An ONNX model is first run in onnxruntime, and is written only if it gives nnlm's own outputs.
     For sherpa-onnx, the format sherpa is an offline LM, sherpa-online an LM for shallow fusion, and
-    sherpa-ctc a streaming recognizer. The format silero is a detector that stands in for Silero VAD's file.
+    sherpa-ctc a streaming recognizer. The format silero is a detector that stands in for Silero VAD's file,
+    and openwakeword a wake word for Home Assistant, as .tflite or .onnx.
 
     Example:
       nnlm export exp/ptb model.onnx
@@ -207,6 +215,7 @@ class ExportRequest(Request):
     )
     layer: str | None = setting(None, "For word vectors: one of several embeddings.", "NAME")
     label: str | Sequence[str] = setting((), "For a detector: the label to report; several add up.", "LABEL")
+    threshold: float | None = setting(None, "For openwakeword: the probability that becomes 0.5.", "P")
 
     @property
     def chosen_format(self) -> str:
@@ -221,8 +230,12 @@ class ExportRequest(Request):
                 f"leave it out, or {option('format', self.format)}"
             )
         kind = self.chosen_format
-        if self.int8 and kind in ("safetensors", "word2vec"):
+        if self.int8 and kind in ("openwakeword", "safetensors", "word2vec"):
             raise InputError(f"{option('int8')} is for ONNX files, and not for {kind}; leave it out")
+        if self.threshold is not None and not 0 < self.threshold < 1:
+            raise InputError(
+                f"{option('threshold')} is {self.threshold:g}; give a number above 0 and below 1"
+            )
         for name, own in _FORMATS_BY_OPTION.items():
             if self.is_given(name) and kind not in own:
                 value = getattr(self, name)

@@ -44,7 +44,7 @@ TAKE_SPEECH = {*TAKE_CTC, "detect"}  # their checkpoint is no language model
 WRITTEN = {"write_audio", "write_lattices", "write_tokens", "folder", "output", "nbest", "ctm"}
 FOR_LATTICES = {"words", "acoustic_scale", "write_lattices", "merge", "max_histories", "lattice_beam"}
 LATTICES = {"lists": "lattices.ark", "words": "table"}  # what `rescore` needs beside those options
-FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label", "merge_labels"}
+FREE_TEXT = {"prompt", "ngram_unk", "ignore", "unk", "region_label", "label", "merge_labels"}
 # What must stand beside an option of `decode`.
 DECODE_NEEDS = {
     "tune": {"tune_ref": "spoken.ref"},

@@ -205,7 +205,7 @@ def test_writing_a_layer(demo):
 
 
 def test_exporting(demo):
-    follow("export.md", without="sherpa-ctc")
+    follow("export.md", without="--format")
     assert Path("small.onnx").stat().st_size < Path("model.onnx").stat().st_size / 3
     exec(example(GUIDES / "export.md", "python", "onnxruntime"), names := {})
     score = nnlm("score", "demo/run", *ONE_CORE, stdin="the value is returned").stdout

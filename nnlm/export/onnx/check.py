@@ -68,7 +68,7 @@ def _padded(values: HostArray, frames: int) -> HostArray:
 
 
 def failure(cause: str) -> RunError:
-    return RunError(f"the ONNX model failed its check, so nothing was written: {cause}")
+    return RunError(f"the exported model failed its check, so nothing was written: {cause}")
 
 
 @contextmanager

@@ -64,14 +64,14 @@ class OnnxJob:
     def translate(self, main: Main, given: Mapping[str, str]) -> Translation:
         return Translation(main, self.graph, self.checkpoint.parameters, given)
 
-    def write(self, model: bytes, difference: float) -> float:
+    def write(self, model: bytes, difference: float, runner: str = "onnxruntime") -> float:
         """Write a model that has passed its check with this difference, and return the difference."""
         path = Path(self.request.output)
         with open_output(path) as file:
             file.write(model)
         reference = "nnlm with the same rounded weights" if self.request.int8 else "nnlm"
         log.info(
-            "%s: checked in onnxruntime; the largest difference from %s is %.1e", path, reference, difference
+            "%s: checked in %s; the largest difference from %s is %.1e", path, runner, reference, difference
         )
         if self._rounding:
             log.info("%s", self._rounding)

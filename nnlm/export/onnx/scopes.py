@@ -98,7 +98,6 @@ class Scope(ABC):
         return window
 
 
-@final
 class Main(Scope):
     """The model's graph. Without `stateful`, each call starts afresh.
 

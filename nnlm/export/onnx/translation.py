@@ -54,6 +54,14 @@ class Interface:
         return {name: name for name in self.inputs}
 
 
+def normalized(main: Main, x: str, spec: StreamSpec) -> str:
+    if spec.shift is None or spec.scale is None:
+        return x
+    rounded = spec.shift.astype(np.float32)
+    scaled = main.op("Mul", main.op("Sub", x, rounded), 1 / spec.scale)
+    return main.op("Add", scaled, (rounded - spec.shift) / spec.scale)  # matters if shift dwarfs scale
+
+
 @final
 class Streams:
     """The inputs, normalized, spliced and subsampled, with the clock that tells frames from padding.
@@ -76,22 +84,15 @@ class Streams:
             self._given = main.op("Max", self._given, 1.0)
         self.signals = {name: self._signal(columns[name], spec) for name, spec in interface.streams.items()}
         self.initial: dict[str, Operand] = {  # [batch or 1, frames, width]
-            key: self._normalized(given[each.name], each.units) for key, each in graph.needs.initial.items()
+            key: normalized(main, given[each.name], each.units) for key, each in graph.needs.initial.items()
         }
         for key, frames in graph.initial_states.items():
             name = key.removesuffix(":initial")
             self.initial[key] = frames.reshape(1, -1, (graph.nodes.get(name) or graph.schema[name]).width)
         self._delayed: dict[tuple[Signal, int], str] = {}
 
-    def _normalized(self, x: str, spec: StreamSpec) -> str:
-        if spec.shift is None or spec.scale is None:
-            return x
-        main, rounded = self._main, spec.shift.astype(np.float32)
-        scaled = main.op("Mul", main.op("Sub", x, rounded), 1 / spec.scale)
-        return main.op("Add", scaled, (rounded - spec.shift) / spec.scale)  # matters if shift dwarfs scale
-
     def _signal(self, x: str, spec: StreamSpec) -> Signal:
-        main, every, x = self._main, self._interface.subsample, self._normalized(x, spec)
+        main, every, x = self._main, self._interface.subsample, normalized(self._main, x, spec)
         if self._interface.marker and not spec.symbolic:
             # NaN would stay in a cell's state, and spoil the range that a quantizer takes of a whole chunk.
             x = main.op("Where", main.op("Greater", self._given, 0.0), x, 0.0)
