@@ -144,8 +144,8 @@ def test_detecting_speech():
     for split in "train", "valid", "test":
         record(f"calls/{split}/call.wav", sweep())
         write(f"{split}.rttm", "SPEAKER call 1 0.2 1.0 <NA> <NA> anna <NA> <NA>")
-    assert "AUC" in follow("voice-activity.md")
-    assert Path("meeting.rttm").exists()
+    assert follow("voice-activity.md").count("AUC") == 2
+    assert all(Path(name).exists() for name in ("meeting.rttm", "pieces", "segments", "exp/vad/best.h5"))
 
     names = {"samples": sweep(), "blocks": np.array_split(sweep(), 7)}
     exec(example(GUIDES / "voice-activity.md", "python", "Detector"), names)
