@@ -202,6 +202,7 @@ class ExportRequest(Request):
 
     Example:
       nnlm export exp/ptb model.onnx
+      nnlm export exp/nova -o hey_nova.tflite --threshold 0.9
     """
 
     output: Name = required(metavar="OUT")
