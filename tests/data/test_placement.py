@@ -3,8 +3,10 @@
 import shutil
 import tracemalloc
 from contextlib import ExitStack, chdir
+from itertools import pairwise
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import soundfile
@@ -115,7 +117,7 @@ def test_a_clips_label_moves_with_it_to_a_new_place_in_each_epoch(run, by_frame,
             heard = np.flatnonzero(sounds(features, WORD))[[0, -1]] * every
             labelled = np.flatnonzero(targets == 1 - opened.none)[[0, -1]] * every
             assert heard[1] - heard[0] == pytest.approx(100 * seconds, abs=2 + 7 * bool(settings))
-            np.testing.assert_allclose(labelled, heard + [0, 0 if by_frame else 30], atol=2 + every)
+            np.testing.assert_allclose(labelled, np.add(heard, [0, 0 if by_frame else 30]), atol=2 + every)
             assert set(targets) <= {1 - opened.none, opened.none if by_frame else -1}
             assert features.mean(axis=1).min() > 0  # digital silence is at -16
             starts.append(heard[0]), beside_speech.append(sounds(features, TALK).any())
@@ -132,10 +134,9 @@ def test_bits_of_long_negatives_are_placed_as_the_keywords_are(run):
 
 def test_noise_is_as_loud_against_a_clip_however_long_its_surroundings_are(run):
     Path("noise").mkdir(), write_tone("../noise/hum", 300, 5)
-    settings = "placement: {speech: 0, before: 5, after: 5}, noise: {path: noise, snr: 0, probability: 1}"
-    placed, bare = (
-        run(*BY_FRAME, f"data.augment={{{each}}}").epoch()[0][0][0] for each in (settings, settings[45:])
-    )
+    noisy = *BY_FRAME, "data.augment.noise={path: noise, snr: 0, probability: 1}"
+    bare = run(*noisy).epoch()[0][0][0]
+    placed = run(*noisy, "data.augment.placement={speech: 0, before: 5, after: 5}").epoch()[0][0][0]
     assert len(placed) == len(bare) + 1000
     assert np.median(placed[:, :12].max(axis=1)) == pytest.approx(
         np.median(bare[:, :12].max(axis=1)), abs=0.1
@@ -181,9 +182,7 @@ def test_evaluation_hears_every_stretch_of_a_phrases_length_whole(run):
     pieces = [whole(clips, number) for number in range(len(clips.offsets) - 1 - len(WORDS))]
     assert max(map(len, pieces)) <= 1000
     np.testing.assert_array_equal(np.concatenate([talk[:150], *(each[150:] for each in pieces)]), talk)
-    assert all(
-        np.array_equal(one[-150:], other[:150]) for one, other in zip(pieces, pieces[1:], strict=False)
-    )
+    assert all(np.array_equal(one[-150:], other[:150]) for one, other in pairwise(pieces))
     train(max_steps=1)
     assert evaluate("run", "clips.h5")["targets"] == len(WORDS) + len(pieces) == 12
 
@@ -202,7 +201,8 @@ def test_memory_does_not_follow_a_negatives_length(run, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert -peak(30) + peak(130) < 500_000  # the added features take 1,600,000 bytes
+    small, large = peak(30), peak(130)
+    assert large - small < 500_000  # the added features take 1,600,000 bytes
 
 
 def test_a_run_resumes_to_the_bit():
@@ -211,6 +211,25 @@ def test_a_run_resumes_to_the_bit():
     train(*settings, max_steps=3)
     train(*settings)
     assert bits("run/last.h5") == bits("whole/last.h5")
+
+
+def test_clips_of_an_encoders_features_are_placed_unasked(run):
+    write_tone("talk", TALK, 4), prepare("--encoder=openwakeword")
+    unasked, asked = (run(each).epoch()[0] for each in ("data.augment={}", PLACED))
+    assert all(np.array_equal(one[0], other[0]) for one, other in zip(unasked, asked, strict=True))
+    # Without audio, a clip's outer frames are held.
+    opened = run()
+    for number, (features, _) in enumerate(opened.epoch()[0], 1):
+        assert set(map(bytes, features)) == set(map(bytes, whole(opened.parts[0], number)))
+
+
+def test_speech_that_a_mask_holds_out_surrounds_no_clip(run):
+    with h5py.File("clips.h5", "r+") as file:
+        file.copy("targets", "valid")
+        file["valid/data"][:] = np.arange(1 + len(WORDS)) == 0
+        del file["valid/vocabulary"]
+    marked, _ = run("data.augment={placement: {speech: 1}}").epoch()
+    assert not any(sounds(features, TALK).any() for features, _ in marked)
 
 
 def test_placement_needs_a_label_for_the_surroundings():

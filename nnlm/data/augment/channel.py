@@ -61,6 +61,11 @@ def fitted(signal: Waveform, length: int) -> Waveform:
     return signal[:length] if len(signal) >= length else np.pad(signal, (0, length - len(signal)))
 
 
+def stored(signal: Waveform) -> Waveform:
+    """Round and clip, as a 16-bit file does."""
+    return np.asarray(np.rint(signal).clip(-INT16_SCALE, INT16_SCALE - 1))
+
+
 @cache
 def _g711_table(law: Law) -> Waveform:
     """What each 16-bit value becomes: the middle of its step. Each octave has 16 steps."""
@@ -72,8 +77,8 @@ def _g711_table(law: Law) -> Waveform:
 
 
 def companded(signal: Waveform, law: Law) -> Waveform:
-    """Encode and decode by G.711. What exceeds 16 bits is clipped."""
-    return _g711_table(law).take(np.rint(signal).astype(np.intp) + INT16_SCALE, mode="clip")
+    """Encode and decode by G.711."""
+    return _g711_table(law).take(stored(signal).astype(np.intp) + INT16_SCALE)
 
 
 class _Codec(NamedTuple):
@@ -127,4 +132,4 @@ def codec_delay(name: CodecName, rate: int) -> int:
 def coded(signal: Waveform, rate: int, name: CodecName, bit_rate: int) -> Waveform:
     """Encode and decode, at one of the rates that `codec_rate` gives."""
     padded = fitted(signal, len(signal) + rate // 20)  # a decoder may drop all of a few samples
-    return fitted(_round_trip(padded, rate, name, bit_rate)[codec_delay(name, rate) :], len(signal))
+    return stored(fitted(_round_trip(padded, rate, name, bit_rate)[codec_delay(name, rate) :], len(signal)))

@@ -177,13 +177,13 @@ class Effects:
         settings, rate, length = self._settings, self._rate, len(signal)
         if (resample := settings.resample) and _happens(resample, random):
             lower = min(rate, round(random.uniform(*resample.rate) / 25) * 25)
-            signal, rate = np.rint(resampled(signal, rate, lower)), lower
+            signal, rate = channel.stored(resampled(signal, rate, lower)), lower
         if (telephone := settings.telephone) and _happens(telephone, random):
             signal, rate = _by_telephone(signal, rate, telephone, random), TELEPHONE_RATE
         if (codec := settings.codec) and _happens(codec, random):
             name, own = codec.names[random.integers(len(codec.names))], channel.codec_rate(rate)
-            signal, rate = np.rint(resampled(signal, rate, own)), own
-            signal = np.rint(channel.coded(signal, rate, name, round(1000 * random.uniform(*codec.kbps))))
+            signal, rate = channel.stored(resampled(signal, rate, own)), own
+            signal = channel.coded(signal, rate, name, round(1000 * random.uniform(*codec.kbps)))
         return channel.fitted(resampled(signal, rate, self._rate), length)
 
 
