@@ -23,7 +23,7 @@ _LONGEST_DELAY = 0.25  # seconds; callers know of no delay, and would cut so muc
 _CHECKED_BLOCKS = 60  # more than it takes to fill the state
 _LEVELS = 0.5, 0.02, 3e-4  # the peaks of the checked recordings
 _TOLERANCE = 2e-3  # of 1 + the size of a log-probability
-_RESAMPLED_TOLERANCE = 0.05  # of the probabilities' mean difference
+_RESAMPLED_TOLERANCE = 0.02  # of the probabilities' mean difference
 
 log = logging.getLogger(__name__)
 
@@ -248,7 +248,10 @@ def _check(model: bytes, job: OnnxJob, plan: _Plan) -> tuple[float, float]:
     largest, mean = np.abs(found[rate] - own[rate]).max(), np.abs(found[other] - own[other]).mean()
     if not np.allclose(logs[0], logs[1], rtol=_TOLERANCE, atol=_TOLERANCE):
         raise check.failure(f"at {rate} Hz, its probabilities differ from nnlm's by up to {largest:.3g}")
-    if not mean <= _RESAMPLED_TOLERANCE:
+    # The resampler must guess the samples after a block. A model that minds what happens at a frame's very
+    # edge also changes its own result if the recording moves by a sample, so that much is allowed for.
+    moved = _own(job, plan, np.roll(recordings[other], 1, axis=1), other)
+    if not mean <= _RESAMPLED_TOLERANCE + 2 * np.abs(moved - own[other]).mean():
         raise check.failure(f"at {other} Hz, its probabilities differ from nnlm's by {mean:.3g} on average")
     return float(largest), float(mean)
 

@@ -15,20 +15,26 @@ def _response(bank: Filterbank, rate: int, at: int) -> HostArray:
     return np.concatenate(list(bank.resampled([np.eye(1, 4 * _REACH, at, np.float32)[0]], rate)))
 
 
-def resampled(scope: Scope, samples: str, bank: Filterbank, rate: int) -> str:
-    """Take [batch, samples] from half or twice the filterbank's rate to that rate.
+def _continued(scope: Scope, x: str, samples: int) -> str:
+    """Guess so many samples past both ends, by a reflection that keeps the value and the slope there.
 
-    The filter reaches past both ends, where the samples are unknown. The outermost ones stand in for them.
+    Zeros, or the outermost value, would bias what the window's edges leak into an empty band.
     """
+    pads = [0, 0, samples, 0, 0, samples]
+    edges, mirrored = (scope.op("Pad", x, pads, mode=mode) for mode in ("edge", "reflect"))
+    return scope.op("Sub", scope.op("Add", edges, edges), mirrored)
+
+
+def resampled(scope: Scope, samples: str, bank: Filterbank, rate: int) -> str:
+    """Take [batch, samples] from half or twice the filterbank's rate to that rate, with nnlm's filter."""
     op, x = scope.op, scope.op("Unsqueeze", samples, [1])
     if rate < bank.rate:
         reach = _REACH // 2
         taps = _response(bank, rate, reach)[: 2 * _REACH + 2].reshape(-1, 2).T  # for even and odd outputs
-        padded = op("Pad", x, [0, 0, reach, 0, 0, reach], mode="edge")
+        padded = _continued(scope, x, reach)
         return op("Flatten", op("Transpose", op("Conv", padded, taps[:, None, ::-1]), perm=[0, 2, 1]))
     taps = np.array([_response(bank, rate, at)[_REACH // 2] for at in range(2 * _REACH + 1)])
-    padded = op("Pad", x, [0, 0, _REACH, 0, 0, _REACH], mode="edge")
-    return op("Flatten", op("Conv", padded, taps[None, None], strides=[2]))
+    return op("Flatten", op("Conv", _continued(scope, x, _REACH), taps[None, None], strides=[2]))
 
 
 def dither_energies(bank: Filterbank) -> HostArray:
