@@ -8,7 +8,7 @@ import numpy as np
 
 from nnlm.backend.device import HostArray
 from nnlm.data.corpus.schema import FEATURES
-from nnlm.data.speech.frontend import INT16_SCALE, Filterbank, Floats, Frontend, SampleStream
+from nnlm.data.speech.frontend import INT16_SCALE, Filterbank, Floats, Frontend
 from nnlm.errors import InputError, option
 from nnlm.export.labels import choose_labels
 from nnlm.export.onnx import audio, check
@@ -23,7 +23,7 @@ _LONGEST_DELAY = 0.25  # seconds; callers know of no delay, and would cut so muc
 _CHECKED_BLOCKS = 60  # more than it takes to fill the state
 _LEVELS = 0.5, 0.02, 3e-4  # the peaks of the checked recordings
 _TOLERANCE = 2e-3  # of 1 + the size of a log-probability
-_RESAMPLED_TOLERANCE = 0.02  # of the probabilities' mean difference
+_RESAMPLED_TOLERANCE = 0.01  # of the mean, since a few resampled samples are rounded the other way
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,7 @@ class _Plan:
         self.bank = bank = _filterbank(job)
         if not job.interface.streaming:
             raise InputError("a Silero file streams, and this model needs whole recordings; use plain ONNX")
+        (self.other_rate,) = _BLOCKS.keys() - {bank.rate}
         self.block, self.step = _BLOCKS[bank.rate], bank.shift * job.interface.subsample
         self.delay = job.interface.delay * self.step / bank.rate
         if self.delay > _LONGEST_DELAY:
@@ -105,11 +106,12 @@ def _filled_state(main: Main, width: int) -> str:
     return op("Flatten", main.swapped(state))
 
 
-def _at_own_rate(main: Main, samples: str, bank: Filterbank, needs_context: bool) -> str:
+def _at_own_rate(main: Main, samples: str, plan: _Plan) -> str:
     """Resample if `sr` asks for it. The call fails unless `input` has the right length for that rate."""
-    op, (other,) = main.op, _BLOCKS.keys() - {bank.rate}
+    op, bank, other = main.op, plan.bank, plan.other_rate
     sums = [rate + block + _CONTEXTS[rate] for rate, block in _BLOCKS.items()]
-    sums += [] if needs_context else [rate + block for rate, block in _BLOCKS.items()]
+    if plan.kept or plan.span == plan.block:  # the context is then not needed, and some callers leave it out
+        sums += [rate + block for rate, block in _BLOCKS.items()]
     distances = op("Abs", op("Sub", op("Add", op("Shape", "input", start=1), "sr"), sums))
     message = "give 576 samples a call with sr = 16000, or 288 with sr = 8000"
     own = _or_fail(main, np.array(bank.rate), op("ReduceMin", distances, keepdims=0), message)
@@ -147,7 +149,7 @@ class _Builder:
             start = op("Div", op("Mul", op("Reshape", "sr", [1]), -_BLOCKS[16000]), 16000)
             samples = main.joined([state["samples"], op("Slice", samples, start, [2**62], [1])], axis=1)
             state["samples"] = main.cut(samples, -plan.kept, axis=1)
-        samples = _at_own_rate(main, samples, bank, needs_context=plan.overlap > 0 and not plan.kept)
+        samples = _at_own_rate(main, samples, plan)
         samples = main.cut(samples, -plan.span, axis=1)
         frames = (plan.rows + (plan.rest > 0)) * self._job.interface.subsample
         places = bank.shift * np.arange(frames)[:, None] + np.arange(bank.length)
@@ -219,39 +221,58 @@ def _run(session: Any, recordings: Floats, rate: int) -> HostArray:
     return np.concatenate(found, 1)
 
 
-def _own(job: OnnxJob, plan: _Plan, recordings: Floats, rate: int) -> HostArray:
-    """Return nnlm's probabilities for the same blocks."""
+def _whole(plan: _Plan, recording: Floats, rate: int) -> list[Floats]:
+    """Return the samples of all rows, at the model's rate."""
+    return [np.pad(np.concatenate(list(plan.bank.resampled([recording], rate))), (plan.overlap, 0))]
+
+
+def _by_call(plan: _Plan, recording: Floats, rate: int) -> list[Floats]:
+    """Return the samples of each call's rows, resampled from only those that the call can know."""
+    block, earlier, pieces = _BLOCKS[rate], plan.kept or _CONTEXTS[rate], []
+    padded = np.pad(recording, (earlier, 0))
+    for call in range(len(recording) // block):
+        known = padded[call * block :][: earlier + block]
+        guessed = np.pad(known, block, "reflect", reflect_type="odd")
+        samples = np.concatenate(list(plan.bank.resampled([guessed], rate)))[: -plan.block]
+        pending = call * plan.block % plan.step
+        rows = (pending + plan.block) // plan.step
+        pieces.append(samples[-(plan.overlap + pending + plan.block) :][: plan.overlap + rows * plan.step])
+    return pieces
+
+
+def _own(job: OnnxJob, plan: _Plan, recordings: list[list[Floats]], blocks: int) -> HostArray:
+    """Return nnlm's probabilities for each block of the recordings, which are in pieces of whole rows."""
     bank, sequences = plan.bank, []
-    plain = Filterbank(bank.frontend.model_copy(update={"snip_edges": True, "dither": 0.0}))
-    for recording in recordings:
-        samples = np.pad(np.concatenate(list(bank.resampled([recording], rate))), (plan.overlap, 0))
-        features = plain.features(SampleStream(plain, bank.rate, 0).feed(samples))
+    for pieces in recordings:
+        features = np.concatenate([bank.features(bank.frontend.in_steps(x * INT16_SCALE)) for x in pieces])
         if bank.frontend.dither:
             features = np.log(np.exp(features) + audio.dither_energies(bank))
         sequences.append({FEATURES: features})
     log_probs = np.stack(check.own_outputs(job.runtime, sequences, plan.output))
-    ends = plan.block * np.arange(1, recordings.shape[1] // _BLOCKS[rate] + 1)
-    rows = ends // plan.step - 1 - job.interface.delay
+    rows = plan.block * np.arange(1, blocks + 1) // plan.step - 1 - job.interface.delay
     return np.where(rows < 0, 0, np.exp(log_probs[:, rows.clip(0)][..., plan.columns]).sum(2))
+
+
+def _log_errors(found: HostArray, own: HostArray) -> HostArray:
+    """In logarithms, a model that hears no speech in the recordings is checked as closely as another."""
+    found, own = (np.log(np.maximum(each, 1e-30)) for each in (found, own))
+    return np.asarray(np.abs(found - own) / (1 + np.abs(own)))
 
 
 def _check(model: bytes, job: OnnxJob, plan: _Plan) -> tuple[float, float]:
     """Return the probabilities' largest difference from nnlm's, and their mean one after resampling."""
     blocks = _CHECKED_BLOCKS + check.rows_to_check(job.graph) * plan.step // plan.block
-    rate, (other,) = plan.bank.rate, _BLOCKS.keys() - {plan.bank.rate}
+    rate, other = plan.bank.rate, plan.other_rate
     recordings = {each: _recordings(each, blocks) for each in _BLOCKS}
     with check.open_session(model) as session:
         found = {each: _run(session, recordings[each], each) for each in _BLOCKS}
-    own = {each: _own(job, plan, recordings[each], each) for each in _BLOCKS}
-    # Logarithms, so that a model that hears no speech in these recordings is checked as closely.
-    logs = [np.log(np.maximum(each[rate], 1e-30)) for each in (found, own)]
+    own = {each: _own(job, plan, [_whole(plan, x, each) for x in recordings[each]], blocks) for each in found}
     largest, mean = np.abs(found[rate] - own[rate]).max(), np.abs(found[other] - own[other]).mean()
-    if not np.allclose(logs[0], logs[1], rtol=_TOLERANCE, atol=_TOLERANCE):
+    if not _log_errors(found[rate], own[rate]).max() <= _TOLERANCE:
         raise check.failure(f"at {rate} Hz, its probabilities differ from nnlm's by up to {largest:.3g}")
-    # The resampler must guess the samples after a block. A model that minds what happens at a frame's very
-    # edge also changes its own result if the recording moves by a sample, so that much is allowed for.
-    moved = _own(job, plan, np.roll(recordings[other], 1, axis=1), other)
-    if not mean <= _RESAMPLED_TOLERANCE + 2 * np.abs(moved - own[other]).mean():
+    # What the guessed samples change depends on the model, so nnlm is given the same guess for the verdict.
+    guessing = _own(job, plan, [_by_call(plan, x, other) for x in recordings[other]], blocks)
+    if not _log_errors(found[other], guessing).mean() <= _RESAMPLED_TOLERANCE:
         raise check.failure(f"at {other} Hz, its probabilities differ from nnlm's by {mean:.3g} on average")
     return float(largest), float(mean)
 
@@ -262,7 +283,7 @@ def export_silero(job: OnnxJob) -> SileroFacts:
     model = builder.build()
     difference, resampled = _check(model, job, plan)
     job.write(model, difference)
-    log.info("at the other sample rate, which it resamples, the mean difference is %.1e", resampled)
+    log.info("at %d Hz, which it resamples, the mean difference is %.1e", plan.other_rate, resampled)
     if plan.delay:
         log.info("it looks ahead, so its probabilities come %g ms late", plan.delay * 1000)
     if builder.width > _WIDTH:
