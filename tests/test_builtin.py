@@ -12,6 +12,8 @@ from recorded import RATE, record, sweep
 from runs import ONE_CORE, bits, nnlm, refusal, report, train
 
 from nnlm import Detector, build, builtin, load
+from nnlm.data.augment.sounds import original_audio
+from nnlm.data.corpus.reader import Corpus
 from nnlm.detection.events import EventFinder
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -94,6 +96,25 @@ def test_fine_tuning_starts_from_the_model_and_its_own_features():
     np.testing.assert_allclose(build("config.yaml", **CPU).predict("train.h5"), expected, atol=1e-5)
     arguments = "prepare", "audio", "call.wav", "-o", "x.h5"
     assert f"{VAD} has 16000; leave it out" in refusal(*arguments, "--like", VAD, "--sample-rate=8000")
+
+
+def test_a_long_recording_is_cut_into_sequences_that_lose_nothing():
+    record("call.wav", np.tile(CALL, 70), 8000)
+    prepare("call 1 0.2 0.4 a\ncall 1 22 30 b", "--keep-audio")
+    nnlm("prepare", "audio", "call.wav", "--like", VAD, "--keep-audio", "-o", "whole.h5")
+    step = Detector(load(VAD, **CPU)).frame_seconds
+    with h5py.File("train.h5") as cut, h5py.File("whole.h5") as whole:
+        features, offsets = cut["features/data"][()], cut["features/offsets"][()]
+        assert np.diff(offsets) * step == pytest.approx([70 / 3] * 3, abs=0.1)
+        assert np.array_equal(features, whole["features/data"][()])
+        assert np.array_equal(cut["targets/offsets"], offsets) and len(set(cut["keys"])) == 3
+        assert np.flatnonzero(np.diff(cut["targets/data"])) * step == pytest.approx(
+            [0.2, 0.6, 22, 52], abs=0.07
+        )
+    with Corpus(Path("train.h5")) as parts:
+        bank, (audio,) = original_audio([parts])
+        again = [bank.features(audio.read(at, 0, length)) for at, length in enumerate(audio.lengths)]
+    np.testing.assert_allclose(np.concatenate(again), features, atol=0.05)
 
 
 def test_it_bridges_breaths_and_drops_clicks_also_when_fine_tuned_but_other_models_do_not():

@@ -144,7 +144,14 @@ def test_detecting_speech():
     for split in "train", "valid", "test":
         record(f"calls/{split}/call.wav", sweep())
         write(f"{split}.rttm", "SPEAKER call 1 0.2 1.0 <NA> <NA> anna <NA> <NA>")
-    assert follow("voice-activity.md").count("AUC") == 2
+    for config in blocks(GUIDES / "voice-activity.md", "yaml"):
+        Path(config.splitlines()[0].removeprefix("# ")).write_text(config)
+    printed = ""
+    for line in "".join(blocks(GUIDES / "voice-activity.md", "sh")).splitlines():  # too many for processes
+        words = line.partition("nnlm ")[2].split()
+        words += ["--set=training.max_steps=3"] * (words[0] == "train")
+        printed += nnlm(*words, stdin=sweep().tobytes()).stdout
+    assert printed.count("AUC") == 2
     assert all(Path(name).exists() for name in ("meeting.rttm", "pieces", "segments", "exp/vad/best.h5"))
 
     names = {"samples": sweep(), "blocks": np.array_split(sweep(), 7)}

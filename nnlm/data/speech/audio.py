@@ -1,10 +1,12 @@
 """Recordings to corpus: finding the utterances among the inputs, and writing their features in order."""
 
 import logging
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import final
 
@@ -12,11 +14,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from nnlm.data.corpus.schema import TARGETS
-from nnlm.data.corpus.writer import CorpusWriter
+from nnlm.data.corpus.writer import CorpusWriter, StreamWriter
 from nnlm.data.speech.annotations import Annotations, Marks
 from nnlm.data.speech.encoder import featurizer_for
-from nnlm.data.speech.extraction import Extent, Extractor
-from nnlm.data.speech.frontend import Frontend
+from nnlm.data.speech.extraction import Extent, Extracted, Extractor
+from nnlm.data.speech.frontend import Featurizer, Frontend
 from nnlm.data.speech.importer import Importer, SpeechCorpusReport
 from nnlm.data.speech.sound import open_sound
 from nnlm.data.speech.sources import list_recordings
@@ -35,6 +37,7 @@ FRONTEND_OPTIONS = [name for name in Frontend.model_fields if name != "encoder_f
 
 _ROUNDING = 1e-6
 _DONT_CARE = -1
+_LONGEST_FOR_SPEECH = 30  # seconds; a step takes whole sequences, and a meeting would not fit into memory
 
 log = logging.getLogger("nnlm")
 
@@ -177,11 +180,7 @@ class AudioImporter(Importer):
                 with self._problems.noting(utterance.key, utterance.where):
                     if isinstance(outcome, BadUtterance):
                         raise outcome
-                    if self._regions:
-                        self._regions.write(utterance, outcome.extent, bank.frontend.shift_seconds)
-                    self._add(utterance.key, outcome.extent.frames, bank.width, outcome.features.blocks())
-                    if audio:
-                        audio.append_buffered(() if self._problems.fatal else outcome.audio.blocks())
+                    self._write(utterance, outcome, bank, audio)
                     if implied_rate and implied_rate < min(outcome.rate, WIDEBAND_RATE):
                         raise InputError(
                             f"{utterance.key!r} has {outcome.rate} Hz, and would lose its upper band at the "
@@ -190,6 +189,24 @@ class AudioImporter(Importer):
                     rates[outcome.rate] += 1
                     self.seconds[utterance.key] = outcome.extent.seconds
         return rates
+
+    def _write(
+        self, utterance: Utterance, extracted: Extracted, bank: Featurizer, audio: StreamWriter | None
+    ) -> None:
+        """Add it to the corpus as one sequence, or as several of equal length."""
+        frames, shift = extracted.extent.frames, bank.frontend.shift_seconds
+        count = self._regions.write(utterance, extracted.extent, shift) if self._regions else 1
+        for first, stop in _equal_parts(frames, count):
+            key = utterance.key if count == 1 else f"{utterance.key}-{round(1000 * first * shift):08}"
+            self._add(key, stop - first, bank.width, extracted.features.rows(first, stop).blocks())
+            if audio:
+                end = None if stop == frames else stop * bank.shift - bank.spare
+                samples = extracted.audio.rows(first * bank.shift, end)
+                audio.append_buffered(() if self._problems.fatal else samples.blocks())
+
+
+def _equal_parts(frames: int, count: int) -> Iterator[tuple[int, int]]:
+    return pairwise(frames * part // count for part in range(count + 1))
 
 
 @final
@@ -206,15 +223,22 @@ class _RegionTargets:
         self._ids = {label: index for index, label in enumerate(self._labels)} | {UNSCORED: _DONT_CARE}
         self._stream = writer.add_stream(TARGETS, np.int32, vocabulary=self._labels)
         self._allow_unmarked, self._unmarked = request.allow_unmarked, 0
+        self._longest = _LONGEST_FOR_SPEECH if detects_speech else math.inf
 
-    def write(self, utterance: Utterance, extent: Extent, shift: float) -> None:
-        """Frame t stands for the `shift` seconds from t * shift on, and has the label of their middle."""
+    def write(self, utterance: Utterance, extent: Extent, shift: float) -> int:
+        """Return the number of sequences that it is cut into.
+
+        Frame t stands for the `shift` seconds from t * shift on, and has the label of their middle.
+        """
         ids, (regions, unscored) = np.zeros(extent.frames, np.int32), self.marks(utterance, extent)
         for region in *regions, *unscored:
             first, stop = (max(0, int(np.ceil(time / shift - 0.5 - _ROUNDING))) for time in region[:2])
             ids[first:stop] = self._ids[region.label]
-        self._unmarked += not regions
-        self._stream.append_buffered([ids])
+        count = max(1, math.ceil(extent.frames * shift / self._longest))
+        self._unmarked += count * (not regions)
+        for first, stop in _equal_parts(extent.frames, count):
+            self._stream.append_buffered([ids[first:stop]])
+        return count
 
     def summary(self) -> str:
         unmarked = f", all {NO_LABEL} in {self._unmarked:,} of the utterances" if self._unmarked else ""

@@ -57,6 +57,11 @@ class Spooled(NamedTuple):
         for left in range(self.stop - self.start, 0, -step):
             yield np.frombuffer(self.file.read(min(left, step)), self.row)
 
+    def rows(self, first: int, stop: int | None) -> "Spooled":
+        size = self.row.itemsize
+        end = self.stop if stop is None else self.start + stop * size
+        return self._replace(start=self.start + first * size, stop=end)
+
     def copied_to(self, file: IO[bytes]) -> "Spooled":
         start = file.seek(0, os.SEEK_END)
         for block in self.blocks():
