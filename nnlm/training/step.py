@@ -13,15 +13,15 @@ from nnlm.backend.fusion import bytes_moved
 from nnlm.backend.ops import Ops
 from nnlm.backend.ranks import Ranks
 from nnlm.config.run import Config, TrainingSettings
-from nnlm.data.augment.settings import Placement
+from nnlm.data.augment.settings import Augment, Placement
 from nnlm.data.batching.aligned import AlignedExamples, longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker, ChunkSource, EpochSource
 from nnlm.data.batching.examples import Examples
-from nnlm.data.batching.lanes import Indices, most_rows
-from nnlm.data.batching.negatives import Labels, Selection
-from nnlm.data.batching.short_clips import Surrounded
+from nnlm.data.batching.lanes import most_rows
+from nnlm.data.batching.negatives import Labels, Selection, Surroundings
+from nnlm.data.batching.short_clips import ShortClips, Surrounded
 from nnlm.data.corpus.reader import Waveforms
-from nnlm.errors import InputError
+from nnlm.errors import InputError, option
 from nnlm.formats.labels import NO_LABEL
 from nnlm.machine import usable_cores
 from nnlm.metrics.evaluate import short_clips, with_clips_cut
@@ -68,6 +68,28 @@ def training_chunker(
     )
 
 
+def _with_placement(augment: Augment | None, clips: ShortClips | None) -> Augment | None:
+    """No pause can be made of an encoder's frames, so its short clips are placed by default."""
+    if augment and not augment.placement and clips and clips.is_encoded:
+        return augment.model_copy(update={"placement": Placement()})
+    return augment
+
+
+def _surroundings(
+    placement: Placement | None, labels: Labels | None, clips: ShortClips | None
+) -> Surroundings:
+    if not placement:
+        return clips.drawn_lengths if clips else lambda lengths, _: lengths
+    if not (labels and labels.is_only_target):
+        raise InputError(
+            f"data.augment.placement needs one stream of targets, with {NO_LABEL} for what is around a clip; "
+            f"prepare the corpus with {option('labels')} or {option('regions')}, or leave it out"
+        )
+    from nnlm.data.augment.placement import drawn_margins  # SciPy is slow to import
+
+    return lambda lengths, random: lengths + drawn_margins(placement, labels, lengths, random).sum(axis=1)
+
+
 def training_source(
     graph: Graph,
     parts: Sequence[AlignedExamples],
@@ -79,30 +101,14 @@ def training_source(
     data, settings = config.data, config.training
     chunker = partial(training_chunker, graph, settings=settings, own=ranks.lanes(settings.batch_size))
     weights = [each.weight for each in data.training.values()] if data.is_mixture else None
-    labels, augment = Labels.among(graph.needs, graph.schema), data.augment
-    clips = short_clips(graph, parts)
-    if (
-        augment and clips and clips.is_encoded and not augment.placement
-    ):  # no pause can be made of such frames
-        augment = augment.model_copy(update={"placement": Placement()})
+    labels, clips = Labels.among(graph.needs, graph.schema), short_clips(graph, parts)
+    augment = _with_placement(data.augment, clips)
     placement = augment.placement if augment else None
-    if placement and not (labels and labels.is_only_target):
-        raise InputError(
-            f"data.augment.placement needs one stream of targets, with {NO_LABEL} for what is around a clip; "
-            "prepare the corpus with --labels or --regions, or leave it out"
-        )
-    clips = None if placement else clips
-
-    def surrounded(lengths: Indices, random: np.random.Generator) -> Indices:
-        if placement and labels:
-            from nnlm.data.augment.placement import drawn_margins
-
-            return np.asarray(lengths + drawn_margins(placement, labels, lengths, random).sum(axis=1))
-        return clips.drawn_lengths(lengths, random) if clips else lengths
-
     is_whole = graph.trains_on_whole_sequences or settings.chunk_size is None
     to_cut = labels if is_whole and labels and labels.is_only_target else None
-    selection = Selection(parts, weights, chunker, settings.seed, to_cut, surrounded)
+    selection = Selection(
+        parts, weights, chunker, settings.seed, to_cut, _surroundings(placement, labels, clips)
+    )
     source = selection.source
     examples: Callable[[int], Examples] = selection.stretches
     if augment:
@@ -117,7 +123,7 @@ def training_source(
         augmenter = Augmenter(selection, augment, sounds, graph.framing, labels, settings.seed, threads)
         examples = augmenter.examples
         source = EpochSource(examples, chunker, max(chunker(each).frames for each in augmenter.at_longest()))
-    if not clips:
+    if placement or not clips:
         return source
     frames = max(source.frames, clips.longest_surrounded)
     return EpochSource(

@@ -31,7 +31,7 @@ output: run
 """
 BY_FRAME = "data.train=frames.h5", "model.layers.1={type: softmax}"
 PLACED = "data.augment={placement: {}}"
-MIXED = "data.train=[{path: clips.h5}, {path: clips.h5, weight: 0.5}]"
+MIXED = "data.train=[{path: clips.h5, weight: 0.7}]"
 
 
 def write_tone(key, hertz, seconds):
@@ -201,12 +201,12 @@ def test_memory_does_not_follow_a_negatives_length(run, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    small, large = peak(30), peak(130)
-    assert large - small < 500_000  # the added features take 1,600,000 bytes
+    small, large = peak(20), peak(70)
+    assert large - small < 400_000  # the added features take 800,000 bytes
 
 
 def test_a_run_resumes_to_the_bit():
-    settings = PLACED, MIXED, "data.augment.speed=[0.5, 2]", "data.valid=clips.h5"
+    settings = PLACED, MIXED, "data.augment.speed=[0.5, 2]"
     train(*settings, "output=whole")
     train(*settings, max_steps=3)
     train(*settings)

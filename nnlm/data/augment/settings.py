@@ -14,6 +14,12 @@ def _as_range(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
+def _some_names(value: Any) -> Any:
+    if not (value and isinstance(value, list | tuple)):
+        raise ValueError(f"should be a list of one or more names, in brackets (found {value!r:.60})")
+    return value
+
+
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
         raise ValueError(f"should have its lower end first: [{bounds[1]:g}, {bounds[0]:g}]")
@@ -31,7 +37,7 @@ _LowEdge: TypeAlias = Annotated[Positive, Field(ge=20, le=1000)]
 _HighEdge: TypeAlias = Annotated[Positive, Field(ge=1500, le=4000)]
 _Kilobits: TypeAlias = Annotated[Positive, Field(ge=6, le=128)]
 _Margin: TypeAlias = Annotated[NonNegative, Field(le=10)]  # seconds
-_SOME = Field(min_length=1)
+_SOME = BeforeValidator(_some_names)
 
 CodecName: TypeAlias = Literal["opus", "mp3", "aac"]
 ToneKind: TypeAlias = Literal["call", "dtmf", "beep", "sweep", "siren", "hum", "melody", "noise"]
