@@ -49,7 +49,6 @@ _SCORE = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?", re.ASCII)
 _CHANNEL = re.compile(r"\w+|<NA>", re.ASCII)
 # A damaged row, or a header whose times are not a start and an end in seconds.
 _NO_MERE_TITLE = re.compile(r"\d|(?<![a-z])(min|hour|ms|milli|frame|sample|dur|len)", re.IGNORECASE)
-_START_LINE = re.compile(rf".+[ ,\t]\d+\.\d{{3}}[ ,\t]{NO_END}[ ,\t].+[ ,\t][01]\.\d{{3}}\s*", re.ASCII)
 _LONGEST = 1e9  # seconds
 _RTTM_FIELDS = 10  # the last may be missing
 _RTTM_TYPES = re.compile(
@@ -220,8 +219,7 @@ _Row: TypeAlias = tuple[dict[str, str], Line]  # a table's cells, by their roles
 
 def read_regions(path: Path, may_be_empty: bool = False) -> dict[str, list[Region]]:
     """Read each key's regions, in order of start. They may overlap. Without keys, the file's name is one."""
-    lines = [line for line in _table_lines(path) if not _START_LINE.fullmatch(line.text)]
-    regions: dict[str, list[Region]] = {}
+    lines, regions = _table_lines(path), dict[str, list[Region]]()
     if may_be_empty and not lines:
         return {_as_key(uncompressed(path).stem): [Region(0, 0, NO_LABEL, display_name(path))]}
     read = _NIST_READERS.get(format_suffix(path)) or (_nist_reader(lines[0]) if lines else None)
@@ -341,15 +339,26 @@ def _table(lines: Sequence[Line], own_key: str) -> _Keyed:
     rows = list(header.rows(lines) if header else _rows_in_order(lines, len(above)))
     _check_commas(rows)
     units = _units(header) if header else {}
-    for row, line in rows:
+    for row, line in _without_starts(rows):
         label = row.get("label", "").replace(" ", "_")
         yield row.get("key", own_key), _region(row, label, line, row.get("channel", ""), units)
+
+
+def _without_starts(rows: Sequence[_Row]) -> Iterator[_Row]:
+    """Pass over a detector's announcements. One whose event never follows stays, to be refused."""
+
+    def event(row: Mapping[str, str]) -> tuple[str | None, ...]:
+        return tuple(map(row.get, ("key", "start", "label")))
+
+    ended = {event(row) for row, _ in rows if row.get("end") != NO_END}
+    return ((row, line) for row, line in rows if row.get("end") != NO_END or event(row) not in ended)
 
 
 def _layout(line: Line) -> tuple[str, list[str]] | None:
     """Return the separator and the columns' roles, if this line is a row of data."""
     for separator in line.separators():
-        is_time = [_is_time(cell) for cell in line.cells(separator) if cell]
+        cells = list(filter(None, line.cells(separator)))
+        is_time = [_is_time(cell) or (cell == NO_END and len(cells) == 5) for cell in cells]
         if is_time[1:3] == [True, True] and not (is_time[0] and len(is_time) == 3):
             return separator, ["key", "start", "end"]
         if is_time[:2] == [True, True]:

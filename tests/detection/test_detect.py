@@ -419,6 +419,9 @@ def test_starts_are_passed_over_when_events_are_read_back(run, model, name):
     detect(run, "a.wav", "--starts", "-o", name)
     found = Detector(model).evaluate("a.wav", references=name)
     assert (found["frame_f1"], found["references"]) == (1, 3)
+    Path(name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(InputError, match="'-' is not a time"):  # a start has lost its end
+        Detector(model).evaluate("a.wav", references=name)
 
 
 def test_scores_are_those_of_the_events_before_padding_and_splitting(model):
