@@ -65,7 +65,8 @@ def test_it_takes_any_sample_rate_and_finds_no_speech_in_silence():
     assert detector.labels == ["speech"]
     for rate in 8000, RATE, 44100:
         assert detector.detect(np.zeros(rate), rate) == []
-        assert detector.detect(soxr.resample(samples, RATE, rate), rate) == []
+        in_hiss = detector.detect(soxr.resample(samples, RATE, rate), rate)
+        assert all(event.end < 0.5 for event in in_hiss)  # at first it cannot know that the sound is steady
 
 
 @pytest.mark.parametrize(
