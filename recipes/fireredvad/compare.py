@@ -1,28 +1,24 @@
 """Check a converted model against FireRedVAD's own ONNX file, and time both on one thread."""
 
 import argparse
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import h5py
 import numpy as np
-import onnxruntime
 from convert import read_cmvn
+from pretrained import one_thread_session, require_equal
 
 import nnlm
 
-TOLERANCE = 1e-4
 FRAMES_A_SECOND = 100
 
 Detector = Callable[[list[np.ndarray]], list[np.ndarray]]  # from features to each frame's P(speech)
 
 
 def with_onnxruntime(network: Path, cmvn: Path) -> Detector:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = onnxruntime.InferenceSession(network, options, ["CPUExecutionProvider"])
+    session = one_thread_session(network)
     mean, deviation = np.float32(read_cmvn(cmvn))
     return lambda utterances: [
         session.run(["probs"], {"feat": (each[None] - mean) / deviation})[0].ravel() for each in utterances
@@ -51,13 +47,7 @@ def compare(network: Path, cmvn: Path, checkpoint: Path, corpus: Path, turns: in
         utterances = np.split(file["features/data"][()], file["features/offsets"][1:-1])
     detectors = {"nnlm": with_nnlm(checkpoint), "onnxruntime": with_onnxruntime(network, cmvn)}
     ours, theirs = (np.concatenate(detect(utterances)) for detect in detectors.values())
-    difference = np.abs(ours - theirs).max()
-    print(
-        f"{checkpoint.stem}: P(speech) differs by at most {difference:.1e} over {len(ours):,} frames, "
-        f"{np.mean(theirs > 0.5):.0%} of them speech"
-    )
-    if not difference <= TOLERANCE:
-        sys.exit(f"{checkpoint} differs from {network} by more than {TOLERANCE}")
+    require_equal(ours, theirs, f"{checkpoint.name} and {network.name}")
     cuts = {f"{len(utterances)} utterances": utterances, "one recording": [np.concatenate(utterances)]}
     for name, data in cuts.items():
         seconds = cpu_seconds(detectors, data, turns)

@@ -1,21 +1,15 @@
 """FireRedVAD's ONNX file and normalization, as a safetensors file for `init_from` and as a checkpoint."""
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import yaml
-from onnx.numpy_helper import to_array
-from safetensors.numpy import save_file
+from pretrained import onnx_weights, save_converted
 
-from nnlm.config.run import Config
 from nnlm.errors import InputError
 from nnlm.formats.ark import read_matrix
-from nnlm.network.checkpoint import Checkpoint, save_checkpoint
-from nnlm.network.graph import Graph
-from nnlm.training.adapt import check_fit, load_source
 
 BLOCKS = [f"block{number}.dfsmn1." for number in range(1, 8)]
 
@@ -29,11 +23,9 @@ def read_cmvn(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def renamed_weights(path: Path) -> dict[str, np.ndarray]:
-    graph = onnx.load(path).graph
-    theirs = {each.name.removeprefix("model."): to_array(each) for each in graph.initializer}
-    # The matrices lost their names in the export, so they are taken in the order of their use.
-    matrices = (theirs[node.input[1]] for node in graph.node if node.op_type == "MatMul")
-    ours = {}
+    named, in_order = onnx_weights(onnx.load(path))
+    theirs = {name.removeprefix("model."): values for name, values in named.items()}
+    matrices, ours = iter(in_order), {}
 
     def linear(name: str, bias: str | None) -> None:
         weight = ours[f"{name}.weight"] = next(matrices)
@@ -44,7 +36,7 @@ def renamed_weights(path: Path) -> dict[str, np.ndarray]:
         taps = [theirs[f"{source}.lookback_filter.weight"][:, 0, ::-1]]
         if (ahead := theirs.get(f"{source}.lookahead_filter.weight")) is not None:
             taps.append(ahead[:, 0])
-        ours[f"{name}.filter"] = np.ascontiguousarray(np.hstack(taps).T)
+        ours[f"{name}.filter"] = np.hstack(taps).T
 
     linear("hidden", "dfsmn.fc1.0.bias")
     linear("projection", "dfsmn.fc2.0.bias")
@@ -61,22 +53,13 @@ def renamed_weights(path: Path) -> dict[str, np.ndarray]:
 
 def convert(network: Path, cmvn: Path, model_file: Path, output: Path) -> None:
     model, (mean, deviation) = yaml.safe_load(model_file.read_text()), read_cmvn(cmvn)
-    metadata = {
-        "config": {"model": model},
+    facts = {
         "features.frontend": {"sample_rate": 16000, "mel_bins": len(mean)},  # and otherwise Kaldi's defaults
         "features.shift": mean.tolist(),
         "features.scale": deviation.tolist(),
         "targets.vocabulary": ["<none>", "speech"],
     }
-    tensors = output.with_suffix(".safetensors")
-    save_file(renamed_weights(network), tensors, {key: json.dumps(value) for key, value in metadata.items()})
-
-    # A checkpoint holds a whole config, so it names training data, which this one never reads.
-    config = Config(model=model, data={"train": "unknown"}, init_from=tensors, output=output.parent)
-    source = load_source(config)
-    graph = Graph(config.model, source.schema)
-    check_fit(source, graph)
-    save_checkpoint(Checkpoint(config, graph, source.parameters), output)
+    save_converted(renamed_weights(network), model, facts, output)
 
 
 if __name__ == "__main__":

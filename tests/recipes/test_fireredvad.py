@@ -57,6 +57,7 @@ def write_network(path, looks_ahead):
 
 
 def test_converted_models_equal_their_onnx_files_and_no_other(monkeypatch):
+    monkeypatch.syspath_prepend(RECIPE.parent)
     monkeypatch.syspath_prepend(RECIPE)
     convert, compare = map(importlib.import_module, ("convert", "compare"))
     features, cmvn = [np.float32(9 + 4 * x) for x in noise(0, 80, (70, 3))], Path("cmvn.ark")
