@@ -25,7 +25,7 @@ from nnlm.metrics.reports import Evaluation, EvaluationReport
 from nnlm.requests.base import method_takes
 from nnlm.requests.inference import EvaluateRequest
 from nnlm.requests.shared import NgramOptions
-from nnlm.runtime.sweep import Mode
+from nnlm.runtime.sweep import Mode, default_mode
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
@@ -52,9 +52,9 @@ def evaluate(model: Model, request: EvaluateRequest) -> EvaluationReport:
         )
     if request.oov_penalty and TOKENS not in graph.needs.targets:
         raise InputError(f"{option('oov_penalty')} is for language models; leave it out")
-    mode, frames = _mode(model, request.mode), request.chunk_size
     with model.runtime.ops.lock, _evaluation_data(model, request) as (name, corpus):
-        runtime = runtime_for(model, request)
+        mode = request.mode or default_mode(model.config.training.mode, graph, corpus)
+        runtime, frames = runtime_for(model, request), request.chunk_size
         examples = runtime.graph.examples(corpus)
         lanes = min(request.batch_size or evaluation_lanes(runtime.graph, examples), corpus.sequences)
         # Fitting may take minutes, so it waits until the data has been read.

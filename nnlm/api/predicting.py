@@ -20,7 +20,7 @@ from nnlm.requests.inference import PredictArraysRequest, PredictionOptions, Pre
 from nnlm.requests.searching import AlignRequest, WordTimesRequest
 from nnlm.requests.shared import SpeechOptions
 from nnlm.runtime.runtime import Runtime
-from nnlm.runtime.sweep import Mode, Prediction, at_input_rate, predictions
+from nnlm.runtime.sweep import Prediction, at_input_rate, default_mode, predictions
 
 if TYPE_CHECKING:
     from nnlm.api.model import Model
@@ -76,15 +76,15 @@ def predict_pieces(
     options: PredictionOptions = _NO_OPTIONS,
     *,
     output: str | None = None,
-    mode: Mode | None = None,
 ) -> Iterator[Prediction]:
     """Predict one output, or all, for what `open_for` gave. They come in pieces, so memory is bounded."""
     graph, lock = model.graph, model.runtime.ops.lock
     lanes = min(options.batch_size or _prediction_lanes(graph, corpus), corpus.sequences)
     names = [model._output_name(output)] if output else list(graph.outputs)
     rows = min(_ROWS, _HELD_VALUES // sum(graph.nodes[name].width for name in names))
+    mode = options.mode or default_mode(model.config.training.mode, graph, corpus)
     with lock:
-        runtime, mode = runtime_for(model, options), mode or model.config.training.mode
+        runtime = runtime_for(model, options)
         examples = runtime.graph.examples(corpus, scoring=False)
         sweep = runtime.sweep(examples, mode, lanes, options.chunk_size, rows=rows)
     pieces = predictions(sweep, names)

@@ -25,6 +25,9 @@ _AMOUNT = Rules(least=0, most=1e9)
 class SweepOptions(SpeechOptions, kw_only=True):
     """These say how a model is run over a corpus."""
 
+    mode: Literal["unordered", "streamed"] | None = setting(
+        None, "By default, as in training, but unordered for speech."
+    )
     batch_size: int | None = setting(None, "Lanes; streamed data is always read on one.")
     chunk_size: int | None = setting(None, "Frames a lane at a time.")
     closed_loop: bool = setting(False, "Feed predictions back in place of past targets.")
@@ -93,7 +96,6 @@ class EvaluateRequest(SweepOptions, ErrorOptions, NgramOptions, CacheOptions, Dy
     _: KW_ONLY
     references: Names = setting((), "The targets of recordings or Kaldi features.")
     folder_labels: bool = setting(False, "A recording's class is its folder's name.")
-    mode: Literal["unordered", "streamed"] | None = setting(None, "By default, as in training.")
     oov_penalty: float = setting(0.0, "Take this natural log off each OOV, as score does.")
 
     def __post_init__(self) -> None:

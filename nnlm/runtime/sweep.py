@@ -10,7 +10,10 @@ from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import longest_transcript
 from nnlm.data.batching.chunker import Chunk, Chunker
 from nnlm.data.batching.examples import Examples
+from nnlm.data.corpus.reader import Corpus
+from nnlm.data.corpus.schema import FEATURES, TOKENS
 from nnlm.errors import InputError
+from nnlm.network.graph import Graph
 from nnlm.network.network import Network
 from nnlm.network.parameters import Parameters
 from nnlm.progress import ProgressBar
@@ -20,6 +23,22 @@ Mode: TypeAlias = Literal["unordered", "streamed"]
 
 _LANES, _FEWEST_FRAMES = 16, 32
 _SLAB_BYTES = 1 << 20
+
+
+def default_mode(trained: Mode, graph: Graph, corpus: Corpus) -> Mode:
+    """Text and time series go on as in training. Utterances are independent, however they were batched."""
+    return "unordered" if trained == "unordered" or _is_speech(graph, corpus) else "streamed"
+
+
+def _is_speech(graph: Graph, corpus: Corpus) -> bool:
+    features = corpus.streams.get(FEATURES)
+    if features is None or FEATURES not in graph.needs.inputs or TOKENS in graph.schema:
+        return False
+    if features.frontend or graph.schema[FEATURES].frontend:
+        return True
+    # No attribute marks what `prepare kaldi` writes. A table's features, unlike those, are float64.
+    classifies = all(graph.target(name).symbolic for name in graph.outputs)
+    return classifies and features.dtype == np.float32 and not features.columns and bool(corpus.keys())
 
 
 def _joined(parts: Sequence[HostArray], frames: int) -> HostArray:

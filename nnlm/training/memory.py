@@ -15,6 +15,7 @@ from nnlm.metrics.evaluate import Evaluator, evaluation_lanes
 from nnlm.network.graph import Graph
 from nnlm.network.parameters import Parameters
 from nnlm.runtime.runtime import Runtime
+from nnlm.runtime.sweep import default_mode
 
 
 def _copies(settings: TrainingSettings) -> tuple[int, int]:
@@ -55,11 +56,12 @@ def planned_evaluator(
 ) -> Evaluator:
     """Make an evaluator with all its buffers. It holds no more whole sequences at once than a step does."""
     runtime = Runtime(parameters)
+    mode = default_mode(settings.mode, runtime.graph, examples.corpus)
     lanes = evaluation_lanes(runtime.graph, examples)
     if runtime.graph.trains_on_whole_sequences:
         lanes = min(lanes, settings.batch_size)
     try:
-        evaluator = Evaluator(runtime, examples, settings.mode, lanes)
+        evaluator = Evaluator(runtime, examples, mode, lanes)
         evaluator.reserve()
     except MemoryError:
         fix = "lower batch_size, or the model's sizes"

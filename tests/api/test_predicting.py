@@ -6,8 +6,10 @@ import h5py
 import numpy as np
 import pytest
 from pytest import approx
+from recorded import RATE, record
 from runs import ONE_CORE, evaluate, nnlm, train
 from series import LENGTHS, NARX, integers, noise, simulate_narx, write_corpus, write_series
+from tones import audio
 
 from nnlm import InputError, load
 
@@ -61,6 +63,35 @@ def test_predictions_need_no_targets_and_no_particular_chunk(mode):
         assert np.exp(file["kind/data"]).sum(1) == approx(1)
     head = nnlm("predict", "run", "bare.h5", "-o", "-", *ONE_CORE).stdout.splitlines()[0]
     assert head == "sequence,frame,output.targets0,output.targets1,kind.labels0,kind.labels1"
+
+
+@pytest.mark.parametrize("kind", ["audio", "kaldi", "table"])
+def test_a_streamed_model_starts_each_recording_afresh_but_goes_on_through_a_series(kind):
+    for seed, key in enumerate("ab"):
+        record(f"{key}.wav", audio(seed=seed)[: RATE // 2])
+        rows = np.random.default_rng(seed).normal(size=(48, 2))
+        Path(f"{key}.ark").write_text(f"{key} [\n" + "\n".join(f"{x} {y}" for x, y in rows) + " ]\n")
+        Path(f"{key}.csv").write_text("x,y,on\n" + "".join(f"{x},{y},{x > 0}\n" for x, y in rows))
+    Path("classes").write_text("".join(f"{key} {'0 1 ' * 24}\n" for key in "ab"))
+    suffix = {"audio": "wav", "kaldi": "ark", "table": "csv"}[kind]
+    targets = ["--targets=on", "--labels"] if kind == "table" else ["--alignments=classes"]
+    for keys in "ab", "ba":
+        nnlm("prepare", kind, *(f"{key}.{suffix}" for key in keys), *targets, "-o", f"{keys}.h5")
+    Path("config.yaml").write_text(
+        "model: {layers: [{type: gru, size: 3}, {type: softmax, init_std: 1}]}\n"
+        "data: {train: ab.h5, valid: ab.h5, normalize: mean-variance}\noutput: run\n"
+    )
+    train(mode="streamed", batch_size=1, max_steps=1)
+    model = load("run", device="cpu", threads=1)
+
+    def depends_on_the_order(**options):
+        (first, _), (_, second) = (model.predict(name, **options) for name in ("ab.h5", "ba.h5"))
+        return bool(np.abs(first - second).max() > 1e-4)
+
+    assert depends_on_the_order(mode="streamed") and not depends_on_the_order(mode="unordered")
+    assert depends_on_the_order() == (kind == "table")
+    mode = "streamed" if kind == "table" else "unordered"
+    assert model.evaluate()["loss"] == model.evaluate(mode=mode)["loss"] == approx(model._progress["best"])
 
 
 @pytest.mark.parametrize(("options", "known"), [((), 2), (("--warmup", 0), 0), (("--warmup", 6), 6)])
