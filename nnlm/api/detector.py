@@ -26,7 +26,8 @@ from nnlm.detection.pieces import finder_for
 from nnlm.detection.report import DetectionInterrupted, DetectionReport
 from nnlm.detection.scoring import Scoring, report_on
 from nnlm.detection.stream import AudioInput, DetectorOutput, DetectorStream, Samples
-from nnlm.detection.writing import EventWriter, LiveSamples
+from nnlm.detection.wav_files import LiveSamples
+from nnlm.detection.writing import EventWriter
 from nnlm.errors import InputError, option
 from nnlm.formats.labels import SPEECH, Segment
 from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
@@ -39,6 +40,7 @@ from nnlm.requests.inference import (
     DetectRequest,
     EvaluateDetectorRequest,
     EventOptions,
+    PredictionOptions,
 )
 from nnlm.requests.shared import SpeechOptions
 from nnlm.runtime.live import LiveStream
@@ -163,8 +165,8 @@ class Detector:
                     raise
                 hint = f"If these are raw samples, give their {option('sample_rate')}"
                 raise InputError(f"{error}\n{hint}") from None
-            # Each recording starts afresh, even if the model was trained on one long stream.
-            pieces = predict_pieces(self._model, corpus, output=output.name, mode="unordered")
+            afresh = PredictionOptions(mode="unordered")  # whatever made the features
+            pieces = predict_pieces(self._model, corpus, afresh, output=output.name)
             keys = list(map(as_one_word, corpus.keys() or map(str, range(corpus.sequences))))
             seconds = (np.diff(corpus.streams[FEATURES].offsets) * output.shift).tolist()
             utterances, lengths = {}, {}

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 from nnlm.errors import InputError, option
 from nnlm.files import format_suffix, uncompressed
 from nnlm.formats.labels import NO_END, Segment
-from nnlm.formats.text import as_one_word
+from nnlm.formats.text import as_one_word, guarded_cell
 from nnlm.requests.inference import EventFormat
 
 # Other programs would take plain lines under these for a damaged file.
@@ -72,6 +72,8 @@ def event_line(form: str, key: str, event: tuple[float, float, str, float], chan
         return f"SPEAKER {key} {nist_channel(channel)} {times} <NA> <NA> {label} {score:.3f} <NA>\n"
     if form == "ctm":
         return ctm_lines(key, [CtmWord(label, start, duration, score)], channel)
+    if form != "plain":
+        key, label = guarded_cell(key), guarded_cell(label)
     cells = key, f"{start:.3f}", NO_END if end == math.inf else f"{end:.3f}", label, f"{score:.3f}"
     if key.startswith(("#", ";;")):  # which would be read back as a comment
         return '"' + key.replace('"', '""') + '"' + _row(form, ("", *cells[1:]))

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from nnlm.errors import InputError
 from nnlm.files import format_suffix, uncompressed
 from nnlm.formats.kaldi_tables import TableEntry
-from nnlm.formats.text import display_name, each_line, split_words, trimmed
+from nnlm.formats.text import display_name, each_line, split_words, trimmed, unguarded_cell
 
 NO_LABEL = "<none>"  # of a clip without a keyword, and of the time outside all regions
 SPEECH = "speech"  # what a voice activity detector finds
@@ -97,7 +97,10 @@ class Header(NamedTuple):
                     f"{line.where} has {len(cells)} cells, and the header {len(self.headings)}; "
                     f"put quotes around a cell that has '{self.separator}' in it"
                 )
-            yield {role: "".join(cells[at : at + 1]) for role, at in self.columns.items()}, line
+            yield (
+                {role: unguarded_cell("".join(cells[at : at + 1])) for role, at in self.columns.items()},
+                line,
+            )
 
 
 def _table_lines(path: Path) -> list[Line]:

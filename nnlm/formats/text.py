@@ -99,6 +99,17 @@ def plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def guarded_cell(cell: str) -> str:
+    """A spreadsheet would run a cell such as `=1+1` as a formula, unless it has an apostrophe in front."""
+    is_formula = cell.lstrip(" ").startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[-+]\d+(\.\d+)?", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def unguarded_cell(cell: str) -> str:
+    """Undo `guarded_cell`. An apostrophe at each end is a quote, and stays."""
+    return cell[1:] if guarded_cell(cell[1:]) == cell and not cell.endswith("'") else cell
+
+
 def trimmed(cells: Iterable[str]) -> list[str]:
     """Drop the spaces around a row's cells, and the empty cells at its end."""
     kept = [cell.strip() for cell in cells]

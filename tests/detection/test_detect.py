@@ -25,7 +25,7 @@ from tones import FSMN, LIVE, SAMPLES, TONES, audio, train_detector, write_model
 
 from nnlm import Detector, Event, InputError, Model, build, load
 from nnlm.backend.ops import Ops
-from nnlm.detection.writing import LiveSamples
+from nnlm.detection.wav_files import LiveSamples
 from nnlm.network.checkpoint import load_checkpoint
 from nnlm.search.align import frame_seconds
 
@@ -301,6 +301,16 @@ def test_events_are_written_as_the_suffix_says_and_read_back(run, model, name, f
     assert (found["frame_f1"], found["references"], found["misses"], found["false_alarms"]) == (1, 3, 0, 0)
 
 
+@pytest.mark.parametrize(("name", "separator"), [("own.csv", ","), ("own.tsv", "\t")])
+def test_no_key_or_label_is_a_formula_and_both_are_read_back(model, name, separator):
+    record("in/=1+1.wav", SAMPLES), record("in/-7.wav", SAMPLES)
+    model.detect("in", output=name, merge_labels="@tone", starts=True)
+    rows = [line.split(separator) for line in Path(name).read_text().splitlines()[1:]]
+    assert {(row[0], row[3]) for row in rows} == {("'=1+1", "'@tone"), ("-7", "'@tone")}
+    found = Detector(model, merge_labels="@tone").evaluate("in", references=name)
+    assert (found["references"], found["misses"], found["false_alarms"]) == (6, 0, 0)
+
+
 def test_a_suffix_of_another_format_is_refused(run):
     for name in "x.json", "x.TextGrid", "x.stm.gz":
         assert "can't be written as" in refusal("detect", run, "a.wav", "-o", name, *ONE_CORE)
@@ -530,7 +540,7 @@ def test_pieces_of_a_segment_are_timed_in_its_recording_and_keep_its_channel(run
 
 def test_audio_pieces_come_from_pipes_too(run, monkeypatch):
     monkeypatch.setattr("nnlm.formats.pcm._BLOCK_BYTES", 333)
-    monkeypatch.setattr("nnlm.detection.writing.BLOCK_SAMPLES", 100)
+    monkeypatch.setattr("nnlm.detection.wav_files.BLOCK_SAMPLES", 100)
     for folder, source, content in (
         ("live", LIVE, SAMPLES.tobytes()),
         ("whole", "-", Path("a.wav").read_bytes()),
