@@ -13,6 +13,7 @@ from nnlm.backend.device import HostArray
 from nnlm.data.batching.aligned import AlignedExamples
 from nnlm.data.batching.chunker import Chunk
 from nnlm.data.batching.examples import Examples
+from nnlm.data.batching.mixture import Stretches
 from nnlm.data.batching.negatives import Labels, evenly_cut
 from nnlm.data.batching.short_clips import ShortClips, Surrounded
 from nnlm.data.corpus.reader import Corpus
@@ -130,17 +131,19 @@ def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | 
 
 
 def with_clips_cut(graph: Graph, examples: AlignedExamples) -> Examples:
-    """A spotter's figures count clips, so its long negatives count as many."""
+    """A spotter's loss is by the clip, so its long negatives are cut as they are in training."""
     labels = Labels.among(graph.needs, graph.schema) if _is_spotter(graph) else None
     return evenly_cut(examples, labels) if labels else examples
 
 
-def as_evaluated(graph: Graph, examples: Examples) -> Examples:
-    """Short clips are judged in surroundings, or a spotter that needs their edges would seem to work."""
-    if not isinstance(examples, AlignedExamples):
-        return examples
+def as_evaluated(graph: Graph, examples: AlignedExamples) -> tuple[Examples, dict[int, int]]:
+    """Short clips are judged in surroundings, or a spotter that needs their edges would seem to work.
+
+    Also return the recording of each clip that was cut from a long negative.
+    """
     clips, cut = short_clips(graph, [examples]), with_clips_cut(graph, examples)
-    return Surrounded(cut, clips, None) if clips else cut
+    cut_from = cut.partial_origins() if isinstance(cut, Stretches) else {}
+    return Surrounded(cut, clips, None) if clips else cut, cut_from
 
 
 def evaluation_lanes(graph: Graph, examples: Examples) -> int:
@@ -168,7 +171,9 @@ class Evaluator:
         self._graph, self._rules = runtime.graph, rules
         self._references = examples.transcripts if isinstance(examples, AlignedExamples) else {}
         whole = bool(self._graph.needs.transcripts)  # their loss is of a whole utterance
-        examples = as_evaluated(self._graph, examples)
+        self._sequences, self._cut_from = int(np.count_nonzero(np.diff(examples.offsets))), dict[int, int]()
+        if isinstance(examples, AlignedExamples):
+            examples, self._cut_from = as_evaluated(self._graph, examples)
         self.sweep = runtime.sweep(examples, mode, lanes, frames, rows=_ROWS, whole=whole)
 
     def reserve(self) -> None:
@@ -191,8 +196,8 @@ class Evaluator:
                 (chunk, {name: PriorOutputs(prior, chunk) for name, prior in priors.items()})
                 for chunk in self.sweep.chunks()
             )
-        lengths = np.diff(self.sweep.examples.offsets)
-        left, figures = lengths.copy(), defaultdict[str, dict[str, Figures]](self._new_figures)
+        left = np.diff(self.sweep.examples.offsets)
+        figures = defaultdict[str, dict[str, Figures]](self._new_figures)
         with np.errstate(all="ignore"):  # a model that has diverged gives NaN, which the caller reports
             for chunk, found in chunks:
                 sequences, counts = np.unique(chunk.sequence[chunk.mask], return_counts=True)
@@ -207,13 +212,15 @@ class Evaluator:
         return replace(
             self._sum_up(figures.pop(_ALL_FRAMES)),
             mode=self.sweep.mode,
-            sequences=int(np.count_nonzero(lengths)),
+            sequences=self._sequences,
             masks={mask: self._sum_up(each) for mask, each in figures.items()},
         )
 
     def _new_figures(self) -> dict[str, Figures]:
         return {
-            name: figures_for(output, self._graph.schema, self._references.get(output.stream), self._rules)
+            name: figures_for(
+                output, self._graph.schema, self._references.get(output.stream), self._rules, self._cut_from
+            )
             for name, output in self._graph.outputs.items()
         }
 

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
@@ -231,12 +231,16 @@ class PooledClip:
 
 @final
 class KeywordFigures(Figures):
-    """A clip may come in several chunks."""
+    """A clip may come in several chunks. `cut_from` gives the recording of each clip of a long negative.
 
-    def __init__(self, output: Output, target: StreamSpec) -> None:
+    The rates count such a recording once, or its many easy clips would hide the errors on all others.
+    """
+
+    def __init__(self, output: Output, target: StreamSpec, cut_from: Mapping[int, int] = {}) -> None:
         super().__init__(output, target)
         self._none, self._pooling = target.symbols.index(NO_LABEL), output.pooling()
         self._open: dict[int, PooledClip] = {}
+        self._cut_from, self._has_alarm = cut_from, defaultdict[int, bool](bool)  # by recording
 
     def add(self, found: Outputs | PriorOutputs, frames: Frames) -> None:
         log_probs, targets = found.predictions[frames.rows], frames.stream(self.output.target_key)
@@ -251,23 +255,30 @@ class KeywordFigures(Figures):
             self._open[sequence].add(positions[rows], log_probs[rows], weights[rows])
 
     def finish(self, sequences: Iterable[int]) -> None:
-        for clip in filter(None, (self._open.pop(sequence, None) for sequence in sequences)):
+        for sequence in filter(self._open.__contains__, sequences):
+            clip = self._open.pop(sequence)
             if clip.label != self._none or not self._pooling.all_negatives:
                 self.loss += self.output.weight * sum(clip.losses())
                 self.count += len(clip.losses())
-            kind = "negative" if clip.label == self._none else "keyword"
-            self.sums[f"{kind}s"] += 1
-            self.sums[f"{kind}_errors"] += spotted(clip.peaks, self._none) != clip.label
+            is_wrong = spotted(clip.peaks, self._none) != clip.label
+            if sequence in self._cut_from:
+                self._has_alarm[self._cut_from[sequence]] |= is_wrong
+            else:
+                kind = "negative" if clip.label == self._none else "keyword"
+                self.sums[f"{kind}s"] += 1
+                self.sums[f"{kind}_errors"] += is_wrong
 
     def report(self) -> KeywordReport:
         sums = self.sums
-        clips, errors = sums["keywords"] + sums["negatives"], sums["keyword_errors"] + sums["negative_errors"]
+        negatives = sums["negatives"] + len(self._has_alarm)
+        alarms = sums["negative_errors"] + sum(self._has_alarm.values())
+        clips, errors = sums["keywords"] + negatives, sums["keyword_errors"] + alarms
         return KeywordReport(
             targets=clips,
             accuracy=ratio(100 * (clips - errors), clips),
             error_rate=ratio(100 * errors, clips),
             miss_rate=ratio(100 * sums["keyword_errors"], sums["keywords"]),
-            false_alarm_rate=ratio(100 * sums["negative_errors"], sums["negatives"]),
+            false_alarm_rate=ratio(100 * alarms, negatives),
         )
 
 
@@ -367,15 +378,20 @@ _FIGURES: dict[Task, type[Figures]] = {
     Task.TEXT: TextFigures,
     Task.FRAME_LABELS: LabelFigures,
     Task.SEQUENCE_LABEL: SequenceLabelFigures,
-    Task.KEYWORD: KeywordFigures,
     Task.VALUES: RegressionFigures,
 }
 
 
 def figures_for(
-    output: Output, schema: Schema, references: Transcripts | None = None, rules: ErrorRules | None = None
+    output: Output,
+    schema: Schema,
+    references: Transcripts | None = None,
+    rules: ErrorRules | None = None,
+    cut_from: Mapping[int, int] = {},
 ) -> Figures:
     target = schema[output.stream]
     if (task := output.task(schema)) is Task.TRANSCRIPT:
         return TranscriptFigures(output, target, references, rules or ErrorRules(ErrorOptions()))
+    if task is Task.KEYWORD:
+        return KeywordFigures(output, target, cut_from)
     return _FIGURES[task](output, target)

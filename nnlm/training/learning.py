@@ -55,7 +55,9 @@ def _sample(graph: Graph, parts: Sequence[AlignedExamples], sizes: Sequence[int]
     if all(graph.task(name) is Task.TEXT for name in graph.outputs):
         return Excerpts(parts, shares, scale << 11, scale * 16, may_cut=True)
     may_cut = not any(output.whole_sequences for output in graph.outputs.values())
-    return Excerpts([as_evaluated(graph, part) for part in parts], shares, scale << 14, scale * 128, may_cut)
+    return Excerpts(
+        [as_evaluated(graph, part)[0] for part in parts], shares, scale << 14, scale * 128, may_cut
+    )
 
 
 def _trained_frames(sample: Excerpts) -> dict[str, HostArray]:

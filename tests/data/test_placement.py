@@ -183,8 +183,23 @@ def test_evaluation_hears_every_stretch_of_a_phrases_length_whole(run):
     assert max(map(len, pieces)) <= 1000
     np.testing.assert_array_equal(np.concatenate([talk[:150], *(each[150:] for each in pieces)]), talk)
     assert all(np.array_equal(one[-150:], other[:150]) for one, other in pairwise(pieces))
-    train(max_steps=1)
-    assert evaluate("run", "clips.h5")["targets"] == len(WORDS) + len(pieces) == 12
+
+
+def test_a_long_negative_counts_once_in_the_rates():
+    """Its clean clips would hide the near miss, and flatter the accuracy."""
+    write_tone("near", WORD, 2), write_tone("quiet", TALK, 40)
+    talk = soundfile.read("in/talk.wav")[0]
+    soundfile.write("in/talk.wav", np.append(talk, soundfile.read("in/near.wav")[0]), RATE)
+    Path("test").write_text(Path("labels").read_text() + "near <none>\nquiet <none>\n")
+    train(
+        "data.normalize=mean-variance",
+        "model.layers.0.activation=tanh",
+        epochs=15,
+        optimizer="{learning_rate: 0.05}",
+    )
+    found = evaluate("run", "in", "--references=test")
+    assert (found["sequences"], found["targets"], found["miss_rate"]) == (11, 11, 0)
+    assert (found["false_alarm_rate"], found["error_rate"]) == pytest.approx((200 / 3, 200 / 11))
 
 
 def test_memory_does_not_follow_a_negatives_length(run, monkeypatch):

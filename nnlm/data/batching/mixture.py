@@ -106,6 +106,11 @@ class Stretches(_Gathered):
     def origins(self, sequence: Indices, frame: Indices) -> tuple[Indices, Indices, Indices]:
         return self.part[sequence], self.sequence[sequence], self.first[sequence] + frame
 
+    def partial_origins(self) -> dict[int, int]:
+        """With one part: the sequence of each stretch that is less than all of it."""
+        partial = np.flatnonzero(self.frames < np.diff(self.parts[0].offsets)[self.sequence])
+        return dict(zip(partial.tolist(), self.sequence[partial].tolist(), strict=True))
+
 
 class Joined(_Gathered):
     """Examples made of runs. The part of a sequence that is in a run counts as a sequence."""
