@@ -193,13 +193,13 @@ class Encoder(Featurizer):
 
         def features(samples: Floats) -> Floats:
             nonlocal started
-            frames, known = self.whole_frames(len(samples)), _EARLIER_STEPS
+            frames = self.whole_frames(len(samples))
             if not frames:
                 return np.empty((0, self.width), np.float32)
-            if not started:  # steps of silence would leave the signals as they are
-                known -= 1
-                known *= not samples[: (known - 1) * _STEP + _STEP_LENGTH].any()
-            started = True
-            return self._run(samples[known * _STEP :], signals)[-frames:]
+            taken = _EARLIER_STEPS  # the steps that `signals` has behind it
+            if not started:  # it starts as after silence, and only the last earlier step hears the recording
+                is_silent = not samples[: (_EARLIER_STEPS - 2) * _STEP + _STEP_LENGTH].any()
+                taken, started = _EARLIER_STEPS - 1 if is_silent else 0, True
+            return self._run(samples[taken * _STEP :], signals)[-frames:]
 
         return features
