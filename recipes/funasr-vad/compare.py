@@ -24,7 +24,8 @@ def compare(original: Path, tuned: Path, recordings: Path, regions: list[Path]) 
     print(f"{recordings}: frame AUC {before:.4f} before fine-tuning, and {after:.4f} after")
     if after < before:
         sys.exit(
-            "Fine-tuning made it worse. Add recordings, or go on with --stage 5 to write it all the same."
+            "Fine-tuning made it worse. Add recordings and give another --output, "
+            "or go on with --stage 5 to write it all the same."
         )
 
 

@@ -164,6 +164,8 @@ def _read_torch(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"reading {path} needs PyTorch; install it, or use the folder of fsmn-vad-onnx")
     import torch
 
+    if torch.__version__ < "2.6":  # where `weights_only` does not keep a pickle from running code
+        raise InputError(f"reading {path} safely needs PyTorch 2.6 or later; upgrade, or use fsmn-vad-onnx")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         return {name: values.float().numpy() for name, values in saved.get("state_dict", saved).items()}

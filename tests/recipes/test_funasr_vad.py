@@ -1,5 +1,6 @@
 """The recipe for FunASR's FSMN-VAD, on folders of its layouts with random weights."""
 
+import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -160,6 +161,32 @@ def test_regions_of_other_sounds_are_not_learned_as_speech(recipe):
     nnlm.prepare_audio([AUDIO], like=OUT / "two-classes.h5", regions=["a.regions"], output="train.h5")
     with pytest.raises(InputError, match="music, speech"):
         recipe.check_labels(Path("train.h5"))
+
+
+def test_no_code_in_a_pickle_is_run(recipe, monkeypatch):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"PyTorch 2\.6 or later"):
+        patch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.5.1"))
+        recipe.read_folder(HUB)
+    torch.save(random_tensors() | {"more": Marker()}, HUB / "model.pt")
+    with pytest.raises(InputError, match="not a file of PyTorch's tensors"):
+        recipe.read_folder(HUB)
+    assert not Path("ran").exists()
+
+
+def test_segments_are_scored_by_their_time():
+    error_rates, regions = runpy.run_path(str(RECIPE / "score_segments.py"))["error_rates"], Path("regions")
+    for name in "a", "b":
+        soundfile.write(f"{name}.wav", np.zeros(24000), 8000)
+    regions.write_text("a 1 2 speech\r\n\r\n", "utf-8-sig")
+    segments = {"a": [[1250, 2500]], "b": [[0, 100], [2600, 3100]]}
+    assert error_rates(lambda path: segments[path.stem], Path(), regions) == pytest.approx((1 / 4, 1 / 5))
+    regions.write_text("c 1 2 speech\n")
+    with pytest.raises(ValueError, match="both speech and pauses"):
+        error_rates(lambda path: [], Path(), regions)
 
 
 @pytest.mark.parametrize(
