@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 
 oldest_python=3.11
 newest_python=3.14 # h5py and onnxruntime have no wheels for 3.15
-extras=export,mpi,ngram,plot,speech,subwords
+extras=export,mpi,ngram,openwakeword,plot,speech,subwords
 
 stages=("$@")
 [ $# -gt 0 ] || stages=(newest git_url lowest aarch64)
@@ -91,7 +91,8 @@ END
 exec "$prefix/bin/python" -m nnlm "\$@"
 END
   chmod +x "$prefix/bin/python" "$prefix/bin/nnlm"
-  compare -k 'not ranks' # MPI would need more than Python emulated
+  # MPI would need more than Python emulated, and pyopen-wakeword a newer glibc.
+  compare -k 'not ranks and not openwakeword'
 }
 
 for stage in "${stages[@]}"; do

@@ -1,11 +1,13 @@
 """A wake word's file for openWakeWord and Home Assistant: [1, window, 96] in, and one probability out."""
 
+import ctypes
 import logging
 import math
 import tempfile
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple, final
 
 import numpy as np
@@ -84,13 +86,26 @@ def _own_probabilities(job: OnnxJob, window: Window, labels: ChosenLabels, featu
     return np.asarray(np.exp(logsumexp(scores[:, labels.columns], 1) - logsumexp(scores, 1)))
 
 
+def _tflite_runtime() -> ModuleType:
+    """pip installs pyopen-wakeword on any system, also where the library in it is built for another."""
+    package = import_extra("pyopen_wakeword", "openwakeword")
+    for library in Path(package.__file__ or "").parent.glob("lib/*tensorflowlite_c.*"):
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            raise InputError(
+                f"a .tflite file is checked in pyopen-wakeword, whose library fails to load ({error}); "
+                "it needs Linux with glibc 2.35, or macOS 15 on Apple silicon, so export on such a machine"
+            ) from None
+    return package
+
+
 def _run_tflite(model: bytes, features: HostArray) -> list[float]:
     """pyopen-wakeword reads the window's length from the file, as it does for Home Assistant."""
-    package = import_extra("pyopen_wakeword", "openwakeword")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite")
         path.write_bytes(model)
-        with closing(package.OpenWakeWord.from_model(path)) as runner:
+        with closing(_tflite_runtime().OpenWakeWord.from_model(path)) as runner:
             return [p for frame in features for p in runner.process_streaming(frame.reshape(1, 1, 1, -1))]
 
 

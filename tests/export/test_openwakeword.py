@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import onnxruntime
+import pyopen_wakeword
 import pytest
 import soundfile
 import tflite
@@ -198,6 +199,17 @@ def test_a_layers_operator_that_has_no_translation_is_named(monkeypatch):
     random_model("{type: linear, size: 4, name: a}, {type: add, from: [a, a@-1]}")
     monkeypatch.setattr(Add, "onnx", lambda self, io: io.op("Sum", *io.inputs))
     assert "operator Sum" in refusal(*EXPORT)
+
+
+def test_a_runtime_that_is_built_for_another_system_is_named(monkeypatch):
+    """pip installs pyopen-wakeword anywhere, but its library loads only on some systems."""
+    random_model(DFSMN)
+    Path("models").symlink_to(Path(pyopen_wakeword.__file__).with_name("models"))
+    Path("lib").mkdir()
+    Path("lib/libtensorflowlite_c.so").write_bytes(bytes(100))
+    monkeypatch.setattr(pyopen_wakeword, "__file__", "__init__.py")
+    assert "export on such a machine" in refusal(*EXPORT)
+    nnlm("export", "model.h5", "word.onnx", "--format=openwakeword", "--label=low")
 
 
 def test_a_file_that_differs_from_nnlm_is_not_written(monkeypatch):

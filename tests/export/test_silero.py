@@ -16,6 +16,7 @@ from manual import GUIDES, example
 from pytest import approx
 from recorded import RATE
 from runs import nnlm, refusal, snapshot, train
+from scipy.special import logit
 from silero_vad import VADIterator, get_speech_timestamps
 from silero_vad.utils_vad import OnnxWrapper
 from test_export_command import saved, speech_model
@@ -87,22 +88,62 @@ def test_silero_vad_finds_nnlms_events(trained, rate):
     assert [time for each in heard if each for time in each.values()] == expected
 
 
-def test_sherpa_onnx_finds_nnlms_events(trained):
-    """Its first block is not padded, so its frames start 64 samples later. It pads the events itself."""
-    model, file = trained
-    vad = sherpa_onnx.SileroVadModelConfig(file, min_silence_duration=0.03, min_speech_duration=0.03)
-    detector = sherpa_onnx.VoiceActivityDetector(sherpa_onnx.VadModelConfig(vad, sample_rate=RATE), 10)
-    samples, found = tones(RATE), []
+def by_sherpa(file, samples, **settings):
+    """Return each segment's first sample, and the one after its last."""
+    vad, found = sherpa_onnx.SileroVadModelConfig(file, **settings), []
+    detector = sherpa_onnx.VoiceActivityDetector(sherpa_onnx.VadModelConfig(vad, sample_rate=RATE), 30)
     for at in range(0, len(samples), 512):
         detector.accept_waveform(samples[at : at + 512])
     while not detector.empty():
-        found += [detector.front.start / RATE, (detector.front.start + len(detector.front.samples)) / RATE]
+        found.append((detector.front.start, detector.front.start + len(detector.front.samples)))
         detector.pop()
+    return found
+
+
+def test_sherpa_onnx_finds_nnlms_events(trained):
+    """Its first block is not padded, so its frames start 64 samples later. It pads the events itself."""
+    (model, file), samples = trained, tones(RATE)
+    found = np.ravel(by_sherpa(file, samples, min_silence_duration=0.03, min_speech_duration=0.03)) / RATE
     events = Detector(model, min_gap=0.064).detect(samples[64:], RATE)
     assert len(events) == len(TONES)
     # It decides an edge at the end of the second block, and goes back by 30 ms; for a start, 72 more.
     edges = [(start - 0.072, end) for start, end, *_ in events]
     assert found == approx(np.ravel(edges) + DELAY + 0.064 - 0.03, abs=1e-3)
+
+
+def by_the_manuals_rules(probabilities, min_speech, min_silence):
+    """What docs/reference/export.md says of sherpa-onnx. Times are in samples."""
+    found, start, pause, above = [], None, None, 0
+    for block, probability in enumerate(probabilities, 1):
+        now, above = 512 * block, above + 1 if probability > 0.5 else 0
+        if above:
+            pause = None
+            if start is None and 512 * (above - 1) >= min_speech:
+                start = max(now - min_speech - 1152, found[-1][1] if found else 0)
+        elif start is not None and probability < 0.35:
+            pause = pause or now
+            if now - pause >= min_silence:
+                found.append((start, now - min_silence))
+                start = None
+    return found
+
+
+def test_on_wavering_probabilities_sherpa_onnx_differs_only_by_its_own_rules():
+    model, random = untrained("{type: linear, size: 4}", *BLOCKS), np.random.default_rng(0)
+    samples = np.float32(random.normal(0, 1, 15 * RATE) * np.repeat(10 ** random.uniform(-3, -1, 375), 640))
+    values = random.normal(0, 0.2, len(model.parameters))
+    values[-3:] = 0, 0, -99  # the biases of <none>, low and high
+    model.parameters = values
+    values[-2] -= np.median(logit(Detector(model).probabilities(samples, RATE)[:, 0]))
+    model.parameters = values
+    model.export("vad.onnx", format="silero", label="low")
+    own = Detector(model).probabilities(samples[64:], RATE)[:, 0]
+    assert np.mean((own > 0.35) & (own < 0.5)) > 0.05
+    for speech, silence in (250, 0), (500, 1000), (1000, 2000):
+        seconds = {"min_speech_duration": speech / RATE, "min_silence_duration": silence / RATE or 1e-5}
+        found = by_sherpa("vad.onnx", samples, **seconds)
+        assert len(found) >= 5
+        assert found == by_the_manuals_rules(own, speech, silence)
 
 
 def test_the_guides_example(trained):

@@ -21,6 +21,8 @@ from every_command import COMMANDS, arguments, write_inputs
 from recorded import RATE, encode, record, wav_bytes
 from runs import nnlm, train_arguments
 
+from nnlm import build
+
 BIN = Path(os.environ["NNLM_BIN"])
 GIVEN = {"score": {"text": "test.txt"}, "generate": {"seed": "1"}, "prepare audio": {"inputs": "noise.wav"}}
 NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
@@ -119,11 +121,22 @@ def test_command(command):
     "line",
     [
         "export run new.onnx",
+        "export detector new.onnx --format silero",
         "prepare text train.txt --units sentencepiece --vocab-size 12 -o new.h5",
     ],
 )
 def test_extra(line):
     assert_same(*shlex.split(line))
+
+
+def test_openwakeword():
+    Path("regions").write_text("noise 0.1 0.3 word\n")
+    assert_same("prepare", "audio", "noise.wav", "--encoder=openwakeword", "--regions=regions", "-onew.h5")
+    layers = "[{type: softmax, init_std: 0.001}]"
+    Path("wake.yaml").write_text(f"model: {{layers: {layers}}}\ndata: {{train: new.h5}}\n")
+    build("wake.yaml", device="cpu", threads=1).save("wake.h5")
+    log = run("nnlm", "export", "wake.h5", "new.tflite", "--threshold=0.99").stderr
+    assert "checked in pyopen-wakeword" in log
 
 
 def test_audio_formats():
