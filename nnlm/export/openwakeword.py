@@ -144,14 +144,14 @@ def export_openwakeword(checkpoint: Checkpoint, request: ExportRequest) -> WakeW
     noise = np.random.default_rng(0).standard_normal((window.frames + _WINDOWS_TO_CHECK, encoder.width))
     features = np.concatenate([silence, job.graph.framing.in_user_units(noise)], dtype=np.float32)
     expected, found = _own_probabilities(job, window, labels, features), run(model, features)
-    compare("probability", _logarithms(found), _logarithms(expected), StreamSpec(1))
+    difference = compare("log-probability", _logarithms(found), _logarithms(expected), StreamSpec(1))
     if found[0] >= _THRESHOLD:
         raise InputError(
             "the model fires on digital silence, with which a device starts every stream; "
             f"train it with such silence among the negatives, or raise {option('threshold')}"
         )
 
-    difference = job.write(model, float(np.abs(found - expected).max()), runner)
+    job.write(model, difference, runner)
     if window.frames > _FRAMES_AT_START:
         log.warning(
             "the window of %d frames suits Home Assistant, but the package openwakeword 0.6 takes at most %d",

@@ -214,6 +214,10 @@ def test_a_runtime_that_is_built_for_another_system_is_named(monkeypatch):
 
 def test_a_file_that_differs_from_nnlm_is_not_written(monkeypatch):
     random_model(DFSMN, bias=(20, 0, 0))  # its probabilities are all but 0, right or wrong
+    with monkeypatch.context() as patch:  # a small error is reported at its relative size
+        run = openwakeword._run_tflite
+        patch.setattr(openwakeword, "_run_tflite", lambda *given: [1.0001 * each for each in run(*given)])
+        assert load("model.h5").export("near.tflite", label="low").difference == pytest.approx(1e-4, 0.3)
     translate = openwakeword.from_onnx
     monkeypatch.setattr(openwakeword, "from_onnx", lambda model: translate(model.replace(b"Relu", b"Tanh")))
     before = snapshot()
