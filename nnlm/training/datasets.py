@@ -217,9 +217,9 @@ class Datasets:
             self._open_audio(list(config.data.training), config.data.augment.folders)
 
     def _open_audio(self, splits: list[str], sounds: dict[str, Path]) -> None:
-        filterbank, audio = original_audio([self.corpora[split] for split in splits])
+        featurizer, audio = original_audio([self.corpora[split] for split in splits])
         for key, path in sounds.items():
-            recordings = SoundFolder(path, f"data.augment.{key}.path", filterbank)
+            recordings = SoundFolder(path, f"data.augment.{key}.path", featurizer)
             source = self._audio_digests[f"audio.augment.{key}.path"] = recordings.fingerprint()
             decoded = self.sound_paths[key] = self._folder / f"augment.{key}.h5"
             if (previous := decoded_from(decoded)) != source:

@@ -14,7 +14,7 @@ from recorded import RATE, record
 from runs import ONE_CORE, nnlm, refusal, train
 from tones import LIVE, SAMPLES, TONES, audio
 
-from nnlm import Detector, load
+from nnlm import Detector, build, load
 from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
 from nnlm.data.speech import encoder
@@ -184,3 +184,14 @@ def test_missing_and_different_weights_are_named(monkeypatch):
     assert f"but the weights of openwakeword have {encoder.FINGERPRINT}" in refusal(*arguments)
     monkeypatch.setitem(sys.modules, "pyopen_wakeword", None)
     assert "nnlm[openwakeword]" in refusal("detect", "run", "in", *ONE_CORE)
+
+
+def test_a_recognizer_on_an_encoder_is_refused_for_sherpa():
+    Path("text").write_text("tones a b\n")
+    nnlm(*PREPARE, "in/tones.wav", ENCODER, "--transcripts=text", "-o", "ctc.h5")
+    build({"model": {"layers": [{"type": "ctc"}]}, "data": {"train": "ctc.h5"}}, device="cpu").save(
+        "model.h5"
+    )
+    assert "reads the encoder openwakeword" in refusal(
+        "export", "model.h5", "out.onnx", "--format=sherpa-ctc"
+    )

@@ -58,10 +58,10 @@ class Augmenter:
     ) -> None:
         self.parts, self._selection, self.settings, self.labels = selection.parts, selection, settings, labels
         self.features, self.seed, self.threads = features, seed, threads
-        self.filterbank, self.audio = original_audio([part.corpus for part in self.parts])
-        self._effects, self._placer = Effects(settings, sounds, self.filterbank.rate), None
+        self.featurizer, self.audio = original_audio([part.corpus for part in self.parts])
+        self._effects, self._placer = Effects(settings, sounds, self.featurizer.rate), None
         if settings.placement and labels:
-            self._placer = Placer(settings.placement, labels, self.parts, self.audio, self.filterbank.rate)
+            self._placer = Placer(settings.placement, labels, self.parts, self.audio, self.featurizer.rate)
         self._slowest, self._fastest = (round(bound * OWN_SPEED) for bound in settings.speed)
 
     def examples(self, epoch: int) -> Examples:
@@ -75,7 +75,7 @@ class Augmenter:
 
     def at_longest(self) -> Iterator[Examples]:
         """Yield each whole part at the slowest speed and widest margins that an epoch may give it."""
-        bank = self.filterbank
+        bank = self.featurizer
         for uses in map(self._selection.all_of, range(len(self.parts))):
             margins = np.zeros((len(uses.part), 2), np.int64)
             if self._placer:
@@ -86,7 +86,7 @@ class Augmenter:
 
     def render(self, scene: Scene, random: np.random.Generator) -> NDArray[np.float32]:
         """Make a scene's features."""
-        bank, frames = self.filterbank, scene.frames
+        bank, frames = self.featurizer, scene.frames
         # 1. Take the samples from `begin` on. All of these count them at the new speed.
         first, stop = bank.first_sample(frames.start), bank.first_sample(frames.stop - 1) + bank.length
         if self._placer and (own := scene.placed):
@@ -129,7 +129,7 @@ class _Epoch:
         self, augmenter: Augmenter, number: int, uses: Stretches, speeds: Indices, margins: Indices
     ) -> None:
         self._augmenter, self._number, self._uses, self._margins = augmenter, number, uses, margins
-        bank, subsample = augmenter.filterbank, augmenter.features.subsample
+        bank, subsample = augmenter.featurizer, augmenter.features.subsample
         samples, whole, fewest = np.ones((3, len(speeds)), np.int64)
         for index, (examples, waveforms) in enumerate(zip(augmenter.parts, augmenter.audio, strict=True)):
             own = np.flatnonzero(uses.part == index)
@@ -183,7 +183,7 @@ class _Epoch:
 
     def _original(self, sequence: Indices, frame: Indices) -> Indices:
         """The frames that were nearest to these in time before the speed changed."""
-        bank, subsample = self._augmenter.filterbank, self._augmenter.features.subsample
+        bank, subsample = self._augmenter.featurizer, self._augmenter.features.subsample
         middle = bank.middle / (bank.shift * subsample)  # of frame 0
         time = self._firsts[sequence] // subsample + frame + middle
         nearest = np.rint(time * self._speeds[sequence] / OWN_SPEED - middle).astype(np.int64)

@@ -34,9 +34,9 @@ log = logging.getLogger("nnlm")
 
 @final
 class SoundFolder:
-    def __init__(self, path: Path, key: str, filterbank: Featurizer) -> None:
+    def __init__(self, path: Path, key: str, featurizer: Featurizer) -> None:
         """`key` is the path's in the config."""
-        self._path, self._key, self._filterbank = path, key, filterbank
+        self._path, self._key, self._featurizer = path, key, featurizer
         if not path.is_dir():
             cause = "is a file" if path.exists() else "does not exist"
             raise InputError(f"{key}: {path} {cause}; give a folder of recordings, relative to the config")
@@ -46,7 +46,7 @@ class SoundFolder:
 
     def fingerprint(self) -> str:
         """Of all that `decode` depends on."""
-        digest = hashlib.sha256(str(self._filterbank.rate).encode())
+        digest = hashlib.sha256(str(self._featurizer.rate).encode())
         for path in self._files:
             with self._naming(path), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -78,7 +78,7 @@ class SoundFolder:
         """Of the first channel, since the mean of several microphones would be no room's response."""
         with open_sound(str(path), False, scratch) as sound:
             first = (np.ascontiguousarray(block[:, 0]) for block in sound.blocks())
-            for block in self._filterbank.resampled(first, sound.rate):
+            for block in self._featurizer.resampled(first, sound.rate):
                 if not (np.abs(block) <= _FLOAT16.max).all():
                     raise BadUtterance("it has samples that are NaN or huge")
                 yield block.astype(np.float16)
@@ -108,7 +108,7 @@ def open_decoded(path: Path) -> Iterator[Waveforms]:
 
 def original_audio(corpora: Sequence[Corpus]) -> tuple[Featurizer, list[Waveforms]]:
     frontends = list(map(_frontend, corpora))
-    filterbank, audio = featurizer_for(frontends[0]), []
+    featurizer, audio = featurizer_for(frontends[0]), []
     for corpus, frontend in zip(corpora, frontends, strict=True):
         if not (waveforms := corpus.waveforms()):
             raise _lacks_audio(corpus)
@@ -118,10 +118,10 @@ def original_audio(corpora: Sequence[Corpus]) -> tuple[Featurizer, list[Waveform
                 "prepare them alike"
             )
         frames = np.diff(corpus.streams[FEATURES].offsets)
-        if not np.array_equal(filterbank.frames_in(waveforms.lengths), frames):
+        if not np.array_equal(featurizer.frames_in(waveforms.lengths), frames):
             raise InputError(f"{corpus.path}: its audio does not go with its features; prepare it again")
         audio.append(waveforms)
-    return filterbank, audio
+    return featurizer, audio
 
 
 def _frontend(corpus: Corpus) -> Frontend:
