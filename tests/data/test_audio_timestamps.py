@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import soundfile
 from numpy.testing import assert_array_equal
 from recorded import RATE, encode, record, sweep
 from speech_rig import prepared, refusal
@@ -143,6 +144,27 @@ def test_an_ogg_stream_that_is_joined_midway_starts_there(codec):
     pages = Path("whole").read_bytes().split(b"OggS")
     Path("a").write_bytes(b"OggS".join(pages[:3] + pages[5:]))  # without its first two seconds
     assert onsets("a") == pytest.approx([2.5], abs=0.1)
+
+
+def with_checksum(page):
+    page, crc = page[:22] + bytes(4) + page[26:], 0
+    for byte in page:
+        crc ^= byte << 24
+        for _ in range(8):
+            crc = (crc << 1 ^ (0x104C11DB7 if crc >> 31 else 0)) & 0xFFFFFFFF
+    return page[:22] + crc.to_bytes(4, "little") + page[26:]
+
+
+def test_an_ogg_file_may_end_with_an_empty_packet():
+    soundfile.write("whole.ogg", NOISE[:RATE], RATE)
+    content = Path("whole.ogg").read_bytes()
+    start = content.rindex(b"OggS")
+    last = content[start:]
+    number = int.from_bytes(last[18:22], "little") + 1
+    empty = last[:5] + b"\4" + last[6:18] + number.to_bytes(4, "little") + bytes(4) + b"\1\0"
+    not_last = last[:5] + bytes([last[5] & ~4]) + last[6:]
+    Path("a.ogg").write_bytes(content[:start] + with_checksum(not_last) + with_checksum(empty))
+    assert_array_equal(samples_of("a.ogg")[0][:RATE], samples_of("whole.ogg")[0])
 
 
 def test_eight_planes_of_samples_are_read():

@@ -359,6 +359,8 @@ class Sound:
         first_page = None
         for packet in self._container.demux(self._stream):
             first_page = first_page or packet.pos
+            if not packet.size and packet.pos is not None:  # some encoders end with one; decoders refuse it
+                continue
             with suppress(*harmless):
                 for frame in packet.decode():
                     if is_guessed and packet.pos == first_page:
