@@ -75,7 +75,7 @@ def test_it_takes_any_sample_rate_and_finds_no_speech_in_silence():
         (TURNS, ["speech"], "speech"),
         ("call 1 0.2 0.3 music\ncall 1 0.5 0.3 speech\ncall 1 0.8 0.1 sil", ["speech"], "speech"),  # words
         ("call 0.2 0.8", ["speech"], "speech"),
-        ("call 0.2 0.6 Voice\ncall 0.5 0.8 bob\ncall 0.8 1 NO_SPEECH", ["speech"], "speech"),
+        ("call 0.2 0.6 Voice\ncall 0.5 0.8 voice\ncall 0.8 1 NO_SPEECH", ["speech"], "speech"),
         ("call 0 0.2 silence\ncall 0.2 0.8 Speech", ["speech"], "speech"),
         ("call 0.2 0.5 speech\ncall 0.5 0.8 music\ncall 0.8 1 nonspeech", ["music", "speech"], "music"),
     ],
@@ -89,6 +89,13 @@ def test_speakers_and_words_become_speech_but_music_does_not(regions, labels, la
     assert symbols.tolist() == ["<none>", *labels]
     step = Detector(load(VAD, **CPU)).frame_seconds
     assert found[np.intp(times / step)].tolist() == ["<none>", "speech", last, "<none>"]
+
+
+def test_a_table_of_several_unknown_labels_may_not_all_be_speech():
+    Path("regions").write_text("call 0.2 0.5 voice\ncall 0.5 0.8 applause")
+    command = "prepare", "audio", "call.wav", "--like", VAD, "--regions=regions", "-o", "train.h5"
+    assert "could be speakers or kinds of sound" in refusal(*command)
+    nnlm(*command, "--region-label=speech")
 
 
 def test_fine_tuning_starts_from_the_model_and_its_own_features():

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable
 from itertools import chain, groupby
 from pathlib import Path
@@ -15,7 +14,7 @@ from nnlm.data.corpus.writer import CorpusWriter
 from nnlm.data.text.vocabulary import repeated_word
 from nnlm.errors import InputError, option
 from nnlm.formats.ark import Destination, open_archive, parse_destination
-from nnlm.formats.text import as_one_word
+from nnlm.formats.text import as_one_word, guarded_cell
 from nnlm.network.graph import Graph
 from nnlm.outputs import HDF5, check_hdf5_output, check_suffix, choose_format, note_output, open_output
 from nnlm.requests.inference import PredictRequest
@@ -42,12 +41,6 @@ def _format_of(destination: Destination, given: str | None) -> str:
     raise InputError(
         f"{option('format', given)} cannot be written to this Kaldi table; give a plain file name"
     )
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell such as `=1+1` as a formula, unless it has an apostrophe in front."""
-    is_formula = cell.lstrip(" ").startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[-+]\d+(\.\d+)?", cell)
-    return f"'{cell}" if is_formula else cell
 
 
 def _key(keys: Keys, sequence: int) -> str:
@@ -105,9 +98,9 @@ class PredictionWriter:
         text, separator = io.TextIOWrapper(file, "utf-8", newline=""), "," if self.format == "csv" else "\t"
         try:
             table, frame = csv.writer(text, delimiter=separator, lineterminator="\n"), 0
-            table.writerow(["sequence", "frame", *map(_as_text, names)])
+            table.writerow(["sequence", "frame", *map(guarded_cell, names)])
             for piece in pieces:
-                key = _as_text(keys[piece.sequence]) if keys else piece.sequence
+                key = guarded_cell(keys[piece.sequence]) if keys else piece.sequence
                 rows = np.hstack([values.astype(str) for values in piece.outputs.values()]).tolist()
                 table.writerows([key, frame + at, *row] for at, row in enumerate(rows))
                 frame = 0 if piece.last else frame + len(rows)

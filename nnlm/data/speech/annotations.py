@@ -132,6 +132,11 @@ class Annotations:
             regions[:] = [each._replace(label=NO_LABEL) if _is_pause(each) else each for each in regions]
         labels = {each.label.lower() for each in self.marked()}.difference(_NOT_MARKED)
         in_tables = {each.label.lower() for each in self.marked() if not each.channel}
+        if len(named := sorted(in_tables & labels)) > 1 and in_tables.isdisjoint(_SOUNDS):
+            raise InputError(
+                f"{self.name}: the labels {first_few(named):.200} could be speakers or kinds of sound; give "
+                f"{option('region_label', SPEECH)} if all are speech, or else label the speech '{SPEECH}'"
+            )
         if labels == {SPEECH} or in_tables.isdisjoint(_SOUNDS):
             self._one_label = SPEECH
             if others := sorted(labels - {SPEECH, ""}):

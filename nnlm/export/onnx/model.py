@@ -95,7 +95,7 @@ def export_onnx(job: OnnxJob) -> float:
     metadata = {key: json.dumps(value) for key, value in facts.items()}
     metadata["mode"] = job.checkpoint.config.training.mode
     if frontend := next(iter(interface.streams.values())).frontend:
-        metadata["frontend"] = frontend
+        metadata |= {"frontend": frontend, "mode": "unordered"}  # each recording starts afresh
     model = main.finish(metadata, job.request.int8)
     return job.write(model, check_onnx(model, job.runtime))
 
