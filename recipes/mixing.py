@@ -14,9 +14,16 @@ RATE = 16000
 _FRAME = RATE // 50
 
 
-def read(path: Path) -> np.ndarray:
+def read(path: Path, seconds: float = np.inf) -> np.ndarray:
+    """The first channel, up to so many seconds."""
+    blocks, length = [], 0
     with open_sound(str(path), False, path.parent) as sound:
-        return soxr.resample(np.concatenate(list(sound.blocks()))[:, 0], sound.rate, RATE)
+        for block in sound.blocks():
+            blocks.append(block[:, 0])
+            if (length := length + len(block)) >= seconds * sound.rate:
+                break
+        samples = np.concatenate(blocks)[: int(min(length, seconds * sound.rate))]
+        return soxr.resample(samples, sound.rate, RATE)
 
 
 def write(path: Path, samples: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Compare a detector with Silero VAD: frame AUC, and CPU time on one thread, features included."""
+"""Compare a detector with Silero VAD: frame AUC in several conditions, false alarms, and CPU time."""
 
 import argparse
 import importlib.util
@@ -8,18 +8,22 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import soxr
 from mixing import RATE, read
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.stats import mannwhitneyu
 
 import nnlm
+from nnlm.data.augment.channel import TELEPHONE_RATE, companded
+from nnlm.data.speech.frontend import INT16_SCALE
 from nnlm.formats.labels import read_regions
 
-BLOCK, CONTEXT = 512, 64  # samples: Silero's frame, and what it reads before that
+BLOCK, CONTEXT = 512, 64  # samples at 16 kHz: Silero's frame, and what it reads before that
 FRAMES_AT_ONCE = 512  # as in its own code for whole recordings
+THRESHOLD = 0.5  # both detectors' default
 TURNS = 7
 
-Probabilities = Callable[[np.ndarray], np.ndarray]  # from whole blocks of samples to each one's P(speech)
+Probabilities = Callable[[np.ndarray, int], np.ndarray]  # from whole blocks and their rate to each P(speech)
 
 
 def silero_session(name: str) -> onnxruntime.InferenceSession:
@@ -29,45 +33,65 @@ def silero_session(name: str) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(Path(package.origin).parent / "data" / name, options)
 
 
-def silero_frames(samples: np.ndarray) -> np.ndarray:
-    return sliding_window_view(np.pad(samples, (CONTEXT, 0)), CONTEXT + BLOCK)[::BLOCK]
+def silero_frames(samples: np.ndarray, rate: int) -> np.ndarray:
+    block, context = BLOCK * rate // RATE, CONTEXT * rate // RATE
+    return sliding_window_view(np.pad(samples, (context, 0)), context + block)[::block]
 
 
 def silero_ways() -> dict[str, Probabilities]:
     whole, stepping = silero_session("silero_vad_16k_sequence.onnx"), silero_session("silero_vad.onnx")
 
-    def at_once(samples: np.ndarray) -> np.ndarray:
-        frames, found = silero_frames(samples), []
+    def at_once(samples: np.ndarray, rate: int) -> np.ndarray:
+        frames, found = (
+            silero_frames(samples if rate == RATE else soxr.resample(samples, rate, RATE), RATE),
+            [],
+        )
         h = c = np.zeros((1, 1, 128), np.float32)
         for first in range(0, len(frames), FRAMES_AT_ONCE):
             values, h, c = whole.run(None, {"input": frames[first : first + FRAMES_AT_ONCE], "h": h, "c": c})
             found.append(values.ravel())
         return np.concatenate(found)
 
-    def live(samples: np.ndarray) -> np.ndarray:
-        state, rate, found = np.zeros((2, 1, 128), np.float32), np.array(RATE), []
-        for frame in silero_frames(samples):
-            value, state = stepping.run(None, {"input": frame[None], "state": state, "sr": rate})
+    def live(samples: np.ndarray, rate: int) -> np.ndarray:
+        state, sr, found = np.zeros((2, 1, 128), np.float32), np.array(rate), []
+        for frame in silero_frames(samples, rate):
+            value, state = stepping.run(None, {"input": frame[None], "state": state, "sr": sr})
             found.append(value)
         return np.ravel(found)
 
     return {"at once": at_once, "live": live}
 
 
-def nnlm_ways(checkpoint: Path) -> dict[str, Probabilities]:
+def nnlm_ways(checkpoint: str) -> dict[str, Probabilities]:
     detector = nnlm.Detector(nnlm.load(checkpoint, threads=1))
     if not np.isclose(detector.frame_seconds, BLOCK / RATE):
         raise SystemExit(f"{checkpoint} must have Silero's frames, which are 32 ms apart")
 
-    def live(samples: np.ndarray) -> np.ndarray:
-        stream, found = detector.stream(RATE), []
+    def live(samples: np.ndarray, rate: int) -> np.ndarray:
+        stream, found = detector.stream(rate), []
         for block in samples.reshape(-1, BLOCK):
             stream.feed(block)
             found.append(stream.probabilities)
         stream.finish()
         return np.concatenate([*found, stream.probabilities])[:, 0]
 
-    return {"at once": lambda samples: detector.probabilities(samples, RATE)[:, 0], "live": live}
+    return {"at once": lambda samples, rate: detector.probabilities(samples, rate)[:, 0], "live": live}
+
+
+def quieter(samples: np.ndarray) -> tuple[np.ndarray, int]:
+    return np.float32(np.rint(samples * INT16_SCALE / 10**1.5) / INT16_SCALE), RATE
+
+
+def by_telephone(samples: np.ndarray) -> tuple[np.ndarray, int]:
+    narrow = soxr.resample(samples, RATE, TELEPHONE_RATE)
+    return companded(narrow * INT16_SCALE, "mu") / INT16_SCALE, TELEPHONE_RATE
+
+
+CONDITIONS = {
+    "as it is": lambda samples: (samples, RATE),
+    "30 dB quieter": quieter,
+    "by telephone": by_telephone,
+}
 
 
 def read_folder(folder: Path) -> dict[str, np.ndarray]:
@@ -88,40 +112,68 @@ def area_under_curve(probabilities: np.ndarray, labels: np.ndarray) -> float:
     return pairs_in_order / labels.sum() / (~labels).sum()
 
 
+def probabilities(run: Probabilities, recordings: dict[str, np.ndarray], condition: str) -> np.ndarray:
+    return np.concatenate([run(*CONDITIONS[condition](samples)) for samples in recordings.values()])
+
+
+def compare_areas(ours: Probabilities, silero: dict[str, Probabilities], data: Path) -> None:
+    speech = read_folder(data / "speech")
+    references = {path.stem: labels_from_regions(path, speech) for path in sorted(data.glob("*.regions"))}
+    references["silero"] = probabilities(silero["at once"], speech, "as it is") >= THRESHOLD
+    for labeller, labels in references.items():
+        print(f"{len(labels):,} frames, {labels.mean():.0%} speech as model-labelled by {labeller}")
+    print("Frame AUC of nnlm / Silero, on the labels of", ", ".join(references))
+    for folder, recordings in {"speech": speech, "noisy": read_folder(data / "noisy")}.items():
+        for condition in CONDITIONS:
+            # Silero takes 8 kHz as it is, or resampled. The better of the two counts.
+            ways = silero.values() if condition == "by telephone" else [silero["at once"]]
+            own, *theirs = (probabilities(run, recordings, condition) for run in (ours, *ways))
+            cells = []
+            for labels in references.values():
+                best = max(area_under_curve(each, labels) for each in theirs)
+                cells.append(f"{area_under_curve(own, labels):.4f} / {best:.4f}")
+            print(f"  {folder + ', ' + condition:22}", "   ".join(cells))
+
+
+def compare_false_alarms(ours: Probabilities, silero: Probabilities, data: Path) -> None:
+    print("Frames called speech by nnlm / Silero:", ", ".join(CONDITIONS))
+    for folder in "music", "tones", "noise":
+        recordings, cells = read_folder(data / folder), []
+        for condition in CONDITIONS:
+            shares = [
+                np.mean(probabilities(run, recordings, condition) >= THRESHOLD) for run in (ours, silero)
+            ]
+            cells.append("{:.2%} / {:.2%}".format(*shares))
+        minutes = sum(map(len, recordings.values())) / RATE / 60
+        print(f"  {f'{folder}, {minutes:.0f} minutes':22}", "   ".join(cells))
+
+
 def cpu_seconds(run: Probabilities, samples: np.ndarray) -> float:
     start = time.process_time()
-    run(samples)
+    run(samples, RATE)
     return time.process_time() - start
 
 
-def compare(checkpoint: Path, data: Path, split: str) -> None:
-    detectors = {"nnlm": nnlm_ways(checkpoint), "Silero": silero_ways()}
-    found = {}
-    for condition in "clean", "10dB", "0dB":
-        recordings = read_folder(data / condition / split)
-        for name, ways in detectors.items():
-            found[name, condition] = np.concatenate(list(map(ways["at once"], recordings.values())))
-
-    # nnlm learned FireRedVAD's idea of a pause, so Silero's own is the harder reference.
-    references = {
-        "FireRedVAD": labels_from_regions(data / f"{split}.regions", recordings),
-        "Silero": found["Silero", "clean"] >= 0.5,
-    }
-    for labeller, labels in references.items():
-        print(f"{len(labels):,} frames, {labels.mean():.0%} speech, model-labelled by {labeller} when clean")
-        for (name, condition), probabilities in found.items():
-            print(f"  {condition}, {name}: frame AUC {area_under_curve(probabilities, labels):.4f}")
-
-    samples = np.concatenate(list(recordings.values()))[: 120 * RATE]
+def compare_times(detectors: dict[str, dict[str, Probabilities]], data: Path) -> None:
+    """On one thread, features included."""
+    samples = np.concatenate(list(read_folder(data / "noisy").values()))[: 120 * RATE]
     for way in "at once", "live":
         turns = [[cpu_seconds(ways[way], samples) for ways in detectors.values()] for _ in range(TURNS)]
         for name, seconds in zip(detectors, np.median(turns, 0), strict=True):
             print(f"{way}, {name}: {1000 * seconds * RATE / len(samples):.2f} ms for a second of audio")
 
 
+def compare(checkpoint: str, data: Path) -> None:
+    ours, silero = nnlm_ways(checkpoint), silero_ways()
+    compare_areas(ours["at once"], silero, data)
+    compare_false_alarms(ours["at once"], silero["at once"], data)
+    compare_times({"nnlm": ours, "Silero": silero}, data)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path)
-    parser.add_argument("data", type=Path, help="as make_data.py wrote it, with the regions")
-    parser.add_argument("split", choices=["valid", "test"])
+    parser.add_argument("checkpoint")
+    parser.add_argument(
+        "data", type=Path, help="a held-out split of make_data.py, with LABELLER.regions files"
+    )
     compare(**vars(parser.parse_args()))

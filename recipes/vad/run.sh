@@ -1,48 +1,63 @@
 #!/usr/bin/env bash
-# Train a small voice activity detector, and measure it on other speakers in other noise.
-# DATA_FOLDER is as for recipes/fireredvad/run.sh, whose offline model labels the speech.
-# With silero-vad installed (pip install --no-deps silero-vad), the last stage compares with that.
-# Stages: 0 split the data, 1 label, 2 train, 3 evaluate.
+# Train the packaged voice activity detector, and measure it on other speakers, languages, noise and music.
+# DATA_FOLDER holds fireredvad/, read-speech.tar and noise.tar, as for recipes/fireredvad/run.sh, and what these
+# recipes take: an4.tar, fsdd/recordings.tar.gz, librispeech-ctc/audio.tar and wakewords.tar. Debian's packages of
+# speech and music (1.8 GB) are fetched into its debian/. With funasr-vad/ in it, that model labels the held-out
+# sets too. First: pip install --no-deps tinysoundfont silero-vad. The second is only to compare with.
+# The result is vad.h5, which nnlm ships as nnlm/builtin/vad.h5.
+# Stages: 0 make the audio, 1 label, 2 train, 3 evaluate.
 set -euo pipefail
 extras=(export speech)
 # shellcheck source=recipes/common.sh
 . "$(dirname "$0")/../common.sh"
 here=$root/recipes/vad
+own=$out/data
 
 prepare() {
-  nnlm prepare audio "$@" --frame-length 32 --frame-shift 32 --window hamming >&2
+  nnlm prepare audio "$@" --mel-bins 64 --frame-length 32 --frame-shift 32 >&2
 }
 
 if [ "$stage" -le 0 ]; then
-  mkdir -p "$out"
-  for archive in read-speech noise; do tar -xf "$data/$archive.tar" -C "$out"; done
-  rm -rf "${out:?}/data" # files of another split would leak into this one
-  "$python" "$here/make_data.py" "$out/read-speech" "$out/noise" "$out/data"
+  rm -rf "${own:?}" # files of another split would leak into this one
+  "$python" "$here/make_data.py" "$data" "$out/unpacked" "$own"
 fi
 
-# The regions are model-labelled: they are what FireRedVAD finds before noise is added.
+# The regions are model-labelled: they are what other detectors find before noise is added.
 if [ "$stage" -le 1 ]; then
   "$python" "$root/recipes/fireredvad/convert.py" "$data/fireredvad/fireredvad_vad.onnx" \
-    "$data/fireredvad/cmvn.ark" "$root/recipes/fireredvad/offline.yaml" "$out/labeller.h5"
+    "$data/fireredvad/cmvn.ark" "$root/recipes/fireredvad/offline.yaml" "$out/teacher.h5"
   for split in train valid test; do
-    nnlm detect "$out/labeller.h5" "$out/data/clean/$split" -o "$out/data/$split.regions"
+    nnlm detect "$out/teacher.h5" "$own/$split/speech" -o "$own/$split/fireredvad.regions"
   done
-  prepare "$out/data/clean/train" --regions "$out/data/train.regions" --allow-unmarked --keep-audio \
-    -o "$out/data/train.h5"
-  prepare "$out/data/0dB/valid" --regions "$out/data/valid.regions" --allow-unmarked -o "$out/data/valid.h5"
+  if [ -d "$data/funasr-vad" ]; then
+    mkdir -p "$out/funasr"
+    "$python" "$root/recipes/funasr-vad/convert.py" to-nnlm "$data/funasr-vad" "$own/valid/speech" "$out/funasr"
+    for split in valid test; do
+      nnlm detect "$out/funasr/original.h5" "$own/$split/speech" --merge-labels speech \
+        -o "$own/$split/funasr.regions"
+    done
+  fi
+  for kind in noise music; do
+    basename -s .wav "$own/train/$kind"/*.wav | sed 's/$/ 0 0 <none>/' >"$own/$kind.regions"
+    prepare "$own/train/$kind" --regions "$own/$kind.regions" --keep-audio -o "$own/$kind.h5"
+  done
+  prepare "$own/train/speech" --regions "$own/train/fireredvad.regions" --allow-unmarked --keep-audio \
+    -o "$own/speech.h5"
+  prepare "$own"/valid/{noisy,noise,music} --regions "$own/valid/fireredvad.regions" --allow-unmarked \
+    -o "$own/valid.h5"
 fi
 
 if [ "$stage" -le 2 ]; then
-  # One thread, which leaves a core for augmentation.
-  train "$here/dfsmn.yaml" --output "$out/dfsmn" --threads 1 --set "data.train=$out/data/train.h5" \
-    --set "data.valid=$out/data/valid.h5" --set "data.augment.noise.path=$out/data/noise"
+  cp "$here/dfsmn.yaml" "$out" # its paths lead from there
+  train "$out/dfsmn.yaml" --output "$out/dfsmn" --threads 1 # which leaves a core for augmentation
+  "$python" -c 'import sys, nnlm; nnlm.load(sys.argv[1]).save(sys.argv[2])' "$out/dfsmn" "$out/vad.h5"
 fi
 
-for condition in clean 10dB 0dB; do
+for condition in speech noisy; do
   echo "== $condition"
-  nnlm detect "$out/dfsmn" "$out/data/$condition/test" --references "$out/data/test.regions" \
+  nnlm detect "$out/vad.h5" "$own/test/$condition" --references "$own/test/fireredvad.regions" \
     --allow-unmarked -o "$out/$condition.regions"
 done
 if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("silero_vad"))'; then
-  "$python" "$here/compare.py" "$out/dfsmn" "$out/data" test
+  "$python" "$here/compare.py" "$out/vad.h5" "$own/test"
 fi

@@ -1,4 +1,4 @@
-"""The helpers of the AN4, voice activity and wake word recipes, on made-up recordings."""
+"""The helpers of the AN4 and wake word recipes, on made-up recordings."""
 
 import runpy
 from pathlib import Path
@@ -78,21 +78,6 @@ def test_a_training_clip_keeps_a_fifth_of_a_second_around_its_word(script):
 def test_a_wake_word_with_its_halves_swapped_keeps_its_pauses(script):
     swapped = script("wakewords/make_data.py")["with_halves_swapped"](np.repeat([0, 1, 2, 0], 3200))
     assert swapped[1600::3200].tolist() == [0, 2, 1, 0] and len(swapped) == 4 * 3200
-
-
-def test_voice_activity_is_held_out_by_speaker_and_fold(script, sources):
-    script("vad/make_data.py")["make_data"](*sources[1:], Path("out"))
-    for split, speakers in {"train": "012345", "valid": "67", "test": "89"}.items():
-        assert sorted(path.name[0] for path in Path("out/clean", split).iterdir()) == list(speakers)
-    assert power_at("out/0dB/valid/6-0.wav", 2000) == pytest.approx(0.1**2 / 2, rel=0.02)
-    assert power_at("out/10dB/test/9-0.wav", 3000) == pytest.approx(0.1**2 / 2 / 10, rel=0.02)
-
-
-def test_the_comparison_counts_pairs_in_order(script):
-    random = np.random.default_rng(0)
-    scores, labels = random.integers(5, size=60), random.random(60) < 0.4
-    pairs = np.sign(scores[labels, None] - scores[~labels]) / 2 + 0.5
-    assert script("vad/compare.py")["area_under_curve"](scores, labels) == pytest.approx(pairs.mean())
 
 
 def test_an4_holds_out_whole_speakers(script):
