@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # What every recipe starts with. It sets $root, $data, $out, $stage and $python, and defines `train`.
 # First, a recipe names any extras that it needs in the array $extras. One with a choice of models sets $model.
+# One with arguments of its own takes them out first, and shows them in $synopsis.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 out=exp/$(basename "$(cd "$(dirname "$0")" && pwd)")
@@ -10,7 +11,7 @@ train_options=()
 
 usage() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
-  echo "Usage: $0 [--stage N] [--output DIR]${model:+ [--model NAME]} DATA_FOLDER [-- OPTIONS FOR nnlm train]"
+  echo "Usage: $0 [--stage N] [--output DIR]${model:+ [--model NAME]} ${synopsis:-DATA_FOLDER} [-- OPTIONS FOR nnlm train]"
 }
 
 while [ $# -gt 0 ]; do
@@ -24,7 +25,7 @@ while [ $# -gt 0 ]; do
   esac
   shift
 done
-if [ ! -d "$data" ] || [[ ! $stage =~ ^[0-9]+$ ]]; then
+if { [ ! -d "$data" ] && [[ -n $data || ${synopsis:-} != *"[DATA_FOLDER]" ]]; } || [[ ! $stage =~ ^[0-9]+$ ]]; then
   [ -z "$data" ] || [ -d "$data" ] || echo "$data is not a folder" >&2
   usage >&2
   exit 2

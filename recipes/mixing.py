@@ -16,7 +16,7 @@ _FRAME = RATE // 50
 
 def read(path: Path, seconds: float = np.inf) -> np.ndarray:
     """The first channel, up to so many seconds."""
-    blocks, length = [], 0
+    blocks, length = [np.empty(0, np.float32)], 0
     with open_sound(str(path), False, path.parent) as sound:
         for block in sound.blocks():
             blocks.append(block[:, 0])

@@ -166,7 +166,7 @@ def test_detecting_wake_words():
         record(f"clips/{split}/anna-01.wav", sweep(seconds=2))
         record(f"clips/{split}/radio-17.wav", noise(2))
         Path(f"{split}.labels").write_text(example(GUIDES / "wake-words.md", "text", "anna"))
-    follow("wake-words.md")
+    follow("wake-words.md", without="recipes/")
     found = json.loads(Path("wake.json").read_text())
     assert (found["references"], found["background_seconds"], found["at_limit"]) == (
         1,

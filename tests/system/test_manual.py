@@ -212,7 +212,8 @@ def test_the_schema_agrees_with_the_reader(validator, old, new, valid):
 def test_recipes_share_a_shape(recipe):
     assert "\nset -euo pipefail\n" in recipe.read_text()
     assert re.search(r"Stages: 0 .*\nUsage: .*--stage N", subprocess.check_output([recipe, "-h"], text=True))
-    result = subprocess.run([recipe, "no such folder"], capture_output=True, text=True)
+    phrase = ["hey nova"] if recipe.parent.name == "phrase" else []
+    result = subprocess.run([recipe, *phrase, "no such folder"], capture_output=True, text=True)
     assert result.returncode == 2 and "no such folder is not a folder" in result.stderr
 
 
