@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -26,11 +27,10 @@ TURNS = 7
 Probabilities = Callable[[np.ndarray, int], np.ndarray]  # from whole blocks and their rate to each P(speech)
 
 
-def silero_session(name: str) -> onnxruntime.InferenceSession:
-    package = importlib.util.find_spec("silero_vad")  # importing it would need PyTorch
+def one_thread_session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(Path(package.origin).parent / "data" / name, options)
+    return onnxruntime.InferenceSession(path, options)
 
 
 def silero_frames(samples: np.ndarray, rate: int) -> np.ndarray:
@@ -38,8 +38,25 @@ def silero_frames(samples: np.ndarray, rate: int) -> np.ndarray:
     return sliding_window_view(np.pad(samples, (context, 0)), context + block)[::block]
 
 
+def block_by_block(path: Path) -> Probabilities:
+    """Of a file with Silero's signature."""
+    session = one_thread_session(path)
+
+    def live(samples: np.ndarray, rate: int) -> np.ndarray:
+        state, sr, found = np.zeros((2, 1, 128), np.float32), np.array(rate), []
+        for frame in silero_frames(samples, rate):
+            value, state = session.run(None, {"input": frame[None], "state": state, "sr": sr})
+            found.append(value)
+        return np.ravel(found)
+
+    return live
+
+
 def silero_ways() -> dict[str, Probabilities]:
-    whole, stepping = silero_session("silero_vad_16k_sequence.onnx"), silero_session("silero_vad.onnx")
+    files = (
+        Path(importlib.util.find_spec("silero_vad").origin).parent / "data"
+    )  # an import would need PyTorch
+    whole = one_thread_session(files / "silero_vad_16k_sequence.onnx")
 
     def at_once(samples: np.ndarray, rate: int) -> np.ndarray:
         frames, found = (
@@ -52,14 +69,7 @@ def silero_ways() -> dict[str, Probabilities]:
             found.append(values.ravel())
         return np.concatenate(found)
 
-    def live(samples: np.ndarray, rate: int) -> np.ndarray:
-        state, sr, found = np.zeros((2, 1, 128), np.float32), np.array(rate), []
-        for frame in silero_frames(samples, rate):
-            value, state = stepping.run(None, {"input": frame[None], "state": state, "sr": sr})
-            found.append(value)
-        return np.ravel(found)
-
-    return {"at once": at_once, "live": live}
+    return {"at once": at_once, "live": block_by_block(files / "silero_vad.onnx")}
 
 
 def nnlm_ways(checkpoint: str) -> dict[str, Probabilities]:
@@ -120,6 +130,9 @@ def compare_areas(ours: Probabilities, silero: dict[str, Probabilities], data: P
     speech = read_folder(data / "speech")
     references = {path.stem: labels_from_regions(path, speech) for path in sorted(data.glob("*.regions"))}
     references["silero"] = probabilities(silero["at once"], speech, "as it is") >= THRESHOLD
+    sources = np.repeat(
+        [key.split("-")[0] for key in speech], [len(each) // BLOCK for each in speech.values()]
+    )
     for labeller, labels in references.items():
         print(f"{len(labels):,} frames, {labels.mean():.0%} speech as model-labelled by {labeller}")
     print("Frame AUC of nnlm / Silero, on the labels of", ", ".join(references))
@@ -127,12 +140,16 @@ def compare_areas(ours: Probabilities, silero: dict[str, Probabilities], data: P
         for condition in CONDITIONS:
             # Silero takes 8 kHz as it is, or resampled. The better of the two counts.
             ways = silero.values() if condition == "by telephone" else [silero["at once"]]
-            own, *theirs = (probabilities(run, recordings, condition) for run in (ours, *ways))
-            cells = []
-            for labels in references.values():
-                best = max(area_under_curve(each, labels) for each in theirs)
-                cells.append(f"{area_under_curve(own, labels):.4f} / {best:.4f}")
-            print(f"  {folder + ', ' + condition:22}", "   ".join(cells))
+            found = [probabilities(run, recordings, condition) for run in (ours, *ways)]
+            rows = {f"{folder}, {condition}": slice(None)}
+            if condition == "as it is":
+                rows |= {f"  {source}": sources == source for source in np.unique(sources)}
+            for name, frames in rows.items():
+                cells = []
+                for labels in references.values():
+                    ours_area, *areas = (area_under_curve(each[frames], labels[frames]) for each in found)
+                    cells.append(f"{ours_area:.4f} / {max(areas):.4f}")
+                print(f"  {name:22}", "   ".join(cells))
 
 
 def compare_false_alarms(ours: Probabilities, silero: Probabilities, data: Path) -> None:
@@ -148,26 +165,47 @@ def compare_false_alarms(ours: Probabilities, silero: Probabilities, data: Path)
         print(f"  {f'{folder}, {minutes:.0f} minutes':22}", "   ".join(cells))
 
 
+def compare_export(ours: Probabilities, exported: Probabilities, delay: int, data: Path) -> None:
+    """`delay` is in frames. The AUC is as a caller gets it, which knows nothing of that."""
+    recordings = read_folder(data / "noisy")
+    labels = labels_from_regions(data / "fireredvad.regions", recordings)
+    print("The exported file in noise, against nnlm and on the labels of fireredvad")
+    for name, condition in CONDITIONS.items():
+        pairs = [(ours(*each), exported(*each)) for each in map(condition, recordings.values())]
+        own, theirs = np.hstack([(own[: len(own) - delay], theirs[delay:]) for own, theirs in pairs])
+        flipped = np.mean((own >= THRESHOLD) != (theirs >= THRESHOLD))
+        area = area_under_curve(np.concatenate([theirs for _, theirs in pairs]), labels)
+        print(
+            f"  {name}: mean difference {np.abs(own - theirs).mean():.1e}, {flipped:.2%} flip, AUC {area:.4f}"
+        )
+
+
 def cpu_seconds(run: Probabilities, samples: np.ndarray) -> float:
     start = time.process_time()
     run(samples, RATE)
     return time.process_time() - start
 
 
-def compare_times(detectors: dict[str, dict[str, Probabilities]], data: Path) -> None:
+def compare_times(runs: dict[str, Probabilities], data: Path) -> None:
     """On one thread, features included."""
     samples = np.concatenate(list(read_folder(data / "noisy").values()))[: 120 * RATE]
-    for way in "at once", "live":
-        turns = [[cpu_seconds(ways[way], samples) for ways in detectors.values()] for _ in range(TURNS)]
-        for name, seconds in zip(detectors, np.median(turns, 0), strict=True):
-            print(f"{way}, {name}: {1000 * seconds * RATE / len(samples):.2f} ms for a second of audio")
+    turns = [[cpu_seconds(run, samples) for run in runs.values()] for _ in range(TURNS)]
+    for name, seconds in zip(runs, np.median(turns, 0), strict=True):
+        print(f"{name}: {1000 * seconds * RATE / len(samples):.2f} ms for a second of audio")
 
 
 def compare(checkpoint: str, data: Path) -> None:
     ours, silero = nnlm_ways(checkpoint), silero_ways()
+    with tempfile.TemporaryDirectory() as scratch:
+        report = nnlm.load(checkpoint).export(Path(scratch, "vad.onnx"), format="silero")
+        exported = block_by_block(Path(scratch, "vad.onnx"))
     compare_areas(ours["at once"], silero, data)
     compare_false_alarms(ours["at once"], silero["at once"], data)
-    compare_times({"nnlm": ours, "Silero": silero}, data)
+    compare_export(ours["at once"], exported, round(report.delay * RATE / BLOCK), data)
+    runs = {
+        f"{name}, {way}": ways[way] for way in ours for name, ways in (("nnlm", ours), ("Silero", silero))
+    }
+    compare_times(runs | {"exported, live": exported}, data)
 
 
 if __name__ == "__main__":
