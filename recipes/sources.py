@@ -5,6 +5,7 @@ import hashlib
 import io
 import lzma
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,8 +19,8 @@ from pathlib import Path
 
 from nnlm.errors import InputError
 
-DEBIAN_MIRROR = "https://deb.debian.org/debian"  # $DEBIAN_MIRROR replaces it
 DEBIAN_RELEASE = "bookworm"
+_SUFFIXES = {".flac", ".g722", ".ogg", ".opus", ".wav"}
 
 
 @contextmanager
@@ -71,6 +72,20 @@ def unpack(archive: Path | io.BytesIO, folder: Path) -> Path:
     return folder
 
 
+def find(folder: Path, wanted: str = "", unwanted: str = "^$") -> list[Path]:
+    """The recordings whose paths below the folder match one regular expression and not the other."""
+    files = (path for path in folder.rglob("*") if path.suffix in _SUFFIXES and not path.is_symlink())
+    names = {path: f"/{path.relative_to(folder)}" for path in files}
+    found = [
+        path for path in names if re.search(wanted, names[path]) and not re.search(unwanted, names[path])
+    ]
+    if not found:
+        raise InputError(
+            f"{folder} lacks the recordings that this recipe expects. Remove it to fetch them again"
+        )
+    return sorted(found)
+
+
 def debian_package(name: str, data: Path) -> Path:
     """The folder DATA/debian/NAME with the files of a package for all architectures. Nothing is installed."""
     folder = data / "debian" / name
@@ -93,7 +108,11 @@ def _contents_by_apt(name: str, scratch: Path) -> bytes | None:
 
 
 def _contents_from_mirror(name: str, scratch: Path) -> bytes:
-    mirror = os.environ.get("DEBIAN_MIRROR", DEBIAN_MIRROR)
+    if not (mirror := os.environ.get("DEBIAN_MIRROR", "").rstrip("/")):
+        raise InputError(
+            f"Debian's package {name} is needed, and apt cannot fetch it here. "
+            "Set DEBIAN_MIRROR to the address of a mirror of Debian, the folder that holds dists/ and pool/"
+        )
     index = download(f"{mirror}/dists/{DEBIAN_RELEASE}/main/binary-all/Packages.xz", scratch / "index")
     for entry in lzma.decompress(index.read_bytes()).decode().split("\n\n"):
         if entry.startswith(f"Package: {name}\n"):

@@ -5,15 +5,12 @@ speaker, piece of music or recording of noise with it or with each other. docs/r
 the credits.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sources import debian_package, unpack
-
-SUFFIXES = {".flac", ".g722", ".ogg", ".opus", ".wav"}
+from sources import debian_package, find, unpack
 
 ASTERISK_TONES = r"/(beep|beeperr|\w+-2tone|confbridge-join|confbridge-leave)\.g722"
 ASTERISK_NOT_SPEECH = rf"{ASTERISK_TONES}|/silence/|jingle|monkeys\."
@@ -27,18 +24,6 @@ class Recordings(NamedTuple):
     music: list[Path]
     tones: Sequence[Path] = ()
     soundfont: Path | None = None
-
-
-def find(folder: Path, wanted: str = "", unwanted: str = "^$") -> list[Path]:
-    """The audio files whose paths below the folder match one regular expression and not the other."""
-    files = (path for path in folder.rglob("*") if path.suffix in SUFFIXES and not path.is_symlink())
-    names = {path: f"/{path.relative_to(folder)}" for path in files}
-    found = [
-        path for path, name in names.items() if re.search(wanted, name) and not re.search(unwanted, name)
-    ]
-    if not found:
-        raise SystemExit(f"{folder} lacks the recordings that this recipe expects")
-    return sorted(found)
 
 
 def by_speaker(paths: list[Path], speaker: Callable[[Path], str]) -> dict[str, list[Path]]:

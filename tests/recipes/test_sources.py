@@ -52,6 +52,12 @@ def test_a_package_is_fetched_once_without_apt(sources, tmp_path):
         sources.debian_package("tune", tmp_path / "data")
 
 
+def test_without_apt_it_asks_for_a_mirror(sources, tmp_path, monkeypatch):
+    monkeypatch.delenv("DEBIAN_MIRROR")
+    with pytest.raises(InputError, match="Set DEBIAN_MIRROR"):
+        sources.debian_package("tunes", tmp_path / "data")
+
+
 @pytest.mark.parametrize("fault", ["SHA-256", "Cannot download", "Cannot unpack"])
 def test_a_failed_fetch_leaves_nothing(sources, tmp_path, fault):
     package = publish(tmp_path / "mirror", {"a": b"la", "../b" if fault == "Cannot unpack" else "b": b"la"})
