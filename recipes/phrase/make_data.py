@@ -31,8 +31,8 @@ Maker = Callable[[Random], np.ndarray]
 
 VERSION = 1  # of what the cache holds for all phrases
 # For each synthesizer: how many utterances, and in how many scenes each is heard.
-PHRASES = {"kokoro": (180, 7), "piper": (400, 3), "rule": (200, 3)}
-NEAR_MISSES = {"kokoro": (50, 6), "piper": (400, 2)}
+PHRASES = {"kokoro": (130, 9), "piper": (400, 3), "rule": (200, 3)}
+NEAR_MISSES = {"kokoro": (30, 8), "piper": (400, 2)}
 OTHER_WORDS = {"kokoro": (120, 5), "piper": (800, 1), "rule": (300, 1)}
 REAL_SCENES = {"english": 3000, "speech": 1500, "pieces": 1500, "music": 400, "noise": 400}
 OWN_SCENES = 1000  # at least, of a user's recordings of the phrase
