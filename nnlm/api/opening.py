@@ -29,6 +29,7 @@ from nnlm.formats.labels import NO_LABEL
 from nnlm.formats.manifests import Utterance
 from nnlm.formats.text import STDIN, SentenceReader
 from nnlm.hdf5 import read_hdf5
+from nnlm.layers.output import Task
 from nnlm.network.graph import Graph
 from nnlm.requests.base import Names, as_path, as_paths
 from nnlm.requests.preparing import PrepareAudioRequest
@@ -107,7 +108,8 @@ class Opener:
             trained = self.graph.schema[TARGETS] if TARGETS in self.graph.needs.transcripts else None
             if frontend and sources[0].kind.is_audio:
                 importer = AudioImporter(request, sources, self.with_targets, trained)
-                importer.run(Frontend.model_validate_json(frontend))
+                classifies = all(self.graph.task(name) is Task.SEQUENCE_LABEL for name in self.graph.outputs)
+                importer.run(Frontend.model_validate_json(frontend), classifies=classifies)
             else:
                 self._refuse_recording_options()
                 if request.regions:

@@ -18,7 +18,7 @@ from nnlm.data.batching.negatives import Labels, evenly_cut
 from nnlm.data.batching.short_clips import ShortClips, Surrounded
 from nnlm.data.corpus.reader import Corpus
 from nnlm.data.corpus.schema import FEATURES, MASKS, NEXT, TOKENS
-from nnlm.data.speech.frontend import Frontend
+from nnlm.data.speech.frontend import CLOSING_PAUSE, SHORT_CLIP, Frontend
 from nnlm.data.text.units import Units
 from nnlm.errors import InputError
 from nnlm.formats.labels import NO_LABEL
@@ -42,7 +42,6 @@ from nnlm.runtime.sweep import Mode
 
 _ROWS = 1024  # it keeps few numbers a frame, so it can afford chunks that need less Python
 _LONGEST_WORDS = 15  # symbols on average; a text with longer "words" is not divided into words
-_SHORT_SECONDS = 1.5  # a clip of this length has little beside its keyword
 _LANES, _MOST_WHOLE_ROWS = 16, 1 << 15
 _ALL_FRAMES = ""  # in place of a mask's name
 
@@ -125,7 +124,8 @@ def short_clips(graph: Graph, parts: Sequence[AlignedExamples]) -> ShortClips | 
     clips, most = ShortClips(output.stream, none, np.concatenate(found), earliest, features), float(earliest)
     with suppress(ValidationError):  # only nnlm's own features say how long a frame is
         frontend = Frontend.model_validate_json(features.frontend or "")
-        most = max(most, _SHORT_SECONDS / (frontend.frame_shift / 1000 * features.subsample))
+        seconds = SHORT_CLIP + (CLOSING_PAUSE if frontend.encoder else 0)
+        most = max(most, seconds / (frontend.frame_shift / 1000 * features.subsample))
         clips = clips._replace(is_encoded=bool(frontend.encoder))
     return clips if len(clips.lengths) and clips.typical <= most else None
 

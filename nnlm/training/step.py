@@ -70,9 +70,14 @@ def training_chunker(
 
 def _with_placement(augment: Augment | None, clips: ShortClips | None) -> Augment | None:
     """No pause can be made of an encoder's frames, so its short clips are placed by default."""
-    if augment and not augment.placement and clips and clips.is_encoded:
-        return augment.model_copy(update={"placement": Placement()})
-    return augment
+    if not (clips and clips.is_encoded):
+        return augment
+    if not augment:  # the spotter would need silence around its word, and equally bare clips would hide that
+        raise InputError(
+            "the keywords' clips are short, and an encoder's features cannot be given surroundings; "
+            f"prepare the training corpora with {option('keep_audio')}, and set data.augment, if only to {{}}"
+        )
+    return augment.model_copy(update={"placement": augment.placement or Placement()})
 
 
 def _surroundings(

@@ -195,3 +195,32 @@ def test_a_recognizer_on_an_encoder_is_refused_for_sherpa():
     assert "reads the encoder openwakeword" in refusal(
         "export", "model.h5", "out.onnx", "--format=sherpa-ctc"
     )
+
+
+def test_a_tightly_cut_clip_is_heard_to_its_end_as_in_a_stream():
+    word, quiet = np.int16(8000 * np.sin(np.linspace(20, 80, 9600) ** 2)), np.zeros(8000, np.int16)
+    clips = {"long": np.tile(word, 3), "spaced": np.append(word, quiet), "tight": word}
+    for key, samples in clips.items():
+        record(f"clips/word/{key}.wav", samples, 16_000)
+    nnlm(*PREPARE, "clips", ENCODER, "--folder-labels", "--keep-audio", "-o", "labelled.h5")
+    nnlm(*PREPARE, "clips", ENCODER, "-o", "unlabelled.h5")
+    found = {}
+    for name in "labelled", "unlabelled":
+        with h5py.File(f"{name}.h5") as file:
+            found[name] = np.split(file["features/data"][:], file["features/offsets"][1:-1])
+    as_recorded = list(map(features_of, clips.values()))
+    assert all(map(np.array_equal, found["unlabelled"], as_recorded))
+    assert all(map(np.array_equal, found["labelled"][:2], as_recorded))
+    # Its frames are as near to those of a stream as two streams are to each other.
+    hisses = np.random.default_rng(0).uniform(-25, 25, (2, 8000))
+    one, other = (features_of(np.append(word, hiss)) for hiss in hisses)
+    assert found["labelled"][2].shape == one.shape == (14, 96)
+    assert np.linalg.norm(found["labelled"][2] - one) < 2 * np.linalg.norm(other - one)
+
+
+def test_a_classifier_hears_a_short_clip_alike_with_its_label_and_without():
+    Path("labels").write_text("tones a\nshort b\n")
+    nnlm(*PREPARE, "in", ENCODER, "--labels=labels", "-o", "clips.h5")
+    layers = [{"type": "softmax", "init_std": 0.01}]
+    model = build({"model": {"layers": layers}, "data": {"train": "clips.h5"}}, device="cpu", threads=1)
+    assert all(map(np.array_equal, model.predict("in"), model.predict("clips.h5")))

@@ -14,7 +14,8 @@ from runs import bits, evaluate, nnlm, refusal, train, train_arguments
 
 from nnlm.backend.ranks import Ranks
 from nnlm.config.load import load_config
-from nnlm.metrics.evaluate import with_clips_cut
+from nnlm.data.augment.placement import Placer
+from nnlm.metrics.evaluate import as_evaluated, with_clips_cut
 from nnlm.training.datasets import Datasets
 from nnlm.training.start import Start
 from nnlm.training.step import training_source
@@ -232,10 +233,22 @@ def test_clips_of_an_encoders_features_are_placed_unasked(run):
     write_tone("talk", TALK, 4), prepare("--encoder=openwakeword")
     unasked, asked = (run(each).epoch()[0] for each in ("data.augment={}", PLACED))
     assert all(np.array_equal(one[0], other[0]) for one, other in zip(unasked, asked, strict=True))
-    # Without audio, a clip's outer frames are held.
-    opened = run()
-    for number, (features, _) in enumerate(opened.epoch()[0], 1):
-        assert set(map(bytes, features)) == set(map(bytes, whole(opened.parts[0], number)))
+    assert "with --keep-audio, and set data.augment" in refusal(*train_arguments())
+    # In `eval`, a clip's outer frames are held.
+    opened = run(PLACED)
+    examples = as_evaluated(opened.graph, opened.parts[0])[0]
+    for number in range(1, len(WORDS) + 1):
+        held, own = whole(examples, number), whole(opened.parts[0], number)
+        assert len(held) > len(own) and set(map(bytes, held)) == set(map(bytes, own))
+
+
+def test_placement_takes_the_place_of_the_pause_that_an_encoders_clip_was_given(run, monkeypatch):
+    write_tone("talk", TALK, 4), prepare("--encoder=openwakeword")
+    placed, surrounded = [], Placer.surrounded
+    monkeypatch.setattr(Placer, "surrounded", lambda *given: placed.append(given[1]) or surrounded(*given))
+    run(PLACED).epoch()
+    words = [clip for clip in placed if abs(np.fft.rfft(clip, 16_000)).argmax() == WORD]
+    assert sorted(len(clip) / 16_000 for clip in words) == pytest.approx(list(WORDS.values()), abs=0.01)
 
 
 def test_speech_that_a_mask_holds_out_surrounds_no_clip(run):

@@ -19,6 +19,7 @@ from nnlm.data.batching.mixture import Stretches
 from nnlm.data.batching.negatives import Labels, Selection
 from nnlm.data.corpus.reader import Waveforms
 from nnlm.data.corpus.schema import FEATURES, StreamSpec
+from nnlm.data.speech.encoder import without_closing_pause
 
 OWN_SPEED = 100  # speeds are in hundredths, so a hundred new samples take a whole number of old ones
 _MARGIN = 4 * OWN_SPEED  # samples beyond a scene, in which the resampler settles
@@ -93,6 +94,8 @@ class Augmenter:
             start, end = own.start * bank.shift, bank.first_sample(own.stop) + bank.length
             signal, begin = self._samples(scene, start, end)
             signal = signal[start - begin : end - begin]
+            if bank.frontend.encoder and self.labels and not self.labels.per_frame:
+                signal = without_closing_pause(signal)  # other speech may follow a word at once
             clip = slice(start - first, start - first + len(signal))
             after = max(0, stop - first - clip.stop)
             signal, begin = self._placer.surrounded(signal, clip.start, after, random), first

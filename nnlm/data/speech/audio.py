@@ -58,16 +58,20 @@ class AudioImporter(Importer):
     utterances: list[Utterance]  # those that `run` admitted
     seconds: dict[str, float]  # of those that it wrote, by key
 
-    def run(self, frontend: Frontend, detects_speech: bool = False) -> SpeechCorpusReport:
+    def run(
+        self, frontend: Frontend, detects_speech: bool = False, classifies: bool = False
+    ) -> SpeechCorpusReport:
         """Write the stream `features`, which carries the frontend with its sample rate.
 
-        `detects_speech` says that the corpus is for a voice activity detector.
+        `detects_speech` says that the corpus is for a voice activity detector, and `classifies` that it is
+        for a model of one label an utterance, which must hear its clips as it did with their labels.
         """
         with self._writer:
             self._admit_all(self._find_utterances(), detects_speech)
             implied_rate = None if frontend.sample_rate else self._first_rate()
             frontend = frontend.model_copy(update={"sample_rate": frontend.sample_rate or implied_rate})
-            extractor = Extractor(featurizer_for(frontend), self._request, self._scratch)
+            are_clips = classifies or self._given_kind in ("labels", "folder_labels")
+            extractor = Extractor(featurizer_for(frontend), self._request, self._scratch, are_clips)
             self._frontend = extractor.featurizer.frontend.model_dump_json()
             jobs = self._plan(extractor)
             self._problems.stop_if_fatal()

@@ -5,7 +5,7 @@ recording, a step of 80 ms at a time, and each keeps the two rows of its input t
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, final
@@ -14,7 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnlm.backend.codes import Stage
-from nnlm.data.speech.frontend import Featurizer, Filterbank, Floats, Frontend, Tables
+from nnlm.data.speech.frontend import (
+    CLOSING_PAUSE,
+    NO_SAMPLES,
+    SHORT_CLIP,
+    Featurizer,
+    Filterbank,
+    Floats,
+    Frontend,
+    Tables,
+)
 from nnlm.errors import InputError, import_extra
 
 _FILES = "melspectrogram.tflite", "embedding_model.tflite"
@@ -25,10 +34,33 @@ _MELS_A_STEP, _MEL_BINS = 8, 32
 _EARLIER_STEPS = 9  # that a frame depends on, besides its own
 _STEPS_AT_ONCE = 4  # more would push the layers' signals out of the cache
 _LINE = 16  # floats in a cache line, and in the widest vector
+_PAUSE, _ROOM_TONE = 25, 50  # decibels below a clip's peak
 
 
 def featurizer_for(frontend: Frontend) -> Featurizer:
     return Encoder(frontend) if frontend.encoder else Filterbank(frontend)
+
+
+def with_closing_pause(blocks: Iterable[Floats], rate: int, seed: int) -> Iterator[Floats]:
+    """Add the room tone that a short clip lacks at its end, or its frames would hear part of its word."""
+    clip, longest = NO_SAMPLES, SHORT_CLIP * rate
+    for block in blocks:
+        clip = np.append(clip, block) if len(clip) <= longest else clip
+        yield block
+    if 0 < len(clip) <= longest:
+        lacking = max(0, int(CLOSING_PAUSE * rate) - _quiet_samples_at_end(clip, _PAUSE))
+        peak = np.abs(clip).max() / 10 ** (_ROOM_TONE / 20)
+        yield (peak * np.random.default_rng(seed).uniform(-1, 1, lacking)).astype(np.float32)
+
+
+def without_closing_pause(clip: Floats) -> Floats:
+    """Only what is almost as quiet as the added tone, so that a word keeps a faint last sound."""
+    return clip[: len(clip) - _quiet_samples_at_end(clip, _ROOM_TONE - 10)] if len(clip) else clip
+
+
+def _quiet_samples_at_end(clip: Floats, decibels: float) -> int:
+    sizes = np.abs(clip[::-1])
+    return int(np.argmax(sizes >= sizes.max() / 10 ** (decibels / 20)))
 
 
 class _Layer(NamedTuple):

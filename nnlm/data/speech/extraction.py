@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nnlm.data.speech.encoder import with_closing_pause
 from nnlm.data.speech.frontend import INT16_SCALE, Featurizer
 from nnlm.data.speech.sound import Samples, Sound, open_sound
 from nnlm.errors import option
@@ -113,8 +114,12 @@ class _Mixer:
 class Extractor:
     """A job is a list of utterances of one recording."""
 
-    def __init__(self, featurizer: Featurizer, request: PrepareAudioRequest, scratch: Path) -> None:
+    def __init__(
+        self, featurizer: Featurizer, request: PrepareAudioRequest, scratch: Path, are_clips: bool
+    ) -> None:
+        """`are_clips` says that an utterance has one label, so that its frames need not match any times."""
         self.featurizer, self._request, self._scratch = featurizer, request, scratch
+        self._adds_pauses = are_clips and bool(featurizer.frontend.encoder)
         self._new_spool = partial(tempfile.SpooledTemporaryFile, SPOOL_BYTES, dir=str(scratch))
         self._stopped = threading.Event()
 
@@ -189,6 +194,8 @@ class Extractor:
         features_start, audio_start, frames = features.tell(), audio.tell(), 0
         seed = zlib.crc32(utterance.key.encode())
         resampled = self.featurizer.resampled(samples, sound.rate)
+        if self._adds_pauses:
+            resampled = with_closing_pause(resampled, self.featurizer.rate, seed)
         if self._request.keep_audio:
             resampled = map(partial(_keep, audio), resampled)
         for block in self.featurizer.extract(resampled, self.featurizer.rate, seed):

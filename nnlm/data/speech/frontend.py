@@ -15,6 +15,8 @@ from nnlm.errors import InputError, import_extra, option
 from nnlm.settings import NonNegative, Settings
 
 INT16_SCALE = 32768
+SHORT_CLIP = 1.5  # seconds; a clip of this length has little beside its word
+CLOSING_PAUSE = 0.5  # seconds; an encoder hears a sound best 0.3 s later
 NO_SAMPLES = np.empty(0, np.float32)
 
 # NumPy takes longer to convert a number than to scale a live block.
