@@ -21,7 +21,11 @@ while [ $# -gt 0 ]; do
     --model) if [ -z "${model:-}" ]; then usage >&2 && exit 2; fi && model=${2:?--model needs a name} && shift ;;
     -h | --help) usage && exit 0 ;;
     --) shift && train_options=("$@") && break ;;
-    *) if [ -n "$data" ] || [[ $1 == -* ]]; then usage >&2 && exit 2; fi && data=$1 ;;
+    *)
+      if [[ $1 == -* ]]; then echo "There is no option $1" >&2 && usage >&2 && exit 2; fi
+      if [ -n "$data" ]; then echo "Both $data and $1 stand where the data folder should" >&2 && usage >&2 && exit 2; fi
+      data=$1
+      ;;
   esac
   shift
 done

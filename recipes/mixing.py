@@ -14,12 +14,12 @@ RATE = 16000
 _FRAME = RATE // 50
 
 
-def read(path: Path, seconds: float = np.inf) -> np.ndarray:
-    """The first channel, up to so many seconds."""
+def read(path: Path, seconds: float = np.inf, mixed: bool = False) -> np.ndarray:
+    """The first channel, or all of them `mixed`, up to so many seconds."""
     blocks, length = [np.empty(0, np.float32)], 0
     with open_sound(str(path), False, path.parent) as sound:
         for block in sound.blocks():
-            blocks.append(block[:, 0])
+            blocks.append(block.mean(1) if mixed else block[:, 0])
             if (length := length + len(block)) >= seconds * sound.rate:
                 break
         samples = np.concatenate(blocks)[: int(min(length, seconds * sound.rate))]

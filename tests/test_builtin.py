@@ -65,8 +65,7 @@ def test_it_takes_any_sample_rate_and_finds_no_speech_in_silence():
     assert detector.labels == ["speech"]
     for rate in 8000, RATE, 44100:
         assert detector.detect(np.zeros(rate), rate) == []
-        in_hiss = detector.detect(soxr.resample(samples, RATE, rate), rate)
-        assert all(event.end < 0.5 for event in in_hiss)  # at first it cannot know that the sound is steady
+        assert detector.detect(soxr.resample(samples, RATE, rate), rate) == []
 
 
 @pytest.mark.parametrize(
@@ -96,6 +95,24 @@ def test_a_table_of_several_unknown_labels_may_not_all_be_speech():
     command = "prepare", "audio", "call.wav", "--like", VAD, "--regions=regions", "-o", "train.h5"
     assert "could be speakers or kinds of sound" in refusal(*command)
     nnlm(*command, "--region-label=speech")
+
+
+def test_a_mistyped_label_is_refused():
+    Path("regions").write_text("call 0.2 0.5 speech\ncall 0.5 0.8 speach")
+    command = "prepare", "audio", "call.wav", "--like", VAD, "--regions=regions", "-o", "train.h5"
+    assert "'speach' is nearly the model's 'speech'" in refusal(*command)
+
+
+def test_speakers_stay_speech_for_a_model_that_has_learned_music_too():
+    prepare("call 0.2 0.5 speech\ncall 0.5 0.8 music")
+    build("config.yaml", **CPU).save("music.h5")
+    for regions, labels in (
+        (TURNS, ["speech"]),
+        (TURNS.replace("0.4 <NA> <NA> anna", "0.2 <NA> <NA> music"), ["music", "speech"]),
+    ):
+        prepare(regions, "--like=music.h5")
+        with h5py.File("train.h5") as file:
+            assert list(file["targets/vocabulary"].asstr()) == ["<none>", *labels]
 
 
 def test_fine_tuning_starts_from_the_model_and_its_own_features():
@@ -135,7 +152,10 @@ def test_it_bridges_breaths_and_drops_clicks_also_when_fine_tuned_but_other_mode
     prepare(TURNS)
     assert count(load(VAD, **CPU)) == count(build("config.yaml", **CPU)) == 1
     assert count(load(VAD, **CPU), min_gap=0.1, min_duration=0) == 3
-    assert count(load(shutil.copy(FILE, "other.h5"), **CPU)) == 3
+    assert count(load(shutil.copy(FILE, "copy.h5"), **CPU)) == 1
+    nnlm("prepare", "audio", "call.wav", "--regions=regions", "--region-label=speech", "-o", "train.h5")
+    own = {"model": {"layers": [{"type": "softmax"}]}, "data": {"train": "train.h5"}}
+    assert count(build(own, **CPU)) == 3
 
 
 def test_a_run_resumes_after_nnlm_has_moved_and_been_upgraded(monkeypatch):

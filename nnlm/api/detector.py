@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import final
@@ -15,10 +15,10 @@ from nnlm.api.model import Model
 from nnlm.api.opening import Data, PreparedSpeech
 from nnlm.api.predicting import open_for, predict_pieces
 from nnlm.backend.device import HostArray
-from nnlm.builtin import VAD, located
+from nnlm.builtin import VAD
 from nnlm.data.corpus.schema import FEATURES
 from nnlm.data.speech.encoder import featurizer_for
-from nnlm.data.speech.frontend import Featurizer
+from nnlm.data.speech.frontend import Featurizer, Frontend
 from nnlm.data.speech.sound import AUDIO_SUFFIXES
 from nnlm.data.speech.sources import check_one_stdin
 from nnlm.detection.events import ANY_EVENTS, UTTERANCES, Event, EventRules, FrameBlock, Lengths
@@ -32,6 +32,7 @@ from nnlm.errors import InputError, option
 from nnlm.formats.labels import SPEECH, Segment
 from nnlm.formats.pcm import STDIN_KEY, pcm_key, read_pcm
 from nnlm.formats.text import STDIN, as_one_word
+from nnlm.network.checkpoint import load_model
 from nnlm.outputs import note_input
 from nnlm.requests.base import as_path, as_paths, method_takes
 from nnlm.requests.inference import (
@@ -64,7 +65,7 @@ class Detector:
         self._output = DetectorOutput(graph, model.path, request)
         self.labels = list(self._output.labels)  # what it detects: the model's labels without the background
         self.frame_seconds = self._output.shift * graph.framing.subsample
-        defaults = _default_lengths(model, [*self.labels, *self._output.merged])
+        defaults = _default_lengths(self._output.frontend, [*self.labels, *self._output.merged])
         self._rules = EventRules(
             request, self._output.labels, self.frame_seconds, defaults, self._output.merged
         )
@@ -224,10 +225,14 @@ def _written(blocks: Iterable[FrameBlock], scoring: Scoring | None, writer: Even
     return replace(report, detections=writer.listed)
 
 
-def _default_lengths(model: Model, labels: list[str]) -> Lengths:
-    """The built-in detector, also after fine-tuning, is known to find speech and not single frames."""
-    is_builtin_vad = model.path == located(Path(VAD)) or model.config.init_from == Path(VAD)
-    return UTTERANCES if is_builtin_vad and SPEECH in labels else ANY_EVENTS
+def _default_lengths(frontend: Frontend | None, labels: list[str]) -> Lengths:
+    """The built-in detector finds speech, not single frames. Its descendants are known by its features."""
+    return UTTERANCES if SPEECH in labels and frontend == _builtin_frontend() else ANY_EVENTS
+
+
+@cache
+def _builtin_frontend() -> Frontend:
+    return Frontend.model_validate_json(load_model(Path(VAD)).graph.framing.frontend or "{}")
 
 
 def _may_be_raw(data: Data) -> bool:

@@ -7,7 +7,7 @@ from nnlm.data.speech.audio import FRONTEND_OPTIONS, AudioImporter, requested_fr
 from nnlm.data.speech.frontend import Frontend
 from nnlm.data.speech.importer import SpeechCorpusReport, open_inputs
 from nnlm.errors import InputError, option
-from nnlm.formats.labels import SPEECH
+from nnlm.formats.labels import NO_LABEL, SPEECH
 from nnlm.requests.base import takes
 from nnlm.requests.preparing import PrepareAudioRequest
 
@@ -15,15 +15,17 @@ from nnlm.requests.preparing import PrepareAudioRequest
 @takes(PrepareAudioRequest)
 def prepare_audio(request: PrepareAudioRequest) -> SpeechCorpusReport:
     """Build a corpus of log mel filterbanks, or an encoder's features, from recordings or lists of them."""
-    frontend, detects_speech = requested_frontend(request), False
+    frontend, labels = requested_frontend(request), list[str]()
     if request.like:
         from nnlm.network.checkpoint import load_model
 
         schema = load_model(Path(request.like)).graph.schema
         frontend = _models_frontend(schema, request)
-        detects_speech = TARGETS in schema and (schema[TARGETS].vocabulary or [])[1:] == [SPEECH]
+        labels = (schema[TARGETS].vocabulary or []) if TARGETS in schema else []
     with open_inputs(request, "audio") as sources:
-        return AudioImporter(request, sources).run(frontend, detects_speech)
+        return AudioImporter(request, sources).run(
+            frontend, labels if {NO_LABEL, SPEECH} <= {*labels} else ()
+        )
 
 
 def _models_frontend(schema: Schema, request: PrepareAudioRequest) -> Frontend:

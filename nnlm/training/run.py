@@ -124,9 +124,9 @@ def _lead(request: TrainRequest, config: Config, file: Path | None, device: Devi
         graph = start.graph(datasets.training)
         config = start.settle(graph)
         settings = config.training
+        start.check(graph, digests)
         parts = [graph.examples(each.corpus) for each in datasets.training]
         valid, test = _held_out(config, graph, datasets.corpora, parts[0])
-        start.check(graph, digests)
         if not resumes:
             _check_training_data(config, parts)
         progress, table = replace(start.progress, digests=digests), None

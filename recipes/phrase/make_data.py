@@ -153,7 +153,7 @@ def read_own(folder: Path | None) -> dict[Path, np.ndarray]:
     recordings = {}
     for path in paths:
         try:
-            recordings[path] = read(path)
+            recordings[path] = read(path, mixed=True)
         except BadUtterance as error:
             raise InputError(f"{path}: {error}") from error
         if len(recordings[path]) < RATE // 5 or not recordings[path].any():

@@ -13,8 +13,8 @@ language=en-us
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/nnlm/phrase
 own=() common=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
-  case $1:$# in
-    --language:1 | --cache:1 | --recordings:1 | --negatives:1) echo "$1 needs a value" >&2 && exit 2 ;;
+  case $1:${2:-} in
+    --language: | --cache: | --recordings: | --negatives:) echo "$1 needs a value" >&2 && exit 2 ;;
     --language:*) language=$2 && shift ;;
     --cache:*) cache=$2 && shift ;;
     --recordings:* | --negatives:*) own+=("$1=$2") && shift ;;

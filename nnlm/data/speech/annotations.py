@@ -1,8 +1,10 @@
 """Which regions of the user's files hold for an utterance. Training and scoring both ask here."""
 
+import difflib
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -116,7 +118,7 @@ class Annotations:
             }:
                 self._files_by_origin["0" in numbers] = file
         if detects_speech and not one_label:
-            self._take_as_speech()
+            self._take_as_speech(known)
         given = (each.label for regions in self._regions.values() for each in regions)
         spellings = common_spellings(given, {*known, *merged, background, *_NOT_MARKED})
         for regions in self._regions.values():
@@ -126,21 +128,38 @@ class Annotations:
         self._channels = _channel_numbers({each.channel for own in self._regions.values() for each in own})
         self._timelines: dict[tuple[str, int | None], tuple[_Timeline, _Timeline]] = {}
 
-    def _take_as_speech(self) -> None:
+    def _take_as_speech(self, known: Collection[str]) -> None:
         """Kinds of sound keep their labels, since music must not become speech."""
         for regions in self._regions.values():
             regions[:] = [each._replace(label=NO_LABEL) if _is_pause(each) else each for each in regions]
-        labels = {each.label.lower() for each in self.marked()}.difference(_NOT_MARKED)
-        in_tables = {each.label.lower() for each in self.marked() if not each.channel}
-        if len(named := sorted(in_tables & labels)) > 1 and in_tables.isdisjoint(_SOUNDS):
+        spellings = common_spellings((each.label for each in self.marked()), {*known, *_SOUNDS})
+        labels = set(spellings.values()).difference(_NOT_MARKED)
+        in_tables = {spellings[each.label] for each in self.marked() if not each.channel} & labels
+        if labels == {SPEECH}:
+            self._one_label = SPEECH
+        elif labels <= set(known) or in_tables & {*known, *_SOUNDS}:
+            self._check_new(sorted(labels.difference(known)), known)
+        elif len(in_tables) > 1:
             raise InputError(
-                f"{self.name}: the labels {first_few(named):.200} could be speakers or kinds of sound; give "
-                f"{option('region_label', SPEECH)} if all are speech, or else label the speech '{SPEECH}'"
+                f"{self.name}: the labels {first_few(sorted(in_tables)):.200} could be speakers or kinds of "
+                f"sound; give {option('region_label', SPEECH)} if all are speech, or else label the speech "
+                f"'{SPEECH}'"
             )
-        if labels == {SPEECH} or in_tables.isdisjoint(_SOUNDS):
+        else:
             self._one_label = SPEECH
             if others := sorted(labels - {SPEECH, ""}):
                 log.info("%s: these labels count as %s: %.200s", self.name, SPEECH, first_few(others))
+
+    def _check_new(self, labels: list[str], known: Collection[str]) -> None:
+        """A mistyped label would become a class, and take its speech away from `speech`."""
+        for label in labels:
+            if near := difflib.get_close_matches(unicodedata.normalize("NFKC", label), known, 1, 0.75):
+                raise InputError(
+                    f"{self.name}: the label {label!r:.80} is nearly the model's '{near[0]}'; "
+                    "correct it, or give a new kind of sound a clearly different name"
+                )
+        if labels:
+            log.warning("%s: the model will learn these new labels: %.200s", self.name, first_few(labels))
 
     def _relabelled(self, region: Region, label: str, background: str) -> Region:
         if (label := self._merged.get(label, label)) == background:

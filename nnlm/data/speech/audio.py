@@ -59,15 +59,15 @@ class AudioImporter(Importer):
     seconds: dict[str, float]  # of those that it wrote, by key
 
     def run(
-        self, frontend: Frontend, detects_speech: bool = False, classifies: bool = False
+        self, frontend: Frontend, vad_labels: Sequence[str] = (), classifies: bool = False
     ) -> SpeechCorpusReport:
         """Write the stream `features`, which carries the frontend with its sample rate.
 
-        `detects_speech` says that the corpus is for a voice activity detector, and `classifies` that it is
+        `vad_labels` are those of a voice activity detector that the corpus is for. `classifies` says that it is
         for a model of one label an utterance, which must hear its clips as it did with their labels.
         """
         with self._writer:
-            self._admit_all(self._find_utterances(), detects_speech)
+            self._admit_all(self._find_utterances(), vad_labels)
             implied_rate = None if frontend.sample_rate else self._first_rate()
             frontend = frontend.model_copy(update={"sample_rate": frontend.sample_rate or implied_rate})
             are_clips = classifies or self._given_kind in ("labels", "folder_labels")
@@ -113,7 +113,7 @@ class AudioImporter(Importer):
                 self._problems.add(entry.key, entry.where, error)
                 self._seen.add(entry.key)
 
-    def _admit_all(self, found: Sequence[Utterance], detects_speech: bool) -> None:
+    def _admit_all(self, found: Sequence[Utterance], vad_labels: Sequence[str]) -> None:
         """Read the targets, and keep the utterances that have theirs."""
         own = []
         if self._request.folder_labels:
@@ -132,7 +132,7 @@ class AudioImporter(Importer):
                 self.utterances.append(each)
         self._end_admission()
         if self._request.regions:
-            self._regions = _RegionTargets(self._request, self._writer, detects_speech)
+            self._regions = _RegionTargets(self._request, self._writer, vad_labels)
             keys = {*self._seen, *(each.recording for each in found if each.recording)}
             for key, where in self._regions.annotations.match(keys).items():
                 self._problems.add(key, where, "it is not among the inputs")
@@ -217,9 +217,11 @@ def _equal_parts(frames: int, count: int) -> Iterator[tuple[int, int]]:
 class _RegionTargets:
     """It writes a label for each frame, from the request's regions."""
 
-    def __init__(self, request: PrepareAudioRequest, writer: CorpusWriter, detects_speech: bool) -> None:
+    def __init__(self, request: PrepareAudioRequest, writer: CorpusWriter, vad_labels: Sequence[str]) -> None:
         label = request.region_label and as_one_word(request.region_label)
-        self.annotations = Annotations(as_paths(request.regions), label, detects_speech=detects_speech)
+        self.annotations = Annotations(
+            as_paths(request.regions), label, known=vad_labels, detects_speech=bool(vad_labels)
+        )
         for region in self.annotations.marked():
             if region.start == region.end and not region.channel:  # NIST's words may be rounded to nothing
                 raise InputError(f"{region.description} is a point, which marks no frame; give it an end")
@@ -227,7 +229,7 @@ class _RegionTargets:
         self._ids = {label: index for index, label in enumerate(self._labels)} | {UNSCORED: _DONT_CARE}
         self._stream = writer.add_stream(TARGETS, np.int32, vocabulary=self._labels)
         self._allow_unmarked, self._unmarked = request.allow_unmarked, 0
-        self._longest = _LONGEST_FOR_SPEECH if detects_speech else math.inf
+        self._longest = _LONGEST_FOR_SPEECH if vad_labels else math.inf
 
     def write(self, utterance: Utterance, extent: Extent, shift: float) -> int:
         """Return the number of sequences that it is cut into.

@@ -170,7 +170,8 @@ class TargetTable:
             raise BadUtterance("the key is repeated")
         if self._are_labels and len(ids) != 1:
             raise BadUtterance(
-                f"{len(ids)} labels; write lines of 'key label', or prepare it with {option('transcripts')}"
+                f"{len(ids)} labels; write lines of 'key label' with _ between a label's words, "
+                f"or prepare it with {option('transcripts')}"
             )
         if (lowest := ids.min(initial=0)) < -1:
             raise BadUtterance(f"class {lowest} is negative")
