@@ -23,7 +23,10 @@ SPEECH = {
         "fillets-ng-data-cs": "/cs/",
         "ktuberling-data": "/sounds/(?!nl/)",
     },
-    "threshold": {f"asterisk-core-sounds-{language}-g722": "" for language in ("fr", "it", "ru")},
+    "threshold": {
+        **{f"asterisk-core-sounds-{language}-g722": "" for language in ("fr", "it", "ru")},
+        "tuxpaint-stamps-default": "_desc_(be|bg|ca|el|ro)",  # studio voices alone set too low a threshold
+    },
     "test": {"fillets-ng-data-nl": "/nl/"},
 }
 MUSIC = {

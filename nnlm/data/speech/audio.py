@@ -63,8 +63,8 @@ class AudioImporter(Importer):
     ) -> SpeechCorpusReport:
         """Write the stream `features`, which carries the frontend with its sample rate.
 
-        `vad_labels` are those of a voice activity detector that the corpus is for. `classifies` says that it is
-        for a model of one label an utterance, which must hear its clips as it did with their labels.
+        `vad_labels` are those of a voice activity detector that the corpus is for. `classifies` says that it
+        is for a model of one label an utterance, which must hear its clips as it did with their labels.
         """
         with self._writer:
             self._admit_all(self._find_utterances(), vad_labels)
