@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from mixing import RATE, read
-from sources import debian_package, download, unpack
+from sources import debian_package, download, find, unpack
 
 from nnlm.errors import InputError
 
@@ -34,15 +34,7 @@ MUSIC = {
     "threshold": {"hyperrogue-music": "/music/(?!hr-savino)"},  # FFmpeg cannot read those
     "test": {"singularity-music": ""},
 }
-_SUFFIXES = {".flac", ".g722", ".ogg", ".opus", ".wav"}
 _ESC_10 = r"/\d-[^/]*\.opus$|-(0|1|10|11|12|20|21|38|40|41)\.wav$"  # also among all of ESC-50
-
-
-def find(folder: Path, pattern: str = "") -> list[Path]:
-    files = (path for path in folder.rglob("*") if path.suffix in _SUFFIXES and not path.is_symlink())
-    if found := sorted(path for path in files if re.search(pattern, f"/{path.relative_to(folder)}")):
-        return found
-    raise InputError(f"{folder} lacks the recordings that this recipe expects. Remove it to fetch them again")
 
 
 class Sources:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from background import Sources, find
+from background import Sources
 from make_data import choose_threshold, encode, name_for, write_minutes
 from mixing import RATE, is_active, read, read_noise, with_noise, write
 from pyopen_wakeword import Model, OpenWakeWord
-from sources import completing, reporting_input_errors
+from sources import completing, find, reporting_input_errors
 
 from nnlm.detection.scoring import Counts
 from nnlm.errors import InputError
