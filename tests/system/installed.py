@@ -61,8 +61,8 @@ def parts_of(path):
             return {name: file[name][()] for name in names if getattr(file[name], "ndim", 0)}
     if path.suffix == ".safetensors":
         return safetensors.numpy.load_file(path)
-    if path.suffix == ".onnx":
-        return {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+    if path.suffix == ".onnx":  # by place, since a constant's name is a hash that its last bits change
+        return dict(enumerate(map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)))
     if path.name in ("new.txt", "new.ctm", "new.csv", "new.arpa"):
         return parts_of_text(path.read_text("utf-8"))
     return {"has content": np.array(path.stat().st_size > 0)}
