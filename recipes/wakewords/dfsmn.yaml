@@ -1,30 +1,27 @@
-# A spotter of wake words without lookahead, on openWakeWord's encoder. Its frames are 80 ms apart.
+# A spotter of wake words without lookahead. Its frames are 40 ms apart, and it hears the last 2.4 s.
 model:
   blocks:
     block:
-      - {type: dfsmn, size: 256, projection: 128, order: 7, dropout: 0.1}
+      - {type: dfsmn, size: 256, projection: 128, order: 12, dropout: 0.1}
   layers:
-    - {type: memory, order: 15}
-    - {type: dropout, rate: 0.1}
-    - {block: block, repeat: 3}
+    - {type: specaugment, time_width: 2, frequency_width: 5}
+    - {block: block, repeat: 5}
     - {type: layernorm}
-    - {type: maxpool, earliest: 6}
+    - {type: linear, size: 128, activation: relu}
+    - {type: maxpool, earliest: 30}
 data:
-  train:
-    - {path: ../../exp/wakewords/data/words.h5}
-    - {path: ../../exp/wakewords/data/speech.h5, weight: 0.3}
+  train: ../../exp/wakewords/data/train.h5
   valid: ../../exp/wakewords/data/valid.h5
   normalize: mean-variance
-  splice: {left: 3}
+  splice: {left: 1}
+  subsample: 2
   augment:
-    speed: [0.8, 1.2]
-    placement: {longest: 2.5, before: [0, 0.8], after: [0.1, 0.4], speech: 0.3}
-    reverb: {probability: 0.2}
-    noise: {path: ../../exp/wakewords/data/noise, snr: [-2, 15], probability: 0.8}
-    equalizer: {probability: 0.3}
+    speed: [0.8, 1.25]
+    reverb: {probability: 0.3}
+    noise: {path: ../../exp/wakewords/data/noise, snr: [-3, 20], probability: 0.7}
     gain: [-15, 10]
 training:
   batch_size: 32
-  epochs: 16
-  validate_epochs: 16
+  epochs: 48
+  validate_epochs: 48
   optimizer: {type: muon, learning_rate: 3e-3, iterations: 3}

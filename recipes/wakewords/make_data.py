@@ -1,9 +1,7 @@
-"""Make labelled clips of wake words and other speech, and held-out sets to measure a spotter on."""
+"""Make labelled clips of wake words, other speech and noise, and held-out sets to measure a spotter on."""
 
 import argparse
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +19,8 @@ from mixing import (
 
 from nnlm.formats.labels import NO_LABEL
 
+CLIP = 3 * RATE  # samples; about as long as the wake words' clips
 SNR = 10  # decibels, during the held-out words
-
-Example = tuple[str, str, np.ndarray, str]  # its folder, key, samples and label
 
 
 def split_clips(folder: Path) -> dict[str, list[Path]]:
@@ -37,6 +34,15 @@ def split_clips(folder: Path) -> dict[str, list[Path]]:
     return splits
 
 
+def other_speech(speech: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """All of it in clips, and a second of it between pauses, so that pauses are no sign of a wake word."""
+    yield from np.array_split(speech, max(1, round(len(speech) / CLIP)))
+    if len(speech) > 2 * CLIP:
+        start, before = random.integers(len(speech) - RATE), random.integers(CLIP - RATE)
+        alone = np.pad(speech[start : start + RATE], (before, CLIP - RATE - before))
+        yield alone + random.normal(0, 3e-4, CLIP)
+
+
 def with_halves_swapped(clip: np.ndarray) -> np.ndarray:
     """The same voice and sounds, but no wake word. It teaches the spotter to wait for the whole word."""
     start, middle, end = np.quantile(np.flatnonzero(is_active(clip)), [0, 0.5, 1]).astype(int)
@@ -46,7 +52,7 @@ def with_halves_swapped(clip: np.ndarray) -> np.ndarray:
 def babble(voices: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
     """Syllables of one voice in a new order, which makes more near misses than the speech itself has."""
     voice, pieces = voices[random.integers(len(voices))], []
-    for length in random.integers(RATE // 8, RATE // 3, 130):
+    for length in random.integers(RATE // 8, RATE // 3, 13):
         start = random.integers(max(1, len(voice) - length))
         piece = voice[start : start + length]
         edge = np.minimum(np.arange(len(piece)), np.arange(len(piece))[::-1])
@@ -54,56 +60,41 @@ def babble(voices: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
     return np.concatenate(pieces)
 
 
-def trimmed(clip: np.ndarray) -> np.ndarray:
-    """Most of a clip is a pause, which would take most of the encoder's time."""
-    start, end = np.flatnonzero(is_active(clip))[[0, -1]]
-    return clip[max(0, start - RATE // 5) : end + RATE // 5]
-
-
-def word_examples(
-    split: str, clips: list[Path], noises: list[np.ndarray], random: np.random.Generator
-) -> Iterator[Example]:
-    for number, path in enumerate(clips):
-        samples = read(path)
-        if split != "train":
-            drawn = noises[random.integers(len(noises))]
-            samples = with_noise(samples, drawn, SNR, during=is_active(samples))
-        else:
-            samples = trimmed(samples)
-            if number % 2 == 0:
-                yield "words", f"swapped-{number}", with_halves_swapped(samples), NO_LABEL
-        yield "words", f"{path.parent.name}-{path.stem}", samples, path.parent.name
-
-
-def speech_examples(split: str, recordings: list[Path], random: np.random.Generator) -> Iterator[Example]:
-    voices = []
-    for path in sorted(recordings):
-        samples = read(path)
-        voices += [samples] if len(samples) > 6 * RATE else []
-        yield "speech", path.stem, samples, NO_LABEL
-    for number in range(len(voices) // 2 if split == "train" else 0):
-        yield "speech", f"babble-{number}", babble(voices, random), NO_LABEL
-
-
 def make_data(wakewords: Path, speech: Path, more_speech: Path, noise: Path, output: Path) -> None:
     noises, random = split_noise(noise, output / "noise"), np.random.default_rng(0)
     add_other_speeds(output / "noise")
     speakers = split_speakers(speech, valid=2, test=7)
     for split, clips in split_clips(wakewords).items():
+        labels, sounds = {}, list(map(read_noise, noises[split]))
+        for path in clips:
+            samples, key = read(path), f"{path.parent.name}-{path.stem}"
+            if split != "train":
+                drawn = sounds[random.integers(len(sounds))]
+                samples = with_noise(samples, drawn, SNR, during=is_active(samples))
+            write(output / split / "words" / f"{key}.wav", samples)
+            labels[key] = path.parent.name
         recordings = [path for speaker in speakers[split] for path in speaker.rglob("*.opus")]
         recordings += more_speech.rglob("*.flac") if split == "train" else ()
-        words, lines = (
-            word_examples(split, clips, list(map(read_noise, noises[split])), random),
-            defaultdict(list),
-        )
-        for folder, key, samples, label in chain(
-            words, speech_examples(split, recordings, np.random.default_rng(1))
-        ):
-            write(output / split / folder / f"{key}.wav", samples)
-            lines[folder].append(f"{key} {label}\n")
-        for folder in lines if split == "train" else ():
-            (output / f"train-{folder}.labels").write_text("".join(lines[folder]), "utf-8")
-        (output / f"{split}.labels").write_text("".join(chain(*lines.values())), "utf-8")
+        voices = []
+        for path in sorted(recordings):
+            samples = read(path)
+            voices += [samples] if len(samples) > 2 * CLIP else []
+            for number, part in enumerate(other_speech(samples, random) if split == "train" else [samples]):
+                write(output / split / "speech" / f"{path.stem}-{number}.wav", part)
+                labels[f"{path.stem}-{number}"] = NO_LABEL
+        for number, path in enumerate(clips[::2] if split == "train" else ()):
+            write(output / split / "swapped" / f"swapped-{number}.wav", with_halves_swapped(read(path)))
+            labels[f"swapped-{number}"] = NO_LABEL
+        for number in range(len(clips) if split == "train" and voices else 0):
+            write(
+                output / split / "babble" / f"babble-{number}.wav",
+                babble(voices, np.random.default_rng(number)),
+            )
+            labels[f"babble-{number}"] = NO_LABEL
+        for number, sound in enumerate(sounds if split == "train" else ()):
+            write(output / split / "noise" / f"noise-{number}.wav", np.resize(sound, CLIP))
+            labels[f"noise-{number}"] = NO_LABEL
+        (output / f"{split}.labels").write_text("".join(f"{key} {labels[key]}\n" for key in labels), "utf-8")
 
 
 if __name__ == "__main__":

@@ -61,23 +61,18 @@ def test_wake_words_are_held_out_in_their_own_noise_at_10_decibels_below_the_wor
     assert noises == pytest.approx([0, 0, 0.1**2 / 2 / 10], rel=0.01, abs=1e-8)
 
 
+def test_a_wake_word_with_its_halves_swapped_keeps_its_pauses(script):
+    swapped = script("wakewords/make_data.py")["with_halves_swapped"](np.repeat([0, 1, 2, 0], 3200))
+    assert swapped[1600::3200].tolist() == [0, 2, 1, 0] and len(swapped) == 4 * 3200
+
+
 def test_babble_is_one_voice_in_a_new_order_with_quiet_joins(script):
     rising = np.linspace(1, 2, 10 * RATE)
     made = script("wakewords/make_data.py")["babble"]([rising, -rising], np.random.default_rng(0))
     pieces = [piece for piece in np.split(made, np.flatnonzero(made == 0)) if len(piece) > 1]
     places = [abs(piece[len(piece) // 2]) for piece in pieces]
-    assert len(pieces) == 130 and places != sorted(places)
+    assert len(pieces) == 13 and places != sorted(places)
     assert made.min() * made.max() == 0 and abs(np.diff(made)).max() < 0.03
-
-
-def test_a_training_clip_keeps_a_fifth_of_a_second_around_its_word(script):
-    kept = script("wakewords/make_data.py")["trimmed"](np.repeat([0.0, 1.0, 0.0], RATE))
-    assert kept.sum() == RATE and len(kept) == pytest.approx(1.4 * RATE, abs=1) and kept[RATE // 5] == 1
-
-
-def test_a_wake_word_with_its_halves_swapped_keeps_its_pauses(script):
-    swapped = script("wakewords/make_data.py")["with_halves_swapped"](np.repeat([0, 1, 2, 0], 3200))
-    assert swapped[1600::3200].tolist() == [0, 2, 1, 0] and len(swapped) == 4 * 3200
 
 
 def test_an4_holds_out_whole_speakers(script):
