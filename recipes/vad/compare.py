@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import soxr
 from mixing import RATE, read
 from numpy.lib.stride_tricks import sliding_window_view
+from pretrained import one_thread_session
 from scipy.stats import mannwhitneyu
 
 import nnlm
@@ -25,12 +25,6 @@ THRESHOLD = 0.5  # both detectors' default
 TURNS = 7
 
 Probabilities = Callable[[np.ndarray, int], np.ndarray]  # from whole blocks and their rate to each P(speech)
-
-
-def one_thread_session(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(path, options)
 
 
 def silero_frames(samples: np.ndarray, rate: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The helpers of the AN4 and wake word recipes, on made-up recordings."""
 
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,6 @@ pytestmark = pytest.mark.usefixtures("project")
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 RATE = 16000
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(RECIPES)
-    return lambda name: runpy.run_path(str(RECIPES / name))
 
 
 def write_tone(path, hertz, seconds, pause=0):

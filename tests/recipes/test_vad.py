@@ -1,6 +1,5 @@
 """The voice activity recipe's audio and its measurements, on made-up recordings."""
 
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +9,7 @@ from scipy.signal import lfilter
 
 pytestmark = pytest.mark.usefixtures("project")
 
-RECIPES = Path(__file__).parents[2] / "recipes"
 RATE = 16000
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(RECIPES)
-    monkeypatch.syspath_prepend(RECIPES / "vad")
-    return lambda name: runpy.run_path(str(RECIPES / "vad" / name))
 
 
 def tone(name, hertz, seconds):
@@ -27,7 +18,7 @@ def tone(name, hertz, seconds):
 
 
 def test_held_out_speech_keeps_its_level_and_its_place_in_noise(script):
-    made = script("make_data.py")
+    made = script("vad/make_data.py")
     voices = {"anna": [tone("a.wav", 200, 5), Path("empty.wav")]}
     Path("empty.wav").touch()
     recordings = made["Recordings"](voices | dict.fromkeys("bc", voices["anna"]), [], [])
@@ -44,7 +35,7 @@ def test_held_out_speech_keeps_its_level_and_its_place_in_noise(script):
 def test_another_voice_has_the_same_pitch_and_length_but_other_formants(script):
     pulses = np.float32(np.arange(RATE) % 128 == 0)  # 125 Hz
     vowel = lfilter([0.01], [1, -2 * 0.95 * np.cos(2 * np.pi * 2000 / RATE), 0.95**2], pulses)
-    convert, peaks = script("make_data.py")["in_another_voice"], set()
+    convert, peaks = script("vad/make_data.py")["in_another_voice"], set()
     for seed in range(8):
         spectrum = np.abs(np.fft.rfft(convert(vowel, np.random.default_rng(seed))))
         assert len(spectrum) == RATE // 2 + 1
@@ -56,4 +47,4 @@ def test_the_comparison_counts_pairs_in_order(script):
     random = np.random.default_rng(0)
     scores, labels = random.integers(5, size=60), random.random(60) < 0.4
     pairs = np.sign(scores[labels, None] - scores[~labels]) / 2 + 0.5
-    assert script("compare.py")["area_under_curve"](scores, labels) == pytest.approx(pairs.mean())
+    assert script("vad/compare.py")["area_under_curve"](scores, labels) == pytest.approx(pairs.mean())
